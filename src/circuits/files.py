@@ -1,0 +1,109 @@
+"""Reading users' files, and writing ours so that a failure leaves the old one whole."""
+
+from __future__ import annotations
+
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from circuits.errors import CircuitsError, require
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+PathLike = str | os.PathLike[str]
+
+
+def read_text(path: PathLike, limit_mb: int) -> str:
+    limit = limit_mb * 10**6
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read(limit + 1)
+    except OSError as error:
+        raise CircuitsError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise CircuitsError(f"{path} is not UTF-8 text: save it as UTF-8") from error
+    require(len(text) <= limit, f"{path} is larger than the limit of {limit_mb} MB")
+    require("\0" not in text, f"{path} is not UTF-8 text: save it as UTF-8")
+    return text
+
+
+def read_json(path: PathLike) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path, limit_mb=50))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise CircuitsError(f"{path} is not valid JSON: {error}") from error
+    require(isinstance(content, dict), f"{path} must hold one JSON object")
+    return content
+
+
+def read_stored(path: PathLike, name: str, version: int) -> dict[str, Any]:
+    """A JSON file of ours, in the format `name` up to `version`."""
+    content = read_json(path)
+    require(content.get("format") == name, f"{path} is not in the format {name!r}")
+    found = content.get("version")
+    require(
+        isinstance(found, int) and 1 <= found <= version,
+        f"{path} has format version {found!r}, and this release reads up to {version}: upgrade induction-circuits",
+    )
+    return content
+
+
+def check_writable(path: PathLike) -> None:
+    """Refuses an output file before any time is spent on its content."""
+    path = Path(path)
+    require(not path.is_dir(), f"cannot write {path}: it is a folder")
+    require(path.parent.is_dir(), f"cannot write {path}: there is no folder {path.parent}")
+    trial = _beside(path)
+    try:
+        trial.touch()
+        trial.unlink()
+    except OSError as error:
+        raise CircuitsError(f"cannot write {path}: {error.strerror}") from error
+
+
+def make_folder(path: PathLike) -> Path:
+    path = Path(path)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise CircuitsError(f"cannot make the folder {path}: {error.strerror}") from error
+    check_writable(path / "trial")
+    return path
+
+
+def write(path: PathLike, content: str | bytes) -> None:
+    """Atomic: the file is the old one or the new one, even after a kill."""
+    check_writable(path)
+    target = Path(path).resolve()
+    draft = _beside(target)
+    try:
+        with open(draft, "wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise CircuitsError(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: PathLike, content: dict[str, Any]) -> None:
+    write(path, json.dumps(content, indent=1, allow_nan=False) + "\n")
+
+
+def write_csv(path: PathLike, frame: pd.DataFrame) -> None:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+
+    def as_text(cell: object) -> object:
+        return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+
+    write(path, frame.map(as_text).to_csv(index=False))
+
+
+def _beside(path: Path) -> Path:
+    require(not path.exists() or path.is_file(), f"cannot write {path}: it is not a regular file")
+    return path.with_name(f".{uuid.uuid4().hex}.part")

@@ -1,0 +1,86 @@
+"""Hand-built and trained models on disk: versioned JSON and safetensors (see docs/formats.md)."""
+
+from dataclasses import asdict, fields
+from pathlib import Path
+
+import safetensors.torch
+from safetensors import SafetensorError
+from torch import Tensor
+from transformer_lens.model_bridge import TransformerBridge
+
+from circuits import files
+from circuits.errors import CircuitsError, one_line, require
+from circuits.native import Sizes, attention_only
+
+FORMAT, VERSION = "induction-circuits/model", 1
+MANIFEST, WEIGHTS, CHECKPOINTS = "circuits.json", "weights.safetensors", "checkpoints"
+# The format stores sizes only, so a model that differs from ours in any of these cannot be saved in it.
+_FIXED_SETTINGS = (
+    *("attn_only", "normalization_type", "positional_embedding_type", "attention_dir", "attn_scale"),
+    *("n_key_value_heads", "attn_scores_soft_cap", "output_logits_soft_cap", "d_vocab_out"),
+)
+
+
+def is_saved(folder: files.PathLike) -> bool:
+    return (Path(folder) / MANIFEST).is_file()
+
+
+def claim(folder: files.PathLike, overwrite: bool) -> Path:
+    """Makes the folder, unless that would put a model where there already is one."""
+    folder = Path(folder)
+    require(not (folder / "config.json").exists(), f"{folder} holds a transformers model: choose another folder")
+    require(
+        overwrite or not any((folder / name).exists() for name in (MANIFEST, WEIGHTS, CHECKPOINTS)),
+        f"{folder} already holds a model: choose another folder, or ask to overwrite it",
+    )
+    return files.make_folder(folder)
+
+
+def save(model: TransformerBridge, folder: files.PathLike, *, overwrite: bool = False) -> None:
+    """Writes a hand-built or trained model to a folder, which then loads wherever a model is taken."""
+    refusal = "only hand-built and trained models are saved this way; others have `save_pretrained`"
+    require(isinstance(model, TransformerBridge), refusal)
+    sizes = Sizes(**{field.name: getattr(model.cfg, field.name) for field in fields(Sizes)})
+    require(model.cfg.architecture == "TransformerLensNative", refusal)
+    reference = attention_only(sizes, "").cfg
+    require(all(getattr(model.cfg, name) == getattr(reference, name) for name in _FIXED_SETTINGS), refusal)
+
+    folder = claim(folder, overwrite)
+    tensors = {name: weight.cpu().contiguous() for name, weight in _weights(model).items()}
+    files.write(folder / WEIGHTS, safetensors.torch.save(tensors))
+    files.write_json(folder / MANIFEST, {"format": FORMAT, "version": VERSION, "sizes": asdict(sizes)})
+
+
+def locate(folder: files.PathLike, revision: str | None) -> Path:
+    """The folder itself, or that of its checkpoint `revision`."""
+    if revision is None:
+        return Path(folder)
+    found = {path.parent.name: path.parent for path in Path(folder).glob(f"{CHECKPOINTS}/*/{MANIFEST}")}
+    names = ", ".join(sorted(found, key=lambda name: (len(name), name))) or "none"
+    require(revision in found, f"{folder} has no checkpoint {revision!r}; it has {names}")
+    return found[revision]
+
+
+def restore(folder: Path, name: str) -> TransformerBridge:
+    manifest = files.read_stored(folder / MANIFEST, FORMAT, VERSION)
+    try:
+        model = attention_only(Sizes(**manifest["sizes"]), name)
+        stored = safetensors.torch.load_file(folder / WEIGHTS)
+    except (KeyError, TypeError, OSError, SafetensorError) as error:
+        raise CircuitsError(f"the model in {folder} is damaged: {one_line(error)}") from error
+    for key, weight in _weights(model).items():
+        require(
+            key in stored and stored[key].shape == weight.shape,
+            f"the model in {folder} is damaged: it lacks {key} of shape {list(weight.shape)}",
+        )
+        weight.copy_(stored[key])
+    return model
+
+
+def _weights(model: TransformerBridge) -> dict[str, Tensor]:
+    """Writable views, under names of our own, so that the format outlives the library's state-dict keys."""
+    views = {"W_E": model.W_E, "W_pos": model.W_pos, "W_U": model.W_U, "b_U": model.b_U}
+    for layer, block in enumerate(model.blocks):
+        for name in ("W_Q", "W_K", "W_V", "W_O", "b_Q", "b_K", "b_V", "b_O"):
+            views[f"blocks.{layer}.{name}"] = getattr(block.attn, name)
+    return {name: view.detach() for name, view in views.items()}
