@@ -1,0 +1,149 @@
+"""A kit for attention-only models with every weight written down.
+
+The residual stream is a row of named blocks. A head is a rule over those names: `Match` terms say
+where it looks, and a `Copy` says what it moves. A model is a list of heads per layer.
+
+Vectors are rows, so a head computes  softmax(x W_Q (x W_K)ᵀ) x W_V W_O  under the causal mask.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from transformer_lens.model_bridge import TransformerBridge
+
+from circuits.errors import require
+from circuits.native import Sizes, attention_only
+
+TOKEN, POSITION = "token", "position"
+Blocks = Mapping[str, int]
+
+
+@dataclass(frozen=True, eq=False)
+class Match:
+    """Adds `table[i, j]` to the score where the query's block holds i and the key's block holds j.
+
+    A number stands for that number times the identity: the two blocks hold the same thing.
+    """
+
+    query: str
+    key: str
+    table: Float[np.ndarray, "query key"] | float
+    not_at_start: bool = False  # Takes the term's reward away from position 0.
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Adds `gain` times the attended position's `source` block to the query's `target` block."""
+
+    source: str
+    target: str
+    gain: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Head:
+    """With no terms it attends evenly, and with no copy it writes nothing."""
+
+    looks: Sequence[Match] = ()
+    copies: Copy | None = None
+
+
+class HeadWeights(NamedTuple):
+    W_Q: Float[np.ndarray, "d_model d_qk"]
+    W_K: Float[np.ndarray, "d_model d_qk"]
+    W_V: Float[np.ndarray, "d_model d_v"]
+    W_O: Float[np.ndarray, "d_v d_model"]
+
+
+def reader(blocks: Blocks, name: str) -> Float[np.ndarray, "d_model width"]:
+    """Picks one block out of the stream. Its transpose writes to that block."""
+    require(name in blocks, f"there is no block {name!r}; the blocks are {', '.join(blocks)}")
+    start = sum(list(blocks.values())[: list(blocks).index(name)])
+    return np.eye(sum(blocks.values()), blocks[name], -start)
+
+
+def head_weights(blocks: Blocks, head: Head) -> HeadWeights:
+    nothing = np.zeros((sum(blocks.values()), 0))
+    queries, keys = [nothing], [nothing]
+    for term in head.looks:
+        query, key = reader(blocks, term.query), reader(blocks, term.key)
+        table = np.asarray(term.table) if np.ndim(term.table) else term.table * np.eye(query.shape[1])
+        require(
+            table.shape == (query.shape[1], key.shape[1]),
+            f"a match of {term.query!r} with {term.key!r} needs a table of {query.shape[1]} by {key.shape[1]}",
+        )
+        queries.append(query @ table)
+        keys.append(key - term.not_at_start * reader(blocks, POSITION)[:, :1])
+    value, output = nothing, nothing.T
+    if copy := head.copies:
+        value, output = reader(blocks, copy.source), copy.gain * reader(blocks, copy.target).T
+        require(value.shape == output.T.shape, f"the blocks {copy.source!r} and {copy.target!r} differ in width")
+    return HeadWeights(np.hstack(queries), np.hstack(keys), value, output)
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    W_E: Float[np.ndarray, "vocab d_model"]
+    W_pos: Float[np.ndarray, "pos d_model"]
+    W_Q: Float[np.ndarray, "layer head d_model d_head"]
+    W_K: Float[np.ndarray, "layer head d_model d_head"]
+    W_V: Float[np.ndarray, "layer head d_model d_head"]
+    W_O: Float[np.ndarray, "layer head d_head d_model"]
+    W_U: Float[np.ndarray, "d_model vocab"]
+
+    def rotated(self, rng: np.random.Generator) -> "Weights":
+        """The same function, in a random orthonormal basis of the residual stream."""
+        basis = np.linalg.qr(rng.normal(size=(len(self.W_U),) * 2)).Q
+        writers = {name: getattr(self, name) @ basis for name in ("W_E", "W_pos", "W_O")}
+        return replace(
+            self, **writers, **{name: basis.T @ getattr(self, name) for name in ("W_Q", "W_K", "W_V", "W_U")}
+        )
+
+    def noisy(self, rng: np.random.Generator, deviation: float) -> "Weights":
+        return Weights(**{name: rng.normal(weight, deviation) for name, weight in vars(self).items()})
+
+
+def sizes_of(blocks: Blocks, layers: Sequence[Sequence[Head]]) -> Sizes:
+    require(TOKEN in blocks and POSITION in blocks, f"the blocks must include {TOKEN!r} and {POSITION!r}")
+    heads = [head for layer in layers for head in layer]
+    widths = [sum(blocks.get(term.key, 0) for term in head.looks) for head in heads]
+    widths += [blocks.get(head.copies.source, 0) for head in heads if head.copies]
+    n_heads = max(map(len, layers), default=0)
+    return Sizes(len(layers), n_heads, sum(blocks.values()), max([1, *widths]), blocks[TOKEN], blocks[POSITION])
+
+
+def write_down(blocks: Blocks, layers: Sequence[Sequence[Head]]) -> Weights:
+    """Narrow heads, and layers with few heads, are filled up with zeros."""
+    sizes = sizes_of(blocks, layers)
+    W_Q, W_K, W_V, W_O = np.zeros((4, sizes.n_layers, sizes.n_heads, sizes.d_model, sizes.d_head))
+    for layer, heads in enumerate(layers):
+        for index, head in enumerate(heads):
+            own = head_weights(blocks, head)
+            for whole, part in zip((W_Q, W_K, W_V, W_O), (*own[:3], own.W_O.T), strict=True):
+                whole[layer, index, :, : part.shape[1]] = part
+    token = reader(blocks, TOKEN)
+    return Weights(token.T, reader(blocks, POSITION).T, W_Q, W_K, W_V, W_O.mT, token)
+
+
+def to_model(weights: Weights, name: str) -> TransformerBridge:
+    n_layers, n_heads, d_model, d_head = weights.W_Q.shape
+    model = attention_only(Sizes(n_layers, n_heads, d_model, d_head, len(weights.W_E), len(weights.W_pos)), name)
+    # The bridge always divides scores by the root of d_head. Only a block's own matrices are writable views.
+    weights = replace(weights, W_Q=weights.W_Q * np.sqrt(d_head))
+    with torch.no_grad():
+        for matrix in ("W_E", "W_pos", "W_U"):
+            getattr(model, matrix).copy_(torch.from_numpy(getattr(weights, matrix)))
+        for layer, block in enumerate(model.blocks):
+            for matrix in HeadWeights._fields:
+                getattr(block.attn, matrix).copy_(torch.from_numpy(getattr(weights, matrix)[layer]))
+    return model
+
+
+def build(blocks: Blocks, layers: Sequence[Sequence[Head]], *, name: str = "hand-built") -> TransformerBridge:
+    """`blocks` maps names to widths. Tokens are embedded one-hot in "token", positions in "position", and the
+    logits are the "token" block."""
+    return to_model(write_down(blocks, layers), name)
