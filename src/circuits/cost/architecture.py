@@ -1,0 +1,111 @@
+"""The sizes of a transformer's blocks, and the FLOPs and bytes that follow from them."""
+
+from dataclasses import dataclass
+
+from circuits.cost.formulas import attention_pair_count
+from circuits.errors import require, require_count
+
+MAX_LAYERS = 10_000
+
+
+@dataclass(frozen=True)
+class Layer:
+    """`weights` are those that one token is multiplied by: of a mixture, only the experts it is sent to."""
+
+    attention_weights: int
+    mlp_weights: int
+    window: int | None = None
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    width: int
+    heads: int
+    key_width: int  # Per head; values can be narrower than keys.
+    value_width: int
+    cached: int  # Numbers per token and layer.
+    layers: tuple[Layer, ...]
+    context: int | None = None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def classic(self) -> bool:
+        """Plain multi-head attention and an MLP of 4 times the width, in every layer."""
+        return set(self.layers) == {Layer(4 * self.width**2, 8 * self.width**2)} and self.cached == 2 * self.width
+
+    def projection_flops(self, T: int) -> int:
+        return 2 * T * sum(layer.attention_weights for layer in self.layers)
+
+    def mlp_flops(self, T: int) -> int:
+        return 2 * T * sum(layer.mlp_weights for layer in self.layers)
+
+    def pairs(self, T: int, causal: bool) -> int:
+        """Query-key pairs of one head in each layer, added up."""
+        return sum(attention_pair_count(T, causal=causal, window=layer.window) for layer in self.layers)
+
+    def core_flops(self, T: int, causal: bool) -> int:
+        return 2 * self.heads * (self.key_width + self.value_width) * self.pairs(T, causal)
+
+    def cache_numbers(self, T: int) -> int:
+        return self.cached * sum(min(T, layer.window or T) for layer in self.layers)
+
+    def crossover(self, causal: bool) -> int | None:
+        """The first length at which the core costs as much as all the rest; None if windows keep it below for good."""
+
+        def crossed(T: int) -> bool:
+            return self.core_flops(T, causal) >= self.projection_flops(T) + self.mlp_flops(T)
+
+        low, high = 0, 2**60
+        if not crossed(high):
+            return None
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (low, middle) if crossed(middle) else (middle, high)
+        return high
+
+
+def grouped_attention_weights(width: int, heads: int, kv_heads: int, head_dim: int) -> int:
+    require(heads % kv_heads == 0, f"{heads} heads do not divide into groups over {kv_heads} key-value heads")
+    return 2 * width * head_dim * (heads + kv_heads)
+
+
+def default_head_dim(width: int, heads: int) -> int:
+    require(width % heads == 0, f"a width of {width} does not divide into {heads} heads: give the head width")
+    return width // heads
+
+
+def from_sizes(
+    *,
+    layers: int,
+    width: int,
+    heads: int,
+    kv_heads: int | None = None,
+    head_dim: int | None = None,
+    mlp_width: int | None = None,
+    gated: bool = False,
+    window: int | None = None,
+    name: str = "the given sizes",
+    context: int | None = None,
+) -> Architecture:
+    """Like layers. By default each head has its own keys and values, and the MLP is 4 times the width."""
+    require_count("layers", layers, 1, MAX_LAYERS)
+    optional = {"kv_heads": kv_heads, "head_dim": head_dim, "mlp_width": mlp_width, "window": window}
+    for key, value in {"width": width, "heads": heads, **{k: v for k, v in optional.items() if v is not None}}.items():
+        require_count(key, value)
+    require(mlp_width or not gated, "a gated MLP has no usual width: give it")
+    kv_heads, head_dim = kv_heads or heads, head_dim or default_head_dim(width, heads)
+    layer = Layer(
+        grouped_attention_weights(width, heads, kv_heads, head_dim),
+        (2 + gated) * width * (mlp_width or 4 * width),
+        window,
+    )
+    return Architecture(name, width, heads, head_dim, head_dim, 2 * kv_heads * head_dim, (layer,) * layers, context)
+
+
+PRESETS = {
+    "gpt3": from_sizes(layers=96, width=12288, heads=96, name="gpt3", context=2048),
+    "llama3-8b": from_sizes(
+        layers=32, width=4096, heads=32, kv_heads=8, mlp_width=14336, gated=True, name="llama3-8b", context=8192
+    ),
+}
