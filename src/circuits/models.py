@@ -1,0 +1,28 @@
+"""The public loader: everything that the probe loads, and the name `toy`."""
+
+import torch
+from transformer_lens.model_bridge import TransformerBridge
+
+from circuits.errors import require
+from circuits.handbuilt import induction_model
+from circuits.probe import loading
+
+TOY = "toy"
+
+
+def load(
+    model: loading.ModelLike,
+    *,
+    revision: str | None = None,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+) -> TransformerBridge:
+    """A bridge from a hub name, a folder, a transformers model, a bridge, or `"toy"`.
+
+    Weights are float32, on CUDA if there is one, unless asked otherwise. A transformers model is
+    copied, and stays on its device. A bridge is returned as it is. A folder named toy is `"./toy"`.
+    """
+    if isinstance(model, str) and model == TOY:
+        require(revision is None, f"the toy has no revision {revision!r}")
+        return loading.place(induction_model(), loading.choose_device(device), loading.choose_dtype(dtype))
+    return loading.load(model, revision=revision, device=device, dtype=dtype)

@@ -1,0 +1,1 @@
+"""Measurements on any model. Nothing here knows how a model was made."""

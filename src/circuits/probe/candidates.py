@@ -1,0 +1,112 @@
+"""Choosing the heads that the verdict will test, on sequences that it will not test them on."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float
+
+from circuits.probe import labels
+from circuits.probe.engine import Experiment
+from circuits.probe.heads import Head, parse_head
+from circuits.probe.interventions import Patch, Path
+from circuits.probe.metrics import METRICS, NO_METRIC
+from circuits.probe.part import Watch
+from circuits.probe.scores import HeadScores
+from circuits.probe.sequences import Probes
+from circuits.probe.stats import interval
+from circuits.probe.wiring import Wiring
+
+SEQUENCES = 4
+NEGLIGIBLE = 0.02  # Share of the strongest copier's logits, or of the receivers' attention.
+NEGLIGIBLE_NATS = 0.05
+ROUTES = {"key": "k", "query": "q"}
+
+
+@dataclass(frozen=True)
+class Feeders:
+    """Heads whose output the induction heads read by one route, with the attention that each edge carries."""
+
+    heads: tuple[Head, ...]
+    edges: dict[tuple[Head, Head], float]
+
+
+def by_function(wiring: Wiring, scores: HeadScores, probes: Probes) -> tuple[tuple[Head, ...], tuple[Head, ...]]:
+    """Of the heads that attend like induction heads: those that raise the token, and those that lower it.
+
+    Most write it straight to the logits. One that does not may still hand it to later layers, so it is
+    judged by patching. A head that does neither is left out.
+    """
+    attending = [parse_head(name) for name in scores.heads("induction")]
+    copying, low, high = scores["copying"], scores["copying_low"], scores["copying_high"]
+    floor = NEGLIGIBLE * max((abs(copying[head]) for head in attending), default=0)
+    raising = {head for head in attending if low[head] > floor}
+    lowering = tuple(head for head in attending if high[head] < -floor)
+    if silent := [head for head in attending if head not in raising and head not in lowering]:
+        experiment = Experiment(wiring, probes.task(probes.unrepeated), METRICS["logprob"], "denoise")
+        outcome = experiment.run([Patch("z", (head,)) for head in silent], "Testing heads that do not copy directly")
+        gain, least, _ = interval(outcome.patched - outcome.base)
+        raising |= {head for i, head in enumerate(silent) if least[i] > 0 and gain[i] > NEGLIGIBLE_NATS}
+    return tuple(head for head in attending if head in raising), lowering
+
+
+def senders(scores: HeadScores, route: str, receivers: tuple[Head, ...]) -> tuple[Head, ...]:
+    """Keys can be fed by heads that look a fixed step back, and queries by heads that find the duplicate."""
+    score = "previous_token" if route == "key" else "duplicate_token"
+    rows = [
+        row
+        for row in sorted(scores._rows(), key=lambda row: -row[score])
+        if labels.stands_out(row, score) or (route == "key" and row["offset"])
+    ]
+    heads = [parse_head(row["head"]) for row in rows]
+    return tuple(head for head in heads if head.layer < max(receivers).layer and head not in receivers)
+
+
+def feeders(
+    wiring: Wiring, probes: Probes, route: str, heads: tuple[Head, ...], receivers: tuple[Head, ...]
+) -> Feeders:
+    """Keeps the senders whose path matters to the receivers' attention, alone or once all the others are cut.
+
+    The second test finds a head that another one backs up.
+    """
+    if not heads or not wiring.additive:
+        return Feeders((), {})
+    alone = [(head,) for head in heads]
+    others = [tuple(other for other in heads if other != head) for head in heads]
+    sets = list(dict.fromkeys(group for group in (heads, *alone, *others) if group))
+    watch = Watch(receivers, probes.targets)
+    experiment = Experiment(wiring, probes.task(probes.donor), NO_METRIC, "noise", watch=watch)
+    outcome = experiment.run([Path(group, receivers, ROUTES[route]) for group in sets], "Finding who feeds them")
+    left: dict[tuple[Head, ...], Float[np.ndarray, "receiver"]] = dict(
+        zip(sets, outcome.attention.mean(1), strict=True)
+    )
+    left[()] = outcome.base_attention.mean(0)
+
+    carried = {
+        head: np.maximum(left[()] - left[(head,)], left[rest] - left[heads])
+        for head, rest in zip(heads, others, strict=True)
+    }
+    kept = [head for head in heads if carried[head].sum() > NEGLIGIBLE * left[()].sum()]
+    kept.sort(key=lambda head: -carried[head].sum())
+    edges = {
+        (head, receiver): float(amount)
+        for head in kept
+        for receiver, amount in zip(receivers, carried[head], strict=True)
+        if receiver.layer > head.layer
+    }
+    return Feeders(tuple(kept), edges)
+
+
+def controls(
+    wiring: Wiring, heads: tuple[Head, ...], spared: set[Head], rng: np.random.Generator, draws: int
+) -> list[tuple[Head, ...]]:
+    """Random sets of as many other heads, from the layers that `heads` span, and later ones if those offer few.
+
+    Earlier layers are not used: they prepare the circuit's input. With too few other heads the sets are
+    smaller, and with none there are no sets.
+    """
+    pool: list[Head] = []
+    for layer in range(min(heads).layer, wiring.n_layers):
+        if layer <= max(heads).layer or len(pool) < 2 * len(heads):
+            pool += sorted({Head(layer, head) for head in range(wiring.n_heads)} - spared - set(heads))
+    drawn = (sorted(rng.permutation(len(pool))[: len(heads)]) for _ in range(draws if pool else 0))
+    return [tuple(pool[index] for index in indices) for indices in drawn]

@@ -1,0 +1,175 @@
+"""The five checks of the verdict. Each is a measurement, a rule and a sentence.
+
+Effects are measured in accuracy on the repeat. A rule must hold at the unfavourable end of the 95% interval.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from jaxtyping import Float
+
+from circuits.probe.attribution import direct_logits
+from circuits.probe.candidates import ROUTES
+from circuits.probe.engine import Experiment, Outcome
+from circuits.probe.heads import Head, names
+from circuits.probe.interventions import Patch, Path
+from circuits.probe.metrics import METRICS
+from circuits.probe.part import Watch
+from circuits.probe.sequences import Probes
+from circuits.probe.stats import Estimate, estimate, proportion
+from circuits.probe.wiring import NOT_ADDITIVE, Wiring
+
+PASS, FAIL, NOT_APPLICABLE = "pass", "fail", "not_applicable"
+ABOVE_CHANCE = 0.1
+MOST = 0.5
+FAR_MORE = 2.0
+
+QUESTIONS = {
+    "behaviour": "Does the model predict a repeat?",
+    "necessity": "Does it need these heads?",
+    "sufficiency": "Are these heads enough?",
+    "composition": "How do they find their target?",
+    "copying": "Do they raise the right token?",
+}
+_INPUTS = {"k": "keys", "q": "queries", "v": "values"}
+SENDERS = {"key": "previous-token", "query": "duplicate-token"}
+
+
+@dataclass(frozen=True)
+class Check:
+    """`value`, `low` and `high` are the number that decides; `measurements` are what it was made from."""
+
+    name: str
+    status: str
+    summary: str
+    rule: str = ""
+    value: float = np.nan
+    low: float = np.nan
+    high: float = np.nan
+    measurements: dict[str, Estimate] = field(default_factory=dict)
+
+
+def _decided(name: str, holds: bool, summary: str, rule: str, key: Estimate, **measurements: Estimate) -> Check:
+    return Check(name, PASS if holds else FAIL, summary, rule, key.value, key.low, key.high, measurements)
+
+
+def unsupported(name: str) -> Check:
+    return Check(name, NOT_APPLICABLE, f"This cannot be measured exactly on this model: {NOT_ADDITIVE}.")
+
+
+def behaviour(with_repeat: Float[np.ndarray, "example"], without: Float[np.ndarray, "example"], tokens: int) -> Check:
+    intact, unrepeated = proportion(with_repeat), proportion(without)
+    chance = max(1 / tokens, unrepeated.value)
+    return _decided(
+        "behaviour",
+        intact.low >= chance + ABOVE_CHANCE,
+        f"It predicts {intact:.0%} of a repeated random segment, and {unrepeated.value:.0%} of the same tokens "
+        "when they have not come before.",
+        f"accuracy at least {ABOVE_CHANCE * 100:.0f} points above chance",
+        intact,
+        intact=intact,
+        no_repeat=unrepeated,
+        chance=Estimate(1 / tokens, 1 / tokens, 1 / tokens),
+    )
+
+
+def damage(
+    wiring: Wiring, probes: Probes, heads: tuple[Head, ...], controls: list[tuple[Head, ...]], paths: list[Path]
+) -> Outcome:
+    """Resamples the heads, then each control set, then each path, from the donor sequences."""
+    watch = Watch(heads, probes.targets)
+    experiment = Experiment(wiring, probes.task(probes.donor), METRICS["accuracy"], "noise", watch=watch)
+    return experiment.run([*(Patch("z", group) for group in (heads, *controls)), *paths], "Removing heads and paths")
+
+
+def necessity(
+    intact: Float[np.ndarray, "example"],
+    resampled: Float[np.ndarray, "example"],
+    controls: Float[np.ndarray, "draw example"],
+    sizes: tuple[int, int],
+) -> Check:
+    removed = estimate(intact - resampled, per=intact)
+    holds, found = removed.low > MOST, {"intact": proportion(intact), "heads_resampled": proportion(resampled)}
+    summary = (
+        f"Giving {_count(sizes[0], 'induction head')} outputs from another sequence takes accuracy from "
+        f"{intact.mean():.0%} to {resampled.mean():.0%}, which removes {removed:.0%} of it. "
+    )
+    if len(controls):
+        found["random_heads"] = proportion(controls.mean(0))
+        found["worst_random_heads"] = proportion(controls[controls.mean(1).argmin()])
+        by_chance = estimate(intact - controls.mean(0), per=intact)
+        holds &= FAR_MORE * by_chance.high < removed.low and found["worst_random_heads"].value > resampled.mean()
+        summary += (
+            f"Doing so to {_count(sizes[1], 'other head')} leaves {controls.mean():.0%} "
+            f"({len(controls)} random draws, the worst {found['worst_random_heads'].value:.0%})."
+        )
+    else:
+        summary += "These layers have no other head to compare with."
+    rule = "removes over half of the accuracy, twice what random heads remove, and more than any one draw"
+    return _decided("necessity", holds, summary, rule, removed, **found)
+
+
+def sufficiency(
+    intact: Float[np.ndarray, "example"], corrupt: Float[np.ndarray, "example"], restored: Float[np.ndarray, "example"]
+) -> Check:
+    share = estimate(restored - corrupt, per=intact - corrupt)
+    return _decided(
+        "sufficiency",
+        share.low > MOST,
+        f"With the first copy replaced, accuracy is {corrupt.mean():.0%}. Putting back only these heads' outputs "
+        f"brings it to {restored.mean():.0%}, which restores {share:.0%} of what was lost.",
+        "restores over half of the lost accuracy",
+        share,
+        intact=proportion(intact),
+        no_repeat=proportion(corrupt),
+        heads_restored=proportion(restored),
+    )
+
+
+def composition_paths(senders: tuple[Head, ...], receivers: tuple[Head, ...]) -> list[Path]:
+    return [Path(senders, receivers, into) for into in _INPUTS if senders]
+
+
+def composition(route: str, senders: tuple[Head, ...], outcome: Outcome) -> Check:
+    """The last three interventions of `outcome` are `composition_paths`."""
+    if not senders:
+        return Check("composition", FAIL, "No previous-token or duplicate-token head feeds them directly.")
+    into, intact, attended = ROUTES[route], outcome.base, outcome.base_attention.mean(-1)
+    accuracy = dict(zip(_INPUTS, outcome.patched[-3:], strict=True))
+    attention = dict(zip(_INPUTS, outcome.attention[-3:].mean(-1), strict=True))
+    lost = {site: intact - accuracy[site] for site in _INPUTS}
+    rivals = [site for site in _INPUTS if site != into]
+
+    removed, blinded = estimate(lost[into], per=intact), estimate(attended - attention[into], per=attended)
+    leads = all(estimate(lost[into] - FAR_MORE * lost[site]).low > 0 for site in rivals)
+    return _decided(
+        "composition",
+        removed.low > MOST and blinded.low > MOST and leads,
+        f"Cutting the path from {', '.join(names(senders))} into their {_INPUTS[into]} takes their attention to the "
+        f"right token from {attended.mean():.2f} to {attention[into].mean():.2f} and accuracy to "
+        f"{accuracy[into].mean():.0%}, which removes {removed:.0%} of it. The same cut leaves "
+        + " and ".join(f"{accuracy[site].mean():.0%} through their {_INPUTS[site]}" for site in rivals)
+        + ".",
+        "removes over half of the attention and of the accuracy, and twice what the other two inputs remove",
+        removed,
+        intact=proportion(intact),
+        **{f"into_{_INPUTS[site]}": proportion(accuracy[site]) for site in _INPUTS},
+        attention_intact=proportion(attended),
+        **{f"attention_into_{_INPUTS[site]}": proportion(attention[site]) for site in _INPUTS},
+    )
+
+
+def copying(wiring: Wiring, probes: Probes, heads: tuple[Head, ...], suppressors: tuple[Head, ...]) -> Check:
+    logits = direct_logits(wiring, probes.task(probes.unrepeated))
+    total = estimate(sum(logits[head] for head in heads))
+    summary = f"Their outputs add {total:+.1f} straight to the right token's logit."
+    if suppressors:
+        against = sum(logits[head].mean() for head in suppressors)
+        verb = "attends the same way and lowers" if len(suppressors) == 1 else "attend the same way and lower"
+        summary += f" {', '.join(names(suppressors))} {verb} it ({against:+.1f})."
+    each = {str(head): estimate(logits[head]) for head in (*heads, *suppressors)}
+    return _decided("copying", total.low > 0, summary, "the sum of their direct effects is above zero", total, **each)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,142 @@
+"""Results of interventions. An effect is the patched metric minus the unpatched one."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from circuits.probe.stats import Interval, interval
+from circuits.results import Result
+
+NO_GAP = 1e-6
+_SITES = {"z": "head outputs", "q": "queries", "k": "keys", "v": "values", "resid": "the stream", "mlp": "MLP outputs"}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Effects(Result):
+    """`clean` and `corrupt` are the metric of the two unpatched runs, per example."""
+
+    per_example: Float[np.ndarray, "*cell example"]
+    clean: Float[np.ndarray, "example"]
+    corrupt: Float[np.ndarray, "example"]
+    metric: str
+    direction: str
+    provenance: dict[str, Any]
+
+    def _recovered(self) -> Interval:
+        gap = (self.clean - self.corrupt) * (1 if self.direction == "denoise" else -1)
+        return interval(self.per_example, per=gap if abs(gap.mean()) > NO_GAP else 0.0)
+
+    def _columns(self) -> dict[str, np.ndarray]:
+        names = ("effect", "low", "high", "recovered", "recovered_low", "recovered_high")
+        return dict(zip(names, (*interval(self.per_example), *self._recovered()), strict=True))
+
+    def _header(self) -> str:
+        return f"{self.metric}: clean {self.clean.mean():.3f}, corrupt {self.corrupt.mean():.3f}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Effect(_Effects):
+    """One intervention."""
+
+    intervention: str
+
+    @property
+    def effect(self) -> float:
+        return float(self.per_example.mean())
+
+    @property
+    def recovered(self) -> float:
+        """The effect as a share of the way from the unpatched run to the other one."""
+        return float(self._recovered()[0])
+
+    def _rows(self) -> list[dict[str, Any]]:
+        return [{"intervention": self.intervention, **{name: float(value) for name, value in self._columns().items()}}]
+
+    def _content(self) -> dict[str, Any]:
+        return super()._content() | self._rows()[0]
+
+    def _summary(self) -> str:
+        row = self._rows()[0]
+        return (
+            f"{self.intervention}\n  {self._header()}\n"
+            f"  effect {row['effect']:+.3f} ({row['low']:+.3f} to {row['high']:+.3f}), "
+            f"{row['recovered']:.0%} of the gap"
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sweep(_Effects):
+    """One intervention per cell [layer, column]. `axis` says whether a column is a head, a group of heads that
+    share keys and values, or a position. `estimates` are from gradients, and never mixed with measurements."""
+
+    site: str
+    axis: str
+    estimates: Float[np.ndarray, "layer column"] | None = None
+    tokens: tuple[dict[str, Any], ...] = ()
+
+    @property
+    def effects(self) -> Float[np.ndarray, "layer column"]:
+        """The mean over examples; NaN where nothing was measured."""
+        return self.per_example.mean(-1)
+
+    @property
+    def recovered(self) -> Float[np.ndarray, "layer column"]:
+        """The effects as shares of the way from the unpatched run to the other one."""
+        return self._recovered()[0]
+
+    def _name(self, layer: int, column: int) -> str:
+        return f"L{layer}{self.axis[0].upper()}{column}"
+
+    def _rows(self) -> list[dict[str, Any]]:
+        columns = self._columns() | ({} if self.estimates is None else {"estimate": self.estimates})
+        return [
+            ({"layer": at[0], "position": at[1]} if self.axis == "position" else {"head": self._name(*at)})
+            | {name: float(values[at]) for name, values in columns.items()}
+            for at in np.ndindex(self.effects.shape)
+        ]
+
+    def _content(self) -> dict[str, Any]:
+        content = {name: value for name, value in super()._content().items() if name != "estimates"}
+        return {"effects": self._rows(), **content}
+
+    def _largest(self, count: int) -> list[tuple[str, dict[str, Any]]]:
+        named = zip((self._name(*at) for at in np.ndindex(self.effects.shape)), self._rows(), strict=True)
+        measured = [(name, row) for name, row in named if not np.isnan(row["effect"])]
+        return sorted(measured, key=lambda pair: -abs(pair[1]["effect"]))[:count]
+
+    def _summary(self) -> str:
+        lines = [f"  {name:<8}{row['effect']:+9.3f}{row['recovered']:+7.0%}" for name, row in self._largest(8)]
+        header = f"  {self._header()}; the largest effects, and their share of the gap:"
+        return "\n".join([self._title(), header, *lines])
+
+    def _title(self) -> str:
+        return f"Patching {_SITES.get(self.site, self.site)} in {self.provenance['model']} ({self.direction})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Attribution(Result):
+    """The logits that each head writes directly. It is no intervention: effects through later layers are missed."""
+
+    per_example: Float[np.ndarray, "layer head example"]
+    provenance: dict[str, Any]
+
+    @property
+    def logits(self) -> Float[np.ndarray, "layer head"]:
+        return self.per_example.mean(-1)
+
+    def _rows(self) -> list[dict[str, Any]]:
+        mean, low, high = interval(self.per_example)
+        return [
+            {"head": f"L{at[0]}H{at[1]}", "logits": float(mean[at]), "low": float(low[at]), "high": float(high[at])}
+            for at in np.ndindex(mean.shape)
+        ]
+
+    def _content(self) -> dict[str, Any]:
+        return {"heads": self._rows(), **super()._content()}
+
+    def _summary(self) -> str:
+        top = sorted(self._rows(), key=lambda row: -abs(row["logits"]))[:8]
+        lines = [f"  {row['head']:<8}{row['logits']:+9.3f}" for row in top]
+        return "\n".join([f"Direct logit attribution in {self.provenance['model']}", *lines])

@@ -1,0 +1,118 @@
+"""The in-context score of Olsson et al. 2022: the loss late in a text minus the loss early. Lower is better."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from circuits.errors import require, require_count, require_seed
+from circuits.probe import candidates, stream
+from circuits.probe.engine import Experiment
+from circuits.probe.heads import Head, HeadLike, names, parse_head, parse_heads
+from circuits.probe.interventions import Patch
+from circuits.probe.loading import ModelLike
+from circuits.probe.metrics import Metric, answer_logprobs
+from circuits.probe.scores import HeadScores, require_text, score_probes
+from circuits.probe.sequences import generator, repeated
+from circuits.probe.stats import Estimate, estimate
+from circuits.probe.task import Task
+from circuits.probe.vocabulary import Vocabulary
+from circuits.probe.wiring import opened
+from circuits.results import Result
+
+EARLY, LATE, SPAN, MAX_PASSAGES, DRAWS = 50, 500, 10, 8, 5
+_LOSSES = Metric("loss", lambda logits, task, _: -answer_logprobs(logits, task))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class InContext(Result):
+    """Scores in nats, with intervals over passages. `random_heads` is None where there are no other heads."""
+
+    intact: Estimate
+    without_heads: Estimate | None
+    random_heads: Estimate | None
+    heads: tuple[str, ...]
+    provenance: dict[str, Any]
+
+    def _rows(self) -> list[dict[str, Any]]:
+        conditions = {
+            "intact": self.intact,
+            "without the induction heads": self.without_heads,
+            "without random heads": self.random_heads,
+        }
+        return [{"condition": name, **vars(score)} for name, score in conditions.items() if score is not None]
+
+    def _summary(self) -> str:
+        about = self.provenance
+        lines = [f"  {row.pop('condition'):<30}{Estimate(**row):+.2f}" for row in self._rows()]
+        title = f"Loss at token {about['late']} minus loss at token {about['early']} in {about['model']}"
+        return "\n".join([f"{title}, over {about['passages']} passage(s) of the text", *lines])
+
+
+def in_context_score(
+    model: ModelLike,
+    text: str,
+    *,
+    heads: HeadLike | Iterable[HeadLike] | None = None,
+    early: int = EARLY,
+    late: int = LATE,
+    span: int = SPAN,
+    max_passages: int = MAX_PASSAGES,
+    seed: int = 0,
+) -> InContext:
+    """With and without `heads` (by default the induction heads), and without as many random ones.
+
+    The text is cut into passages that end at token `late`. One token's loss is very noisy, so each loss is the mean
+    over the `span` tokens that end there. Heads are removed by mean ablation.
+    """
+    require_seed(seed)
+    require_text(text)
+    require_count("early", early)
+    require_count("late", late, early + 1)
+    require_count("span", span)
+    require_count("the number of passages", max_passages)
+    with opened(model) as wiring:
+        vocabulary = Vocabulary(wiring)
+        require(late < wiring.n_ctx, f"token {late} lies past the context of {wiring.name}, which is {wiring.n_ctx}")
+        passages = whole_passages(vocabulary, text, late)[:max_passages]
+        require(passages, f"the text has {len(vocabulary.encode(text))} tokens, and token {late} needs {late + 1}")
+        chosen = None if heads is None else parse_heads(heads, wiring.n_layers, wiring.n_heads)
+        scores = score_probes(vocabulary, seed)
+        if chosen is None:
+            choosing = repeated(vocabulary, generator(seed, "choose"), candidates.SEQUENCES)
+            chosen, _ = candidates.by_function(wiring, scores, choosing)
+        return measure(vocabulary, passages, scores, chosen, seed, early, span)
+
+
+def whole_passages(vocabulary: Vocabulary, text: str, late: int = LATE) -> list[list[int]]:
+    return [passage for passage in vocabulary.passages(text, late + 1) if len(passage) > late]
+
+
+def measure(
+    vocabulary: Vocabulary,
+    passages: list[list[int]],
+    scores: HeadScores,
+    heads: tuple[Head, ...],
+    seed: int,
+    early: int = EARLY,
+    span: int = SPAN,
+) -> InContext:
+    wiring, tokens = vocabulary.wiring, torch.tensor(passages)
+    late, span = tokens.shape[1] - 1, min(span, early)
+    stream.require_room(wiring, late, whole=True)
+    positions = torch.cat([torch.arange(end - span, end) for end in (early, late)])
+    sets = []
+    if heads:
+        spared = {parse_head(name) for label in ("induction", "previous_token") for name in scores.heads(label)}
+        sets = [heads, *candidates.controls(wiring, heads, spared, generator(seed, "control"), DRAWS)]
+    experiment = Experiment(wiring, Task(tokens, tokens, positions, tokens[:, positions + 1]), _LOSSES, "noise")
+    outcome = experiment.run([Patch("z", group, "mean") for group in sets], "Measuring in-context learning")
+    intact, *ablated = (loss[:, span:].mean(-1) - loss[:, :span].mean(-1) for loss in (outcome.base, *outcome.patched))
+    return InContext(
+        estimate(intact),
+        estimate(ablated[0]) if ablated else None,
+        estimate(sum(ablated[1:]) / DRAWS) if ablated[1:] else None,
+        names(heads),
+        wiring.provenance(seed=seed, early=early, late=late, span=span, passages=len(passages)),
+    )

@@ -1,0 +1,170 @@
+"""Patching for any task. Each function only lists its interventions: `engine` runs them all.
+
+Common options: `direction` is "denoise" (clean activations into the corrupt run) or "noise" (the reverse).
+`metric` is "logprob", "logit_diff", "accuracy", "kl", or a function (logits [example, n, vocab], task) ->
+[example]. `memory_mb` bounds the activations held at once, and so sets the batch size.
+"""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from circuits.errors import CircuitsWarning, require, require_choice, require_count
+from circuits.probe import screening
+from circuits.probe.attribution import direct_logits
+from circuits.probe.effects import Attribution, Effect, Sweep
+from circuits.probe.engine import MEMORY_MB, Experiment, Outcome
+from circuits.probe.heads import Head, HeadLike, names, parse_heads
+from circuits.probe.interventions import Fill, Intervention, Patch, Path
+from circuits.probe.loading import ModelLike
+from circuits.probe.metrics import METRICS, MetricFunction, choose_metric
+from circuits.probe.task import Task
+from circuits.probe.wiring import HEAD_SITES, Wiring, opened
+
+SITES = (*HEAD_SITES, "resid", "mlp")
+Heads = HeadLike | Iterable[HeadLike]
+MetricLike = str | MetricFunction | None
+_SMALL_GAP = 0.05  # Nats, logits or accuracy. For a metric of unknown scale, a share of its size.
+
+
+def patch_heads(
+    model: ModelLike,
+    task: Task,
+    direction: str = "denoise",
+    top: int | None = None,
+    *,
+    site: str = "z",
+    metric: MetricLike = None,
+    memory_mb: int = MEMORY_MB,
+) -> Sweep:
+    """Patches one head at a time, at all positions: its output "z", or its "q", "k" or "v". The sites "resid" (a
+    layer's input) and "mlp" (its MLP's output) are patched by layer and position.
+
+    With `top`, gradients screen all heads and only that many are measured. The screen is linear, so it can miss
+    a head whose effect passes through a saturated softmax. A head that another backs up shows little either way.
+    """
+    require_choice("site", site, SITES)
+    if top is not None:
+        require_count("top", top)
+        require(site in HEAD_SITES, f"top screens heads, and the site {site} is patched by position")
+    with opened(model) as wiring:
+        experiment = _experiment(wiring, task, metric, direction, memory_mb)
+        require(site != "mlp" or wiring.has_mlp, f"{wiring.name} has no MLPs")
+        axis, width = "head", wiring.n_heads
+        if site not in HEAD_SITES:
+            axis, width = "position", task.clean.shape[1]
+        elif site in ("k", "v") and wiring.n_groups < wiring.n_heads:
+            axis, width = "group", wiring.n_groups
+        cells = [(layer, column) for layer in range(wiring.n_layers) for column in range(width)]
+        estimates = None
+        if top is not None:
+            estimates = screening.estimate(experiment, site)
+            cells = sorted(cells, key=lambda cell: -abs(estimates[cell]))[:top]
+        patches = {cell: Patch(site, (cell,)) for cell in cells}
+        return _sweep(experiment, patches, width, site=site, axis=axis, estimates=estimates)
+
+
+def ablate(
+    model: ModelLike,
+    task: Task,
+    heads: Heads,
+    *,
+    method: Fill = "resample",
+    direction: str = "noise",
+    metric: MetricLike = None,
+    memory_mb: int = MEMORY_MB,
+) -> Effect:
+    """Replaces the outputs of these heads together: by zero, by their mean over all tokens of the other run's
+    prompts, or ("resample") by their outputs in the other run. Zeros are far from what later layers ever see."""
+    require_choice("method", method, ("resample", "zero", "mean"))
+    with opened(model) as wiring:
+        chosen = parse_heads(heads, wiring.n_layers, wiring.n_heads)
+        experiment = _experiment(wiring, task, metric, direction, memory_mb)
+        return _effect(experiment, Patch("z", chosen, method), f"{method} ablation of {' '.join(names(chosen))}")
+
+
+def patch_path(
+    model: ModelLike,
+    task: Task,
+    senders: Heads,
+    receivers: Heads,
+    *,
+    into: str = "k",
+    direction: str = "noise",
+    metric: MetricLike = None,
+    memory_mb: int = MEMORY_MB,
+) -> Effect:
+    """Patches only the direct path from `senders` into the "q", "k" or "v" of `receivers`, and not what reaches
+    them by way of MLPs or other heads."""
+    require_choice("into", into, "qkv")
+    with opened(model) as wiring:
+        shape = wiring.n_layers, wiring.n_heads
+        path = Path(parse_heads(senders, *shape), parse_heads(receivers, *shape), into)
+        require(path.reached, "there is no such path: a sender must be in an earlier layer than a receiver")
+        description = f"path from {' '.join(names(path.senders))} into {into} of {' '.join(names(path.receivers))}"
+        return _effect(_experiment(wiring, task, metric, direction, memory_mb), path, description)
+
+
+def patch_senders(
+    model: ModelLike,
+    task: Task,
+    receivers: Heads,
+    *,
+    into: str = "k",
+    direction: str = "noise",
+    metric: MetricLike = None,
+    memory_mb: int = MEMORY_MB,
+) -> Sweep:
+    """Who feeds these heads? `patch_path` from each head in turn that comes before one of them."""
+    require_choice("into", into, "qkv")
+    with opened(model) as wiring:
+        chosen = parse_heads(receivers, wiring.n_layers, wiring.n_heads)
+        require(max(chosen).layer > 0, "no head comes before layer 0")
+        senders = [Head(layer, head) for layer in range(max(chosen).layer) for head in range(wiring.n_heads)]
+        paths = {(sender.layer, sender.head): Path((sender,), chosen, into) for sender in senders}
+        experiment = _experiment(wiring, task, metric, direction, memory_mb)
+        return _sweep(
+            experiment, paths, wiring.n_heads, site=f"paths into {into} of {' '.join(names(chosen))}", axis="head"
+        )
+
+
+def logit_attribution(model: ModelLike, task: Task) -> Attribution:
+    """On the clean prompts, what each head adds directly to the answer's logit: over the wrong answer's where the
+    task has one, else over the average token's."""
+    with opened(model) as wiring:
+        return Attribution(direct_logits(wiring, task), wiring.provenance(examples=len(task)))
+
+
+def _experiment(wiring: Wiring, task: Task, metric: MetricLike, direction: str, memory_mb: int) -> Experiment:
+    require(isinstance(task, Task), f"the task must be a circuits.Task, not a {type(task).__name__}")
+    return Experiment(wiring, task, choose_metric(metric, task), direction, memory_mb)
+
+
+def _effect(experiment: Experiment, intervention: Intervention, description: str) -> Effect:
+    outcome = experiment.run([intervention])
+    return Effect(outcome.patched[0] - outcome.base, **_common(experiment, outcome), intervention=description)
+
+
+def _sweep(experiment: Experiment, cells: Mapping[tuple[int, int], Intervention], width: int, **fields: Any) -> Sweep:
+    outcome = experiment.run(list(cells.values()))
+    per_example = np.full((experiment.wiring.n_layers, width, len(experiment.task)), np.nan)
+    per_example[tuple(np.array(list(cells)).T)] = outcome.patched - outcome.base
+    return Sweep(per_example, **_common(experiment, outcome), tokens=experiment.task._spelled, **fields)
+
+
+def _common(experiment: Experiment, outcome: Outcome) -> dict[str, Any]:
+    metric, direction = experiment.metric, experiment.direction
+    clean, corrupt = (outcome.source, outcome.base) if direction == "denoise" else (outcome.base, outcome.source)
+    gap = clean - corrupt
+    small = _SMALL_GAP * (1 if metric in METRICS.values() else max(abs(clean.mean()), abs(corrupt.mean())))
+    if abs(gap.mean()) <= max(small, gap.std() / np.sqrt(len(gap))):
+        warnings.warn(
+            f"clean and corrupt hardly differ on {metric.name} ({clean.mean():.3f} and {corrupt.mean():.3f}), "
+            "so shares of that gap mean little",
+            CircuitsWarning,
+            stacklevel=4,
+        )
+    provenance = experiment.wiring.provenance(examples=len(experiment.task))
+    return {"clean": clean, "corrupt": corrupt, "metric": metric.name, "direction": direction, "provenance": provenance}

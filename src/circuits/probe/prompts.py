@@ -1,0 +1,75 @@
+"""From pairs of prompts in words to a task in token ids."""
+
+import re
+from functools import cache
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from circuits.errors import CircuitsError, require
+from circuits.probe import pairs
+from circuits.probe.loading import ModelLike
+from circuits.probe.task import Task
+from circuits.probe.vocabulary import Vocabulary
+from circuits.probe.wiring import opened
+
+# After a word, or punctuation that closes one, another word starts with a space. Chinese and Japanese have none.
+_WORD_ENDS = re.compile(r"""(?:[^\W\u3040-\u9fff]|[.,;:!?)\]}%”’=]|\S["'])\Z""")  # noqa: RUF001
+_WORD_STARTS = re.compile(r"[^\W\u3040-\u9fff]")
+
+
+def task_from_rows(model: ModelLike, rows: list[pairs.Row], verbatim: bool) -> Task:
+    columns = pairs.COLUMNS if any(row.cells.get("wrong_answer", "").strip(" ") for row in rows) else pairs.REQUIRED
+    with opened(model) as wiring:
+        vocabulary = Vocabulary(wiring)
+    vocabulary.pieces("")  # Refuses a model without a tokenizer once, and not in every row.
+
+    examples, problems = [], []
+    for row in rows:
+        try:
+            examples.append(_example(vocabulary, row, columns, verbatim))
+        except CircuitsError as error:
+            problems.append(f"row {row.number}: {error}")
+    require(not problems, f"{len(problems)} of {len(rows)} pairs cannot be used. {'; '.join(problems)}")
+
+    ids = {
+        name: pad_sequence([torch.tensor(one[name]) for one in examples], True, vocabulary.start) for name in columns
+    }
+    last = torch.tensor([[len(one["clean"]) - 1] for one in examples])
+    task = Task(ids["clean"], ids["corrupt"], last, ids["answer"], ids.get("wrong_answer"))
+    spell = cache(lambda token: vocabulary.spell([token])[0])
+    spelled = ({name: [spell(token) for token in tokens] for name, tokens in one.items()} for one in examples)
+    object.__setattr__(task, "_spelled", tuple(spelled))
+    return task
+
+
+def _example(vocabulary: Vocabulary, row: pairs.Row, columns: tuple[str, ...], verbatim: bool) -> dict[str, list[int]]:
+    require(row.problem is None, str(row.problem))
+    typed = {name: row.cells.get(name, "") for name in columns}
+    cells = typed if verbatim else {name: cell.strip(" \t\xa0") for name, cell in typed.items()}
+    empty = [name for name in columns if not cells[name]]
+    require(not empty, f"{' and '.join(empty)} {'is' if len(empty) == 1 else 'are'} empty")
+
+    ids = {name: vocabulary.encode(cells[name]) for name in columns[:2]}
+    clean, corrupt, context = len(ids["clean"]), len(ids["corrupt"]), vocabulary.wiring.n_ctx
+    problems = []
+    if clean != corrupt:
+        problems.append(f"clean has {clean} tokens and corrupt {corrupt}{' (BOS included)' * vocabulary.has_bos}")
+    elif not 0 < clean <= context:
+        problems.append(f"the prompts have {clean} tokens, and the model's context is {context}")
+    for name in columns[2:]:
+        prompt, answer = cells["clean"], cells[name]
+        if not verbatim:
+            new_word = bool(_WORD_ENDS.search(prompt) and _WORD_STARTS.match(answer))
+            answer = " " * (new_word or typed[name].startswith(" ") or typed["clean"].endswith(" ")) + answer
+        # In context, since some tokenizers mark the start of any text as the start of a word.
+        together = vocabulary.encode(prompt + answer)
+        ids[name] = together[clean:] if together[:clean] == ids["clean"] else vocabulary.pieces(answer)
+        if len(ids[name]) != 1:
+            problems.append(
+                f"{name} {answer!r} is {len(ids[name])} tokens, {list(vocabulary.spell(ids[name]))}, not one"
+            )
+    if ids["answer"] == ids.get("wrong_answer"):
+        problems.append("answer and wrong_answer are the same")
+    require(not problems, ", and ".join(problems))
+    return ids

@@ -1,0 +1,139 @@
+"""How far induction reaches: one segment at the start of a sequence, filler, and the segment again at its end."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from circuits import progress
+from circuits.errors import require, require_count, require_seed
+from circuits.probe import stream
+from circuits.probe.heads import Head
+from circuits.probe.loading import ModelLike
+from circuits.probe.sequences import generator
+from circuits.probe.stats import proportion
+from circuits.probe.vocabulary import Vocabulary
+from circuits.probe.wiring import Hook, Site, Wiring, opened, require_finite
+from circuits.results import Result
+
+MIN_LENGTH, SEGMENT, TOKENS_PER_LENGTH, MOST_SEQUENCES = 8, 64, 2048, 8
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reach(Result):
+    """A row per length. Its `heads` maps each head to its induction score: NaN where a window is too short."""
+
+    lengths: tuple[dict[str, Any], ...]
+    provenance: dict[str, Any]
+
+    def _strongest(self, count: int) -> list[str]:
+        best = {
+            head: max(np.nan_to_num(row["heads"][head]) for row in self.lengths) for head in self.lengths[0]["heads"]
+        }
+        return sorted(best, key=lambda head: -best[head])[:count]
+
+    def _rows(self) -> list[dict[str, Any]]:
+        return [
+            {**{key: value for key, value in row.items() if key != "heads"}, **row["heads"]} for row in self.lengths
+        ]
+
+    def _summary(self) -> str:
+        table = self.to_frame()[["length", "distance", "accuracy", *self._strongest(5)]]
+        return f"Reach of {self.provenance['model']}\n{table.round(2).to_string(index=False)}"
+
+
+def reach(
+    model: ModelLike, lengths: Iterable[int] | None = None, *, n_sequences: int | None = None, seed: int = 0
+) -> Reach:
+    """Accuracy on the repeat, and every head's induction score, at each total length.
+
+    By default the lengths double up to the model's context, and long ones get fewer sequences, down to one.
+    """
+    require_seed(seed)
+    if n_sequences is not None:
+        require_count("the number of sequences", n_sequences, 1, 10_000)
+    with opened(model) as wiring:
+        context = wiring.n_ctx
+        doubling = [
+            context >> shift for shift in range(context.bit_length()) if context >> shift >= min(128, context // 4)
+        ]
+        wanted = [length for length in doubling if length >= MIN_LENGTH] if lengths is None else list(lengths)
+        require(wanted, "give at least one length")
+        for length in wanted:
+            require_count("a length", length, MIN_LENGTH)
+            require(
+                length <= context, f"a length of {length:,} is past the context of {wiring.name}, which is {context:,}"
+            )
+        stream.require_room(wiring, max(wanted))
+
+        vocabulary, rows = Vocabulary(wiring), []
+        counts = {n: n_sequences or min(MOST_SEQUENCES, max(1, TOKENS_PER_LENGTH // n)) for n in sorted(set(wanted))}
+        with progress.step("Measuring reach", sum(length * count for length, count in counts.items())) as advance:
+            for length, count in counts.items():
+                tokens, segment = far_apart(vocabulary, generator(seed, "reach", length), count, length)
+                rows.append(_row(wiring, tokens, segment, advance))
+        return Reach(tuple(rows), wiring.provenance(seed=seed, first_token=vocabulary.describe_first(vocabulary.start)))
+
+
+def far_apart(
+    vocabulary: Vocabulary, rng: np.random.Generator, count: int, length: int
+) -> tuple[Int[Tensor, "count length"], int]:
+    """The filler never holds a token of the segment, and repeats itself only if the vocabulary is too small."""
+    pool = vocabulary.ordinary
+    segment = min(SEGMENT, (length - 1) // 3, len(pool) // 2)
+    require(segment >= 2, f"{vocabulary.wiring.name} has too few ordinary tokens")
+    rows, between = [], length - 1 - 2 * segment
+    for _ in range(count):
+        own, others = np.split(rng.permutation(pool), [segment])
+        rows.append([vocabulary.start, *own, *rng.choice(others, between, replace=between > len(others)), *own])
+    return torch.tensor(rows), segment
+
+
+def _row(
+    wiring: Wiring, tokens: Int[Tensor, "count length"], segment: int, advance: Callable[[float], None]
+) -> dict[str, Any]:
+    count, length = tokens.shape
+    parts = [measure(wiring, tokens[rows], segment, advance) for rows in stream.batches(count, length)]
+    hits, scores = (torch.cat(column).numpy() for column in zip(*parts, strict=True))
+    distance, accuracy = length - 1 - segment, proportion(hits)
+    reachable = [window is None or distance - 1 < window for window in wiring.windows]
+    return {
+        "length": length,
+        "distance": distance,
+        "sequences": count,
+        "accuracy": accuracy.value,
+        "accuracy_low": accuracy.low,
+        "accuracy_high": accuracy.high,
+        "heads": {str(Head(*at)): float(s) if reachable[at[0]] else np.nan for at, s in np.ndenumerate(scores.mean(0))},
+    }
+
+
+def measure(
+    wiring: Wiring,
+    tokens: Int[Tensor, "batch length"],
+    segment: int,
+    advance: Callable[[float], None],
+    chunk: int = stream.CHUNK,
+) -> tuple[Float[Tensor, "batch"], Float[Tensor, "batch layer head"]]:
+    batch, length = tokens.shape
+    distance = length - 1 - segment
+    queries = torch.arange(length - segment + min(2, segment // 4), length)
+    hits, scores = torch.zeros(batch), torch.zeros(batch, wiring.n_layers, wiring.n_heads)
+
+    def note(rows: Tensor, keys: Tensor, layer: int, pattern: Float[Tensor, "batch head query key"]) -> None:
+        require_finite(pattern, "pattern", layer)
+        scores[:, layer] += pattern[:, :, rows, keys].float().sum(-1).cpu()
+
+    for span, cache in stream.chunks(wiring, length, chunk):
+        here = queries[(queries >= span.start) & (queries < span.stop)]
+        rows, keys = here - span.start, here - distance + 1
+        hooks: list[tuple[Site, Hook]] = [(at, partial(note, rows, keys, at[1])) for at in wiring.everywhere("pattern")]
+        logits = wiring.run(tokens[:, span], hooks, rows.expand(batch, -1), cache)
+        hits += (logits.argmax(-1).cpu() == tokens[:, keys]).sum(-1)
+        advance(tokens[:, span].numel())
+    return hits / len(queries), scores / len(queries)

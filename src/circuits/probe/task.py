@@ -1,0 +1,128 @@
+"""A task: pairs of prompts that differ in what matters, and the answers to read off."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from circuits.errors import CircuitsError, require
+from circuits.files import PathLike
+from circuits.probe.pairs import read
+
+if TYPE_CHECKING:
+    from circuits.probe.loading import ModelLike
+    from circuits.probe.wiring import Wiring
+
+_PER_EXAMPLE = ("clean", "corrupt", "positions", "answers", "wrong_answers")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Task:
+    """Token ids, as tensors, arrays or lists.
+
+    The prediction made at `positions[i]` is scored against `answers[:, i]`. Positions are shared, [n], or
+    given per example, [example, n]; negative ones count from the end. Pad shorter examples on the right,
+    with any token: nothing after an example's last position is read.
+    """
+
+    clean: Int[Tensor, "example pos"]
+    corrupt: Int[Tensor, "example pos"]
+    positions: Int[Tensor, "*example n"]
+    answers: Int[Tensor, "example n"]
+    wrong_answers: Int[Tensor, "example n"] | None = None
+    _spelled: tuple[dict[str, Any], ...] = field(default=(), init=False)  # The tokens of a task made from text.
+
+    def __post_init__(self) -> None:
+        for name in _PER_EXAMPLE:
+            if name != "wrong_answers" or self.wrong_answers is not None:
+                object.__setattr__(self, name, _ids(name, getattr(self, name)))
+        require(self.clean.ndim == self.corrupt.ndim == 2, "clean and corrupt must be token ids [example, pos]")
+        (examples, length), (others, other_length) = self.clean.shape, self.corrupt.shape
+        require(examples == others, f"there are {examples} clean prompts and {others} corrupt ones")
+        require(length == other_length, f"in every row, clean has {length} tokens and corrupt {other_length}")
+        require(
+            self.positions.ndim == 1 or self.positions.shape[:-1] == (examples,),
+            f"positions must have shape [n] or [{examples}, n], not {list(self.positions.shape)}",
+        )
+        require(
+            self.positions.min() >= -length and self.positions.max() < length,
+            f"positions must lie inside the prompts, from 0 to {length - 1}",
+        )
+        object.__setattr__(self, "positions", self.positions % length)
+        shape = [examples, self.positions.shape[-1]]
+        for name, ids in (("answers", self.answers), ("wrong_answers", self.wrong_answers)):
+            if ids is not None:
+                require(
+                    list(ids.shape) == shape, f"{name} must have shape [example, n] = {shape}, not {list(ids.shape)}"
+                )
+
+    @classmethod
+    def from_prompts(
+        cls, model: ModelLike, pairs: PathLike | Iterable[Mapping[str, str]], *, verbatim: bool = False
+    ) -> Task:
+        """From a CSV, TSV or JSON Lines file, or from dicts, with `clean`, `corrupt`, `answer` and
+        optionally `wrong_answer`.
+
+        Spaces around a cell are dropped, and an answer that starts a new word gets its leading space;
+        `verbatim` turns both off. Every bad row is named in one error, before the model runs.
+        """
+        from circuits.probe.prompts import task_from_rows
+
+        return task_from_rows(model, read(pairs), verbatim)
+
+    def __len__(self) -> int:
+        return len(self.clean)
+
+    def __repr__(self) -> str:
+        return f"Task({len(self)} pairs of up to {self.clean.shape[1]} tokens, {self.answers.shape[1]} answers each)"
+
+
+def read_positions(task: Task) -> Int[Tensor, "example n"]:
+    return task.positions.expand(task.answers.shape)
+
+
+def subset(task: Task, rows: slice | Int[Tensor, "row"], device: torch.device) -> Task:
+    """Some examples, on a device, with positions per example and without the tokens that nothing reads."""
+    part, positions = copy.copy(task), read_positions(task)[rows]
+    for name in _PER_EXAMPLE:
+        if (ids := getattr(task, name)) is not None:
+            ids = positions if name == "positions" else ids[rows]
+            ids = ids[:, : int(positions.max()) + 1] if name in ("clean", "corrupt") else ids
+            object.__setattr__(part, name, ids.to(device))
+    return part
+
+
+def up_to_last(task: Task) -> Bool[Tensor, "example pos"]:
+    position = torch.arange(task.clean.shape[1], device=task.clean.device)
+    return position <= read_positions(task).amax(1, keepdim=True)
+
+
+def require_fit(task: Task, wiring: Wiring) -> None:
+    length = int(task.positions.max()) + 1
+    require(length <= wiring.n_ctx, f"the prompts have {length} tokens, past the model's context of {wiring.n_ctx}")
+    for name in ("clean", "corrupt", "answers", "wrong_answers"):
+        ids = getattr(task, name)
+        require(
+            ids is None or (ids.min() >= 0 and ids.max() < wiring.d_vocab),
+            f"{name} holds a token id outside the model's vocabulary, 0 to {wiring.d_vocab - 1}",
+        )
+
+
+def _ids(name: str, values: Any) -> Tensor:
+    try:
+        ids = (values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))).cpu()
+    except (TypeError, ValueError) as error:
+        raise CircuitsError(
+            f"{name} must be whole numbers, in rows of one length (for text: Task.from_prompts)"
+        ) from error
+    require(ids.numel(), f"{name} is empty")
+    require(not ids.is_floating_point() and ids.dtype != torch.bool, f"{name} must be whole numbers, not {ids.dtype}")
+    with torch.inference_mode(False):
+        return ids.long().clone()

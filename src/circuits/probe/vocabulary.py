@@ -1,0 +1,71 @@
+"""Token ids: which stands at position 0, which may appear in a probe, and text to ids and back."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Int
+
+from circuits.errors import require
+from circuits.probe.wiring import Wiring
+
+# The embeddings of tokens that training never saw stay bunched at the centre of all embeddings. A token
+# counts as one of them when it is nearer the centre than this share of the median distance.
+NEVER_TRAINED = 0.6
+
+
+class Vocabulary:
+    def __init__(self, wiring: Wiring) -> None:
+        self.wiring, self.tokenizer = wiring, wiring.bridge.tokenizer
+        self.size = wiring.d_vocab
+        if self.tokenizer is not None:
+            self.size = min(self.size, len(self.tokenizer))
+        own_bos = getattr(self.tokenizer, "bos_token_id", None)
+        self.has_bos = bool(self._valid([own_bos]))
+        # Probes always open with this token, since models treat position 0 unlike any other.
+        self.start = self._valid([own_bos, wiring.config.get("bos_token_id"), 0])[0]
+
+    @cached_property
+    def ordinary(self) -> Int[np.ndarray, "token"]:
+        """The ids that are not special, added, padding or never trained."""
+        special = [self.start, *(self.wiring.config.get(f"{kind}_token_id") for kind in ("bos", "eos", "pad"))]
+        if self.tokenizer is not None:
+            special += [*self.tokenizer.all_special_ids, *self.tokenizer.added_tokens_decoder]
+        ids = np.setdiff1d(np.arange(self.size), self._valid(special))
+        require(len(ids), f"{self.wiring.name} has no ordinary tokens")
+        embeddings = self.wiring.bridge.W_E
+        centre = embeddings[: self.size].mean(0, dtype=torch.float32)
+        distance = torch.cat([(rows - centre).norm(dim=-1) for rows in embeddings.split(1024)]).cpu().numpy()[ids]
+        return ids[~(distance < NEVER_TRAINED * np.median(distance))]
+
+    def pieces(self, text: str) -> list[int]:
+        """The text's own tokens, with nothing added."""
+        require(self.tokenizer is not None, f"{self.wiring.name} has no tokenizer, so it cannot read text")
+        ids = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        require(max(ids, default=0) < self.wiring.d_vocab, f"the text has a token that {self.wiring.name} cannot embed")
+        return ids
+
+    def encode(self, text: str) -> list[int]:
+        """With exactly one BOS where the tokenizer has one, and none where it has not."""
+        ids = self.pieces(text)
+        return [self.start, *ids] if self.has_bos and ids[:1] != [self.start] else ids
+
+    def passages(self, text: str, length: int) -> list[list[int]]:
+        """The text cut into sequences of `length` tokens and a last, shorter one, each with its BOS."""
+        opening = [self.start] * self.has_bos
+        ids, room = self.encode(text)[len(opening) :], length - len(opening)
+        return [opening + ids[start : start + room] for start in range(0, len(ids), room)]
+
+    def spell(self, ids: Iterable[int]) -> tuple[str, ...]:
+        if self.tokenizer is None:
+            return tuple(str(int(token)) for token in ids)
+        return tuple(self.tokenizer.decode([int(token)]) for token in ids)
+
+    def describe_first(self, token: int) -> dict[str, Any]:
+        return {"id": int(token), "text": self.spell([token])[0]}
+
+    def _valid(self, candidates: Iterable[Any]) -> list[int]:
+        flat = [token for item in candidates for token in (item if isinstance(item, list) else [item])]
+        return [token for token in flat if isinstance(token, int) and 0 <= token < self.size]

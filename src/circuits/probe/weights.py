@@ -1,0 +1,179 @@
+"""What the weights alone say about heads (Elhage et al. 2021, "A Mathematical Framework for Transformer Circuits").
+
+With row vectors, a head's circuits are OV = W_V W_O and QK = W_Q W_Kᵀ, each [d_model, d_model] and of rank
+d_head. An earlier head composes with a later one by ‖OV · B‖ / (‖OV‖ ‖B‖) in Frobenius norm, where B is the
+later head's QK for queries, QKᵀ for keys and OV for values. Neither product is ever formed: an orthonormal
+factor does not change a norm, so each shrinks to [d_head, d_model].
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from einops import einsum
+from jaxtyping import Float
+from torch import Tensor
+
+from circuits import progress
+from circuits.errors import require_choice, require_count, require_seed
+from circuits.probe import folding
+from circuits.probe.heads import Head, HeadLike, parse_heads
+from circuits.probe.loading import ModelLike
+from circuits.probe.vocabulary import Vocabulary
+from circuits.probe.wiring import Wiring, opened
+from circuits.results import Result
+
+ROTARY_NOTE = (
+    "With rotary positions, Q- and K-composition describe a query and a key at the same position; "
+    "at other distances the rotation changes the QK circuit."
+)
+QK_NORM_NOTE = "The norm on queries and keys is folded in by its gain; its division is not linear and is left out."
+_BASELINE_DRAWS = 8
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Composition(Result):
+    """`scores[l1, h1, l2, h2]` is NaN unless l1 < l2. `baseline` is the score of random matrices of these shapes."""
+
+    into: str
+    scores: Float[np.ndarray, "sender_layer sender_head receiver_layer receiver_head"]
+    baseline: float
+    notes: tuple[str, ...]
+    provenance: dict[str, Any]
+
+    def senders(self, receivers: HeadLike | Iterable[HeadLike]) -> dict[str, float]:
+        """The heads before all of `receivers`, by their mean score into them, the highest first."""
+        heads = parse_heads(receivers, *self.scores.shape[:2])
+        mean = np.mean([self.scores[:, :, layer, head] for layer, head in heads], axis=0)
+        found = {str(Head(*at)): float(score) for at, score in np.ndenumerate(mean) if not np.isnan(score)}
+        return dict(sorted(found.items(), key=lambda item: -item[1]))
+
+    def _rows(self) -> list[dict[str, Any]]:
+        return [
+            {"sender": str(Head(*at[:2])), "receiver": str(Head(*at[2:])), "score": float(self.scores[tuple(at)])}
+            for at in np.argwhere(~np.isnan(self.scores))
+        ]
+
+    def _content(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "scores"} | {"pairs": self._rows()}
+
+    def _summary(self) -> str:
+        top = sorted(self._rows(), key=lambda row: -row["score"])[:5]
+        title = f"{self.into.upper()}-composition in {self.provenance['model']} (random matrices: {self.baseline:.3f})"
+        return "\n".join([title, *(f"  {r['sender']} -> {r['receiver']}  {r['score']:.3f}" for r in top), *self.notes])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class OVCopying(Result):
+    """Whether attending to a token's embedding raises that token. Heads that read what an MLP made of it score low."""
+
+    eigenvalues: Float[np.ndarray, "layer head"]
+    top1: Float[np.ndarray, "layer head"]
+    provenance: dict[str, Any]
+
+    def _rows(self) -> list[dict[str, Any]]:
+        return [
+            {"head": str(Head(*at)), "eigenvalues": float(score), "top1": float(self.top1[at])}
+            for at, score in np.ndenumerate(self.eigenvalues)
+        ]
+
+    def _content(self) -> dict[str, Any]:
+        return {"heads": self._rows(), "provenance": self.provenance}
+
+    def _summary(self) -> str:
+        top = sorted(self._rows(), key=lambda row: -row["eigenvalues"])[:5]
+        lines = [f"  {row['head']}  eigenvalues {row['eigenvalues']:+.2f}  top-1 {row['top1']:.0%}" for row in top]
+        return "\n".join([f"Copying by the OV circuits of {self.provenance['model']}", *lines])
+
+
+def composition(model: ModelLike, into: str = "k") -> Composition:
+    """Q-, K- or V-composition of every pair of heads. Biases are left out, and a head of zeros scores 0."""
+    require_choice("into", into, "qkv")
+    with opened(model) as wiring:
+        wiring.require_additive("composition from the weights")
+        scores = _scores(wiring, into, range(wiring.n_layers))
+        return Composition(into, scores, _baseline(wiring), _notes(wiring, into), wiring.provenance())
+
+
+def ov_copying(model: ModelLike, *, n_tokens: int = 2000, seed: int = 0) -> OVCopying:
+    """For each head's full OV circuit W_E W_V W_O W_U: Σλ / Σ|λ| over its eigenvalues, on all ordinary tokens;
+    and the share of `n_tokens` random ones that it ranks above all the others drawn."""
+    require_seed(seed)
+    require_count("the number of tokens", n_tokens, 2, 20_000)
+    with opened(model) as wiring:
+        wiring.require_additive("copying from the weights")
+        tokens = torch.from_numpy(np.random.default_rng(seed).permutation(Vocabulary(wiring).ordinary))
+
+        def ends(ids: Tensor) -> tuple[Tensor, Tensor]:
+            return wiring.embeddings(ids).float(), folding.token_directions(wiring, ids)
+
+        # W_U W_E: eigenvalues do not change when a product is rotated, so the vocabulary is summed out first.
+        loop = sum(unembed.T @ embed for embed, unembed in map(ends, tokens.split(4096)))
+        embed, unembed = ends(tokens[:n_tokens])
+        eigenvalues, top1 = np.zeros((2, wiring.n_layers, wiring.n_heads))
+        with progress.step("Reading OV circuits", wiring.n_layers) as advance:
+            for layer in range(wiring.n_layers):
+                values, outputs = folding.reader(wiring, "v", layer), folding.writer(wiring, layer)
+                spectrum = torch.linalg.eigvals((outputs @ loop @ values.mT).cpu())
+                eigenvalues[layer] = (spectrum.real.sum(-1) / spectrum.abs().sum(-1)).nan_to_num()
+                for head, (value, output) in enumerate(zip(values, outputs, strict=True)):
+                    logits = (embed @ value.T) @ (output @ unembed.T)
+                    own = logits.diagonal().clone()
+                    top1[layer, head] = (own > logits.fill_diagonal_(-torch.inf).amax(-1)).float().mean().item()
+                advance(1)
+        return OVCopying(eigenvalues, top1, wiring.provenance(seed=seed, n_tokens=len(embed)))
+
+
+def evidence(wiring: Wiring, feeders: tuple[Head, ...], heads: tuple[Head, ...], into: str) -> dict[str, Any] | None:
+    """How the main feeder ranks, by its weights, among all heads that could feed the same receivers."""
+    if not feeders:
+        return None
+    sender = feeders[0]
+    receivers = [head for head in heads if head.layer > sender.layer][:5]
+    scores = _scores(wiring, into, {head.layer for head in receivers})
+    ranking = Composition(into, scores, _baseline(wiring), (), {}).senders(receivers)
+    score, rank, baseline = ranking[str(sender)], list(ranking).index(str(sender)) + 1, _baseline(wiring)
+    summary = (
+        f"From the weights alone, {sender} ranks {rank} of {len(ranking)} in {into.upper()}-composition with "
+        f"{', '.join(map(str, receivers))}: {score:.3f}, where random matrices give {baseline:.3f}."
+    )
+    summary = " ".join([summary, *_notes(wiring, into)])
+    return {"sender": str(sender), "score": score, "rank": rank, "baseline": baseline, "summary": summary}
+
+
+def _scores(wiring: Wiring, into: str, receiver_layers: Iterable[int]) -> np.ndarray:
+    scores = np.full((wiring.n_layers, wiring.n_heads) * 2, np.nan)
+    written: list[Tensor] = []
+    for layer in sorted(receiver_layers):
+        for earlier in range(len(written), layer):
+            written.append(_shrunk(folding.writer(wiring, earlier), folding.reader(wiring, "v", earlier)))
+        partner = folding.writer(wiring, layer) if into == "v" else folding.reader(wiring, "qk".strip(into), layer)
+        read = _shrunk(folding.reader(wiring, into, layer), partner)
+        for earlier in range(layer):
+            scores[earlier, :, layer] = _pairs(written[earlier], read).cpu().numpy()
+    return scores
+
+
+def _shrunk(
+    facing: Float[Tensor, "head d_head d_model"], far: Float[Tensor, "head d_head d_model"]
+) -> Float[Tensor, "head rank d_model"]:
+    """farᵀ facing at unit norm, less the orthonormal factor on its far side."""
+    product = torch.linalg.qr(far.mT, mode="r").R @ facing
+    return product / product.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-30)
+
+
+def _pairs(written: Tensor, read: Tensor) -> Float[Tensor, "sender receiver"]:
+    return einsum(written, read, "sender i d, receiver j d -> sender i receiver j").square().sum((1, 3)).sqrt()
+
+
+def _baseline(wiring: Wiring) -> float:
+    shape = (4, _BASELINE_DRAWS, wiring.d_head, wiring.d_model)
+    a, b, c, d = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    return float(_pairs(_shrunk(a, b), _shrunk(c, d)).mean())
+
+
+def _notes(wiring: Wiring, into: str) -> tuple[str, ...]:
+    notes = {ROTARY_NOTE: wiring.rotary, QK_NORM_NOTE: wiring.norm("q", 0) is not None}
+    return tuple(note for note, applies in notes.items() if applies and into != "v")
