@@ -1,0 +1,1 @@
+"""Train a small attention-only model, and watch its induction circuit form."""
