@@ -1,0 +1,119 @@
+"""Commands that study one model."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+import circuits
+from circuits.cli import session, views
+from circuits.cli.options import Csv, Device, Dtype, Json, Model, Plot, Revision, Seed, Sequences, Text
+
+
+def report(
+    model: Model,
+    output: Annotated[Path, Option("--output", "-o", help="The HTML file to write.", metavar="FILE")],
+    text: Text = None,
+    early: Annotated[int, Option(min=1, help="The early token of the in-context score.")] = 50,
+    late: Annotated[int, Option(min=2, help="The late token of the in-context score.")] = 500,
+    sequences: Sequences = 16,
+    revision: Revision = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Write the circuit, its evidence and every head to one HTML file that opens offline."""
+    with session.working(output, inputs=(text,)):
+        words = session.read_text(text)
+        loaded = session.load(model, revision, device, dtype)
+        from circuits.plots.report import command_line
+
+        result = circuits.report(loaded, seed=seed, text=words, n_sequences=sequences, early=early, late=late)
+        options = {"revision": revision, "dtype": dtype, "seed": seed, "sequences": sequences}
+        options |= {"text": text, "early": early, "late": late} if text else {}  # type: ignore[dict-item]
+        result = replace(result, command=command_line(model, options))
+        result.save(output)
+    session.finish(result, as_json, views.report)
+    session.wrote(output)
+
+
+def confirm(
+    model: Model,
+    sequences: Sequences = 16,
+    revision: Revision = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Find a model's induction circuit, and test it causally."""
+    with session.working():
+        result = circuits.confirm(session.load(model, revision, device, dtype), seed=seed, n_sequences=sequences)
+    session.finish(result, as_json, views.verdict)
+
+
+def heads(
+    model: Model,
+    text: Text = None,
+    sequences: Sequences = 8,
+    csv: Csv = None,
+    plot: Plot = None,
+    revision: Revision = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Score and label every attention head."""
+    with session.working(csv, plot, inputs=(text,)):
+        words = session.read_text(text)
+        loaded = session.load(model, revision, device, dtype)
+        result = circuits.score_heads(loaded, seed=seed, text=words, n_sequences=sequences)
+    session.finish(result, as_json, views.heads, csv, plot)
+
+
+def patch(
+    model: Model,
+    pairs: Annotated[
+        Path,
+        Argument(help="CSV, TSV or JSON Lines: clean, corrupt, answer and optionally wrong_answer.", metavar="PAIRS"),
+    ],
+    site: Annotated[
+        Literal["z", "q", "k", "v", "resid", "mlp"],
+        Option(help="Each head's output (z), queries, keys or values; or the stream or MLP output by position."),
+    ] = "z",
+    direction: Annotated[
+        Literal["denoise", "noise"], Option(help="denoise puts clean activations into the corrupt run.")
+    ] = "denoise",
+    metric: Annotated[
+        Literal["logprob", "logit_diff", "accuracy", "kl"] | None,
+        Option(help="What to measure.", show_default="logit_diff with wrong answers, else logprob"),
+    ] = None,
+    top: Annotated[
+        int | None, Option(min=1, help="Screen all heads with gradients, and measure only this many.")
+    ] = None,
+    verbatim: Annotated[
+        bool, Option("--verbatim", help="Take cells exactly as typed: add and drop no spaces.")
+    ] = False,
+    memory_mb: Annotated[int, Option(min=1, help="The budget for activations, which sets the batch size.")] = 256,
+    csv: Csv = None,
+    plot: Plot = None,
+    revision: Revision = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    seed: Annotated[int, Option(min=0, help="Taken as by every command; patching draws nothing at random.")] = 0,
+    as_json: Json = False,
+) -> None:
+    """Patch every head on your own pairs of prompts."""
+    from circuits.probe.pairs import read
+
+    with session.working(csv, plot, inputs=(pairs,)):
+        rows = read(pairs)  # An unreadable file is refused before the model loads.
+        loaded = session.load(model, revision, device, dtype)
+        from circuits.probe.prompts import task_from_rows
+
+        task = task_from_rows(loaded, rows, verbatim)
+        result = circuits.patch_heads(loaded, task, direction, top, site=site, metric=metric, memory_mb=memory_mb)
+    session.finish(result, as_json, views.sweep, csv, plot)

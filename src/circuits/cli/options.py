@@ -1,0 +1,17 @@
+"""Arguments that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Model = Annotated[str, Argument(help="A Hugging Face name, a folder, or 'toy'.", metavar="MODEL", show_default=False)]
+Revision = Annotated[str | None, Option(help="A branch or commit on the hub, or a checkpoint of a trained folder.")]
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N.", show_default="cuda if there is one")]
+Dtype = Annotated[str | None, Option(help="float32, bfloat16, float16 or float64.", show_default="float32")]
+Seed = Annotated[int, Option(min=0, help="The same seed gives the same numbers.")]
+Sequences = Annotated[int, Option(min=4, max=10_000, help="Random sequences to test on. More give narrower intervals.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object instead.")]
+Csv = Annotated[Path | None, Option(help="Also write the table to this file.", metavar="FILE")]
+Plot = Annotated[Path | None, Option(help="Also write the figure to this HTML file.", metavar="FILE")]
+Text = Annotated[Path | None, Option(help="Your own text, in UTF-8.", metavar="FILE")]

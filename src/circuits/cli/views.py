@@ -1,0 +1,253 @@
+"""Results as they read in a terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.console import RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from circuits.cost.table import Cost, show_bytes
+
+if TYPE_CHECKING:
+    from circuits.groundtruth import SelfTest
+    from circuits.handbuilt import ToyRun
+    from circuits.limits.curves import Curves
+    from circuits.plots.report import Report
+    from circuits.probe.effects import Sweep
+    from circuits.probe.reach import Reach
+    from circuits.probe.scores import HeadScores
+    from circuits.probe.verdict import Verdict
+    from circuits.survey import Survey
+    from circuits.training.loop import TrainingRun
+
+View = Iterator[RenderableType]
+_STYLES = {"pass": "green", "confirmed": "green", "fail": "red", "unconfirmed": "yellow"}
+
+
+def _table(columns: Iterable[str], rows: Iterable[Iterable[Any]], left: int = 1) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for index, column in enumerate(columns):
+        table.add_column(column, justify="left" if index < left else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else Text(_cell(cell)) for cell in row))
+    return table
+
+
+def _cell(value: Any, spec: str = ".2f") -> str:
+    if value is None or value != value:
+        return "-"
+    return format(value, f"z{spec}" if spec[0] == "." else spec) if isinstance(value, float) else str(value)
+
+
+def _status(status: str) -> Text:
+    return Text(status.replace("_", " "), style=f"bold {_STYLES.get(status, 'dim')}")
+
+
+def verdict(result: Verdict) -> View:
+    from circuits.probe.checks import QUESTIONS
+
+    about = result.provenance
+    yield f"Does {about['model']} have an induction circuit, [A][B] ... [A] -> [B]?"
+    yield Text(
+        f"Heads are chosen on one set of sequences and tested on {about['sequences']} others. "
+        "Brackets are 95% intervals.\n",
+        "dim",
+    )
+    for number, check in enumerate(result.checks, 1):
+        yield Text.assemble(
+            (f"{number}. {check.name.capitalize()}. ", "bold"), f"{QUESTIONS[check.name]}  ", _status(check.status)
+        )
+        more = [f"To pass: {check.rule}."] if check.status == "fail" and check.rule else []
+        if check.name == "composition" and result.weight_evidence:
+            more.append(result.weight_evidence["summary"])
+        yield Padding(Text(" ".join([check.summary, *more])), (0, 0, 1, 3), expand=False)
+    yield Text.assemble(_status(result.verdict), f": {result.summary}")
+    lists = Table.grid(padding=(0, 2))
+    for kind in ("induction", "previous_token", "positional", "duplicate_token", "suppressor"):
+        if heads := getattr(result, f"{kind}_heads"):
+            lists.add_row(f"{kind.replace('_', '-')} heads", " ".join(heads))
+    if result.route:
+        lists.add_row("route", result.route)
+    if lists.rows:
+        yield Padding(lists, (0, 0, 0, 3), expand=False)
+    yield from result.notes
+
+
+def report(result: Report) -> View:
+    yield from verdict(result.circuit)
+    if result.in_context or result._text_note:
+        yield f"\n{result.in_context or result._text_note}"
+
+
+def heads(result: HeadScores) -> View:
+    rows = {row["head"]: row for row in result._rows()}
+    yield repr(result)
+    shown = [
+        (
+            head,
+            label.replace("_", " "),
+            row[label],
+            f"{_cell(row[f'{label}_low'])} to {_cell(row[f'{label}_high'])}",
+            row[f"{label}_null"],
+            row["copying"],
+        )
+        for label in ("induction", "previous_token", "duplicate_token")
+        for head in result.heads(label)[:10]
+        for row in [rows[head]]
+    ]
+    if shown:
+        yield _table(("head", "label", "score", "95% interval", "null", "copying"), shown, left=2)
+        yield Text(
+            "A score is a share of attention; its null is what the same positions get without the pattern. "
+            "Copying is the logits added to the attended token.",
+            "dim",
+        )
+    if beyond := sum(row["out_of_reach"] for row in rows.values()):
+        yield f"{beyond} heads are out of reach: their window ends before the earlier copy."
+    yield Text("Attention is not function: `circuits confirm` tests these heads. --csv writes all of them.", "dim")
+
+
+def sweep(result: Sweep) -> View:
+    yield f"{result._title()}, on {len(result.clean)} pairs. The tokens of the first:"
+    for name, tokens in result.tokens[0].items():
+        yield f"  {name:<13}{'|'.join(repr(token)[1:-1] for token in tokens)}"
+    answers = list(dict.fromkeys(token for pair in result.tokens for name in list(pair)[2:] for token in pair[name]))
+    yield f"  all answers  {', '.join(map(repr, answers[:8]))}{', ...' * (len(answers) > 8)}\n"
+    yield f"Mean {result._header()}. The largest effects:"
+    estimated = result.estimates is not None
+    rows = [
+        [
+            name,
+            f"{row['effect']:+.3f}",
+            f"{_cell(row['low'], '+.3f')} to {_cell(row['high'], '+.3f')}",
+            _cell(row["recovered"], "+.0%"),
+        ]
+        + ([f"{row['estimate']:+.3f}"] if estimated else [])
+        for name, row in result._largest(20)
+    ]
+    axis = "layer, position" if result.axis == "position" else result.axis
+    yield _table((axis, "effect", "95% interval", "share of the gap", *["estimate"] * estimated), rows)
+
+
+def toy(result: ToyRun) -> View:
+    yield f"Accuracy by position, over {result.provenance['sequences']} random sequences that repeat:"
+    runs = groupby(result._rows(), lambda row: (row["predictable"], round(row["accuracy"] * 100)))
+    rows = []
+    for (predictable, percent), run in runs:
+        first, *rest = (row["position"] for row in run)
+        span = f"{first} to {rest[-1]}" if rest else first
+        rows.append((span, "the repeat" if predictable else "first pass", f"{'#' * (percent // 4):<25}", f"{percent}%"))
+    yield _table(("position", "part", "", "accuracy"), rows, left=3)
+    yield repr(result)
+
+
+def selftest(result: SelfTest) -> View:
+    def told(label: str, role: str | None) -> str:
+        return label.replace("_token", "") + (" (suppressor)" if role == "suppressor" else " (circuit)" if role else "")
+
+    rows = []
+    for plain, disguised in zip(result.models[::2], result.models[1::2], strict=True):
+        truth, found = (
+            " ".join(filter(None, (plain[key]["verdict"], plain[key]["route"]))) for key in ("truth", "found")
+        )
+        marks = [Text("yes", "green") if model["correct"] else Text("NO", "bold red") for model in (plain, disguised)]
+        rows.append([Text(plain["model"], "bold"), Text(truth, "bold"), Text(found, "bold"), *marks, "", ""])
+        for head in plain["heads"]:
+            if head["true_label"] != "broad" or head["label"] != "broad":
+                detector = "/".join(
+                    f"{head[f'detector_{kind}']:.2f}"[-3:] if head[f"detector_{kind}"] < 0.995 else "1.0"
+                    for kind in ("induction", "previous_token", "duplicate_token")
+                )
+                cells = told(head["true_label"], head["true_role"]), told(head["label"], head["role"])
+                rows.append([f"  {head['head']}", *cells, "", "", head["fixed_period"], detector])
+    yield _table(
+        ("model", "planted", "found", "right", "and dis-\nguised", "fixed\nperiod", "detector\nind/prev/dup"),
+        rows,
+        left=3,
+    )
+    yield Text(
+        "'Fixed period' is the usual induction score, and 'detector' TransformerLens's, on one segment repeated once. "
+        "Neither tells a circuit's head from a decoy. Heads that attend evenly are not listed.",
+        "dim",
+    )
+    yield repr(result)
+
+
+def training(result: TrainingRun) -> View:
+    rows = result._rows()
+    shown = rows[: -1 : max(1, len(rows) // 13)] + rows[-1:]
+    yield _table((name.replace("_", " ") for name in rows[0]), (row.values() for row in shown), left=0)
+    yield repr(result)
+    yield f"Test it with: circuits confirm {result.folder}"
+
+
+def survey(result: Survey) -> View:
+    from circuits.survey import label
+
+    rows = [
+        (
+            label(row),
+            _status(row["verdict"]) if row["verdict"] else Text("error", "bold red"),
+            row["route"],
+            row["accuracy"],
+            row["induction"],
+            row["previous_token"],
+        )
+        for row in result._rows()
+    ]
+    yield _table(("model", "verdict", "route", "accuracy", "best\ninduction", "best previous\ntoken"), rows, left=3)
+    yield from (f"{label(row)}: {row['error']}" for row in result.models if "error" in row)
+
+
+def reach(result: Reach) -> View:
+    strongest = result._strongest(5)
+    yield f"Accuracy on the repeat in {result.provenance['model']}, and the induction scores of its strongest heads:"
+    rows = [
+        (
+            f"{r['length']:,}",
+            f"{r['distance']:,}",
+            r["sequences"],
+            r["accuracy"],
+            *(r["heads"][head] for head in strongest),
+        )
+        for r in result.lengths
+    ]
+    yield _table(("length", "distance", "sequences", "accuracy", *strongest), rows, left=0)
+
+
+def cost(result: Cost, timing: Curves | None) -> View:
+    memory = {
+        "kv_cache_bytes": "KV cache",
+        "score_bytes_per_layer": "scores\na layer",
+        "tiled_bytes_per_layer": "if tiled\na layer",
+    }
+    if result.lengths[0]["activation_bytes_per_layer"]:
+        memory["activation_bytes_per_layer"] = "training\na layer"
+    rows = [
+        (
+            f"{'> ' * (r['length'] == result.context)}{r['length']:,}",
+            f"{r['forward_flops']:.2e}",
+            f"{r['core_share']:.1%}",
+            *(show_bytes(r[key]) for key in memory),
+        )
+        for r in result.lengths
+    ]
+    yield _table(("tokens", "forward\nFLOPs", "core's\nshare", *memory.values()), rows, left=0)
+    yield f"{result!r}\n"
+    yield from (Text(line, "dim") for line in result.conventions)
+    if timing:
+        yield "\nOne causal layer of 4 heads of width 64 on this CPU, and its growth with each doubling:"
+        timed = [[f"{length:,}"] for length in timing.x]
+        for name, seconds in timing.measured.items():
+            for i, row in enumerate(timed):
+                growth = [f"x{curve[i] / curve[i - 1]:.1f}" if i else "" for curve in (seconds, timing.predicted[name])]
+                row += [f"{seconds[i] * 1000:.1f} ms", *growth]
+        yield _table(
+            ("tokens", *(c for name in timing.measured for c in (name, "measured", "predicted"))), timed, left=0
+        )

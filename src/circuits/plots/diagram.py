@@ -1,0 +1,110 @@
+"""The circuit as a diagram: the heads that feed, the heads that attend, and the output."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import plotly.graph_objects as go
+
+from circuits.plots import theme
+from circuits.probe.verdict import Verdict
+
+_MOST_FEEDERS, _MOST_HEADS, _MOST_SUPPRESSORS = 5, 10, 3
+_FAINT = 0.03  # Edges below this share of the strongest of their kind are left out.
+_WIDEST = 9
+
+
+@dataclass(frozen=True)
+class _Node:
+    """One head, or all the remaining heads of a long list."""
+
+    text: str
+    heads: tuple[str, ...]
+    colour: str
+
+
+_Place = tuple[_Node, float, float]
+
+
+def _nodes(heads: tuple[str, ...], most: int, colour: str) -> list[_Node]:
+    shown = heads if len(heads) <= most else heads[: most - 1]
+    rest = [_Node(f"{len(heads) - len(shown)} more", heads[len(shown) :], colour)] * (len(shown) < len(heads))
+    return [_Node(head, (head,), colour) for head in shown] + rest
+
+
+def diagram(verdict: Verdict) -> go.Figure:
+    feeders = [
+        *_nodes(verdict.previous_token_heads, _MOST_FEEDERS, theme.KINDS["previous_token"]),
+        *_nodes(verdict.positional_heads, _MOST_SUPPRESSORS, theme.KINDS["positional"]),
+        *_nodes(verdict.duplicate_token_heads, _MOST_FEEDERS, theme.KINDS["duplicate_token"]),
+    ]
+    heads = _nodes(verdict.induction_heads, _MOST_HEADS, theme.KINDS["induction"])
+    suppressors = _nodes(verdict.suppressor_heads, _MOST_SUPPRESSORS, theme.SUPPRESSOR)
+    missing = _Node("not tested" if verdict.verdict == "absent" else "none found", (), theme.GREY)
+    columns = [
+        feeders or [missing],
+        (heads or [missing]) + suppressors,
+        [_Node("next<br>token", ("output",), theme.INK)],
+    ]
+    rows = max(map(len, columns))
+    placed: list[_Place] = [
+        (node, x, (index - (len(column) - 1) / 2) * min(1.8, rows / len(column)))
+        for x, column in enumerate(columns)
+        for index, node in enumerate(column)
+    ]
+
+    figure = go.Figure()
+    _edges(figure, verdict, placed)
+    for node, x, y in placed:
+        solid = bool(node.heads)
+        figure.add_annotation(
+            x=x,
+            y=y,
+            text=node.text,
+            showarrow=False,
+            borderpad=4,
+            bordercolor=node.colour,
+            hovertext=" ".join(node.heads) or None,
+            bgcolor=node.colour if solid else "white",
+            font={"color": "white" if solid else theme.GREY, "size": 12, "weight": 600},
+        )
+    by_query = bool(verdict.duplicate_token_heads)
+    titles = (f"{'duplicate' if by_query else 'previous'}-token<br>heads", "induction<br>heads", "output")
+    for column, title in enumerate(titles):
+        figure.add_annotation(x=column, y=1, yref="paper", yanchor="top", text=f"<b>{title}</b>", showarrow=False)
+    for x, caption in ((0.5, f"into {'queries' if by_query else 'keys'}"), (1.5, "into logits")):
+        figure.add_annotation(x=x, y=0, yref="paper", text=f"<i>{caption}</i>", showarrow=False, font_color=theme.GREY)
+    if suppressors:
+        figure.add_annotation(
+            x=1, y=0, yref="paper", text="<b>suppressors</b>", showarrow=False, font_color=theme.SUPPRESSOR
+        )
+    figure.update_xaxes(visible=False, range=[-0.42, 2.25], fixedrange=True)
+    figure.update_yaxes(visible=False, range=[rows / 2 + 0.6, -rows / 2 - 1.3], fixedrange=True)
+    title = f"The induction circuit of {verdict.provenance['model']}: {verdict.verdict}"
+    return theme.styled(figure, title, height=140 + 32 * rows, showlegend=False)
+
+
+def _edges(figure: go.Figure, verdict: Verdict, placed: list[_Place]) -> None:
+    """Widths are relative within each half. A node of several heads gets their mean attention and summed logits."""
+    home = {head: place for place in placed for head in place[0].heads}
+    effects: dict[tuple[_Place, _Place], float] = defaultdict(float)
+    for edge in verdict.edges:
+        effects[home[edge.sender], home[edge.receiver]] += edge.effect / len(home[edge.receiver][0].heads)
+    along = np.linspace(0, 1, 21)
+    for ((sender, x, start), (receiver, _, end)), effect in sorted(effects.items(), key=lambda item: abs(item[1])):
+        share = abs(effect) / (max(abs(other) for (source, _), other in effects.items() if source[1] == x) or 1)
+        if share >= _FAINT:
+            unit = "logits" if x else "of attention to the right token"
+            figure.add_scatter(
+                x=x + along,
+                y=start + (end - start) * along**2 * (3 - 2 * along),
+                mode="lines",
+                opacity=0.3 + 0.4 * share,
+                line={"color": sender.colour, "width": max(0.7, _WIDEST * share)},
+                hoverinfo="text",
+                hovertext=f"{sender.text} to {receiver.text.replace('<br>', ' ')}: {effect:+.2f} {unit}",
+            )
+    if not effects:
+        figure.add_scatter(
+            x=[0, 2], y=[0, 0], mode="lines", line={"color": theme.GREY, "dash": "dot"}, hoverinfo="skip"
+        )

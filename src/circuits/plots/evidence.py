@@ -1,0 +1,122 @@
+"""Each check of the verdict beside its controls."""
+
+from functools import partial
+
+import numpy as np
+import plotly.graph_objects as go
+from plotly.subplots import make_subplots
+
+from circuits.plots import theme
+from circuits.plots.diagram import diagram
+from circuits.plots.heads import Figures
+from circuits.probe.checks import Check
+from circuits.probe.in_context import InContext
+from circuits.probe.stats import Estimate
+from circuits.probe.verdict import Verdict
+
+_MOST_HEADS = 8
+_CONTROL = "#B9BDC4"
+_BARS = {
+    "intact": ("intact model", theme.INK),
+    "no_repeat": ("no earlier copy", _CONTROL),
+    "chance": ("random guess", _CONTROL),
+    "heads_resampled": ("induction heads out", theme.KINDS["induction"]),
+    "random_heads": ("random heads out", _CONTROL),
+    "worst_random_heads": ("worst random draw", _CONTROL),
+    "heads_restored": ("heads put back", theme.KINDS["induction"]),
+    "into_keys": ("cut into keys", _CONTROL),
+    "into_queries": ("cut into queries", _CONTROL),
+    "into_values": ("cut into values", _CONTROL),
+}
+
+
+def verdict(result: Verdict) -> Figures:
+    measured = [check for check in result.checks if check.measurements]
+    return {
+        "circuit": partial(diagram, result),
+        "checks": partial(_checks, result, measured),
+        "accuracy": partial(_by_position, result),
+        **{check.name: partial(_checks, result, [check]) for check in measured},
+    }
+
+
+def _bars(rows: list[tuple[str, Estimate, str]], spec: str) -> go.Bar:
+    names, estimates, colours = zip(*rows, strict=True)
+    value, low, high = np.array([[one.value, one.low, one.high] for one in estimates]).T
+    return go.Bar(
+        y=[f"{name}  <b>{one.value:{spec}}</b> " for name, one in zip(names, estimates, strict=True)],
+        x=value,
+        orientation="h",
+        marker_color=colours,
+        error_x=theme.error_bars(value, low, high),
+        hovertext=[format(one, spec) for one in estimates],
+        hoverinfo="text",
+    )
+
+
+def _check_bars(result: Verdict, check: Check) -> go.Bar:
+    if check.name == "copying":
+        strongest = sorted(check.measurements.items(), key=lambda item: -abs(item[1].value))[:_MOST_HEADS]
+        colour = {False: theme.KINDS["induction"], True: theme.SUPPRESSOR}
+        rows = [(head, logits, colour[head in result.suppressor_heads]) for head, logits in strongest]
+        return _bars(sorted(rows, key=lambda row: -row[1].value), "+.1f")
+    tested, kind = (
+        ("into_queries", "duplicate_token") if result.duplicate_token_heads else ("into_keys", "previous_token")
+    )
+    bars = {**_BARS, tested: (_BARS[tested][0], theme.KINDS[kind])}
+    return _bars(
+        [(bars[key][0], value, bars[key][1]) for key, value in check.measurements.items() if key in bars], ".0%"
+    )
+
+
+def _checks(result: Verdict, checks: list[Check]) -> go.Figure:
+    traces = [_check_bars(result, check) for check in checks]
+    titles = [f"{check.name.capitalize()}: {check.status}" for check in checks]
+    height = sum(24 * len(trace.x) + 110 for trace in traces)
+    figure = make_subplots(
+        len(checks),
+        1,
+        row_heights=[len(trace.x) for trace in traces],
+        vertical_spacing=100 / height,
+        subplot_titles=titles if checks[1:] else None,
+    )
+    for row, (check, trace) in enumerate(zip(checks, traces, strict=True), 1):
+        accuracy = {
+            "title": "accuracy on the repeat",
+            "range": [0, 1.03],
+            "tickformat": ".0%",
+            "dtick": 0.25,
+            "tickangle": 0,
+        }
+        axis = {"title": "logits added to the right token"} if check.name == "copying" else accuracy
+        figure.add_trace(trace, row, 1).update_xaxes(axis, title_font_size=12, row=row, col=1)
+    figure.update_yaxes(autorange="reversed").update_annotations(font_size=14)
+    title = f"The evidence in {result.provenance['model']}" if checks[1:] else titles[0]
+    return theme.styled(figure, title, height, showlegend=False, bargap=0.3)
+
+
+def _by_position(result: Verdict) -> go.Figure:
+    accuracy = result.accuracy_by_position
+    figure = go.Figure(
+        go.Scatter(x=np.arange(len(accuracy)) + result.provenance["skipped"] + 1, y=accuracy, mode="lines+markers")
+    )
+    figure.update_xaxes(title="tokens of the repeat seen so far").update_yaxes(
+        title="accuracy", range=[-0.03, 1.03], tickformat=".0%"
+    )
+    return theme.styled(figure, f"Accuracy along the repeat in {result.provenance['model']}", 300)
+
+
+def in_context(result: InContext) -> Figures:
+    def draw() -> go.Figure:
+        conditions = {
+            "intact": result.intact,
+            "heads_resampled": result.without_heads,
+            "random_heads": result.random_heads,
+        }
+        rows = [(_BARS[key][0], score, _BARS[key][1]) for key, score in conditions.items() if score is not None]
+        about = result.provenance
+        figure = go.Figure(_bars(rows, "+.2f")).update_yaxes(autorange="reversed")
+        figure.update_xaxes(title=f"loss at token {about['late']} minus at {about['early']} (nats)", title_font_size=12)
+        return theme.styled(figure, f"In-context learning in {about['model']}", 200, bargap=0.3)
+
+    return {"scores": draw}

@@ -1,0 +1,195 @@
+"""Maps of heads, and attention patterns."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import plotly.graph_objects as go
+from jaxtyping import Float
+from plotly.subplots import make_subplots
+
+from circuits.plots import theme
+from circuits.probe.effects import Attribution, Effect, Sweep
+from circuits.probe.patterns import Attention
+from circuits.probe.scores import SCORES, HeadScores
+from circuits.probe.weights import Composition, OVCopying
+
+Figures = dict[str, Callable[[], go.Figure]]
+_MOST_PATTERNS = 6
+
+
+def scores(result: HeadScores) -> Figures:
+    return {
+        "labels": partial(_labels, result),
+        **{name: partial(_score, result, name) for name in (*SCORES, "copying")},
+    }
+
+
+def _describe(row: dict[str, Any]) -> str:
+    lines = [f"<b>{row['head']}</b>: {theme.words(row['label'])}"]
+    if row["label"] == "positional":
+        lines[0] += f", {row['offset']} back"
+    for name in (*SCORES, "copying"):
+        if np.isnan(row[name]):
+            lines.append(f"{theme.words(name)}: {'out of reach' if row['out_of_reach'] else 'not measured'}")
+        else:
+            lines.append(f"{theme.words(name)} {row[name]:.2f} ({row[f'{name}_low']:.2f} to {row[f'{name}_high']:.2f})")
+    return "<br>".join(lines)
+
+
+def _cells(
+    rows: list[dict[str, Any]], shape: tuple[int, ...], describe: Callable[[dict[str, Any]], str]
+) -> list[list[str]]:
+    return np.reshape([describe(row) for row in rows], shape).tolist()
+
+
+def _labels(result: HeadScores) -> go.Figure:
+    kinds, labels = list(theme.KINDS), result["label"]
+    steps = [[(i + edge) / len(kinds), theme.KINDS[kind]] for i, kind in enumerate(kinds) for edge in (0, 1)]
+    trace = go.Heatmap(z=np.vectorize(kinds.index)(labels), zmin=-0.5, zmax=len(kinds) - 0.5, colorscale=steps)
+    trace.update(showscale=False, hovertext=_cells(result._rows(), result.shape, _describe), hoverinfo="text")
+    figure = theme.grid(trace, f"Heads of {result.provenance['model']}")
+    for kind in kinds:
+        if count := int((labels == kind).sum()):
+            marker = {
+                "symbol": "square",
+                "size": 13,
+                "color": theme.KINDS[kind],
+                "line": {"width": 0.5, "color": theme.GREY},
+            }
+            figure.add_scatter(x=[None], y=[None], mode="markers", marker=marker, name=f"{theme.words(kind)} ({count})")
+    return figure.update_layout(showlegend=True, legend_itemclick=False, legend_itemdoubleclick=False)
+
+
+def _score(result: HeadScores, name: str) -> go.Figure:
+    hover = _cells(result._rows(), result.shape, _describe)
+    title = f"{theme.words(name).capitalize()} score in {result.provenance['model']}"
+    if name == "copying":
+        return theme.signed_grid(result[name], hover, title, "logits added to the attended token")
+    colour = theme.GREY if name == "sink" else theme.KINDS[name]
+    trace = go.Heatmap(
+        z=result[name], zmin=0, zmax=1, colorscale=theme.shade(colour), hovertext=hover, hoverinfo="text"
+    )
+    return theme.grid(trace.update(colorbar=theme.colour_bar("attention")), title)
+
+
+def pattern_trace(pattern: Float[np.ndarray, "query key"], colour: str = theme.INK) -> go.Heatmap:
+    future = np.triu(np.ones(pattern.shape, bool), 1)
+    return go.Heatmap(
+        z=np.where(future, np.nan, pattern),
+        zmin=0,
+        zmax=1,
+        colorscale=theme.shade(colour),
+        showscale=False,
+        hoverongaps=False,
+        hovertemplate="%{z:.2f} from %{y} to %{x}<extra></extra>",
+    )
+
+
+def label_patterns(figure: go.Figure, tokens: tuple[str, ...] | list[str]) -> go.Figure:
+    figure.update_xaxes(theme.token_axis(tokens), tickangle=-90, title="key: attended to")
+    figure.update_yaxes(theme.token_axis(tokens), autorange="reversed")
+    figure.update_layout(yaxis_title="query: attending from")
+    return figure.for_each_yaxis(lambda axis: axis.update(scaleanchor=axis.anchor or "x"))
+
+
+def attention(result: Attention) -> Figures:
+    each = {head: partial(_patterns, result, [head]) for head in result.patterns}
+    return {"patterns": partial(_patterns, result, list(result.patterns)[:_MOST_PATTERNS]), **each}
+
+
+def _patterns(result: Attention, heads: list[str]) -> go.Figure:
+    columns, rows = min(2, len(heads)), -(-len(heads) // 2)
+    figure = make_subplots(rows, columns, subplot_titles=heads if heads[1:] else None, horizontal_spacing=0.16)
+    for index, head in enumerate(heads):
+        figure.add_trace(pattern_trace(result.patterns[head]), index // columns + 1, index % columns + 1)
+    figure.update_traces(showscale=True, colorbar=theme.colour_bar("attention"), selector=0)
+    which = heads[0] if len(result.patterns) == 1 or not heads[1:] else f"{len(heads)} of {len(result.patterns)} heads"
+    side = int(np.clip(200 + 14 * len(result.tokens), 380, 900 // columns + 50))
+    return theme.styled(
+        label_patterns(figure, result.tokens), f"Attention of {which} in {result.provenance['model']}", side * rows
+    )
+
+
+def _hover(row: dict[str, Any]) -> str:
+    shown = (
+        (key, f"{value:.3f}" if isinstance(value, float) else value) for key, value in row.items() if value == value
+    )
+    return "<br>".join(f"{theme.words(key)}: {value}" for key, value in shown)
+
+
+def sweep(result: Sweep) -> Figures:
+    def draw(values: np.ndarray, unit: str) -> go.Figure:
+        figure = theme.signed_grid(
+            values, _cells(result._rows(), values.shape, _hover), result._title(), unit, result.axis
+        )
+        if result.axis == "position" and len({len(pair["clean"]) for pair in result.tokens}) == 1:
+            figure.update_xaxes(
+                theme.token_axis(result.tokens[0]["clean"]), title="position (tokens of the first pair)"
+            )
+        return figure
+
+    figures: Figures = {
+        "effects": partial(draw, result.effects, f"effect on {result.metric}"),
+        "recovered": partial(draw, result.recovered, "share of the gap"),
+    }
+    if result.estimates is not None:
+        figures["estimates"] = partial(draw, result.estimates, f"estimated effect on {result.metric}")
+    return figures
+
+
+def effect(result: Effect) -> Figures:
+    def draw() -> go.Figure:
+        base = result.corrupt if result.direction == "denoise" else result.clean
+        figure = go.Figure()
+        for name, values in (
+            ("clean", result.clean),
+            ("patched", base + result.per_example),
+            ("corrupt", result.corrupt),
+        ):
+            figure.add_box(x=values, name=name, boxpoints="all", pointpos=0, line_width=1)
+        title = f"{result.intervention[:70]}{'...' * (len(result.intervention) > 70)}"
+        return theme.styled(figure, title, 280, showlegend=False, xaxis_title=theme.literal(result.metric))
+
+    return {"examples": draw}
+
+
+def _head_map(result: Attribution | OVCopying, column: str, title: str, unit: str) -> go.Figure:
+    values = getattr(result, column)
+    return theme.signed_grid(
+        values, _cells(result._rows(), values.shape, _hover), f"{title} in {result.provenance['model']}", unit
+    )
+
+
+def attribution(result: Attribution) -> Figures:
+    return {"logits": partial(_head_map, result, "logits", "Direct logit attribution", "logits")}
+
+
+def ov_copying(result: OVCopying) -> Figures:
+    return {
+        "eigenvalues": partial(_head_map, result, "eigenvalues", "Copying by OV circuits", "Σλ / Σ|λ|"),
+        "top1": partial(_head_map, result, "top1", "Copying by OV circuits", "share of tokens ranked first"),
+    }
+
+
+def composition(result: Composition) -> Figures:
+    def draw() -> go.Figure:
+        n_layers, n_heads = result.scores.shape[:2]
+        names = [f"L{layer}H{head}" for layer in range(n_layers) for head in range(n_heads)]
+        above = result.scores.reshape(len(names), -1)[:-n_heads, n_heads:].astype(np.float32) - result.baseline
+        most = float(np.nan_to_num(np.abs(above)).max(initial=1e-6))
+        trace = go.Heatmap(
+            z=above, x=names[n_heads:], y=names[:-n_heads], zmin=-most, zmax=most, colorscale=theme.SIGNED
+        )
+        trace.update(colorbar=theme.colour_bar(f"score above random ({result.baseline:.3f})"), hoverongaps=False)
+        trace.update(hovertemplate="%{y} into %{x}: %{z:+.3f}<extra></extra>")
+        axis = {"showgrid": False, "dtick": 1 if len(names) <= 32 else n_heads * -(-n_layers // 32)}
+        figure = (
+            go.Figure(trace)
+            .update_xaxes(axis, title="receiver")
+            .update_yaxes(axis, title="sender", autorange="reversed")
+        )
+        return theme.styled(figure, f"{result.into.upper()}-composition in {result.provenance['model']}", 620)
+
+    return {"pairs": draw}

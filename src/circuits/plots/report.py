@@ -1,0 +1,172 @@
+"""The report: one HTML file that opens offline. The page itself is in `page/`."""
+
+import base64
+import json
+import os
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+import plotly.graph_objects as go
+from plotly.offline import get_plotlyjs
+
+from circuits import files
+from circuits.errors import require_count, require_seed
+from circuits.plots import evidence, theme
+from circuits.plots.heads import Figures, label_patterns, pattern_trace
+from circuits.probe import in_context, patterns
+from circuits.probe.checks import QUESTIONS
+from circuits.probe.heads import Head, parse_head
+from circuits.probe.loading import ModelLike
+from circuits.probe.scores import SCORES, HeadScores, require_text
+from circuits.probe.verdict import SEQUENCES, Verdict, argue
+from circuits.probe.vocabulary import Vocabulary
+from circuits.probe.wiring import opened
+from circuits.results import Result, plain
+
+SAMPLE = "Professor Vexley studied tidal orchids. Nobody knew tidal orchids as well as Professor Vexley."
+SHOWN_TOKENS = 40
+_ROLES = {
+    "induction_heads": "copies",
+    "suppressor_heads": "suppresses",
+    "previous_token_heads": "feeds keys",
+    "positional_heads": "feeds keys",
+    "duplicate_token_heads": "feeds queries",
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Report(Result):
+    circuit: Verdict
+    in_context: in_context.InContext | None
+    command: str
+    _views: dict[str, patterns.Attention]
+    _text_note: str | None
+
+    @property
+    def heads(self) -> HeadScores:
+        return self.circuit.scores
+
+    def save(self, path: files.PathLike) -> Path:
+        """Writes the page. An existing file is replaced only by a whole new one."""
+        files.write(path, _render(self))
+        return Path(path)
+
+    def _rows(self) -> list[dict[str, Any]]:
+        return self.heads._rows()
+
+    def _content(self) -> dict[str, Any]:
+        return {"heads": self._rows(), **super()._content()}
+
+    def _summary(self) -> str:
+        return self.circuit._summary()
+
+
+def report(
+    model: ModelLike,
+    *,
+    seed: int = 0,
+    text: str | None = None,
+    n_sequences: int = SEQUENCES,
+    early: int = in_context.EARLY,
+    late: int = in_context.LATE,
+) -> Report:
+    """`confirm`, and every head's attention on a repeated sequence and on the start of `text`.
+
+    If the text reaches token `late`, the report also has its in-context score.
+    """
+    require_seed(seed)
+    require_count("the number of sequences", n_sequences, 4, 10_000)
+    require_count("early", early)
+    require_count("late", late, early + 1)
+    with opened(model) as wiring:
+        vocabulary, shown = Vocabulary(wiring), {}
+        shown["A repeated random sequence"] = patterns.repeated_ids(vocabulary, seed)
+        if text is not None:
+            require_text(text)
+        if text is not None or vocabulary.tokenizer is not None:
+            shown["Natural text"] = vocabulary.encode(text or SAMPLE)[: min(SHOWN_TOKENS, wiring.n_ctx)]
+        every_head = [Head(*at) for at in np.ndindex(wiring.n_layers, wiring.n_heads)]
+        views = {title: patterns.look(vocabulary, every_head, ids) for title, ids in shown.items() if ids}
+
+        verdict, score, note = argue(vocabulary, seed, n_sequences), None, None
+        if text is not None and late < wiring.n_ctx and (passages := in_context.whole_passages(vocabulary, text, late)):
+            heads = tuple(map(parse_head, verdict.induction_heads))
+            score = in_context.measure(
+                vocabulary, passages[: in_context.MAX_PASSAGES], verdict.scores, heads, seed, early
+            )
+        elif text is not None:
+            note = f"There is no in-context score: it needs a text, and a context, of more than {late} tokens."
+
+    options = {"seed": seed, "n_sequences": n_sequences} | ({"early": early, "late": late} if text else {})
+    if isinstance(model, str | os.PathLike):
+        command = command_line(os.fspath(model), {**options, "text": text and "TEXT_FILE"})
+    else:
+        arguments = "".join(f", {name}={value}" for name, value in options.items()) + ", text=text" * bool(text)
+        command = f'circuits.report(model{arguments}).save("report.html")'
+    return Report(verdict, score, command, views, note)
+
+
+def command_line(model: str, options: dict[str, Any]) -> str:
+    flags = [[f"--{name.removeprefix('n_')}", str(value)] for name, value in options.items() if value is not None]
+    return shlex.join(["circuits", "report", model, *(word for flag in flags for word in flag), "-o", "report.html"])
+
+
+def figures(result: Report) -> Figures:
+    return evidence.verdict(result.circuit)
+
+
+def _bare(figure: go.Figure, top: int = 6) -> Any:
+    """The page has its own headings, and its figures do not zoom under a scrolling finger."""
+    figure.update_layout(title=None, margin_t=top, height=figure.layout.height - 45, dragmode=False)
+    return json.loads(figure.to_json())
+
+
+def _view(view: patterns.Attention) -> dict[str, Any]:
+    """Every head's lower triangle at one byte a cell, and the figure to draw them in."""
+    size = len(view.tokens)
+    cells = np.array([pattern[np.tril_indices(size)] for pattern in view.patterns.values()])
+    frame = theme.styled(label_patterns(go.Figure(pattern_trace(np.zeros((size, size)))), view.tokens), "", 480)
+    packed = base64.b64encode(np.rint(255 * cells.clip(0, 1)).astype(np.uint8).tobytes()).decode()
+    return {"size": size, "cells": packed, "figure": _bare(frame)}
+
+
+def _render(result: Report) -> str:
+    verdict, scores = result.circuit, result.heads
+    roles = {head: role for key, role in _ROLES.items() for head in getattr(verdict, key)}
+    rows = [{**row, "role": roles.get(row["head"], "")} for row in plain(scores._rows())]
+    drawn = {kind: _bare(make()) for kind, make in evidence.verdict(verdict).items() if kind != "checks"}
+    if result.in_context:
+        drawn["in_context"] = _bare(result.in_context.plot())
+    data = {
+        "figures": drawn,
+        "maps": {kind: _bare(scores.plot(kind)) for kind in ("labels", *SCORES, "copying")},
+        "views": [_view(view) for view in result._views.values()],
+        "heads": rows,
+        "headsPerLayer": scores.shape[1],
+        "first": int(np.nan_to_num(scores["induction"]).argmax()),
+        "colours": {
+            kind: theme.KINDS[kind] for kind in ("induction", "duplicate_token", "previous_token", "positional")
+        },
+        "ink": theme.INK,
+    }
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "page"), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    return pages.get_template("report.html").render(
+        report=result,
+        verdict=verdict,
+        about=verdict.provenance,
+        rows=rows,
+        data=data,
+        scores=SCORES,
+        questions=QUESTIONS,
+        colours=theme.KINDS,
+        font=theme.FONT,
+        plotly=get_plotlyjs(),
+        views=list(result._views),
+        text_note=result._text_note,
+    )

@@ -1,0 +1,108 @@
+"""One look for every figure. The hues are Okabe and Ito's, which stay apart in the common kinds of colour blindness."""
+
+import html
+from typing import Any
+
+import numpy as np
+import plotly.graph_objects as go
+from jaxtyping import Float
+
+VERMILION, BLUE, GREEN, SKY, PURPLE, ORANGE = "#D55E00", "#0072B2", "#009E73", "#56B4E9", "#CC79A7", "#E69F00"
+INK, GREY, RULE = "#1F2328", "#8A8F98", "#E4E6EA"
+KINDS = {
+    "induction": VERMILION,
+    "duplicate_token": GREEN,
+    "previous_token": BLUE,
+    "positional": SKY,
+    "sink": "#D5D8DD",
+    "local": "#F0E442",
+    "broad": GREY,
+    "other": "#F4F5F7",
+}
+SUPPRESSOR = PURPLE
+SERIES = (INK, ORANGE, SKY, PURPLE, GREEN, GREY)
+SIGNED = [[0, PURPLE], [0.5, "#F7F7F7"], [1, VERMILION]]
+FONT = "system-ui, -apple-system, 'Segoe UI', Helvetica, Arial, sans-serif"
+
+_AXIS = {"gridcolor": RULE, "linecolor": GREY, "zerolinecolor": GREY, "automargin": True, "title": {"standoff": 8}}
+TEMPLATE = go.layout.Template(
+    layout={
+        "font": {"family": FONT, "size": 13, "color": INK},
+        "title": {"x": 0.01, "xanchor": "left", "y": 0.99, "yanchor": "top", "pad": {"t": 8}, "font": {"size": 16}},
+        "paper_bgcolor": "white",
+        "plot_bgcolor": "white",
+        "colorway": SERIES,
+        "xaxis": _AXIS,
+        "yaxis": _AXIS,
+        "margin": {"l": 10, "r": 10, "t": 60, "b": 10},
+        "hoverlabel": {"bgcolor": "white", "font": {"color": INK}, "align": "left"},
+        "legend": {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "x": 0},
+    }
+)
+
+
+def styled(figure: go.Figure, title: str, height: int = 420, **layout: Any) -> go.Figure:
+    return figure.update_layout(template=TEMPLATE, title_text=literal(title), height=height, **layout)
+
+
+def literal(text: str) -> str:
+    """Plotly reads tags, entities and $...$ in any label. This makes it show the text itself."""
+    visible = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    return html.escape(visible, quote=False).replace("$", "&#36;").replace("%{", "&#37;{")
+
+
+def words(name: str) -> str:
+    return name.replace("_", " ")
+
+
+def shade(colour: str) -> list[list[Any]]:
+    return [[0, "#F7F7F7"], [1, colour]]
+
+
+def error_bars(value: Any, low: Any, high: Any) -> dict[str, Any]:
+    value, low, high = (np.array(column, float) for column in (value, low, high))
+    return {"array": high - value, "arrayminus": value - low, "color": INK, "thickness": 1, "width": 3}
+
+
+def grid(trace: go.Heatmap, title: str, columns: str = "head") -> go.Figure:
+    """A figure of layers by heads, whose cells stay a readable size from 2 heads to thousands."""
+    n_layers, n_columns = np.shape(trace.z)
+    gap = 2 if max(n_layers, n_columns) <= 20 else 1 if max(n_layers, n_columns) <= 64 else 0
+    axis = {"showgrid": False, "zeroline": False, "showline": False, "constrain": "domain"}
+    figure = go.Figure(trace.update(xgap=gap, ygap=gap))
+    figure.update_xaxes(axis, title=columns, dtick=_every(n_columns, 16), constraintoward="left")
+    figure.update_yaxes(axis, title="layer", dtick=_every(n_layers, 32), autorange="reversed")
+    if n_columns < 6:
+        figure.update_yaxes(scaleanchor="x")
+    return styled(figure, title, height=150 + int(np.clip(32 * n_layers, 130, 640)))
+
+
+def signed_grid(
+    values: Float[np.ndarray, "layer column"], hover: Any, title: str, unit: str, columns: str = "head"
+) -> go.Figure:
+    """Zero is pale, and a cell that was not measured is blank."""
+    most = float(np.nan_to_num(np.abs(values)).max()) or 1.0
+    trace = go.Heatmap(z=values, zmin=-most, zmax=most, colorscale=SIGNED, hovertext=hover, hoverinfo="text")
+    return grid(trace.update(colorbar=colour_bar(unit)), title, columns)
+
+
+def colour_bar(unit: str) -> dict[str, Any]:
+    return {"title": {"text": literal(unit), "side": "right"}, "thickness": 12, "outlinewidth": 0}
+
+
+def token_axis(tokens: tuple[str, ...] | list[str]) -> dict[str, Any]:
+    """Positions with tokens as their labels. As categories, equal tokens would merge into one cell."""
+    every = _every(len(tokens), 64)
+    return {
+        "tickmode": "array",
+        "tickvals": list(range(0, len(tokens), every)),
+        "ticktext": [literal(token) for token in tokens[::every]],
+        "tickfont": {"size": 11 if len(tokens) <= 36 else 9},
+        "showgrid": False,
+        "zeroline": False,
+        "constrain": "domain",
+    }
+
+
+def _every(count: int, most: int) -> int:
+    return -(-count // most)
