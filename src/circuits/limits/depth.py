@@ -13,7 +13,8 @@ def rank_collapse(layers: int = 8, *, tokens: int = 32, width: int = 64, seed: i
     """Stacks random layers of unmasked attention, with and without residual connections.
 
     The measure is ‖X - 1 mean(X)‖ / ‖X‖, which is 0 when all tokens are the same. Both stacks share their
-    weights, and rescale each token to a fixed norm after each layer.
+    weights, and rescale each token to a fixed norm after each layer. A layer's output is divided by the root of
+    the depth, as is usual at initialisation; with outputs as large as the stream, tokens slowly converge there too.
     """
     require_seed(seed)
     require_count("layers", layers, 1, 1000)
@@ -26,7 +27,8 @@ def rank_collapse(layers: int = 8, *, tokens: int = 32, width: int = 64, seed: i
     for _ in range(layers):
         W_Q, W_K, W_V = rng.normal(size=(3, width, width)) / np.sqrt(width)
         for residual, (name, x) in enumerate(streams.items()):
-            x = residual * x + softmax(x @ W_Q @ (x @ W_K).T / np.sqrt(width), axis=-1) @ x @ W_V
+            pattern = softmax(x @ W_Q @ (x @ W_K).T / np.sqrt(width), axis=-1)
+            x = residual * x + pattern @ x @ W_V / np.sqrt(layers)
             streams[name] = x * np.sqrt(width) / np.linalg.norm(x, axis=-1, keepdims=True)
             spread[name].append(_spread(streams[name]))
     return Curves(

@@ -44,7 +44,7 @@ def diagram(verdict: Verdict) -> go.Figure:
     columns = [
         feeders or [missing],
         (heads or [missing]) + suppressors,
-        [_Node("next<br>token", ("output",), theme.INK)],
+        [_Node("output", ("output",), theme.INK)],
     ]
     rows = max(map(len, columns))
     placed: list[_Place] = [
@@ -69,27 +69,29 @@ def diagram(verdict: Verdict) -> go.Figure:
             font={"color": "white" if solid else theme.GREY, "size": 12, "weight": 600},
         )
     by_query = bool(verdict.duplicate_token_heads)
-    titles = (f"{'duplicate' if by_query else 'previous'}-token<br>heads", "induction<br>heads", "output")
+    titles = (f"{'duplicate' if by_query else 'previous'}-token<br>heads", "induction<br>heads", "next-token<br>logits")
     for column, title in enumerate(titles):
         figure.add_annotation(x=column, y=1, yref="paper", yanchor="top", text=f"<b>{title}</b>", showarrow=False)
-    for x, caption in ((0.5, f"into {'queries' if by_query else 'keys'}"), (1.5, "into logits")):
-        figure.add_annotation(x=x, y=0, yref="paper", text=f"<i>{caption}</i>", showarrow=False, font_color=theme.GREY)
+    if feeders:
+        into = f"<i>into their {'queries' if by_query else 'keys'}</i>"
+        figure.add_annotation(x=0, y=0, yref="paper", text=into, showarrow=False, font_color=feeders[0].colour)
     if suppressors:
         figure.add_annotation(
-            x=1, y=0, yref="paper", text="<b>suppressors</b>", showarrow=False, font_color=theme.SUPPRESSOR
+            x=1, y=0, yref="paper", text="<i>suppressors</i>", showarrow=False, font_color=theme.SUPPRESSOR
         )
-    figure.update_xaxes(visible=False, range=[-0.42, 2.25], fixedrange=True)
+    figure.update_xaxes(visible=False, range=[-0.45, 2.38], fixedrange=True)
     figure.update_yaxes(visible=False, range=[rows / 2 + 0.6, -rows / 2 - 1.3], fixedrange=True)
     title = f"The induction circuit of {verdict.provenance['model']}: {verdict.verdict}"
     return theme.styled(figure, title, height=140 + 32 * rows, showlegend=False)
 
 
 def _edges(figure: go.Figure, verdict: Verdict, placed: list[_Place]) -> None:
-    """Widths are relative within each half. A node of several heads gets their mean attention and summed logits."""
+    """Widths are relative within each half. A node of several heads gets their mean effect."""
     home = {head: place for place in placed for head in place[0].heads}
     effects: dict[tuple[_Place, _Place], float] = defaultdict(float)
     for edge in verdict.edges:
-        effects[home[edge.sender], home[edge.receiver]] += edge.effect / len(home[edge.receiver][0].heads)
+        ends = home[edge.sender], home[edge.receiver]
+        effects[ends] += edge.effect / (len(ends[0][0].heads) * len(ends[1][0].heads))
     along = np.linspace(0, 1, 21)
     for ((sender, x, start), (receiver, _, end)), effect in sorted(effects.items(), key=lambda item: abs(item[1])):
         share = abs(effect) / (max(abs(other) for (source, _), other in effects.items() if source[1] == x) or 1)
@@ -102,7 +104,7 @@ def _edges(figure: go.Figure, verdict: Verdict, placed: list[_Place]) -> None:
                 opacity=0.3 + 0.4 * share,
                 line={"color": sender.colour, "width": max(0.7, _WIDEST * share)},
                 hoverinfo="text",
-                hovertext=f"{sender.text} to {receiver.text.replace('<br>', ' ')}: {effect:+.2f} {unit}",
+                hovertext=f"{sender.text} to {receiver.text}: {effect:+.2f} {unit}",
             )
     if not effects:
         figure.add_scatter(

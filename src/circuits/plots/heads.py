@@ -66,7 +66,7 @@ def _score(result: HeadScores, name: str) -> go.Figure:
     hover = _cells(result._rows(), result.shape, _describe)
     title = f"{theme.words(name).capitalize()} score in {result.provenance['model']}"
     if name == "copying":
-        return theme.signed_grid(result[name], hover, title, "logits added to the attended token")
+        return theme.signed_grid(result[name], hover, title, "logits")
     colour = theme.GREY if name == "sink" else theme.KINDS[name]
     trace = go.Heatmap(
         z=result[name], zmin=0, zmax=1, colorscale=theme.shade(colour), hovertext=hover, hoverinfo="text"
@@ -105,7 +105,7 @@ def _patterns(result: Attention, heads: list[str]) -> go.Figure:
     for index, head in enumerate(heads):
         figure.add_trace(pattern_trace(result.patterns[head]), index // columns + 1, index % columns + 1)
     figure.update_traces(showscale=True, colorbar=theme.colour_bar("attention"), selector=0)
-    which = heads[0] if len(result.patterns) == 1 or not heads[1:] else f"{len(heads)} of {len(result.patterns)} heads"
+    which = ", ".join(heads) + (" (the first of those asked for)" if len(result.patterns) > len(heads) > 1 else "")
     side = int(np.clip(200 + 14 * len(result.tokens), 380, 900 // columns + 50))
     return theme.styled(
         label_patterns(figure, result.tokens), f"Attention of {which} in {result.provenance['model']}", side * rows

@@ -21,8 +21,8 @@ KINDS = {
 }
 SUPPRESSOR = PURPLE
 SERIES = (INK, ORANGE, SKY, PURPLE, GREEN, GREY)
-SIGNED = [[0, PURPLE], [0.5, "#F7F7F7"], [1, VERMILION]]
-FONT = "system-ui, -apple-system, 'Segoe UI', Helvetica, Arial, sans-serif"
+SIGNED = [[0, "#6A3D8F"], [0.5, "#F7F7F7"], [1, VERMILION]]
+FONT = "'Helvetica Neue', Helvetica, Arial, sans-serif"
 
 _AXIS = {"gridcolor": RULE, "linecolor": GREY, "zerolinecolor": GREY, "automargin": True, "title": {"standoff": 8}}
 TEMPLATE = go.layout.Template(

@@ -1,11 +1,12 @@
 """The five checks of the verdict. Each is a measurement, a rule and a sentence.
 
-Effects are measured in accuracy on the repeat. A rule must hold at the unfavourable end of the 95% interval.
+A rule must hold at the unfavourable end of the 95% interval.
 """
 
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 from jaxtyping import Float
 
 from circuits.probe.attribution import direct_logits
@@ -13,7 +14,7 @@ from circuits.probe.candidates import ROUTES
 from circuits.probe.engine import Experiment, Outcome
 from circuits.probe.heads import Head, names
 from circuits.probe.interventions import Patch, Path
-from circuits.probe.metrics import METRICS
+from circuits.probe.metrics import Metric, answer_hits, answer_logprobs
 from circuits.probe.part import Watch
 from circuits.probe.sequences import Probes
 from circuits.probe.stats import Estimate, estimate, proportion
@@ -32,6 +33,10 @@ QUESTIONS = {
     "copying": "Do they raise the right token?",
 }
 _INPUTS = {"k": "keys", "q": "queries", "v": "values"}
+_BOTH = Metric(
+    "accuracy and log-probability",
+    lambda logits, task, _: torch.stack([answer_hits(logits, task), answer_logprobs(logits, task)], -1).mean(1),
+)
 SENDERS = {"key": "previous-token", "query": "duplicate-token"}
 
 
@@ -76,22 +81,23 @@ def behaviour(with_repeat: Float[np.ndarray, "example"], without: Float[np.ndarr
 def damage(
     wiring: Wiring, probes: Probes, heads: tuple[Head, ...], controls: list[tuple[Head, ...]], paths: list[Path]
 ) -> Outcome:
-    """Resamples the heads, then each control set, then each path, from the donor sequences."""
+    """Resamples the heads, then each control set, then each path, from the donor sequences.
+
+    The last axis of the values is (accuracy, log-probability).
+    """
     watch = Watch(heads, probes.targets)
-    experiment = Experiment(wiring, probes.task(probes.donor), METRICS["accuracy"], "noise", watch=watch)
+    experiment = Experiment(wiring, probes.task(probes.donor), _BOTH, "noise", watch=watch)
     return experiment.run([*(Patch("z", group) for group in (heads, *controls)), *paths], "Removing heads and paths")
 
 
-def necessity(
-    intact: Float[np.ndarray, "example"],
-    resampled: Float[np.ndarray, "example"],
-    controls: Float[np.ndarray, "draw example"],
-    sizes: tuple[int, int],
-) -> Check:
+def necessity(outcome: Outcome, heads: tuple[Head, ...], control_sets: list[tuple[Head, ...]]) -> Check:
+    """`outcome` is what `damage` gives for these heads and sets."""
+    intact, resampled = outcome.base[:, 0], outcome.patched[0, :, 0]
+    controls = outcome.patched[1 : 1 + len(control_sets), :, 0]
     removed = estimate(intact - resampled, per=intact)
     holds, found = removed.low > MOST, {"intact": proportion(intact), "heads_resampled": proportion(resampled)}
     summary = (
-        f"Giving {_count(sizes[0], 'induction head')} outputs from another sequence takes accuracy from "
+        f"Giving {_count(len(heads), 'induction head')} outputs from another sequence takes accuracy from "
         f"{intact.mean():.0%} to {resampled.mean():.0%}, which removes {removed:.0%} of it. "
     )
     if len(controls):
@@ -100,7 +106,7 @@ def necessity(
         by_chance = estimate(intact - controls.mean(0), per=intact)
         holds &= FAR_MORE * by_chance.high < removed.low and found["worst_random_heads"].value > resampled.mean()
         summary += (
-            f"Doing so to {_count(sizes[1], 'other head')} leaves {controls.mean():.0%} "
+            f"Doing so to {_count(len(control_sets[0]), 'other head')} leaves {controls.mean():.0%} "
             f"({len(controls)} random draws, the worst {found['worst_random_heads'].value:.0%})."
         )
     else:
@@ -134,14 +140,19 @@ def composition(route: str, senders: tuple[Head, ...], outcome: Outcome) -> Chec
     """The last three interventions of `outcome` are `composition_paths`."""
     if not senders:
         return Check("composition", FAIL, "No previous-token or duplicate-token head feeds them directly.")
-    into, intact, attended = ROUTES[route], outcome.base, outcome.base_attention.mean(-1)
-    accuracy = dict(zip(_INPUTS, outcome.patched[-3:], strict=True))
+    into, (intact, intact_logprob), attended = ROUTES[route], outcome.base.T, outcome.base_attention.mean(-1)
+    accuracy = dict(zip(_INPUTS, outcome.patched[-3:, :, 0], strict=True))
+    nats_lost = dict(zip(_INPUTS, intact_logprob - outcome.patched[-3:, :, 1], strict=True))
     attention = dict(zip(_INPUTS, outcome.attention[-3:].mean(-1), strict=True))
-    lost = {site: intact - accuracy[site] for site in _INPUTS}
+    attention_lost = {site: attended - attention[site] for site in _INPUTS}
     rivals = [site for site in _INPUTS if site != into]
 
-    removed, blinded = estimate(lost[into], per=intact), estimate(attended - attention[into], per=attended)
-    leads = all(estimate(lost[into] - FAR_MORE * lost[site]).low > 0 for site in rivals)
+    removed, blinded = estimate(intact - accuracy[into], per=intact), estimate(attention_lost[into], per=attended)
+    # Sizes of damage are compared in log-probability. Accuracy stops falling at zero, and in a model whose
+    # answers are narrow wins, a slight disturbance takes much of it.
+    leads = all(
+        estimate(lost[into] - FAR_MORE * lost[site]).low > 0 for lost in (attention_lost, nats_lost) for site in rivals
+    )
     return _decided(
         "composition",
         removed.low > MOST and blinded.low > MOST and leads,
@@ -150,10 +161,12 @@ def composition(route: str, senders: tuple[Head, ...], outcome: Outcome) -> Chec
         f"{accuracy[into].mean():.0%}, which removes {removed:.0%} of it. The same cut leaves "
         + " and ".join(f"{accuracy[site].mean():.0%} through their {_INPUTS[site]}" for site in rivals)
         + ".",
-        "removes over half of the attention and of the accuracy, and twice what the other two inputs remove",
+        "removes over half of the attention and of the accuracy, and costs twice the attention and log-probability "
+        "that either other input does",
         removed,
         intact=proportion(intact),
         **{f"into_{_INPUTS[site]}": proportion(accuracy[site]) for site in _INPUTS},
+        **{f"nats_lost_into_{_INPUTS[site]}": estimate(nats_lost[site]) for site in _INPUTS},
         attention_intact=proportion(attended),
         **{f"attention_into_{_INPUTS[site]}": proportion(attention[site]) for site in _INPUTS},
     )

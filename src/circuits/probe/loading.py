@@ -146,11 +146,11 @@ def _adopt(model: Any, device: str | torch.device | None, dtype: torch.dtype, sh
 def _bridge(
     model: Any, tokenizer: Any, name: str, revision: str | None, commit: str | None, dtype: torch.dtype | None = None
 ) -> TransformerBridge:
-    with torch.random.fork_rng(devices=[]):
-        config = copy.deepcopy(model.config)
-        bridge = build_bridge_from_module(
-            model.eval(), type(model).__name__, hf_config=config, dtype=dtype, model_name=name
-        )
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        config, sample = copy.deepcopy(model.config), torch.arange(4, device=model.device)[None]
+        own = model.eval()(sample, use_cache=False).logits
+        bridge = build_bridge_from_module(model, type(model).__name__, hf_config=config, dtype=dtype, model_name=name)
+        _require_same(own, bridge(sample, use_cache=False), name)
     if tokenizer is not None:
         # Attached afterwards: the builder would fetch it again from another revision, and invent a BOS for it.
         bridge.tokenizer = tokenizer
@@ -159,6 +159,13 @@ def _bridge(
         bridge.cfg.default_prepend_bos &= tokenizer.bos_token is not None
     _origins[bridge] = Origin(revision, commit)
     return bridge
+
+
+def _require_same(own: torch.Tensor, bridged: torch.Tensor, name: str) -> None:
+    """The bridge recomputes attention, and ignores some settings of some families."""
+    if min(own.element_size(), bridged.element_size()) >= 4:  # In 16 bits, rounding alone could differ this much.
+        error = float((own - bridged).norm() / own.norm())
+        require(not error > 1e-3, f"TransformerLens does not reproduce {name}: its logits differ by {error:.1%}")
 
 
 def _tokenizer(name: str, revision: str | None) -> Any:

@@ -128,8 +128,7 @@ def argue(vocabulary: Vocabulary, seed: int, n_sequences: int = SEQUENCES) -> Ve
     spared = {*suppressors, *senders["key"], *senders["query"]}
     controls = candidates.controls(wiring, heads, spared, generator(seed, "control"), DRAWS)
     damaged = checks.damage(wiring, testing, heads, controls, checks.composition_paths(feeders.heads, heads))
-    sizes = len(heads), len(controls[0]) if controls else 0
-    necessity = checks.necessity(damaged.base, damaged.patched[0], damaged.patched[1 : 1 + len(controls)], sizes)
+    necessity = checks.necessity(damaged, heads, controls)
 
     # 3. Sufficiency: their outputs alone bring it back to a sequence that does not repeat.
     sufficiency = checks.sufficiency(intact, unrepeated, restoring.patched[0].mean(-1))

@@ -38,6 +38,13 @@ _PATHS = {
     "resid_post": "hook_out",
 }
 
+# The modules in which the hooks that a fresh bridge already has are written.
+_LIBRARY_HOOKS = (
+    "transformers.",
+    "transformer_lens.model_bridge.generalized_components",
+    "transformer_lens.model_bridge.component_setup",
+)
+
 Site = tuple[str, int]
 Hook = Callable[[Tensor], Tensor | None]
 Record = dict[Site, Tensor]
@@ -51,8 +58,9 @@ def opened(model: loading.ModelLike) -> Iterator[Wiring]:
     try:
         for module in modes:
             module.training = False
-        with torch.inference_mode(False), torch.no_grad(), fused(modes):
-            yield Wiring(bridge)
+        wiring = Wiring(bridge)
+        with torch.inference_mode(False), torch.no_grad(), fused(() if wiring.watched() else modes):
+            yield wiring
     finally:
         for module, training in modes.items():
             module.training = training
@@ -200,9 +208,10 @@ class Wiring:
         if any(getattr(self.bridge.cfg, flag, False) for flag in flags):
             return True
         for module in (*self.bridge.modules(), *self.bridge.original_model.modules()):
-            for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
-                author = getattr(getattr(hook, "func", hook), "__module__", None) or ""
-                if not author.startswith(("transformers.", "transformer_lens.model_bridge.generalized_components")):
+            hooks = {**module._forward_hooks, **module._forward_pre_hooks}
+            hooks |= {handle.hook.id: handle.user_hook for handle in vars(module).get("fwd_hooks", ())}
+            for hook in hooks.values():
+                if not (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith(_LIBRARY_HOOKS):
                     return True
         return False
 

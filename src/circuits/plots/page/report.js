@@ -31,7 +31,8 @@ function drawPattern(element, view, colour) {
   const positions = [...Array(view.size).keys()];
   const z = positions.map((query) => positions.map((key) => (key <= query ? view.bytes.charCodeAt(at++) / 255 : null)));
   const trace = view.figure.data[0];
-  draw(element, { data: [{ ...trace, z, colorscale: [trace.colorscale[0], [1, colour]] }], layout: view.figure.layout });
+  const layout = { ...view.figure.layout, height: Math.min(element.clientWidth, 520) };
+  draw(element, { data: [{ ...trace, z, colorscale: [trace.colorscale[0], [1, colour]] }], layout });
 }
 
 function show(index) {

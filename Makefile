@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+# Two processes of one thread each: most tests are too small to keep two threads busy.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+.PHONY: demo test test-notebooks bench notebooks pictures
+
+demo: .venv/core.installed
+	$(BIN)/circuits toy
+	$(BIN)/circuits confirm toy
+	$(BIN)/circuits report gpt2 -o gpt2.html
+
+test: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(PYTEST) -m "not notebook"
+
+test-notebooks: .venv/dev.installed
+	$(PYTEST) -m notebook
+
+bench: .venv/bench.installed
+	$(BIN)/python benchmarks/sweep.py
+
+notebooks: .venv/notebooks.installed
+	$(BIN)/jupyter lab notebooks
+
+pictures: .venv/dev.installed
+	$(BIN)/python docs/make_pictures.py
+
+.venv/core.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) .
+	touch $@
+
+.venv/%.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) ".[$*]"
+	touch $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv

@@ -1,0 +1,91 @@
+import json
+
+import pytest
+import torch
+from families import CONFIGS, tiny, word_tokenizer
+from hypothesis import settings
+
+import circuits
+from circuits.cli import main
+
+settings.register_profile("quick", max_examples=20, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """In parallel runs, tests that share a slow fixture stay in one process."""
+    for item in items:
+        for name in {"trained", "gpt2", "selftest", "browser"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group(name))
+
+
+@pytest.fixture(scope="session", params=CONFIGS)
+def family(request):
+    """A transformers model, and the bridge made from it."""
+    model = tiny(request.param)
+    return model, circuits.load(model)
+
+
+@pytest.fixture(scope="session")
+def llama():
+    return circuits.load(tiny("llama"))
+
+
+@pytest.fixture(scope="session")
+def toy():
+    return circuits.load("toy")
+
+
+@pytest.fixture(scope="session")
+def worded(tmp_path_factory):
+    """A folder with a small model that has a tokenizer."""
+    folder = tmp_path_factory.mktemp("any name")
+    tiny("gpt2").save_pretrained(folder)
+    word_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    return circuits.train(tmp_path_factory.mktemp("run"), steps=500)
+
+
+@pytest.fixture
+def task():
+    """Examples that start to differ at different places, read at different places, with tokens to spare."""
+    generator = torch.Generator().manual_seed(0)
+    clean, corrupt = torch.randint(1, 64, (2, 3, 14), generator=generator)
+    for row, same in enumerate((1, 5, 10)):
+        corrupt[row, :same] = clean[row, :same]
+    answers, wrong = torch.randint(1, 64, (2, 3, 2), generator=generator)
+    return circuits.Task(clean, corrupt, torch.tensor([[6, 8], [3, 12], [11, 12]]), answers, wrong)
+
+
+class Command:
+    def __init__(self, capsys):
+        self.capsys = capsys
+
+    def run(self, *arguments):
+        self.capsys.readouterr()
+        return main([str(argument) for argument in arguments]), *self.capsys.readouterr()
+
+    def text(self, *arguments):
+        code, out, err = self.run(*arguments)
+        assert code == 0, err
+        return " ".join(out.split())
+
+    def json(self, *arguments):
+        code, out, err = self.run(*arguments, "--json")
+        assert code == 0, err
+        return json.loads(out, parse_constant=pytest.fail)
+
+    def error(self, *arguments):
+        code, out, err = self.run(*arguments)
+        assert (code, out, len(err.splitlines())) == (2, "", 1), err
+        return err
+
+
+@pytest.fixture
+def cli(capsys):
+    return Command(capsys)

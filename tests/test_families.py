@@ -1,0 +1,151 @@
+"""Every family, against transformers' own outputs and a plain hook loop."""
+
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import plain
+import pytest
+import torch
+from families import tiny
+from numpy.testing import assert_allclose
+
+import circuits
+from circuits.probe import engine, sequences
+from circuits.probe.reach import far_apart, measure
+from circuits.probe.scores import SEGMENT, SEQUENCES
+from circuits.probe.tally import Corpus, Tally
+from circuits.probe.vocabulary import Vocabulary
+from circuits.probe.wiring import opened
+
+pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
+
+
+def test_loading_keeps_the_function_and_leaves_the_callers_model_alone(family, task, tmp_path):
+    model, bridge = family
+    assert_allclose(bridge(task.clean).detach(), model(task.clean).logits.detach(), atol=1e-4)
+    model.save_pretrained(tmp_path)
+    again = circuits.load(tmp_path)
+    assert again.tokenizer is None
+    assert torch.equal(again(task.clean), bridge(task.clean))
+
+
+def test_the_shortcuts_are_in_use(family):
+    with opened(family[1]) as wiring:
+        assert wiring.additive and not wiring.watched() and engine._shortcuts_hold(wiring)
+
+
+def test_scores_are_transformers_own_attention(family):
+    model, bridge = family
+    scores = circuits.score_heads(bridge)
+    with opened(bridge) as wiring:
+        probes = sequences.repeated(Vocabulary(wiring), sequences.generator(0, "score"), SEQUENCES, SEGMENT)
+        patterns, nulls = (
+            torch.stack(model(tokens, output_attentions=True).attentions, 1)
+            for tokens in (probes.tokens, probes.unrepeated)
+        )
+    steps = torch.arange(probes.segment)
+    far = np.array([window is None for window in wiring.windows])
+    for column, source, shift in (
+        ("induction", patterns, 1),
+        ("duplicate_token", patterns, 0),
+        ("induction_null", nulls, 1),
+    ):
+        each = [
+            p[..., j + steps, i + steps + shift] for p, i, j in zip(source, probes.first, probes.second, strict=True)
+        ]
+        assert_allclose(scores[column][far], torch.cat(each, -1).mean(-1)[far], atol=1e-5)
+        assert np.isnan(scores[column][~far]).all()
+    previous = [p.diagonal(-1, -2, -1)[..., 1 : n - 1] for p, n in zip(patterns, probes.lengths, strict=True)]
+    assert_allclose(scores["previous_token"], torch.cat(previous, -1).mean(-1), atol=1e-5)
+    assert (scores["out_of_reach"] == ~far[:, None]).all()
+    # The windows that the config names are the ones that the attention has.
+    assert ((patterns[0, :, 0, 20, :13].sum(-1) > 0).numpy() == far).all()
+
+
+@pytest.mark.parametrize(
+    "site, direction, pairs",
+    [("z", "denoise", True), ("z", "noise", False), ("q", "noise", True), ("k", "denoise", False),
+     ("v", "denoise", True), ("resid", "denoise", True), ("mlp", "noise", True)],
+)  # fmt: skip
+def test_sweeps_equal_a_plain_loop(family, task, site, direction, pairs):
+    task = task if pairs else replace(task, wrong_answers=None)
+    expected = plain.sweep(family[1], task, site, direction)
+    assert np.abs(expected).max() > 1e-3
+    assert_allclose(circuits.patch_heads(family[1], task, direction, site=site).per_example, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("into", "qkv")
+def test_paths_equal_whole_runs(family, task, into):
+    bridge = family[1]
+    swept = circuits.patch_senders(bridge, task, "L2H1", into=into).per_example
+    for sender in ((0, 3), (1, 0)):
+        assert_allclose(swept[sender], plain.path(bridge, task, sender, (2, 1), into), atol=1e-4)
+    assert np.abs(swept[:2]).max() > 1e-4 and np.isnan(swept[2]).all()
+
+
+def test_gradient_estimates_are_the_slope_of_a_small_patch(family, task):
+    bridge = circuits.load(family[0], dtype="float64")
+    source = plain.activation(bridge, task.clean, plain.name("z", 1))
+
+    def nudge(value, hook):
+        return value + 1e-2 * (source - value) * (torch.arange(4) == 2)[:, None]
+
+    def back(value, hook):
+        return 2 * value - nudge(value, hook)
+
+    up, down = (plain.effect(bridge, task, task.corrupt, [(plain.name("z", 1), h)]).mean() for h in (nudge, back))
+    estimate = circuits.patch_heads(bridge, task, top=1).estimates[1, 2]
+    assert estimate == pytest.approx((up - down) / 2e-2, rel=1e-2, abs=1e-4)
+
+
+def test_attribution_is_what_the_head_adds_with_norms_frozen(family, task):
+    bridge = family[1]
+    head = circuits.logit_attribution(bridge, task).per_example[2, 1]
+    post = ["blocks.2.ln1_post.hook_scale"] if "ln1_post" in bridge.blocks[2].submodules else []
+    frozen = [*post, "ln_final.hook_scale", plain.name("mlp", 2)]
+    hooks = [(at, lambda value, hook, kept=plain.activation(bridge, task.clean, at): kept) for at in frozen]
+    silenced = (plain.name("z", 2), lambda value, hook: value * (torch.arange(4) != 1)[:, None])
+    with warnings.catch_warnings(action="ignore"):
+        without = plain.activation(bridge, task.clean, "unembed.hook_out", [*hooks, silenced])
+    whole = plain.activation(bridge, task.clean, "unembed.hook_out")
+    assert_allclose(head, plain.metric(whole, task) - plain.metric(without, task), atol=1e-4)
+
+
+def test_chunks_give_what_the_whole_sequence_gives(family):
+    with opened(family[1]) as wiring:
+        tokens, segment = far_apart(Vocabulary(wiring), np.random.default_rng(0), 2, 60)
+        corpus = Corpus(tokens, torch.arange(2)[:, None].expand(2, 60), tokens)
+        whole, chunked = (Tally(wiring, corpus).run(lambda n: None, True, size) for size in (60, 7))
+        for statistic in ("induction", "previous_token", "sink", "broad", "copying"):
+            assert_allclose(chunked.mean(statistic), whole.mean(statistic), atol=1e-4)
+        for a, b in zip(*(measure(wiring, tokens, segment, lambda n: None, size) for size in (60, 7)), strict=True):
+            assert_allclose(a, b, atol=1e-4)
+
+
+def test_random_weights_have_no_circuit(family):
+    verdict = circuits.confirm(family[1], n_sequences=8)
+    assert (verdict.verdict, verdict.route, verdict.induction_heads) == ("absent", None, ())
+    assert [check.status for check in verdict.checks] == ["fail", *["not_applicable"] * 4]
+
+
+def test_weights_can_be_read(family):
+    scores = circuits.composition(family[1]).scores
+    assert ((scores[0, :, 1:] > 0) & (scores[0, :, 1:] < 1)).all() and np.isnan(scores[1, :, :2]).all()
+    assert (np.abs(circuits.ov_copying(family[1]).eigenvalues) <= 1).all()
+
+
+def test_a_stream_that_is_not_a_sum_gets_exact_sweeps_and_no_paths(task):
+    bridge = circuits.load(tiny("opt", do_layer_norm_before=False, word_embed_proj_dim=16))
+    assert_allclose(circuits.patch_heads(bridge, task).per_example, plain.sweep(bridge, task), atol=1e-4)
+    assert np.isnan(circuits.score_heads(bridge)["copying"]).all()
+    with pytest.raises(circuits.CircuitsError, match="not a plain sum"):
+        circuits.patch_path(bridge, task, "L0H0", "L1H0")
+
+
+def test_a_model_that_breaks_the_shortcuts_gets_whole_runs(task):
+    bridge = circuits.load(tiny("gpt2"))
+    mlp = bridge.blocks[2].mlp.original_component
+    own = mlp.forward
+    mlp.forward = lambda x: own(x).cumsum(1)  # Mixes positions outside attention.
+    assert_allclose(circuits.patch_heads(bridge, task).per_example, plain.sweep(bridge, task), atol=1e-4)

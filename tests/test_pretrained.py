@@ -1,0 +1,77 @@
+"""Real models against published results: ARENA chapter 1.2, and Wang et al. 2022 for indirect objects."""
+
+import numpy as np
+import pytest
+
+import circuits
+
+pytestmark = pytest.mark.pretrained
+INDUCTION = {"L5H1", "L5H5", "L6H9", "L7H2", "L7H10"}
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    return circuits.load("gpt2")
+
+
+@pytest.fixture(scope="module")
+def report(gpt2):
+    return circuits.report(gpt2)
+
+
+def test_gpt2s_heads(report):
+    scores = report.heads
+    assert set(scores.heads("induction")[:5]) == INDUCTION and scores.heads("previous_token")[0] == "L4H11"
+    assert {"L3H0", "L0H5", "L0H1"} <= set(scores.heads("duplicate_token")) and "L5H7" in scores.heads("sink")
+
+
+def test_gpt2s_circuit(report, tmp_path):
+    verdict = report.circuit
+    assert (verdict.verdict, verdict.route, verdict.previous_token_heads[0]) == ("confirmed", "key", "L4H11")
+    assert set(verdict.induction_heads[:5]) == INDUCTION and set(verdict.suppressor_heads) == {"L10H7", "L11H10"}
+    assert report.save(tmp_path / "gpt2.html").stat().st_size < 10**7
+
+
+def test_l4h11_leads_the_k_composition(gpt2, report):
+    assert next(iter(circuits.composition(gpt2).senders(INDUCTION))) == "L4H11"
+    assert report.circuit.weight_evidence["rank"] == 1
+
+
+def test_gpt2s_glitch_tokens_are_not_probed_with(gpt2):
+    used = circuits.induction_task(gpt2, n_sequences=500).clean[:, 1:].unique().tolist()
+    assert not set(used) & {*range(188, 198), *range(199, 220), 30897, 30898}
+
+
+def test_the_example_shows_the_negative_and_s_inhibition_heads(gpt2, request):
+    task = circuits.Task.from_prompts(gpt2, request.config.rootpath / "examples" / "ioi.csv")
+    ranked = list(circuits.patch_heads(gpt2, task).to_frame().sort_values("effect")["head"])
+    assert ranked[:2] == ["L10H7", "L11H10"] and {"L7H3", "L7H9", "L8H6", "L8H10"} <= set(ranked[-8:])
+
+
+def test_induction_heads_carry_in_context_learning():
+    model = circuits.load("distilbert/distilgpt2")
+    words = np.random.default_rng(0).permutation(
+        [w for w in map(model.tokenizer.decode, range(3000, 3200)) if w[0] == " " and w[1:].isalpha()]
+    )
+    found = circuits.in_context_score(model, "".join(words[:50]) * 2, early=40, late=90)
+    assert found.intact.value < -5 and found.without_heads.value - found.intact.value > 3
+    assert found.random_heads.value == pytest.approx(found.intact.value, abs=1)
+
+
+@pytest.mark.parametrize(
+    "name, leader, induction",
+    [
+        ("distilbert/distilgpt2", "L2H11", {"L3H10", "L3H2"}),
+        ("EleutherAI/pythia-70m", "L2H1", {"L3H6", "L3H5", "L3H1"}),
+        ("HuggingFaceTB/SmolLM2-135M", "L16H0", {"L18H6", "L17H4"}),
+    ],
+)
+def test_other_models_with_the_same_settings(name, leader, induction):
+    verdict = circuits.confirm(name)
+    assert (verdict.verdict, verdict.route, verdict.previous_token_heads[0]) == ("confirmed", "key", leader)
+    assert induction <= set(verdict.induction_heads)
+
+
+def test_a_missing_revision_is_never_the_final_model():
+    with pytest.raises(circuits.CircuitsError, match="step7777777"):
+        circuits.load("EleutherAI/pythia-70m", revision="step7777777")

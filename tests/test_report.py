@@ -1,0 +1,94 @@
+"""The report in a real browser. Set CHROMIUM to its path if it is not on the PATH."""
+
+import os
+import shutil
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pytest
+from families import HOSTILE
+
+import circuits
+from circuits import plots
+from circuits.handbuilt import Copy, build, planted, rules
+
+CHROMIUM = os.environ.get("CHROMIUM") or next(
+    filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
+)
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="no Chromium was found, so the report is not tested in a browser")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-background-networking"])
+
+
+@contextmanager
+def visit(browser, path, width=1280):
+    """Fails on any console error, dialog or request for anything but the file itself."""
+    page, trouble = browser.new_page(viewport={"width": width, "height": 900}, offline=True), []
+    page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
+    page.on("pageerror", lambda error: trouble.append(error))
+    page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
+    page.on(
+        "request",
+        lambda request: request.url.startswith((path.as_uri(), "data:", "blob:")) or trouble.append(request.url),
+    )
+    page.goto(path.as_uri())
+    page.wait_for_selector(".hm image")
+    yield page
+    page.close()
+    assert not trouble
+
+
+def test_clicking_a_head_shows_its_scores_and_pattern(browser, tmp_path):
+    model = planted("zoo").model
+    with visit(browser, circuits.report(model).save(tmp_path / "r.html")) as page:
+        assert page.inner_text("#chosen") == "L1H0: induction"
+        cells = page.locator("#map .nsewdrag")
+        cells.scroll_into_view_if_needed()
+        box = cells.bounding_box()
+        page.mouse.click(box["x"] + box["width"] * 3.5 / 6, box["y"] + box["height"] / 4)
+        page.wait_for_selector("#chosen:text('L0H3: sink')")
+        assert page.inner_text("[data-score=sink]").split()[1] == "1.00"
+
+        page.click("#table button:text('L0H2')")
+        drawn = page.evaluate("document.querySelector('.view').data[0].z.at(-1)")
+        assert drawn == pytest.approx(circuits.attention(model, "L0H2").patterns["L0H2"][-1], abs=1 / 255)
+
+        page.select_option("#colouring", "sink")
+        assert page.evaluate("document.getElementById('map').data[0].zmax") == 1
+        page.click("#table th button:text('duplicate token')")
+        assert page.inner_text("#table tbody td") == "L0H5"
+        page.click("#table th button:text-is('head')")
+        assert page.inner_text("#table tbody td") == "L0H0"
+
+
+def test_hostile_tokens_and_names_stay_text(browser, worded, tmp_path):
+    model = circuits.load(worded)
+    model.cfg.model_name = name = "<img src=x onerror=alert(1)></script>"
+    text, shown = "A " + " ".join(HOSTILE) + "\n", ["<s>", "A", *HOSTILE, "\\n"]
+    report = replace(circuits.report(model, text=text, n_sequences=4), command=name)
+    with visit(browser, report.save(tmp_path / "r.html")) as page:
+        ticks = page.locator(".view").last.locator(".ytick text").all_text_contents()
+        assert [tick.strip() for tick in ticks] == shown
+        assert page.inner_text("h1").startswith(f"{name} shows no induction") and page.inner_text("pre") == name
+    plots.save(tmp_path / "figure.html", circuits.attention(model, "L0H0", text).plot())
+    with visit(browser, tmp_path / "figure.html") as page:
+        assert [tick.strip() for tick in page.locator(".xtick text").all_text_contents()] == shown
+        assert page.text_content(".gtitle").endswith(name)
+
+
+def test_an_unconfirmed_report_says_what_failed_and_fits_a_phone(browser, tmp_path):
+    layers = [
+        [rules.previous_token(64, "staging")],
+        [rules.offset(64, 0, Copy("staging", "previous"))],
+        [rules.induction()],
+    ]
+    model = build(dict.fromkeys(("token", "position", "previous", "staging"), 64), layers)
+    with visit(browser, circuits.report(model).save(tmp_path / "r.html"), width=375) as page:
+        assert "composition failed" in page.inner_text("h1") and page.locator(".badge.fail").count() == 1
+        assert page.evaluate("document.documentElement.scrollWidth") == 375

@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+import torch
+from families import tiny
+from numpy.testing import assert_allclose
+
+import circuits
+from circuits.handbuilt import planted
+
+
+@pytest.mark.parametrize("into", "qkv")
+def test_composition_is_the_formula_on_whole_folded_matrices(into):
+    model = circuits.load(tiny("gpt2"))
+    before = [parameter.clone() for parameter in model.parameters()]
+    ours = circuits.composition(model, into).scores
+    assert all(map(torch.equal, before, model.parameters()))
+
+    centre = torch.eye(32) - 1 / 32
+
+    def folded(layer, kind, head):
+        return (
+            centre @ torch.diag(model.blocks[layer].ln1.weight) @ getattr(model.blocks[layer].attn, f"W_{kind}")[head]
+        )
+
+    ov = folded(0, "V", 1) @ model.W_O[0, 1]
+    qk = folded(2, "Q", 3) @ folded(2, "K", 3).T
+    other = {"q": qk, "k": qk.T, "v": folded(2, "V", 3) @ model.W_O[2, 3]}[into]
+    assert ours[0, 1, 2, 3] == pytest.approx(((ov @ other).norm() / ov.norm() / other.norm()).item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("into", "qkv")
+def test_grouped_queries_compose_like_an_ungrouped_copy(into):
+    grouped, ungrouped = tiny("llama"), tiny("llama", num_key_value_heads=4)
+    ungrouped.load_state_dict(
+        {
+            name: weight.view(2, 8, 32).repeat_interleave(2, 0).flatten(0, 1)
+            if "k_proj" in name or "v_proj" in name
+            else weight
+            for name, weight in grouped.state_dict().items()
+        }
+    )
+    assert_allclose(*(circuits.composition(model, into).scores for model in (grouped, ungrouped)), atol=1e-6)
+
+
+def test_the_planted_routes_show_in_the_weights():
+    for name, route, other in (("unread", "k", "q"), ("query_route", "q", "k")):
+        model = planted(name).model
+        found = circuits.composition(model, route)
+        assert (
+            found.senders("L1H0")["L0H0"] > found.baseline > circuits.composition(model, other).scores[0, 0, 1, 0] == 0
+        )
+
+
+def test_zero_heads_score_zero():
+    model = planted("zoo").model
+    assert (circuits.composition(model).scores[0, 1:, 1] == 0).all()
+    copying = circuits.ov_copying(model)
+    assert copying.eigenvalues[1, 1] == copying.top1[1, 1] == 0
+
+
+def test_the_baseline_is_that_of_random_matrices(llama):
+    found = circuits.composition(llama)
+    assert found.baseline == pytest.approx(32**-0.5, rel=0.05) and "rotary" in found.notes[0]
+
+
+def test_copying_is_signed():
+    found = circuits.ov_copying(planted("negative").model)
+    assert_allclose(found.eigenvalues[1], [1, -1], atol=1e-4)
+    assert found.top1[1].tolist() == [1, 0]
+
+
+def test_eigenvalues_are_those_of_the_full_circuit(trained):
+    model = circuits.load(trained.folder)
+    with torch.no_grad():
+        unembed = model.W_U - model.W_U.mean(1, keepdim=True)
+        circuit = (model.W_E @ model.W_V[1, 0] @ model.W_O[1, 0] @ unembed)[1:, 1:]
+    spectrum, found = np.linalg.eigvals(circuit), circuits.ov_copying(model)
+    assert found.eigenvalues[1, 0] == pytest.approx(spectrum.sum().real / np.abs(spectrum).sum(), abs=1e-4)
+    assert found.top1[1, 0] == pytest.approx((circuit.argmax(1) == torch.arange(63)).float().mean().item())
