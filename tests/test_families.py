@@ -104,7 +104,7 @@ def test_attribution_is_what_the_head_adds_with_norms_frozen(family, task):
     head = circuits.logit_attribution(bridge, task).per_example[2, 1]
     post = ["blocks.2.ln1_post.hook_scale"] if "ln1_post" in bridge.blocks[2].submodules else []
     frozen = [*post, "ln_final.hook_scale", plain.name("mlp", 2)]
-    hooks = [(at, lambda value, hook, kept=plain.activation(bridge, task.clean, at): kept) for at in frozen]
+    hooks = [(at, plain.setter(..., plain.activation(bridge, task.clean, at))) for at in frozen]
     silenced = (plain.name("z", 2), lambda value, hook: value * (torch.arange(4) != 1)[:, None])
     with warnings.catch_warnings(action="ignore"):
         without = plain.activation(bridge, task.clean, "unembed.hook_out", [*hooks, silenced])

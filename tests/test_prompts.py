@@ -10,7 +10,8 @@ from circuits.probe.wiring import Wiring
 pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
 HEADER = ["clean", "corrupt", "answer", "wrong_answer"]
 ROWS = [["Zoë gave to", "John gave to", "Mary", "NA"], ["A B C said to, the", "A C B said to, the", "007", "John"]]
-CSV = 'clean,corrupt,answer,wrong_answer\nZoë gave to,John gave to,Mary,NA\n"A B C said to, the","A C B said to, the",007,John\n'
+CSV = "clean,corrupt,answer,wrong_answer\nZoë gave to,John gave to,Mary,NA\n"
+CSV += '"A B C said to, the","A C B said to, the",007,John\n'
 TSV = "\n".join("\t".join(row) for row in [HEADER, *ROWS])
 RECORDS = [dict(zip(HEADER, row, strict=True)) for row in ROWS]
 

@@ -20,12 +20,14 @@ from circuits.errors import require_choice, require_count
 from circuits.probe.interventions import Intervention, Patch, Path
 from circuits.probe.metrics import Metric
 from circuits.probe.part import Part, Watch
-from circuits.probe.task import Task, require_fit, subset, up_to_last
+from circuits.probe.task import Task, require_fit, subset, up_to_last, up_to_last
 from circuits.probe.wiring import Record, Site, Wiring
 
 DIRECTIONS = ("denoise", "noise")
 MEMORY_MB = 256
 _RECORD_SHARE = 0.3  # Of the budget; the rest goes to the batch that is running.
+# A CPU multiplies matrices at full speed from about this many rows. Larger batches only cost page faults.
+_CPU_ROWS = 800
 _tried: WeakKeyDictionary[object, bool] = WeakKeyDictionary()
 
 
@@ -65,25 +67,29 @@ class Experiment:
         means = self._means({site for one in interventions if one.fill == "mean" for site in one.sites})
         sites = {site for one in interventions if one.fill == "resample" for site in one.sites}
         order = sorted(range(len(interventions)), key=lambda index: interventions[index].first_layer)
-        results: dict[int, list[tuple[Tensor, Tensor]]] = {index: [] for index in order}
-        baselines = []
-        fast = self.fast()
+        fast, whole = self.fast(), None
         with progress.step(description, len(self.task) * (len(order) + 2)) as advance:
             for rows in self.parts():
                 part = self.part(rows, fast, sites, means)
-                baselines.append((part.base_values, part.source_values, part.base_attention))
+                whole = whole or _blank(len(interventions), len(self.task), part)
+                whole.base[rows], whole.source[rows] = _array(part.base_values), _array(part.source_values)
+                whole.base_attention[rows] = _array(part.base_attention)
                 advance(2 * len(part.task))
-                copies = max(1, self._runs_in_budget() // len(part.task)) if fast else 1
-                for indices in _batches(order, lambda index: interventions[index].first_layer, copies):
+                for indices in _batches(order, lambda index: interventions[index].first_layer, self._copies(part)):
                     measured = part.patched([interventions[index] for index in indices])
-                    for index, *pair in zip(indices, *measured, strict=True):
-                        results[index].append((pair[0], pair[1]))
+                    whole.patched[indices, rows], whole.attention[indices, rows] = map(_array, measured)
                     advance(len(indices) * len(part.task))
-        base, source, base_attention = (_joined(column) for column in zip(*baselines, strict=True))
-        patched, attention = (
-            np.array([_joined([pair[side] for pair in results[index]]) for index in sorted(order)]) for side in (0, 1)
-        )
-        return Outcome(base, source, patched, base_attention, attention)
+                del part  # Before the next one's records are made.
+        assert whole is not None
+        return whole
+
+    def _copies(self, part: Part) -> int:
+        if not part.fast:
+            return 1
+        copies = self._runs_in_budget() // len(part.task)
+        if self.wiring.device.type == "cpu":
+            copies = min(copies, _CPU_ROWS // max(1, int((part.differs & up_to_last(part.task)).sum())))
+        return max(1, copies)
 
     def fast(self) -> bool:
         """A caller's hooks may read or edit anything, so under them every run is whole, and has one copy."""
@@ -125,21 +131,19 @@ class Experiment:
 
 
 def _shortcuts_hold(wiring: Wiring) -> bool:
-    """Tried once per model, on one small patch: in a family that breaks their assumptions every run is whole."""
+    """Tried once per model: patching a run with itself, from its middle layer and third token on, must change nothing.
+
+    In a family that breaks the shortcuts' assumptions, every run is whole.
+    """
     if wiring.bridge not in _tried:
-        clean = wiring.sample_tokens()
-        corrupt = torch.cat([clean[:, :2], clean[:, 2:].flip(1)], dim=1)
-        task = subset(Task(clean, corrupt, torch.tensor([-1]), clean[:, :1]), slice(None), wiring.device)
+        tokens = wiring.sample_tokens()
+        task = subset(Task(tokens, tokens, torch.tensor([-1]), tokens[:, :1]), slice(None), wiring.device)
         patch = Patch("z", ((wiring.n_layers // 2, 0),))
         some_logits = Metric("trial", lambda logits, _task, _: logits[:, 0], columns=lambda task: task.clean[:, None])
-
-        def trial(fast: bool) -> Tensor:
-            part = Part(wiring, task, (task.clean, task.corrupt), some_logits, fast, patch.sites)
-            return part.patched([patch])[0][0]
-
-        whole = trial(fast=False)
+        part = Part(wiring, task, (task.clean, task.corrupt), some_logits, False, patch.sites)
+        part.fast, part.differs[:, 2:] = True, True
         try:
-            _tried[wiring.bridge] = wiring.agree(whole, trial(fast=True))
+            _tried[wiring.bridge] = wiring.agree(part.base_values, part.patched([patch])[0][0])
         except (RuntimeError, TypeError, ValueError, AttributeError):
             _tried[wiring.bridge] = False
     return _tried[wiring.bridge]
@@ -151,5 +155,11 @@ def _batches(order: list[int], layer: Callable[[int], int], most: int) -> Iterat
         yield from (batch.tolist() for batch in np.array_split(indices, -(-len(indices) // most)))
 
 
-def _joined(parts: Sequence[Tensor]) -> np.ndarray:
-    return torch.cat(list(parts)).detach().double().cpu().numpy()
+def _blank(interventions: int, examples: int, part: Part) -> Outcome:
+    """Allocated once: small results kept between large activations would stop the heap from being reused."""
+    values, attention = ((examples, *one.shape[1:]) for one in (part.base_values, part.base_attention))
+    return Outcome(*map(np.zeros, (values, values, (interventions, *values), attention, (interventions, *attention))))
+
+
+def _array(values: Tensor) -> np.ndarray:
+    return values.detach().cpu().double().numpy()

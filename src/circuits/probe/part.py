@@ -59,12 +59,14 @@ class Part:
         self.tokens, source_tokens = prompts
         self.differs = (self.tokens != source_tokens).cumsum(1) > 0
 
-        self.source, hooks = wiring.recording(sites)
-        source_logits = self.logits(source_tokens, hooks)
-        self.base, hooks = wiring.recording(wiring.everywhere(*shortcuts.RECORDED))
+        self.base, hooks = wiring.recording([*wiring.everywhere(*shortcuts.RECORDED), *sites])
         seen, watchers = self._watching(Edits(wiring, (), self.differs, {}, {}, {}), copies=1, after=-1)
         with shortcuts.block_returns(wiring) as returns:
             base_logits = self.logits(self.tokens, hooks + watchers)
+        self.source, source_logits = self.base, base_logits
+        if self.differs.any():
+            self.source, hooks = wiring.recording(sites)
+            source_logits = self.logits(source_tokens, hooks)
         self.returns_tuple = returns[0]
 
         clean_logits = source_logits if source_tokens is task.clean else base_logits
@@ -82,7 +84,9 @@ class Part:
         require(not values.isnan().any(), f"the metric {self.metric.name} is not a number for some example")
         return values
 
-    def patched(self, batch: Sequence[Intervention]) -> tuple[list[Tensor], Float[Tensor, "copy example watched"]]:
+    def patched(
+        self, batch: Sequence[Intervention]
+    ) -> tuple[Float[Tensor, "copy example ..."], Float[Tensor, "copy example watched"]]:
         edits = Edits(self.wiring, batch, self.differs, self.base, self.source, self.means)
         with ExitStack() as stack:
             unchanged_up_to = -1
@@ -93,7 +97,7 @@ class Part:
             seen, watchers = self._watching(edits, len(batch), unchanged_up_to)
             stack.enter_context(edits.rehearsals())
             logits = self.logits(self.tokens.repeat(len(batch), 1), edits.hooks() + watchers)
-        return [self.score(copy) for copy in logits.chunk(len(batch))], self._attention(seen, len(batch))
+        return torch.stack([self.score(copy) for copy in logits.chunk(len(batch))]), self._attention(seen, len(batch))
 
     def _plan(self, batch: Sequence[Intervention]) -> shortcuts.Plan:
         """Causal attention: nothing changes before the first changed position, nor matters after the last one read."""
