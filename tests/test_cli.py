@@ -75,9 +75,10 @@ def test_a_folder_goes_through_everything_without_noise(cli, worded, tmp_path):
     assert "In-context learning on your text" in (tmp_path / "r.html").read_text()
 
 
-def test_the_other_tables(cli, tmp_path):
-    assert "never passed 50%" in cli.text("train", "-o", tmp_path / "[b]run", "--steps", 2)
-    assert "[b]run@step1 absent" in cli.text("survey", tmp_path / "[b]run@step1", "toy")
+def test_the_other_tables(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "never passed 50%" in cli.text("train", "-o", "[b]run", "--steps", 2)
+    assert "[b]run@step1 absent" in cli.text("survey", "[b]run@step1", "toy")
     assert "53,247 tokens" in cli.text("cost", "llama3-8b", "--plot", tmp_path / "cost.html")
 
 
@@ -104,6 +105,9 @@ def test_a_warning_is_one_line_on_stderr(cli, worded, tmp_path):
         (["toy", "--sharpness", "nan"], "sharpness must be"),
         (["reach", "toy", "--lengths", "1k"], "past the context"),
         (["reach", "toy", "--lengths", "1,024"], "commas separate"),
+        (["cost", "gpt3", "--lengths", "16,384"], "commas separate"),
+        (["survey", "toy", "--device", "abacus"], "device must be"),
+        (["confirm", "x" * 300], "too long"),
         (["cost", "gpt3", "--context", "lots"], "such as 8192"),
         (["cost", "--width", "64"], "--layers"),
         (["train", "-o", __file__], "cannot make the folder"),

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
+import circuits
 from circuits import CircuitsError, cost
 
 GIB = 2**30
@@ -81,10 +82,14 @@ def counted(model, T=7):
 
 def predicted(config, T=7):
     """Eager attention multiplies whole matrices, whatever the mask."""
-    values = config.to_dict() | dict(
-        sliding_window=None, window_size=None, layer_types=None, attention_layers=None, attention_types=None
-    )
+    values = config.to_dict() | dict(layer_types=["full_attention"] * 3)
     return cost.estimate(values, T, lengths=[T], causal=False).lengths[0]["forward_flops"]
+
+
+def test_the_toy_by_name_and_from_its_folder(toy, tmp_path):
+    circuits.save(toy, tmp_path)
+    assert cost.estimate(tmp_path).lengths == cost.estimate("toy").lengths
+    assert cost.estimate("toy", 7, lengths=[7], causal=False).lengths[0]["core_flops"] == 2 * cost.core_flops(7, 64)
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -145,6 +150,8 @@ def test_windows_are_capped():
         (dict(num_hidden_layers="36"), "whole number"),
         (dict(num_hidden_layers=10**12), "from 1 to 10,000"),
         (dict(intermediate_size=None), "no MLP width"),
+        (dict(num_key_value_heads=None), "no num_key_value_heads"),
+        (dict(model_type="gemma2"), "no sliding_window"),
         (dict(head_dim=None), "no head_dim"),
         (dict(num_key_value_heads=5), "do not divide"),
         (dict(model_type="mamba"), "not understood"),

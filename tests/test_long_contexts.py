@@ -8,7 +8,7 @@ import circuits
 from circuits import CircuitsError
 from circuits.handbuilt import induction_model
 from circuits.probe import stream
-from circuits.probe.wiring import Wiring
+from circuits.probe.wiring import Wiring, opened
 
 
 def test_a_blunt_toy_loses_attention_as_softmax_predicts():
@@ -38,6 +38,14 @@ def test_no_pattern_is_held_whole(tmp_path):
     circuits.reach(model, [700], n_sequences=1)
     circuits.score_heads(model, text="A" + " B C" * 345)
     assert max(queries for queries, _ in shapes) == 256 and {(188, 700), (180, 692)} <= shapes
+
+
+def test_longrope_is_not_chunked_across_its_change_of_frequencies():
+    rope = dict(
+        rope_type="longrope", short_factor=[1.0] * 4, long_factor=[4.0] * 4, original_max_position_embeddings=32
+    )
+    with opened(tiny("llama", rope_parameters=rope | dict(rope_theta=1e4, factor=3.0))) as wiring:
+        assert [len(list(stream.chunks(wiring, length, 16))) for length in (32, 33)] == [2, 1]
 
 
 def test_what_cannot_fit_is_refused_before_it_runs(llama, worded, monkeypatch):

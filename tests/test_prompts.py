@@ -57,8 +57,17 @@ def test_verbatim_adds_no_space(model):
     assert Task.from_prompts(model, RECORDS, verbatim=True)._spelled[0]["answer"] == ["Mary"]
 
 
-def test_no_space_is_added_after_a_newline(model):
-    assert Task.from_prompts(model, [dict(clean="A\n", corrupt="B\n", answer="Mary")])._spelled[0]["answer"] == ["Mary"]
+@pytest.mark.parametrize("end, answer", [("\n", "Mary"), (' print("', "Mary"), (" l'", "Mary"), (' "so"', " Mary")])
+def test_a_space_is_added_only_where_a_word_ends(model, end, answer):
+    task = Task.from_prompts(model, [dict(clean=f"A{end}", corrupt=f"B{end}", answer="Mary")])
+    assert task._spelled[0]["answer"] == [answer]
+
+
+def test_doubtful_readings_warn(model):
+    with pytest.warns(circuits.CircuitsWarning, match="continues the number"):
+        Task.from_prompts(model, [dict(clean="A 007", corrupt="B 007", answer="007")])
+    with pytest.warns(circuits.CircuitsWarning, match="differ in length"):
+        circuits.patch_heads(model, Task.from_prompts(model, RECORDS), site="resid")
 
 
 def test_quotes_in_a_typed_tsv_are_text(model, tmp_path):
@@ -105,6 +114,7 @@ def test_every_bad_row_is_named_before_the_model_runs(model, tmp_path, monkeypat
             '{"clean": "A", "corrupt": "B", "answer": true}\n{"clean"',
             "row 1: answer must be text; row 2: not valid JSON",
         ),
+        ('{"clean": "A", "corrupt": "B", "answer": "C", "distractor": "A"}', "call it wrong_answer"),
         (json.dumps(RECORDS), "one object on each line"),
     ],
 )

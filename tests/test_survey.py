@@ -28,7 +28,7 @@ def serial(names):
 @pytest.fixture
 def measured(monkeypatch):
     jobs, probe = [], survey._probe
-    monkeypatch.setattr(survey, "_probe", lambda job, device: jobs.append(job) or probe(job, device))
+    monkeypatch.setattr(survey, "_probe", lambda job: jobs.append(job) or probe(job))
     return jobs
 
 
@@ -78,11 +78,11 @@ def test_only_results_of_the_same_settings_and_model_are_reused(tmp_path, measur
     circuits.train(model, steps=1)
     first = circuits.run_survey([model], tmp_path)
     assert circuits.run_survey([model], tmp_path).to_dict() == first.to_dict() and len(measured) == 1
-    for settings in ({"seed": 1}, {"n_sequences": 4}, {"dtype": "float64"}):
+    for settings in ({"seed": 1}, {"n_sequences": 4}, {"dtype": "float64"}, {"device": "cpu"}):
         circuits.run_survey([model], tmp_path, **settings)
     circuits.train(model, steps=2, overwrite=True)
     circuits.run_survey([model], tmp_path)
-    assert len(measured) == 5
+    assert len(measured) == 6
 
 
 def test_format_version_1_opens(request, tmp_path, measured):

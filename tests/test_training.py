@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ import torch
 from families import tiny
 
 import circuits
-from circuits import CircuitsError
+from circuits import CircuitsError, storage
 from circuits.training import data
 
 
@@ -47,7 +48,11 @@ def test_ctrl_c_keeps_what_was_trained(tmp_path, monkeypatch, cli):
             raise KeyboardInterrupt
         return batch(*arguments)
 
+    save = storage.save
     monkeypatch.setattr(data, "batch", interrupted)
+    monkeypatch.setattr(
+        storage, "save", lambda *given, **more: signal.raise_signal(signal.SIGINT) or save(*given, **more)
+    )
     code, out, _ = cli.run("train", "-o", tmp_path / "cut", "--json")
     assert code == 130 and json.loads(out)["interrupted"] and json.loads(out)["history"][-1] == whole.history[-1]
     assert torch.equal(circuits.load(tmp_path / "cut").W_U, circuits.load(tmp_path / "whole").W_U)

@@ -1,6 +1,6 @@
 """Hand-built and trained models on disk: versioned JSON and safetensors (see docs/formats.md)."""
 
-from dataclasses import asdict, fields
+from dataclasses import fields
 from pathlib import Path
 
 import safetensors.torch
@@ -8,21 +8,17 @@ from safetensors import SafetensorError
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
-from circuits import files
+from circuits import files, manifest
 from circuits.errors import CircuitsError, one_line, require
-from circuits.native import Sizes, attention_only
+from circuits.manifest import CHECKPOINTS, MANIFEST, Sizes
+from circuits.native import attention_only
 
-FORMAT, VERSION = "induction-circuits/model", 1
-MANIFEST, WEIGHTS, CHECKPOINTS = "circuits.json", "weights.safetensors", "checkpoints"
+WEIGHTS = "weights.safetensors"
 # The format stores sizes only, so a model that differs from ours in any of these cannot be saved in it.
 _FIXED_SETTINGS = (
     *("attn_only", "normalization_type", "positional_embedding_type", "attention_dir", "attn_scale"),
     *("n_key_value_heads", "attn_scores_soft_cap", "output_logits_soft_cap", "d_vocab_out"),
 )
-
-
-def is_saved(folder: files.PathLike) -> bool:
-    return (Path(folder) / MANIFEST).is_file()
 
 
 def claim(folder: files.PathLike, overwrite: bool) -> Path:
@@ -48,25 +44,14 @@ def save(model: TransformerBridge, folder: files.PathLike, *, overwrite: bool = 
     folder = claim(folder, overwrite)
     tensors = {name: weight.cpu().contiguous() for name, weight in _weights(model).items()}
     files.write(folder / WEIGHTS, safetensors.torch.save(tensors))
-    files.write_json(folder / MANIFEST, {"format": FORMAT, "version": VERSION, "sizes": asdict(sizes)})
-
-
-def locate(folder: files.PathLike, revision: str | None) -> Path:
-    """The folder itself, or that of its checkpoint `revision`."""
-    if revision is None:
-        return Path(folder)
-    found = {path.parent.name: path.parent for path in Path(folder).glob(f"{CHECKPOINTS}/*/{MANIFEST}")}
-    names = ", ".join(sorted(found, key=lambda name: (len(name), name))) or "none"
-    require(revision in found, f"{folder} has no checkpoint {revision!r}; it has {names}")
-    return found[revision]
+    manifest.write(folder, sizes)
 
 
 def restore(folder: Path, name: str) -> TransformerBridge:
-    manifest = files.read_stored(folder / MANIFEST, FORMAT, VERSION)
+    model = attention_only(manifest.read(folder), name)
     try:
-        model = attention_only(Sizes(**manifest["sizes"]), name)
         stored = safetensors.torch.load_file(folder / WEIGHTS)
-    except (KeyError, TypeError, OSError, SafetensorError) as error:
+    except (OSError, SafetensorError) as error:
         raise CircuitsError(f"the model in {folder} is damaged: {one_line(error)}") from error
     for key, weight in _weights(model).items():
         require(

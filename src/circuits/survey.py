@@ -19,10 +19,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from circuits import files, models, progress, storage
+from circuits import files, manifest, models, progress
 from circuits.errors import CircuitsError, CircuitsWarning, one_line, require, require_count, require_seed
 from circuits.probe import verdict
-from circuits.probe.loading import choose_dtype
+from circuits.probe.loading import choose_device, choose_dtype
 from circuits.results import Result, plain, versions
 
 FORMAT, VERSION = "induction-circuits/survey-entry", 1
@@ -46,6 +46,7 @@ class _Job:
     seed: int
     n_sequences: int
     dtype: str
+    device: str | None
     method: int = METHOD
 
     @property
@@ -98,15 +99,17 @@ def run_survey(
     require_seed(seed)
     require_count("the number of sequences", n_sequences, 4, 10_000)
     precision = str(choose_dtype(dtype)).removeprefix("torch.")
+    if executor is None:  # Workers may have devices that this machine has not.
+        choose_device(device)
     distinct = dict.fromkeys(map(str, [names] if isinstance(names, str | Path) else names))
     require(distinct, "name at least one model")
-    jobs = [_job(name, seed, n_sequences, precision) for name in distinct]
+    jobs = [_job(name, seed, n_sequences, precision, device) for name in distinct]
     store = None if folder is None else files.make_folder(Path(folder) / "results")
 
     rows = {index: row for index, job in enumerate(jobs) if store and (row := _stored(store / job.file_name))}
     waiting = {index: job for index, job in enumerate(jobs) if index not in rows}
     with progress.step("Surveying", len(waiting)) as advance:
-        for index, row in _finished(waiting, executor, device):
+        for index, row in _finished(waiting, executor):
             rows[index] = row
             if store and "error" not in row:
                 entry = {"format": FORMAT, "version": VERSION, "settings": asdict(jobs[index]), "result": row}
@@ -118,7 +121,7 @@ def run_survey(
     return Survey(tuple(ordered), {"seed": seed, "sequences": n_sequences, "dtype": precision, "versions": versions()})
 
 
-def _job(name: str, seed: int, n_sequences: int, dtype: str) -> _Job:
+def _job(name: str, seed: int, n_sequences: int, dtype: str, device: str | None) -> _Job:
     model, at, revision = name.rpartition("@")
     if not at or Path(name).is_dir():
         model, revision = name, ""
@@ -126,10 +129,10 @@ def _job(name: str, seed: int, n_sequences: int, dtype: str) -> _Job:
     location, stamps, folder = model, [], Path(model).expanduser()
     if model != models.TOY and folder.is_dir():
         location = str(folder.resolve())
-        inside = folder / storage.CHECKPOINTS / revision if revision else folder
+        inside = folder / manifest.CHECKPOINTS / revision if revision else folder
         own = (path for path in sorted(inside.glob("*")) if path.suffix in (".json", ".safetensors", ".bin", ".model"))
         stamps = [[path.name, path.stat().st_size, path.stat().st_mtime_ns] for path in own if path.is_file()]
-    return _Job(model, revision or None, location, stamps, seed, n_sequences, dtype)
+    return _Job(model, revision or None, location, stamps, seed, n_sequences, dtype, device)
 
 
 def _stored(path: Path) -> dict[str, Any] | None:
@@ -140,13 +143,11 @@ def _stored(path: Path) -> dict[str, Any] | None:
     return entry["result"]
 
 
-def _finished(
-    jobs: dict[int, _Job], executor: Executor | None, device: str | None
-) -> Iterator[tuple[int, dict[str, Any]]]:
+def _finished(jobs: dict[int, _Job], executor: Executor | None) -> Iterator[tuple[int, dict[str, Any]]]:
     if executor is None:
-        yield from ((index, _examine(job, device)) for index, job in jobs.items())
+        yield from ((index, _examine(job)) for index, job in jobs.items())
         return
-    futures = {executor.submit(_examine, job, device): index for index, job in jobs.items()}
+    futures = {executor.submit(_examine, job): index for index, job in jobs.items()}
     try:
         for future in as_completed(futures):
             error = CircuitsError("cancelled") if future.cancelled() else future.exception()
@@ -156,10 +157,10 @@ def _finished(
             future.cancel()
 
 
-def _examine(job: _Job, device: str | None) -> dict[str, Any]:
+def _examine(job: _Job) -> dict[str, Any]:
     with _ONE_MODEL:
         try:
-            return _probe(job, device)
+            return _probe(job)
         except Exception as error:
             return {
                 "error": str(error)
@@ -170,8 +171,8 @@ def _examine(job: _Job, device: str | None) -> dict[str, Any]:
             gc.collect()  # A bridge is full of cycles, and would otherwise stay until well into the next model.
 
 
-def _probe(job: _Job, device: str | None) -> dict[str, Any]:
-    model = models.load(job.location, revision=job.revision, device=device, dtype=job.dtype)
+def _probe(job: _Job) -> dict[str, Any]:
+    model = models.load(job.location, revision=job.revision, device=job.device, dtype=job.dtype)
     found = verdict.confirm(model, seed=job.seed, n_sequences=job.n_sequences)
     digest = hashlib.sha256()
     for parameter in model.parameters():

@@ -1,5 +1,6 @@
 """Commands about long contexts."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,8 +22,11 @@ def _size(help: str) -> Any:
 def _lengths(text: str | None) -> list[int] | None:
     if text is None:
         return None
-    parts = [part for part in text.split(",") if part.strip()]
-    require(not any(part.startswith("0") for part in parts), f"commas separate lengths: write 8192 or 8k, not {text!r}")
+    parts = [part.strip() for part in text.split(",") if part.strip()]
+    whole = "".join(parts)
+    thousands = re.fullmatch(r"\d{1,3}(,\d{3})+", text.strip()) and int(whole).bit_count() == 1  # Such as 8,192.
+    leading_zero = any(part.startswith("0") for part in parts)
+    require(not thousands and not leading_zero, f"commas separate lengths: write 8192 or 8k, not {text!r}")
     return [parse_length(part) for part in parts]
 
 

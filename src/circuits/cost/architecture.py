@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from circuits.cost.formulas import attention_pair_count
 from circuits.errors import require, require_count
+from circuits.manifest import Sizes
 
 MAX_LAYERS = 10_000
 
@@ -103,7 +104,14 @@ def from_sizes(
     return Architecture(name, width, heads, head_dim, head_dim, 2 * kv_heads * head_dim, (layer,) * layers, context)
 
 
+def attention_only(sizes: Sizes, name: str) -> Architecture:
+    heads, width = sizes.n_heads, sizes.d_head
+    layers = (Layer(grouped_attention_weights(sizes.d_model, heads, heads, width), 0),) * sizes.n_layers
+    return Architecture(name, sizes.d_model, heads, width, width, 2 * heads * width, layers, sizes.n_ctx)
+
+
 PRESETS = {
+    "toy": attention_only(Sizes(n_layers=2, n_heads=1, d_model=192, d_head=64, d_vocab=64, n_ctx=64), "toy"),
     "gpt3": from_sizes(layers=96, width=12288, heads=96, name="gpt3", context=2048),
     "llama3-8b": from_sizes(
         layers=32, width=4096, heads=32, kv_heads=8, mlp_width=14336, gated=True, name="llama3-8b", context=8192

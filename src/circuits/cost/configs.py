@@ -16,6 +16,18 @@ GATED = {
 }
 _FOUR_TIMES = {"gpt2", "gpt_neo", "gptj", "bloom"}  # Their code defines the MLP's width so, where the config has none.
 _OWN_HEAD_DIM = {"qwen3", "gemma", "gemma2", "gemma3_text", "gpt_oss"}  # Not the width over the heads.
+# Where their configs are silent, these families' code falls back on grouped keys, or on a window.
+_GROUPED = _OWN_HEAD_DIM | {
+    "mistral",
+    "ministral",
+    "mixtral",
+    "qwen2",
+    "qwen2_moe",
+    "qwen3_moe",
+    "starcoder2",
+    "smollm3",
+}
+_WINDOWED = {"gemma2", "gemma3_text", "gpt_oss"}
 
 _KEYS = {
     "layer count": ("num_hidden_layers", "n_layer", "num_layers"),
@@ -78,9 +90,11 @@ def from_config(values: Mapping[str, Any], name: str) -> Architecture:
     else:
         own = config.need("head_dim") if family in _OWN_HEAD_DIM else config.get("head_dim", low=1)
         key_width = value_width = own or default_head_dim(width, heads)
-        kv_heads = config.get("num_key_value_heads", low=1) or heads
+        kv_heads = (config.need if family in _GROUPED else config.get)("num_key_value_heads") or heads
         weights, cached = grouped_attention_weights(width, heads, kv_heads, key_width), 2 * kv_heads * key_width
 
+    if family in _WINDOWED:
+        config.need("sliding_window")
     gated = family in GATED
     if family is None:
         gated = values.get("hidden_act") in ("silu", "swish")

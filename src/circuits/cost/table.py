@@ -8,9 +8,9 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from circuits import files, hub
+from circuits import files, hub, manifest
 from circuits.cost import formulas
-from circuits.cost.architecture import PRESETS, Architecture
+from circuits.cost.architecture import PRESETS, Architecture, attention_only
 from circuits.cost.configs import from_config
 from circuits.errors import CircuitsError, require, require_choice, require_count
 from circuits.results import Result, versions
@@ -129,6 +129,8 @@ def _architecture(model: files.PathLike | Mapping[str, Any] | Architecture, revi
     if name.lower() in PRESETS or Path(name).is_file() or name.lower().endswith(".json"):
         require(revision is None, f"{name} is no hub name, so it has no revision {revision!r}")
         return PRESETS.get(name.lower()) or from_config(files.read_json(name), name)
+    if manifest.is_saved(name):
+        return attention_only(manifest.read(manifest.locate(name, revision)), name)
     return from_config(files.read_json(hub.config_file(name, revision)), name)
 
 

@@ -16,7 +16,8 @@ from jaxtyping import Float
 from transformer_lens.model_bridge import TransformerBridge
 
 from circuits.errors import require
-from circuits.native import Sizes, attention_only
+from circuits.manifest import Sizes
+from circuits.native import attention_only
 
 TOKEN, POSITION = "token", "position"
 Blocks = Mapping[str, int]

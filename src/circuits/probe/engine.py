@@ -20,7 +20,7 @@ from circuits.errors import require_choice, require_count
 from circuits.probe.interventions import Intervention, Patch, Path
 from circuits.probe.metrics import Metric
 from circuits.probe.part import Part, Watch
-from circuits.probe.task import Task, require_fit, subset, up_to_last, up_to_last
+from circuits.probe.task import Task, require_fit, subset, up_to_last
 from circuits.probe.wiring import Record, Site, Wiring
 
 DIRECTIONS = ("denoise", "noise")

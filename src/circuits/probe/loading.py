@@ -22,7 +22,7 @@ from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.model_bridge.sources import build_bridge_from_module, detect_tokenizer_bos_eos
 from transformers.models.auto import modeling_auto
 
-from circuits import files, hub, storage
+from circuits import files, hub, manifest, storage
 from circuits.errors import CircuitsError, CircuitsWarning, one_line, require, require_choice
 
 ModelLike: TypeAlias = str | os.PathLike[str] | torch.nn.Module
@@ -102,11 +102,12 @@ def place(bridge: TransformerBridge, device: torch.device, dtype: torch.dtype) -
 
 
 def _read(name: str, revision: str | None, device: torch.device, dtype: torch.dtype) -> TransformerBridge:
-    if storage.is_saved(name):
-        bridge = place(storage.restore(storage.locate(name, revision), name), device, dtype)
+    if manifest.is_saved(name):
+        bridge = place(storage.restore(manifest.locate(name, revision), name), device, dtype)
         _origins[bridge] = Origin(revision)
         return bridge
 
+    require(name != "toy" or Path(name).is_dir(), 'the toy is built, not read: pass circuits.load("toy")')
     config_file = hub.config_file(name, revision)
     files.read_json(config_file)
     with _loading(name):

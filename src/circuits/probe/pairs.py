@@ -24,6 +24,7 @@ class Row:
     number: int
     cells: dict[str, str] = field(default_factory=dict)
     problem: str | None = None
+    ignored: tuple[str, ...] = ()
 
 
 def read(pairs: files.PathLike | Iterable[Mapping[str, str]]) -> list[Row]:
@@ -35,6 +36,11 @@ def read(pairs: files.PathLike | Iterable[Mapping[str, str]]) -> list[Row]:
         rows = [_record(number, record) for number, record in enumerate(pairs, 1)]
     require(rows, "there are no pairs of prompts")
     require(len(rows) <= MAX_ROWS, f"there are {len(rows):,} pairs; the limit is {MAX_ROWS:,}")
+    if not any("wrong_answer" in row.cells for row in rows):
+        # A wrong answer under another name would change the metric without a word.
+        for name in dict.fromkeys(name for row in rows for name in row.ignored):
+            meant = re.search("wrong|incorrect|distractor|corrupt.*answer", name, re.IGNORECASE)
+            require(not meant, f"the column {name!r} would be ignored: call it wrong_answer")
     return rows
 
 
@@ -43,12 +49,13 @@ def _column(name: object) -> str:
 
 
 def _named(number: int, cells: Iterable[tuple[object, Any]]) -> Row:
-    known = [(_column(name), cell) for name, cell in cells if _column(name) in COLUMNS and cell is not None]
+    filled = [(name, cell) for name, cell in cells if cell is not None]
+    known = [(_column(name), cell) for name, cell in filled if _column(name) in COLUMNS]
     if len(dict(known)) < len(known):
         return Row(number, problem="a column is named twice")
     if wrong := [name for name, cell in known if not isinstance(cell, str)]:
         return Row(number, problem=f"{wrong[0]} must be text")
-    return Row(number, dict(known))
+    return Row(number, dict(known), ignored=tuple(str(name) for name, _ in filled if _column(name) not in COLUMNS))
 
 
 def _record(number: int, record: object) -> Row:
@@ -82,18 +89,19 @@ def _table(text: str, path: object) -> list[Row]:
     )
 
 
+def _well_quoted(tab_separated: str, padded: bool) -> bool:
+    try:
+        list(csv.reader(io.StringIO(tab_separated), delimiter="\t", skipinitialspace=padded, strict=True))
+    except csv.Error:
+        return False
+    return True
+
+
 def _records(body: str, first: int, header: list[str], separator: str, padded: bool) -> list[Row]:
     named = [name for name in header if name.strip()]
-    for name in named:
-        require(
-            _column(name) in COLUMNS or not re.search("wrong|incorrect", name, re.IGNORECASE),
-            f"the column {name!r} would be ignored: call it wrong_answer",
-        )
     width = header.index(named[-1]) + 1
     # Spreadsheets quote what needs it. Scripts and editors write tab-separated cells as they are, quotes and all.
-    literal = separator == "\t" and not all(
-        re.fullmatch(r'"([^"]|"")*"?\s*', cell) for cell in re.split("[\t\n]", body) if cell.startswith('"')
-    )
+    literal = separator == "\t" and not _well_quoted(body, padded)
     quoting = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
     reader = csv.reader(io.StringIO(body), delimiter=separator, skipinitialspace=padded, quoting=quoting, strict=True)  # type: ignore[arg-type]
     rows, number = [], first - 1

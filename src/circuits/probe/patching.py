@@ -55,6 +55,11 @@ def patch_heads(
         axis, width = "head", wiring.n_heads
         if site not in HEAD_SITES:
             axis, width = "position", task.clean.shape[1]
+            if len(task.positions.amax(-1).unique()) > 1:
+                message = (
+                    "the prompts differ in length: positions count from the left, and past its end a prompt adds 0"
+                )
+                warnings.warn(message, CircuitsWarning, stacklevel=2)
         elif site in ("k", "v") and wiring.n_groups < wiring.n_heads:
             axis, width = "group", wiring.n_groups
         cells = [(layer, column) for layer in range(wiring.n_layers) for column in range(width)]

@@ -1,12 +1,13 @@
 """From pairs of prompts in words to a task in token ids."""
 
 import re
+import warnings
 from functools import cache
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from circuits.errors import CircuitsError, require
+from circuits.errors import CircuitsError, CircuitsWarning, require
 from circuits.probe import pairs
 from circuits.probe.loading import ModelLike
 from circuits.probe.task import Task
@@ -14,7 +15,7 @@ from circuits.probe.vocabulary import Vocabulary
 from circuits.probe.wiring import opened
 
 # After a word, or punctuation that closes one, another word starts with a space. Chinese and Japanese have none.
-_WORD_ENDS = re.compile(r"""(?:[^\W\u3040-\u9fff]|[.,;:!?)\]}%”’=]|\S["'])\Z""")  # noqa: RUF001
+_WORD_ENDS = re.compile(r"[^\W\u3040-\u9fff]|[.,;:!?)\]}%”=]")
 _WORD_STARTS = re.compile(r"[^\W\u3040-\u9fff]")
 
 
@@ -43,6 +44,12 @@ def task_from_rows(model: ModelLike, rows: list[pairs.Row], verbatim: bool) -> T
     return task
 
 
+def _ends_a_word(prompt: str) -> bool:
+    """A straight quotation mark does so when it closes a pair."""
+    last = prompt[-1]
+    return prompt.count(last) % 2 == 0 if last in "\"'" else bool(_WORD_ENDS.match(last))
+
+
 def _example(vocabulary: Vocabulary, row: pairs.Row, columns: tuple[str, ...], verbatim: bool) -> dict[str, list[int]]:
     require(row.problem is None, str(row.problem))
     typed = {name: row.cells.get(name, "") for name in columns}
@@ -60,11 +67,14 @@ def _example(vocabulary: Vocabulary, row: pairs.Row, columns: tuple[str, ...], v
     for name in columns[2:]:
         prompt, answer = cells["clean"], cells[name]
         if not verbatim:
-            new_word = bool(_WORD_ENDS.search(prompt) and _WORD_STARTS.match(answer))
+            new_word = _ends_a_word(prompt) and bool(_WORD_STARTS.match(answer))
+            if prompt[-1].isdigit() and typed[name][0].isdigit() and typed["clean"][-1] != " ":
+                message = "a number after a number is read as a new word; if it continues the number, use verbatim"
+                warnings.warn(message, CircuitsWarning, stacklevel=4)
             answer = " " * (new_word or typed[name].startswith(" ") or typed["clean"].endswith(" ")) + answer
         # In context, since some tokenizers mark the start of any text as the start of a word.
         together = vocabulary.encode(prompt + answer)
-        ids[name] = together[clean:] if together[:clean] == ids["clean"] else vocabulary.pieces(answer)
+        ids[name] = (together[:clean] == ids["clean"] and together[clean:]) or vocabulary.pieces(answer)
         if len(ids[name]) != 1:
             problems.append(
                 f"{name} {answer!r} is {len(ids[name])} tokens, {list(vocabulary.spell(ids[name]))}, not one"

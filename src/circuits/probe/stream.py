@@ -17,8 +17,8 @@ _PATTERN_COPIES = 5  # Scores, masked scores, the softmax, and what is reduced f
 
 
 def chunks(wiring: Wiring, length: int, size: int = CHUNK) -> Iterator[tuple[slice, Any]]:
-    """The positions of each chunk, and the cache to run it with. A model without a cache runs whole."""
-    if length <= size or not wiring.has_kv_cache:
+    """The positions of each chunk, and the cache to run it with. A model that cannot be chunked runs whole."""
+    if length <= size or not wiring.can_chunk(length):
         yield slice(0, length), None
         return
     cache = DynamicCache()  # Without the config it keeps every key, so windows do not shift the key axis.
@@ -38,7 +38,7 @@ def free_bytes(device: torch.device) -> int:
 def require_room(wiring: Wiring, length: int, extra_bytes: int = 0, whole: bool = False) -> None:
     """Refuses, before any is taken, a sequence that needs more memory than is free."""
     width = wiring.dtype.itemsize
-    queries = min(length, CHUNK) if wiring.has_kv_cache and not whole else length
+    queries = min(length, CHUNK) if wiring.can_chunk(length) and not whole else length
     cache = kv_cache_bytes(length, wiring.n_layers, wiring.n_groups, wiring.d_head, width)
     patterns = _PATTERN_COPIES * score_bytes(length, wiring.n_heads, 4, queries=queries)
     need, free = cache + patterns + extra_bytes, free_bytes(wiring.device)

@@ -83,7 +83,6 @@ class Wiring:
         self.has_mlp = all("mlp" in block._modules for block in self.blocks) and not cfg.attn_only
         self.d_mlp = int(cfg.d_mlp or 4 * cfg.d_model) if self.has_mlp else 0
         self.rotary: bool = cfg.positional_embedding_type == "rotary"
-        self.has_kv_cache = bool(self.config)  # Native models accept a cache and ignore it.
         self.windows = layer_windows(self.config, self.n_layers)
         require(cfg.attention_dir == "causal", f"{self.name} is an encoder: its attention is not causal")
         for layer in range(self.n_layers):
@@ -235,6 +234,13 @@ class Wiring:
 
     def require_additive(self, purpose: str) -> None:
         require(self.additive, f"{purpose} is not possible on {self.name}: {NOT_ADDITIVE}")
+
+    def can_chunk(self, length: int) -> bool:
+        """Native models accept a KV cache and ignore it. LongRoPE changes its frequencies past a certain length,
+        which would leave the cached keys on the old ones."""
+        rope = self.config.get("rope_parameters") or {}
+        switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else length
+        return bool(self.config) and length <= switch
 
     def sample_tokens(self) -> Int[Tensor, "1 pos"]:
         return torch.arange(1, min(6, self.n_ctx) + 1)[None] % self.d_vocab

@@ -1,6 +1,10 @@
 """The training loop, which measures the model as it goes (after Olsson et al. 2022)."""
 
 import shutil
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,9 +15,10 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
-from circuits import files, progress, storage
+from circuits import files, manifest, progress, storage
 from circuits.errors import require_count, require_seed
-from circuits.native import Sizes, attention_only
+from circuits.manifest import Sizes
+from circuits.native import attention_only
 from circuits.probe.scores import SCORES, score_probes
 from circuits.probe.vocabulary import Vocabulary
 from circuits.probe.wiring import opened
@@ -96,16 +101,31 @@ def train(
                 advance(1)
     except KeyboardInterrupt:
         interrupted = True
-    if history[-1]["step"] != step:
-        history.append(_measure(model, step, seed, *held_out))
-    snapshots[step] = _snapshot(model)
 
-    change = next((row["step"] for row in history if row["accuracy"] >= CHANGED), None)
-    settings = {"steps": steps, "layers": layers, "heads": heads, "period": period, "seed": seed}
-    names = tuple(f"step{saved}" for saved in snapshots)
-    run = TrainingRun(tuple(history), change, interrupted, str(folder), names, {**settings, "versions": versions()})
-    _store(path, model, dict(zip(names, snapshots.values(), strict=True)), run, overwrite)
+    with _uninterrupted():
+        if history[-1]["step"] != step:
+            history.append(_measure(model, step, seed, *held_out))
+        snapshots[step] = _snapshot(model)
+
+        change = next((row["step"] for row in history if row["accuracy"] >= CHANGED), None)
+        settings = {"steps": steps, "layers": layers, "heads": heads, "period": period, "seed": seed}
+        names = tuple(f"step{saved}" for saved in snapshots)
+        run = TrainingRun(tuple(history), change, interrupted, str(folder), names, {**settings, "versions": versions()})
+        _store(path, model, dict(zip(names, snapshots.values(), strict=True)), run, overwrite)
     return run
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """A second Ctrl-C must not cut short the saving that the first one asked for."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 def _initial(sizes: Sizes, name: str, seed: int) -> TransformerBridge:
@@ -155,9 +175,9 @@ def _store(
     """Only now is an older model replaced, so that a run which fails or is killed leaves it whole."""
     storage.save(model, folder, overwrite=overwrite)
     files.write_json(folder / HISTORY, {"format": FORMAT, "version": VERSION, **run.to_dict()})
-    for old in folder.glob(f"{storage.CHECKPOINTS}/*/{storage.MANIFEST}"):
+    for old in folder.glob(f"{manifest.CHECKPOINTS}/*/{manifest.MANIFEST}"):
         shutil.rmtree(old.parent)
     for name, snapshot in snapshots.items():
         for parameter, value in zip(model.parameters(), snapshot, strict=True):
             parameter.detach().copy_(value)
-        storage.save(model, folder / storage.CHECKPOINTS / name, overwrite=overwrite)
+        storage.save(model, folder / manifest.CHECKPOINTS / name, overwrite=overwrite)

@@ -1,0 +1,54 @@
+"""The sizes of an attention-only model, and the file that holds them in its folder. No torch is needed to read it."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from circuits import files
+from circuits.errors import CircuitsError, one_line, require, require_count
+
+FORMAT, VERSION, MANIFEST = "induction-circuits/model", 1, "circuits.json"
+CHECKPOINTS = "checkpoints"
+MAX_NUMBERS = 500_000_000
+
+
+@dataclass(frozen=True)
+class Sizes:
+    n_layers: int
+    n_heads: int
+    d_model: int
+    d_head: int
+    d_vocab: int
+    n_ctx: int
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            require_count(name, value)
+        layer = 4 * self.n_heads * self.d_model * self.d_head + self.n_ctx**2  # weights, and the causal mask
+        numbers = self.n_layers * layer + (2 * self.d_vocab + self.n_ctx) * self.d_model
+        require(numbers <= MAX_NUMBERS, f"this model would hold {numbers:,} numbers; the limit is {MAX_NUMBERS:,}")
+
+
+def is_saved(folder: files.PathLike) -> bool:
+    return (Path(folder) / MANIFEST).is_file()
+
+
+def locate(folder: files.PathLike, revision: str | None) -> Path:
+    """The folder itself, or that of its checkpoint `revision`."""
+    if revision is None:
+        return Path(folder)
+    found = {path.parent.name: path.parent for path in Path(folder).glob(f"{CHECKPOINTS}/*/{MANIFEST}")}
+    names = ", ".join(sorted(found, key=lambda name: (len(name), name))) or "none"
+    require(revision in found, f"{folder} has no checkpoint {revision!r}; it has {names}")
+    return found[revision]
+
+
+def read(folder: Path) -> Sizes:
+    content = files.read_stored(folder / MANIFEST, FORMAT, VERSION)
+    try:
+        return Sizes(**content["sizes"])
+    except (KeyError, TypeError) as error:
+        raise CircuitsError(f"the model in {folder} is damaged: {one_line(error)}") from error
+
+
+def write(folder: Path, sizes: Sizes) -> None:
+    files.write_json(folder / MANIFEST, {"format": FORMAT, "version": VERSION, "sizes": asdict(sizes)})
