@@ -13,6 +13,8 @@ from circuits.probe.wiring import Wiring
 
 CHUNK = 256
 BATCH_TOKENS = 1024
+# The C allocator maps every block of over 32 MB afresh, so late chunks shrink to keep their patterns under that.
+_REUSED_NUMBERS = 6_000_000
 _PATTERN_COPIES = 5  # Scores, masked scores, the softmax, and what is reduced from it.
 
 
@@ -22,8 +24,12 @@ def chunks(wiring: Wiring, length: int, size: int = CHUNK) -> Iterator[tuple[sli
         yield slice(0, length), None
         return
     cache = DynamicCache()  # Without the config it keeps every key, so windows do not shift the key axis.
-    for start in range(0, length, size):
-        yield slice(start, min(start + size, length)), cache
+    start = 0
+    while start < length:
+        small = max(CHUNK // 4, _REUSED_NUMBERS // (wiring.n_heads * (start + size)))
+        stop = min(length, start + (min(size, small) if wiring.device.type == "cpu" else size))
+        yield slice(start, stop), cache
+        start = stop
 
 
 def batches(count: int, length: int) -> list[slice]:

@@ -85,18 +85,18 @@ class Tally:
         ]
         self.wiring.run(tokens[:, span], hooks + (copier.hooks() if copier else []), cache=kv_cache)
         if copier:
-            counted = geometry(None).masks["induction"].any(-1) if self.has_repeats else group >= 0
+            counted = geometry(None).n_keys["induction"] > 0 if self.has_repeats else group >= 0
             for layer, logits in copier.logits().items():
                 self._add("copying", layer, logits, counted, group)
 
     def _reduce(
         self, layer: int, pattern: Float[Tensor, "batch head query key"], at: "_Geometry", group: Tensor
     ) -> None:
-        for name, mask in at.masks.items():
-            exists, mass = mask.any(-1), (pattern * mask[:, None]).sum(-1)
-            self._add(name, layer, mass, exists, group)
-            self._add(f"{name}_uniform", layer, (mask.sum(-1) / at.n_visible)[:, None], exists, group)
-        overlap = torch.minimum(pattern, 1 / at.n_visible[:, None]).sum(-1)
+        masses = pattern.transpose(1, 2) @ at.masks  # [batch, query, head, pattern], in one pass.
+        for index, (name, keys) in enumerate(at.n_keys.items()):
+            self._add(name, layer, masses[..., index].mT, keys > 0, group)
+            self._add(f"{name}_uniform", layer, (keys / at.n_visible)[:, None], keys > 0, group)
+        overlap = torch.stack([head.minimum(1 / at.n_visible[:, None]).sum(-1) for head in pattern.unbind(1)], dim=1)
         self._add("broad", layer, overlap, at.late.expand(group.shape), group)
 
         keys = at.query[:, None] - torch.arange(self.n_offsets, device=pattern.device)
@@ -120,7 +120,7 @@ class Tally:
 
 
 class _Geometry:
-    """For a chunk of queries, the keys [batch, query, key] of each pattern that lie inside the window.
+    """For a chunk of queries, the keys of each pattern that lie inside the window.
 
     Position 0 belongs to `sink` alone: a head at rest there has not found a previous or a duplicate token.
     """
@@ -140,7 +140,9 @@ class _Geometry:
             "sink": (key == 0) & (back > 0),
             "local": (back < LOCAL_KEYS) & (key > 0) & self.late[:, None],
         }
-        self.masks = {name: (mask & visible).expand(same.shape) for name, mask in masks.items()}
+        inside = torch.stack([(mask & visible).expand(same.shape) for mask in masks.values()], dim=2).float()
+        self.masks: Float[Tensor, "batch query key pattern"] = inside.mT
+        self.n_keys = dict(zip(masks, inside.sum(-1).unbind(-1), strict=True))
 
 
 class _Copying:
