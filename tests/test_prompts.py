@@ -64,6 +64,8 @@ def test_a_space_is_added_only_where_a_word_ends(model, end, answer):
 
 
 def test_doubtful_readings_warn(model):
+    with pytest.warns(circuits.CircuitsWarning, match="invisible character"):
+        Task.from_prompts(model, [dict(clean="A\xa0B", corrupt="B\xa0B", answer="C")])
     with pytest.warns(circuits.CircuitsWarning, match="continues the number"):
         Task.from_prompts(model, [dict(clean="A 007", corrupt="B 007", answer="007")])
     with pytest.warns(circuits.CircuitsWarning, match="differ in length"):
@@ -115,6 +117,7 @@ def test_every_bad_row_is_named_before_the_model_runs(model, tmp_path, monkeypat
             "row 1: answer must be text; row 2: not valid JSON",
         ),
         ('{"clean": "A", "corrupt": "B", "answer": "C", "distractor": "A"}', "call it wrong_answer"),
+        ("# My pairs\n" + json.dumps(RECORDS[0]), "row 1: not valid JSON"),
         (json.dumps(RECORDS), "one object on each line"),
     ],
 )

@@ -1,6 +1,7 @@
 """The command line: arguments in, tables or JSON out. Commands import their work only when they run."""
 
 import gc
+import io
 import sys
 from collections.abc import Sequence
 
@@ -28,6 +29,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """0 when the analysis ran, whatever it found; 2 with one line for bad input; 130 after Ctrl-C."""
     # Importing torch and transformers makes millions of objects, and sweeping them over and over takes seconds.
     gc.set_threshold(200_000, 50, 50)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal that cannot show a token gets its escape.
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
         return app(arguments, prog_name="circuits", standalone_mode=False) or 0

@@ -31,7 +31,9 @@ def read(pairs: files.PathLike | Iterable[Mapping[str, str]]) -> list[Row]:
     if isinstance(pairs, str) or not isinstance(pairs, Iterable):
         text = files.read_text(pairs, MAX_MB)
         require(not re.match(r"\s*\[\s*\{", text), f"{pairs} is a JSON list; JSON Lines has one object on each line")
-        rows = _json_lines(text) if re.match(r'\s*\{\s*"', text) else _table(text, pairs)
+        rows = (
+            _json_lines(text) if re.search(r'\A\s*\{\s*"|^\{.*"clean" *:', text, re.MULTILINE) else _table(text, pairs)
+        )
     else:
         rows = [_record(number, record) for number, record in enumerate(pairs, 1)]
     require(rows, "there are no pairs of prompts")

@@ -57,6 +57,10 @@ def _example(vocabulary: Vocabulary, row: pairs.Row, columns: tuple[str, ...], v
     empty = [name for name in columns if not cells[name]]
     require(not empty, f"{' and '.join(empty)} {'is' if len(empty) == 1 else 'are'} empty")
 
+    if not verbatim and (hidden := re.search("[\xa0\u200b\ufeff\x00\x1b]", "".join(cells.values()))):
+        message = f"a prompt holds the invisible character {hidden[0]!r}, which changes its tokens"
+        warnings.warn(message, CircuitsWarning, stacklevel=4)
+
     ids = {name: vocabulary.encode(cells[name]) for name in columns[:2]}
     clean, corrupt, context = len(ids["clean"]), len(ids["corrupt"]), vocabulary.wiring.n_ctx
     problems = []
