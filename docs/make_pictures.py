@@ -17,7 +17,9 @@ with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
 
     browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
     for path, part in ((report, "header"), (toy, ".js-plotly-plot")):
-        page = browser.new_page(viewport={"width": 1000, "height": 900}, offline=True)
+        page = browser.new_page(viewport={"width": 1000, "height": 1000}, offline=True)
         page.goto(path.as_uri())
         page.wait_for_selector(".hm image")
-        page.locator(part).screenshot(path=PICTURES / f"{path.stem}.png")
+        box = page.locator(part).bounding_box()
+        top = {"x": 0, "y": 0, "width": 1000, "height": box["y"] + box["height"] + 20}
+        page.screenshot(path=PICTURES / f"{path.stem}.png", clip=top)
