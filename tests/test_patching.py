@@ -126,7 +126,8 @@ def test_the_budget_sets_the_batch_and_not_the_answer(llama, task, monkeypatch):
     )
     tight, largest = circuits.patch_heads(llama, many, memory_mb=1), max(sizes)
     assert_allclose(tight.per_example, circuits.patch_heads(llama, many).per_example, atol=1e-5)
-    assert largest < 30 and max(sizes) == 4 * 60
+    # The 60 examples have 380 rows to compute, so two copies fill a CPU batch.
+    assert largest < 30 and max(sizes) == 2 * 60
 
 
 def state(model):

@@ -31,9 +31,8 @@ def read(pairs: files.PathLike | Iterable[Mapping[str, str]]) -> list[Row]:
     if isinstance(pairs, str) or not isinstance(pairs, Iterable):
         text = files.read_text(pairs, MAX_MB)
         require(not re.match(r"\s*\[\s*\{", text), f"{pairs} is a JSON list; JSON Lines has one object on each line")
-        rows = (
-            _json_lines(text) if re.search(r'\A\s*\{\s*"|^\{.*"clean" *:', text, re.MULTILINE) else _table(text, pairs)
-        )
+        is_json = re.search(r'\A\s*\{\s*"|^\{.*"clean" *:', text, re.MULTILINE)
+        rows = _json_lines(text) if is_json else _table(text, pairs)
     else:
         rows = [_record(number, record) for number, record in enumerate(pairs, 1)]
     require(rows, "there are no pairs of prompts")
@@ -102,6 +101,7 @@ def _well_quoted(tab_separated: str, padded: bool) -> bool:
 def _records(body: str, first: int, header: list[str], separator: str, padded: bool) -> list[Row]:
     named = [name for name in header if name.strip()]
     width = header.index(named[-1]) + 1
+    heading = list(map(_column, header[:width]))  # Files that were joined repeat it.
     # Spreadsheets quote what needs it. Scripts and editors write tab-separated cells as they are, quotes and all.
     literal = separator == "\t" and not _well_quoted(body, padded)
     quoting = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
@@ -111,9 +111,7 @@ def _records(body: str, first: int, header: list[str], separator: str, padded: b
         for number, cells in enumerate(reader, first):
             if any(cell.strip() for cell in cells[width:]):
                 rows.append(Row(number, problem=f"more cells than the header (quote a cell that holds {separator!r})"))
-            elif any(cell.strip() for cell in cells) and list(map(_column, cells[:width])) != list(
-                map(_column, header[:width])
-            ):
+            elif any(cell.strip() for cell in cells) and list(map(_column, cells[:width])) != heading:
                 rows.append(_named(number, zip(header, cells, strict=False)))
     except csv.Error as error:
         rows.append(Row(number + 1, problem=f"cannot be read, usually for a stray quotation mark ({error})"))
