@@ -8,8 +8,8 @@ import torch
 from families import tiny
 
 import circuits
-from circuits import CircuitsError, storage
-from circuits.training import data
+from circuits import CircuitsError, files, storage
+from circuits.training import data, loop
 
 
 def test_a_circuit_forms_suddenly_and_in_context_learning_with_it(trained):
@@ -96,3 +96,9 @@ def test_a_folder_that_cannot_be_read_whole_is_refused(trained, tmp_path, change
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
     with pytest.raises(CircuitsError, match=message):
         circuits.load(manifest.parent)
+
+
+def test_a_history_of_format_version_1_has_todays_keys(request, trained):
+    stored = files.read_stored(request.path.parent / "stored/training-v1/training.json", loop.FORMAT, loop.VERSION)
+    assert set(stored) - {"format", "version"} <= set(trained.to_dict())
+    assert set(stored["history"][0]) <= set(trained.history[0])
