@@ -8,7 +8,8 @@ import torch
 from families import tiny
 
 import circuits
-from circuits import CircuitsError, files, storage
+from circuits import CircuitsError
+from circuits.store import files, storage
 from circuits.training import data, loop
 
 

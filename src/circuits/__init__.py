@@ -31,14 +31,14 @@ if TYPE_CHECKING:
     from circuits.probe.verdict import confirm as confirm
     from circuits.probe.weights import composition as composition
     from circuits.probe.weights import ov_copying as ov_copying
-    from circuits.storage import save as save
+    from circuits.store.storage import save as save
     from circuits.survey import run_survey as run_survey
     from circuits.training.loop import train as train
 
 _HOMES = {
     "errors": ("CircuitsError", "CircuitsWarning"),
     "models": ("load",),
-    "storage": ("save",),
+    "store.storage": ("save",),
     "probe.scores": ("HeadScores", "score_heads"),
     "probe.verdict": ("Verdict", "confirm"),
     "probe.task": ("Task",),

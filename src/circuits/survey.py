@@ -19,11 +19,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from circuits import files, manifest, models, progress
+from circuits import models, progress
 from circuits.errors import CircuitsError, CircuitsWarning, one_line, require, require_count, require_seed
 from circuits.probe import verdict
 from circuits.probe.loading import choose_device, choose_dtype
 from circuits.results import Result, plain, versions
+from circuits.store import files, manifest
 
 FORMAT, VERSION = "induction-circuits/survey-entry", 1
 # Raised when a change of method makes stored results incomparable with new ones. They still open, but are not reused.

@@ -9,10 +9,10 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 import circuits
-from circuits import files
 from circuits.cli import session, views
 from circuits.cli.options import Device, Dtype, Json, Plot, Seed, Sequences
 from circuits.errors import CircuitsError, one_line
+from circuits.store import files
 
 
 def toy(

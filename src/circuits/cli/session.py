@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 
 from rich.console import Console, RenderableType
 
-from circuits import files, progress
+from circuits import progress
 from circuits.errors import CircuitsWarning, require
 from circuits.results import Result
+from circuits.store import files
 
 R = TypeVar("R", bound=Result)
 

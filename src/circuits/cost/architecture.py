@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from circuits.cost.formulas import attention_pair_count
 from circuits.errors import require, require_count
-from circuits.manifest import Sizes
+from circuits.store.manifest import Sizes
 
 MAX_LAYERS = 10_000
 

@@ -8,12 +8,12 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from circuits import files, hub, manifest
 from circuits.cost import formulas
 from circuits.cost.architecture import PRESETS, Architecture, attention_only
 from circuits.cost.configs import from_config
 from circuits.errors import CircuitsError, require, require_choice, require_count
 from circuits.results import Result, versions
+from circuits.store import files, hub, manifest
 
 BYTES = {"fp32": 4, "float32": 4, "bf16": 2, "bfloat16": 2, "fp16": 2, "float16": 2, "fp8": 1, "int8": 1}
 MAX_LENGTH = 2**40

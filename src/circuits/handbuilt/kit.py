@@ -16,8 +16,8 @@ from jaxtyping import Float
 from transformer_lens.model_bridge import TransformerBridge
 
 from circuits.errors import require
-from circuits.manifest import Sizes
-from circuits.native import attention_only
+from circuits.store.manifest import Sizes
+from circuits.store.native import attention_only
 
 TOKEN, POSITION = "token", "position"
 Blocks = Mapping[str, int]

@@ -4,9 +4,9 @@ from importlib import import_module
 
 import plotly.graph_objects as go
 
-from circuits import files
 from circuits.errors import require_choice
 from circuits.results import Result
+from circuits.store import files
 
 # Each function maps the kinds of figure that a result has to their makers, the default first.
 _FIGURES = {

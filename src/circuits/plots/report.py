@@ -13,7 +13,6 @@ import numpy as np
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
-from circuits import files
 from circuits.errors import require_count, require_seed
 from circuits.plots import evidence, theme
 from circuits.plots.heads import Figures, label_patterns, pattern_trace
@@ -26,6 +25,7 @@ from circuits.probe.verdict import SEQUENCES, Verdict, argue
 from circuits.probe.vocabulary import Vocabulary
 from circuits.probe.wiring import opened
 from circuits.results import Result, plain
+from circuits.store import files
 
 SAMPLE = "Professor Vexley studied tidal orchids. Nobody knew tidal orchids as well as Professor Vexley."
 SHOWN_TOKENS = 40

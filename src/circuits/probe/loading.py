@@ -22,8 +22,8 @@ from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.model_bridge.sources import build_bridge_from_module, detect_tokenizer_bos_eos
 from transformers.models.auto import modeling_auto
 
-from circuits import files, hub, manifest, storage
 from circuits.errors import CircuitsError, CircuitsWarning, one_line, require, require_choice
+from circuits.store import files, hub, manifest, storage
 
 ModelLike: TypeAlias = str | os.PathLike[str] | torch.nn.Module
 

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from circuits import files
 from circuits.errors import CircuitsError, require
+from circuits.store import files
 
 REQUIRED = ("clean", "corrupt", "answer")
 COLUMNS = (*REQUIRED, "wrong_answer")

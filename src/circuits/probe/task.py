@@ -13,8 +13,8 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from circuits.errors import CircuitsError, require
-from circuits.files import PathLike
 from circuits.probe.pairs import read
+from circuits.store.files import PathLike
 
 if TYPE_CHECKING:
     from circuits.probe.loading import ModelLike

@@ -15,14 +15,15 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
-from circuits import files, manifest, progress, storage
+from circuits import progress
 from circuits.errors import require_count, require_seed
-from circuits.manifest import Sizes
-from circuits.native import attention_only
 from circuits.probe.scores import SCORES, score_probes
 from circuits.probe.vocabulary import Vocabulary
 from circuits.probe.wiring import opened
 from circuits.results import Result, versions
+from circuits.store import files, manifest, storage
+from circuits.store.manifest import Sizes
+from circuits.store.native import attention_only
 from circuits.training import data
 
 FORMAT, VERSION, HISTORY = "induction-circuits/training", 1, "training.json"

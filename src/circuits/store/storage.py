@@ -8,10 +8,10 @@ from safetensors import SafetensorError
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
-from circuits import files, manifest
 from circuits.errors import CircuitsError, one_line, require
-from circuits.manifest import CHECKPOINTS, MANIFEST, Sizes
-from circuits.native import attention_only
+from circuits.store import files, manifest
+from circuits.store.manifest import CHECKPOINTS, MANIFEST, Sizes
+from circuits.store.native import attention_only
 
 WEIGHTS = "weights.safetensors"
 # The format stores sizes only, so a model that differs from ours in any of these cannot be saved in it.

@@ -6,7 +6,7 @@ import torch
 from transformer_lens.config import TransformerBridgeConfig
 from transformer_lens.model_bridge import TransformerBridge
 
-from circuits.manifest import Sizes
+from circuits.store.manifest import Sizes
 
 
 def attention_only(sizes: Sizes, name: str) -> TransformerBridge:

@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from circuits import files
 from circuits.errors import CircuitsError, one_line, require, require_count
+from circuits.store import files
 
 FORMAT, VERSION, MANIFEST = "induction-circuits/model", 1, "circuits.json"
 CHECKPOINTS = "checkpoints"
