@@ -11,12 +11,13 @@ from families import tiny
 from numpy.testing import assert_allclose
 
 import circuits
-from circuits.probe import engine, sequences
-from circuits.probe.reach import far_apart, measure
-from circuits.probe.scores import SEGMENT, SEQUENCES
-from circuits.probe.tally import Corpus, Tally
-from circuits.probe.vocabulary import Vocabulary
-from circuits.probe.wiring import opened
+from circuits.probe.attention.scores import SEGMENT, SEQUENCES
+from circuits.probe.attention.tally import Corpus, Tally
+from circuits.probe.engine import experiment as engine
+from circuits.probe.induction.reach import far_apart, measure
+from circuits.probe.model.vocabulary import Vocabulary
+from circuits.probe.model.wiring import opened
+from circuits.probe.tasks import sequences
 
 pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
 

@@ -8,9 +8,9 @@ import transformers as tf
 from families import tiny, word_tokenizer
 
 import circuits
-from circuits.probe.loading import choose_device
-from circuits.probe.vocabulary import Vocabulary
-from circuits.probe.wiring import opened
+from circuits.probe.model.loading import choose_device
+from circuits.probe.model.vocabulary import Vocabulary
+from circuits.probe.model.wiring import opened
 
 
 def vocabulary(model):

@@ -7,8 +7,8 @@ from families import tiny, word_tokenizer
 import circuits
 from circuits import CircuitsError
 from circuits.handbuilt import induction_model
-from circuits.probe import stream
-from circuits.probe.wiring import Wiring, opened
+from circuits.probe.model import stream
+from circuits.probe.model.wiring import Wiring, opened
 
 
 def test_a_blunt_toy_loses_attention_as_softmax_predicts():

@@ -12,7 +12,7 @@ from transformer_lens import patching
 
 import circuits
 from circuits import CircuitsError, Task
-from circuits.probe.wiring import Wiring
+from circuits.probe.model.wiring import Wiring
 
 pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
 

@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 
 import circuits
 from circuits import CircuitsError, Task
-from circuits.probe.wiring import Wiring
+from circuits.probe.model.wiring import Wiring
 
 pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
 HEADER = ["clean", "corrupt", "answer", "wrong_answer"]

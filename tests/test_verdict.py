@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 
 import circuits
 from circuits.handbuilt import Copy, Head, Match, build, induction_model, planted, rules
-from circuits.probe import candidates, checks, sequences
 from circuits.probe.heads import Head as At
-from circuits.probe.vocabulary import Vocabulary
-from circuits.probe.wiring import opened
+from circuits.probe.induction import candidates, checks
+from circuits.probe.model.vocabulary import Vocabulary
+from circuits.probe.model.wiring import opened
+from circuits.probe.tasks import sequences
 
 V = T = 64
 BLOCKS = {"token": V, "position": T, "previous": V}

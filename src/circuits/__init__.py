@@ -15,20 +15,20 @@ if TYPE_CHECKING:
     from circuits.groundtruth import selftest as selftest
     from circuits.models import load as load
     from circuits.plots.report import report as report
-    from circuits.probe.in_context import in_context_score as in_context_score
-    from circuits.probe.patching import ablate as ablate
-    from circuits.probe.patching import logit_attribution as logit_attribution
-    from circuits.probe.patching import patch_heads as patch_heads
-    from circuits.probe.patching import patch_path as patch_path
-    from circuits.probe.patching import patch_senders as patch_senders
-    from circuits.probe.patterns import attention as attention
-    from circuits.probe.reach import reach as reach
-    from circuits.probe.scores import HeadScores as HeadScores
-    from circuits.probe.scores import score_heads as score_heads
-    from circuits.probe.sequences import induction_task as induction_task
-    from circuits.probe.task import Task as Task
-    from circuits.probe.verdict import Verdict as Verdict
-    from circuits.probe.verdict import confirm as confirm
+    from circuits.probe.attention.patterns import attention as attention
+    from circuits.probe.attention.scores import HeadScores as HeadScores
+    from circuits.probe.attention.scores import score_heads as score_heads
+    from circuits.probe.induction.in_context import in_context_score as in_context_score
+    from circuits.probe.induction.reach import reach as reach
+    from circuits.probe.induction.verdict import Verdict as Verdict
+    from circuits.probe.induction.verdict import confirm as confirm
+    from circuits.probe.patching.patch import ablate as ablate
+    from circuits.probe.patching.patch import logit_attribution as logit_attribution
+    from circuits.probe.patching.patch import patch_heads as patch_heads
+    from circuits.probe.patching.patch import patch_path as patch_path
+    from circuits.probe.patching.patch import patch_senders as patch_senders
+    from circuits.probe.tasks.sequences import induction_task as induction_task
+    from circuits.probe.tasks.task import Task as Task
     from circuits.probe.weights import composition as composition
     from circuits.probe.weights import ov_copying as ov_copying
     from circuits.store.storage import save as save
@@ -39,15 +39,15 @@ _HOMES = {
     "errors": ("CircuitsError", "CircuitsWarning"),
     "models": ("load",),
     "store.storage": ("save",),
-    "probe.scores": ("HeadScores", "score_heads"),
-    "probe.verdict": ("Verdict", "confirm"),
-    "probe.task": ("Task",),
-    "probe.patching": ("ablate", "logit_attribution", "patch_heads", "patch_path", "patch_senders"),
+    "probe.attention.scores": ("HeadScores", "score_heads"),
+    "probe.induction.verdict": ("Verdict", "confirm"),
+    "probe.tasks.task": ("Task",),
+    "probe.patching.patch": ("ablate", "logit_attribution", "patch_heads", "patch_path", "patch_senders"),
     "probe.weights": ("composition", "ov_copying"),
-    "probe.patterns": ("attention",),
-    "probe.sequences": ("induction_task",),
-    "probe.in_context": ("in_context_score",),
-    "probe.reach": ("reach",),
+    "probe.attention.patterns": ("attention",),
+    "probe.tasks.sequences": ("induction_task",),
+    "probe.induction.in_context": ("in_context_score",),
+    "probe.induction.reach": ("reach",),
     "groundtruth": ("selftest",),
     "training.loop": ("train",),
     "survey": ("run_survey",),

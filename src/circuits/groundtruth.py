@@ -12,7 +12,7 @@ from circuits.errors import require_seed
 from circuits.handbuilt import PLANTED, Planted, planted
 from circuits.handbuilt.planting import PERIOD, ROLES
 from circuits.probe.heads import parse_head
-from circuits.probe.verdict import confirm
+from circuits.probe.induction.verdict import confirm
 from circuits.results import Result, versions
 
 

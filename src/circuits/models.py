@@ -5,7 +5,7 @@ from transformer_lens.model_bridge import TransformerBridge
 
 from circuits.errors import require
 from circuits.handbuilt import induction_model
-from circuits.probe import loading
+from circuits.probe.model import loading
 
 TOY = "toy"
 

@@ -21,8 +21,8 @@ import torch
 
 from circuits import models, progress
 from circuits.errors import CircuitsError, CircuitsWarning, one_line, require, require_count, require_seed
-from circuits.probe import verdict
-from circuits.probe.loading import choose_device, choose_dtype
+from circuits.probe.induction import verdict
+from circuits.probe.model.loading import choose_device, choose_dtype
 from circuits.results import Result, plain, versions
 from circuits.store import files, manifest
 

@@ -107,12 +107,12 @@ def patch(
     as_json: Json = False,
 ) -> None:
     """Patch every head on your own pairs of prompts."""
-    from circuits.probe.pairs import read
+    from circuits.probe.tasks.pairs import read
 
     with session.working(csv, plot, inputs=(pairs,)):
         rows = read(pairs)  # An unreadable file is refused before the model loads.
         loaded = session.load(model, revision, device, dtype)
-        from circuits.probe.prompts import task_from_rows
+        from circuits.probe.tasks.prompts import task_from_rows
 
         task = task_from_rows(loaded, rows, verbatim)
         result = circuits.patch_heads(loaded, task, direction, top, site=site, metric=metric, memory_mb=memory_mb)

@@ -19,10 +19,10 @@ if TYPE_CHECKING:
     from circuits.handbuilt import ToyRun
     from circuits.limits.curves import Curves
     from circuits.plots.report import Report
-    from circuits.probe.effects import Sweep
-    from circuits.probe.reach import Reach
-    from circuits.probe.scores import HeadScores
-    from circuits.probe.verdict import Verdict
+    from circuits.probe.attention.scores import HeadScores
+    from circuits.probe.induction.reach import Reach
+    from circuits.probe.induction.verdict import Verdict
+    from circuits.probe.patching.effects import Sweep
     from circuits.survey import Survey
     from circuits.training.loop import TrainingRun
 
@@ -50,7 +50,7 @@ def _status(status: str) -> Text:
 
 
 def verdict(result: Verdict) -> View:
-    from circuits.probe.checks import QUESTIONS
+    from circuits.probe.induction.checks import QUESTIONS
 
     about = result.provenance
     yield f"Does {about['model']} have an induction circuit, [A][B] ... [A] -> [B]?"

@@ -9,10 +9,10 @@ from plotly.subplots import make_subplots
 from circuits.plots import theme
 from circuits.plots.diagram import diagram
 from circuits.plots.heads import Figures
-from circuits.probe.checks import Check
-from circuits.probe.in_context import InContext
+from circuits.probe.induction.checks import Check
+from circuits.probe.induction.in_context import InContext
+from circuits.probe.induction.verdict import Verdict
 from circuits.probe.stats import Estimate
-from circuits.probe.verdict import Verdict
 
 _MOST_HEADS = 8
 _CONTROL = "#B9BDC4"

@@ -10,9 +10,9 @@ from jaxtyping import Float
 from plotly.subplots import make_subplots
 
 from circuits.plots import theme
-from circuits.probe.effects import Attribution, Effect, Sweep
-from circuits.probe.patterns import Attention
-from circuits.probe.scores import SCORES, HeadScores
+from circuits.probe.attention.patterns import Attention
+from circuits.probe.attention.scores import SCORES, HeadScores
+from circuits.probe.patching.effects import Attribution, Effect, Sweep
 from circuits.probe.weights import Composition, OVCopying
 
 Figures = dict[str, Callable[[], go.Figure]]

@@ -16,14 +16,15 @@ from plotly.offline import get_plotlyjs
 from circuits.errors import require_count, require_seed
 from circuits.plots import evidence, theme
 from circuits.plots.heads import Figures, label_patterns, pattern_trace
-from circuits.probe import in_context, patterns
-from circuits.probe.checks import QUESTIONS
+from circuits.probe.attention import patterns
+from circuits.probe.attention.scores import SCORES, HeadScores, require_text
 from circuits.probe.heads import Head, parse_head
-from circuits.probe.loading import ModelLike
-from circuits.probe.scores import SCORES, HeadScores, require_text
-from circuits.probe.verdict import SEQUENCES, Verdict, argue
-from circuits.probe.vocabulary import Vocabulary
-from circuits.probe.wiring import opened
+from circuits.probe.induction import in_context
+from circuits.probe.induction.checks import QUESTIONS
+from circuits.probe.induction.verdict import SEQUENCES, Verdict, argue
+from circuits.probe.model.loading import ModelLike
+from circuits.probe.model.vocabulary import Vocabulary
+from circuits.probe.model.wiring import opened
 from circuits.results import Result, plain
 from circuits.store import files
 

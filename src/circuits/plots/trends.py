@@ -13,7 +13,7 @@ if TYPE_CHECKING:  # `circuits cost --plot` comes through here, and must not loa
     from circuits.cost.table import Cost
     from circuits.limits.curves import Curves
     from circuits.plots.heads import Figures
-    from circuits.probe.reach import Reach
+    from circuits.probe.induction.reach import Reach
     from circuits.survey import Survey
     from circuits.training.loop import TrainingRun
 

@@ -18,11 +18,11 @@ from torch import Tensor
 
 from circuits import progress
 from circuits.errors import require_choice, require_count, require_seed
-from circuits.probe import folding
 from circuits.probe.heads import Head, HeadLike, parse_heads
-from circuits.probe.loading import ModelLike
-from circuits.probe.vocabulary import Vocabulary
-from circuits.probe.wiring import Wiring, opened
+from circuits.probe.model import folding
+from circuits.probe.model.loading import ModelLike
+from circuits.probe.model.vocabulary import Vocabulary
+from circuits.probe.model.wiring import Wiring, opened
 from circuits.results import Result
 
 ROTARY_NOTE = (

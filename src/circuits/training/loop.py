@@ -17,9 +17,9 @@ from transformer_lens.model_bridge import TransformerBridge
 
 from circuits import progress
 from circuits.errors import require_count, require_seed
-from circuits.probe.scores import SCORES, score_probes
-from circuits.probe.vocabulary import Vocabulary
-from circuits.probe.wiring import opened
+from circuits.probe.attention.scores import SCORES, score_probes
+from circuits.probe.model.vocabulary import Vocabulary
+from circuits.probe.model.wiring import opened
 from circuits.results import Result, versions
 from circuits.store import files, manifest, storage
 from circuits.store.manifest import Sizes

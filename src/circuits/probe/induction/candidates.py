@@ -5,16 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
-from circuits.probe import labels
-from circuits.probe.engine import Experiment
+from circuits.probe.attention import labels
+from circuits.probe.attention.scores import HeadScores
+from circuits.probe.engine.experiment import Experiment
+from circuits.probe.engine.interventions import Patch, Path
+from circuits.probe.engine.part import Watch
 from circuits.probe.heads import Head, parse_head
-from circuits.probe.interventions import Patch, Path
-from circuits.probe.metrics import METRICS, NO_METRIC
-from circuits.probe.part import Watch
-from circuits.probe.scores import HeadScores
-from circuits.probe.sequences import Probes
+from circuits.probe.model.wiring import Wiring
 from circuits.probe.stats import interval
-from circuits.probe.wiring import Wiring
+from circuits.probe.tasks.metrics import METRICS, NO_METRIC
+from circuits.probe.tasks.sequences import Probes
 
 SEQUENCES = 4
 NEGLIGIBLE = 0.02  # Share of the strongest copier's logits, or of the receivers' attention.

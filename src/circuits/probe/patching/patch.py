@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 
 from circuits.errors import CircuitsWarning, require, require_choice, require_count
-from circuits.probe import screening
-from circuits.probe.attribution import direct_logits
-from circuits.probe.effects import Attribution, Effect, Sweep
-from circuits.probe.engine import MEMORY_MB, Experiment, Outcome
+from circuits.probe.engine import screening
+from circuits.probe.engine.experiment import MEMORY_MB, Experiment, Outcome
+from circuits.probe.engine.interventions import Fill, Intervention, Patch, Path
 from circuits.probe.heads import Head, HeadLike, names, parse_heads
-from circuits.probe.interventions import Fill, Intervention, Patch, Path
-from circuits.probe.loading import ModelLike
-from circuits.probe.metrics import METRICS, MetricFunction, choose_metric
-from circuits.probe.task import Task
-from circuits.probe.wiring import HEAD_SITES, Wiring, opened
+from circuits.probe.model.loading import ModelLike
+from circuits.probe.model.wiring import HEAD_SITES, Wiring, opened
+from circuits.probe.patching.attribution import direct_logits
+from circuits.probe.patching.effects import Attribution, Effect, Sweep
+from circuits.probe.tasks.metrics import METRICS, MetricFunction, choose_metric
+from circuits.probe.tasks.task import Task
 
 SITES = (*HEAD_SITES, "resid", "mlp")
 Heads = HeadLike | Iterable[HeadLike]

@@ -9,7 +9,7 @@ from transformers import DynamicCache
 
 from circuits.cost.formulas import kv_cache_bytes, score_bytes
 from circuits.errors import require
-from circuits.probe.wiring import Wiring
+from circuits.probe.model.wiring import Wiring
 
 CHUNK = 256
 BATCH_TOKENS = 1024

@@ -7,17 +7,18 @@ import numpy as np
 from jaxtyping import Float
 
 from circuits.errors import require_count, require_seed
-from circuits.probe import candidates, checks, weights
-from circuits.probe.checks import FAIL, NOT_APPLICABLE, PASS, Check
-from circuits.probe.engine import Experiment
+from circuits.probe import weights
+from circuits.probe.attention.scores import HeadScores, score_probes
+from circuits.probe.engine.experiment import Experiment
+from circuits.probe.engine.interventions import Patch
 from circuits.probe.heads import names
-from circuits.probe.interventions import Patch
-from circuits.probe.loading import ModelLike
-from circuits.probe.metrics import Metric, answer_hits
-from circuits.probe.scores import HeadScores, score_probes
-from circuits.probe.sequences import generator, repeated
-from circuits.probe.vocabulary import Vocabulary
-from circuits.probe.wiring import opened
+from circuits.probe.induction import candidates, checks
+from circuits.probe.induction.checks import FAIL, NOT_APPLICABLE, PASS, Check
+from circuits.probe.model.loading import ModelLike
+from circuits.probe.model.vocabulary import Vocabulary
+from circuits.probe.model.wiring import opened
+from circuits.probe.tasks.metrics import Metric, answer_hits
+from circuits.probe.tasks.sequences import generator, repeated
 from circuits.results import Result, plain
 
 SEQUENCES, DRAWS = 16, 10

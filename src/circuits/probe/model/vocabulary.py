@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Int
 
 from circuits.errors import require
-from circuits.probe.wiring import Wiring
+from circuits.probe.model.wiring import Wiring
 
 # The embeddings of tokens that training never saw stay bunched at the centre of all embeddings. A token
 # counts as one of them when it is nearer the centre than this share of the median distance.

@@ -5,9 +5,9 @@ import torch
 from einops import einsum
 from jaxtyping import Float
 
-from circuits.probe import folding, stream
-from circuits.probe.task import Task, require_fit, subset
-from circuits.probe.wiring import Wiring
+from circuits.probe.model import folding, stream
+from circuits.probe.model.wiring import Wiring
+from circuits.probe.tasks.task import Task, require_fit, subset
 
 
 def direct_logits(wiring: Wiring, task: Task) -> Float[np.ndarray, "layer head example"]:

@@ -9,12 +9,12 @@ import torch
 from jaxtyping import Float
 
 from circuits.errors import require, require_seed
-from circuits.probe import sequences
+from circuits.probe.attention.scores import require_text
 from circuits.probe.heads import Head, HeadLike, parse_heads
-from circuits.probe.loading import ModelLike
-from circuits.probe.scores import require_text
-from circuits.probe.vocabulary import Vocabulary
-from circuits.probe.wiring import opened
+from circuits.probe.model.loading import ModelLike
+from circuits.probe.model.vocabulary import Vocabulary
+from circuits.probe.model.wiring import opened
+from circuits.probe.tasks import sequences
 from circuits.results import Result
 
 MAX_TOKENS, SHOWN_SEGMENT = 256, 10

@@ -10,9 +10,9 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from circuits.probe.engine.interventions import Intervention, Patch, Path
 from circuits.probe.heads import Head
-from circuits.probe.interventions import Intervention, Patch, Path
-from circuits.probe.wiring import HEAD_SITES, Hook, Record, Site, Wiring
+from circuits.probe.model.wiring import HEAD_SITES, Hook, Record, Site, Wiring
 
 
 class Edits:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from circuits.probe.heads import Head
-from circuits.probe.wiring import HEAD_SITES, Site
+from circuits.probe.model.wiring import HEAD_SITES, Site
 
 Fill = Literal["resample", "zero", "mean"]
 

@@ -17,11 +17,11 @@ from torch import Tensor
 
 from circuits import progress
 from circuits.errors import require_choice, require_count
-from circuits.probe.interventions import Intervention, Patch, Path
-from circuits.probe.metrics import Metric
-from circuits.probe.part import Part, Watch
-from circuits.probe.task import Task, require_fit, subset, up_to_last
-from circuits.probe.wiring import Record, Site, Wiring
+from circuits.probe.engine.interventions import Intervention, Patch, Path
+from circuits.probe.engine.part import Part, Watch
+from circuits.probe.model.wiring import Record, Site, Wiring
+from circuits.probe.tasks.metrics import Metric
+from circuits.probe.tasks.task import Task, require_fit, subset, up_to_last
 
 DIRECTIONS = ("denoise", "noise")
 MEMORY_MB = 256

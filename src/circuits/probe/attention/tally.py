@@ -15,9 +15,9 @@ from einops import einsum
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from circuits.probe import folding, stream
+from circuits.probe.model import folding, stream
+from circuits.probe.model.wiring import Hook, Site, Wiring, require_finite
 from circuits.probe.stats import Interval, interval
-from circuits.probe.wiring import Hook, Site, Wiring, require_finite
 
 LOCAL_KEYS = 5  # The query itself and the four tokens before it.
 MAX_OFFSET = 64

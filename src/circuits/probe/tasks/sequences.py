@@ -12,10 +12,10 @@ from jaxtyping import Int
 from torch import Tensor
 
 from circuits.errors import CircuitsError, require_count, require_seed
-from circuits.probe.loading import ModelLike
-from circuits.probe.task import Task
-from circuits.probe.vocabulary import Vocabulary
-from circuits.probe.wiring import opened
+from circuits.probe.model.loading import ModelLike
+from circuits.probe.model.vocabulary import Vocabulary
+from circuits.probe.model.wiring import opened
+from circuits.probe.tasks.task import Task
 
 SEGMENT = 20
 

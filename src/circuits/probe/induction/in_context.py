@@ -7,18 +7,19 @@ from typing import Any
 import torch
 
 from circuits.errors import require, require_count, require_seed
-from circuits.probe import candidates, stream
-from circuits.probe.engine import Experiment
+from circuits.probe.attention.scores import HeadScores, require_text, score_probes
+from circuits.probe.engine.experiment import Experiment
+from circuits.probe.engine.interventions import Patch
 from circuits.probe.heads import Head, HeadLike, names, parse_head, parse_heads
-from circuits.probe.interventions import Patch
-from circuits.probe.loading import ModelLike
-from circuits.probe.metrics import Metric, answer_logprobs
-from circuits.probe.scores import HeadScores, require_text, score_probes
-from circuits.probe.sequences import generator, repeated
+from circuits.probe.induction import candidates
+from circuits.probe.model import stream
+from circuits.probe.model.loading import ModelLike
+from circuits.probe.model.vocabulary import Vocabulary
+from circuits.probe.model.wiring import opened
 from circuits.probe.stats import Estimate, estimate
-from circuits.probe.task import Task
-from circuits.probe.vocabulary import Vocabulary
-from circuits.probe.wiring import opened
+from circuits.probe.tasks.metrics import Metric, answer_logprobs
+from circuits.probe.tasks.sequences import generator, repeated
+from circuits.probe.tasks.task import Task
 from circuits.results import Result
 
 EARLY, LATE, SPAN, MAX_PASSAGES, DRAWS = 50, 500, 10, 8, 5

@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from circuits.errors import require, require_choice
-from circuits.probe.task import Task
+from circuits.probe.tasks.task import Task
 
 MetricFunction = Callable[[Float[Tensor, "example n vocab"], Task], Float[Tensor, "example"]]
 

@@ -13,12 +13,12 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from circuits.errors import CircuitsError, require
-from circuits.probe.pairs import read
+from circuits.probe.tasks.pairs import read
 from circuits.store.files import PathLike
 
 if TYPE_CHECKING:
-    from circuits.probe.loading import ModelLike
-    from circuits.probe.wiring import Wiring
+    from circuits.probe.model.loading import ModelLike
+    from circuits.probe.model.wiring import Wiring
 
 _PER_EXAMPLE = ("clean", "corrupt", "positions", "answers", "wrong_answers")
 
@@ -73,7 +73,7 @@ class Task:
         Spaces around a cell are dropped, and an answer that starts a new word gets its leading space;
         `verbatim` turns both off. Every bad row is named in one error, before the model runs.
         """
-        from circuits.probe.prompts import task_from_rows
+        from circuits.probe.tasks.prompts import task_from_rows
 
         return task_from_rows(model, read(pairs), verbatim)
 

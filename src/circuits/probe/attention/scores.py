@@ -10,12 +10,14 @@ from torch.nn.utils.rnn import pad_sequence
 
 from circuits import progress
 from circuits.errors import require, require_count, require_seed
-from circuits.probe import labels, sequences, stream
+from circuits.probe.attention import labels
+from circuits.probe.attention.tally import Corpus, Tally
 from circuits.probe.heads import Head
-from circuits.probe.loading import ModelLike
-from circuits.probe.tally import Corpus, Tally
-from circuits.probe.vocabulary import Vocabulary
-from circuits.probe.wiring import opened
+from circuits.probe.model import stream
+from circuits.probe.model.loading import ModelLike
+from circuits.probe.model.vocabulary import Vocabulary
+from circuits.probe.model.wiring import opened
+from circuits.probe.tasks import sequences
 from circuits.results import Result
 
 SCORES = ("previous_token", "duplicate_token", "induction", "sink")

@@ -9,13 +9,13 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from circuits.errors import require
-from circuits.probe import shortcuts
-from circuits.probe.edits import Edits
+from circuits.probe.engine.edits import Edits
+from circuits.probe.engine.interventions import Intervention, Patch
 from circuits.probe.heads import Head
-from circuits.probe.interventions import Intervention, Patch
-from circuits.probe.metrics import Metric
-from circuits.probe.task import Task, up_to_last
-from circuits.probe.wiring import Hook, Record, Site, Wiring
+from circuits.probe.model import shortcuts
+from circuits.probe.model.wiring import Hook, Record, Site, Wiring
+from circuits.probe.tasks.metrics import Metric
+from circuits.probe.tasks.task import Task, up_to_last
 
 
 @dataclass(frozen=True)

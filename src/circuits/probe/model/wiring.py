@@ -20,8 +20,8 @@ from transformer_lens.model_bridge import TransformerBridge
 
 from circuits.cost.windows import layer_windows
 from circuits.errors import CircuitsError, require
-from circuits.probe import loading
-from circuits.probe.kernels import fused
+from circuits.probe.model import loading
+from circuits.probe.model.kernels import fused
 from circuits.results import versions
 
 # Per layer. Head sites are [batch, pos, head, d_head], `pattern` is [batch, head, query, key], and the

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from circuits import progress
 from circuits.errors import require, require_count, require_seed
-from circuits.probe import stream
 from circuits.probe.heads import Head
-from circuits.probe.loading import ModelLike
-from circuits.probe.sequences import generator
+from circuits.probe.model import stream
+from circuits.probe.model.loading import ModelLike
+from circuits.probe.model.vocabulary import Vocabulary
+from circuits.probe.model.wiring import Hook, Site, Wiring, opened, require_finite
 from circuits.probe.stats import proportion
-from circuits.probe.vocabulary import Vocabulary
-from circuits.probe.wiring import Hook, Site, Wiring, opened, require_finite
+from circuits.probe.tasks.sequences import generator
 from circuits.results import Result
 
 MIN_LENGTH, SEGMENT, TOKENS_PER_LENGTH, MOST_SEQUENCES = 8, 64, 2048, 8

@@ -20,8 +20,8 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
-from circuits.probe.kernels import overridden
-from circuits.probe.wiring import Record, Wiring, hooked
+from circuits.probe.model.kernels import overridden
+from circuits.probe.model.wiring import Record, Wiring, hooked
 
 RECORDED = ("resid", "k", "v", "z")
 _DENSE_ENOUGH = 0.9  # Above this share of rows, picking them out costs more than computing them all.

@@ -8,10 +8,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuits.errors import require
-from circuits.probe.engine import Experiment
-from circuits.probe.part import read_logits
-from circuits.probe.task import subset
-from circuits.probe.wiring import Site
+from circuits.probe.engine.experiment import Experiment
+from circuits.probe.engine.part import read_logits
+from circuits.probe.model.wiring import Site
+from circuits.probe.tasks.task import subset
 
 
 def estimate(experiment: Experiment, site: str) -> Float[np.ndarray, "layer head"]:

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from circuits.probe.wiring import Wiring
+from circuits.probe.model.wiring import Wiring
 
 
 def _gain(norm: Any) -> Float[Tensor, "d_model"] | float:

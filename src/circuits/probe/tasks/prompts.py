@@ -8,11 +8,11 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from circuits.errors import CircuitsError, CircuitsWarning, require
-from circuits.probe import pairs
-from circuits.probe.loading import ModelLike
-from circuits.probe.task import Task
-from circuits.probe.vocabulary import Vocabulary
-from circuits.probe.wiring import opened
+from circuits.probe.model.loading import ModelLike
+from circuits.probe.model.vocabulary import Vocabulary
+from circuits.probe.model.wiring import opened
+from circuits.probe.tasks import pairs
+from circuits.probe.tasks.task import Task
 
 # After a word, or punctuation that closes one, another word starts with a space. Chinese and Japanese have none.
 _WORD_ENDS = re.compile(r"[^\W\u3040-\u9fff]|[.,;:!?)\]}%”=]")

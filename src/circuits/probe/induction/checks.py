@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from jaxtyping import Float
 
-from circuits.probe.attribution import direct_logits
-from circuits.probe.candidates import ROUTES
-from circuits.probe.engine import Experiment, Outcome
+from circuits.probe.engine.experiment import Experiment, Outcome
+from circuits.probe.engine.interventions import Patch, Path
+from circuits.probe.engine.part import Watch
 from circuits.probe.heads import Head, names
-from circuits.probe.interventions import Patch, Path
-from circuits.probe.metrics import Metric, answer_hits, answer_logprobs
-from circuits.probe.part import Watch
-from circuits.probe.sequences import Probes
+from circuits.probe.induction.candidates import ROUTES
+from circuits.probe.model.wiring import NOT_ADDITIVE, Wiring
+from circuits.probe.patching.attribution import direct_logits
 from circuits.probe.stats import Estimate, estimate, proportion
-from circuits.probe.wiring import NOT_ADDITIVE, Wiring
+from circuits.probe.tasks.metrics import Metric, answer_hits, answer_logprobs
+from circuits.probe.tasks.sequences import Probes
 
 PASS, FAIL, NOT_APPLICABLE = "pass", "fail", "not_applicable"
 ABOVE_CHANCE = 0.1
