@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import circuits
-from circuits.groundtruth import mark
 from circuits.handbuilt import PLANTED, planted
+from circuits.studies.groundtruth import mark
 
 
 @pytest.fixture(scope="module")

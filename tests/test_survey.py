@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import circuits
-from circuits import survey
+from circuits.studies import survey
 
 
 @pytest.fixture(scope="module")

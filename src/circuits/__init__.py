@@ -12,9 +12,7 @@ if TYPE_CHECKING:
     from circuits import limits as limits
     from circuits.errors import CircuitsError as CircuitsError
     from circuits.errors import CircuitsWarning as CircuitsWarning
-    from circuits.groundtruth import selftest as selftest
     from circuits.models import load as load
-    from circuits.plots.report import report as report
     from circuits.probe.attention.patterns import attention as attention
     from circuits.probe.attention.scores import HeadScores as HeadScores
     from circuits.probe.attention.scores import score_heads as score_heads
@@ -31,8 +29,10 @@ if TYPE_CHECKING:
     from circuits.probe.tasks.task import Task as Task
     from circuits.probe.weights import composition as composition
     from circuits.probe.weights import ov_copying as ov_copying
+    from circuits.reporting.report import report as report
     from circuits.store.storage import save as save
-    from circuits.survey import run_survey as run_survey
+    from circuits.studies.groundtruth import selftest as selftest
+    from circuits.studies.survey import run_survey as run_survey
     from circuits.training.loop import train as train
 
 _HOMES = {
@@ -48,10 +48,10 @@ _HOMES = {
     "probe.tasks.sequences": ("induction_task",),
     "probe.induction.in_context": ("in_context_score",),
     "probe.induction.reach": ("reach",),
-    "groundtruth": ("selftest",),
+    "studies.groundtruth": ("selftest",),
     "training.loop": ("train",),
-    "survey": ("run_survey",),
-    "plots.report": ("report",),
+    "studies.survey": ("run_survey",),
+    "reporting.report": ("report",),
 }
 _PACKAGES = ("cost", "handbuilt", "limits")
 __all__ = sorted([*_PACKAGES, *(name for names in _HOMES.values() for name in names)])

@@ -28,7 +28,7 @@ def report(
     with session.working(output, inputs=(text,)):
         words = session.read_text(text)
         loaded = session.load(model, revision, device, dtype)
-        from circuits.plots.report import command_line
+        from circuits.reporting.report import command_line
 
         result = circuits.report(loaded, seed=seed, text=words, n_sequences=sequences, early=early, late=late)
         options = {"revision": revision, "dtype": dtype, "seed": seed, "sequences": sequences}

@@ -15,15 +15,15 @@ from rich.text import Text
 from circuits.cost.table import Cost, show_bytes
 
 if TYPE_CHECKING:
-    from circuits.groundtruth import SelfTest
     from circuits.handbuilt import ToyRun
     from circuits.limits.curves import Curves
-    from circuits.plots.report import Report
     from circuits.probe.attention.scores import HeadScores
     from circuits.probe.induction.reach import Reach
     from circuits.probe.induction.verdict import Verdict
     from circuits.probe.patching.effects import Sweep
-    from circuits.survey import Survey
+    from circuits.reporting.report import Report
+    from circuits.studies.groundtruth import SelfTest
+    from circuits.studies.survey import Survey
     from circuits.training.loop import TrainingRun
 
 View = Iterator[RenderableType]
@@ -188,7 +188,7 @@ def training(result: TrainingRun) -> View:
 
 
 def survey(result: Survey) -> View:
-    from circuits.survey import label
+    from circuits.studies.survey import label
 
     rows = [
         (

@@ -19,7 +19,7 @@ _FIGURES = {
     "OVCopying": "heads.ov_copying",
     "Verdict": "evidence.verdict",
     "InContext": "evidence.in_context",
-    "Report": "report.figures",
+    "Report": "..reporting.report.figures",
     "ToyRun": "toy.toy",
     "SelfTest": "toy.selftest",
     "TrainingRun": "trends.training",
@@ -31,8 +31,8 @@ _FIGURES = {
 
 
 def figure(result: Result, kind: str | None = None) -> go.Figure:
-    module, function = _FIGURES[type(result).__name__].split(".")
-    makers = getattr(import_module(f"{__name__}.{module}"), function)(result)
+    module, function = _FIGURES[type(result).__name__].rsplit(".", 1)
+    makers = getattr(import_module(module if module[0] == "." else f".{module}", __name__), function)(result)
     kind = next(iter(makers)) if kind is None else kind
     require_choice("the kind of figure", kind, makers)
     return makers[kind]()

@@ -6,10 +6,10 @@ import numpy as np
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from circuits.groundtruth import SelfTest
 from circuits.handbuilt import ToyRun
 from circuits.plots import theme
 from circuits.plots.heads import Figures, label_patterns, pattern_trace
+from circuits.studies.groundtruth import SelfTest
 
 _KINDS = ("previous_token", "induction")
 

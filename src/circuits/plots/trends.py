@@ -14,7 +14,7 @@ if TYPE_CHECKING:  # `circuits cost --plot` comes through here, and must not loa
     from circuits.limits.curves import Curves
     from circuits.plots.heads import Figures
     from circuits.probe.induction.reach import Reach
-    from circuits.survey import Survey
+    from circuits.studies.survey import Survey
     from circuits.training.loop import TrainingRun
 
 _FORMATION = {
@@ -67,7 +67,7 @@ def training(result: "TrainingRun") -> "Figures":
 
 
 def survey(result: "Survey") -> "Figures":
-    from circuits.survey import label
+    from circuits.studies.survey import label
 
     rows = [row for row in result.models if "error" not in row]
     steps = [re.search(r"step[-_]?(\d+)", row["revision"] or "") for row in rows]
