@@ -15,6 +15,7 @@ test: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(PYTEST) -m "not notebook"
 
 test-notebooks: .venv/dev.installed

@@ -9,8 +9,8 @@ import pytest
 from families import HOSTILE
 
 import circuits
-from circuits import plots
 from circuits.handbuilt import Copy, build, planted, rules
+from circuits.plots import figures
 
 CHROMIUM = os.environ.get("CHROMIUM") or next(
     filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
@@ -76,7 +76,7 @@ def test_hostile_tokens_and_names_stay_text(browser, worded, tmp_path):
         ticks = page.locator(".view").last.locator(".ytick text").all_text_contents()
         assert [tick.strip() for tick in ticks] == shown
         assert page.inner_text("h1").startswith(f"{name} shows no induction") and page.inner_text("pre") == name
-    plots.save(tmp_path / "figure.html", circuits.attention(model, "L0H0", text).plot())
+    figures.save(tmp_path / "figure.html", circuits.attention(model, "L0H0", text).plot())
     with visit(browser, tmp_path / "figure.html") as page:
         assert [tick.strip() for tick in page.locator(".xtick text").all_text_contents()] == shown
         assert page.text_content(".gtitle").endswith(name)

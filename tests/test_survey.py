@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import circuits
-from circuits.studies import survey
+from circuits.studies.survey import jobs as survey
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +86,7 @@ def test_only_results_of_the_same_settings_and_model_are_reused(tmp_path, measur
 
 
 def test_format_version_1_opens(request, tmp_path, measured):
-    shutil.copytree(request.path.parent / "stored" / "survey-v1", tmp_path / "out")
+    shutil.copytree(request.config.rootpath / "tests/stored" / "survey-v1", tmp_path / "out")
     (row,) = circuits.run_survey(["toy"], tmp_path / "out").models
     assert (row["verdict"], row["circuit"]["route"], len(row["heads"]), measured) == ("confirmed", "key", 2, [])
 

@@ -82,7 +82,7 @@ def test_hand_built_models_save_exactly(tmp_path, task):
 
 
 def test_format_version_1_opens(request):
-    model = circuits.load(request.path.parent / "stored" / "model-v1")
+    model = circuits.load(request.config.rootpath / "tests/stored" / "model-v1")
     assert model(torch.tensor([[0, 3, 1, 2, 3, 1]])).argmax(-1)[0, -2:].tolist() == [1, 2]
 
 
@@ -100,6 +100,6 @@ def test_a_folder_that_cannot_be_read_whole_is_refused(trained, tmp_path, change
 
 
 def test_a_history_of_format_version_1_has_todays_keys(request, trained):
-    stored = files.read_stored(request.path.parent / "stored/training-v1/training.json", loop.FORMAT, loop.VERSION)
+    stored = files.read_stored(request.config.rootpath / "tests/stored/training-v1/training.json", loop.FORMAT, loop.VERSION)
     assert set(stored) - {"format", "version"} <= set(trained.to_dict())
     assert set(stored["history"][0]) <= set(trained.history[0])

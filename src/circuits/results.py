@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, is_dataclass
+from functools import singledispatch
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
@@ -13,23 +14,6 @@ import numpy as np
 if TYPE_CHECKING:
     import pandas as pd
     from plotly.graph_objects import Figure
-
-
-def plain(value: Any) -> Any:
-    """`value` as the lists, dicts and numbers of strict JSON: NaN and infinity become None."""
-    if isinstance(value, Result):
-        return value.to_dict()
-    if is_dataclass(value):
-        return {field.name: plain(getattr(value, field.name)) for field in fields(value)}
-    if isinstance(value, np.ndarray | np.generic):
-        return plain(value.tolist())
-    if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return value
 
 
 def versions(packages: Iterable[str] = ("torch", "transformer-lens", "transformers")) -> dict[str, str]:
@@ -60,9 +44,24 @@ class Result:
     def plot(self, kind: str | None = None) -> Figure:
         """A plotly figure. Where a result has several, `kind` names one; a wrong name lists them."""
         # The one import against the grain, and only on demand: results stay free of plotly.
-        from circuits.plots import figure
+        from circuits.plots.figures import figure
 
         return figure(self, kind)
 
     def __repr__(self) -> str:
         return self._summary()
+
+
+@singledispatch
+def plain(value: Any) -> Any:
+    """`value` as the lists, dicts and numbers of strict JSON: NaN and infinity become None."""
+    if is_dataclass(value):
+        return {field.name: plain(getattr(value, field.name)) for field in fields(value)}
+    return value
+
+
+plain.register(Result, lambda result: result.to_dict())
+plain.register(np.ndarray | np.generic, lambda array: plain(array.tolist()))
+plain.register(Mapping, lambda mapping: {str(key): plain(item) for key, item in mapping.items()})
+plain.register(list | tuple, lambda items: [plain(item) for item in items])
+plain.register(float, lambda number: float(number) if math.isfinite(number) else None)

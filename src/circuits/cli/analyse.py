@@ -9,6 +9,8 @@ from typer import Argument, Option
 import circuits
 from circuits.cli import session, views
 from circuits.cli.options import Csv, Device, Dtype, Json, Model, Plot, Revision, Seed, Sequences, Text
+from circuits.probe.tasks.pairs import read
+from circuits.reporting.command import command_line
 
 
 def report(
@@ -28,8 +30,6 @@ def report(
     with session.working(output, inputs=(text,)):
         words = session.read_text(text)
         loaded = session.load(model, revision, device, dtype)
-        from circuits.reporting.report import command_line
-
         result = circuits.report(loaded, seed=seed, text=words, n_sequences=sequences, early=early, late=late)
         options = {"revision": revision, "dtype": dtype, "seed": seed, "sequences": sequences}
         options |= {"text": text, "early": early, "late": late} if text else {}  # type: ignore[dict-item]
@@ -107,13 +107,9 @@ def patch(
     as_json: Json = False,
 ) -> None:
     """Patch every head on your own pairs of prompts."""
-    from circuits.probe.tasks.pairs import read
-
     with session.working(csv, plot, inputs=(pairs,)):
         rows = read(pairs)  # An unreadable file is refused before the model loads.
         loaded = session.load(model, revision, device, dtype)
-        from circuits.probe.tasks.prompts import task_from_rows
-
-        task = task_from_rows(loaded, rows, verbatim)
+        task = circuits.Task.from_prompts(loaded, rows, verbatim=verbatim)
         result = circuits.patch_heads(loaded, task, direction, top, site=site, metric=metric, memory_mb=memory_mb)
     session.finish(result, as_json, views.sweep, csv, plot)

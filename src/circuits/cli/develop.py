@@ -38,9 +38,9 @@ def toy(
             seed=seed,
         )
         if plot:
-            from circuits import plots
+            from circuits.plots import figures
 
-            plots.save(plot, *map(result.plot, ("accuracy", "sequence", "weights")))
+            figures.save(plot, *map(result.plot, ("accuracy", "sequence", "weights")))
     session.finish(result, as_json, views.toy)
     session.wrote(plot)
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from rich.console import Console, RenderableType
 
+import circuits
 from circuits import progress
 from circuits.errors import CircuitsWarning, require
 from circuits.results import Result
@@ -47,9 +48,7 @@ def working(*outputs: Path | None, inputs: tuple[Path | None, ...] = ()) -> Iter
 
 def load(model: str, revision: str | None, device: str | None, dtype: str | None) -> Any:
     with progress.step(f"Loading {model}"):
-        from circuits import models
-
-        return models.load(model, revision=revision, device=device, dtype=dtype)
+        return circuits.load(model, revision=revision, device=device, dtype=dtype)
 
 
 def read_text(path: Path | None) -> str | None:
@@ -67,9 +66,9 @@ def finish(
     if csv:
         files.write_csv(csv, result.to_frame())
     if plot:
-        from circuits import plots
+        from circuits.plots import figures
 
-        plots.save(plot, result.plot())
+        figures.save(plot, result.plot())
     if as_json:
         print(json.dumps(result.to_dict() | more_json, allow_nan=False))
     else:

@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from circuits.cost.table import Cost, show_bytes
+from circuits.studies.survey.result import Survey, label
 
 if TYPE_CHECKING:
     from circuits.handbuilt import ToyRun
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from circuits.probe.patching.effects import Sweep
     from circuits.reporting.report import Report
     from circuits.studies.groundtruth import SelfTest
-    from circuits.studies.survey import Survey
     from circuits.training.loop import TrainingRun
 
 View = Iterator[RenderableType]
@@ -50,8 +50,6 @@ def _status(status: str) -> Text:
 
 
 def verdict(result: Verdict) -> View:
-    from circuits.probe.induction.checks import QUESTIONS
-
     about = result.provenance
     yield f"Does {about['model']} have an induction circuit, [A][B] ... [A] -> [B]?"
     yield Text(
@@ -61,7 +59,7 @@ def verdict(result: Verdict) -> View:
     )
     for number, check in enumerate(result.checks, 1):
         yield Text.assemble(
-            (f"{number}. {check.name.capitalize()}. ", "bold"), f"{QUESTIONS[check.name]}  ", _status(check.status)
+            (f"{number}. {check.name.capitalize()}. ", "bold"), f"{check._question}  ", _status(check.status)
         )
         more = [f"To pass: {check.rule}."] if check.status == "fail" and check.rule else []
         if check.name == "composition" and result.weight_evidence:
@@ -188,8 +186,6 @@ def training(result: TrainingRun) -> View:
 
 
 def survey(result: Survey) -> View:
-    from circuits.studies.survey import label
-
     rows = [
         (
             label(row),

@@ -1,16 +1,5 @@
 """Small experiments on what attention cannot do as contexts grow long and stacks grow deep."""
 
-from circuits.limits.depth import rank_collapse
-from circuits.limits.linear import linear_attention
-from circuits.limits.softmax import dilution, gap_for_weight, sensitivity, weight_for_gap
-from circuits.limits.timing import time_attention
+import lazy_loader
 
-__all__ = [
-    "dilution",
-    "gap_for_weight",
-    "linear_attention",
-    "rank_collapse",
-    "sensitivity",
-    "time_attention",
-    "weight_for_gap",
-]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -8,7 +8,7 @@ from plotly.subplots import make_subplots
 
 from circuits.plots import theme
 from circuits.plots.diagram import diagram
-from circuits.plots.heads import Figures
+from circuits.plots.figures import Figures, figures
 from circuits.probe.induction.checks import Check
 from circuits.probe.induction.in_context import InContext
 from circuits.probe.induction.verdict import Verdict
@@ -30,6 +30,7 @@ _BARS = {
 }
 
 
+@figures.register
 def verdict(result: Verdict) -> Figures:
     measured = [check for check in result.checks if check.measurements]
     return {
@@ -106,6 +107,7 @@ def _by_position(result: Verdict) -> go.Figure:
     return theme.styled(figure, f"Accuracy along the repeat in {result.provenance['model']}", 300)
 
 
+@figures.register
 def in_context(result: InContext) -> Figures:
     def draw() -> go.Figure:
         conditions = {

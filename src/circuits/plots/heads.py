@@ -10,15 +10,16 @@ from jaxtyping import Float
 from plotly.subplots import make_subplots
 
 from circuits.plots import theme
+from circuits.plots.figures import Figures, figures
 from circuits.probe.attention.patterns import Attention
 from circuits.probe.attention.scores import SCORES, HeadScores
 from circuits.probe.patching.effects import Attribution, Effect, Sweep
 from circuits.probe.weights import Composition, OVCopying
 
-Figures = dict[str, Callable[[], go.Figure]]
 _MOST_PATTERNS = 6
 
 
+@figures.register
 def scores(result: HeadScores) -> Figures:
     return {
         "labels": partial(_labels, result),
@@ -94,6 +95,7 @@ def label_patterns(figure: go.Figure, tokens: tuple[str, ...] | list[str]) -> go
     return figure.for_each_yaxis(lambda axis: axis.update(scaleanchor=axis.anchor or "x"))
 
 
+@figures.register
 def attention(result: Attention) -> Figures:
     each = {head: partial(_patterns, result, [head]) for head in result.patterns}
     return {"patterns": partial(_patterns, result, list(result.patterns)[:_MOST_PATTERNS]), **each}
@@ -119,6 +121,7 @@ def _hover(row: dict[str, Any]) -> str:
     return "<br>".join(f"{theme.words(key)}: {value}" for key, value in shown)
 
 
+@figures.register
 def sweep(result: Sweep) -> Figures:
     def draw(values: np.ndarray, unit: str) -> go.Figure:
         figure = theme.signed_grid(
@@ -130,15 +133,16 @@ def sweep(result: Sweep) -> Figures:
             )
         return figure
 
-    figures: Figures = {
+    makers: Figures = {
         "effects": partial(draw, result.effects, f"effect on {result.metric}"),
         "recovered": partial(draw, result.recovered, "share of the gap"),
     }
     if result.estimates is not None:
-        figures["estimates"] = partial(draw, result.estimates, f"estimated effect on {result.metric}")
-    return figures
+        makers["estimates"] = partial(draw, result.estimates, f"estimated effect on {result.metric}")
+    return makers
 
 
+@figures.register
 def effect(result: Effect) -> Figures:
     def draw() -> go.Figure:
         base = result.corrupt if result.direction == "denoise" else result.clean
@@ -162,10 +166,12 @@ def _head_map(result: Attribution | OVCopying, column: str, title: str, unit: st
     )
 
 
+@figures.register
 def attribution(result: Attribution) -> Figures:
     return {"logits": partial(_head_map, result, "logits", "Direct logit attribution", "logits")}
 
 
+@figures.register
 def ov_copying(result: OVCopying) -> Figures:
     return {
         "eigenvalues": partial(_head_map, result, "eigenvalues", "Copying by OV circuits", "Σλ / Σ|λ|"),
@@ -173,6 +179,7 @@ def ov_copying(result: OVCopying) -> Figures:
     }
 
 
+@figures.register
 def composition(result: Composition) -> Figures:
     def draw() -> go.Figure:
         n_layers, n_heads = result.scores.shape[:2]

@@ -1,6 +1,7 @@
 """One look for every figure. The hues are Okabe and Ito's, which stay apart in the common kinds of colour blindness."""
 
 import html
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -106,3 +107,12 @@ def token_axis(tokens: tuple[str, ...] | list[str]) -> dict[str, Any]:
 
 def _every(count: int, most: int) -> int:
     return -(-count // most)
+
+
+def column(rows: Sequence[dict[str, Any]], key: str) -> list[Any]:
+    return [row[key] for row in rows]
+
+
+def length_axis(lengths: Sequence[int], title: str) -> dict[str, Any]:
+    labels = [f"{n // 1024}k" if n % 1024 == 0 else f"{n:,}" for n in lengths]
+    return {"type": "log", "tickvals": list(lengths), "ticktext": labels, "title": title}

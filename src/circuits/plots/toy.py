@@ -6,14 +6,16 @@ import numpy as np
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from circuits.handbuilt import ToyRun
+from circuits.handbuilt.demonstration import ToyRun
 from circuits.plots import theme
-from circuits.plots.heads import Figures, label_patterns, pattern_trace
+from circuits.plots.figures import Figures, figures
+from circuits.plots.heads import label_patterns, pattern_trace
 from circuits.studies.groundtruth import SelfTest
 
 _KINDS = ("previous_token", "induction")
 
 
+@figures.register
 def toy(result: ToyRun) -> Figures:
     return {
         "accuracy": partial(_accuracy, result),
@@ -93,6 +95,7 @@ def _sequence(result: ToyRun) -> go.Figure:
     return theme.styled(figure, "One sequence through both layers", 540, showlegend=False, margin_t=90)
 
 
+@figures.register
 def selftest(result: SelfTest) -> Figures:
     def draw() -> go.Figure:
         rows = [row for row in result._rows() if not row["disguised"] and row["fixed_period"] > 0.5]

@@ -1,1 +1,0 @@
-"""Measurements on any model. Nothing here knows how a model was made."""

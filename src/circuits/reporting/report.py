@@ -3,7 +3,6 @@
 import base64
 import json
 import os
-import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,16 +14,17 @@ from plotly.offline import get_plotlyjs
 
 from circuits.errors import require_count, require_seed
 from circuits.plots import evidence, theme
-from circuits.plots.heads import Figures, label_patterns, pattern_trace
+from circuits.plots.figures import Figures, figures
+from circuits.plots.heads import label_patterns, pattern_trace
 from circuits.probe.attention import patterns
 from circuits.probe.attention.scores import SCORES, HeadScores, require_text
 from circuits.probe.heads import Head, parse_head
 from circuits.probe.induction import in_context
-from circuits.probe.induction.checks import QUESTIONS
 from circuits.probe.induction.verdict import SEQUENCES, Verdict, argue
 from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
 from circuits.probe.model.wiring import opened
+from circuits.reporting.command import command_line
 from circuits.results import Result, plain
 from circuits.store import files
 
@@ -111,12 +111,8 @@ def report(
     return Report(verdict, score, command, views, note)
 
 
-def command_line(model: str, options: dict[str, Any]) -> str:
-    flags = [[f"--{name.removeprefix('n_')}", str(value)] for name, value in options.items() if value is not None]
-    return shlex.join(["circuits", "report", model, *(word for flag in flags for word in flag), "-o", "report.html"])
-
-
-def figures(result: Report) -> Figures:
+@figures.register
+def _figures(result: Report) -> Figures:
     return evidence.verdict(result.circuit)
 
 
@@ -164,7 +160,6 @@ def _render(result: Report) -> str:
         rows=rows,
         data=data,
         scores=SCORES,
-        questions=QUESTIONS,
         colours=theme.KINDS,
         font=theme.FONT,
         plotly=get_plotlyjs(),

@@ -1,1 +1,0 @@
-"""Train a small attention-only model, and watch its induction circuit form."""

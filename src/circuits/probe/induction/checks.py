@@ -53,6 +53,10 @@ class Check:
     high: float = np.nan
     measurements: dict[str, Estimate] = field(default_factory=dict)
 
+    @property
+    def _question(self) -> str:
+        return QUESTIONS[self.name]
+
 
 def _decided(name: str, holds: bool, summary: str, rule: str, key: Estimate, **measurements: Estimate) -> Check:
     return Check(name, PASS if holds else FAIL, summary, rule, key.value, key.low, key.high, measurements)

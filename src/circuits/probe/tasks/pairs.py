@@ -27,7 +27,10 @@ class Row:
     ignored: tuple[str, ...] = ()
 
 
-def read(pairs: files.PathLike | Iterable[Mapping[str, str]]) -> list[Row]:
+Pairs = files.PathLike | Iterable[Mapping[str, str] | Row]
+
+
+def read(pairs: Pairs) -> list[Row]:
     if isinstance(pairs, str) or not isinstance(pairs, Iterable):
         text = files.read_text(pairs, MAX_MB)
         require(not re.match(r"\s*\[\s*\{", text), f"{pairs} is a JSON list; JSON Lines has one object on each line")
@@ -60,6 +63,8 @@ def _named(number: int, cells: Iterable[tuple[object, Any]]) -> Row:
 
 
 def _record(number: int, record: object) -> Row:
+    if isinstance(record, Row):
+        return record
     if not isinstance(record, Mapping):
         return Row(number, problem=f"expected an object with {', '.join(REQUIRED)}")
     return _named(number, record.items())

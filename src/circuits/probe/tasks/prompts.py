@@ -1,10 +1,13 @@
-"""From pairs of prompts in words to a task in token ids."""
+"""From pairs of prompts in words to token ids."""
 
 import re
 import warnings
+from dataclasses import dataclass
 from functools import cache
 
 import torch
+from jaxtyping import Int
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from circuits.errors import CircuitsError, CircuitsWarning, require
@@ -12,14 +15,22 @@ from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
 from circuits.probe.model.wiring import opened
 from circuits.probe.tasks import pairs
-from circuits.probe.tasks.task import Task
 
 # After a word, or punctuation that closes one, another word starts with a space. Chinese and Japanese have none.
 _WORD_ENDS = re.compile(r"[^\W\u3040-\u9fff]|[.,;:!?)\]}%”=]")
 _WORD_STARTS = re.compile(r"[^\W\u3040-\u9fff]")
 
 
-def task_from_rows(model: ModelLike, rows: list[pairs.Row], verbatim: bool) -> Task:
+@dataclass(frozen=True)
+class Encoded:
+    """Token ids by column, padded on the right, and each row's tokens as text."""
+
+    ids: dict[str, Int[Tensor, "example token"]]
+    last: Int[Tensor, "example 1"]
+    spelled: tuple[dict[str, list[str]], ...]
+
+
+def encode(model: ModelLike, rows: list[pairs.Row], verbatim: bool) -> Encoded:
     columns = pairs.COLUMNS if any(row.cells.get("wrong_answer", "").strip(" ") for row in rows) else pairs.REQUIRED
     with opened(model) as wiring:
         vocabulary = Vocabulary(wiring)
@@ -37,11 +48,9 @@ def task_from_rows(model: ModelLike, rows: list[pairs.Row], verbatim: bool) -> T
         name: pad_sequence([torch.tensor(one[name]) for one in examples], True, vocabulary.start) for name in columns
     }
     last = torch.tensor([[len(one["clean"]) - 1] for one in examples])
-    task = Task(ids["clean"], ids["corrupt"], last, ids["answer"], ids.get("wrong_answer"))
     spell = cache(lambda token: vocabulary.spell([token])[0])
     spelled = ({name: [spell(token) for token in tokens] for name, tokens in one.items()} for one in examples)
-    object.__setattr__(task, "_spelled", tuple(spelled))
-    return task
+    return Encoded(ids, last, tuple(spelled))
 
 
 def _ends_a_word(prompt: str) -> bool:

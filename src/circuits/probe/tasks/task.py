@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,12 +12,10 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from circuits.errors import CircuitsError, require
-from circuits.probe.tasks.pairs import read
-from circuits.store.files import PathLike
-
-if TYPE_CHECKING:
-    from circuits.probe.model.loading import ModelLike
-    from circuits.probe.model.wiring import Wiring
+from circuits.probe.model.loading import ModelLike
+from circuits.probe.model.wiring import Wiring
+from circuits.probe.tasks import prompts
+from circuits.probe.tasks.pairs import Pairs, read
 
 _PER_EXAMPLE = ("clean", "corrupt", "positions", "answers", "wrong_answers")
 
@@ -64,18 +61,18 @@ class Task:
                 )
 
     @classmethod
-    def from_prompts(
-        cls, model: ModelLike, pairs: PathLike | Iterable[Mapping[str, str]], *, verbatim: bool = False
-    ) -> Task:
+    def from_prompts(cls, model: ModelLike, pairs: Pairs, *, verbatim: bool = False) -> Task:
         """From a CSV, TSV or JSON Lines file, or from dicts, with `clean`, `corrupt`, `answer` and
         optionally `wrong_answer`.
 
         Spaces around a cell are dropped, and an answer that starts a new word gets its leading space;
         `verbatim` turns both off. Every bad row is named in one error, before the model runs.
         """
-        from circuits.probe.tasks.prompts import task_from_rows
-
-        return task_from_rows(model, read(pairs), verbatim)
+        encoded = prompts.encode(model, read(pairs), verbatim)
+        ids = encoded.ids
+        task = cls(ids["clean"], ids["corrupt"], encoded.last, ids["answer"], ids.get("wrong_answer"))
+        object.__setattr__(task, "_spelled", encoded.spelled)
+        return task
 
     def __len__(self) -> int:
         return len(self.clean)

@@ -1,0 +1,42 @@
+"""The commands as one program, and its exit status."""
+
+import gc
+import io
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from circuits.cli import analyse, develop, scale
+from circuits.errors import CircuitsError
+
+app = typer.Typer(
+    help="From a language model's name to a causally tested induction circuit. "
+    "Start with: circuits report gpt2 -o gpt2.html",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    *(analyse.report, analyse.confirm, analyse.heads, analyse.patch),
+    *(develop.toy, develop.selftest, develop.train, develop.survey),
+    *(scale.cost, scale.reach),
+):
+    app.command()(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """0 when the analysis ran, whatever it found; 2 with one line for bad input; 130 after Ctrl-C."""
+    # Importing torch and transformers makes millions of objects, and sweeping them over and over takes seconds.
+    gc.set_threshold(200_000, 50, 50)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal that cannot show a token gets its escape.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        return app(arguments, prog_name="circuits", standalone_mode=False) or 0
+    except (CircuitsError, OSError, typer.TyperException) as error:
+        message = error.format_message() if isinstance(error, typer.TyperException) else str(error)
+        print("error:", " ".join(message.splitlines()), file=sys.stderr)
+        return 2
+    finally:
+        gc.freeze()  # Spares the interpreter the same sweep on its way out.

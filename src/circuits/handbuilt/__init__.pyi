@@ -1,0 +1,11 @@
+from .demonstration import ToyRun as ToyRun
+from .demonstration import run_toy as run_toy
+from .induction import induction_model as induction_model
+from .induction import induction_weights as induction_weights
+from .kit import Copy as Copy
+from .kit import Head as Head
+from .kit import Match as Match
+from .kit import build as build
+from .planting import PLANTED as PLANTED
+from .planting import Planted as Planted
+from .planting import planted as planted

@@ -1,0 +1,74 @@
+"""The probe over many models or checkpoints, on any executor.
+
+A worker gets a name and returns plain data. Only the caller writes, so workers need no shared folder for results.
+"""
+
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor, as_completed
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from circuits import progress
+from circuits.errors import CircuitsError, one_line, require, require_count, require_seed
+from circuits.probe.induction import verdict
+from circuits.probe.model.loading import choose_device, choose_dtype
+from circuits.results import versions
+from circuits.store import files
+from circuits.studies.survey.jobs import Job, examine, job_for
+from circuits.studies.survey.result import Survey, flag_same_weights
+from circuits.studies.survey.storage import Store
+
+
+def run_survey(
+    names: Iterable[files.PathLike],
+    folder: files.PathLike | None = None,
+    *,
+    executor: Executor | None = None,
+    seed: int = 0,
+    n_sequences: int = verdict.SEQUENCES,
+    device: str | None = None,
+    dtype: str | torch.dtype | None = None,
+) -> Survey:
+    """Scores and verdict for each `MODEL` or `MODEL@REVISION`, in this process or on `executor`.
+
+    With `folder`, each result is stored as it arrives, and the same call resumes. A model that fails gets
+    an error row, and is tried again next time.
+    """
+    require_seed(seed)
+    require_count("the number of sequences", n_sequences, 4, 10_000)
+    precision = str(choose_dtype(dtype)).removeprefix("torch.")
+    if executor is None:  # Workers may have devices that this machine has not.
+        choose_device(device)
+    distinct = dict.fromkeys(map(str, [names] if isinstance(names, str | Path) else names))
+    require(distinct, "name at least one model")
+    jobs = [job_for(name, seed, n_sequences, precision, device) for name in distinct]
+    store = None if folder is None else Store(folder)
+
+    rows = {index: row for index, job in enumerate(jobs) if store and (row := store.read(job))}
+    waiting = {index: job for index, job in enumerate(jobs) if index not in rows}
+    with progress.step("Surveying", len(waiting)) as advance:
+        for index, row in _finished(waiting, executor):
+            rows[index] = row
+            if store and "error" not in row:
+                store.write(jobs[index], row)
+            advance(1)
+
+    ordered = [{"model": job.model, "revision": job.revision, **rows[index]} for index, job in enumerate(jobs)]
+    flag_same_weights(ordered)
+    return Survey(tuple(ordered), {"seed": seed, "sequences": n_sequences, "dtype": precision, "versions": versions()})
+
+
+def _finished(jobs: dict[int, Job], executor: Executor | None) -> Iterator[tuple[int, dict[str, Any]]]:
+    if executor is None:
+        yield from ((index, examine(job)) for index, job in jobs.items())
+        return
+    futures = {executor.submit(examine, job): index for index, job in jobs.items()}
+    try:
+        for future in as_completed(futures):
+            error = CircuitsError("cancelled") if future.cancelled() else future.exception()
+            yield futures[future], {"error": f"the worker failed: {one_line(error)}"} if error else future.result()
+    finally:
+        for future in futures:
+            future.cancel()

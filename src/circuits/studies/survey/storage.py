@@ -1,0 +1,38 @@
+"""Results on disk, one file for each job (see docs/formats.md)."""
+
+import hashlib
+import json
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from circuits.errors import require
+from circuits.store import files
+from circuits.studies.survey.jobs import Job
+
+FORMAT, VERSION = "induction-circuits/survey-entry", 1
+
+
+class Store:
+    def __init__(self, folder: files.PathLike) -> None:
+        self.folder = files.make_folder(Path(folder) / "results")
+
+    def read(self, job: Job) -> dict[str, Any] | None:
+        path = self._path(job)
+        if not path.exists():
+            return None
+        entry = files.read_stored(path, FORMAT, VERSION)
+        require(isinstance(entry.get("result"), dict), f"{path} holds no result: delete it to measure that model again")
+        return entry["result"]
+
+    def write(self, job: Job, row: dict[str, Any]) -> None:
+        files.write_json(
+            self._path(job), {"format": FORMAT, "version": VERSION, "settings": asdict(job), "result": row}
+        )
+
+    def _path(self, job: Job) -> Path:
+        settings = {key: value for key, value in asdict(job).items() if key != "model"}
+        digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
+        readable = re.sub(r"[^A-Za-z0-9]+", "-", f"{Path(job.location).name} {job.revision or ''}").strip("-")
+        return self.folder / f"{readable[-80:]}-{digest}.json"
