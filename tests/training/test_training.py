@@ -100,6 +100,8 @@ def test_a_folder_that_cannot_be_read_whole_is_refused(trained, tmp_path, change
 
 
 def test_a_history_of_format_version_1_has_todays_keys(request, trained):
-    stored = files.read_stored(request.config.rootpath / "tests/stored/training-v1/training.json", loop.FORMAT, loop.VERSION)
+    stored = files.read_stored(
+        request.config.rootpath / "tests/stored/training-v1/training.json", loop.FORMAT, loop.VERSION
+    )
     assert set(stored) - {"format", "version"} <= set(trained.to_dict())
     assert set(stored["history"][0]) <= set(trained.history[0])
