@@ -1,11 +1,18 @@
-"""The one error and the one warning that this package raises on purpose."""
+"""The error and the warning that this package raises on purpose, and the checks of arguments."""
 
 from collections.abc import Iterable
 from numbers import Integral
+from typing import Any
 
 
 class CircuitsError(ValueError):
     """Input that cannot be analysed. The message is one line that names the cause."""
+
+
+class UnknownName(CircuitsError, KeyError):
+    """Bad input in square brackets."""
+
+    __str__ = ValueError.__str__
 
 
 class CircuitsWarning(UserWarning):
@@ -17,22 +24,33 @@ def require(condition: object, message: str) -> None:
         raise CircuitsError(message)
 
 
-def require_count(name: str, value: object, low: int = 1, high: int | None = None) -> None:
+def require_count(name: str, value: Any, low: int = 1, high: int | None = None) -> int:
+    """Returns Python's own integer: NumPy's overflow, and neither JSON nor torch's generators take them."""
     whole = isinstance(value, Integral) and not isinstance(value, bool)
     bounds = f"of at least {low:,}" if high is None else f"from {low:,} to {high:,}"
     require(
-        whole and int(value) >= low and (high is None or int(value) <= high),  # type: ignore[call-overload]
+        whole and int(value) >= low and (high is None or int(value) <= high),
         f"{name} must be a whole number {bounds}, not {value!r}",
     )
+    return int(value)
 
 
-def require_seed(seed: object) -> None:
-    require_count("seed", seed, 0, 2**63 - 1)
+def require_seed(seed: object) -> int:
+    return require_count("seed", seed, 0, 2**63 - 1)
 
 
-def require_choice(name: str, value: object, choices: Iterable[str]) -> None:
+def several(values: Any) -> list[Any]:
+    """Where a list is expected, one bare value stands for a list of itself."""
+    values = values.tolist() if hasattr(values, "tolist") else values
+    return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+
+
+def require_choice(
+    name: str, value: object, choices: Iterable[str], error: type[CircuitsError] = CircuitsError
+) -> None:
     choices = list(choices)
-    require(value in choices, f"{name} must be one of {', '.join(choices)}, not {value!r}")
+    if value not in choices:
+        raise error(f"{name} must be one of {', '.join(choices)}, not {value!r}")
 
 
 def one_line(error: BaseException) -> str:

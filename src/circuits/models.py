@@ -3,6 +3,7 @@
 import torch
 from transformer_lens.model_bridge import TransformerBridge
 
+from circuits import modes
 from circuits.errors import require
 from circuits.handbuilt import induction_model
 from circuits.probe.model import loading
@@ -10,6 +11,7 @@ from circuits.probe.model import loading
 TOY = "toy"
 
 
+@modes.ordinary()
 def load(
     model: loading.ModelLike,
     *,

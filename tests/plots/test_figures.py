@@ -6,7 +6,7 @@ import plotly.io
 import pytest
 
 import circuits
-from circuits.plots import theme
+from circuits.probe.attention.kinds import KINDS
 
 pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
 
@@ -53,7 +53,7 @@ def test_a_kind_of_head_has_one_colour(toy, trained):
     boxes = {note.text: note.bgcolor for note in verdict.plot().layout.annotations}
     legend = {trace.name: trace.marker.color for trace in verdict.scores.plot().data[1:]}
     curves = {trace.name: trace.line.color for trace in trained.plot().data}
-    assert boxes["L1H0"] == legend["induction (1)"] == curves["best induction score"] == theme.KINDS["induction"]
+    assert boxes["L1H0"] == legend["induction (1)"] == curves["best induction score"] == KINDS["induction"].colour
     assert boxes["L0H0"] == legend["previous token (1)"] == curves["best previous-token score"] != boxes["L1H0"]
 
 

@@ -12,12 +12,14 @@ from numpy.testing import assert_allclose
 
 import circuits
 from circuits.probe.attention.scores import SEGMENT, SEQUENCES
-from circuits.probe.attention.tally import Corpus, Tally
-from circuits.probe.engine import experiment as engine
+from circuits.probe.attention.tally import Tally
+from circuits.probe.engine.trial import shortcuts_allowed
 from circuits.probe.induction.reach import far_apart, measure
+from circuits.probe.model import trials
+from circuits.probe.model.access import opened
 from circuits.probe.model.vocabulary import Vocabulary
-from circuits.probe.model.wiring import opened
 from circuits.probe.tasks import sequences
+from circuits.probe.tasks.corpora import Corpus
 
 pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
 
@@ -33,7 +35,7 @@ def test_loading_keeps_the_function_and_leaves_the_callers_model_alone(family, t
 
 def test_the_shortcuts_are_in_use(family):
     with opened(family[1]) as wiring:
-        assert wiring.additive and not wiring.watched() and engine._shortcuts_hold(wiring)
+        assert trials.additive(wiring) and shortcuts_allowed(wiring)
 
 
 def test_scores_are_transformers_own_attention(family):

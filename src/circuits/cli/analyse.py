@@ -97,7 +97,14 @@ def patch(
     verbatim: Annotated[
         bool, Option("--verbatim", help="Take cells exactly as typed: add and drop no spaces.")
     ] = False,
-    memory_mb: Annotated[int, Option(min=1, help="The budget for activations, which sets the batch size.")] = 256,
+    memory_mb: Annotated[
+        int | None,
+        Option(
+            min=1,
+            help="The budget for activations, which sets the batch size.",
+            show_default="256 on a CPU, half of what is free on a GPU",
+        ),
+    ] = None,
     csv: Csv = None,
     plot: Plot = None,
     revision: Revision = None,

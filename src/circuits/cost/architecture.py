@@ -90,10 +90,18 @@ def from_sizes(
     context: int | None = None,
 ) -> Architecture:
     """Like layers. By default each head has its own keys and values, and the MLP is 4 times the width."""
-    require_count("layers", layers, 1, MAX_LAYERS)
-    optional = {"kv_heads": kv_heads, "head_dim": head_dim, "mlp_width": mlp_width, "window": window}
-    for key, value in {"width": width, "heads": heads, **{k: v for k, v in optional.items() if v is not None}}.items():
-        require_count(key, value)
+    layers = require_count("layers", layers, 1, MAX_LAYERS)
+    width, heads = require_count("width", width), require_count("heads", heads)
+    optional = {
+        "kv_heads": kv_heads,
+        "head_dim": head_dim,
+        "mlp_width": mlp_width,
+        "window": window,
+        "context": context,
+    }
+    kv_heads, head_dim, mlp_width, window, context = (
+        None if value is None else require_count(key, value) for key, value in optional.items()
+    )
     require(mlp_width or not gated, "a gated MLP has no usual width: give it")
     kv_heads, head_dim = kv_heads or heads, head_dim or default_head_dim(width, heads)
     layer = Layer(

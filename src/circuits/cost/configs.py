@@ -56,8 +56,7 @@ class _Config:
         """0 where the config does not have it."""
         for key in _KEYS.get(size, (size,)):
             if (value := self.values.get(key)) is not None:
-                require_count(f"{key} in {self.name}", value, low)
-                return value
+                return require_count(f"{key} in {self.name}", value, low)
         return 0
 
     def need(self, size: str) -> int:

@@ -4,10 +4,7 @@ from circuits.errors import require, require_count
 
 
 def _counts(**values: int) -> list[int]:
-    """As Python's integers, which do not overflow where NumPy's would."""
-    for name, value in values.items():
-        require_count(name, value, low=0 if name in ("T", "seq_len") else 1)
-    return [int(value) for value in values.values()]
+    return [require_count(name, value, low=0 if name in ("T", "seq_len") else 1) for name, value in values.items()]
 
 
 def attention_pair_count(seq_len: int, *, causal: bool = False, window: int | None = None) -> int:
@@ -38,7 +35,7 @@ def attention_flops(T: int, d: int, h: int, causal: bool = False) -> int:
 def score_bytes(T: int, h: int, bytes_per_val: int = 2, *, queries: int | None = None) -> int:
     """One layer's score matrices, hT² numbers; or only some `queries` rows of each."""
     T, h, bytes_per_val = _counts(T=T, h=h, bytes_per_val=bytes_per_val)
-    return h * T * (T if queries is None else queries) * bytes_per_val
+    return h * T * (T if queries is None else require_count("queries", queries, 0)) * bytes_per_val
 
 
 def tiled_bytes(T: int, h: int) -> int:

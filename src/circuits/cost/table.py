@@ -11,7 +11,7 @@ from typing import Any
 from circuits.cost import formulas
 from circuits.cost.architecture import PRESETS, Architecture, attention_only
 from circuits.cost.configs import from_config
-from circuits.errors import CircuitsError, require, require_choice, require_count
+from circuits.errors import CircuitsError, require, require_choice, require_count, several
 from circuits.results import Result, versions
 from circuits.store import files, hub, manifest
 
@@ -65,15 +65,14 @@ def parse_length(length: int | str) -> int:
         if match is None or count is None or count % 1 or ("." in match[1] and not match[2]):
             raise CircuitsError(f"a length is a whole number of tokens, such as 8192 or 128k, not {length!r}")
         length = int(count)
-    require_count("a length", length, 1, MAX_LENGTH)
-    return int(length)
+    return require_count("a length", length, 1, MAX_LENGTH)
 
 
 def estimate(
     model: files.PathLike | Mapping[str, Any] | Architecture,
     context: int | str | None = None,
     *,
-    lengths: Iterable[int | str] | None = None,
+    lengths: int | str | Iterable[int | str] | None = None,
     causal: bool = True,
     dtype: str = "bf16",
     revision: str | None = None,
@@ -90,7 +89,7 @@ def estimate(
     windows = [layer.window for layer in model.layers if layer.window]
     require(causal or not windows, f"{model.name} has sliding windows, which are only counted causally")
 
-    around = [here * 2**step // 8 for step in range(8)] if lengths is None else map(parse_length, lengths)
+    around = [here * 2**step // 8 for step in range(8)] if lengths is None else map(parse_length, several(lengths))
     rows = {T: _row(model, T, causal, BYTES[dtype]) for T in sorted({here, *around} - {0})}
     now, doubled = rows[here], _row(model, 2 * here, causal, BYTES[dtype])
     conventions = [

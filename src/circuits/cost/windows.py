@@ -27,5 +27,5 @@ def layer_windows(config: Mapping[str, Any], n_layers: int) -> tuple[int | None,
     else:
         windowed = [layer >= config.get("max_window_layers", 0) for layer in range(n_layers)]
     if any(windowed):
-        require_count("the config's sliding window", window)
+        window = require_count("the config's sliding window", window)
     return tuple(window if limited else None for limited in windowed)

@@ -7,13 +7,15 @@ import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 
+from circuits import memory, modes
 from circuits.errors import require, require_count, require_seed
 from circuits.handbuilt import rules
-from circuits.handbuilt.induction import VOCAB_SIZE, blueprint
-from circuits.handbuilt.kit import HeadWeights, build, head_weights
+from circuits.handbuilt.induction import MAX_ORDER, VOCAB_SIZE, blueprint
+from circuits.handbuilt.kit import HeadWeights, build, building_bytes, head_weights, matrices_bytes, sizes_of
 from circuits.results import Result, versions
 
 _BATCH_NUMBERS = 10**7
+_MOST_BYTES = 6 * 10**9  # The result keeps both heads' whole matrices, for the figures.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,6 +48,7 @@ class ToyRun(Result):
         )
 
 
+@modes.ordinary()
 def run_toy(
     *,
     vocab_size: int = VOCAB_SIZE,
@@ -58,25 +61,28 @@ def run_toy(
     seed: int = 0,
 ) -> ToyRun:
     """Builds the toy and runs it on `length` random tokens, twice over. Token 0 is kept for the BOS."""
-    require_seed(seed)
-    require_count("length", length, 2)
-    require_count("the number of sequences", n_sequences, 1, 100_000)
+    seed = require_seed(seed)
+    length = require_count("length", length, 2)
+    n_sequences = require_count("the number of sequences", n_sequences, 1, 100_000)
+    vocab_size, order = require_count("the vocabulary size", vocab_size, 2), require_count("order", order, 1, MAX_ORDER)
     blocks, layers = blueprint(vocab_size, bos + 2 * length, sharpness, order)
     require(
         replacement or length < vocab_size,
         f"{length} different tokens do not fit a vocabulary of {vocab_size}, one of which is the BOS: "
         "enlarge it, or draw with replacement",
     )
+    sizes = sizes_of(blocks, layers)
+    need = building_bytes(sizes) + matrices_bytes(sizes)
+    memory.require_room(need, f"the toy with {vocab_size:,} tokens", most=_MOST_BYTES)
     model, rng = build(blocks, layers, name="toy"), np.random.default_rng(seed)
     size = max(1, _BATCH_NUMBERS // (blocks["position"] * order * sum(blocks.values())))
     hits = np.zeros(blocks["position"] - 1)
-    with torch.no_grad():
-        for start in range(0, n_sequences, size):
-            count = min(size, n_sequences - start)
-            segment = 1 + np.array([rng.choice(vocab_size - 1, length, replace=replacement) for _ in range(count)])
-            tokens = torch.from_numpy(np.hstack([np.zeros((count, int(bos)), dtype=np.int64), segment, segment]))
-            hits += (model(tokens).argmax(-1)[:, :-1] == tokens[:, 1:]).sum(0).numpy()
-        logits, cache = model.run_with_cache(tokens[:1], names_filter=lambda name: name.endswith("hook_pattern"))
+    for start in range(0, n_sequences, size):
+        count = min(size, n_sequences - start)
+        segment = 1 + np.array([rng.choice(vocab_size - 1, length, replace=replacement) for _ in range(count)])
+        tokens = torch.from_numpy(np.hstack([np.zeros((count, int(bos)), dtype=np.int64), segment, segment]))
+        hits += (model(tokens).argmax(-1)[:, :-1] == tokens[:, 1:]).sum(0).numpy()
+    logits, cache = model.run_with_cache(tokens[:1], names_filter=lambda name: name.endswith("hook_pattern"))
 
     accuracy, predictable = hits / n_sequences, np.arange(len(hits)) >= bos + length
     settings = {"vocab_size": vocab_size, "length": length, "sharpness": sharpness, "order": order, "bos": bos}

@@ -15,7 +15,8 @@ import torch
 from jaxtyping import Float
 from transformer_lens.model_bridge import TransformerBridge
 
-from circuits.errors import require
+from circuits import memory, modes
+from circuits.errors import require, require_count
 from circuits.store.manifest import Sizes
 from circuits.store.native import attention_only
 
@@ -110,6 +111,7 @@ class Weights:
 
 def sizes_of(blocks: Blocks, layers: Sequence[Sequence[Head]]) -> Sizes:
     require(TOKEN in blocks and POSITION in blocks, f"the blocks must include {TOKEN!r} and {POSITION!r}")
+    blocks = {name: require_count(f"the width of {name!r}", width, 0) for name, width in blocks.items()}
     heads = [head for layer in layers for head in layer]
     widths = [sum(blocks.get(term.key, 0) for term in head.looks) for head in heads]
     widths += [blocks.get(head.copies.source, 0) for head in heads if head.copies]
@@ -117,9 +119,21 @@ def sizes_of(blocks: Blocks, layers: Sequence[Sequence[Head]]) -> Sizes:
     return Sizes(len(layers), n_heads, sum(blocks.values()), max([1, *widths]), blocks[TOKEN], blocks[POSITION])
 
 
+def matrices_bytes(sizes: Sizes) -> int:
+    """One head's four matrices in float64, and as much again while they are put together."""
+    return 2 * 4 * 8 * sizes.d_model * sizes.d_head
+
+
+def building_bytes(sizes: Sizes) -> int:
+    """Every weight in float64, and the model in float32."""
+    return (8 + 4) * sizes.numbers
+
+
 def write_down(blocks: Blocks, layers: Sequence[Sequence[Head]]) -> Weights:
     """Narrow heads, and layers with few heads, are filled up with zeros."""
     sizes = sizes_of(blocks, layers)
+    memory.require_room(building_bytes(sizes) + matrices_bytes(sizes), "building this model")
+    blocks = {name: int(width) for name, width in blocks.items()}
     W_Q, W_K, W_V, W_O = np.zeros((4, sizes.n_layers, sizes.n_heads, sizes.d_model, sizes.d_head))
     for layer, heads in enumerate(layers):
         for index, head in enumerate(heads):
@@ -135,7 +149,7 @@ def to_model(weights: Weights, name: str) -> TransformerBridge:
     model = attention_only(Sizes(n_layers, n_heads, d_model, d_head, len(weights.W_E), len(weights.W_pos)), name)
     # The bridge always divides scores by the root of d_head. Only a block's own matrices are writable views.
     weights = replace(weights, W_Q=weights.W_Q * np.sqrt(d_head))
-    with torch.no_grad():
+    with modes.ordinary():
         for matrix in ("W_E", "W_pos", "W_U"):
             getattr(model, matrix).copy_(torch.from_numpy(getattr(weights, matrix)))
         for layer, block in enumerate(model.blocks):

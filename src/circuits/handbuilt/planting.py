@@ -116,7 +116,7 @@ def planted(name: str, *, disguise: int | None = None) -> Planted:
     width = max(map(len, design.layers))
     layers = [layer + [_Cast(Head(), "broad")] * (width - len(layer)) for layer in design.layers]
     if disguise is not None:
-        require_seed(disguise)
+        disguise = require_seed(disguise)
         rng = np.random.default_rng(disguise)
         layers = [[layer[index] for index in rng.permutation(width)] for layer in layers]
     weights = write_down({TOKEN: V, POSITION: T, **design.blocks}, [[cast.head for cast in layer] for layer in layers])

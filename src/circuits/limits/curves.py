@@ -7,16 +7,14 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
-from circuits.errors import require, require_count
+from circuits.errors import require, require_count, several
 from circuits.results import Result
 
 
 def counts(name: str, values: Iterable[int], low: int, high: int) -> Int[np.ndarray, "n"]:
-    values = list(values)
-    require(values, "give at least one value")
-    for value in values:
-        require_count(name, value, low, high)
-    return np.unique(values)
+    checked = [require_count(name, value, low, high) for value in several(values)]
+    require(checked, "give at least one value")
+    return np.unique(checked)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -16,10 +16,10 @@ def rank_collapse(layers: int = 8, *, tokens: int = 32, width: int = 64, seed: i
     weights, and rescale each token to a fixed norm after each layer. A layer's output is divided by the root of
     the depth, as is usual at initialisation; with outputs as large as the stream, tokens slowly converge there too.
     """
-    require_seed(seed)
-    require_count("layers", layers, 1, 1000)
-    require_count("tokens", tokens, 2, 4096)
-    require_count("width", width, 2, 1024)
+    seed = require_seed(seed)
+    layers = require_count("layers", layers, 1, 1000)
+    tokens = require_count("tokens", tokens, 2, 4096)
+    width = require_count("width", width, 2, 1024)
     rng = np.random.default_rng(seed)
     start = rng.normal(size=(tokens, width))
     streams = {"attention alone": start, "with residual connections": start}

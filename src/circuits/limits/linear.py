@@ -20,8 +20,8 @@ def linear_attention(
     Keys are unit vectors of `width` numbers, orthogonal while they fit, and values are one-hot. Linear attention
     adds key ⊗ value to its state at each step and reads query · state; softmax keeps every key.
     """
-    require_seed(seed)
-    require_count("width", width, 4, 1024)
+    seed = require_seed(seed)
+    width = require_count("width", width, 4, 1024)
     stored, rng = counts("the number of pairs", pairs, 1, 4096), np.random.default_rng(seed)
 
     def accuracy(count: int) -> tuple[float, float]:

@@ -35,13 +35,14 @@ def dilution(lengths: Iterable[int] = (8, 16, 32, 64, 128, 256, 512), *, sharpne
     """
     import torch
 
+    from circuits import modes
     from circuits.handbuilt import induction_model
 
     T = counts("a length", lengths, 3, 4096)
 
     def attention(length: int, gap: float) -> float:
         model, name = induction_model(2, length, sharpness=gap), "blocks.0.attn.hook_pattern"
-        with torch.no_grad():
+        with modes.ordinary():
             _, cache = model.run_with_cache(torch.ones(1, length, dtype=torch.long), names_filter=name)
         return cache[name][0, 0, -1, -2].item()
 
@@ -68,8 +69,8 @@ def sensitivity(
     Tokens are random unit vectors and serve as queries, keys and values; scores lie within ±`bound`. No key
     then gets more than `weight_for_gap(T, 2 * bound)`, and the output moves by at most twice that: O(1/T).
     """
-    require_seed(seed)
-    require_count("width", width, 2, 256)
+    seed = require_seed(seed)
+    width = require_count("width", width, 2, 256)
     require(0 <= bound < np.inf, f"bound must be zero or more, not {bound}")
     T, rng = counts("a length", lengths, 2, 65_536), np.random.default_rng(seed)
 

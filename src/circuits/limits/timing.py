@@ -20,12 +20,16 @@ def time_attention(lengths: Iterable[int] = (256, 512, 1024, 2048, 4096)) -> Cur
     fused kernel. The prediction scales the time at the longest length by the FLOPs."""
     import torch
 
+    from circuits import memory, modes
+
     T = counts("a length", lengths, 2, 2**20)
     need = score_bytes(T.max(), HEADS, 4)
     require(
         need <= MAX_SCORE_BYTES,
         f"naive attention on {T.max():,} tokens holds {need:,} bytes of scores; the limit is 1 GiB",
     )
+
+    memory.require_room(3 * need, f"naive attention on {T.max():,} tokens")
 
     def naive(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         future = torch.ones(q.shape[-2], q.shape[-2], dtype=torch.bool).triu(1)
@@ -36,7 +40,7 @@ def time_attention(lengths: Iterable[int] = (256, 512, 1024, 2048, 4096)) -> Cur
         "fused": partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True),
     }
     seconds = {name: np.zeros(len(T)) for name in kernels}
-    with progress.step("Timing attention", len(T)) as advance:
+    with progress.step("Timing attention", len(T)) as advance, modes.ordinary():
         for index, length in enumerate(T):
             qkv = torch.randn(3, 1, HEADS, length, HEAD_DIM, generator=torch.Generator().manual_seed(0))
             for name, kernel in kernels.items():

@@ -7,6 +7,7 @@ import numpy as np
 import plotly.graph_objects as go
 
 from circuits.plots import theme
+from circuits.probe.attention.kinds import KINDS
 from circuits.probe.induction.verdict import Verdict
 
 _MOST_FEEDERS, _MOST_HEADS, _MOST_SUPPRESSORS = 5, 10, 3
@@ -34,11 +35,11 @@ def _nodes(heads: tuple[str, ...], most: int, colour: str) -> list[_Node]:
 
 def diagram(verdict: Verdict) -> go.Figure:
     feeders = [
-        *_nodes(verdict.previous_token_heads, _MOST_FEEDERS, theme.KINDS["previous_token"]),
-        *_nodes(verdict.positional_heads, _MOST_SUPPRESSORS, theme.KINDS["positional"]),
-        *_nodes(verdict.duplicate_token_heads, _MOST_FEEDERS, theme.KINDS["duplicate_token"]),
+        *_nodes(verdict.previous_token_heads, _MOST_FEEDERS, KINDS["previous_token"].colour),
+        *_nodes(verdict.positional_heads, _MOST_SUPPRESSORS, KINDS["positional"].colour),
+        *_nodes(verdict.duplicate_token_heads, _MOST_FEEDERS, KINDS["duplicate_token"].colour),
     ]
-    heads = _nodes(verdict.induction_heads, _MOST_HEADS, theme.KINDS["induction"])
+    heads = _nodes(verdict.induction_heads, _MOST_HEADS, KINDS["induction"].colour)
     suppressors = _nodes(verdict.suppressor_heads, _MOST_SUPPRESSORS, theme.SUPPRESSOR)
     missing = _Node("not tested" if verdict.verdict == "absent" else "none found", (), theme.GREY)
     columns = [

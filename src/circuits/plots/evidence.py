@@ -9,6 +9,7 @@ from plotly.subplots import make_subplots
 from circuits.plots import theme
 from circuits.plots.diagram import diagram
 from circuits.plots.figures import Figures, figures
+from circuits.probe.attention.kinds import KINDS
 from circuits.probe.induction.checks import Check
 from circuits.probe.induction.in_context import InContext
 from circuits.probe.induction.verdict import Verdict
@@ -20,10 +21,10 @@ _BARS = {
     "intact": ("intact model", theme.INK),
     "no_repeat": ("no earlier copy", _CONTROL),
     "chance": ("random guess", _CONTROL),
-    "heads_resampled": ("induction heads out", theme.KINDS["induction"]),
+    "heads_resampled": ("induction heads out", KINDS["induction"].colour),
     "random_heads": ("random heads out", _CONTROL),
     "worst_random_heads": ("worst random draw", _CONTROL),
-    "heads_restored": ("heads put back", theme.KINDS["induction"]),
+    "heads_restored": ("heads put back", KINDS["induction"].colour),
     "into_keys": ("cut into keys", _CONTROL),
     "into_queries": ("cut into queries", _CONTROL),
     "into_values": ("cut into values", _CONTROL),
@@ -58,13 +59,13 @@ def _bars(rows: list[tuple[str, Estimate, str]], spec: str) -> go.Bar:
 def _check_bars(result: Verdict, check: Check) -> go.Bar:
     if check.name == "copying":
         strongest = sorted(check.measurements.items(), key=lambda item: -abs(item[1].value))[:_MOST_HEADS]
-        colour = {False: theme.KINDS["induction"], True: theme.SUPPRESSOR}
+        colour = {False: KINDS["induction"].colour, True: theme.SUPPRESSOR}
         rows = [(head, logits, colour[head in result.suppressor_heads]) for head, logits in strongest]
         return _bars(sorted(rows, key=lambda row: -row[1].value), "+.1f")
     tested, kind = (
         ("into_queries", "duplicate_token") if result.duplicate_token_heads else ("into_keys", "previous_token")
     )
-    bars = {**_BARS, tested: (_BARS[tested][0], theme.KINDS[kind])}
+    bars = {**_BARS, tested: (_BARS[tested][0], KINDS[kind].colour)}
     return _bars(
         [(bars[key][0], value, bars[key][1]) for key, value in check.measurements.items() if key in bars], ".0%"
     )

@@ -11,8 +11,9 @@ from plotly.subplots import make_subplots
 
 from circuits.plots import theme
 from circuits.plots.figures import Figures, figures
+from circuits.probe.attention.kinds import KINDS, ranked, scored
 from circuits.probe.attention.patterns import Attention
-from circuits.probe.attention.scores import SCORES, HeadScores
+from circuits.probe.attention.scores import HeadScores
 from circuits.probe.patching.effects import Attribution, Effect, Sweep
 from circuits.probe.weights import Composition, OVCopying
 
@@ -23,7 +24,7 @@ _MOST_PATTERNS = 6
 def scores(result: HeadScores) -> Figures:
     return {
         "labels": partial(_labels, result),
-        **{name: partial(_score, result, name) for name in (*SCORES, "copying")},
+        **{name: partial(_score, result, name) for name in (*scored(), "copying")},
     }
 
 
@@ -31,7 +32,7 @@ def _describe(row: dict[str, Any]) -> str:
     lines = [f"<b>{row['head']}</b>: {theme.words(row['label'])}"]
     if row["label"] == "positional":
         lines[0] += f", {row['offset']} back"
-    for name in (*SCORES, "copying"):
+    for name in (*scored(), "copying"):
         if np.isnan(row[name]):
             lines.append(f"{theme.words(name)}: {'out of reach' if row['out_of_reach'] else 'not measured'}")
         else:
@@ -46,8 +47,8 @@ def _cells(
 
 
 def _labels(result: HeadScores) -> go.Figure:
-    kinds, labels = list(theme.KINDS), result["label"]
-    steps = [[(i + edge) / len(kinds), theme.KINDS[kind]] for i, kind in enumerate(kinds) for edge in (0, 1)]
+    kinds, labels = list(ranked()), result["label"]
+    steps = [[(i + edge) / len(kinds), KINDS[kind].colour] for i, kind in enumerate(kinds) for edge in (0, 1)]
     trace = go.Heatmap(z=np.vectorize(kinds.index)(labels), zmin=-0.5, zmax=len(kinds) - 0.5, colorscale=steps)
     trace.update(showscale=False, hovertext=_cells(result._rows(), result.shape, _describe), hoverinfo="text")
     figure = theme.grid(trace, f"Heads of {result.provenance['model']}")
@@ -56,7 +57,7 @@ def _labels(result: HeadScores) -> go.Figure:
             marker = {
                 "symbol": "square",
                 "size": 13,
-                "color": theme.KINDS[kind],
+                "color": KINDS[kind].colour,
                 "line": {"width": 0.5, "color": theme.GREY},
             }
             figure.add_scatter(x=[None], y=[None], mode="markers", marker=marker, name=f"{theme.words(kind)} ({count})")
@@ -68,7 +69,7 @@ def _score(result: HeadScores, name: str) -> go.Figure:
     title = f"{theme.words(name).capitalize()} score in {result.provenance['model']}"
     if name == "copying":
         return theme.signed_grid(result[name], hover, title, "logits")
-    colour = theme.GREY if name == "sink" else theme.KINDS[name]
+    colour = theme.legible(KINDS[name].colour)
     trace = go.Heatmap(
         z=result[name], zmin=0, zmax=1, colorscale=theme.shade(colour), hovertext=hover, hoverinfo="text"
     )

@@ -7,19 +7,10 @@ from typing import Any
 import numpy as np
 import plotly.graph_objects as go
 from jaxtyping import Float
+from plotly.colors import hex_to_rgb
 
 VERMILION, BLUE, GREEN, SKY, PURPLE, ORANGE = "#D55E00", "#0072B2", "#009E73", "#56B4E9", "#CC79A7", "#E69F00"
 INK, GREY, RULE = "#1F2328", "#8A8F98", "#E4E6EA"
-KINDS = {
-    "induction": VERMILION,
-    "duplicate_token": GREEN,
-    "previous_token": BLUE,
-    "positional": SKY,
-    "sink": "#D5D8DD",
-    "local": "#F0E442",
-    "broad": GREY,
-    "other": "#F4F5F7",
-}
 SUPPRESSOR = PURPLE
 SERIES = (INK, ORANGE, SKY, PURPLE, GREEN, GREY)
 SIGNED = [[0, "#6A3D8F"], [0.5, "#F7F7F7"], [1, VERMILION]]
@@ -54,6 +45,11 @@ def literal(text: str) -> str:
 
 def words(name: str) -> str:
     return name.replace("_", " ")
+
+
+def legible(colour: str, instead: str = GREY) -> str:
+    """Some kinds of head are pale on purpose, to stay in the background. Such a colour cannot carry a scale."""
+    return instead if np.dot(hex_to_rgb(colour), (0.3, 0.6, 0.1)) > 200 else colour
 
 
 def shade(colour: str) -> list[list[Any]]:

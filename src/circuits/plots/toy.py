@@ -10,6 +10,7 @@ from circuits.handbuilt.demonstration import ToyRun
 from circuits.plots import theme
 from circuits.plots.figures import Figures, figures
 from circuits.plots.heads import label_patterns, pattern_trace
+from circuits.probe.attention.kinds import KINDS
 from circuits.studies.groundtruth import SelfTest
 
 _KINDS = ("previous_token", "induction")
@@ -29,9 +30,9 @@ def _accuracy(result: ToyRun) -> go.Figure:
         go.Scatter(y=result.accuracy_by_position, mode="lines+markers", line_shape="hvh", name="accuracy")
     )
     start, end = int(result.predictable.argmax()) - 0.5, len(result.predictable) - 0.5
-    figure.add_vrect(start, end, fillcolor=theme.KINDS["induction"], opacity=0.08, line_width=0)
+    figure.add_vrect(start, end, fillcolor=KINDS["induction"].colour, opacity=0.08, line_width=0)
     figure.add_annotation(
-        x=(start + end) / 2, y=0.5, text="the repeat", showarrow=False, font_color=theme.KINDS["induction"]
+        x=(start + end) / 2, y=0.5, text="the repeat", showarrow=False, font_color=KINDS["induction"].colour
     )
     figure.add_hline(result.chance, line={"dash": "dot", "color": theme.GREY, "width": 1}, annotation_text="chance")
     figure.update_xaxes(title="position at which the next token is predicted")
@@ -48,7 +49,7 @@ def _weights(result: ToyRun) -> go.Figure:
     for layer, head in enumerate(result._weights):
         for column, matrix in enumerate((*head[:3], head.W_O.T), 1):
             row, index = np.nonzero(matrix)
-            colours = np.where(matrix[row, index] > 0, theme.KINDS[_KINDS[layer]], theme.INK)
+            colours = np.where(matrix[row, index] > 0, KINDS[_KINDS[layer]].colour, theme.INK)
             marker = {"symbol": "square", "size": 3 if len(matrix) > 60 else 6, "color": colours}
             hover = "row %{y}, column %{x}: %{customdata:g}<extra></extra>"
             figure.add_scatter(
@@ -87,7 +88,7 @@ def _sequence(result: ToyRun) -> go.Figure:
     )
     figure = make_subplots(1, 2, subplot_titles=stories, horizontal_spacing=0.1)
     for layer, (row, column) in enumerate(((key, before), (query, key))):
-        figure.add_trace(pattern_trace(result._patterns[layer], theme.KINDS[_KINDS[layer]]), 1, layer + 1)
+        figure.add_trace(pattern_trace(result._patterns[layer], KINDS[_KINDS[layer]].colour), 1, layer + 1)
         ring = {"symbol": "circle-open", "size": 26, "color": theme.INK, "line": {"width": 2}}
         figure.add_scatter(x=[column], y=[row], mode="markers", marker=ring, hoverinfo="skip", row=1, col=layer + 1)
     label_patterns(figure, tokens).update_annotations(font_size=13)
@@ -109,7 +110,7 @@ def selftest(result: SelfTest) -> Figures:
         )
         confirmed = [name for name, row in zip(names, rows, strict=True) if row["role"] == "induction"]
         figure.update_traces(orientation="h").update_yaxes(autorange="reversed").update_xaxes(title="induction score")
-        marker = {"size": 11, "color": theme.KINDS["induction"]}
+        marker = {"size": 11, "color": KINDS["induction"].colour}
         figure.add_scatter(
             y=confirmed, x=[1.08] * len(confirmed), mode="markers", marker=marker, name="in the confirmed circuit"
         )

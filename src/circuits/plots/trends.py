@@ -7,14 +7,15 @@ from plotly.subplots import make_subplots
 
 from circuits.plots import theme
 from circuits.plots.figures import Figures, figures
+from circuits.probe.attention.kinds import KINDS
 from circuits.probe.induction.reach import Reach
 from circuits.studies.survey.result import Survey, label
 from circuits.training.loop import TrainingRun
 
 _FORMATION = {
     "accuracy": ("accuracy on repeats", theme.INK),
-    "induction": ("best induction score", theme.KINDS["induction"]),
-    "previous_token": ("best previous-token score", theme.KINDS["previous_token"]),
+    "induction": ("best induction score", KINDS["induction"].colour),
+    "previous_token": ("best previous-token score", KINDS["previous_token"].colour),
 }
 _VERDICT_SYMBOLS = {"confirmed": "circle", "unconfirmed": "diamond-open", "absent": "circle-open"}
 
@@ -44,7 +45,7 @@ def training(result: TrainingRun) -> Figures:
         figure = go.Figure()
         for score in ("previous_token", "induction"):
             for index, head in enumerate(rows[0]["heads"]):
-                line = {"color": theme.KINDS[score], "dash": ("solid", "dash", "dot", "dashdot")[index % 4]}
+                line = {"color": KINDS[score].colour, "dash": ("solid", "dash", "dot", "dashdot")[index % 4]}
                 values = [row["heads"][head][score] for row in rows]
                 figure.add_scatter(x=steps, y=values, name=f"{head} {theme.words(score)}", line=line, mode="lines")
         return theme.styled(figure, "Each head during training", xaxis_title="training step", yaxis_title="score")
@@ -108,7 +109,7 @@ def reach(result: Reach) -> Figures:
         for head, symbol in zip(
             result._strongest(5), ("circle", "square", "diamond", "triangle-up", "x"), strict=False
         ):
-            line = {"color": theme.KINDS["induction"], "width": 1}
+            line = {"color": KINDS["induction"].colour, "width": 1}
             figure.add_scatter(
                 x=x, y=[row["heads"][head] for row in rows], name=head, line=line, marker={"symbol": symbol, "size": 8}
             )

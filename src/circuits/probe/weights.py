@@ -16,13 +16,14 @@ from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits import progress
-from circuits.errors import require_choice, require_count, require_seed
+from circuits import memory, progress
+from circuits.errors import require, require_choice, require_count, require_seed
 from circuits.probe.heads import Head, HeadLike, parse_heads
-from circuits.probe.model import folding
+from circuits.probe.model import folding, trials
+from circuits.probe.model.access import opened
 from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
-from circuits.probe.model.wiring import Wiring, opened
+from circuits.probe.model.wiring import Wiring
 from circuits.results import Result
 
 ROTARY_NOTE = (
@@ -30,7 +31,7 @@ ROTARY_NOTE = (
     "at other distances the rotation changes the QK circuit."
 )
 QK_NORM_NOTE = "The norm on queries and keys is folded in by its gain; its division is not linear and is left out."
-_BASELINE_DRAWS = 8
+_BASELINE_DRAWS, _TOKENS_AT_ONCE = 8, 4096
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -92,7 +93,7 @@ def composition(model: ModelLike, into: str = "k") -> Composition:
     """Q-, K- or V-composition of every pair of heads. Biases are left out, and a head of zeros scores 0."""
     require_choice("into", into, "qkv")
     with opened(model) as wiring:
-        wiring.require_additive("composition from the weights")
+        trials.require_additive(wiring, "composition from the weights")
         scores = _scores(wiring, into, range(wiring.n_layers))
         return Composition(into, scores, _baseline(wiring), _notes(wiring, into), wiring.provenance())
 
@@ -100,23 +101,31 @@ def composition(model: ModelLike, into: str = "k") -> Composition:
 def ov_copying(model: ModelLike, *, n_tokens: int = 2000, seed: int = 0) -> OVCopying:
     """For each head's full OV circuit W_E W_V W_O W_U: Σλ / Σ|λ| over its eigenvalues, on all ordinary tokens;
     and the share of `n_tokens` random ones that it ranks above all the others drawn."""
-    require_seed(seed)
-    require_count("the number of tokens", n_tokens, 2, 20_000)
+    seed = require_seed(seed)
+    n_tokens = require_count("the number of tokens", n_tokens, 2, 20_000)
     with opened(model) as wiring:
-        wiring.require_additive("copying from the weights")
+        trials.require_additive(wiring, "copying from the weights")
         tokens = torch.from_numpy(np.random.default_rng(seed).permutation(Vocabulary(wiring).ordinary))
+        drawn, d_model = min(n_tokens, len(tokens)), wiring.d_model
+        numbers = 2 * drawn**2 + d_model * (
+            2 * drawn + 4 * _TOKENS_AT_ONCE + 3 * d_model + 6 * wiring.n_heads * wiring.d_head
+        )
+        memory.require_room(4 * numbers, f"ranking {drawn:,} tokens in {wiring.name}", wiring.device)
 
         def ends(ids: Tensor) -> tuple[Tensor, Tensor]:
             return wiring.embeddings(ids).float(), folding.token_directions(wiring, ids)
 
         # W_U W_E: eigenvalues do not change when a product is rotated, so the vocabulary is summed out first.
-        loop = sum(unembed.T @ embed for embed, unembed in map(ends, tokens.split(4096)))
+        loop = sum(unembed.T @ embed for embed, unembed in map(ends, tokens.split(_TOKENS_AT_ONCE)))
         embed, unembed = ends(tokens[:n_tokens])
         eigenvalues, top1 = np.zeros((2, wiring.n_layers, wiring.n_heads))
         with progress.step("Reading OV circuits", wiring.n_layers) as advance:
             for layer in range(wiring.n_layers):
                 values, outputs = folding.reader(wiring, "v", layer), folding.writer(wiring, layer)
-                spectrum = torch.linalg.eigvals((outputs @ loop @ values.mT).cpu())
+                circuits = (outputs @ loop @ values.mT).cpu()
+                # LAPACK ends the whole process on such input.
+                require(circuits.isfinite().all(), f"the OV circuits of layer {layer} overflow in float32")
+                spectrum = torch.linalg.eigvals(circuits)
                 eigenvalues[layer] = (spectrum.real.sum(-1) / spectrum.abs().sum(-1)).nan_to_num()
                 for head, (value, output) in enumerate(zip(values, outputs, strict=True)):
                     logits = (embed @ value.T) @ (output @ unembed.T)
@@ -133,8 +142,9 @@ def evidence(wiring: Wiring, feeders: tuple[Head, ...], heads: tuple[Head, ...],
     sender = feeders[0]
     receivers = [head for head in heads if head.layer > sender.layer][:5]
     scores = _scores(wiring, into, {head.layer for head in receivers})
-    ranking = Composition(into, scores, _baseline(wiring), (), {}).senders(receivers)
-    score, rank, baseline = ranking[str(sender)], list(ranking).index(str(sender)) + 1, _baseline(wiring)
+    baseline = _baseline(wiring)
+    ranking = Composition(into, scores, baseline, (), {}).senders(receivers)
+    score, rank = ranking[str(sender)], list(ranking).index(str(sender)) + 1
     summary = (
         f"From the weights alone, {sender} ranks {rank} of {len(ranking)} in {into.upper()}-composition with "
         f"{', '.join(map(str, receivers))}: {score:.3f}, where random matrices give {baseline:.3f}."
@@ -144,6 +154,9 @@ def evidence(wiring: Wiring, feeders: tuple[Head, ...], heads: tuple[Head, ...],
 
 
 def _scores(wiring: Wiring, into: str, receiver_layers: Iterable[int]) -> np.ndarray:
+    width, what = wiring.n_heads * wiring.d_head, f"the composition scores of {wiring.name}"
+    memory.require_room(8 * (wiring.n_layers * wiring.n_heads) ** 2, what)
+    memory.require_room(4 * width * ((wiring.n_layers + 6) * wiring.d_model + 2 * width), what, wiring.device)
     scores = np.full((wiring.n_layers, wiring.n_heads) * 2, np.nan)
     written: list[Tensor] = []
     for layer in sorted(receiver_layers):

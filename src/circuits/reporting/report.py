@@ -17,13 +17,15 @@ from circuits.plots import evidence, theme
 from circuits.plots.figures import Figures, figures
 from circuits.plots.heads import label_patterns, pattern_trace
 from circuits.probe.attention import patterns
-from circuits.probe.attention.scores import SCORES, HeadScores, require_text
+from circuits.probe.attention.kinds import KINDS, scored
+from circuits.probe.attention.scores import HeadScores
 from circuits.probe.heads import Head, parse_head
 from circuits.probe.induction import in_context
 from circuits.probe.induction.verdict import SEQUENCES, Verdict, argue
+from circuits.probe.model.access import opened
 from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
-from circuits.probe.model.wiring import opened
+from circuits.probe.tasks.corpora import require_text
 from circuits.reporting.command import command_line
 from circuits.results import Result, plain
 from circuits.store import files
@@ -79,10 +81,10 @@ def report(
 
     If the text reaches token `late`, the report also has its in-context score.
     """
-    require_seed(seed)
-    require_count("the number of sequences", n_sequences, 4, 10_000)
-    require_count("early", early)
-    require_count("late", late, early + 1)
+    seed = require_seed(seed)
+    n_sequences = require_count("the number of sequences", n_sequences, 4, 10_000)
+    early = require_count("early", early)
+    late = require_count("late", late, early + 1)
     with opened(model) as wiring:
         vocabulary, shown = Vocabulary(wiring), {}
         shown["A repeated random sequence"] = patterns.repeated_ids(vocabulary, seed)
@@ -140,14 +142,13 @@ def _render(result: Report) -> str:
         drawn["in_context"] = _bare(result.in_context.plot())
     data = {
         "figures": drawn,
-        "maps": {kind: _bare(scores.plot(kind)) for kind in ("labels", *SCORES, "copying")},
+        "maps": {kind: _bare(scores.plot(kind)) for kind in ("labels", *scored(), "copying")},
         "views": [_view(view) for view in result._views.values()],
         "heads": rows,
         "headsPerLayer": scores.shape[1],
         "first": int(np.nan_to_num(scores["induction"]).argmax()),
-        "colours": {
-            kind: theme.KINDS[kind] for kind in ("induction", "duplicate_token", "previous_token", "positional")
-        },
+        "colours": {name: theme.legible(kind.colour, theme.INK) for name, kind in KINDS.items()},
+        "meanings": {name: kind.meaning for name, kind in KINDS.items()},
         "ink": theme.INK,
     }
     pages = jinja2.Environment(
@@ -159,8 +160,8 @@ def _render(result: Report) -> str:
         about=verdict.provenance,
         rows=rows,
         data=data,
-        scores=SCORES,
-        colours=theme.KINDS,
+        scores=scored(),
+        kinds=KINDS,
         font=theme.FONT,
         plotly=get_plotlyjs(),
         views=list(result._views),

@@ -22,10 +22,15 @@ class Sizes:
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
-            require_count(name, value)
+            object.__setattr__(self, name, require_count(name, value))
+        require(
+            self.numbers <= MAX_NUMBERS, f"this model would hold {self.numbers:,} numbers; the limit is {MAX_NUMBERS:,}"
+        )
+
+    @property
+    def numbers(self) -> int:
         layer = 4 * self.n_heads * self.d_model * self.d_head + self.n_ctx**2  # weights, and the causal mask
-        numbers = self.n_layers * layer + (2 * self.d_vocab + self.n_ctx) * self.d_model
-        require(numbers <= MAX_NUMBERS, f"this model would hold {numbers:,} numbers; the limit is {MAX_NUMBERS:,}")
+        return self.n_layers * layer + (2 * self.d_vocab + self.n_ctx) * self.d_model
 
 
 def is_saved(folder: files.PathLike) -> bool:

@@ -8,6 +8,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
+from circuits import modes
 from circuits.errors import CircuitsError, one_line, require
 from circuits.store import files, manifest
 from circuits.store.manifest import CHECKPOINTS, MANIFEST, Sizes
@@ -47,6 +48,7 @@ def save(model: TransformerBridge, folder: files.PathLike, *, overwrite: bool = 
     manifest.write(folder, sizes)
 
 
+@modes.ordinary()
 def restore(folder: Path, name: str) -> TransformerBridge:
     model = attention_only(manifest.read(folder), name)
     try:

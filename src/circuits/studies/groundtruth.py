@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from transformer_lens import head_detector
 
-from circuits import progress
+from circuits import modes, progress
 from circuits.errors import require_seed
 from circuits.handbuilt import PLANTED, Planted, planted
 from circuits.handbuilt.planting import PERIOD, ROLES
@@ -35,7 +35,7 @@ class SelfTest(Result):
 
 def selftest(*, seed: int = 0) -> SelfTest:
     """Runs `confirm` on every planted model, as built and disguised, and compares it with the ground truth."""
-    require_seed(seed)
+    seed = require_seed(seed)
     rows = []
     with progress.step("Probing planted models", 2 * len(PLANTED)) as advance, progress.hidden():
         for name in PLANTED:
@@ -85,7 +85,7 @@ def _usual_test(plant: Planted, seed: int) -> dict[str, dict[str, float]]:
     """
     segment = torch.from_numpy(1 + np.random.default_rng(seed).permutation(plant.model.cfg.d_vocab - 1)[:PERIOD])
     tokens = torch.cat([segment.new_zeros(1), segment, segment])[None]
-    with torch.no_grad():
+    with modes.ordinary():
         _, cache = plant.model.run_with_cache(tokens, names_filter=lambda name: name.endswith("hook_pattern"))
     scores = {}
     for name in plant.labels:

@@ -15,11 +15,12 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
-from circuits import progress
+from circuits import modes, progress
 from circuits.errors import require_count, require_seed
-from circuits.probe.attention.scores import SCORES, score_probes
+from circuits.probe.attention import kinds
+from circuits.probe.attention.scores import score_probes
+from circuits.probe.model.access import opened
 from circuits.probe.model.vocabulary import Vocabulary
-from circuits.probe.model.wiring import opened
 from circuits.results import Result, versions
 from circuits.store import files, manifest, storage
 from circuits.store.manifest import Sizes
@@ -59,6 +60,7 @@ class TrainingRun(Result):
         )
 
 
+@modes.ordinary()
 def train(
     folder: files.PathLike,
     *,
@@ -74,12 +76,12 @@ def train(
     `layers=1` does not learn induction at this size, and a fixed `period` learns a positional shortcut.
     Ctrl-C ends training early: what there is gets saved, and the result says `interrupted`.
     """
-    require_seed(seed)
-    require_count("steps", steps, 1, 10**7)
-    require_count("layers", layers, 1, 16)
-    require_count("heads", heads, 1, 16)
+    seed = require_seed(seed)
+    steps = require_count("steps", steps, 1, 10**7)
+    layers = require_count("layers", layers, 1, 16)
+    heads = require_count("heads", heads, 1, 16)
     if period is not None:
-        require_count("period", period, 2, data.PASSAGE[1])
+        period = require_count("period", period, 2, data.PASSAGE[1])
     path = storage.claim(folder, overwrite)
     sizes = Sizes(layers, heads, WIDTH, WIDTH // heads, data.VOCABULARY, data.CONTEXT)
     model, rng = _initial(sizes, str(folder), seed), np.random.default_rng(seed)
@@ -162,7 +164,7 @@ def _measure(
         "induction": float(scores["induction"].max()),
         "previous_token": float(scores["previous_token"].max()),
         "in_context": (losses[:, data.LATE].mean() - losses[:, data.EARLY].mean()).item(),
-        "heads": {row["head"]: {score: row[score] for score in SCORES} for row in scores._rows()},
+        "heads": {row["head"]: {score: row[score] for score in kinds.scored()} for row in scores._rows()},
     }
 
 

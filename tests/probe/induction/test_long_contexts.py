@@ -8,7 +8,8 @@ import circuits
 from circuits import CircuitsError
 from circuits.handbuilt import induction_model
 from circuits.probe.model import stream
-from circuits.probe.model.wiring import Wiring, opened
+from circuits.probe.model.access import opened
+from circuits.probe.model.wiring import Wiring
 
 
 def test_a_blunt_toy_loses_attention_as_softmax_predicts():
@@ -48,14 +49,10 @@ def test_longrope_is_not_chunked_across_its_change_of_frequencies():
         assert [len(list(stream.chunks(wiring, length, 16))) for length in (32, 33)] == [2, 1]
 
 
-def test_what_cannot_fit_is_refused_before_it_runs(llama, worded, monkeypatch):
+def test_a_length_past_the_context_is_refused_before_it_runs(llama, monkeypatch):
     monkeypatch.delattr(Wiring, "run")
     with pytest.raises(CircuitsError, match="97 is past the context .* 96"):
         circuits.reach(llama, [16, 97])
-    monkeypatch.setattr(stream, "free_bytes", lambda device: 1000)
-    for call in (lambda: circuits.reach(llama, [96]), lambda: circuits.score_heads(worded, text="A B C A B")):
-        with pytest.raises(CircuitsError, match="GB is free"):
-            call()
 
 
 def test_the_in_context_score_is_a_difference_of_losses(worded):

@@ -10,8 +10,8 @@ import circuits
 from circuits.handbuilt import Copy, Head, Match, build, induction_model, planted, rules
 from circuits.probe.heads import Head as At
 from circuits.probe.induction import candidates, checks
+from circuits.probe.model.access import opened
 from circuits.probe.model.vocabulary import Vocabulary
-from circuits.probe.model.wiring import opened
 from circuits.probe.tasks import sequences
 
 V = T = 64
@@ -51,13 +51,20 @@ def test_necessity_fails_for_one_of_two_heads_that_back_each_other_up():
     model = build(BLOCKS, [[rules.previous_token(T)], [rules.induction(gain=10), rules.induction(gain=20)]])
     with opened(model) as wiring:
         heads = (At(1, 0),)
-        assert checks.necessity(checks.damage(wiring, probes_of(wiring), heads, [], []), heads, []).status == "fail"
+        assert (
+            checks.necessity(
+                checks.damage(wiring, probes_of(wiring), heads, checks.ablations(heads, [])), heads, []
+            ).status
+            == "fail"
+        )
 
 
 def test_necessity_fails_when_the_controls_do_as_much_harm(toy):
     with opened(toy) as wiring:
         heads, controls = (At(1, 0),), [(At(0, 0),)] * 10
-        check = checks.necessity(checks.damage(wiring, probes_of(wiring), heads, controls, []), heads, controls)
+        check = checks.necessity(
+            checks.damage(wiring, probes_of(wiring), heads, checks.ablations(heads, controls)), heads, controls
+        )
     assert check.status == "fail" and check.low > 0.9
 
 
@@ -85,7 +92,7 @@ def test_composition_fails_when_the_path_is_indirect():
 def test_composition_fails_on_the_wrong_route(toy):
     with opened(toy) as wiring:
         senders, heads = (At(0, 0),), (At(1, 0),)
-        outcome = checks.damage(wiring, probes_of(wiring), heads, [], checks.composition_paths(senders, heads))
+        outcome = checks.damage(wiring, probes_of(wiring), heads, checks.paths(senders, heads))
     assert [checks.composition(route, senders, outcome).status for route in ("key", "query")] == ["pass", "fail"]
 
 
@@ -94,7 +101,7 @@ def test_composition_fails_when_the_queries_need_the_same_heads_as_much():
     reader = Head([Match("current", "previous", 20.0, not_at_start=True)], Copy("token", "token", 20))
     with opened(build({**BLOCKS, "current": V}, [[rules.previous_token(T), both], [reader]])) as wiring:
         senders, heads = (At(0, 0), At(0, 1)), (At(1, 0),)
-        outcome = checks.damage(wiring, probes_of(wiring), heads, [], checks.composition_paths(senders, heads))
+        outcome = checks.damage(wiring, probes_of(wiring), heads, checks.paths(senders, heads))
     check = checks.composition("key", senders, outcome)
     assert check.status == "fail" and check.low > 0.9
 

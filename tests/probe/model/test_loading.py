@@ -8,9 +8,9 @@ import transformers as tf
 from families import tiny, word_tokenizer
 
 import circuits
+from circuits.probe.model.access import opened
 from circuits.probe.model.loading import choose_device
 from circuits.probe.model.vocabulary import Vocabulary
-from circuits.probe.model.wiring import opened
 
 
 def vocabulary(model):
@@ -87,7 +87,7 @@ def test_a_bridge_from_the_librarys_own_loader_works_in_train_mode(worded, task)
     expected = circuits.score_heads(worded)["induction"]
     assert circuits.score_heads(bridge)["induction"] == pytest.approx(expected, abs=1e-6) and bridge.training
     with opened(bridge) as wiring:
-        assert not wiring.watched()
+        assert not wiring.watched
 
 
 def drop_weight(folder):

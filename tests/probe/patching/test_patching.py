@@ -126,8 +126,8 @@ def test_the_budget_sets_the_batch_and_not_the_answer(llama, task, monkeypatch):
     )
     tight, largest = circuits.patch_heads(llama, many, memory_mb=1), max(sizes)
     assert_allclose(tight.per_example, circuits.patch_heads(llama, many).per_example, atol=1e-5)
-    # The 60 examples have 380 rows to compute, so two copies fill a CPU batch.
-    assert largest < 30 and max(sizes) == 2 * 60
+    # The 60 examples have 380 rows to compute, so three copies fill a CPU batch, and four heads take two.
+    assert max(sizes) == 2 * 60 and largest * 13 * 4 * (3 * 48 + 10 * 32) < 10**6
 
 
 def state(model):

@@ -9,21 +9,21 @@ from jaxtyping import Float
 from torch.nn.utils.rnn import pad_sequence
 
 from circuits import progress
-from circuits.errors import require, require_count, require_seed
-from circuits.probe.attention import labels
-from circuits.probe.attention.tally import Corpus, Tally
+from circuits.errors import UnknownName, require, require_choice, require_count, require_seed
+from circuits.probe.attention import kinds
+from circuits.probe.attention.kinds import KINDS
+from circuits.probe.attention.tally import Tally
 from circuits.probe.heads import Head
-from circuits.probe.model import stream
+from circuits.probe.model import stream, trials
+from circuits.probe.model.access import opened
 from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
-from circuits.probe.model.wiring import opened
 from circuits.probe.tasks import sequences
+from circuits.probe.tasks.corpora import Corpus, require_text
 from circuits.results import Result
 
-SCORES = ("previous_token", "duplicate_token", "induction", "sink")
 SEQUENCES, SEGMENT = 8, 32
 TEXT_STRETCHES = 16
-MAX_TEXT_CHARACTERS = 10**6
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,11 +35,12 @@ class HeadScores(Result):
     provenance: dict[str, Any]
 
     def __getitem__(self, column: str) -> Float[np.ndarray, "layer head"]:
+        require_choice("the column", column, self._heads[0], UnknownName)
         return np.array([row[column] for row in self._heads]).reshape(self.shape)
 
     def heads(self, label: str) -> tuple[str, ...]:
         """The heads with this label, the clearest first."""
-        require(label in labels.LABELS, f"label must be one of {', '.join(labels.LABELS)}, not {label!r}")
+        require_choice("label", label, kinds.ranked())
         rows = [row for row in self._heads if row["label"] == label]
         return tuple(row["head"] for row in sorted(rows, key=lambda row: -row.get(label, 0)))
 
@@ -51,7 +52,7 @@ class HeadScores(Result):
 
     def _summary(self) -> str:
         lines = [f"Head scores of {self.provenance['model']}: {self.shape[0]} layers of {self.shape[1]} heads"]
-        for label in labels.LABELS:
+        for label in kinds.ranked():
             if heads := self.heads(label):
                 lines.append(f"  {label:<16}{len(heads):>4}  {' '.join(heads[:8])}{' ...' * (len(heads) > 8)}")
         return "\n".join(lines)
@@ -64,8 +65,8 @@ def score_heads(
 
     A score is attention, not function: a head can look like an induction head and do nothing. `confirm` tests that.
     """
-    require_seed(seed)
-    require_count("the number of sequences", n_sequences, 2, 10_000)
+    seed = require_seed(seed)
+    n_sequences = require_count("the number of sequences", n_sequences, 2, 10_000)
     with opened(model) as wiring:
         vocabulary = Vocabulary(wiring)
         return score_probes(vocabulary, seed, n_sequences) if text is None else score_text(vocabulary, text)
@@ -77,7 +78,7 @@ def score_probes(vocabulary: Vocabulary, seed: int, count: int = SEQUENCES) -> H
     real = torch.arange(probes.tokens.shape[1]) < probes.lengths[:, None]
     group = torch.where(real, torch.arange(count)[:, None], -1)
     with progress.step("Scoring heads", 2 * int(real.sum())) as advance:
-        tally = Tally(wiring, Corpus(probes.tokens, group, probes.tokens)).run(advance, copying=wiring.additive)
+        tally = Tally(wiring, Corpus(probes.tokens, group, probes.tokens)).run(advance, copying=trials.additive(wiring))
         null = Tally(wiring, Corpus(probes.unrepeated, group, probes.tokens)).run(advance, copying=False)
     first = vocabulary.describe_first(vocabulary.start)
     return _scores(tally, null, wiring.provenance(seed=seed, first_token=first, **probes.settings()))
@@ -90,42 +91,39 @@ def score_text(vocabulary: Vocabulary, text: str, chunk: int = stream.CHUNK) -> 
     passages = [torch.tensor(passage) for passage in vocabulary.passages(text, wiring.n_ctx)]
     total = sum(map(len, passages))
     require(total >= 4, f"the text has {total} tokens; scoring heads needs at least 4")
-    longest = len(passages[0])
-    stream.require_room(wiring, longest, extra_bytes=4 * longest * wiring.n_layers * wiring.n_heads * wiring.d_head)
 
     stretch = torch.arange(total) * min(TEXT_STRETCHES, max(1, total // 8)) // total
     group = pad_sequence(list(stretch.split([len(p) for p in passages])), batch_first=True, padding_value=-1)
     tokens = pad_sequence(passages, batch_first=True, padding_value=vocabulary.start)
     with progress.step("Scoring heads", total) as advance:
-        tally = Tally(wiring, Corpus(tokens, group, tokens)).run(advance, wiring.additive, chunk)
+        tally = Tally(wiring, Corpus(tokens, group, tokens)).run(advance, trials.additive(wiring), chunk)
     first = vocabulary.describe_first(int(tokens[0, 0]))
     return _scores(tally, None, wiring.provenance(text_tokens=total, sequences=len(passages), first_token=first))
 
 
-def require_text(text: str) -> None:
-    require(isinstance(text, str), f"text must be the text itself, not a {type(text).__name__}")
-    require(
-        len(text) <= MAX_TEXT_CHARACTERS, f"the text is longer than the limit of {MAX_TEXT_CHARACTERS:,} characters"
-    )
-    require(text.strip(), "the text is empty")
-
-
 def _scores(tally: Tally, unrepeated: Tally | None, provenance: dict[str, Any]) -> HeadScores:
     columns: dict[str, np.ndarray] = {}
-    for score in SCORES:
-        columns[score], columns[f"{score}_low"], columns[f"{score}_high"] = np.clip(tally.mean(score), 0, 1)
-        if unrepeated is not None and score in ("duplicate_token", "induction"):
-            columns[f"{score}_null"] = unrepeated.mean(score)[0]
-        else:
-            columns[f"{score}_null"] = tally.mean(f"{score}_uniform")[0]
+    for name in tally.masks:
+        columns[name], columns[f"{name}_low"], columns[f"{name}_high"] = np.clip(tally.mean(name), 0, 1)
+        apart = unrepeated if KINDS[name].null == "unrepeated" else None
+        columns[f"{name}_null"] = (apart.mean(name) if apart else tally.mean(name, even=True))[0]
     columns["copying"], columns["copying_low"], columns["copying_high"] = tally.mean("copying")
-    columns["local"], columns["broad"] = tally.mean("local")[0], tally.mean("broad")[0]
+    columns["broad"] = tally.mean("broad")[0]
+    shown = [name + end for name in (*kinds.scored(), "copying") for end in ("", "_low", "_high", "_null")]
+    shown = [name for name in dict.fromkeys([*shown, *KINDS]) if name in columns]
 
-    by_offset, local_null = tally.by_offset(), tally.mean("local_uniform")[0]
-    rows = []
-    for at in np.ndindex(local_null.shape):
+    by_offset, rows = tally.by_offset(), []
+    for at in np.ndindex(by_offset.shape[:2]):
         row: dict[str, Any] = {name: float(values[at]) for name, values in columns.items()}
-        label, offset = labels.label(row, by_offset[at].tolist(), float(local_null[at]))
-        out_of_reach = tally.has_repeats and bool(np.isnan(row["induction"]))
-        rows.append({"head": str(Head(*at)), "label": label, **row, "offset": offset, "out_of_reach": out_of_reach})
+        row["offset"] = kinds.fixed_offset(by_offset[at].tolist())
+        label = kinds.label(row).name
+        rows.append(
+            {
+                "head": str(Head(*at)),
+                "label": label,
+                **{name: row[name] for name in shown},
+                "offset": row["offset"] if label in ("previous_token", "positional") else None,
+                "out_of_reach": tally.has_repeats and bool(np.isnan(row["induction"])),
+            }
+        )
     return HeadScores(tuple(rows), (tally.wiring.n_layers, tally.wiring.n_heads), provenance)

@@ -1,63 +1,64 @@
-"""Interventions, as values. Each changes one run (the base) with activations from the other (the source)."""
+"""What the engine needs to know of an intervention, and all that it knows.
 
-from dataclasses import dataclass
-from typing import Literal
+An intervention changes one run (the base), usually with activations from another (the source). It is a small
+frozen value, and `patches.py` and `paths.py` hold examples.
+"""
 
-from circuits.probe.heads import Head
-from circuits.probe.model.wiring import HEAD_SITES, Site
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-Fill = Literal["resample", "zero", "mean"]
+import torch
+from jaxtyping import Bool
+from torch import Tensor
 
+from circuits.probe.model.wiring import Record, Site, Wiring
 
-@dataclass(frozen=True)
-class Patch:
-    """Replaces cells of one site: (layer, head) for `z`, `q`, `k` and `v`, (layer, position) for `resid` and `mlp`."""
-
-    site: str
-    cells: tuple[tuple[int, int], ...]
-    fill: Fill = "resample"
-
-    @property
-    def sites(self) -> set[Site]:
-        """What must be known of the source run."""
-        return {(self.site, layer) for layer, _ in self.cells}
-
-    @property
-    def first_layer(self) -> int:
-        return min(layer for layer, _ in self.cells)
-
-    @property
-    def first_position(self) -> int:
-        return 0 if self.site in HEAD_SITES else min(position for _, position in self.cells)
+# Where an activation is taken from: "base", "source", or "mean" over all tokens of the source prompts.
+Reading = tuple[str, Site]
 
 
 @dataclass(frozen=True)
-class Path:
-    """The receivers compute their `q`, `k` or `v` as if the senders had written what they write in the source run.
+class Scene:
+    """What an intervention sees of one part of the examples. `notes` is its own, for the length of one run."""
 
-    Only the direct path through the residual stream changes: every other head and MLP, and the receivers'
-    other two inputs, read the stream as it is.
+    wiring: Wiring
+    records: Mapping[str, Record]
+    differs: Bool[Tensor, "example pos"]  # Where the base and the source run can differ.
+    matters: Bool[Tensor, "example pos"]  # What is not padding.
+    notes: dict[Any, Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Edit:
+    """`change` gets the activation of this intervention's own examples, and returns a new one or None.
+
+    In the stage "rehearsal" it acts on an extra pass of the layer's attention, just before the real one, whose output
+    is dropped. In the stage "watch" it changes only the pattern that an experiment measures.
     """
 
-    senders: tuple[Head, ...]
-    receivers: tuple[Head, ...]
-    into: str
-
-    first_position = 0
-    fill = "resample"
-
-    @property
-    def sites(self) -> set[Site]:
-        return {("z", head.layer) for head in self.senders}
-
-    @property
-    def reached(self) -> tuple[Head, ...]:
-        """The receivers that come after some sender."""
-        return tuple(head for head in self.receivers if head.layer > min(self.senders).layer)
-
-    @property
-    def first_layer(self) -> int:
-        return min(self.reached or self.receivers).layer
+    site: Site
+    change: Callable[[Tensor, Scene], Tensor | None]
+    stage: Literal["run", "rehearsal", "watch"] = "run"
 
 
-Intervention = Patch | Path
+class Intervention(ABC):
+    @abstractmethod
+    def edits(self) -> Iterable[Edit]:
+        """Its hooks, each at its site."""
+
+    def reads(self) -> Iterable[Reading]:
+        """What its edits look up in `scene.records`."""
+        return ()
+
+    def changes(self, scene: Scene) -> Bool[Tensor, "example pos"]:
+        """The positions that it edits. Those before the first need not be computed."""
+        return torch.ones_like(scene.differs)
+
+    def bytes(self, wiring: Wiring, length: int) -> int:
+        """What it keeps in `scene.notes` for one example."""
+        return 0
+
+    def require_possible(self, wiring: Wiring) -> None:  # noqa: B027
+        """Refuses a model on which it would not be exact."""

@@ -1,21 +1,26 @@
 """One part of an experiment's examples: its two unpatched runs, and any number of patched ones."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
+from typing import Generic, TypeVar
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from circuits.errors import require
-from circuits.probe.engine.edits import Edits
-from circuits.probe.engine.interventions import Intervention, Patch
+from circuits.probe.engine.batch import Batch, start
+from circuits.probe.engine.interventions import Intervention, Reading, Scene
 from circuits.probe.heads import Head
-from circuits.probe.model import shortcuts
-from circuits.probe.model.wiring import Hook, Record, Site, Wiring
-from circuits.probe.tasks.metrics import Metric
+from circuits.probe.model import readout, shortcuts, trials
+from circuits.probe.model.hooks import Hook
+from circuits.probe.model.readout import Readout
+from circuits.probe.model.wiring import Record, Site, Wiring
+from circuits.probe.tasks.metrics import NO_METRIC, Metric
 from circuits.probe.tasks.task import Task, up_to_last
+
+Array = TypeVar("Array")
 
 
 @dataclass(frozen=True)
@@ -26,19 +31,20 @@ class Watch:
     keys: Int[Tensor, "example n"]
 
 
-def read_logits(
-    wiring: Wiring, task: Task, metric: Metric, tokens: Tensor, hooks: Iterable[tuple[Site, Hook]], fast: bool
-) -> Float[Tensor, "batch n column"]:
-    """The logits that the metric reads, for `tokens` that are whole copies of the task's examples."""
-    copies = len(tokens) // len(task)
-    read = task.positions.repeat(copies, 1)
-    if metric.columns is None:
-        return wiring.run(tokens, hooks, read)
-    columns = metric.columns(task).repeat(copies, 1, 1)
-    if not fast:
-        return wiring.run(tokens, hooks, read).gather(-1, columns)
-    with shortcuts.only_columns(wiring, columns):
-        return wiring.run(tokens, hooks, read)
+@dataclass(frozen=True)
+class Measured(Generic[Array]):
+    """Of one run: the metric [example, ...], and the attention of each watched head [example, watched]."""
+
+    values: Array
+    attention: Array
+
+
+def readings(wiring: Wiring, interventions: Iterable[Intervention], fast: bool) -> set[Reading]:
+    """All that these interventions and their shortcuts take from the unpatched runs."""
+    interventions = [one for one in interventions if any(one.edits())]
+    starts = {start([one]) for one in interventions} if fast else set()
+    resuming = {("base", site) for first in starts for site in shortcuts.recorded(wiring, first)}
+    return resuming | {reading for one in interventions for reading in one.reads()}
 
 
 class Part:
@@ -46,78 +52,88 @@ class Part:
         self,
         wiring: Wiring,
         task: Task,
-        prompts: tuple[Int[Tensor, "example pos"], Int[Tensor, "example pos"]],
         metric: Metric,
+        base: str,
+        reads: set[Reading],
         fast: bool,
-        sites: set[Site],
-        means: Record | None = None,
+        means: Mapping[str, Record] | None = None,
         watch: Watch | None = None,
+        score_source: bool = True,
     ) -> None:
-        """`prompts` are the base and the source; `sites` are what to record of the source."""
-        self.wiring, self.task, self.metric, self.fast, self.means = wiring, task, metric, fast, means or {}
+        """`base` names the prompts that are patched, "clean" or "corrupt". The others are the source."""
+        self.wiring, self.task, self.metric, self.fast = wiring, task, metric, fast
         self.watch = watch or Watch((), task.positions)
-        self.tokens, source_tokens = prompts
-        self.differs = (self.tokens != source_tokens).cumsum(1) > 0
+        self.tokens, source_tokens = (task.clean, task.corrupt)[:: 1 if base == "clean" else -1]
+        differs, matters = (self.tokens != source_tokens).cumsum(1) > 0, up_to_last(task)
+        if not trials.causal(wiring):
+            differs, matters = differs.any().expand_as(differs), torch.ones_like(matters)
+        self.read = torch.zeros_like(differs).scatter(1, task.positions, True)
+        self.scene = Scene(wiring, dict(means or {}), differs, matters)
 
-        self.base, hooks = wiring.recording([*wiring.everywhere(*shortcuts.RECORDED), *sites])
-        seen, watchers = self._watching(Edits(wiring, (), self.differs, {}, {}, {}), copies=1, after=-1)
-        with shortcuts.block_returns(wiring) as returns:
-            base_logits = self.logits(self.tokens, hooks + watchers)
-        self.source, source_logits = self.base, base_logits
-        if self.differs.any():
-            self.source, hooks = wiring.recording(sites)
-            source_logits = self.logits(source_tokens, hooks)
-        self.returns_tuple = returns[0]
+        same = not differs.any()
+        sites = {run: {site for of, site in reads if of == run} for run in ("base", "source")}
+        attention = torch.zeros(len(task), len(self.watch.heads), device=wiring.device)
+        base_record, base_read = self._unpatched(
+            self.tokens, sites["base"] | (sites["source"] if same else set()), metric, self._watching(attention)
+        )
+        source_record, source_read = base_record, base_read
+        if not same:
+            source_metric = metric if score_source else NO_METRIC
+            source_record, source_read = self._unpatched(source_tokens, sites["source"], source_metric, [])
+        self.scene = Scene(
+            wiring, {**self.scene.records, "base": base_record, "source": source_record}, differs, matters
+        )
 
-        clean_logits = source_logits if source_tokens is task.clean else base_logits
-        self.clean_logits = clean_logits if self.metric.against_clean else None
-        self.base_values, self.source_values = self.score(base_logits), self.score(source_logits)
-        self.base_attention = torch.zeros(len(task), len(seen), device=wiring.device)
-        self.base_attention = self._attention(seen, copies=1)[0]
+        self.clean = (base_read if base == "clean" else source_read) if metric.against_clean else None
+        self.base = Measured(metric.score(base_read, task, self.clean), attention)
+        self.source = metric.score(source_read, task, self.clean) if score_source else None
 
-    def logits(self, tokens: Tensor, hooks: list[tuple[Site, Hook]]) -> Float[Tensor, "batch n column"]:
-        return read_logits(self.wiring, self.task, self.metric, tokens, hooks, self.fast)
+    def live(self, intervention: Intervention) -> Bool[Tensor, "example pos"]:
+        """Causal attention: nothing changes before the first edited position, nor matters after the last one read."""
+        changed = intervention.changes(self.scene) & any(intervention.edits())
+        return (changed.cumsum(1) > 0) & self.scene.matters
 
-    def score(self, logits: Float[Tensor, "example n column"]) -> Float[Tensor, "example ..."]:
-        widened = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        values = self.metric.score(widened, self.task, self.clean_logits)
-        require(not values.isnan().any(), f"the metric {self.metric.name} is not a number for some example")
-        return values
+    def patched(self, interventions: Sequence[Intervention]) -> list[Measured[Tensor]]:
+        copies, first = len(interventions), start(interventions)
+        batch, attention = Batch(interventions, self.scene), self.base.attention.repeat(copies, 1)
+        live, read = torch.cat([self.live(one) | self.read for one in interventions]), self.read.repeat(copies, 1)
+        watchers = self._watching(attention, batch)
+        if self.fast:
+            watchers = [(site, hook) for site, hook in watchers if not shortcuts.attention_known(first, site[1])]
+        plan = shortcuts.Plan(live, read, first, self.scene.records["base"])
+        with self._planned(plan), batch.hooks(self.fast) as hooks:
+            wanted = self.metric.wants(self.task).repeated(copies)
+            found = readout.read(
+                self.wiring, self.tokens.repeat(copies, 1), hooks + watchers, wanted, self.fast, not self.fast
+            )
+        each = (slice(copy * len(self.task), (copy + 1) * len(self.task)) for copy in range(copies))
+        return [Measured(self.metric.score(found.rows(rows), self.task, self.clean), attention[rows]) for rows in each]
 
-    def patched(
-        self, batch: Sequence[Intervention]
-    ) -> tuple[Float[Tensor, "copy example ..."], Float[Tensor, "copy example watched"]]:
-        edits = Edits(self.wiring, batch, self.differs, self.base, self.source, self.means)
-        with ExitStack() as stack:
-            unchanged_up_to = -1
-            if self.fast:
-                plan = self._plan(batch)
-                stack.enter_context(shortcuts.resumed(self.wiring, self.base, plan, self.returns_tuple))
-                unchanged_up_to = plan.first_layer - (not plan.attention_known)
-            seen, watchers = self._watching(edits, len(batch), unchanged_up_to)
-            stack.enter_context(edits.rehearsals())
-            logits = self.logits(self.tokens.repeat(len(batch), 1), edits.hooks() + watchers)
-        return torch.stack([self.score(copy) for copy in logits.chunk(len(batch))]), self._attention(seen, len(batch))
+    def _unpatched(
+        self, tokens: Int[Tensor, "example pos"], sites: set[Site], metric: Metric, hooks: list[tuple[Site, Hook]]
+    ) -> tuple[Record, Readout]:
+        record, recorders = self.wiring.recording(sites)
+        with self._planned(shortcuts.Plan(self.scene.matters, self.read)):
+            return record, readout.read(
+                self.wiring, tokens, recorders + hooks, metric.wants(self.task), self.fast, not self.fast
+            )
 
-    def _plan(self, batch: Sequence[Intervention]) -> shortcuts.Plan:
-        """Causal attention: nothing changes before the first changed position, nor matters after the last one read."""
-        position = torch.arange(self.tokens.shape[1], device=self.tokens.device)
-        read = torch.zeros_like(self.differs).scatter(1, self.task.positions, True)
-        matters = up_to_last(self.task)
-        live = [
-            read | (matters & (position >= one.first_position) & (self.differs | (one.fill != "resample")))
-            for one in batch
-        ]
-        known = all(isinstance(one, Patch) and one.site in ("z", "mlp") for one in batch)
-        return shortcuts.Plan(batch[0].first_layer, known, torch.cat(live), read.repeat(len(batch), 1))
+    def _planned(self, plan: shortcuts.Plan) -> AbstractContextManager[None]:
+        return shortcuts.planned(self.wiring, plan) if self.fast else nullcontext()
 
-    def _watching(self, edits: Edits, copies: int, after: int) -> tuple[dict[Head, Tensor], list[tuple[Site, Hook]]]:
+    def _watching(
+        self, attention: Float[Tensor, "batch watched"], batch: Batch | None = None
+    ) -> list[tuple[Site, Hook]]:
+        """Hooks that fill `attention`."""
+        copies = len(attention) // len(self.task)
         queries, keys = self.task.positions.repeat(copies, 1), self.watch.keys.repeat(copies, 1)
-        return edits.watching(self.watch.heads, queries, keys, after)
+        examples = torch.arange(len(attention), device=queries.device)[:, None]
 
-    def _attention(self, seen: dict[Head, Tensor], copies: int) -> Float[Tensor, "copy example watched"]:
-        attention = self.base_attention.repeat(copies, 1, 1)
-        for column, head in enumerate(self.watch.heads):
-            if head in seen:
-                attention[:, :, column] = seen[head].view(copies, -1)
-        return attention
+        def note(layer: int, pattern: Float[Tensor, "batch head query key"]) -> None:
+            if (seen := batch.watched(("pattern", layer), pattern) if batch else pattern) is not None:
+                each = seen[examples, :, queries, keys].float().mean(1)
+                for column, head in enumerate(self.watch.heads):
+                    if head.layer == layer:
+                        attention[:, column] = each[:, head.head]
+
+        return [(("pattern", layer), partial(note, layer)) for layer in {head.layer for head in self.watch.heads}]

@@ -3,18 +3,19 @@
 from dataclasses import dataclass
 
 import numpy as np
-from jaxtyping import Float
 
-from circuits.probe.attention import labels
+from circuits.probe.attention import kinds
 from circuits.probe.attention.scores import HeadScores
 from circuits.probe.engine.experiment import Experiment
-from circuits.probe.engine.interventions import Patch, Path
 from circuits.probe.engine.part import Watch
+from circuits.probe.engine.patches import Patch
+from circuits.probe.engine.paths import Path
 from circuits.probe.heads import Head, parse_head
+from circuits.probe.model import trials
 from circuits.probe.model.wiring import Wiring
-from circuits.probe.stats import interval
-from circuits.probe.tasks.metrics import METRICS, NO_METRIC
-from circuits.probe.tasks.sequences import Probes
+from circuits.probe.stats import estimate
+from circuits.probe.tasks.metrics import NO_METRIC
+from circuits.probe.tasks.sequences import LOGPROB, Probes
 
 SEQUENCES = 4
 NEGLIGIBLE = 0.02  # Share of the strongest copier's logits, or of the receivers' attention.
@@ -42,10 +43,12 @@ def by_function(wiring: Wiring, scores: HeadScores, probes: Probes) -> tuple[tup
     raising = {head for head in attending if low[head] > floor}
     lowering = tuple(head for head in attending if high[head] < -floor)
     if silent := [head for head in attending if head not in raising and head not in lowering]:
-        experiment = Experiment(wiring, probes.task(probes.unrepeated), METRICS["logprob"], "denoise")
-        outcome = experiment.run([Patch("z", (head,)) for head in silent], "Testing heads that do not copy directly")
-        gain, least, _ = interval(outcome.patched - outcome.base)
-        raising |= {head for i, head in enumerate(silent) if least[i] > 0 and gain[i] > NEGLIGIBLE_NATS}
+        experiment = Experiment(wiring, probes.task(probes.unrepeated), LOGPROB, "denoise", score_source=False)
+        outcome = experiment.run(
+            {head: Patch("z", (head,)) for head in silent}, "Testing heads that do not copy directly"
+        )
+        gains = {head: estimate(outcome.effect(head)) for head in silent}
+        raising |= {head for head, gain in gains.items() if gain.low > 0 and gain.value > NEGLIGIBLE_NATS}
     return tuple(head for head in attending if head in raising), lowering
 
 
@@ -55,7 +58,7 @@ def senders(scores: HeadScores, route: str, receivers: tuple[Head, ...]) -> tupl
     rows = [
         row
         for row in sorted(scores._rows(), key=lambda row: -row[score])
-        if labels.stands_out(row, score) or (route == "key" and row["offset"])
+        if kinds.stands_out(row, score) or (route == "key" and row["offset"])
     ]
     heads = [parse_head(row["head"]) for row in rows]
     return tuple(head for head in heads if head.layer < max(receivers).layer and head not in receivers)
@@ -68,18 +71,15 @@ def feeders(
 
     The second test finds a head that another one backs up.
     """
-    if not heads or not wiring.additive:
+    if not heads or not trials.additive(wiring):
         return Feeders((), {})
     alone = [(head,) for head in heads]
     others = [tuple(other for other in heads if other != head) for head in heads]
-    sets = list(dict.fromkeys(group for group in (heads, *alone, *others) if group))
+    paths = {group: Path(group, receivers, ROUTES[route]) for group in (heads, *alone, *others) if group}
     watch = Watch(receivers, probes.targets)
     experiment = Experiment(wiring, probes.task(probes.donor), NO_METRIC, "noise", watch=watch)
-    outcome = experiment.run([Path(group, receivers, ROUTES[route]) for group in sets], "Finding who feeds them")
-    left: dict[tuple[Head, ...], Float[np.ndarray, "receiver"]] = dict(
-        zip(sets, outcome.attention.mean(1), strict=True)
-    )
-    left[()] = outcome.base_attention.mean(0)
+    outcome = experiment.run(paths, "Finding who feeds them")
+    left = {group: run.attention.mean(0) for group, run in {**outcome.patched, (): outcome.base}.items()}
 
     carried = {
         head: np.maximum(left[()] - left[(head,)], left[rest] - left[heads])

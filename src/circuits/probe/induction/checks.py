@@ -3,22 +3,27 @@
 A rule must hold at the unfavourable end of the 95% interval.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
 from jaxtyping import Float
 
 from circuits.probe.engine.experiment import Experiment, Outcome
-from circuits.probe.engine.interventions import Patch, Path
+from circuits.probe.engine.interventions import Intervention
 from circuits.probe.engine.part import Watch
+from circuits.probe.engine.patches import Patch
+from circuits.probe.engine.paths import Path
 from circuits.probe.heads import Head, names
 from circuits.probe.induction.candidates import ROUTES
-from circuits.probe.model.wiring import NOT_ADDITIVE, Wiring
+from circuits.probe.model.trials import NOT_ADDITIVE
+from circuits.probe.model.wiring import Wiring
 from circuits.probe.patching.attribution import direct_logits
 from circuits.probe.stats import Estimate, estimate, proportion
-from circuits.probe.tasks.metrics import Metric, answer_hits, answer_logprobs
-from circuits.probe.tasks.sequences import Probes
+from circuits.probe.tasks.metrics import Metric, answer_logprobs, hits
+from circuits.probe.tasks.sequences import Probes, logprobs
 
 PASS, FAIL, NOT_APPLICABLE = "pass", "fail", "not_applicable"
 ABOVE_CHANCE = 0.1
@@ -35,7 +40,8 @@ QUESTIONS = {
 _INPUTS = {"k": "keys", "q": "queries", "v": "values"}
 _BOTH = Metric(
     "accuracy and log-probability",
-    lambda logits, task, _: torch.stack([answer_hits(logits, task), answer_logprobs(logits, task)], -1).mean(1),
+    partial(answer_logprobs, top=True),
+    lambda read, task, _: torch.stack([hits(read, task), logprobs(read)], -1).mean(1),
 )
 SENDERS = {"key": "previous-token", "query": "duplicate-token"}
 
@@ -82,22 +88,21 @@ def behaviour(with_repeat: Float[np.ndarray, "example"], without: Float[np.ndarr
     )
 
 
-def damage(
-    wiring: Wiring, probes: Probes, heads: tuple[Head, ...], controls: list[tuple[Head, ...]], paths: list[Path]
-) -> Outcome:
-    """Resamples the heads, then each control set, then each path, from the donor sequences.
-
-    The last axis of the values is (accuracy, log-probability).
-    """
+def damage(wiring: Wiring, probes: Probes, heads: tuple[Head, ...], cuts: Mapping[str, Intervention]) -> Outcome[str]:
+    """Resamples from the donor sequences. The last axis of the values is (accuracy, log-probability)."""
     watch = Watch(heads, probes.targets)
-    experiment = Experiment(wiring, probes.task(probes.donor), _BOTH, "noise", watch=watch)
-    return experiment.run([*(Patch("z", group) for group in (heads, *controls)), *paths], "Removing heads and paths")
+    experiment = Experiment(wiring, probes.task(probes.donor), _BOTH, "noise", watch=watch, score_source=False)
+    return experiment.run(cuts, "Removing heads and paths")
 
 
-def necessity(outcome: Outcome, heads: tuple[Head, ...], control_sets: list[tuple[Head, ...]]) -> Check:
-    """`outcome` is what `damage` gives for these heads and sets."""
-    intact, resampled = outcome.base[:, 0], outcome.patched[0, :, 0]
-    controls = outcome.patched[1 : 1 + len(control_sets), :, 0]
+def ablations(heads: tuple[Head, ...], controls: list[tuple[Head, ...]]) -> dict[str, Intervention]:
+    return {"heads": Patch("z", heads), **{f"control {draw}": Patch("z", drawn) for draw, drawn in enumerate(controls)}}
+
+
+def necessity(outcome: Outcome[str], heads: tuple[Head, ...], control_sets: list[tuple[Head, ...]]) -> Check:
+    """`outcome` is the `damage` done by the `ablations` of these heads and sets."""
+    intact, resampled = outcome.base.values[:, 0], outcome["heads"].values[:, 0]
+    controls = np.array([outcome[f"control {draw}"].values[:, 0] for draw in range(len(control_sets))])
     removed = estimate(intact - resampled, per=intact)
     holds, found = removed.low > MOST, {"intact": proportion(intact), "heads_resampled": proportion(resampled)}
     summary = (
@@ -136,18 +141,18 @@ def sufficiency(
     )
 
 
-def composition_paths(senders: tuple[Head, ...], receivers: tuple[Head, ...]) -> list[Path]:
-    return [Path(senders, receivers, into) for into in _INPUTS if senders]
+def paths(senders: tuple[Head, ...], receivers: tuple[Head, ...]) -> dict[str, Intervention]:
+    return {f"into {site}": Path(senders, receivers, site) for site in _INPUTS if senders}
 
 
-def composition(route: str, senders: tuple[Head, ...], outcome: Outcome) -> Check:
-    """The last three interventions of `outcome` are `composition_paths`."""
+def composition(route: str, senders: tuple[Head, ...], outcome: Outcome[str]) -> Check:
+    """`outcome` is the `damage` done by the `paths` from these senders."""
     if not senders:
         return Check("composition", FAIL, "No previous-token or duplicate-token head feeds them directly.")
-    into, (intact, intact_logprob), attended = ROUTES[route], outcome.base.T, outcome.base_attention.mean(-1)
-    accuracy = dict(zip(_INPUTS, outcome.patched[-3:, :, 0], strict=True))
-    nats_lost = dict(zip(_INPUTS, intact_logprob - outcome.patched[-3:, :, 1], strict=True))
-    attention = dict(zip(_INPUTS, outcome.attention[-3:].mean(-1), strict=True))
+    into, intact, attended = ROUTES[route], outcome.base.values[:, 0], outcome.base.attention.mean(-1)
+    accuracy = {site: outcome[f"into {site}"].values[:, 0] for site in _INPUTS}
+    nats_lost = {site: -outcome.effect(f"into {site}")[:, 1] for site in _INPUTS}
+    attention = {site: outcome[f"into {site}"].attention.mean(-1) for site in _INPUTS}
     attention_lost = {site: attended - attention[site] for site in _INPUTS}
     rivals = [site for site in _INPUTS if site != into]
 

@@ -7,23 +7,23 @@ from typing import Any
 import torch
 
 from circuits.errors import require, require_count, require_seed
-from circuits.probe.attention.scores import HeadScores, require_text, score_probes
+from circuits.probe.attention.scores import HeadScores, score_probes
 from circuits.probe.engine.experiment import Experiment
-from circuits.probe.engine.interventions import Patch
+from circuits.probe.engine.patches import Patch
 from circuits.probe.heads import Head, HeadLike, names, parse_head, parse_heads
 from circuits.probe.induction import candidates
-from circuits.probe.model import stream
+from circuits.probe.model.access import opened
 from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
-from circuits.probe.model.wiring import opened
 from circuits.probe.stats import Estimate, estimate
+from circuits.probe.tasks.corpora import require_text
 from circuits.probe.tasks.metrics import Metric, answer_logprobs
 from circuits.probe.tasks.sequences import generator, repeated
 from circuits.probe.tasks.task import Task
 from circuits.results import Result
 
 EARLY, LATE, SPAN, MAX_PASSAGES, DRAWS = 50, 500, 10, 8, 5
-_LOSSES = Metric("loss", lambda logits, task, _: -answer_logprobs(logits, task))
+_LOSSES = Metric("loss", answer_logprobs, lambda read, _task, _: -read.logits[..., 0])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -67,12 +67,12 @@ def in_context_score(
     The text is cut into passages that end at token `late`. One token's loss is very noisy, so each loss is the mean
     over the `span` tokens that end there. Heads are removed by mean ablation.
     """
-    require_seed(seed)
+    seed = require_seed(seed)
     require_text(text)
-    require_count("early", early)
-    require_count("late", late, early + 1)
-    require_count("span", span)
-    require_count("the number of passages", max_passages)
+    early = require_count("early", early)
+    late = require_count("late", late, early + 1)
+    span = require_count("span", span)
+    max_passages = require_count("the number of passages", max_passages)
     with opened(model) as wiring:
         vocabulary = Vocabulary(wiring)
         require(late < wiring.n_ctx, f"token {late} lies past the context of {wiring.name}, which is {wiring.n_ctx}")
@@ -101,19 +101,23 @@ def measure(
 ) -> InContext:
     wiring, tokens = vocabulary.wiring, torch.tensor(passages)
     late, span = tokens.shape[1] - 1, min(span, early)
-    stream.require_room(wiring, late, whole=True)
     positions = torch.cat([torch.arange(end - span, end) for end in (early, late)])
-    sets = []
+    removed, controls = {"heads": heads} if heads else {}, {}
     if heads:
         spared = {parse_head(name) for label in ("induction", "previous_token") for name in scores.heads(label)}
-        sets = [heads, *candidates.controls(wiring, heads, spared, generator(seed, "control"), DRAWS)]
+        drawn = candidates.controls(wiring, heads, spared, generator(seed, "control"), DRAWS)
+        controls = {f"control {draw}": group for draw, group in enumerate(drawn)}
     experiment = Experiment(wiring, Task(tokens, tokens, positions, tokens[:, positions + 1]), _LOSSES, "noise")
-    outcome = experiment.run([Patch("z", group, "mean") for group in sets], "Measuring in-context learning")
-    intact, *ablated = (loss[:, span:].mean(-1) - loss[:, :span].mean(-1) for loss in (outcome.base, *outcome.patched))
+    patches = {name: Patch("z", group, "mean") for name, group in (removed | controls).items()}
+    outcome = experiment.run(patches, "Measuring in-context learning")
+    score = {
+        name: run.values[:, span:].mean(-1) - run.values[:, :span].mean(-1)
+        for name, run in {"intact": outcome.base, **outcome.patched}.items()
+    }
     return InContext(
-        estimate(intact),
-        estimate(ablated[0]) if ablated else None,
-        estimate(sum(ablated[1:]) / DRAWS) if ablated[1:] else None,
+        estimate(score["intact"]),
+        estimate(score["heads"]) if heads else None,
+        estimate(sum(score[name] for name in controls) / DRAWS) if controls else None,
         names(heads),
         wiring.provenance(seed=seed, early=early, late=late, span=span, passages=len(passages)),
     )

@@ -11,12 +11,14 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from circuits import progress
-from circuits.errors import require, require_count, require_seed
+from circuits.errors import require, require_count, require_seed, several
 from circuits.probe.heads import Head
-from circuits.probe.model import stream
+from circuits.probe.model import footprint, stream
+from circuits.probe.model.access import opened
+from circuits.probe.model.hooks import Hook
 from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
-from circuits.probe.model.wiring import Hook, Site, Wiring, opened, require_finite
+from circuits.probe.model.wiring import Site, Wiring
 from circuits.probe.stats import proportion
 from circuits.probe.tasks.sequences import generator
 from circuits.results import Result
@@ -48,28 +50,29 @@ class Reach(Result):
 
 
 def reach(
-    model: ModelLike, lengths: Iterable[int] | None = None, *, n_sequences: int | None = None, seed: int = 0
+    model: ModelLike, lengths: int | Iterable[int] | None = None, *, n_sequences: int | None = None, seed: int = 0
 ) -> Reach:
     """Accuracy on the repeat, and every head's induction score, at each total length.
 
     By default the lengths double up to the model's context, and long ones get fewer sequences, down to one.
     """
-    require_seed(seed)
+    seed = require_seed(seed)
     if n_sequences is not None:
-        require_count("the number of sequences", n_sequences, 1, 10_000)
+        n_sequences = require_count("the number of sequences", n_sequences, 1, 10_000)
     with opened(model) as wiring:
         context = wiring.n_ctx
         doubling = [
             context >> shift for shift in range(context.bit_length()) if context >> shift >= min(128, context // 4)
         ]
-        wanted = [length for length in doubling if length >= MIN_LENGTH] if lengths is None else list(lengths)
+        wanted = [length for length in doubling if length >= MIN_LENGTH] if lengths is None else several(lengths)
+        wanted = [require_count("a length", length, MIN_LENGTH) for length in wanted]
         require(wanted, "give at least one length")
         for length in wanted:
-            require_count("a length", length, MIN_LENGTH)
             require(
                 length <= context, f"a length of {length:,} is past the context of {wiring.name}, which is {context:,}"
             )
-        stream.require_room(wiring, max(wanted))
+        for length in set(wanted):
+            stream.require_room(wiring, length, extra=footprint.logits_bytes(wiring, min(SEGMENT, length // 3)))
 
         vocabulary, rows = Vocabulary(wiring), []
         counts = {n: n_sequences or min(MOST_SEQUENCES, max(1, TOKENS_PER_LENGTH // n)) for n in sorted(set(wanted))}
@@ -123,17 +126,17 @@ def measure(
     batch, length = tokens.shape
     distance = length - 1 - segment
     queries = torch.arange(length - segment + min(2, segment // 4), length)
-    hits, scores = torch.zeros(batch), torch.zeros(batch, wiring.n_layers, wiring.n_heads)
+    hits, scores = torch.zeros(batch), torch.zeros(batch, wiring.n_layers, wiring.n_heads, device=wiring.device)
 
     def note(rows: Tensor, keys: Tensor, layer: int, pattern: Float[Tensor, "batch head query key"]) -> None:
-        require_finite(pattern, "pattern", layer)
-        scores[:, layer] += pattern[:, :, rows, keys].float().sum(-1).cpu()
+        scores[:, layer] += pattern[:, :, rows, keys].float().sum(-1)
 
     for span, cache in stream.chunks(wiring, length, chunk):
         here = queries[(queries >= span.start) & (queries < span.stop)]
         rows, keys = here - span.start, here - distance + 1
-        hooks: list[tuple[Site, Hook]] = [(at, partial(note, rows, keys, at[1])) for at in wiring.everywhere("pattern")]
+        on_device = rows.to(wiring.device), keys.to(wiring.device)
+        hooks: list[tuple[Site, Hook]] = [(at, partial(note, *on_device, at[1])) for at in wiring.everywhere("pattern")]
         logits = wiring.run(tokens[:, span], hooks, rows.expand(batch, -1), cache)
         hits += (logits.argmax(-1).cpu() == tokens[:, keys]).sum(-1)
         advance(tokens[:, span].numel())
-    return hits / len(queries), scores / len(queries)
+    return hits / len(queries), scores.cpu() / len(queries)

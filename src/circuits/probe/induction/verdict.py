@@ -10,19 +10,20 @@ from circuits.errors import require_count, require_seed
 from circuits.probe import weights
 from circuits.probe.attention.scores import HeadScores, score_probes
 from circuits.probe.engine.experiment import Experiment
-from circuits.probe.engine.interventions import Patch
+from circuits.probe.engine.patches import Patch
 from circuits.probe.heads import names
 from circuits.probe.induction import candidates, checks
 from circuits.probe.induction.checks import FAIL, NOT_APPLICABLE, PASS, Check
+from circuits.probe.model import trials
+from circuits.probe.model.access import opened
 from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
-from circuits.probe.model.wiring import opened
-from circuits.probe.tasks.metrics import Metric, answer_hits
+from circuits.probe.tasks.metrics import Metric, hits, likeliest
 from circuits.probe.tasks.sequences import generator, repeated
 from circuits.results import Result, plain
 
 SEQUENCES, DRAWS = 16, 10
-_HITS = Metric("accuracy", lambda logits, task, _: answer_hits(logits, task))
+_HITS = Metric("accuracy", likeliest, lambda read, task, _: hits(read, task))
 
 
 @dataclass(frozen=True)
@@ -90,8 +91,8 @@ def confirm(model: ModelLike, *, seed: int = 0, n_sequences: int = SEQUENCES) ->
     The checks concern sets of heads on repeated random tokens. They do not show that each head is needed,
     nor what the heads do on natural text.
     """
-    require_seed(seed)
-    require_count("the number of sequences", n_sequences, 4, 10_000)
+    seed = require_seed(seed)
+    n_sequences = require_count("the number of sequences", n_sequences, 4, 10_000)
     with opened(model) as wiring:
         return argue(Vocabulary(wiring), seed, n_sequences)
 
@@ -107,8 +108,8 @@ def argue(vocabulary: Vocabulary, seed: int, n_sequences: int = SEQUENCES) -> Ve
 
     # 1. Behaviour. Without it there is nothing to explain. (The same runs serve check 3.)
     experiment = Experiment(wiring, testing.task(testing.unrepeated), _HITS, "denoise")
-    restoring = experiment.run([Patch("z", heads)] if heads else [], "Testing the behaviour")
-    intact, unrepeated = restoring.source.mean(-1), restoring.base.mean(-1)
+    restoring = experiment.run({"restored": Patch("z", heads)} if heads else {}, "Testing the behaviour")
+    intact, unrepeated = restoring.source.mean(-1), restoring.base.values.mean(-1)
     behaviour = checks.behaviour(intact, unrepeated, len(vocabulary.ordinary))
     first = vocabulary.describe_first(vocabulary.start)
     provenance = wiring.provenance(seed=seed, first_token=first, **testing.settings(), skipped=int(testing.steps[0]))
@@ -128,26 +129,34 @@ def argue(vocabulary: Vocabulary, seed: int, n_sequences: int = SEQUENCES) -> Ve
     # 2. Necessity: without these heads the behaviour goes, and without as many others it stays.
     spared = {*suppressors, *senders["key"], *senders["query"]}
     controls = candidates.controls(wiring, heads, spared, generator(seed, "control"), DRAWS)
-    damaged = checks.damage(wiring, testing, heads, controls, checks.composition_paths(feeders.heads, heads))
+    damaged = checks.damage(
+        wiring, testing, heads, checks.ablations(heads, controls) | checks.paths(feeders.heads, heads)
+    )
     necessity = checks.necessity(damaged, heads, controls)
 
     # 3. Sufficiency: their outputs alone bring it back to a sequence that does not repeat.
-    sufficiency = checks.sufficiency(intact, unrepeated, restoring.patched[0].mean(-1))
+    sufficiency = checks.sufficiency(intact, unrepeated, restoring["restored"].values.mean(-1))
 
     # 4. Composition: the path into their keys carries it, and not the other two. Failing that, their queries.
     composition = (
-        checks.composition(route, feeders.heads, damaged) if wiring.additive else checks.unsupported("composition")
+        checks.composition(route, feeders.heads, damaged)
+        if trials.additive(wiring)
+        else checks.unsupported("composition")
     )
     if composition.status == FAIL:
         by_query = candidates.feeders(wiring, choosing, "query", senders["query"], heads)
         if by_query.heads:
-            paths = checks.composition_paths(by_query.heads, heads)
-            other = checks.composition("query", by_query.heads, checks.damage(wiring, testing, heads, [], paths))
+            cut = checks.damage(wiring, testing, heads, checks.paths(by_query.heads, heads))
+            other = checks.composition("query", by_query.heads, cut)
             if other.status == PASS or not feeders.heads:
                 route, feeders, composition = "query", by_query, other
 
     # 5. Copying: what they write raises the right token.
-    copying = checks.copying(wiring, testing, heads, suppressors) if wiring.additive else checks.unsupported("copying")
+    copying = (
+        checks.copying(wiring, testing, heads, suppressors)
+        if trials.additive(wiring)
+        else checks.unsupported("copying")
+    )
 
     results = (behaviour, necessity, sufficiency, composition, copying)
     confirmed = all(check.status != FAIL for check in results)

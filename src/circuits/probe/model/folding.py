@@ -58,4 +58,4 @@ def post_scale(wiring: Wiring, layer: int, z: Float[Tensor, "batch pos head d_he
 def token_directions(wiring: Wiring, tokens: Int[Tensor, "*any"]) -> Float[Tensor, "*any d_model"]:
     """The direction of the final residual stream that raises each token's logit above the average token's."""
     rows = wiring.bridge.W_U.T
-    return reading_through(wiring.norm("final"), rows[tokens.to(rows.device)].float() - rows.mean(0).float())
+    return reading_through(wiring.norm("final"), rows[tokens.to(rows.device)].float() - wiring.mean_unembedding)

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformer_lens.model_bridge.generalized_components import NormalizationBridge
 
+from circuits.probe.model.hooks import overridden, wrapped
+
 _TANH_GELUS = ("NewGELUActivation", "FastGELUActivation", "BloomGelu")
 _TWICE = 2 * math.sqrt(2 / math.pi)
 
@@ -21,24 +23,11 @@ def _tanh_gelu(x: Tensor) -> Tensor:
 
 
 @contextmanager
-def overridden(module: nn.Module, name: str, value: Any) -> Iterator[None]:
-    """Through `__dict__`, because a bridge component passes ordinary assignments on to the module it wraps."""
-    own = vars(module)
-    before = {name: own[name]} if name in own else {}
-    try:
-        own[name] = value
-        yield
-    finally:
-        own.pop(name, None)
-        own.update(before)
-
-
-@contextmanager
 def fused(modules: Iterable[Any]) -> Iterator[None]:
     with ExitStack() as stack:
         for module in modules:
             if type(module).__name__ in _TANH_GELUS:
-                stack.enter_context(overridden(module, "forward", _tanh_gelu))
+                stack.enter_context(wrapped(module, lambda _own, x: _tanh_gelu(x)))
             elif type(module) is NormalizationBridge and type(module.original_component) is nn.LayerNorm:
-                stack.enter_context(overridden(module, "use_native_layernorm_autograd", True))
+                stack.enter_context(overridden(vars(module), "use_native_layernorm_autograd", True))
         yield

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import os
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.model_bridge.sources import build_bridge_from_module, detect_tokenizer_bos_eos
 from transformers.models.auto import modeling_auto
 
+from circuits import modes
 from circuits.errors import CircuitsError, CircuitsWarning, one_line, require, require_choice
 from circuits.store import files, hub, manifest, storage
 
@@ -40,6 +42,7 @@ class Origin:
     commit: str | None = None
 
 
+_ONE_AT_A_TIME = threading.RLock()  # Loading changes transformers' logging, and torch's random state.
 _origins: WeakKeyDictionary[TransformerBridge, Origin] = WeakKeyDictionary()
 
 
@@ -133,7 +136,7 @@ def _adopt(model: Any, device: str | torch.device | None, dtype: torch.dtype, sh
     name = model.name_or_path or type(model).__name__
     require_decoder(name, model.config)
     require(model.get_output_embeddings() is not None, f"{name} has no output head: load it with AutoModelForCausalLM")
-    shared = {id(p): torch.nn.Parameter(p.data, p.requires_grad) for p in model.parameters()} if share else {}
+    shared = {id(p): torch.nn.Parameter(modes.alias(p), p.requires_grad) for p in model.parameters()} if share else {}
     twin = copy.deepcopy(model, shared).to(model.device if device is None else choose_device(device))
     with _loading(name):
         twin.set_attn_implementation("eager")
@@ -189,16 +192,17 @@ def require_decoder(name: str, config: Any) -> None:
 @contextmanager
 def _loading(name: str) -> Iterator[None]:
     """Files can be broken in more ways than the libraries have exception types; each becomes one line."""
-    log = transformers.logging
-    verbosity = log.get_verbosity()
-    log.set_verbosity_error()
-    previous = log.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))
-    try:
-        yield
-    except CircuitsError:
-        raise
-    except Exception as error:
-        raise CircuitsError(f"cannot load {name}: {one_line(error)}") from error
-    finally:
-        log.set_verbosity(verbosity)
-        log.set_tqdm_hook(previous)
+    with _ONE_AT_A_TIME:
+        log = transformers.logging
+        verbosity = log.get_verbosity()
+        log.set_verbosity_error()
+        previous = log.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))
+        try:
+            yield
+        except CircuitsError:
+            raise
+        except Exception as error:
+            raise CircuitsError(f"cannot load {name}: {one_line(error)}") from error
+        finally:
+            log.set_verbosity(verbosity)
+            log.set_tqdm_hook(previous)

@@ -3,19 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
-import psutil
-import torch
 from transformers import DynamicCache
 
-from circuits.cost.formulas import kv_cache_bytes, score_bytes
-from circuits.errors import require
+from circuits.probe.model import footprint
 from circuits.probe.model.wiring import Wiring
 
 CHUNK = 256
 BATCH_TOKENS = 1024
 # The C allocator maps every block of over 32 MB afresh, so late chunks shrink to keep their patterns under that.
 _REUSED_NUMBERS = 6_000_000
-_PATTERN_COPIES = 5  # Scores, masked scores, the softmax, and what is reduced from it.
 
 
 def chunks(wiring: Wiring, length: int, size: int = CHUNK) -> Iterator[tuple[slice, Any]]:
@@ -37,19 +33,9 @@ def batches(count: int, length: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, count, size)]
 
 
-def free_bytes(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
-
-
-def require_room(wiring: Wiring, length: int, extra_bytes: int = 0, whole: bool = False) -> None:
-    """Refuses, before any is taken, a sequence that needs more memory than is free."""
-    width = wiring.dtype.itemsize
-    queries = min(length, CHUNK) if wiring.can_chunk(length) and not whole else length
-    cache = kv_cache_bytes(length, wiring.n_layers, wiring.n_groups, wiring.d_head, width)
-    patterns = _PATTERN_COPIES * score_bytes(length, wiring.n_heads, 4, queries=queries)
-    need, free = cache + patterns + extra_bytes, free_bytes(wiring.device)
-    require(
-        need <= free,
-        f"{length:,} tokens need about {need / 1e9:.2f} GB ({cache / 1e9:.2f} for keys and values, "
-        f"{patterns / 1e9:.2f} for attention), and {free / 1e9:.2f} GB is free",
-    )
+def require_room(wiring: Wiring, length: int, per_pair: int = 0, extra: int = 0) -> None:
+    """For a batch of such sequences, with `per_pair` more bytes for each query and key, and `extra` for each."""
+    queries = min(length, CHUNK) if wiring.can_chunk(length) else length
+    cache = sum(footprint.site_bytes(wiring, site, length) for site in wiring.everywhere("k", "v"))
+    each = cache + footprint.run_bytes(wiring, length, queries) + per_pair * queries * length + extra
+    footprint.require_room(wiring, each * max(1, BATCH_TOKENS // length), length)

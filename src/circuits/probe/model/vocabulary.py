@@ -14,6 +14,8 @@ from circuits.probe.model.wiring import Wiring
 # The embeddings of tokens that training never saw stay bunched at the centre of all embeddings. A token
 # counts as one of them when it is nearer the centre than this share of the median distance.
 NEVER_TRAINED = 0.6
+# A token this many nats below the best is banned, whether by minus infinity or by some large number.
+BANNED = 5000.0
 
 
 class Vocabulary:
@@ -29,10 +31,12 @@ class Vocabulary:
 
     @cached_property
     def ordinary(self) -> Int[np.ndarray, "token"]:
-        """The ids that are not special, added, padding or never trained."""
+        """The ids that are not special, added, padding, banned or never trained."""
         special = [self.start, *(self.wiring.config.get(f"{kind}_token_id") for kind in ("bos", "eos", "pad"))]
         if self.tokenizer is not None:
             special += [*self.tokenizer.all_special_ids, *self.tokenizer.added_tokens_decoder]
+        bias = self.wiring.logit_bias
+        special += (bias < bias.max() - BANNED).nonzero().flatten().tolist()
         ids = np.setdiff1d(np.arange(self.size), self._valid(special))
         require(len(ids), f"{self.wiring.name} has no ordinary tokens")
         embeddings = self.wiring.bridge.W_E

@@ -1,13 +1,16 @@
 """Direct logit attribution: what each head writes straight to the logits, through no later layer."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from einops import einsum
 from jaxtyping import Float
 
-from circuits.probe.model import folding, stream
+from circuits.probe.model import folding, footprint, trials
 from circuits.probe.model.wiring import Wiring
-from circuits.probe.tasks.task import Task, require_fit, subset
+from circuits.probe.tasks import batching
+from circuits.probe.tasks.task import Task, require_fit
 
 
 def direct_logits(wiring: Wiring, task: Task) -> Float[np.ndarray, "layer head example"]:
@@ -16,11 +19,13 @@ def direct_logits(wiring: Wiring, task: Task) -> Float[np.ndarray, "layer head e
     Norms divide by what they divide by in that run, so the parts add up to the logits before any soft cap.
     """
     require_fit(task, wiring)
-    wiring.require_additive("direct logit attribution")
-    last, parts = ("resid_post", wiring.n_layers - 1), []
-    for rows in stream.batches(*task.clean.shape):
-        part = subset(task, rows, wiring.device)
-        record, hooks = wiring.recording([*wiring.everywhere("z"), last])
+    trials.require_additive(wiring, "direct logit attribution")
+    last = ("resid_post", wiring.n_layers - 1)
+    sites, found = [*wiring.everywhere("z"), last], np.empty((wiring.n_layers, wiring.n_heads, len(task)))
+    for indices, part in batching.parts(
+        wiring, task, partial(footprint.recording_bytes, wiring, sites), footprint.budget(wiring)
+    ):
+        record, hooks = wiring.recording(sites)
         wiring.run(part.clean, hooks)
         read = torch.arange(len(part), device=wiring.device)[:, None], part.positions
         direction = folding.token_directions(wiring, part.answers)
@@ -34,5 +39,5 @@ def direct_logits(wiring: Wiring, task: Task) -> Float[np.ndarray, "layer head e
             scaled = direction / folding.post_scale(wiring, layer, z)[..., None]
             wanted = einsum(scaled, folding.writer(wiring, layer), "batch n d, head d_head d -> batch n head d_head")
             layers.append((wanted * z).sum(-1).mean(1).T)
-        parts.append(torch.stack(layers))
-    return torch.cat(parts, dim=-1).double().cpu().numpy()
+        found[..., indices] = torch.stack(layers).cpu().numpy()
+    return found

@@ -2,7 +2,8 @@
 
 Common options: `direction` is "denoise" (clean activations into the corrupt run) or "noise" (the reverse).
 `metric` is "logprob", "logit_diff", "accuracy", "kl", or a function (logits [example, n, vocab], task) ->
-[example]. `memory_mb` bounds the activations held at once, and so sets the batch size.
+[example]. `memory_mb` bounds the activations held at once, and so sets the batch size: by default 256 on a
+CPU, and half of what is free on a GPU.
 """
 
 import warnings
@@ -12,16 +13,19 @@ from typing import Any
 import numpy as np
 
 from circuits.errors import CircuitsWarning, require, require_choice, require_count
-from circuits.probe.engine import screening
-from circuits.probe.engine.experiment import MEMORY_MB, Experiment, Outcome
-from circuits.probe.engine.interventions import Fill, Intervention, Patch, Path
+from circuits.probe.engine import gradients
+from circuits.probe.engine.experiment import Experiment, Outcome
+from circuits.probe.engine.interventions import Intervention
+from circuits.probe.engine.patches import Fill, Patch
+from circuits.probe.engine.paths import Path
 from circuits.probe.heads import Head, HeadLike, names, parse_heads
+from circuits.probe.model.access import opened
 from circuits.probe.model.loading import ModelLike
-from circuits.probe.model.wiring import HEAD_SITES, Wiring, opened
+from circuits.probe.model.wiring import HEAD_SITES, Wiring
 from circuits.probe.patching.attribution import direct_logits
 from circuits.probe.patching.effects import Attribution, Effect, Sweep
 from circuits.probe.tasks.metrics import METRICS, MetricFunction, choose_metric
-from circuits.probe.tasks.task import Task
+from circuits.probe.tasks.task import Task, require_fit
 
 SITES = (*HEAD_SITES, "resid", "mlp")
 Heads = HeadLike | Iterable[HeadLike]
@@ -37,17 +41,18 @@ def patch_heads(
     *,
     site: str = "z",
     metric: MetricLike = None,
-    memory_mb: int = MEMORY_MB,
+    memory_mb: int | None = None,
 ) -> Sweep:
     """Patches one head at a time, at all positions: its output "z", or its "q", "k" or "v". The sites "resid" (a
     layer's input) and "mlp" (its MLP's output) are patched by layer and position.
 
-    With `top`, gradients screen all heads and only that many are measured. The screen is linear, so it can miss
-    a head whose effect passes through a saturated softmax. A head that another backs up shows little either way.
+    With `top`, gradients at both runs screen all heads, and only that many are measured. The screen is linear, so it
+    can miss a head whose effect passes through a saturated softmax. A head that another backs up shows little
+    either way.
     """
     require_choice("site", site, SITES)
     if top is not None:
-        require_count("top", top)
+        top = require_count("top", top)
         require(site in HEAD_SITES, f"top screens heads, and the site {site} is patched by position")
     with opened(model) as wiring:
         experiment = _experiment(wiring, task, metric, direction, memory_mb)
@@ -65,8 +70,10 @@ def patch_heads(
         cells = [(layer, column) for layer in range(wiring.n_layers) for column in range(width)]
         estimates = None
         if top is not None:
-            estimates = screening.estimate(experiment, site)
-            cells = sorted(cells, key=lambda cell: -abs(estimates[cell]))[:top]
+            slopes = gradients.slopes(experiment, site)
+            estimates = slopes["corrupt"] if direction == "denoise" else -slopes["clean"]
+            promise = np.abs(slopes["clean"]) + np.abs(slopes["corrupt"])
+            cells = sorted(cells, key=lambda cell: -promise[cell])[:top]
         patches = {cell: Patch(site, (cell,)) for cell in cells}
         return _sweep(experiment, patches, width, site=site, axis=axis, estimates=estimates)
 
@@ -79,7 +86,7 @@ def ablate(
     method: Fill = "resample",
     direction: str = "noise",
     metric: MetricLike = None,
-    memory_mb: int = MEMORY_MB,
+    memory_mb: int | None = None,
 ) -> Effect:
     """Replaces the outputs of these heads together: by zero, by their mean over all tokens of the other run's
     prompts, or ("resample") by their outputs in the other run. Zeros are far from what later layers ever see."""
@@ -99,7 +106,7 @@ def patch_path(
     into: str = "k",
     direction: str = "noise",
     metric: MetricLike = None,
-    memory_mb: int = MEMORY_MB,
+    memory_mb: int | None = None,
 ) -> Effect:
     """Patches only the direct path from `senders` into the "q", "k" or "v" of `receivers`, and not what reaches
     them by way of MLPs or other heads."""
@@ -120,7 +127,7 @@ def patch_senders(
     into: str = "k",
     direction: str = "noise",
     metric: MetricLike = None,
-    memory_mb: int = MEMORY_MB,
+    memory_mb: int | None = None,
 ) -> Sweep:
     """Who feeds these heads? `patch_path` from each head in turn that comes before one of them."""
     require_choice("into", into, "qkv")
@@ -142,26 +149,27 @@ def logit_attribution(model: ModelLike, task: Task) -> Attribution:
         return Attribution(direct_logits(wiring, task), wiring.provenance(examples=len(task)))
 
 
-def _experiment(wiring: Wiring, task: Task, metric: MetricLike, direction: str, memory_mb: int) -> Experiment:
-    require(isinstance(task, Task), f"the task must be a circuits.Task, not a {type(task).__name__}")
+def _experiment(wiring: Wiring, task: Task, metric: MetricLike, direction: str, memory_mb: int | None) -> Experiment:
+    require_fit(task, wiring)
     return Experiment(wiring, task, choose_metric(metric, task), direction, memory_mb)
 
 
 def _effect(experiment: Experiment, intervention: Intervention, description: str) -> Effect:
-    outcome = experiment.run([intervention])
-    return Effect(outcome.patched[0] - outcome.base, **_common(experiment, outcome), intervention=description)
+    outcome = experiment.run({description: intervention})
+    return Effect(outcome.effect(description), **_common(experiment, outcome), intervention=description)
 
 
 def _sweep(experiment: Experiment, cells: Mapping[tuple[int, int], Intervention], width: int, **fields: Any) -> Sweep:
-    outcome = experiment.run(list(cells.values()))
+    outcome = experiment.run(cells)
     per_example = np.full((experiment.wiring.n_layers, width, len(experiment.task)), np.nan)
-    per_example[tuple(np.array(list(cells)).T)] = outcome.patched - outcome.base
+    for cell in cells:
+        per_example[cell] = outcome.effect(cell)
     return Sweep(per_example, **_common(experiment, outcome), tokens=experiment.task._spelled, **fields)
 
 
-def _common(experiment: Experiment, outcome: Outcome) -> dict[str, Any]:
+def _common(experiment: Experiment, outcome: Outcome[Any]) -> dict[str, Any]:
     metric, direction = experiment.metric, experiment.direction
-    clean, corrupt = (outcome.source, outcome.base) if direction == "denoise" else (outcome.base, outcome.source)
+    clean, corrupt = (outcome.source, outcome.base.values)[:: 1 if direction == "denoise" else -1]
     gap = clean - corrupt
     small = _SMALL_GAP * (1 if metric in METRICS.values() else max(abs(clean.mean()), abs(corrupt.mean())))
     if abs(gap.mean()) <= max(small, gap.std() / np.sqrt(len(gap))):

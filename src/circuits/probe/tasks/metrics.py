@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from circuits.errors import require, require_choice
+from circuits.probe.model.readout import Readout, Wanted
 from circuits.probe.tasks.task import Task
 
 MetricFunction = Callable[[Float[Tensor, "example n vocab"], Task], Float[Tensor, "example"]]
@@ -15,63 +16,69 @@ MetricFunction = Callable[[Float[Tensor, "example n vocab"], Task], Float[Tensor
 
 @dataclass(frozen=True)
 class Metric:
-    """`score` takes the logits, the task's part, and the clean run's logits (if `against_clean`).
-
-    A metric with `columns` is given only the logits of those tokens, so the others need not be computed.
-    """
+    """`score` takes what `wants` asks of a run, the task's part, and the same of the clean run (if `against_clean`)."""
 
     name: str
-    score: Callable[[Tensor, Task, Tensor | None], Float[Tensor, "example ..."]]
-    columns: Callable[[Task], Int[Tensor, "example n column"]] | None = None
+    wants: Callable[[Task], Wanted]
+    score: Callable[[Readout, Task, Readout | None], Float[Tensor, "example ..."]]
     against_clean: bool = False
 
 
-def answer_logprobs(logits: Float[Tensor, "example n vocab"], task: Task) -> Float[Tensor, "example n"]:
-    return logits.log_softmax(-1).gather(-1, task.answers[..., None])[..., 0]
+def all_logits(task: Task) -> Wanted:
+    return Wanted(task.positions)
 
 
-def answer_hits(logits: Float[Tensor, "example n vocab"], task: Task) -> Float[Tensor, "example n"]:
-    return (logits.argmax(-1) == task.answers).float()
+def answer_logprobs(task: Task, top: bool = False) -> Wanted:
+    return Wanted(task.positions, task.answers[..., None], normalised=True, top=top)
 
 
-def _kl(logits: Tensor, _task: Task, clean: Tensor | None) -> Tensor:
-    assert clean is not None
-    reference = clean.log_softmax(-1)
-    return (reference.exp() * (reference - logits.log_softmax(-1))).sum(-1).mean(-1)
+def likeliest(task: Task) -> Wanted:
+    return Wanted(task.positions, task.answers[..., None], top=True)
 
 
-def _both_answers(task: Task) -> Tensor:
+def hits(read: Readout, task: Task) -> Float[Tensor, "example n"]:
+    return torch.eq(task.answers, read.top).float()  # type: ignore[arg-type]
+
+
+def _both_logits(task: Task) -> Wanted:
     assert task.wrong_answers is not None
-    return torch.stack([task.answers, task.wrong_answers], dim=-1)
+    return Wanted(task.positions, torch.stack([task.answers, task.wrong_answers], dim=-1))
+
+
+def _kl(read: Readout, _task: Task, clean: Readout | None) -> Float[Tensor, "example"]:
+    assert clean is not None
+    reference = clean.logits.log_softmax(-1)
+    gap = (reference - read.logits.log_softmax(-1)).where(reference > -torch.inf, 0)  # A banned token adds nothing.
+    return (reference.exp() * gap).sum(-1).mean(-1)
 
 
 METRICS = {
     metric.name: metric
     for metric in (
-        Metric("logprob", lambda logits, task, _: answer_logprobs(logits, task).mean(-1)),
-        Metric("logit_diff", lambda pair, _task, _: (pair[..., 0] - pair[..., 1]).mean(-1), columns=_both_answers),
-        Metric("accuracy", lambda logits, task, _: answer_hits(logits, task).mean(-1)),
-        Metric("kl", _kl, against_clean=True),
+        Metric("logprob", answer_logprobs, lambda read, _task, _: read.logits[..., 0].mean(-1)),
+        Metric("logit_diff", _both_logits, lambda read, _task, _: (read.logits[..., 0] - read.logits[..., 1]).mean(-1)),
+        Metric("accuracy", likeliest, lambda read, task, _: hits(read, task).mean(-1)),
+        Metric("kl", all_logits, _kl, against_clean=True),
     )
 }
 
-# For experiments that only watch attention: a single logit per position.
-NO_METRIC = Metric("none", lambda logits, _task, _: logits[:, 0, 0], columns=lambda task: task.answers[..., None])
+# For runs that only record or watch: no position is read.
+NO_METRIC = Metric("none", lambda task: Wanted(task.positions[..., :0]), lambda read, _task, _: read.logits.sum((1, 2)))
 
 
 def choose_metric(metric: str | MetricFunction | None, task: Task) -> Metric:
     if callable(metric):
         function = metric
 
-        def score(logits: Tensor, part: Task, _clean: Tensor | None) -> Tensor:
-            values = function(logits, part)
+        def score(read: Readout, part: Task, _clean: Readout | None) -> Tensor:
+            values = function(read.logits, part)
             require(
                 isinstance(values, Tensor) and values.shape == (len(part),),
                 "a metric function takes (logits [example, n, vocab], task) and returns a tensor [example]",
             )
             return values
 
-        return Metric(getattr(function, "__name__", "custom"), score)
+        return Metric(getattr(function, "__name__", "custom"), all_logits, score)
     name = metric or ("logprob" if task.wrong_answers is None else "logit_diff")
     require_choice("metric", name, METRICS)
     require(name != "logit_diff" or task.wrong_answers is not None, "the metric logit_diff needs wrong answers")

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from circuits.errors import CircuitsError, CircuitsWarning, require
+from circuits.probe.model.access import opened
 from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
-from circuits.probe.model.wiring import opened
 from circuits.probe.tasks import pairs
 
 # After a word, or punctuation that closes one, another word starts with a space. Chinese and Japanese have none.
@@ -27,6 +27,7 @@ class Encoded:
 
     ids: dict[str, Int[Tensor, "example token"]]
     last: Int[Tensor, "example 1"]
+    rows: tuple[int, ...]
     spelled: tuple[dict[str, list[str]], ...]
 
 
@@ -50,7 +51,7 @@ def encode(model: ModelLike, rows: list[pairs.Row], verbatim: bool) -> Encoded:
     last = torch.tensor([[len(one["clean"]) - 1] for one in examples])
     spell = cache(lambda token: vocabulary.spell([token])[0])
     spelled = ({name: [spell(token) for token in tokens] for name, tokens in one.items()} for one in examples)
-    return Encoded(ids, last, tuple(spelled))
+    return Encoded(ids, last, tuple(row.number for row in rows), tuple(spelled))
 
 
 def _ends_a_word(prompt: str) -> bool:

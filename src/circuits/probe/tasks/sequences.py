@@ -8,19 +8,29 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from circuits.errors import CircuitsError, require_count, require_seed
+from circuits.probe.model.access import opened
 from circuits.probe.model.loading import ModelLike
-from circuits.probe.model.vocabulary import Vocabulary
-from circuits.probe.model.wiring import opened
+from circuits.probe.model.readout import Readout
+from circuits.probe.model.vocabulary import BANNED, Vocabulary
+from circuits.probe.tasks.metrics import Metric, answer_logprobs
 from circuits.probe.tasks.task import Task
 
 SEGMENT = 20
 
 # Each use has a random stream of its own: heads are never tested on the sequences that chose them.
 PURPOSES = ("score", "choose", "test", "control", "show", "reach")
+
+
+def logprobs(read: Readout) -> Float[Tensor, "example n"]:
+    """A probe may draw a token that a hook bans. It then scores alike in every run, and changes no difference."""
+    return read.logits[..., 0].clamp(min=-BANNED)
+
+
+LOGPROB = Metric("logprob", answer_logprobs, lambda read, _task, _: logprobs(read).mean(-1))
 
 
 def generator(seed: int, purpose: str, *more: int) -> np.random.Generator:
@@ -91,8 +101,8 @@ def repeated(vocabulary: Vocabulary, rng: np.random.Generator, count: int, segme
 
 def induction_task(model: ModelLike, *, seed: int = 0, n_sequences: int = 8) -> Task:
     """Repeated random sequences as a task. In the corrupt prompts, the first copy is replaced by other tokens."""
-    require_seed(seed)
-    require_count("the number of sequences", n_sequences, 1, 10_000)
+    seed = require_seed(seed)
+    n_sequences = require_count("the number of sequences", n_sequences, 1, 10_000)
     with opened(model) as wiring:
         probes = repeated(Vocabulary(wiring), generator(seed, "test"), n_sequences)
     return probes.task(probes.unrepeated)

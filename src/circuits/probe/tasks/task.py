@@ -27,6 +27,8 @@ class Task:
     The prediction made at `positions[i]` is scored against `answers[:, i]`. Positions are shared, [n], or
     given per example, [example, n]; negative ones count from the end. Pad shorter examples on the right,
     with any token: nothing after an example's last position is read.
+
+    `rows` numbers the examples, also in the parts that a metric function gets: from 0, or as in the task's file.
     """
 
     clean: Int[Tensor, "example pos"]
@@ -34,12 +36,13 @@ class Task:
     positions: Int[Tensor, "*example n"]
     answers: Int[Tensor, "example n"]
     wrong_answers: Int[Tensor, "example n"] | None = None
+    rows: tuple[int, ...] = field(default=(), init=False)
     _spelled: tuple[dict[str, Any], ...] = field(default=(), init=False)  # The tokens of a task made from text.
 
     def __post_init__(self) -> None:
         for name in _PER_EXAMPLE:
             if name != "wrong_answers" or self.wrong_answers is not None:
-                object.__setattr__(self, name, _ids(name, getattr(self, name)))
+                object.__setattr__(self, name, token_ids(name, getattr(self, name)))
         require(self.clean.ndim == self.corrupt.ndim == 2, "clean and corrupt must be token ids [example, pos]")
         (examples, length), (others, other_length) = self.clean.shape, self.corrupt.shape
         require(examples == others, f"there are {examples} clean prompts and {others} corrupt ones")
@@ -53,6 +56,7 @@ class Task:
             f"positions must lie inside the prompts, from 0 to {length - 1}",
         )
         object.__setattr__(self, "positions", self.positions % length)
+        object.__setattr__(self, "rows", tuple(range(examples)))
         shape = [examples, self.positions.shape[-1]]
         for name, ids in (("answers", self.answers), ("wrong_answers", self.wrong_answers)):
             if ids is not None:
@@ -71,6 +75,7 @@ class Task:
         encoded = prompts.encode(model, read(pairs), verbatim)
         ids = encoded.ids
         task = cls(ids["clean"], ids["corrupt"], encoded.last, ids["answer"], ids.get("wrong_answer"))
+        object.__setattr__(task, "rows", encoded.rows)
         object.__setattr__(task, "_spelled", encoded.spelled)
         return task
 
@@ -85,23 +90,32 @@ def read_positions(task: Task) -> Int[Tensor, "example n"]:
     return task.positions.expand(task.answers.shape)
 
 
-def subset(task: Task, rows: slice | Int[Tensor, "row"], device: torch.device) -> Task:
-    """Some examples, on a device, with positions per example and without the tokens that nothing reads."""
-    part, positions = copy.copy(task), read_positions(task)[rows]
+def lengths(task: Task) -> Int[Tensor, "example"]:
+    """Up to each example's last position."""
+    return read_positions(task).amax(1) + 1
+
+
+def subset(task: Task, indices: Int[Tensor, "index"], length: int, device: torch.device) -> Task:
+    """The first `length` tokens of some examples, on a device, with positions per example."""
+    part = copy.copy(task)
     for name in _PER_EXAMPLE:
-        if (ids := getattr(task, name)) is not None:
-            ids = positions if name == "positions" else ids[rows]
-            ids = ids[:, : int(positions.max()) + 1] if name in ("clean", "corrupt") else ids
+        if (ids := read_positions(task) if name == "positions" else getattr(task, name)) is not None:
+            ids = ids[indices, :length] if name in ("clean", "corrupt") else ids[indices]
             object.__setattr__(part, name, ids.to(device))
+    object.__setattr__(part, "rows", tuple(task.rows[index] for index in indices.tolist()))
     return part
 
 
 def up_to_last(task: Task) -> Bool[Tensor, "example pos"]:
     position = torch.arange(task.clean.shape[1], device=task.clean.device)
-    return position <= read_positions(task).amax(1, keepdim=True)
+    return position < lengths(task)[:, None]
 
 
 def require_fit(task: Task, wiring: Wiring) -> None:
+    require(
+        isinstance(task, Task),
+        f"the task must be a circuits.Task, not a {type(task).__name__}: Task.from_prompts makes one from a file",
+    )
     length = int(task.positions.max()) + 1
     require(length <= wiring.n_ctx, f"the prompts have {length} tokens, past the model's context of {wiring.n_ctx}")
     for name in ("clean", "corrupt", "answers", "wrong_answers"):
@@ -112,7 +126,7 @@ def require_fit(task: Task, wiring: Wiring) -> None:
         )
 
 
-def _ids(name: str, values: Any) -> Tensor:
+def token_ids(name: str, values: Any) -> Tensor:
     try:
         ids = (values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))).cpu()
     except (TypeError, ValueError) as error:
@@ -120,6 +134,9 @@ def _ids(name: str, values: Any) -> Tensor:
             f"{name} must be whole numbers, in rows of one length (for text: Task.from_prompts)"
         ) from error
     require(ids.numel(), f"{name} is empty")
-    require(not ids.is_floating_point() and ids.dtype != torch.bool, f"{name} must be whole numbers, not {ids.dtype}")
+    require(
+        not (ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool),
+        f"{name} must be whole numbers, not {ids.dtype}",
+    )
     with torch.inference_mode(False):
         return ids.long().clone()

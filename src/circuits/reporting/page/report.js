@@ -1,16 +1,6 @@
 "use strict";
 const data = JSON.parse(document.getElementById("data").textContent);
 const [map, colouring, table] = ["map", "colouring", "table"].map((id) => document.getElementById(id));
-const MEANINGS = {
-  induction: "It looks at the token that followed the current token's earlier occurrence.",
-  duplicate_token: "It looks at the earlier occurrence of the current token.",
-  previous_token: "It looks at the token just before the current one.",
-  positional: "It looks a fixed number of tokens back, whatever they are: ",
-  sink: "It rests on the first token, as idle heads do.",
-  local: "It looks at the last few tokens.",
-  broad: "It spreads its attention over the whole context.",
-  other: "No pattern stands out clearly enough to name.",
-};
 let chosen = data.first;
 
 function draw(element, figure, layout = {}) {
@@ -41,7 +31,7 @@ function show(index) {
   const number = (value) => (value == null ? "–" : value.toFixed(2).replace("-0.00", "0.00"));
   document.getElementById("chosen").textContent = `${head.head}: ${head.label.replace("_", " ")}`;
   document.getElementById("meaning").textContent =
-    MEANINGS[head.label] + (head.label === "positional" ? `${head.offset}.` : "") +
+    data.meanings[head.label].replace("{offset}", head.offset) +
     (head.role ? ` In the tested circuit, it ${head.role}.` : "") +
     (head.out_of_reach ? " Its window is too short to reach the earlier copy." : "");
   for (const row of document.getElementById("scores").rows) {
@@ -49,7 +39,7 @@ function show(index) {
     const cells = [number(value), low == null ? "–" : `${number(low)} to ${number(high)}`, number(base)];
     cells.forEach((text, column) => (row.cells[column + 1].textContent = text));
   }
-  document.querySelectorAll(".view").forEach((element, i) => drawPattern(element, data.views[i], data.colours[head.label] ?? data.ink));
+  document.querySelectorAll(".view").forEach((element, i) => drawPattern(element, data.views[i], data.colours[head.label]));
   return drawMap();
 }
 

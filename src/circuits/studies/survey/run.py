@@ -3,15 +3,15 @@
 A worker gets a name and returns plain data. Only the caller writes, so workers need no shared folder for results.
 """
 
+import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor, as_completed
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from circuits import progress
-from circuits.errors import CircuitsError, one_line, require, require_count, require_seed
+from circuits.errors import CircuitsError, one_line, require, require_count, require_seed, several
 from circuits.probe.induction import verdict
 from circuits.probe.model.loading import choose_device, choose_dtype
 from circuits.results import versions
@@ -36,14 +36,20 @@ def run_survey(
     With `folder`, each result is stored as it arrives, and the same call resumes. A model that fails gets
     an error row, and is tried again next time.
     """
-    require_seed(seed)
-    require_count("the number of sequences", n_sequences, 4, 10_000)
+    seed = require_seed(seed)
+    n_sequences = require_count("the number of sequences", n_sequences, 4, 10_000)
     precision = str(choose_dtype(dtype)).removeprefix("torch.")
     if executor is None:  # Workers may have devices that this machine has not.
         choose_device(device)
-    distinct = dict.fromkeys(map(str, [names] if isinstance(names, str | Path) else names))
+    given: list[Any] = [names] if isinstance(names, torch.nn.Module) else several(names)
+    for name in given:
+        require(
+            isinstance(name, str | os.PathLike),
+            f"a survey takes names and folders, not a {type(name).__name__}: save the model, or call circuits.confirm",
+        )
+    distinct = dict.fromkeys(map(os.fspath, given))
     require(distinct, "name at least one model")
-    jobs = [job_for(name, seed, n_sequences, precision, device) for name in distinct]
+    jobs = [job_for(name, seed, n_sequences, precision, device and str(device)) for name in distinct]
     store = None if folder is None else Store(folder)
 
     rows = {index: row for index, job in enumerate(jobs) if store and (row := store.read(job))}

@@ -1,0 +1,66 @@
+"""Several interventions in one run. The batch holds a copy of the examples for each, and each edits its own."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from circuits.probe.engine.interventions import Edit, Intervention, Scene
+from circuits.probe.model import shortcuts
+from circuits.probe.model.hooks import Hook
+from circuits.probe.model.wiring import ORDER, Site
+
+
+def start(interventions: Sequence[Intervention]) -> Site:
+    """The first site that any of them edits."""
+    sites = (edit.site for one in interventions for edit in one.edits())
+    return min(sites, key=lambda site: (site[1], ORDER.index(site[0])))
+
+
+class Batch:
+    def __init__(self, interventions: Sequence[Intervention], scene: Scene) -> None:
+        self.wiring, self.stage = scene.wiring, "run"
+        self.scenes = [replace(scene, notes={}) for _ in interventions]
+        self.edits: dict[Site, list[tuple[int, Edit]]] = defaultdict(list)
+        for copy, intervention in enumerate(interventions):
+            for edit in intervention.edits():
+                self.edits[edit.site].append((copy, edit))
+
+    @contextmanager
+    def hooks(self, fast: bool) -> Iterator[list[tuple[Site, Hook]]]:
+        with ExitStack() as stack:
+            for layer in {
+                site[1] for site, edits in self.edits.items() if any(edit.stage == "rehearsal" for _, edit in edits)
+            }:
+                stack.enter_context(self.wiring.rehearsed(layer, self._rehearsal))
+                if fast:
+                    stack.enter_context(
+                        shortcuts.projections_shared(self.wiring, layer, lambda: self.stage == "rehearsal")
+                    )
+            yield [(site, partial(self._apply, site)) for site in self.edits]
+
+    @contextmanager
+    def _rehearsal(self) -> Iterator[None]:
+        self.stage = "rehearsal"
+        yield
+        self.stage = "run"
+
+    def watched(self, site: Site, value: Tensor) -> Tensor | None:
+        """What to measure in place of this activation; None in a rehearsal."""
+        if self.stage == "rehearsal":
+            return None
+        edited = self._apply(site, value, "watch")
+        return value if edited is None else edited
+
+    def _apply(self, site: Site, value: Tensor, stage: str | None = None) -> Tensor | None:
+        copies, edited = list(value.chunk(len(self.scenes))), False
+        for copy, edit in self.edits.get(site, ()):
+            if edit.stage == (stage or self.stage):
+                changed = edit.change(copies[copy], self.scenes[copy])
+                if changed is not None:
+                    copies[copy], edited = changed, True
+        return torch.cat(copies) if edited else None

@@ -1,0 +1,67 @@
+"""Attribution patching (Nanda 2023): every head's effect to first order, from backward passes."""
+
+from functools import partial
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from circuits import progress
+from circuits.errors import require
+from circuits.probe.engine.experiment import Experiment
+from circuits.probe.engine.trial import shortcuts_allowed
+from circuits.probe.model import footprint, readout
+from circuits.probe.model.access import differentiable
+from circuits.probe.model.readout import Readout
+from circuits.probe.model.wiring import Record, Site
+from circuits.probe.tasks import batching
+from circuits.probe.tasks.task import Task
+
+
+def slopes(experiment: Experiment, site: str) -> dict[str, Float[np.ndarray, "layer head"]]:
+    """(clean activation − corrupt activation) · the metric's gradient, in the "clean" and in the "corrupt" run."""
+    wiring, metric = experiment.wiring, experiment.metric
+    require(metric.name != "accuracy", "accuracy has no gradient to screen heads with: use top with another metric")
+    require(
+        not (metric.against_clean and experiment.direction == "noise"),
+        "the KL has no gradient at the clean run, where it is smallest: use top with the direction denoise",
+    )
+    sites = wiring.everywhere(site)
+
+    def bytes_for(length: int) -> int:
+        logits = 4 * footprint.logits_bytes(wiring, experiment.task.answers.shape[1])
+        return (wiring.n_layers + 1) * footprint.run_bytes(wiring, length) + logits
+
+    totals: dict[str, Tensor | float] = {"clean": 0.0, "corrupt": 0.0}
+    parts = batching.parts(wiring, experiment.task, bytes_for, footprint.budget(wiring, experiment.memory_mb))
+    with differentiable(wiring), progress.step("Screening heads", len(experiment.task)) as advance:
+        for _, task in parts:
+            clean, at_clean, read = _backward(experiment, task, task.clean, sites, None)
+            corrupt, at_corrupt, _ = _backward(experiment, task, task.corrupt, sites, read)
+            for run, gradients in (("clean", at_clean), ("corrupt", at_corrupt)):
+                each = [((clean[at] - corrupt[at]).float() * gradients[at]).sum((0, 1, 3)) for at in sites]
+                totals[run] = totals[run] + torch.stack(each)
+            advance(len(task))
+    return {run: torch.as_tensor(total).cpu().double().numpy() / len(experiment.task) for run, total in totals.items()}
+
+
+def _backward(
+    experiment: Experiment, task: Task, tokens: Int[Tensor, "example pos"], sites: list[Site], clean: Readout | None
+) -> tuple[Record, Record, Readout]:
+    """The activations at the sites, the metric's gradient there, and what the metric read."""
+    wiring, metric, fast = experiment.wiring, experiment.metric, shortcuts_allowed(experiment.wiring)
+    values: Record = {}
+    nudges: Record = {}
+
+    def nudge(site: Site, value: Tensor) -> Tensor:
+        values[site], nudges[site] = value.detach(), torch.zeros_like(value, requires_grad=True)
+        return value + nudges[site]
+
+    with torch.enable_grad():
+        read = readout.read(wiring, tokens, [(at, partial(nudge, at)) for at in sites], metric.wants(task), fast)
+        fixed = Readout(read.logits.detach())
+        scored = metric.score(read, task, clean or fixed)
+        require(scored.requires_grad, f"the metric {metric.name} has no gradient to screen heads with")
+        gradients = torch.autograd.grad(scored.sum(), list(nudges.values()))
+    return values, dict(zip(nudges, gradients, strict=True)), fixed

@@ -1,0 +1,102 @@
+"""From a run to the logits that a metric reads, without making the others where that can be avoided."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from circuits.probe.model import trials
+from circuits.probe.model.finite import Totals
+from circuits.probe.model.hooks import Hook, wrapped
+from circuits.probe.model.wiring import Site, Wiring
+
+_CACHED_NUMBERS = 1_000_000  # Logits that a CPU keeps in its cache while it reduces them.
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """Without `columns`, all logits. With `normalised`, the columns' log-probabilities. `top` adds the argmax."""
+
+    positions: Int[Tensor, "batch n"]
+    columns: Int[Tensor, "batch n column"] | None = None
+    normalised: bool = False
+    top: bool = False
+
+    def repeated(self, copies: int) -> "Wanted":
+        columns = None if self.columns is None else self.columns.repeat(copies, 1, 1)
+        return replace(self, positions=self.positions.repeat(copies, 1), columns=columns)
+
+
+@dataclass(frozen=True)
+class Readout:
+    logits: Float[Tensor, "batch n column"]
+    top: Int[Tensor, "batch n"] | None = None
+
+    def rows(self, rows: slice) -> "Readout":
+        return Readout(self.logits[rows], None if self.top is None else self.top[rows])
+
+
+def read(
+    wiring: Wiring,
+    tokens: Int[Tensor, "batch pos"],
+    hooks: Iterable[tuple[Site, Hook]],
+    wanted: Wanted,
+    fast: bool = False,
+    whole: bool = True,
+) -> Readout:
+    """Runs the model. The shortcuts that `fast` allows need an unembedding that is one matrix."""
+    if fast and wanted.columns is not None:
+        if not (wanted.normalised or wanted.top):
+            with wrapped(wiring.head, lambda _own, stream: _columns(wiring.head, wanted, stream)):
+                # What the model does to its logits, it does to these.
+                return Readout(_widened(wiring.run(tokens, hooks, wanted.positions, whole=whole)))
+        if wiring.device.type == "cpu" and not torch.is_grad_enabled() and trials.plain_logits(wiring):
+            stream = wiring.final_stream(tokens, hooks, whole).take_along_dim(wanted.positions[..., None], dim=1)
+            return _in_stretches(wiring.head, stream, wanted)
+    logits, columns = _widened(wiring.run(tokens, hooks, wanted.positions, whole=whole)), wanted.columns
+    top = logits.argmax(-1) if wanted.top else None
+    if columns is not None:
+        logits = (logits.log_softmax(-1) if wanted.normalised else logits).gather(-1, columns)
+    return Readout(logits, top)
+
+
+def _widened(logits: Tensor) -> Tensor:
+    return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+
+def _columns(
+    head: torch.nn.Linear, wanted: Wanted, stream: Float[Tensor, "batch n d_model"]
+) -> Float[Tensor, "batch n column"]:
+    columns = wanted.columns
+    logits = (head.weight[columns] @ stream[..., None])[..., 0]
+    return logits if head.bias is None else logits + head.bias[columns]
+
+
+def _in_stretches(head: torch.nn.Linear, stream: Float[Tensor, "batch n d_model"], wanted: Wanted) -> Readout:
+    """The softmax over one stretch of the vocabulary after another, so that all logits are never held at once."""
+    assert wanted.columns is not None
+    rows, columns = stream.flatten(0, 1).T, wanted.columns.flatten(0, 1).T
+    size = max(256, _CACHED_NUMBERS // rows.shape[1])
+    bias = head.bias if head.bias is not None and head.bias.any() else None
+    picked = _widened(rows.new_zeros(columns.shape))
+    peaks, sums, tops = [], [], []
+    for start in range(0, len(head.weight), size):
+        weight = head.weight[start : start + size]
+        logits = _widened(
+            weight @ rows if bias is None else torch.addmm(bias[start : start + size, None], weight, rows)
+        )
+        picked = logits.gather(0, (columns - start).clamp(0, len(weight) - 1)).where(columns >= start, picked)
+        peak, top = logits.max(0) if wanted.top else (logits.amax(0), columns[0])
+        peaks.append(peak.clamp(min=torch.finfo(peak.dtype).min))
+        sums.append(logits.sub_(peaks[-1]).exp_().sum(0))
+        tops.append(top + start)
+    peak, best = torch.stack(peaks).max(0)
+    total = (torch.stack(sums) * (torch.stack(peaks) - peak).exp()).sum(0).log()
+    totals = Totals()
+    totals.note("a logit", total)
+    totals.require_finite("the numbers overflow in this dtype")
+    values = picked - peak - total if wanted.normalised else picked
+    top = torch.stack(tops).gather(0, best[None]).view(stream.shape[:2])
+    return Readout(values.T.reshape(wanted.columns.shape), top if wanted.top else None)
