@@ -7,6 +7,7 @@ from hypothesis import settings
 
 import circuits
 from circuits.cli import main
+from circuits.probe.model.wiring import Wiring
 
 settings.register_profile("quick", max_examples=20, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -21,9 +22,14 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session", params=CONFIGS)
-def family(request):
+def family_name(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def family(family_name):
     """A transformers model, and the bridge made from it."""
-    model = tiny(request.param)
+    model = tiny(family_name)
     return model, circuits.load(model)
 
 
@@ -60,6 +66,19 @@ def task():
         corrupt[row, :same] = clean[row, :same]
     answers, wrong = torch.randint(1, 64, (2, 3, 2), generator=generator)
     return circuits.Task(clean, corrupt, torch.tensor([[6, 8], [3, 12], [11, 12]]), answers, wrong)
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The shape of every batch of tokens that is run."""
+    shapes, run = [], Wiring.run
+
+    def noted(self, tokens, *arguments, **options):
+        shapes.append(tuple(tokens.shape))
+        return run(self, tokens, *arguments, **options)
+
+    monkeypatch.setattr(Wiring, "run", noted)
+    return shapes
 
 
 class Command:

@@ -1,10 +1,17 @@
 """The slow and obvious way to do each intervention, with the library's own hooks. It shares no code with ours."""
 
+import warnings
+
 import numpy as np
 import torch
 
 HOOKS = {"z": "attn.hook_z", "q": "attn.hook_q", "k": "attn.hook_k", "v": "attn.hook_v"}
-HOOKS |= {"resid": "hook_resid_pre", "mlp": "hook_mlp_out"}
+HOOKS |= {
+    "resid": "hook_resid_pre",
+    "resid_post": "hook_resid_post",
+    "mlp": "hook_mlp_out",
+    "pattern": "attn.hook_pattern",
+}
 
 
 def at_positions(logits, task):
@@ -63,13 +70,38 @@ def sweep(model, task, site="z", direction="denoise"):
     return np.array(layers)
 
 
-def path(model, task, sender, receiver, into):
-    """Noising, in four whole runs: the change in the sender's layer's output is added to the receiver's layer's
-    input; the projection that results is given to that layer's attention; and the receiver's z is kept."""
-    base, (layer, head) = task.clean, receiver
-    resampled = (name("z", sender[0]), setter(column(sender[1]), activation(model, task.corrupt, name("z", sender[0]))))
-    written = f"blocks.{sender[0]}.hook_attn_out"
-    change = activation(model, base, written, [resampled]) - activation(model, base, written)
+def resampling(model, source, heads):
+    """Hooks that give these heads their outputs on the tokens `source`."""
+    at = {name("z", layer): [head for own, head in heads if own == layer] for layer, _ in heads}
+    return [(hook, setter(column(chosen), activation(model, source, hook))) for hook, chosen in at.items()]
+
+
+def cut(model, base, source, senders, receivers, into):
+    """A path into receivers of one layer, in whole runs: the change in the senders' layers' outputs is added to the
+    receivers' layer's input; the projection that results is given to that layer's attention; and the receivers' z
+    is kept. Returns the hooks that put it in, and the layer's pattern."""
+    (layer,), change = {layer for layer, _ in receivers}, 0
+    for hook in resampling(model, source, senders):
+        written = hook[0].replace("attn.hook_z", "hook_attn_out")
+        change = change + activation(model, base, written, [hook]) - activation(model, base, written)
     projected = activation(model, base, name(into, layer), [(name("resid", layer), lambda value, hook: value + change)])
-    z = activation(model, base, name("z", layer), [(name(into, layer), lambda value, hook: projected)])
-    return effect(model, task, base, [(name("z", layer), setter(column(head), z))])
+    fed = [(name(into, layer), lambda value, hook: projected)]
+    z, pattern = (activation(model, base, name(site, layer), fed) for site in ("z", "pattern"))
+    return [(name("z", layer), setter(column([head for _, head in receivers]), z))], pattern
+
+
+def path(model, task, sender, receiver, into):
+    """Noising."""
+    return effect(model, task, task.clean, cut(model, task.clean, task.corrupt, [sender], [receiver], into)[0])
+
+
+def direct(model, tokens, layer, head):
+    """The logits that a head adds when the norms' scales, and all that comes after it, are frozen."""
+    post = [f"blocks.{layer}.ln1_post.hook_scale"] if "ln1_post" in model.blocks[layer].submodules else []
+    later = [f"blocks.{at}.hook_attn_out" for at in range(layer + 1, model.cfg.n_layers)]
+    frozen = [*post, *later, *(name("mlp", at) for at in range(layer, model.cfg.n_layers)), "ln_final.hook_scale"]
+    hooks = [(at, setter(..., activation(model, tokens, at))) for at in frozen]
+    silenced = (name("z", layer), lambda value, hook: value * (torch.arange(value.shape[2]) != head)[:, None])
+    with warnings.catch_warnings(action="ignore"):
+        without = activation(model, tokens, "unembed.hook_out", [*hooks, silenced])
+    return activation(model, tokens, "unembed.hook_out") - without

@@ -1,6 +1,5 @@
 """Every family, against transformers' own outputs and a plain hook loop."""
 
-import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -33,9 +32,13 @@ def test_loading_keeps_the_function_and_leaves_the_callers_model_alone(family, t
     assert torch.equal(again(task.clean), bridge(task.clean))
 
 
-def test_the_shortcuts_are_in_use(family):
+def test_the_shortcuts_are_in_use(family, task, runs):
     with opened(family[1]) as wiring:
         assert trials.additive(wiring) and shortcuts_allowed(wiring)
+    circuits.patch_senders(family[1], task, "L2H0", metric="logprob")
+    runs.clear()
+    circuits.patch_heads(family[1], task)
+    assert [batch for batch, _ in runs] == [3, 3, 12, 12, 12]  # No run had to be done again without them.
 
 
 def test_scores_are_transformers_own_attention(family):
@@ -87,9 +90,11 @@ def test_paths_equal_whole_runs(family, task, into):
     assert np.abs(swept[:2]).max() > 1e-4 and np.isnan(swept[2]).all()
 
 
-def test_gradient_estimates_are_the_slope_of_a_small_patch(family, task):
+@pytest.mark.parametrize("direction", ["denoise", "noise"])
+def test_gradient_estimates_are_the_slope_of_a_small_patch(family, task, direction):
+    base, other = (task.corrupt, task.clean) if direction == "denoise" else (task.clean, task.corrupt)
     bridge = circuits.load(family[0], dtype="float64")
-    source = plain.activation(bridge, task.clean, plain.name("z", 1))
+    source = plain.activation(bridge, other, plain.name("z", 1))
 
     def nudge(value, hook):
         return value + 1e-2 * (source - value) * (torch.arange(4) == 2)[:, None]
@@ -97,22 +102,16 @@ def test_gradient_estimates_are_the_slope_of_a_small_patch(family, task):
     def back(value, hook):
         return 2 * value - nudge(value, hook)
 
-    up, down = (plain.effect(bridge, task, task.corrupt, [(plain.name("z", 1), h)]).mean() for h in (nudge, back))
-    estimate = circuits.patch_heads(bridge, task, top=1).estimates[1, 2]
+    up, down = (plain.effect(bridge, task, base, [(plain.name("z", 1), h)]).mean() for h in (nudge, back))
+    estimate = circuits.patch_heads(bridge, task, direction, top=1).estimates[1, 2]
     assert estimate == pytest.approx((up - down) / 2e-2, rel=1e-2, abs=1e-4)
 
 
 def test_attribution_is_what_the_head_adds_with_norms_frozen(family, task):
     bridge = family[1]
-    head = circuits.logit_attribution(bridge, task).per_example[2, 1]
-    post = ["blocks.2.ln1_post.hook_scale"] if "ln1_post" in bridge.blocks[2].submodules else []
-    frozen = [*post, "ln_final.hook_scale", plain.name("mlp", 2)]
-    hooks = [(at, plain.setter(..., plain.activation(bridge, task.clean, at))) for at in frozen]
-    silenced = (plain.name("z", 2), lambda value, hook: value * (torch.arange(4) != 1)[:, None])
-    with warnings.catch_warnings(action="ignore"):
-        without = plain.activation(bridge, task.clean, "unembed.hook_out", [*hooks, silenced])
-    whole = plain.activation(bridge, task.clean, "unembed.hook_out")
-    assert_allclose(head, plain.metric(whole, task) - plain.metric(without, task), atol=1e-4)
+    found = circuits.logit_attribution(bridge, task).per_example
+    for head in ((0, 2), (2, 1)):
+        assert_allclose(found[head], plain.metric(plain.direct(bridge, task.clean, *head), task), atol=1e-4)
 
 
 def test_chunks_give_what_the_whole_sequence_gives(family):
@@ -132,23 +131,9 @@ def test_random_weights_have_no_circuit(family):
     assert [check.status for check in verdict.checks] == ["fail", *["not_applicable"] * 4]
 
 
-def test_weights_can_be_read(family):
-    scores = circuits.composition(family[1]).scores
-    assert ((scores[0, :, 1:] > 0) & (scores[0, :, 1:] < 1)).all() and np.isnan(scores[1, :, :2]).all()
-    assert (np.abs(circuits.ov_copying(family[1]).eigenvalues) <= 1).all()
-
-
 def test_a_stream_that_is_not_a_sum_gets_exact_sweeps_and_no_paths(task):
     bridge = circuits.load(tiny("opt", do_layer_norm_before=False, word_embed_proj_dim=16))
     assert_allclose(circuits.patch_heads(bridge, task).per_example, plain.sweep(bridge, task), atol=1e-4)
     assert np.isnan(circuits.score_heads(bridge)["copying"]).all()
     with pytest.raises(circuits.CircuitsError, match="not a plain sum"):
         circuits.patch_path(bridge, task, "L0H0", "L1H0")
-
-
-def test_a_model_that_breaks_the_shortcuts_gets_whole_runs(task):
-    bridge = circuits.load(tiny("gpt2"))
-    mlp = bridge.blocks[2].mlp.original_component
-    own = mlp.forward
-    mlp.forward = lambda x: own(x).cumsum(1)  # Mixes positions outside attention.
-    assert_allclose(circuits.patch_heads(bridge, task).per_example, plain.sweep(bridge, task), atol=1e-4)

@@ -1,4 +1,7 @@
+import warnings
+
 import numpy as np
+import plain
 import pytest
 import torch
 from families import tiny
@@ -77,3 +80,51 @@ def test_eigenvalues_are_those_of_the_full_circuit(trained):
     spectrum, found = np.linalg.eigvals(circuit), circuits.ov_copying(model)
     assert found.eigenvalues[1, 0] == pytest.approx(spectrum.sum().real / np.abs(spectrum).sum(), abs=1e-4)
     assert found.top1[1, 0] == pytest.approx((circuit.argmax(1) == torch.arange(63)).float().mean().item())
+
+
+def through(model, layer, point, stream):
+    """The linear map from the stream before a layer to one of its activations, with the norms' scales held at 1."""
+    scales = [hook for hook in model.hook_dict if hook.endswith("hook_scale")]
+    hooks = [(hook, lambda value, hook: torch.ones_like(value)) for hook in scales]
+    tokens = torch.zeros(len(stream) + 1, 1, dtype=torch.long)
+
+    def start(value, hook):
+        return torch.cat([stream, 0 * stream[:1]]).view(value.shape)
+
+    with warnings.catch_warnings(action="ignore"):
+        found = plain.activation(model, tokens, point[1], [*hooks, (plain.name(point[0], layer), start)])
+    return (found[:-1] - found[-1]).flatten(1)
+
+
+def circuit_ends(model, layer, head):
+    """A head's matrices as the model applies them, found by feeding it one basis vector at a time."""
+    block, basis, found = model.blocks[layer], torch.eye(32), {}
+    for site in "qkv":
+        normed = f"{site}_norm" in block.attn.submodules
+        each = through(model, layer, ("resid", f"blocks.{layer}.attn.hook_{site}{'_normed' * normed}"), basis)
+        each = each.reshape(32, -1, model.cfg.d_head)
+        found[site] = each[:, head * each.shape[1] // 4]
+    z = torch.eye(4 * model.cfg.d_head).view(4, model.cfg.d_head, -1)[head]
+    return found | {"o": through(model, layer, ("z", f"blocks.{layer}.hook_attn_out"), z)}
+
+
+@pytest.mark.parametrize("into", "qkv")
+def test_every_familys_composition_is_that_of_its_measured_maps(family, into):
+    sender, receiver = circuit_ends(family[1], 0, 1), circuit_ends(family[1], 2, 3)
+    ov, qk = sender["v"] @ sender["o"], receiver["q"] @ receiver["k"].T
+    other = {"q": qk, "k": qk.T, "v": receiver["v"] @ receiver["o"]}[into]
+    scores = circuits.composition(family[1], into).scores
+    assert scores[0, 1, 2, 3] == pytest.approx(((ov @ other).norm() / ov.norm() / other.norm()).item(), rel=1e-3)
+    assert np.isnan(scores[1, :, :2]).all()
+
+
+def test_every_familys_copying_is_that_of_its_measured_maps(family):
+    model, tokens = family[1], torch.arange(1, 96)
+    head, ids = circuit_ends(model, 1, 2), torch.arange(96)[:, None]
+    no_position = [("hook_pos_embed", lambda value, hook: 0 * value)] * ("pos_embed" in model._modules)
+    embedded = plain.activation(model, ids, plain.name("resid", 0), no_position)[tokens, 0]
+    logits = through(model, 2, ("resid_post", "unembed.hook_out"), embedded @ head["v"] @ head["o"])
+    circuit = (logits - logits.mean(1, keepdim=True))[:, tokens].double()
+    spectrum, found = np.linalg.eigvals(circuit), circuits.ov_copying(model)
+    assert found.eigenvalues[1, 2] == pytest.approx(spectrum.sum().real / np.abs(spectrum).sum(), abs=1e-3)
+    assert found.top1[1, 2] == pytest.approx((circuit.argmax(1) == tokens - 1).float().mean().item())

@@ -5,11 +5,16 @@ import torch
 from families import tiny
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 import circuits
 from circuits.handbuilt import induction_model, planted
+from circuits.probe.attention.tally import Tally
 from circuits.probe.heads import parse_head, parse_heads
+from circuits.probe.model.access import opened
 from circuits.probe.stats import estimate
+from circuits.probe.tasks.corpora import Corpus
 
 
 def test_the_toy_scores_have_their_closed_forms(toy):
@@ -102,3 +107,34 @@ def test_ways_to_write_a_head(written):
 def test_what_is_no_head(written):
     with pytest.raises(circuits.CircuitsError, match="a head is written"):
         parse_head(written)
+
+
+def test_a_misspelt_statistic_is_an_error(toy):
+    with opened(toy) as wiring, pytest.raises(circuits.CircuitsError, match="one of .*induction.*, not 'inductoin'"):
+        Tally(wiring, Corpus(*torch.zeros(3, 1, 8, dtype=torch.long))).mean("inductoin")
+    for caught in (circuits.CircuitsError, KeyError):
+        with pytest.raises(caught, match="^the column must be one of"):
+            circuits.score_heads(toy)["inductoin"]
+
+
+def test_scoring_waits_for_the_device_no_more_often_in_a_deeper_model():
+    class Waits(TorchFunctionMode):
+        """Counts what makes a GPU stop: moving to the CPU, reading a number, and shapes that depend on values."""
+
+        count = 0
+
+        def __torch_function__(self, function, types, arguments=(), options=None):
+            indices = tree_leaves(arguments[1:]) if function.__name__ == "__getitem__" else []
+            self.count += any(getattr(index, "dtype", None) == torch.bool for index in indices)
+            self.count += function.__name__ in ("cpu", "item", "tolist", "numpy", "nonzero", "__bool__", "__int__")
+            return function(*arguments, **options or {})
+
+    def waits(layers):
+        with opened(tiny("llama", num_hidden_layers=layers)) as wiring:
+            tokens = torch.arange(40).repeat(2, 1) % 20
+            tally = Tally(wiring, Corpus(tokens, torch.zeros_like(tokens), tokens))
+            with Waits() as mode:
+                tally.run(lambda amount: None, copying=True)
+        return mode.count
+
+    assert 0 < waits(2) == waits(6) < 10

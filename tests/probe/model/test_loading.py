@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -57,7 +58,9 @@ def test_half_precision_loads_as_float32_unless_asked(tmp_path):
     assert circuits.load(tmp_path).W_E.dtype == circuits.load(model).W_E.dtype == torch.float32
     half = circuits.load(tmp_path, dtype="bf16")
     assert half.W_E.dtype == torch.bfloat16 and model.dtype == torch.float16
-    assert circuits.confirm(half, n_sequences=4).provenance["dtype"] == "bfloat16"
+    tokens = torch.arange(1, 12)[None]
+    expected = model.float()(tokens, output_attentions=True).attentions[1][0, 2].detach()
+    assert circuits.attention(half, "L1H2", tokens).patterns["L1H2"] == pytest.approx(expected, abs=0.05)
 
 
 def test_mps_is_never_chosen_and_warns_when_asked_for(monkeypatch):
@@ -154,3 +157,19 @@ def test_cuda_agrees_with_the_cpu(family, task):
         lambda model: circuits.patch_senders(model, task, "L2H0").effects[:2],
     ):
         assert measure(gpu) == pytest.approx(measure(family[1]), abs=1e-3)
+
+
+def test_bfloat16_gives_float32s_answers_up_to_its_rounding(trained):
+    full, half = (circuits.load(trained.folder, dtype=dtype) for dtype in ("float32", "bfloat16"))
+    task = circuits.induction_task(full)
+    exact, rounded = (circuits.patch_heads(model, task).effects for model in (full, half))
+    assert exact.max() > 3 and 1e-5 < np.abs(rounded - exact).max() < 0.05
+    exact, rounded = circuits.confirm(full), circuits.confirm(half)
+    assert (rounded.verdict, rounded.induction_heads, rounded.previous_token_heads) == (
+        "confirmed",
+        ("L1H0",),
+        ("L0H0",),
+    )
+    assert [check.value for check in rounded.checks] == pytest.approx([check.value for check in exact.checks], rel=0.03)
+    assert rounded.scores["induction"] == pytest.approx(exact.scores["induction"], abs=0.01)
+    assert rounded.provenance["dtype"] == "bfloat16"

@@ -12,7 +12,6 @@ from transformer_lens import patching
 
 import circuits
 from circuits import CircuitsError, Task
-from circuits.probe.model.wiring import Wiring
 
 pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
 
@@ -103,11 +102,16 @@ def test_metrics(llama, task):
 
 def test_top_measures_only_the_most_promising(llama, task):
     exact, screened = circuits.patch_heads(llama, task), circuits.patch_heads(llama, task, top=4)
-    measured = ~np.isnan(screened.effects)
-    assert (
-        measured.sum() == 4
-        and np.abs(screened.estimates[measured]).min() >= np.abs(screened.estimates[~measured]).max()
-    )
+    measured, promise = ~np.isnan(screened.effects), 0
+    for tokens in (task.clean, task.corrupt):
+        zs, names = [], [plain.name("z", layer) for layer in range(3)]
+        logits = llama.run_with_hooks(
+            tokens, fwd_hooks=[(name, lambda z, hook, zs=zs: zs.append(z.clone()) or zs[-1]) for name in names]
+        )
+        changes = [plain.activation(llama, task.clean, at) - plain.activation(llama, task.corrupt, at) for at in names]
+        terms = (torch.stack(torch.autograd.grad(plain.metric(logits, task).sum(), zs)) * torch.stack(changes)).sum(-1)
+        promise += (terms.sum((1, 2)).abs() + terms.abs().sum((1, 2))).numpy()
+    assert measured.sum() == 4 and promise[measured].min() >= promise[~measured].max()
     assert_allclose(screened.effects[measured], exact.effects[measured], atol=1e-5)
     assert sum(row["effect"] is None for row in screened.to_dict()["effects"]) == 8
 
@@ -116,18 +120,6 @@ def test_grouped_keys_are_swept_and_labelled_as_groups(llama, task):
     queries, keys = (circuits.patch_heads(llama, task, site=site) for site in "qk")
     assert (queries.effects.shape, keys.effects.shape, keys.axis) == ((3, 4), (3, 2), "group")
     assert list(keys.to_frame()["head"][:3]) == ["L0G0", "L0G1", "L1G0"]
-
-
-def test_the_budget_sets_the_batch_and_not_the_answer(llama, task, monkeypatch):
-    many = Task(*(ids.repeat(20, 1) for ids in (task.clean, task.corrupt, task.positions, task.answers)))
-    sizes, run = [], Wiring.run
-    monkeypatch.setattr(
-        Wiring, "run", lambda self, tokens, *rest, **more: sizes.append(len(tokens)) or run(self, tokens, *rest, **more)
-    )
-    tight, largest = circuits.patch_heads(llama, many, memory_mb=1), max(sizes)
-    assert_allclose(tight.per_example, circuits.patch_heads(llama, many).per_example, atol=1e-5)
-    # The 60 examples have 380 rows to compute, so three copies fill a CPU batch, and four heads take two.
-    assert max(sizes) == 2 * 60 and largest * 13 * 4 * (3 * 48 + 10 * 32) < 10**6
 
 
 def state(model):

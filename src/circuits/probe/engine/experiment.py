@@ -33,7 +33,7 @@ from circuits.probe.tasks.task import Task, require_fit, up_to_last
 Name = TypeVar("Name", bound=Hashable)
 BASES = {"denoise": "corrupt", "noise": "clean"}
 # A CPU multiplies matrices at full speed from about this many rows. Larger batches only cost page faults.
-_CPU_ROWS = 1200
+_CPU_ROWS = 1600
 
 
 @dataclass(frozen=True)

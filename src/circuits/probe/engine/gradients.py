@@ -1,5 +1,6 @@
 """Attribution patching (Nanda 2023): every head's effect to first order, from backward passes."""
 
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -19,8 +20,19 @@ from circuits.probe.tasks import batching
 from circuits.probe.tasks.task import Task
 
 
-def slopes(experiment: Experiment, site: str) -> dict[str, Float[np.ndarray, "layer head"]]:
-    """(clean activation − corrupt activation) · the metric's gradient, in the "clean" and in the "corrupt" run."""
+@dataclass(frozen=True)
+class Screen:
+    """An estimate is (source activation − base activation) · the metric's gradient in the base run.
+
+    One run can hide a head behind a saturated softmax, and its terms can cancel between positions by accident. So
+    `promise` adds up, over both runs, the size of the estimate and the sizes of its terms.
+    """
+
+    estimates: Float[np.ndarray, "layer head"]
+    promise: Float[np.ndarray, "layer head"]
+
+
+def screen(experiment: Experiment, site: str) -> Screen:
     wiring, metric = experiment.wiring, experiment.metric
     require(metric.name != "accuracy", "accuracy has no gradient to screen heads with: use top with another metric")
     require(
@@ -33,17 +45,23 @@ def slopes(experiment: Experiment, site: str) -> dict[str, Float[np.ndarray, "la
         logits = 4 * footprint.logits_bytes(wiring, experiment.task.answers.shape[1])
         return (wiring.n_layers + 1) * footprint.run_bytes(wiring, length) + logits
 
-    totals: dict[str, Tensor | float] = {"clean": 0.0, "corrupt": 0.0}
+    sums: Float[Tensor, "run layer head"] = torch.tensor(0.0)
+    sizes: Float[Tensor, "layer head"] = torch.tensor(0.0)
     parts = batching.parts(wiring, experiment.task, bytes_for, footprint.budget(wiring, experiment.memory_mb))
     with differentiable(wiring), progress.step("Screening heads", len(experiment.task)) as advance:
         for _, task in parts:
             clean, at_clean, read = _backward(experiment, task, task.clean, sites, None)
             corrupt, at_corrupt, _ = _backward(experiment, task, task.corrupt, sites, read)
-            for run, gradients in (("clean", at_clean), ("corrupt", at_corrupt)):
-                each = [((clean[at] - corrupt[at]).float() * gradients[at]).sum((0, 1, 3)) for at in sites]
-                totals[run] = totals[run] + torch.stack(each)
+            terms: Float[Tensor, "run layer example pos head"] = torch.stack(
+                [
+                    torch.stack([((clean[at] - corrupt[at]).float() * gradients[at]).sum(-1) for at in sites])
+                    for gradients in (at_clean, at_corrupt)
+                ]
+            )
+            sums, sizes = sums + terms.sum((2, 3)), sizes + terms.abs().sum((0, 2, 3))
             advance(len(task))
-    return {run: torch.as_tensor(total).cpu().double().numpy() / len(experiment.task) for run, total in totals.items()}
+    estimates, promise = sums[1] if experiment.direction == "denoise" else -sums[0], sums.abs().sum(0) + sizes
+    return Screen(*(total.cpu().double().numpy() / len(experiment.task) for total in (estimates, promise)))
 
 
 def _backward(

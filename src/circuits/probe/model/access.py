@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 from circuits import modes
 from circuits.probe.model import loading
+from circuits.probe.model.allocator import reusing_memory
 from circuits.probe.model.finite import require_finite_weights
 from circuits.probe.model.hooks import overridden
 from circuits.probe.model.kernels import fused
@@ -18,7 +19,7 @@ _locks: WeakKeyDictionary[object, threading.RLock] = WeakKeyDictionary()
 @contextmanager
 def opened(model: loading.ModelLike) -> Iterator[Wiring]:
     """Any model, in eval mode and without gradients for the length of the block. Other threads wait their turn."""
-    with modes.ordinary(), ExitStack() as stack:
+    with modes.ordinary(), reusing_memory(), ExitStack() as stack:
         bridge = loading.load(model, share_weights=True)
         stack.enter_context(_locks.setdefault(bridge, threading.RLock()))
         wiring = Wiring(bridge)

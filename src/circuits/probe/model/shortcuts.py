@@ -71,7 +71,7 @@ def planned(wiring: Wiring, plan: Plan) -> Iterator[None]:
             (none if known else queries).restrict(stack, [block.attn.q], block.attn.q)
             for site in ("k", "v"):  # Never NaN: the mask hides a key by adding to its score.
                 linear = getattr(block.attn, site)
-                keys.restrict(stack, [linear], linear, partial(from_record, site, layer) if plan.start else 0.0)
+                keys.restrict(stack, [linear], linear, plan.base[site, layer] if plan.base else 0.0)
             if known:
                 stack.enter_context(hooked(wiring.point("z", layer), lambda _: from_record("z", first)))
             queries.restrict(stack, [block.attn.o], block.attn.o)
@@ -112,24 +112,31 @@ def _dense_mlp(mlp: Any) -> tuple[list[Any], Any] | None:
 
 class _Rows:
     def __init__(self, mask: Bool[Tensor, "batch pos"]) -> None:
-        self.total, self.index = mask.numel(), mask.flatten().nonzero()[:, 0]
+        self.total = mask.numel()
+        self.index, self.others = (rows.flatten().nonzero()[:, 0] for rows in (mask, ~mask))
+        self.whole = self.picked = self.index
 
-    def restrict(
-        self, stack: ExitStack, firsts: list[Any], last: Any, rest: Callable[[], Tensor] | float = torch.nan
-    ) -> None:
-        """From the linear layers `firsts` to `last`, only these rows pass. The others leave as `rest`."""
+    def restrict(self, stack: ExitStack, firsts: list[Any], last: Any, rest: Tensor | float = torch.nan) -> None:
+        """From the linear layers `firsts` to `last`, only these rows pass. The others leave as a number, or as
+        they are in a recorded activation."""
         if len(self.index) > _DENSE_ENOUGH * self.total:
             return
-        shape: list[int] = []
 
         def gather(own: Forward, whole: Tensor) -> Tensor:
-            shape[:] = whole.shape[:-1]
-            return own(whole.reshape(self.total, -1).index_select(0, self.index))
+            # Queries, keys and values are made of one input, and so are the two halves of a gated MLP.
+            if self.whole is not whole:
+                self.whole, self.picked = whole, whole.reshape(self.total, -1).index_select(0, self.index)
+            return own(self.picked)
 
         def scatter(own: Forward, given: Tensor) -> Tensor:
             rows = own(given)
-            whole = rest().view(self.total, -1) if callable(rest) else rows.new_full((self.total, rows.shape[-1]), rest)
-            return whole.index_copy_(0, self.index, rows).view(*shape, -1)
+            whole = rows.new_empty(self.total, rows.shape[-1]).index_copy_(0, self.index, rows)
+            if isinstance(rest, Tensor):
+                recorded = rest.flatten(2).flatten(0, 1)
+                whole.index_copy_(0, self.others, recorded[self.others % len(recorded)])
+            else:
+                whole.index_fill_(0, self.others, rest)
+            return whole.view(*self.whole.shape[:-1], -1)
 
         # Just inside the bridge's hook points, which go on seeing whole tensors.
         for linear in firsts:

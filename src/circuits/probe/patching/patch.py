@@ -70,10 +70,8 @@ def patch_heads(
         cells = [(layer, column) for layer in range(wiring.n_layers) for column in range(width)]
         estimates = None
         if top is not None:
-            slopes = gradients.slopes(experiment, site)
-            estimates = slopes["corrupt"] if direction == "denoise" else -slopes["clean"]
-            promise = np.abs(slopes["clean"]) + np.abs(slopes["corrupt"])
-            cells = sorted(cells, key=lambda cell: -promise[cell])[:top]
+            screen = gradients.screen(experiment, site)
+            estimates, cells = screen.estimates, sorted(cells, key=lambda cell: -screen.promise[cell])[:top]
         patches = {cell: Patch(site, (cell,)) for cell in cells}
         return _sweep(experiment, patches, width, site=site, axis=axis, estimates=estimates)
 

@@ -1,0 +1,75 @@
+"""The shortcuts are used where they are exact, and nowhere else."""
+
+from dataclasses import replace
+
+import plain
+import pytest
+import torch
+from families import tiny
+from numpy.testing import assert_allclose
+
+import circuits
+from circuits.probe.engine.trial import shortcuts_allowed
+from circuits.probe.model import readout, shortcuts
+from circuits.probe.model.access import opened
+
+pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
+MIXERS = {
+    "running sum": lambda x: x.cumsum(1),
+    "far back": lambda x: x + torch.nn.functional.pad(x, (0, 0, 10, 0))[:, : x.shape[1]],
+    "ahead": lambda x: x + x.roll(-1, 1),
+    "mean": lambda x: x - x.mean(1, keepdim=True),
+}
+
+
+def allowed(model):
+    with opened(model) as wiring:
+        return shortcuts_allowed(wiring)
+
+
+@pytest.mark.parametrize("layer", range(3))
+@pytest.mark.parametrize("mixer", MIXERS)
+@pytest.mark.parametrize("part", ["mlp", "ln2"])
+def test_a_module_that_mixes_positions_gets_whole_runs(task, layer, mixer, part):
+    model = circuits.load(tiny("llama"))
+    assert allowed(model)  # What was found before the change must not be relied on.
+    module = getattr(model.blocks[layer], part).original_component
+    own = module.forward
+    module.forward = lambda x: MIXERS[mixer](own(x))
+    assert_allclose(circuits.patch_heads(model, task).per_example, plain.sweep(model, task), atol=1e-4)
+
+
+def test_a_hook_on_the_last_position_sees_the_prompts_whole(task):
+    model = circuits.load(tiny("gpt2"))
+    last = lambda length: (torch.arange(length) == length - 1)[:, None]  # noqa: E731
+    model.add_perma_hook("blocks.1.hook_resid_pre", lambda value, hook: value + value.flip(2) * last(value.shape[1]))
+    assert_allclose(circuits.patch_heads(model, task).per_example, plain.sweep(model, task), atol=1e-4)
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, MemoryError, RuntimeError])
+def test_running_out_of_memory_in_the_trial_is_not_remembered(task, monkeypatch, error):
+    def failing(*_):
+        raise error("can't allocate memory")
+
+    model = circuits.load(tiny("gpt2"))
+    with monkeypatch.context() as patch:
+        patch.setattr(shortcuts, "planned", failing)
+        assert not allowed(model)
+        slowly = circuits.patch_heads(model, task).effects
+    assert allowed(model)
+    assert_allclose(circuits.patch_heads(model, task).effects, slowly, atol=1e-5)
+
+
+@pytest.mark.parametrize("metric", ["logprob", "accuracy"])
+def test_the_softmax_in_stretches_is_the_whole_softmax(task, monkeypatch, metric):
+    monkeypatch.setattr(readout, "_CACHED_NUMBERS", 1)
+    model = circuits.load(tiny("phi", vocab_size=900))
+    model.b_U.detach()[256:512] = -torch.inf
+    with torch.no_grad():
+        clean, corrupt = (plain.at_positions(model(tokens), task) for tokens in (task.clean, task.corrupt))
+    answers = torch.stack([clean[:, 0].argmax(-1), torch.tensor([0, 512, 899])], dim=1)
+    found = circuits.ablate(model, replace(task, answers=answers), "L0H0", metric=metric)
+    for values, logits in ((found.clean, clean), (found.corrupt, corrupt)):
+        logprobs = logits.log_softmax(-1).gather(-1, answers[..., None])[..., 0]
+        expected = logprobs if metric == "logprob" else (logits.argmax(-1) == answers).float()
+        assert_allclose(values, expected.mean(1), atol=1e-5)
