@@ -22,7 +22,9 @@ test-notebooks: .venv/dev.installed
 	$(PYTEST) -m notebook
 
 bench: .venv/bench.installed
+	$(BIN)/python benchmarks/verdict.py
 	$(BIN)/python benchmarks/sweep.py
+	$(BIN)/python benchmarks/screen.py
 
 notebooks: .venv/notebooks.installed
 	$(BIN)/jupyter lab notebooks

@@ -2,6 +2,7 @@ import json
 import shutil
 
 import numpy as np
+import plain
 import pytest
 import safetensors.torch
 import torch
@@ -164,6 +165,9 @@ def test_bfloat16_gives_float32s_answers_up_to_its_rounding(trained):
     task = circuits.induction_task(full)
     exact, rounded = (circuits.patch_heads(model, task).effects for model in (full, half))
     assert exact.max() > 3 and 1e-5 < np.abs(rounded - exact).max() < 0.05
+    # The model rounds, and we add no rounding of our own.
+    own = plain.metric(half(task.corrupt).detach().double(), task)
+    assert circuits.patch_heads(half, task).corrupt == pytest.approx(own, abs=1e-3)
     exact, rounded = circuits.confirm(full), circuits.confirm(half)
     assert (rounded.verdict, rounded.induction_heads, rounded.previous_token_heads) == (
         "confirmed",
