@@ -38,12 +38,20 @@ def prepare(workload: Workload, method: str):
     return partial(METHODS[method], model, task)
 
 
-def flops(workload: Workload) -> int:
-    """Of our sweep, counted by torch on one pair."""
+def counting(workload: Workload):
     sweep = prepare(Workload(**vars(workload) | {"pairs": 1}), "circuits")
-    with FlopCounterMode(display=False) as counter:
-        sweep()
-    return workload.pairs * counter.get_total_flops()
+
+    def count() -> int:
+        with FlopCounterMode(display=False) as counter:
+            sweep()
+        return workload.pairs * counter.get_total_flops()
+
+    return count
+
+
+def flops(workload: Workload) -> int:
+    """Of our sweep, counted by torch on one pair. Not in this process, whose peak memory later ones would inherit."""
+    return alternating({"": (counting, workload)}, rounds=1)[""].result
 
 
 def main(names: list[str]) -> int:
