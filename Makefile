@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 # Two processes of one thread each: most tests are too small to keep two threads busy.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: demo test test-notebooks bench notebooks pictures
+.PHONY: demo test test-notebooks bench families notebooks pictures
 
 demo: .venv/core.installed
 	$(BIN)/circuits toy
@@ -25,6 +25,9 @@ bench: .venv/bench.installed
 	$(BIN)/python benchmarks/verdict.py
 	$(BIN)/python benchmarks/sweep.py
 	$(BIN)/python benchmarks/screen.py
+
+families: .venv/dev.installed
+	$(BIN)/python tests/sweep_families.py
 
 notebooks: .venv/notebooks.installed
 	$(BIN)/jupyter lab notebooks

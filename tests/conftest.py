@@ -1,7 +1,7 @@
 import json
 
 import pytest
-import torch
+from comparisons import example_task
 from families import CONFIGS, tiny, word_tokenizer
 from hypothesis import settings
 
@@ -59,13 +59,7 @@ def trained(tmp_path_factory):
 
 @pytest.fixture
 def task():
-    """Examples that start to differ at different places, read at different places, with tokens to spare."""
-    generator = torch.Generator().manual_seed(0)
-    clean, corrupt = torch.randint(1, 64, (2, 3, 14), generator=generator)
-    for row, same in enumerate((1, 5, 10)):
-        corrupt[row, :same] = clean[row, :same]
-    answers, wrong = torch.randint(1, 64, (2, 3, 2), generator=generator)
-    return circuits.Task(clean, corrupt, torch.tensor([[6, 8], [3, 12], [11, 12]]), answers, wrong)
+    return example_task()
 
 
 @pytest.fixture

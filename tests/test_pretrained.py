@@ -75,3 +75,12 @@ def test_other_models_with_the_same_settings(name, leader, induction):
 def test_a_missing_revision_is_never_the_final_model():
     with pytest.raises(circuits.CircuitsError, match="step7777777"):
         circuits.load("EleutherAI/pythia-70m", revision="step7777777")
+
+
+def test_bfloat16_hides_pythias_effects_and_says_so():
+    pairs = [dict(clean="The boy", corrupt="The boys", answer="is", wrong_answer="are")]
+    model = circuits.load("EleutherAI/pythia-70m")
+    task = circuits.Task.from_prompts(model, pairs)
+    assert circuits.patch_heads(model, task).effects[5, 5] == pytest.approx(3.627, abs=0.02)
+    with pytest.warns(circuits.CircuitsWarning, match="rounding in bfloat16 .* use float32"):
+        circuits.patch_heads(circuits.load("EleutherAI/pythia-70m", dtype="bfloat16"), task)

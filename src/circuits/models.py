@@ -7,6 +7,7 @@ from circuits import modes
 from circuits.errors import require
 from circuits.handbuilt import induction_model
 from circuits.probe.model import loading
+from circuits.probe.model.placing import DeviceMap
 
 TOY = "toy"
 
@@ -18,13 +19,16 @@ def load(
     revision: str | None = None,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
+    device_map: DeviceMap | None = None,
 ) -> TransformerBridge:
-    """A bridge from a hub name, a folder, a transformers model, a bridge, or `"toy"`.
+    """A bridge from a hub name, a folder, a transformers or peft model, a bridge, or `"toy"`.
 
     Weights are float32, on CUDA if there is one, unless asked otherwise. A transformers model is
     copied, and stays on its device. A bridge is returned as it is. A folder named toy is `"./toy"`.
+
+    `device_map` spreads the layers over devices and the disk, as in transformers: `"auto"`, or a dict.
     """
     if isinstance(model, str) and model == TOY:
         require(revision is None, f"the toy has no revision {revision!r}")
-        return loading.place(induction_model(), loading.choose_device(device), loading.choose_dtype(dtype))
-    return loading.load(model, revision=revision, device=device, dtype=dtype)
+        return loading.small(induction_model(), device, dtype, device_map)
+    return loading.load(model, revision=revision, device=device, dtype=dtype, device_map=device_map)

@@ -14,7 +14,7 @@ from circuits.probe.attention.scores import SEGMENT, SEQUENCES
 from circuits.probe.attention.tally import Tally
 from circuits.probe.engine.trial import shortcuts_allowed
 from circuits.probe.induction.reach import far_apart, measure
-from circuits.probe.model import trials
+from circuits.probe.model import additivity
 from circuits.probe.model.access import opened
 from circuits.probe.model.vocabulary import Vocabulary
 from circuits.probe.tasks import sequences
@@ -34,7 +34,7 @@ def test_loading_keeps_the_function_and_leaves_the_callers_model_alone(family, t
 
 def test_the_shortcuts_are_in_use(family, task, runs):
     with opened(family[1]) as wiring:
-        assert trials.additive(wiring) and shortcuts_allowed(wiring)
+        assert additivity.gains(wiring) and shortcuts_allowed(wiring)
     circuits.patch_senders(family[1], task, "L2H0", metric="logprob")
     runs.clear()
     circuits.patch_heads(family[1], task)
@@ -51,7 +51,7 @@ def test_scores_are_transformers_own_attention(family):
             for tokens in (probes.tokens, probes.unrepeated)
         )
     steps = torch.arange(probes.segment)
-    far = np.array([window is None for window in wiring.windows])
+    far = np.array([layer.sight.window is None for layer in wiring.layers])
     for column, source, shift in (
         ("induction", patterns, 1),
         ("duplicate_token", patterns, 0),

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import circuits
 from circuits.cli import session, views
-from circuits.cli.options import Csv, Device, Dtype, Json, Model, Plot, Revision, Seed, Sequences, Text
+from circuits.cli.options import Csv, Device, DeviceMap, Dtype, Json, Model, Plot, Revision, Seed, Sequences, Text
 from circuits.probe.tasks.pairs import read
 from circuits.reporting.command import command_line
 
@@ -22,6 +22,7 @@ def report(
     sequences: Sequences = 16,
     revision: Revision = None,
     device: Device = None,
+    device_map: DeviceMap = None,
     dtype: Dtype = None,
     seed: Seed = 0,
     as_json: Json = False,
@@ -29,9 +30,9 @@ def report(
     """Write the circuit, its evidence and every head to one HTML file that opens offline."""
     with session.working(output, inputs=(text,)):
         words = session.read_text(text)
-        loaded = session.load(model, revision, device, dtype)
+        loaded = session.load(model, revision, device, device_map, dtype)
         result = circuits.report(loaded, seed=seed, text=words, n_sequences=sequences, early=early, late=late)
-        options = {"revision": revision, "dtype": dtype, "seed": seed, "sequences": sequences}
+        options = {"revision": revision, "dtype": dtype, "device-map": device_map, "seed": seed, "sequences": sequences}
         options |= {"text": text, "early": early, "late": late} if text else {}  # type: ignore[dict-item]
         result = replace(result, command=command_line(model, options))
         result.save(output)
@@ -44,13 +45,16 @@ def confirm(
     sequences: Sequences = 16,
     revision: Revision = None,
     device: Device = None,
+    device_map: DeviceMap = None,
     dtype: Dtype = None,
     seed: Seed = 0,
     as_json: Json = False,
 ) -> None:
     """Find a model's induction circuit, and test it causally."""
     with session.working():
-        result = circuits.confirm(session.load(model, revision, device, dtype), seed=seed, n_sequences=sequences)
+        result = circuits.confirm(
+            session.load(model, revision, device, device_map, dtype), seed=seed, n_sequences=sequences
+        )
     session.finish(result, as_json, views.verdict)
 
 
@@ -62,6 +66,7 @@ def heads(
     plot: Plot = None,
     revision: Revision = None,
     device: Device = None,
+    device_map: DeviceMap = None,
     dtype: Dtype = None,
     seed: Seed = 0,
     as_json: Json = False,
@@ -69,7 +74,7 @@ def heads(
     """Score and label every attention head."""
     with session.working(csv, plot, inputs=(text,)):
         words = session.read_text(text)
-        loaded = session.load(model, revision, device, dtype)
+        loaded = session.load(model, revision, device, device_map, dtype)
         result = circuits.score_heads(loaded, seed=seed, text=words, n_sequences=sequences)
     session.finish(result, as_json, views.heads, csv, plot)
 
@@ -109,6 +114,7 @@ def patch(
     plot: Plot = None,
     revision: Revision = None,
     device: Device = None,
+    device_map: DeviceMap = None,
     dtype: Dtype = None,
     seed: Annotated[int, Option(min=0, help="Taken as by every command; patching draws nothing at random.")] = 0,
     as_json: Json = False,
@@ -116,7 +122,7 @@ def patch(
     """Patch every head on your own pairs of prompts."""
     with session.working(csv, plot, inputs=(pairs,)):
         rows = read(pairs)  # An unreadable file is refused before the model loads.
-        loaded = session.load(model, revision, device, dtype)
+        loaded = session.load(model, revision, device, device_map, dtype)
         task = circuits.Task.from_prompts(loaded, rows, verbatim=verbatim)
         result = circuits.patch_heads(loaded, task, direction, top, site=site, metric=metric, memory_mb=memory_mb)
     session.finish(result, as_json, views.sweep, csv, plot)

@@ -10,7 +10,7 @@ from typer import Argument, Exit, Option
 
 import circuits
 from circuits.cli import session, views
-from circuits.cli.options import Device, Dtype, Json, Plot, Seed, Sequences
+from circuits.cli.options import Device, DeviceMap, Dtype, Json, Plot, Seed, Sequences
 from circuits.errors import CircuitsError, one_line
 from circuits.store import files
 
@@ -87,6 +87,7 @@ def survey(
     sequences: Sequences = 16,
     revision: Annotated[str | None, Option(help="For the models that name none.")] = None,
     device: Device = None,
+    device_map: DeviceMap = None,
     dtype: Dtype = None,
     seed: Seed = 0,
     as_json: Json = False,
@@ -96,7 +97,14 @@ def survey(
     outputs = [files.make_folder(output) / name for name in ("survey.csv", "survey.html")] if output else []
     with session.working(*outputs), _cluster(scheduler) as executor:
         result = circuits.run_survey(
-            names, output, executor=executor, seed=seed, n_sequences=sequences, device=device, dtype=dtype
+            names,
+            output,
+            executor=executor,
+            seed=seed,
+            n_sequences=sequences,
+            device=device,
+            dtype=dtype,
+            device_map=device_map,
         )
     session.finish(result, as_json, views.survey, *outputs)
 

@@ -5,9 +5,22 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-Model = Annotated[str, Argument(help="A Hugging Face name, a folder, or 'toy'.", metavar="MODEL", show_default=False)]
+Model = Annotated[
+    str,
+    Argument(
+        help="A Hugging Face name or a folder (of a model or a LoRA adapter), or 'toy'.",
+        metavar="MODEL",
+        show_default=False,
+    ),
+]
 Revision = Annotated[str | None, Option(help="A branch or commit on the hub, or a checkpoint of a trained folder.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N.", show_default="cuda if there is one")]
+DeviceMap = Annotated[
+    str | None,
+    Option(
+        help="Spread the layers over GPUs, the CPU and the disk: auto, or JSON from modules to devices.", metavar="MAP"
+    ),
+]
 Dtype = Annotated[str | None, Option(help="float32, bfloat16, float16 or float64.", show_default="float32")]
 Seed = Annotated[int, Option(min=0, help="The same seed gives the same numbers.")]
 Sequences = Annotated[int, Option(min=4, max=10_000, help="Random sequences to test on. More give narrower intervals.")]

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import circuits
 from circuits.cli import session, views
-from circuits.cli.options import Csv, Device, Dtype, Json, Model, Plot, Revision, Seed
+from circuits.cli.options import Csv, Device, DeviceMap, Dtype, Json, Model, Plot, Revision, Seed
 from circuits.cost.table import parse_length
 from circuits.errors import require
 
@@ -90,6 +90,7 @@ def reach(
     plot: Plot = None,
     revision: Revision = None,
     device: Device = None,
+    device_map: DeviceMap = None,
     dtype: Dtype = None,
     seed: Seed = 0,
     as_json: Json = False,
@@ -97,5 +98,7 @@ def reach(
     """Measure induction as the two copies move apart, by default up to the model's whole context."""
     wanted = _lengths(lengths)
     with session.working(csv, plot):
-        result = circuits.reach(session.load(model, revision, device, dtype), wanted, n_sequences=sequences, seed=seed)
+        result = circuits.reach(
+            session.load(model, revision, device, device_map, dtype), wanted, n_sequences=sequences, seed=seed
+        )
     session.finish(result, as_json, views.reach, csv, plot)

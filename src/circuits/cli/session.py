@@ -46,9 +46,9 @@ def working(*outputs: Path | None, inputs: tuple[Path | None, ...] = ()) -> Iter
         print("warning:", message, file=sys.stderr)
 
 
-def load(model: str, revision: str | None, device: str | None, dtype: str | None) -> Any:
+def load(model: str, revision: str | None, device: str | None, device_map: str | None, dtype: str | None) -> Any:
     with progress.step(f"Loading {model}"):
-        return circuits.load(model, revision=revision, device=device, dtype=dtype)
+        return circuits.load(model, revision=revision, device=device, dtype=dtype, device_map=device_map)
 
 
 def read_text(path: Path | None) -> str | None:

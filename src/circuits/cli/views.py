@@ -228,8 +228,8 @@ def cost(result: Cost, timing: Curves | None) -> View:
     rows = [
         (
             f"{'> ' * (r['length'] == result.context)}{r['length']:,}",
-            f"{r['forward_flops']:.2e}",
-            f"{r['core_share']:.1%}",
+            "unknown" if r["forward_flops"] is None else f"{r['forward_flops']:.2e}",
+            _cell(r["core_share"], ".1%"),
             *(show_bytes(r[key]) for key in memory),
         )
         for r in result.lengths

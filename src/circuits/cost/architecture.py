@@ -1,61 +1,83 @@
 """The sizes of a transformer's blocks, and the FLOPs and bytes that follow from them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from circuits.cost.formulas import attention_pair_count
+from circuits.cost.windows import Sight
 from circuits.errors import require, require_count
 from circuits.store.manifest import Sizes
 
 MAX_LAYERS = 10_000
+LATENT = (
+    "Latent attention: the cache is counted in its compressed layout (the latent and the rotary key), "
+    "and the FLOPs with keys and values expanded."
+)
+EXPERTS = "Mixture of experts: the router and the experts that a token is sent to are counted."
 
 
 @dataclass(frozen=True)
 class Layer:
-    """`weights` are those that one token is multiplied by: of a mixture, only the experts it is sent to."""
+    """`weights` are those that one token is multiplied by: of a mixture, only the experts it is sent to.
 
-    attention_weights: int
-    mlp_weights: int
-    window: int | None = None
+    None stands for what is not known. A layer without attention has no heads.
+    """
+
+    attention_weights: int | None
+    mlp_weights: int | None
+    heads: int
+    head_width: int  # Of a key and a value together.
+    cached: int  # Numbers per token.
+    sight: Sight = Sight()  # noqa: RUF009
+    state: int | None = 0  # Numbers that a convolution or a linear recurrence keeps, however long the context.
+
+    def pairs(self, T: int, causal: bool) -> int:
+        """Query-key pairs of one head."""
+        if self.sight.chunked and (size := self.sight.window):
+            return T // size * attention_pair_count(size, causal=True) + attention_pair_count(T % size, causal=True)
+        return attention_pair_count(T, causal=causal, window=self.sight.window)
 
 
 @dataclass(frozen=True)
 class Architecture:
     name: str
     width: int
-    heads: int
-    key_width: int  # Per head; values can be narrower than keys.
-    value_width: int
-    cached: int  # Numbers per token and layer.
     layers: tuple[Layer, ...]
     context: int | None = None
     notes: tuple[str, ...] = ()
+    sparse: bool = False  # Each query picks its keys, at a cost that is not known.
+
+    @property
+    def heads(self) -> int:
+        return max(layer.heads for layer in self.layers)
 
     @property
     def classic(self) -> bool:
         """Plain multi-head attention and an MLP of 4 times the width, in every layer."""
-        return set(self.layers) == {Layer(4 * self.width**2, 8 * self.width**2)} and self.cached == 2 * self.width
+        kinds = {(one.attention_weights, one.mlp_weights, one.cached, one.sight) for one in self.layers}
+        return kinds == {(4 * self.width**2, 8 * self.width**2, 2 * self.width, Sight())}
 
-    def projection_flops(self, T: int) -> int:
-        return 2 * T * sum(layer.attention_weights for layer in self.layers)
+    def projection_flops(self, T: int) -> int | None:
+        return total((layer.attention_weights for layer in self.layers), times=2 * T)
 
-    def mlp_flops(self, T: int) -> int:
-        return 2 * T * sum(layer.mlp_weights for layer in self.layers)
+    def mlp_flops(self, T: int) -> int | None:
+        return total((layer.mlp_weights for layer in self.layers), times=2 * T)
 
-    def pairs(self, T: int, causal: bool) -> int:
-        """Query-key pairs of one head in each layer, added up."""
-        return sum(attention_pair_count(T, causal=causal, window=layer.window) for layer in self.layers)
-
-    def core_flops(self, T: int, causal: bool) -> int:
-        return 2 * self.heads * (self.key_width + self.value_width) * self.pairs(T, causal)
+    def core_flops(self, T: int, causal: bool) -> int | None:
+        return (
+            None if self.sparse else sum(2 * one.heads * one.head_width * one.pairs(T, causal) for one in self.layers)
+        )
 
     def cache_numbers(self, T: int) -> int:
-        return self.cached * sum(min(T, layer.window or T) for layer in self.layers)
+        return sum(layer.cached * min(T, layer.sight.window or T) for layer in self.layers)
 
     def crossover(self, causal: bool) -> int | None:
-        """The first length at which the core costs as much as all the rest; None if windows keep it below for good."""
+        """The first length at which the core costs as much as all the rest; None if windows keep it below for good,
+        or if either is not known."""
 
         def crossed(T: int) -> bool:
-            return self.core_flops(T, causal) >= self.projection_flops(T) + self.mlp_flops(T)
+            core, rest = self.core_flops(T, causal), total([self.projection_flops(T), self.mlp_flops(T)])
+            return core is not None and rest is not None and core >= rest
 
         low, high = 0, 2**60
         if not crossed(high):
@@ -64,6 +86,12 @@ class Architecture:
             middle = (low + high) // 2
             low, high = (low, middle) if crossed(middle) else (middle, high)
         return high
+
+
+def total(counts: Iterable[int | None], times: int = 1) -> int | None:
+    """Not known if any part is not."""
+    counts = list(counts)
+    return None if None in counts else times * sum(filter(None, counts))
 
 
 def grouped_attention_weights(width: int, heads: int, kv_heads: int, head_dim: int) -> int:
@@ -107,15 +135,20 @@ def from_sizes(
     layer = Layer(
         grouped_attention_weights(width, heads, kv_heads, head_dim),
         (2 + gated) * width * (mlp_width or 4 * width),
-        window,
+        heads,
+        2 * head_dim,
+        2 * kv_heads * head_dim,
+        Sight(window),
     )
-    return Architecture(name, width, heads, head_dim, head_dim, 2 * kv_heads * head_dim, (layer,) * layers, context)
+    return Architecture(name, width, (layer,) * layers, context)
 
 
 def attention_only(sizes: Sizes, name: str) -> Architecture:
     heads, width = sizes.n_heads, sizes.d_head
-    layers = (Layer(grouped_attention_weights(sizes.d_model, heads, heads, width), 0),) * sizes.n_layers
-    return Architecture(name, sizes.d_model, heads, width, width, 2 * heads * width, layers, sizes.n_ctx)
+    layers = (
+        Layer(grouped_attention_weights(sizes.d_model, heads, heads, width), 0, heads, 2 * width, 2 * heads * width),
+    ) * sizes.n_layers
+    return Architecture(name, sizes.d_model, layers, sizes.n_ctx)
 
 
 PRESETS = {

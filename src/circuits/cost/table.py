@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from circuits.cost import formulas
-from circuits.cost.architecture import PRESETS, Architecture, attention_only
+from circuits.cost.architecture import PRESETS, Architecture, attention_only, total
 from circuits.cost.configs import from_config
 from circuits.errors import CircuitsError, require, require_choice, require_count, several
 from circuits.results import Result, versions
@@ -21,15 +21,19 @@ MAX_LENGTH = 2**40
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Cost(Result):
-    """For one sequence. The fields are at `context`; `lengths` has the same and more at every length."""
+    """For one sequence. The fields are at `context`; `lengths` has the same and more at every length.
+
+    `state_bytes` is what the layers without attention keep. What the config does not tell is None.
+    """
 
     model: str
     context: int
     kv_cache_bytes: int
     score_bytes_per_layer: int
-    core_share: float
+    state_bytes: int | None
+    core_share: float | None
     crossover_tokens: int | None
-    doubling: dict[str, float]
+    doubling: dict[str, float | None]
     lengths: tuple[dict[str, Any], ...]
     conventions: tuple[str, ...]
     provenance: dict[str, Any]
@@ -38,17 +42,30 @@ class Cost(Result):
         return list(self.lengths)
 
     def _summary(self) -> str:
-        crossover = "Windows keep the core cheaper than the rest at every length."
+        times, flops = self.doubling, self.core_share is not None
+        state = {0: "", None: " The state of its other layers is not known."}.get(self.state_bytes)
+        crossover = (
+            "Windows keep the core cheaper than the rest at every length." if flops else "Its FLOPs are not known."
+        )
         if self.crossover_tokens:
             crossover = f"The core overtakes the rest of the blocks at {self.crossover_tokens:,} tokens."
-        times = self.doubling
         return (
-            f"{self.model} at {self.context:,} tokens: attention's core is {self.core_share:.1%} of the FLOPs, the KV "
-            f"cache takes {show_bytes(self.kv_cache_bytes)}, and one layer's scores "
-            f"{show_bytes(self.score_bytes_per_layer)}.\n"
-            f"{crossover}\nDoubling the context multiplies the FLOPs by {times['forward_flops']:.2f} (the core's by "
-            f"{times['core_flops']:.2f}), the cache by {times['kv_cache_bytes']:.2f} and the scores by "
-            f"{times['score_bytes_per_layer']:.2f}."
+            f"{self.model} at {self.context:,} tokens: "
+            + (f"attention's core is {self.core_share:.1%} of the FLOPs, " if flops else "")
+            + f"the KV cache takes {show_bytes(self.kv_cache_bytes)}, and one layer's scores "
+            f"{show_bytes(self.score_bytes_per_layer)}."
+            + (
+                f" The state of its linear layers takes {show_bytes(self.state_bytes or 0)} more."
+                if state is None
+                else state
+            )
+            + f"\n{crossover}\nDoubling the context multiplies "
+            + (
+                f"the FLOPs by {times['forward_flops']:.2f} (the core's by {times['core_flops']:.2f}), "
+                if flops
+                else ""
+            )
+            + f"the cache by {times['kv_cache_bytes']:.2f} and the scores by {times['score_bytes_per_layer']:.2f}."
         )
 
 
@@ -86,7 +103,7 @@ def estimate(
     context = model.context if context is None else context
     require(context is not None, f"no context length is known for {model.name}: give one")
     here = parse_length(context)  # type: ignore[arg-type]
-    windows = [layer.window for layer in model.layers if layer.window]
+    windows = [layer.sight.window for layer in model.layers if layer.sight.window]
     require(causal or not windows, f"{model.name} has sliding windows, which are only counted causally")
 
     around = [here * 2**step // 8 for step in range(8)] if lengths is None else map(parse_length, several(lengths))
@@ -102,6 +119,20 @@ def estimate(
             f"In {len(windows)} of {len(model.layers)} layers the core and the cache are capped at a window of "
             f"{max(windows):,} tokens. Scores are the full matrices that a naive kernel makes."
         )
+    if others := sum(layer.state != 0 for layer in model.layers):
+        conventions.append(
+            f"{others} of {len(model.layers)} layers have a convolution or a linear recurrence. Their state does "
+            "not grow "
+            "with the context, and is not part of the KV cache. Their matrices count as projections, and the "
+            "recurrence "
+            "itself is not counted."
+        )
+    if now["forward_flops"] is None:
+        parts = {"projection_flops": "the projections", "core_flops": "the core", "mlp_flops": "the MLPs"}
+        unknown = " and ".join(part for key, part in parts.items() if now[key] is None)
+        conventions.append(
+            f"The KV cache and the scores are known. The FLOPs of {unknown} are not, and so no total is."
+        )
     if model.context and here > model.context:
         conventions.append(f"This is past the model's own context of {model.context:,} tokens.")
     growing = ("forward_flops", "core_flops", "kv_cache_bytes", "score_bytes_per_layer")
@@ -110,9 +141,10 @@ def estimate(
         here,
         now["kv_cache_bytes"],
         now["score_bytes_per_layer"],
+        total((layer.state for layer in model.layers), times=BYTES[dtype]),
         now["core_share"],
         model.crossover(causal),
-        {key: doubled[key] / now[key] for key in growing},
+        {key: now[key] and doubled[key] / now[key] for key in growing},
         tuple(rows.values()),
         tuple(conventions),
         {"revision": revision, "causal": causal, "dtype": dtype, "versions": versions(())},
@@ -130,20 +162,20 @@ def _architecture(model: files.PathLike | Mapping[str, Any] | Architecture, revi
         return PRESETS.get(name.lower()) or from_config(files.read_json(name), name)
     if manifest.is_saved(name):
         return attention_only(manifest.read(manifest.locate(name, revision)), name)
-    return from_config(files.read_json(hub.config_file(name, revision)), name)
+    return from_config(files.read_json(hub.locate(name, revision).base().file), name)
 
 
 def _row(model: Architecture, T: int, causal: bool, size: int) -> dict[str, Any]:
     projections, core, mlp = model.projection_flops(T), model.core_flops(T, causal), model.mlp_flops(T)
-    forward = projections + core + mlp
+    forward = total([projections, core, mlp])
     return {
         "length": T,
         "projection_flops": projections,
         "core_flops": core,
         "mlp_flops": mlp,
         "forward_flops": forward,
-        "training_flops": 3 * forward,
-        "core_share": core / forward,
+        "training_flops": total([forward], times=3),
+        "core_share": core / forward if core and forward else None,
         "pairs_per_head": formulas.attention_pair_count(T, causal=causal),
         "kv_cache_bytes": model.cache_numbers(T) * size,
         "score_bytes_per_layer": formulas.score_bytes(T, model.heads, size),

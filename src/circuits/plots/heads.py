@@ -11,7 +11,7 @@ from plotly.subplots import make_subplots
 
 from circuits.plots import theme
 from circuits.plots.figures import Figures, figures
-from circuits.probe.attention.kinds import KINDS, ranked, scored
+from circuits.probe.attention.kinds import ABSENT, KINDS, ranked, scored
 from circuits.probe.attention.patterns import Attention
 from circuits.probe.attention.scores import HeadScores
 from circuits.probe.patching.effects import Attribution, Effect, Sweep
@@ -28,7 +28,13 @@ def scores(result: HeadScores) -> Figures:
     }
 
 
+def _marked(figure: go.Figure, result: Any) -> go.Figure:
+    return theme.mark_layers(figure, result.provenance["layers_without_attention"], "no attention")
+
+
 def _describe(row: dict[str, Any]) -> str:
+    if row["label"] == ABSENT:
+        return KINDS[ABSENT].meaning
     lines = [f"<b>{row['head']}</b>: {theme.words(row['label'])}"]
     if row["label"] == "positional":
         lines[0] += f", {row['offset']} back"
@@ -51,9 +57,9 @@ def _labels(result: HeadScores) -> go.Figure:
     steps = [[(i + edge) / len(kinds), KINDS[kind].colour] for i, kind in enumerate(kinds) for edge in (0, 1)]
     trace = go.Heatmap(z=np.vectorize(kinds.index)(labels), zmin=-0.5, zmax=len(kinds) - 0.5, colorscale=steps)
     trace.update(showscale=False, hovertext=_cells(result._rows(), result.shape, _describe), hoverinfo="text")
-    figure = theme.grid(trace, f"Heads of {result.provenance['model']}")
+    figure = _marked(theme.grid(trace, f"Heads of {result.provenance['model']}"), result)
     for kind in kinds:
-        if count := int((labels == kind).sum()):
+        if kind != ABSENT and (count := int((labels == kind).sum())):
             marker = {
                 "symbol": "square",
                 "size": 13,
@@ -68,12 +74,12 @@ def _score(result: HeadScores, name: str) -> go.Figure:
     hover = _cells(result._rows(), result.shape, _describe)
     title = f"{theme.words(name).capitalize()} score in {result.provenance['model']}"
     if name == "copying":
-        return theme.signed_grid(result[name], hover, title, "logits")
+        return _marked(theme.signed_grid(result[name], hover, title, "logits"), result)
     colour = theme.legible(KINDS[name].colour)
     trace = go.Heatmap(
         z=result[name], zmin=0, zmax=1, colorscale=theme.shade(colour), hovertext=hover, hoverinfo="text"
     )
-    return theme.grid(trace.update(colorbar=theme.colour_bar("attention")), title)
+    return _marked(theme.grid(trace.update(colorbar=theme.colour_bar("attention")), title), result)
 
 
 def pattern_trace(pattern: Float[np.ndarray, "query key"], colour: str = theme.INK) -> go.Heatmap:
@@ -132,7 +138,7 @@ def sweep(result: Sweep) -> Figures:
             figure.update_xaxes(
                 theme.token_axis(result.tokens[0]["clean"]), title="position (tokens of the first pair)"
             )
-        return figure
+        return figure if result.axis == "position" else _marked(figure, result)
 
     makers: Figures = {
         "effects": partial(draw, result.effects, f"effect on {result.metric}"),
@@ -162,9 +168,8 @@ def effect(result: Effect) -> Figures:
 
 def _head_map(result: Attribution | OVCopying, column: str, title: str, unit: str) -> go.Figure:
     values = getattr(result, column)
-    return theme.signed_grid(
-        values, _cells(result._rows(), values.shape, _hover), f"{title} in {result.provenance['model']}", unit
-    )
+    hover = _cells(result._rows(), values.shape, _hover)
+    return _marked(theme.signed_grid(values, hover, f"{title} in {result.provenance['model']}", unit), result)
 
 
 @figures.register
@@ -198,6 +203,10 @@ def composition(result: Composition) -> Figures:
             .update_xaxes(axis, title="receiver")
             .update_yaxes(axis, title="sender", autorange="reversed")
         )
+        for layer in result.provenance["layers_without_attention"]:
+            if layer < n_layers - 1:
+                note = {"showarrow": False, "font": {"size": 11, "color": theme.GREY}, "xref": "x domain", "x": 0.5}
+                figure.add_annotation(note, y=(layer + 0.5) * n_heads - 0.5, text=f"layer {layer}: no attention")
         return theme.styled(figure, f"{result.into.upper()}-composition in {result.provenance['model']}", 620)
 
     return {"pairs": draw}

@@ -15,6 +15,8 @@ def cost(result: Cost) -> Figures:
         rows, x = result.lengths, theme.column(result.lengths, "length")
         figure = make_subplots(1, 2, horizontal_spacing=0.12)
         figure.add_scatter(x=x, y=theme.column(rows, "core_share"), name="attention's core", row=1, col=1)
+        if result.core_share is None:
+            figure.add_annotation(text="not known", x=0.5, y=0.5, xref="x domain", yref="y domain", showarrow=False)
         if result.crossover_tokens and x[0] <= result.crossover_tokens <= x[-1]:
             text = f"crossover: {result.crossover_tokens:,} "
             figure.add_scatter(

@@ -2,6 +2,7 @@
 
 import html
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -81,6 +82,14 @@ def signed_grid(
     most = float(np.nan_to_num(np.abs(values)).max()) or 1.0
     trace = go.Heatmap(z=values, zmin=-most, zmax=most, colorscale=SIGNED, hovertext=hover, hoverinfo="text")
     return grid(trace.update(colorbar=colour_bar(unit)), title, columns)
+
+
+def mark_layers(figure: go.Figure, layers: Sequence[int], text: str) -> go.Figure:
+    """Writes across each run of these rows of a grid."""
+    for _, run in groupby(enumerate(layers), lambda pair: pair[1] - pair[0]):
+        middle, font = np.mean([layer for _, layer in run]), {"size": 11, "color": "#59606A"}
+        figure.add_annotation(text=text, x=0.5, xref="x domain", y=middle, showarrow=False, font=font)
+    return figure
 
 
 def colour_bar(unit: str) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from torch import Tensor
 from circuits import memory, progress
 from circuits.errors import require, require_choice, require_count, require_seed
 from circuits.probe.heads import Head, HeadLike, parse_heads
-from circuits.probe.model import folding, trials
+from circuits.probe.model import folding
 from circuits.probe.model.access import opened
 from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
@@ -31,6 +31,7 @@ ROTARY_NOTE = (
     "at other distances the rotation changes the QK circuit."
 )
 QK_NORM_NOTE = "The norm on queries and keys is folded in by its gain; its division is not linear and is left out."
+GATE_NOTE = "The gate on each head's output depends on the input, and is left out."
 _BASELINE_DRAWS, _TOKENS_AT_ONCE = 8, 4096
 
 
@@ -84,7 +85,7 @@ class OVCopying(Result):
         return {"heads": self._rows(), "provenance": self.provenance}
 
     def _summary(self) -> str:
-        top = sorted(self._rows(), key=lambda row: -row["eigenvalues"])[:5]
+        top = sorted(self._rows(), key=lambda row: -np.nan_to_num(row["eigenvalues"], nan=-2))[:5]
         lines = [f"  {row['head']}  eigenvalues {row['eigenvalues']:+.2f}  top-1 {row['top1']:.0%}" for row in top]
         return "\n".join([f"Copying by the OV circuits of {self.provenance['model']}", *lines])
 
@@ -93,8 +94,8 @@ def composition(model: ModelLike, into: str = "k") -> Composition:
     """Q-, K- or V-composition of every pair of heads. Biases are left out, and a head of zeros scores 0."""
     require_choice("into", into, "qkv")
     with opened(model) as wiring:
-        trials.require_additive(wiring, "composition from the weights")
-        scores = _scores(wiring, into, range(wiring.n_layers))
+        folding.require_foldable(wiring, "composition from the weights", inputs=True)
+        scores = _scores(wiring, into, {head.layer for head in wiring.heads})
         return Composition(into, scores, _baseline(wiring), _notes(wiring, into), wiring.provenance())
 
 
@@ -104,12 +105,10 @@ def ov_copying(model: ModelLike, *, n_tokens: int = 2000, seed: int = 0) -> OVCo
     seed = require_seed(seed)
     n_tokens = require_count("the number of tokens", n_tokens, 2, 20_000)
     with opened(model) as wiring:
-        trials.require_additive(wiring, "copying from the weights")
+        folding.require_foldable(wiring, "copying from the weights", inputs=True)
         tokens = torch.from_numpy(np.random.default_rng(seed).permutation(Vocabulary(wiring).ordinary))
         drawn, d_model = min(n_tokens, len(tokens)), wiring.d_model
-        numbers = 2 * drawn**2 + d_model * (
-            2 * drawn + 4 * _TOKENS_AT_ONCE + 3 * d_model + 6 * wiring.n_heads * wiring.d_head
-        )
+        numbers = 2 * drawn**2 + d_model * (2 * drawn + 4 * _TOKENS_AT_ONCE + 3 * d_model + 6 * _width(wiring))
         memory.require_room(4 * numbers, f"ranking {drawn:,} tokens in {wiring.name}", wiring.device)
 
         def ends(ids: Tensor) -> tuple[Tensor, Tensor]:
@@ -118,15 +117,15 @@ def ov_copying(model: ModelLike, *, n_tokens: int = 2000, seed: int = 0) -> OVCo
         # W_U W_E: eigenvalues do not change when a product is rotated, so the vocabulary is summed out first.
         loop = sum(unembed.T @ embed for embed, unembed in map(ends, tokens.split(_TOKENS_AT_ONCE)))
         embed, unembed = ends(tokens[:n_tokens])
-        eigenvalues, top1 = np.zeros((2, wiring.n_layers, wiring.n_heads))
-        with progress.step("Reading OV circuits", wiring.n_layers) as advance:
-            for layer in range(wiring.n_layers):
+        eigenvalues, top1 = np.full((2, wiring.n_layers, wiring.n_heads), np.nan)
+        with progress.step("Reading OV circuits", len(wiring.everywhere("z"))) as advance:
+            for _, layer in wiring.everywhere("z"):
                 values, outputs = folding.reader(wiring, "v", layer), folding.writer(wiring, layer)
                 circuits = (outputs @ loop @ values.mT).cpu()
                 # LAPACK ends the whole process on such input.
-                require(circuits.isfinite().all(), f"the OV circuits of layer {layer} overflow in float32")
+                require(circuits.isfinite().all(), f"the OV circuits of layer {layer} are not finite")
                 spectrum = torch.linalg.eigvals(circuits)
-                eigenvalues[layer] = (spectrum.real.sum(-1) / spectrum.abs().sum(-1)).nan_to_num()
+                eigenvalues[layer, : len(values)] = (spectrum.real.sum(-1) / spectrum.abs().sum(-1)).nan_to_num()
                 for head, (value, output) in enumerate(zip(values, outputs, strict=True)):
                     logits = (embed @ value.T) @ (output @ unembed.T)
                     own = logits.diagonal().clone()
@@ -137,7 +136,7 @@ def ov_copying(model: ModelLike, *, n_tokens: int = 2000, seed: int = 0) -> OVCo
 
 def evidence(wiring: Wiring, feeders: tuple[Head, ...], heads: tuple[Head, ...], into: str) -> dict[str, Any] | None:
     """How the main feeder ranks, by its weights, among all heads that could feed the same receivers."""
-    if not feeders:
+    if not feeders or folding.obstacle(wiring, inputs=True):
         return None
     sender = feeders[0]
     receivers = [head for head in heads if head.layer > sender.layer][:5]
@@ -154,18 +153,21 @@ def evidence(wiring: Wiring, feeders: tuple[Head, ...], heads: tuple[Head, ...],
 
 
 def _scores(wiring: Wiring, into: str, receiver_layers: Iterable[int]) -> np.ndarray:
-    width, what = wiring.n_heads * wiring.d_head, f"the composition scores of {wiring.name}"
+    width, what = _width(wiring), f"the composition scores of {wiring.name}"
     memory.require_room(8 * (wiring.n_layers * wiring.n_heads) ** 2, what)
     memory.require_room(4 * width * ((wiring.n_layers + 6) * wiring.d_model + 2 * width), what, wiring.device)
     scores = np.full((wiring.n_layers, wiring.n_heads) * 2, np.nan)
-    written: list[Tensor] = []
+    written: dict[int, Tensor] = {}
     for layer in sorted(receiver_layers):
-        for earlier in range(len(written), layer):
-            written.append(_shrunk(folding.writer(wiring, earlier), folding.reader(wiring, "v", earlier)))
+        for _, earlier in wiring.everywhere("z"):
+            if earlier < layer and earlier not in written:
+                written[earlier] = _shrunk(folding.writer(wiring, earlier), folding.reader(wiring, "v", earlier))
         partner = folding.writer(wiring, layer) if into == "v" else folding.reader(wiring, "qk".strip(into), layer)
         read = _shrunk(folding.reader(wiring, into, layer), partner)
-        for earlier in range(layer):
-            scores[earlier, :, layer] = _pairs(written[earlier], read).cpu().numpy()
+        for earlier, sent in written.items():
+            pairs = _pairs(sent, read).cpu().numpy()
+            require(np.isfinite(pairs).all(), f"the weights of layer {earlier} or {layer} are not finite")
+            scores[earlier, : len(sent), layer, : len(read)] = pairs
     return scores
 
 
@@ -181,12 +183,24 @@ def _pairs(written: Tensor, read: Tensor) -> Float[Tensor, "sender receiver"]:
     return einsum(written, read, "sender i d, receiver j d -> sender i receiver j").square().sum((1, 3)).sqrt()
 
 
+def _width(wiring: Wiring) -> int:
+    return wiring.n_heads * max(wiring.layers[layer].points["z"].width for _, layer in wiring.everywhere("z"))
+
+
 def _baseline(wiring: Wiring) -> float:
-    shape = (4, _BASELINE_DRAWS, wiring.d_head, wiring.d_model)
+    shape = (4, _BASELINE_DRAWS, _width(wiring) // wiring.n_heads, wiring.d_model)
     a, b, c, d = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     return float(_pairs(_shrunk(a, b), _shrunk(c, d)).mean())
 
 
 def _notes(wiring: Wiring, into: str) -> tuple[str, ...]:
-    notes = {ROTARY_NOTE: wiring.rotary, QK_NORM_NOTE: wiring.norm("q", 0) is not None}
-    return tuple(note for note, applies in notes.items() if applies and into != "v")
+    rotary, normed = (
+        wiring.bridge.cfg.positional_embedding_type == "rotary",
+        {site for site, _ in folding.head_norms(wiring)},
+    )
+    gated = any(
+        wiring.layers[at].points["q"].gated or "gate" in wiring.blocks[at].attn._modules
+        for _, at in wiring.everywhere("q")
+    )
+    notes = {ROTARY_NOTE: rotary and into != "v", QK_NORM_NOTE: "q" in normed and into != "v", GATE_NOTE: gated}
+    return tuple(note for note, applies in notes.items() if applies)

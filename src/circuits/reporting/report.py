@@ -17,9 +17,9 @@ from circuits.plots import evidence, theme
 from circuits.plots.figures import Figures, figures
 from circuits.plots.heads import label_patterns, pattern_trace
 from circuits.probe.attention import patterns
-from circuits.probe.attention.kinds import KINDS, scored
+from circuits.probe.attention.kinds import ABSENT, KINDS, scored
 from circuits.probe.attention.scores import HeadScores
-from circuits.probe.heads import Head, parse_head
+from circuits.probe.heads import parse_head
 from circuits.probe.induction import in_context
 from circuits.probe.induction.verdict import SEQUENCES, Verdict, argue
 from circuits.probe.model.access import opened
@@ -92,8 +92,7 @@ def report(
             require_text(text)
         if text is not None or vocabulary.tokenizer is not None:
             shown["Natural text"] = vocabulary.encode(text or SAMPLE)[: min(SHOWN_TOKENS, wiring.n_ctx)]
-        every_head = [Head(*at) for at in np.ndindex(wiring.n_layers, wiring.n_heads)]
-        views = {title: patterns.look(vocabulary, every_head, ids) for title, ids in shown.items() if ids}
+        views = {title: patterns.look(vocabulary, wiring.heads, ids) for title, ids in shown.items() if ids}
 
         verdict, score, note = argue(vocabulary, seed, n_sequences), None, None
         if text is not None and late < wiring.n_ctx and (passages := in_context.whole_passages(vocabulary, text, late)):
@@ -124,10 +123,10 @@ def _bare(figure: go.Figure, top: int = 6) -> Any:
     return json.loads(figure.to_json())
 
 
-def _view(view: patterns.Attention) -> dict[str, Any]:
+def _view(view: patterns.Attention, heads: list[str]) -> dict[str, Any]:
     """Every head's lower triangle at one byte a cell, and the figure to draw them in."""
     size = len(view.tokens)
-    cells = np.array([pattern[np.tril_indices(size)] for pattern in view.patterns.values()])
+    cells = np.array([view.patterns.get(head, np.zeros((size, size)))[np.tril_indices(size)] for head in heads])
     frame = theme.styled(label_patterns(go.Figure(pattern_trace(np.zeros((size, size)))), view.tokens), "", 480)
     packed = base64.b64encode(np.rint(255 * cells.clip(0, 1)).astype(np.uint8).tobytes()).decode()
     return {"size": size, "cells": packed, "figure": _bare(frame)}
@@ -143,10 +142,10 @@ def _render(result: Report) -> str:
     data = {
         "figures": drawn,
         "maps": {kind: _bare(scores.plot(kind)) for kind in ("labels", *scored(), "copying")},
-        "views": [_view(view) for view in result._views.values()],
+        "views": [_view(view, [row["head"] for row in rows]) for view in result._views.values()],
         "heads": rows,
         "headsPerLayer": scores.shape[1],
-        "first": int(np.nan_to_num(scores["induction"]).argmax()),
+        "first": int(np.nan_to_num(scores["induction"], nan=-1).argmax()),
         "colours": {name: theme.legible(kind.colour, theme.INK) for name, kind in KINDS.items()},
         "meanings": {name: kind.meaning for name, kind in KINDS.items()},
         "ink": theme.INK,
@@ -162,6 +161,7 @@ def _render(result: Report) -> str:
         data=data,
         scores=scored(),
         kinds=KINDS,
+        absent=ABSENT,
         font=theme.FONT,
         plotly=get_plotlyjs(),
         views=list(result._views),

@@ -11,7 +11,7 @@ from families import tiny, word_tokenizer
 
 import circuits
 from circuits.probe.model.access import opened
-from circuits.probe.model.loading import choose_device
+from circuits.probe.model.placing import choose_device
 from circuits.probe.model.vocabulary import Vocabulary
 
 

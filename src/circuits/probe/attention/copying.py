@@ -36,10 +36,10 @@ class Copying:
             self._meet(layer, scaled.transpose(1, 2))
 
         def final(resid: Tensor) -> None:
-            self.scale = folding.scale(self.wiring.norm("final"), resid)
+            self.scale = folding.norm(self.wiring, "final").scale(resid)
 
-        layers = range(self.wiring.n_layers)
-        hooks: list[tuple[Site, Hook]] = [(("resid_post", layers[-1]), final)]
+        layers = [layer for _, layer in self.wiring.everywhere("z")]
+        hooks: list[tuple[Site, Hook]] = [(("resid_post", self.wiring.n_layers - 1), final)]
         hooks += [(("pattern", layer), partial(pattern, layer)) for layer in layers]
         return hooks + [(("z", layer), partial(z, layer)) for layer in layers]
 

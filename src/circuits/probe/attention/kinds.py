@@ -11,6 +11,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 Row = Mapping[str, Any]
+ABSENT = "no_attention"  # The label of a cell [layer, head] that holds no head.
 LOCAL_KEYS = 5  # The query itself and the four tokens before it.
 
 
@@ -104,6 +105,7 @@ KINDS = {
             "No pattern stands out clearly enough to name.",
             rule=lambda row: True, scored=False,
         ),
+        Kind(ABSENT, 9, "#FFFFFF", "There is no attention head here.", rule=lambda row: False, scored=False),
     )
 }  # fmt: skip
 

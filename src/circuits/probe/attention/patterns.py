@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 
 from circuits.errors import require, require_seed
-from circuits.probe.heads import Head, HeadLike, parse_heads
+from circuits.probe.heads import Head, HeadLike
 from circuits.probe.model import footprint
 from circuits.probe.model.access import opened
 from circuits.probe.model.loading import ModelLike
@@ -57,7 +57,7 @@ def attention(
             given = token_ids("token ids", text).squeeze(0)
             require(given.ndim <= 1, f"attention is drawn for one sequence, and the ids have shape {list(given.shape)}")
             ids = given.flatten().tolist()
-        return look(vocabulary, parse_heads(heads, wiring.n_layers, wiring.n_heads), ids)
+        return look(vocabulary, wiring.parse(heads), ids)
 
 
 def repeated_ids(vocabulary: Vocabulary, seed: int) -> list[int]:

@@ -14,7 +14,7 @@ from circuits.probe.attention import kinds
 from circuits.probe.attention.kinds import KINDS
 from circuits.probe.attention.tally import Tally
 from circuits.probe.heads import Head
-from circuits.probe.model import stream, trials
+from circuits.probe.model import folding, stream
 from circuits.probe.model.access import opened
 from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
@@ -53,8 +53,10 @@ class HeadScores(Result):
     def _summary(self) -> str:
         lines = [f"Head scores of {self.provenance['model']}: {self.shape[0]} layers of {self.shape[1]} heads"]
         for label in kinds.ranked():
-            if heads := self.heads(label):
+            if label != kinds.ABSENT and (heads := self.heads(label)):
                 lines.append(f"  {label:<16}{len(heads):>4}  {' '.join(heads[:8])}{' ...' * (len(heads) > 8)}")
+        if layers := self.provenance["layers_without_attention"]:
+            lines.append(f"  without attention: layers {', '.join(map(str, layers))}")
         return "\n".join(lines)
 
 
@@ -78,7 +80,9 @@ def score_probes(vocabulary: Vocabulary, seed: int, count: int = SEQUENCES) -> H
     real = torch.arange(probes.tokens.shape[1]) < probes.lengths[:, None]
     group = torch.where(real, torch.arange(count)[:, None], -1)
     with progress.step("Scoring heads", 2 * int(real.sum())) as advance:
-        tally = Tally(wiring, Corpus(probes.tokens, group, probes.tokens)).run(advance, copying=trials.additive(wiring))
+        tally = Tally(wiring, Corpus(probes.tokens, group, probes.tokens)).run(
+            advance, copying=not folding.obstacle(wiring)
+        )
         null = Tally(wiring, Corpus(probes.unrepeated, group, probes.tokens)).run(advance, copying=False)
     first = vocabulary.describe_first(vocabulary.start)
     return _scores(tally, null, wiring.provenance(seed=seed, first_token=first, **probes.settings()))
@@ -96,7 +100,7 @@ def score_text(vocabulary: Vocabulary, text: str, chunk: int = stream.CHUNK) -> 
     group = pad_sequence(list(stretch.split([len(p) for p in passages])), batch_first=True, padding_value=-1)
     tokens = pad_sequence(passages, batch_first=True, padding_value=vocabulary.start)
     with progress.step("Scoring heads", total) as advance:
-        tally = Tally(wiring, Corpus(tokens, group, tokens)).run(advance, trials.additive(wiring), chunk)
+        tally = Tally(wiring, Corpus(tokens, group, tokens)).run(advance, not folding.obstacle(wiring), chunk)
     first = vocabulary.describe_first(int(tokens[0, 0]))
     return _scores(tally, None, wiring.provenance(text_tokens=total, sequences=len(passages), first_token=first))
 
@@ -116,14 +120,16 @@ def _scores(tally: Tally, unrepeated: Tally | None, provenance: dict[str, Any]) 
     for at in np.ndindex(by_offset.shape[:2]):
         row: dict[str, Any] = {name: float(values[at]) for name, values in columns.items()}
         row["offset"] = kinds.fixed_offset(by_offset[at].tolist())
-        label = kinds.label(row).name
+        if absent := at[1] >= tally.wiring.layers[at[0]].heads:
+            row = dict.fromkeys(row, np.nan)
+        label = kinds.ABSENT if absent else kinds.label(row).name
         rows.append(
             {
                 "head": str(Head(*at)),
                 "label": label,
                 **{name: row[name] for name in shown},
                 "offset": row["offset"] if label in ("previous_token", "positional") else None,
-                "out_of_reach": tally.has_repeats and bool(np.isnan(row["induction"])),
+                "out_of_reach": tally.has_repeats and not absent and bool(np.isnan(row["induction"])),
             }
         )
     return HeadScores(tuple(rows), (tally.wiring.n_layers, tally.wiring.n_heads), provenance)

@@ -12,8 +12,10 @@ import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.nn.functional import pad
 
 from circuits import memory
+from circuits.cost.windows import Sight
 from circuits.errors import UnknownName, require_choice
 from circuits.probe.attention.copying import Copying
 from circuits.probe.attention.kinds import KINDS, LOCAL_KEYS, Grid
@@ -86,12 +88,12 @@ class Tally:
         geometry = cache(partial(_Geometry, self.masks, repeats_of, span))
 
         def reduce(layer: int, pattern: Float[Tensor, "batch head query key"]) -> None:
-            self._reduce(layer, pattern.float(), geometry(self.wiring.windows[layer]), group)
+            self._reduce(layer, pattern.float(), geometry(self.wiring.layers[layer].sight), group)
 
         hooks: list[tuple[Site, Hook]] = [(at, partial(reduce, at[1])) for at in self.wiring.everywhere("pattern")]
         self.wiring.run(tokens[:, span], hooks + (copier.hooks() if copier else []), cache=kv_cache)
         if copier:
-            repeated = geometry(None).n_keys[..., self.statistics.index("induction")] > 0
+            repeated = geometry(Sight()).n_keys[..., self.statistics.index("induction")] > 0
             counted = (repeated | (not self.has_repeats))[..., None]
             for layer, logits in copier.logits().items():
                 self._add("copying", layer, logits.mT[..., None], torch.zeros_like(counted), counted, group)
@@ -108,6 +110,7 @@ class Tally:
         keys = at.query[:, None] - torch.arange(self.n_offsets, device=pattern.device)
         exists = ((keys >= 1) & (group >= 0)[..., None]).float()[:, None]
         diagonals = pattern.gather(-1, keys.clamp(min=0).expand(*pattern.shape[:2], -1, -1))
+        diagonals = pad(diagonals, (0, 0, 0, 0, 0, self.wiring.n_heads - pattern.shape[1]))
         self.offset_sums[layer] += torch.cat([diagonals * exists, exists], dim=1).sum((0, 2))
 
     def _add(
@@ -120,7 +123,10 @@ class Tally:
         group: Int[Tensor, "batch query"],
     ) -> None:
         """To the statistics from `first` on."""
-        exists = exists[:, :, None]
+        exists, values = (
+            exists[:, :, None],
+            pad(values, (0, 0, 0, self.wiring.n_heads - values.shape[2]), value=torch.nan),
+        )
         columns = torch.cat([values, even[:, :, None].to(values), exists.to(values)], dim=2).where(exists, 0)
         sums = self.sums[layer].narrow(-1, self.statistics.index(first), values.shape[-1])
         sums.index_add_(0, group.flatten() % len(sums), columns.flatten(0, 1).to(sums))
@@ -134,12 +140,12 @@ class _Geometry:
         masks: dict[str, Callable[[Grid], Tensor]],
         tokens: Int[Tensor, "batch pos"],
         span: slice,
-        window: int | None,
+        sight: Sight,
     ) -> None:
         key = torch.arange(span.stop, device=tokens.device)
         self.query = key[span]
         back = self.query[:, None] - key
-        visible = (back >= 0) & (back < (window or span.stop))
+        visible = sight.sees(self.query[:, None], key)
         self.n_visible = visible.sum(-1, keepdim=True)
         self.late = (self.query >= min(2 * LOCAL_KEYS, tokens.shape[1] // 2))[:, None]
         same = (tokens[:, span, None] == tokens[:, None, : span.stop]) & (back > 0)

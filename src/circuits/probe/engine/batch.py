@@ -12,7 +12,10 @@ from torch import Tensor
 from circuits.probe.engine.interventions import Edit, Intervention, Scene
 from circuits.probe.model import shortcuts
 from circuits.probe.model.hooks import Hook
-from circuits.probe.model.wiring import ORDER, Site
+from circuits.probe.model.layers import ORDER
+from circuits.probe.model.wiring import Site
+
+_EXTRA = ("preview", "rehearsal")
 
 
 def start(interventions: Sequence[Intervention]) -> Site:
@@ -33,25 +36,26 @@ class Batch:
     @contextmanager
     def hooks(self, fast: bool) -> Iterator[list[tuple[Site, Hook]]]:
         with ExitStack() as stack:
-            for layer in {
-                site[1] for site, edits in self.edits.items() if any(edit.stage == "rehearsal" for _, edit in edits)
-            }:
-                stack.enter_context(self.wiring.rehearsed(layer, self._rehearsal))
-                if fast:
-                    stack.enter_context(
-                        shortcuts.projections_shared(self.wiring, layer, lambda: self.stage == "rehearsal")
-                    )
+            for layer in {layer for _, layer in self.edits}:
+                own = [edit for site, edits in self.edits.items() if site[1] == layer for _, edit in edits]
+                if stages := [stage for stage in _EXTRA if any(edit.stage == stage for edit in own)]:
+                    stack.enter_context(self.wiring.rehearsed(layer, [partial(self._staged, one) for one in stages]))
+                    if fast:
+                        previewed = {edit.site[0] for edit in own if edit.stage == "preview"}
+                        stack.enter_context(
+                            shortcuts.projections_shared(self.wiring, layer, lambda: self.stage, previewed)
+                        )
             yield [(site, partial(self._apply, site)) for site in self.edits]
 
     @contextmanager
-    def _rehearsal(self) -> Iterator[None]:
-        self.stage = "rehearsal"
+    def _staged(self, stage: str) -> Iterator[None]:
+        self.stage = stage
         yield
         self.stage = "run"
 
     def watched(self, site: Site, value: Tensor) -> Tensor | None:
-        """What to measure in place of this activation; None in a rehearsal."""
-        if self.stage == "rehearsal":
+        """What to measure in place of this activation; None in an extra pass."""
+        if self.stage in _EXTRA:
             return None
         edited = self._apply(site, value, "watch")
         return value if edited is None else edited

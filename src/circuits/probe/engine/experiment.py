@@ -23,7 +23,7 @@ from circuits.probe.engine.batch import start
 from circuits.probe.engine.interventions import Intervention
 from circuits.probe.engine.part import Measured, Part, Watch, readings
 from circuits.probe.engine.trial import shortcuts_allowed
-from circuits.probe.model import footprint, trials
+from circuits.probe.model import footprint, readout, trials
 from circuits.probe.model.finite import NotFinite
 from circuits.probe.model.wiring import Record, Site, Wiring
 from circuits.probe.tasks import batching
@@ -70,10 +70,12 @@ class Experiment:
         require_choice("direction", self.direction, BASES)
         require_fit(self.task, self.wiring)
 
-    def run(self, interventions: Mapping[Name, Intervention], description: str = "Patching") -> Outcome[Name]:
+    def run(
+        self, interventions: Mapping[Name, Intervention], description: str = "Patching", shortcuts: bool = True
+    ) -> Outcome[Name]:
         for intervention in interventions.values():
             intervention.require_possible(self.wiring)
-        if shortcuts_allowed(self.wiring):
+        if shortcuts and shortcuts_allowed(self.wiring):
             # The trial is short. A module that mixes distant positions shows only now, by the NaN that it reads.
             with suppress(NotFinite):
                 return self._run(interventions, description, fast=True)
@@ -82,7 +84,11 @@ class Experiment:
     def _logits_bytes(self, fast: bool) -> int:
         wanted, on_cpu = self.metric.wants(self.task), self.wiring.device.type == "cpu"
         few = not (wanted.normalised or wanted.top) or (on_cpu and fast and trials.plain_logits(self.wiring))
-        copies = 0 if fast and few and wanted.columns is not None else 2 + 3 * self.metric.against_clean
+        copies = (
+            0
+            if fast and few and readout.few_logits(self.wiring) and wanted.columns is not None
+            else 2 + 3 * self.metric.against_clean
+        )
         return copies * footprint.logits_bytes(self.wiring, wanted.positions.shape[-1])
 
     def _run(self, interventions: Mapping[Name, Intervention], description: str, fast: bool) -> Outcome[Name]:

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from circuits import progress
+from circuits import memory, progress
 from circuits.errors import require
 from circuits.probe.engine.experiment import Experiment
 from circuits.probe.engine.trial import shortcuts_allowed
@@ -40,28 +40,31 @@ def screen(experiment: Experiment, site: str) -> Screen:
         "the KL has no gradient at the clean run, where it is smallest: use top with the direction denoise",
     )
     sites = wiring.everywhere(site)
+    offloaded = sum(weight.nbytes for weight in wiring.bridge.parameters() if weight.is_meta)
+    memory.require_room(offloaded, "gradients through the offloaded layers", wiring.device)
 
     def bytes_for(length: int) -> int:
         logits = 4 * footprint.logits_bytes(wiring, experiment.task.answers.shape[1])
         return (wiring.n_layers + 1) * footprint.run_bytes(wiring, length) + logits
 
-    sums: Float[Tensor, "run layer head"] = torch.tensor(0.0)
-    sizes: Float[Tensor, "layer head"] = torch.tensor(0.0)
+    counts = [wiring.layers[layer].points[site].count for _, layer in sites]
+    sums, sizes = torch.zeros(2, 2, wiring.n_layers, max(counts), device=wiring.device)  # Each [run, layer, head].
     parts = batching.parts(wiring, experiment.task, bytes_for, footprint.budget(wiring, experiment.memory_mb))
     with differentiable(wiring), progress.step("Screening heads", len(experiment.task)) as advance:
         for _, task in parts:
             clean, at_clean, read = _backward(experiment, task, task.clean, sites, None)
             corrupt, at_corrupt, _ = _backward(experiment, task, task.corrupt, sites, read)
-            terms: Float[Tensor, "run layer example pos head"] = torch.stack(
-                [
-                    torch.stack([((clean[at] - corrupt[at]).float() * gradients[at]).sum(-1) for at in sites])
-                    for gradients in (at_clean, at_corrupt)
-                ]
-            )
-            sums, sizes = sums + terms.sum((2, 3)), sizes + terms.abs().sum((0, 2, 3))
+            for run, gradients in enumerate((at_clean, at_corrupt)):
+                for at, count in zip(sites, counts, strict=True):
+                    terms = ((clean[at] - corrupt[at]).float() * gradients[at]).sum(-1)
+                    sums[run, at[1], :count] += terms.sum((0, 1))
+                    sizes[run, at[1], :count] += terms.abs().sum((0, 1))
             advance(len(task))
-    estimates, promise = sums[1] if experiment.direction == "denoise" else -sums[0], sums.abs().sum(0) + sizes
-    return Screen(*(total.cpu().double().numpy() / len(experiment.task) for total in (estimates, promise)))
+    estimates, promise = sums[1] if experiment.direction == "denoise" else -sums[0], (sums.abs() + sizes).sum(0)
+    present = np.full(estimates.shape, np.nan)
+    for (_, layer), count in zip(sites, counts, strict=True):
+        present[layer, :count] = 1 / len(experiment.task)
+    return Screen(*(total.cpu().numpy() * present for total in (estimates, promise)))
 
 
 def _backward(
@@ -73,7 +76,7 @@ def _backward(
     nudges: Record = {}
 
     def nudge(site: Site, value: Tensor) -> Tensor:
-        values[site], nudges[site] = value.detach(), torch.zeros_like(value, requires_grad=True)
+        values[site], nudges[site] = value.detach().clone(), torch.zeros_like(value, requires_grad=True)
         return value + nudges[site]
 
     with torch.enable_grad():
@@ -81,5 +84,5 @@ def _backward(
         fixed = Readout(read.logits.detach())
         scored = metric.score(read, task, clean or fixed)
         require(scored.requires_grad, f"the metric {metric.name} has no gradient to screen heads with")
-        gradients = torch.autograd.grad(scored.sum(), list(nudges.values()))
+        gradients = torch.autograd.grad(scored.sum(), list(nudges.values()), materialize_grads=True)
     return values, dict(zip(nudges, gradients, strict=True)), fixed

@@ -34,13 +34,14 @@ class Scene:
 class Edit:
     """`change` gets the activation of this intervention's own examples, and returns a new one or None.
 
-    In the stage "rehearsal" it acts on an extra pass of the layer's attention, just before the real one, whose output
-    is dropped. In the stage "watch" it changes only the pattern that an experiment measures.
+    In the stages "preview" and then "rehearsal" it acts on extra passes of the layer's attention, just before the real
+    one, whose output is dropped. A preview may change the site "input". In the stage "watch" it changes only the
+    pattern that an experiment measures.
     """
 
     site: Site
     change: Callable[[Tensor, Scene], Tensor | None]
-    stage: Literal["run", "rehearsal", "watch"] = "run"
+    stage: Literal["run", "preview", "rehearsal", "watch"] = "run"
 
 
 class Intervention(ABC):

@@ -10,7 +10,7 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from circuits.probe.engine.interventions import Edit, Intervention, Reading, Scene
-from circuits.probe.model.wiring import HEAD_SITES
+from circuits.probe.model.layers import HEAD_SITES
 
 Fill = Literal["resample", "zero", "mean"]
 _TAKEN_FROM = {"resample": "source", "mean": "mean"}

@@ -4,7 +4,7 @@ import torch
 
 from circuits.probe.engine.part import Part, readings
 from circuits.probe.engine.patches import Patch
-from circuits.probe.model import trials
+from circuits.probe.model import shortcuts, trials
 from circuits.probe.model.wiring import Wiring
 from circuits.probe.tasks.metrics import Metric, Wanted
 from circuits.probe.tasks.task import Task, subset
@@ -16,18 +16,19 @@ _SOME_LOGITS = Metric(
 
 def shortcuts_allowed(wiring: Wiring) -> bool:
     """A caller's hooks may read or edit anything, so under them every run is whole, and has one copy."""
-    return not wiring.watched and trials.causal(wiring) and _shortcuts_hold(wiring)
+    return not wiring.watched and shortcuts.possible(wiring) and trials.causal(wiring) and _shortcuts_hold(wiring)
 
 
 @trials.remembered
 def _shortcuts_hold(wiring: Wiring) -> bool:
-    """Patches in the first layer and in the middle one must give the same logits with the shortcuts as without."""
+    """Patches in the first, a middle and the last layer must give the same logits with the shortcuts as without."""
     clean = trials.sample_tokens(wiring)
     corrupt = torch.cat([clean[:, :2], clean[:, 2:].flip(1)], dim=1)
     task = subset(
         Task(clean, corrupt, torch.tensor([-1]), clean[:, :1]), torch.arange(1), clean.shape[1], wiring.device
     )
-    patches = [Patch("z", ((layer, 0),)) for layer in {0, wiring.n_layers // 2}]
+    patches = [Patch("resid", ((layer, min(2, clean.shape[1] - 1)),)) for layer in {0, wiring.n_layers - 1}]
+    patches.append(Patch("z", (wiring.heads[len(wiring.heads) // 2],)))
 
     def logits(fast: bool) -> torch.Tensor:
         part = Part(wiring, task, _SOME_LOGITS, "clean", readings(wiring, patches, fast), fast, score_source=False)

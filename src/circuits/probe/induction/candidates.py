@@ -9,9 +9,8 @@ from circuits.probe.attention.scores import HeadScores
 from circuits.probe.engine.experiment import Experiment
 from circuits.probe.engine.part import Watch
 from circuits.probe.engine.patches import Patch
-from circuits.probe.engine.paths import Path
+from circuits.probe.engine.paths import Path, obstacle
 from circuits.probe.heads import Head, parse_head
-from circuits.probe.model import trials
 from circuits.probe.model.wiring import Wiring
 from circuits.probe.stats import estimate
 from circuits.probe.tasks.metrics import NO_METRIC
@@ -57,7 +56,7 @@ def senders(scores: HeadScores, route: str, receivers: tuple[Head, ...]) -> tupl
     score = "previous_token" if route == "key" else "duplicate_token"
     rows = [
         row
-        for row in sorted(scores._rows(), key=lambda row: -row[score])
+        for row in sorted(scores._rows(), key=lambda row: -np.nan_to_num(row[score]))
         if kinds.stands_out(row, score) or (route == "key" and row["offset"])
     ]
     heads = [parse_head(row["head"]) for row in rows]
@@ -71,7 +70,7 @@ def feeders(
 
     The second test finds a head that another one backs up.
     """
-    if not heads or not trials.additive(wiring):
+    if not heads or obstacle(wiring, receivers, "qkv"):
         return Feeders((), {})
     alone = [(head,) for head in heads]
     others = [tuple(other for other in heads if other != head) for head in heads]
@@ -107,6 +106,6 @@ def controls(
     pool: list[Head] = []
     for layer in range(min(heads).layer, wiring.n_layers):
         if layer <= max(heads).layer or len(pool) < 2 * len(heads):
-            pool += sorted({Head(layer, head) for head in range(wiring.n_heads)} - spared - set(heads))
+            pool += sorted({head for head in wiring.heads if head.layer == layer} - spared - set(heads))
     drawn = (sorted(rng.permutation(len(pool))[: len(heads)]) for _ in range(draws if pool else 0))
     return [tuple(pool[index] for index in indices) for indices in drawn]

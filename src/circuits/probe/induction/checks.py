@@ -18,7 +18,6 @@ from circuits.probe.engine.patches import Patch
 from circuits.probe.engine.paths import Path
 from circuits.probe.heads import Head, names
 from circuits.probe.induction.candidates import ROUTES
-from circuits.probe.model.trials import NOT_ADDITIVE
 from circuits.probe.model.wiring import Wiring
 from circuits.probe.patching.attribution import direct_logits
 from circuits.probe.stats import Estimate, estimate, proportion
@@ -68,8 +67,8 @@ def _decided(name: str, holds: bool, summary: str, rule: str, key: Estimate, **m
     return Check(name, PASS if holds else FAIL, summary, rule, key.value, key.low, key.high, measurements)
 
 
-def unsupported(name: str) -> Check:
-    return Check(name, NOT_APPLICABLE, f"This cannot be measured exactly on this model: {NOT_ADDITIVE}.")
+def unsupported(name: str, obstacle: str) -> Check:
+    return Check(name, NOT_APPLICABLE, f"This cannot be measured exactly on this model: {obstacle}.")
 
 
 def behaviour(with_repeat: Float[np.ndarray, "example"], without: Float[np.ndarray, "example"], tokens: int) -> Check:

@@ -4,13 +4,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from circuits.errors import require, require_count, require_seed
 from circuits.probe.attention.scores import HeadScores, score_probes
+from circuits.probe.engine import rounding
 from circuits.probe.engine.experiment import Experiment
 from circuits.probe.engine.patches import Patch
-from circuits.probe.heads import Head, HeadLike, names, parse_head, parse_heads
+from circuits.probe.heads import Head, HeadLike, names, parse_head
 from circuits.probe.induction import candidates
 from circuits.probe.model.access import opened
 from circuits.probe.model.loading import ModelLike
@@ -78,7 +80,7 @@ def in_context_score(
         require(late < wiring.n_ctx, f"token {late} lies past the context of {wiring.name}, which is {wiring.n_ctx}")
         passages = whole_passages(vocabulary, text, late)[:max_passages]
         require(passages, f"the text has {len(vocabulary.encode(text))} tokens, and token {late} needs {late + 1}")
-        chosen = None if heads is None else parse_heads(heads, wiring.n_layers, wiring.n_heads)
+        chosen = None if heads is None else wiring.parse(heads)
         scores = score_probes(vocabulary, seed)
         if chosen is None:
             choosing = repeated(vocabulary, generator(seed, "choose"), candidates.SEQUENCES)
@@ -110,14 +112,17 @@ def measure(
     experiment = Experiment(wiring, Task(tokens, tokens, positions, tokens[:, positions + 1]), _LOSSES, "noise")
     patches = {name: Patch("z", group, "mean") for name, group in (removed | controls).items()}
     outcome = experiment.run(patches, "Measuring in-context learning")
-    score = {
-        name: run.values[:, span:].mean(-1) - run.values[:, :span].mean(-1)
-        for name, run in {"intact": outcome.base, **outcome.patched}.items()
-    }
+
+    def late_minus_early(losses: np.ndarray) -> np.ndarray:
+        return losses[:, span:].mean(-1) - losses[:, :span].mean(-1)
+
+    score = {name: late_minus_early(run.values) for name, run in {"intact": outcome.base, **outcome.patched}.items()}
+    effect = score["heads"] - score["intact"] if heads else score["intact"]
+    noise = rounding.weigh(experiment, outcome, effect.mean(), late_minus_early)
     return InContext(
         estimate(score["intact"]),
         estimate(score["heads"]) if heads else None,
         estimate(sum(score[name] for name in controls) / DRAWS) if controls else None,
         names(heads),
-        wiring.provenance(seed=seed, early=early, late=late, span=span, passages=len(passages)),
+        wiring.provenance(seed=seed, early=early, late=late, span=span, passages=len(passages), rounding_noise=noise),
     )

@@ -35,7 +35,8 @@ class Reach(Result):
 
     def _strongest(self, count: int) -> list[str]:
         best = {
-            head: max(np.nan_to_num(row["heads"][head]) for row in self.lengths) for head in self.lengths[0]["heads"]
+            head: max(np.nan_to_num(row["heads"][head], nan=-1) for row in self.lengths)
+            for head in self.lengths[0]["heads"]
         }
         return sorted(best, key=lambda head: -best[head])[:count]
 
@@ -104,7 +105,6 @@ def _row(
     parts = [measure(wiring, tokens[rows], segment, advance) for rows in stream.batches(count, length)]
     hits, scores = (torch.cat(column).numpy() for column in zip(*parts, strict=True))
     distance, accuracy = length - 1 - segment, proportion(hits)
-    reachable = [window is None or distance - 1 < window for window in wiring.windows]
     return {
         "length": length,
         "distance": distance,
@@ -112,7 +112,7 @@ def _row(
         "accuracy": accuracy.value,
         "accuracy_low": accuracy.low,
         "accuracy_high": accuracy.high,
-        "heads": {str(Head(*at)): float(s) if reachable[at[0]] else np.nan for at, s in np.ndenumerate(scores.mean(0))},
+        "heads": {str(Head(*at)): float(s) for at, s in np.ndenumerate(scores.mean(0))},
     }
 
 
@@ -129,7 +129,7 @@ def measure(
     hits, scores = torch.zeros(batch), torch.zeros(batch, wiring.n_layers, wiring.n_heads, device=wiring.device)
 
     def note(rows: Tensor, keys: Tensor, layer: int, pattern: Float[Tensor, "batch head query key"]) -> None:
-        scores[:, layer] += pattern[:, :, rows, keys].float().sum(-1)
+        scores[:, layer, : pattern.shape[1]] += pattern[:, :, rows, keys].float().sum(-1)
 
     for span, cache in stream.chunks(wiring, length, chunk):
         here = queries[(queries >= span.start) & (queries < span.stop)]
@@ -139,4 +139,7 @@ def measure(
         logits = wiring.run(tokens[:, span], hooks, rows.expand(batch, -1), cache)
         hits += (logits.argmax(-1).cpu() == tokens[:, keys]).sum(-1)
         advance(tokens[:, span].numel())
-    return hits / len(queries), scores.cpu() / len(queries)
+    counts = torch.zeros(wiring.n_layers, wiring.n_heads)  # Of the queries that can see their key; none gives NaN.
+    for at, layer in enumerate(wiring.layers):
+        counts[at, : layer.heads] = layer.sight.sees(queries, queries - distance + 1).sum()
+    return hits / len(queries), scores.cpu() / counts.where(counts > 0, torch.nan)

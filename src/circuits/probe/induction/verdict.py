@@ -9,20 +9,26 @@ from jaxtyping import Float
 from circuits.errors import require_count, require_seed
 from circuits.probe import weights
 from circuits.probe.attention.scores import HeadScores, score_probes
+from circuits.probe.engine import paths, rounding
 from circuits.probe.engine.experiment import Experiment
 from circuits.probe.engine.patches import Patch
 from circuits.probe.heads import names
 from circuits.probe.induction import candidates, checks
 from circuits.probe.induction.checks import FAIL, NOT_APPLICABLE, PASS, Check
-from circuits.probe.model import trials
+from circuits.probe.model import folding
 from circuits.probe.model.access import opened
 from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
+from circuits.probe.model.wiring import Wiring
 from circuits.probe.tasks.metrics import Metric, hits, likeliest
 from circuits.probe.tasks.sequences import generator, repeated
 from circuits.results import Result, plain
 
 SEQUENCES, DRAWS = 16, 10
+_FED_OTHERWISE = (
+    "No head feeds them directly. Earlier layers mix positions without attention and may do that work, but paths "
+    "from those layers are not tested."
+)
 _HITS = Metric("accuracy", likeliest, lambda read, task, _: hits(read, task))
 
 
@@ -112,8 +118,12 @@ def argue(vocabulary: Vocabulary, seed: int, n_sequences: int = SEQUENCES) -> Ve
     intact, unrepeated = restoring.source.mean(-1), restoring.base.values.mean(-1)
     behaviour = checks.behaviour(intact, unrepeated, len(vocabulary.ordinary))
     first = vocabulary.describe_first(vocabulary.start)
-    provenance = wiring.provenance(seed=seed, first_token=first, **testing.settings(), skipped=int(testing.steps[0]))
-    verdict = Verdict("absent", (), scores, restoring.source.mean(0), provenance, notes=_window_notes(scores))
+    noise = rounding.weigh(experiment, restoring, (intact - unrepeated).mean(), lambda hits: hits.mean(-1))
+    provenance = wiring.provenance(
+        seed=seed, first_token=first, **testing.settings(), skipped=int(testing.steps[0]), rounding_noise=noise
+    )
+    notes = _window_notes(scores) + _mixer_notes(wiring)
+    verdict = Verdict("absent", (), scores, restoring.source.mean(0), provenance, notes=notes)
     if behaviour.status == FAIL:
         return replace(verdict, checks=_stopped([behaviour], "There is no behaviour to explain."))
     if not heads:
@@ -138,10 +148,9 @@ def argue(vocabulary: Vocabulary, seed: int, n_sequences: int = SEQUENCES) -> Ve
     sufficiency = checks.sufficiency(intact, unrepeated, restoring["restored"].values.mean(-1))
 
     # 4. Composition: the path into their keys carries it, and not the other two. Failing that, their queries.
+    obstacle = paths.obstacle(wiring, heads, "qkv")
     composition = (
-        checks.composition(route, feeders.heads, damaged)
-        if trials.additive(wiring)
-        else checks.unsupported("composition")
+        checks.unsupported("composition", obstacle) if obstacle else checks.composition(route, feeders.heads, damaged)
     )
     if composition.status == FAIL:
         by_query = candidates.feeders(wiring, choosing, "query", senders["query"], heads)
@@ -150,12 +159,13 @@ def argue(vocabulary: Vocabulary, seed: int, n_sequences: int = SEQUENCES) -> Ve
             other = checks.composition("query", by_query.heads, cut)
             if other.status == PASS or not feeders.heads:
                 route, feeders, composition = "query", by_query, other
+    if composition.status == FAIL and not feeders.heads and _mixers(wiring, before=max(heads).layer):
+        composition = Check("composition", NOT_APPLICABLE, _FED_OTHERWISE)
 
     # 5. Copying: what they write raises the right token.
+    obstacle = folding.obstacle(wiring)
     copying = (
-        checks.copying(wiring, testing, heads, suppressors)
-        if trials.additive(wiring)
-        else checks.unsupported("copying")
+        checks.unsupported("copying", obstacle) if obstacle else checks.copying(wiring, testing, heads, suppressors)
     )
 
     results = (behaviour, necessity, sufficiency, composition, copying)
@@ -191,4 +201,19 @@ def _window_notes(scores: HeadScores) -> tuple[str, ...]:
     return (
         f"Layers {', '.join(map(str, layers))} have a window shorter than the distance between the copies: "
         "induction at shorter distances would not be seen there.",
+    )
+
+
+def _mixers(wiring: Wiring, before: int) -> list[int]:
+    return [at for at, layer in enumerate(wiring.layers[:before]) if layer.mixes]
+
+
+def _mixer_notes(wiring: Wiring) -> tuple[str, ...]:
+    if not (layers := _mixers(wiring, wiring.n_layers)):
+        return ()
+    return (
+        f"{'Layers' if layers[1:] else 'Layer'} {', '.join(map(str, layers))} can mix positions without attention, "
+        "by a "
+        "convolution or a linear recurrence. That may do the work of a previous-token or an induction head, and was "
+        "not tested.",
     )

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from weakref import WeakKeyDictionary
 
 from circuits import modes
-from circuits.probe.model import loading
+from circuits.probe.model import callers, loading
 from circuits.probe.model.allocator import reusing_memory
 from circuits.probe.model.finite import require_finite_weights
 from circuits.probe.model.hooks import overridden
@@ -20,12 +20,12 @@ _locks: WeakKeyDictionary[object, threading.RLock] = WeakKeyDictionary()
 def opened(model: loading.ModelLike) -> Iterator[Wiring]:
     """Any model, in eval mode and without gradients for the length of the block. Other threads wait their turn."""
     with modes.ordinary(), reusing_memory(), ExitStack() as stack:
-        bridge = loading.load(model, share_weights=True)
+        bridge = loading.for_analysis(model)
         stack.enter_context(_locks.setdefault(bridge, threading.RLock()))
-        wiring = Wiring(bridge)
-        for module in wiring.modules:
+        for module in callers.modules_of(bridge):
             if module.training:
                 stack.enter_context(overridden(vars(module), "training", False))
+        wiring = Wiring(bridge)
         require_finite_weights(wiring)
         if not wiring.watched:
             stack.enter_context(fused(wiring.modules))

@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuits.errors import CircuitsError
+from circuits.probe.model.storing import is_packed
 
 if TYPE_CHECKING:
     from circuits.probe.model.wiring import Wiring
@@ -44,14 +45,13 @@ def require_finite_weights(wiring: Wiring) -> None:
     """On every call: weights can be written to in ways that leave no trace, and one sum costs less than a run."""
     owners = {"the embedding": wiring.bridge.embed}
     for layer, block in enumerate(wiring.blocks):
-        owners |= {f"the attention of layer {layer}": block.attn, f"layer {layer}": block}
+        owners |= {f"the attention of layer {layer}": block._modules.get("attn"), f"layer {layer}": block}
     owners |= {"the unembedding": wiring.bridge.unembed, "the model": wiring.bridge}
-    totals, bias = Totals(), wiring.logit_bias
-    totals.note_logits("the unembedding", bias)
-    seen = {id(bias)}
+    totals, bias, seen = Totals(), getattr(wiring.head, "bias", None), set()
     for part, module in owners.items():
-        for weight in module.parameters():
-            if id(weight) not in seen:
+        for weight in (*module.parameters(), *[bias] * (part == "the unembedding")) if module else ():
+            # Offloaded and quantised weights show their damage in a run.
+            if isinstance(weight, Tensor) and id(weight) not in seen and not (weight.is_meta or is_packed(weight)):
                 seen.add(id(weight))
-                totals.note(part, weight)
+                (totals.note_logits if weight is bias else totals.note)(part, weight)
     totals.require_finite(f"the weights of {wiring.name} are damaged")

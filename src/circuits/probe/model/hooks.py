@@ -3,7 +3,7 @@
 They are plain torch hooks. They never enter TransformerLens's own lists, so removing them cannot disturb the caller's.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import AbstractContextManager, contextmanager
 from threading import get_ident
 from typing import Any
@@ -40,7 +40,7 @@ def bare(module: nn.Module) -> Callable[..., Any]:
 
 
 @contextmanager
-def overridden(entries: dict[str, Any], name: str, value: Any) -> Iterator[None]:
+def overridden(entries: MutableMapping[str, Any], name: str, value: Any) -> Iterator[None]:
     """For all threads."""
     before = {name: entries[name]} if name in entries else {}
     try:

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from circuits.probe.model import trials
+from circuits.probe.model import matrices, trials
 from circuits.probe.model.finite import Totals
 from circuits.probe.model.hooks import Hook, wrapped
 from circuits.probe.model.wiring import Site, Wiring
@@ -47,14 +47,19 @@ def read(
     whole: bool = True,
 ) -> Readout:
     """Runs the model. The shortcuts that `fast` allows need an unembedding that is one matrix."""
-    if fast and wanted.columns is not None:
+    if fast and wanted.columns is not None and few_logits(wiring):
+        matrices.unembedding(wiring), matrices.logit_bias(wiring)  # Read now, while the layer is still its own.
         if not (wanted.normalised or wanted.top):
-            with wrapped(wiring.head, lambda _own, stream: _columns(wiring.head, wanted, stream)):
+            with wrapped(wiring.head, lambda _own, stream: _columns(wiring, wanted, stream)):
                 # What the model does to its logits, it does to these.
                 return Readout(_widened(wiring.run(tokens, hooks, wanted.positions, whole=whole)))
-        if wiring.device.type == "cpu" and not torch.is_grad_enabled() and trials.plain_logits(wiring):
+        if (
+            matrices.unembedding(wiring).device.type == wiring.device.type == "cpu"
+            and not torch.is_grad_enabled()
+            and trials.plain_logits(wiring)
+        ):
             stream = wiring.final_stream(tokens, hooks, whole).take_along_dim(wanted.positions[..., None], dim=1)
-            return _in_stretches(wiring.head, stream, wanted)
+            return _in_stretches(wiring, stream, wanted)
     logits, columns = _widened(wiring.run(tokens, hooks, wanted.positions, whole=whole)), wanted.columns
     top = logits.argmax(-1) if wanted.top else None
     if columns is not None:
@@ -62,28 +67,34 @@ def read(
     return Readout(logits, top)
 
 
+def few_logits(wiring: Wiring) -> bool:
+    return type(wiring.head) is torch.nn.Linear
+
+
 def _widened(logits: Tensor) -> Tensor:
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
 def _columns(
-    head: torch.nn.Linear, wanted: Wanted, stream: Float[Tensor, "batch n d_model"]
+    wiring: Wiring, wanted: Wanted, stream: Float[Tensor, "batch n d_model"]
 ) -> Float[Tensor, "batch n column"]:
-    columns = wanted.columns
-    logits = (head.weight[columns] @ stream[..., None])[..., 0]
-    return logits if head.bias is None else logits + head.bias[columns]
+    assert wanted.columns is not None
+    weight, bias = matrices.unembedding(wiring), matrices.logit_bias(wiring)
+    columns = wanted.columns.to(weight.device)
+    logits = (weight[columns] @ stream.to(weight.device)[..., None])[..., 0]
+    return logits if bias is None else logits + bias.to(weight.device)[columns]
 
 
-def _in_stretches(head: torch.nn.Linear, stream: Float[Tensor, "batch n d_model"], wanted: Wanted) -> Readout:
+def _in_stretches(wiring: Wiring, stream: Float[Tensor, "batch n d_model"], wanted: Wanted) -> Readout:
     """The softmax over one stretch of the vocabulary after another, so that all logits are never held at once."""
     assert wanted.columns is not None
     rows, columns = stream.flatten(0, 1).T, wanted.columns.flatten(0, 1).T
     size = max(256, _CACHED_NUMBERS // rows.shape[1])
-    bias = head.bias if head.bias is not None and head.bias.any() else None
+    whole, bias = matrices.unembedding(wiring), matrices.logit_bias(wiring)
     picked = _widened(rows.new_zeros(columns.shape))
     peaks, sums, tops = [], [], []
-    for start in range(0, len(head.weight), size):
-        weight = head.weight[start : start + size]
+    for start in range(0, len(whole), size):
+        weight = whole[start : start + size]
         logits = _widened(
             weight @ rows if bias is None else torch.addmm(bias[start : start + size, None], weight, rows)
         )

@@ -22,7 +22,8 @@ from torch import Tensor
 
 from circuits.probe.model import trials
 from circuits.probe.model.hooks import hooked, wrapped
-from circuits.probe.model.wiring import ORDER, Record, Site, Wiring
+from circuits.probe.model.layers import ORDER
+from circuits.probe.model.wiring import Record, Site, Wiring
 
 Forward = Callable[..., Tensor]
 _DENSE_ENOUGH = 0.97  # Above this share of rows, picking them out costs more than computing them all.
@@ -39,10 +40,20 @@ class Plan:
     base: Record | None = None
 
 
+def possible(wiring: Wiring) -> bool:
+    """Blocks can be skipped only if each is given nothing but the stream, and not an earlier one's keys."""
+    return all("resid" in layer.points and (not layer.heads or "k" in layer.points) for layer in wiring.layers)
+
+
+def by_rows(wiring: Wiring) -> bool:
+    """A convolution or a recurrent layer reads every row, and latent keys are no linear layer's output."""
+    return all(not layer.mixes and (layer.projected or not layer.heads) for layer in wiring.layers)
+
+
 def recorded(wiring: Wiring, start: Site) -> set[Site]:
     """What `planned` takes from the record."""
-    later = {(site, layer) for site in ("k", "v") for layer in range(start[1], wiring.n_layers)}
-    return {("resid", start[1]), ("z", start[1]), *later}
+    later = {site for site in wiring.everywhere("k", "v") if site[1] >= start[1]}
+    return {("resid", start[1]), *later} | ({("z", start[1])} & set(wiring.everywhere("z")))
 
 
 def attention_known(start: Site, layer: int) -> bool:
@@ -52,51 +63,58 @@ def attention_known(start: Site, layer: int) -> bool:
 
 @contextmanager
 def planned(wiring: Wiring, plan: Plan) -> Iterator[None]:
-    def from_record(site: str, layer: int) -> Tensor:
+    def from_record(site: Site, raw: Tensor) -> Tensor:
         assert plan.base is not None
-        value = plan.base[site, layer]
-        return value.flatten(2).repeat(len(plan.live) // len(value), 1, 1)
+        value = plan.base[site].to(raw.device)
+        return value.flatten(2).repeat(len(plan.live) // len(value), 1, 1).view(raw.shape)
 
     first, returns = plan.start[1] if plan.start else 0, trials.block_returns(wiring)
-    live, read, none = (_Rows(mask) for mask in (plan.live, plan.read, torch.zeros_like(plan.live)))
+    everything = torch.ones_like(plan.live)
+    live, none = _Rows(plan.live if by_rows(wiring) else everything), _Rows(~everything)
+    read = _Rows(everything if wiring.layers[-1].mixes else plan.read)
     with ExitStack() as stack:
-        for layer in range(first):
-            stack.enter_context(wiring.skipped(layer, returns))
+        for at in range(first):
+            stack.enter_context(wiring.skipped(at, returns[at]))
         if plan.start:
-            stack.enter_context(hooked(wiring.point("resid", first), lambda _: from_record("resid", first)))
-        for layer in range(first, wiring.n_layers):
-            block = wiring.blocks[layer]
-            known = plan.start is not None and attention_known(plan.start, layer)
-            keys, queries = none if known else live, read if layer == wiring.n_layers - 1 else live
-            (none if known else queries).restrict(stack, [block.attn.q], block.attn.q)
-            for site in ("k", "v"):  # Never NaN: the mask hides a key by adding to its score.
-                linear = getattr(block.attn, site)
-                keys.restrict(stack, [linear], linear, plan.base[site, layer] if plan.base else 0.0)
-            if known:
-                stack.enter_context(hooked(wiring.point("z", layer), lambda _: from_record("z", first)))
-            queries.restrict(stack, [block.attn.o], block.attn.o)
-            if wiring.has_mlp and (parts := _dense_mlp(block.mlp)):
+            stack.enter_context(hooked(wiring.point("resid", first), partial(from_record, ("resid", first))))
+        for at in range(first, wiring.n_layers):
+            block, layer = wiring.blocks[at], wiring.layers[at]
+            known = plan.start is not None and attention_known(plan.start, at)
+            keys, queries = none if known else live, read if at == wiring.n_layers - 1 else live
+            if layer.projected:
+                (none if known else queries).restrict(stack, [block.attn.q], block.attn.q)
+                for site in ("k", "v"):  # Never NaN: the mask hides a key by adding to its score.
+                    linear = getattr(block.attn, site)
+                    keys.restrict(stack, [linear], linear, plan.base[site, at] if plan.base else 0.0)
+            if layer.heads:
+                if known:
+                    stack.enter_context(hooked(wiring.point("z", at), partial(from_record, ("z", at))))
+                queries.restrict(stack, [block.attn.o], block.attn.o)
+            if "mlp" in layer.points and "mlp" in block._modules and (parts := _dense_mlp(block.mlp)):
                 queries.restrict(stack, *parts)
         yield
 
 
 @contextmanager
-def projections_shared(wiring: Wiring, layer: int, rehearsing: Callable[[], bool]) -> Iterator[None]:
-    """Attention that runs twice on one input projects that input once, and its output only the second time."""
-    attention = wiring.blocks[layer].attn
+def projections_shared(wiring: Wiring, layer: int, stage: Callable[[], str], previewed: set[str]) -> Iterator[None]:
+    """Attention that runs several times projects its real input once, another input only to the sites
+    `previewed`, and its output only in the end."""
+    attention, points = wiring.blocks[layer].attn, wiring.layers[layer].points
     made: dict[str, Tensor] = {}
 
     def once(site: str, own: Forward, stream: Tensor) -> Tensor:
-        if not rehearsing():
-            return made.pop(site)
-        made[site] = own(stream)
-        return made[site].clone()
+        if stage() == "preview":
+            width = points[site].count * points[site].width * (1 + points[site].gated)
+            return own(stream) if site in previewed else stream.new_zeros(*stream.shape[:-1], width)
+        if site not in made:
+            made[site] = own(stream)
+        return made.pop(site) if stage() == "run" else made[site].clone()
 
     def output(own: Forward, z: Tensor) -> Tensor:
-        return z.new_zeros(*z.shape[:-1], wiring.d_model) if rehearsing() else own(z)
+        return own(z) if stage() == "run" else z.new_zeros(*z.shape[:-1], wiring.d_model)
 
     with ExitStack() as stack:
-        for site in "qkv":
+        for site in "qkv" if wiring.layers[layer].projected else ():
             stack.enter_context(wrapped(getattr(attention, site).original_component, partial(once, site)))
         stack.enter_context(wrapped(attention.o.original_component, output))
         yield
@@ -104,8 +122,8 @@ def projections_shared(wiring: Wiring, layer: int, rehearsing: Callable[[], bool
 
 def _dense_mlp(mlp: Any) -> tuple[list[Any], Any] | None:
     """The linear layers that open and close an MLP. Mixtures of experts and fused gates simply run on all rows."""
-    names = set(mlp.submodules)
-    if names not in ({"in", "out"}, {"gate", "in", "out"}):
+    names = {name for name in mlp.submodules if getattr(mlp._modules.get(name), "original_component", None) is not None}
+    if names != set(mlp.submodules) or names not in ({"in", "out"}, {"gate", "in", "out"}):
         return None
     return [mlp._modules[name] for name in names - {"out"}], mlp._modules["out"]
 
@@ -125,17 +143,21 @@ class _Rows:
         def gather(own: Forward, whole: Tensor) -> Tensor:
             # Queries, keys and values are made of one input, and so are the two halves of a gated MLP.
             if self.whole is not whole:
-                self.whole, self.picked = whole, whole.reshape(self.total, -1).index_select(0, self.index)
+                self.whole, self.picked = (
+                    whole,
+                    whole.reshape(self.total, -1).index_select(0, self.index.to(whole.device)),
+                )
             return own(self.picked)
 
         def scatter(own: Forward, given: Tensor) -> Tensor:
             rows = own(given)
-            whole = rows.new_empty(self.total, rows.shape[-1]).index_copy_(0, self.index, rows)
+            index, others = self.index.to(rows.device), self.others.to(rows.device)
+            whole = rows.new_empty(self.total, rows.shape[-1]).index_copy_(0, index, rows)
             if isinstance(rest, Tensor):
                 recorded = rest.flatten(2).flatten(0, 1)
-                whole.index_copy_(0, self.others, recorded[self.others % len(recorded)])
+                whole.index_copy_(0, others, recorded[self.others % len(recorded)].to(rows.device))
             else:
-                whole.index_fill_(0, self.others, rest)
+                whole.index_fill_(0, others, rest)
             return whole.view(*self.whole.shape[:-1], -1)
 
         # Just inside the bridge's hook points, which go on seeing whole tensors.

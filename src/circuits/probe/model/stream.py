@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from transformers import DynamicCache
+import torch
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from circuits.probe.model import footprint
+from circuits.probe.model import callers, footprint, trials
 from circuits.probe.model.wiring import Wiring
 
 CHUNK = 256
@@ -16,16 +17,47 @@ _REUSED_NUMBERS = 6_000_000
 
 def chunks(wiring: Wiring, length: int, size: int = CHUNK) -> Iterator[tuple[slice, Any]]:
     """The positions of each chunk, and the cache to run it with. A model that cannot be chunked runs whole."""
-    if length <= size or not wiring.can_chunk(length):
+    if length <= size or not can_chunk(wiring, length):
         yield slice(0, length), None
         return
-    cache = DynamicCache()  # Without the config it keeps every key, so windows do not shift the key axis.
+    cache = _empty_cache(wiring)
     start = 0
     while start < length:
         small = max(CHUNK // 4, _REUSED_NUMBERS // (wiring.n_heads * (start + size)))
         stop = min(length, start + (min(size, small) if wiring.device.type == "cpu" else size))
         yield slice(start, stop), cache
         start = stop
+
+
+def can_chunk(wiring: Wiring, length: int) -> bool:
+    """LongRoPE changes its frequencies past a certain length, which would leave the cached keys on the old ones."""
+    rope = wiring.config.get("rope_parameters") or {}
+    switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else length
+    return length <= switch and _cache_holds(wiring)
+
+
+@trials.remembered
+def _cache_holds(wiring: Wiring) -> bool:
+    """Native models accept a cache and ignore it, and some recurrent layers take only one token at a time."""
+    tokens = trials.sample_tokens(wiring)
+    try:
+        with callers.suspended(wiring.bridge):
+            cache, keys = _empty_cache(wiring), []
+            hooks = [(site, lambda pattern: keys.append(pattern.shape[-1])) for site in wiring.everywhere("pattern")]
+            parts = [wiring.final_stream(part, hooks, cache=cache) for part in tokens.split(3, dim=1)]
+            whole = wiring.final_stream(tokens)
+        return set(keys[-len(hooks) :]) == {tokens.shape[1]} and trials.agree(wiring, whole, torch.cat(parts, dim=1))
+    except trials.FAILURES:
+        return False
+
+
+def _empty_cache(wiring: Wiring) -> Any:
+    """It keeps every key, so that windows do not shift the key axis."""
+    if not any(layer.mixes for layer in wiring.layers):
+        return DynamicCache()
+    cache = DynamicCache(config=wiring.bridge.original_model.config)
+    cache.layers = [DynamicLayer() if type(layer) is DynamicSlidingWindowLayer else layer for layer in cache.layers]
+    return cache
 
 
 def batches(count: int, length: int) -> list[slice]:
@@ -35,7 +67,7 @@ def batches(count: int, length: int) -> list[slice]:
 
 def require_room(wiring: Wiring, length: int, per_pair: int = 0, extra: int = 0) -> None:
     """For a batch of such sequences, with `per_pair` more bytes for each query and key, and `extra` for each."""
-    queries = min(length, CHUNK) if wiring.can_chunk(length) else length
+    queries = min(length, CHUNK) if length > CHUNK and can_chunk(wiring, length) else length
     cache = sum(footprint.site_bytes(wiring, site, length) for site in wiring.everywhere("k", "v"))
     each = cache + footprint.run_bytes(wiring, length, queries) + per_pair * queries * length + extra
     footprint.require_room(wiring, each * max(1, BATCH_TOKENS // length), length)

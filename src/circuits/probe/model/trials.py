@@ -1,24 +1,20 @@
 """What a model allows. Each fact is tried on a short input, and never looked up by family."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import wraps
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from circuits.errors import require
+from circuits.probe.model import callers
 from circuits.probe.model.hooks import hooked, wrapped
 from circuits.probe.model.wiring import Wiring
 
 T = TypeVar("T")
-NOT_ADDITIVE = (
-    "its residual stream is not a plain sum of its layers' outputs (a block normalises or rescales it, or a hook "
-    "edits it)"
-)
 # How a run fails when the model, or a hook on it, does not allow what is tried. Lack of memory can look the same.
 FAILURES = (RuntimeError, MemoryError, LookupError, TypeError, ValueError, AttributeError)
 _remembered: WeakKeyDictionary[object, dict[object, Any]] = WeakKeyDictionary()
@@ -64,27 +60,6 @@ def agree(wiring: Wiring, a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and bool(((a - b).norm(dim=-1) <= tolerance * a.norm(dim=-1) + 1e-6).all())
 
 
-@once
-def additive(wiring: Wiring) -> bool:
-    """Whether the residual stream is the sum of what `write` and the MLPs add, read as `project` reads it.
-
-    Paths, attributions and folded weights all assume so.
-    """
-    record, hooks = wiring.recording(wiring.everywhere("resid", "k", "z", "resid_post", *["mlp"] * wiring.has_mlp))
-    final = wiring.final_stream(sample_tokens(wiring), hooks)
-    pairs = [(final, wiring.normalised(record["resid_post", wiring.n_layers - 1], "final"))]
-    for layer in range(wiring.n_layers):
-        resid = record["resid", layer]
-        added = wiring.write(layer, record["z", layer]) + record.get(("mlp", layer), 0)
-        pairs.append((record["resid_post", layer], resid + added))
-        pairs.append((record["k", layer].flatten(-2), wiring.project("k", layer, resid)))
-    return all(agree(wiring, *pair) for pair in pairs)
-
-
-def require_additive(wiring: Wiring, purpose: str) -> None:
-    require(additive(wiring), f"{purpose} is not possible on {wiring.name}: {NOT_ADDITIVE}")
-
-
 @remembered
 def causal(wiring: Wiring) -> bool:
     """Whether a prediction depends only on the tokens up to it, and not on the length or the rest of the batch.
@@ -101,22 +76,30 @@ def causal(wiring: Wiring) -> bool:
 
 
 @remembered
-def block_returns(wiring: Wiring) -> int:
-    """The length of the tuple that a block returns; 0 for a bare tensor."""
+def block_returns(wiring: Wiring) -> tuple[int, ...]:
+    """The length of the tuple that each block returns; 0 for a bare tensor."""
     outputs: list[Any] = []
-    with hooked(wiring.blocks[0], outputs.append):
-        wiring.run(sample_tokens(wiring)[:, :1])
-    return 0 if isinstance(outputs[0], Tensor) else len(outputs[0])
+    with ExitStack() as stack:
+        stack.enter_context(callers.suspended(wiring.bridge))
+        for block in wiring.blocks:
+            stack.enter_context(hooked(block, outputs.append))
+        wiring.run(sample_tokens(wiring))
+    return tuple(0 if isinstance(output, Tensor) else len(output) for output in outputs)
+
+
+def logits_made_of(wiring: Wiring, raw: Float[Tensor, "vocab"], quickly: bool = False) -> Float[Tensor, "vocab"]:
+    """What the model makes of this output of its unembedding. `quickly` needs a model that allows the shortcuts."""
+    with ExitStack() as stack:
+        for layer, returns in enumerate(block_returns(wiring) if quickly else ()):
+            stack.enter_context(wiring.skipped(layer, returns))
+        stack.enter_context(callers.suspended(wiring.bridge) if wiring.watched else nullcontext())
+        stack.enter_context(wrapped(wiring.head, lambda _own, stream: raw.to(stream.device, copy=True)[None, None]))
+        first = torch.zeros(1, 1, dtype=torch.long)
+        return wiring.run(sample_tokens(wiring), read=first, whole=False)[0, 0].float().cpu()
 
 
 @once
 def plain_logits(wiring: Wiring) -> bool:
     """Whether the logits are the unembedding's output as it is, with no cap or scale after it."""
-    large = torch.linspace(-100, 100, wiring.d_vocab).to(wiring.device, wiring.dtype)[None, None]
-    with ExitStack() as stack:
-        returns = block_returns(wiring)
-        for layer in range(wiring.n_layers):
-            stack.enter_context(wiring.skipped(layer, returns))
-        stack.enter_context(wrapped(wiring.head, lambda _own, _stream: large.clone()))
-        logits = wiring.run(sample_tokens(wiring)[:, :1], whole=False)
-    return torch.equal(logits, large.to(logits))
+    large = torch.linspace(-100, 100, wiring.d_vocab)
+    return torch.equal(logits_made_of(wiring, large, quickly=True), large)

@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Int
 
 from circuits.errors import require
+from circuits.probe.model import matrices
 from circuits.probe.model.wiring import Wiring
 
 # The embeddings of tokens that training never saw stay bunched at the centre of all embeddings. A token
@@ -35,11 +36,11 @@ class Vocabulary:
         special = [self.start, *(self.wiring.config.get(f"{kind}_token_id") for kind in ("bos", "eos", "pad"))]
         if self.tokenizer is not None:
             special += [*self.tokenizer.all_special_ids, *self.tokenizer.added_tokens_decoder]
-        bias = self.wiring.logit_bias
-        special += (bias < bias.max() - BANNED).nonzero().flatten().tolist()
+        if (bias := matrices.logit_bias(self.wiring)) is not None:
+            special += (bias < bias.max() - BANNED).nonzero().flatten().tolist()
         ids = np.setdiff1d(np.arange(self.size), self._valid(special))
         require(len(ids), f"{self.wiring.name} has no ordinary tokens")
-        embeddings = self.wiring.bridge.W_E
+        embeddings = matrices.embedding_table(self.wiring)
         centre = embeddings[: self.size].mean(0, dtype=torch.float32)
         distance = torch.cat([(rows - centre).norm(dim=-1) for rows in embeddings.split(1024)]).cpu().numpy()[ids]
         return ids[~(distance < NEVER_TRAINED * np.median(distance))]

@@ -7,7 +7,8 @@ import torch
 from einops import einsum
 from jaxtyping import Float
 
-from circuits.probe.model import folding, footprint, trials
+from circuits.errors import require
+from circuits.probe.model import folding, footprint
 from circuits.probe.model.wiring import Wiring
 from circuits.probe.tasks import batching
 from circuits.probe.tasks.task import Task, require_fit
@@ -19,9 +20,9 @@ def direct_logits(wiring: Wiring, task: Task) -> Float[np.ndarray, "layer head e
     Norms divide by what they divide by in that run, so the parts add up to the logits before any soft cap.
     """
     require_fit(task, wiring)
-    trials.require_additive(wiring, "direct logit attribution")
+    folding.require_foldable(wiring, "direct logit attribution")
     last = ("resid_post", wiring.n_layers - 1)
-    sites, found = [*wiring.everywhere("z"), last], np.empty((wiring.n_layers, wiring.n_heads, len(task)))
+    sites, found = [*wiring.everywhere("z"), last], np.full((wiring.n_layers, wiring.n_heads, len(task)), np.nan)
     for indices, part in batching.parts(
         wiring, task, partial(footprint.recording_bytes, wiring, sites), footprint.budget(wiring)
     ):
@@ -31,13 +32,12 @@ def direct_logits(wiring: Wiring, task: Task) -> Float[np.ndarray, "layer head e
         direction = folding.token_directions(wiring, part.answers)
         if part.wrong_answers is not None:
             direction -= folding.token_directions(wiring, part.wrong_answers)
-        direction /= folding.scale(wiring.norm("final"), record[last][read])[..., None]
+        direction /= folding.norm(wiring, "final").scale(record[last][read])[..., None]
 
-        layers = []
-        for layer in range(wiring.n_layers):
+        for _, layer in wiring.everywhere("z"):
             z = record["z", layer][read]
             scaled = direction / folding.post_scale(wiring, layer, z)[..., None]
             wanted = einsum(scaled, folding.writer(wiring, layer), "batch n d, head d_head d -> batch n head d_head")
-            layers.append((wanted * z).sum(-1).mean(1).T)
-        found[..., indices] = torch.stack(layers).cpu().numpy()
+            found[layer, : z.shape[2]][:, indices] = (wanted * z).sum(-1).mean(1).T.cpu().numpy()
+    require(np.isfinite([found[head] for head in wiring.heads]).all(), f"the weights of {wiring.name} are damaged")
     return found

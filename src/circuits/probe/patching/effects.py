@@ -10,7 +10,14 @@ from circuits.probe.stats import Interval, interval
 from circuits.results import Result
 
 NO_GAP = 1e-6
-_SITES = {"z": "head outputs", "q": "queries", "k": "keys", "v": "values", "resid": "the stream", "mlp": "MLP outputs"}
+SITE_NAMES = {
+    "z": "head outputs",
+    "q": "queries",
+    "k": "keys",
+    "v": "values",
+    "resid": "the stream",
+    "mlp": "MLP outputs",
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -112,7 +119,7 @@ class Sweep(_Effects):
         return "\n".join([self._title(), header, *lines])
 
     def _title(self) -> str:
-        return f"Patching {_SITES.get(self.site, self.site)} in {self.provenance['model']} ({self.direction})"
+        return f"Patching {SITE_NAMES.get(self.site, self.site)} in {self.provenance['model']} ({self.direction})"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -137,6 +144,6 @@ class Attribution(Result):
         return {"heads": self._rows(), **super()._content()}
 
     def _summary(self) -> str:
-        top = sorted(self._rows(), key=lambda row: -abs(row["logits"]))[:8]
+        top = sorted(self._rows(), key=lambda row: -np.nan_to_num(abs(row["logits"]), nan=-1))[:8]
         lines = [f"  {row['head']:<8}{row['logits']:+9.3f}" for row in top]
         return "\n".join([f"Direct logit attribution in {self.provenance['model']}", *lines])

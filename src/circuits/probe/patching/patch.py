@@ -13,19 +13,20 @@ from typing import Any
 import numpy as np
 
 from circuits.errors import CircuitsWarning, require, require_choice, require_count
-from circuits.probe.engine import gradients
+from circuits.probe.engine import gradients, rounding
 from circuits.probe.engine.experiment import Experiment, Outcome
 from circuits.probe.engine.interventions import Intervention
 from circuits.probe.engine.patches import Fill, Patch
 from circuits.probe.engine.paths import Path
-from circuits.probe.heads import Head, HeadLike, names, parse_heads
+from circuits.probe.heads import HeadLike, names
 from circuits.probe.model.access import opened
+from circuits.probe.model.layers import HEAD_SITES
 from circuits.probe.model.loading import ModelLike
-from circuits.probe.model.wiring import HEAD_SITES, Wiring
+from circuits.probe.model.wiring import Wiring
 from circuits.probe.patching.attribution import direct_logits
-from circuits.probe.patching.effects import Attribution, Effect, Sweep
+from circuits.probe.patching.effects import SITE_NAMES, Attribution, Effect, Sweep
 from circuits.probe.tasks.metrics import METRICS, MetricFunction, choose_metric
-from circuits.probe.tasks.task import Task, require_fit
+from circuits.probe.tasks.task import Task, read_positions, require_fit
 
 SITES = (*HEAD_SITES, "resid", "mlp")
 Heads = HeadLike | Iterable[HeadLike]
@@ -56,24 +57,25 @@ def patch_heads(
         require(site in HEAD_SITES, f"top screens heads, and the site {site} is patched by position")
     with opened(model) as wiring:
         experiment = _experiment(wiring, task, metric, direction, memory_mb)
-        require(site != "mlp" or wiring.has_mlp, f"{wiring.name} has no MLPs")
-        axis, width = "head", wiring.n_heads
+        points = {layer: wiring.layers[layer].points[site] for _, layer in wiring.everywhere(site)}
+        require(points, f"{wiring.name} has no {SITE_NAMES[site]} that can be patched")
+        axis, widths = "head", {layer: point.count or task.clean.shape[1] for layer, point in points.items()}
         if site not in HEAD_SITES:
-            axis, width = "position", task.clean.shape[1]
-            if len(task.positions.amax(-1).unique()) > 1:
+            axis = "position"
+            if len(read_positions(task).amax(-1).unique()) > 1:
                 message = (
                     "the prompts differ in length: positions count from the left, and past its end a prompt adds 0"
                 )
                 warnings.warn(message, CircuitsWarning, stacklevel=2)
-        elif site in ("k", "v") and wiring.n_groups < wiring.n_heads:
-            axis, width = "group", wiring.n_groups
-        cells = [(layer, column) for layer in range(wiring.n_layers) for column in range(width)]
+        elif any(width < wiring.layers[layer].heads for layer, width in widths.items()):
+            axis = "group"
+        cells = [(layer, column) for layer, width in widths.items() for column in range(width)]
         estimates = None
         if top is not None:
             screen = gradients.screen(experiment, site)
             estimates, cells = screen.estimates, sorted(cells, key=lambda cell: -screen.promise[cell])[:top]
         patches = {cell: Patch(site, (cell,)) for cell in cells}
-        return _sweep(experiment, patches, width, site=site, axis=axis, estimates=estimates)
+        return _sweep(experiment, patches, max(widths.values()), site=site, axis=axis, estimates=estimates)
 
 
 def ablate(
@@ -90,7 +92,7 @@ def ablate(
     prompts, or ("resample") by their outputs in the other run. Zeros are far from what later layers ever see."""
     require_choice("method", method, ("resample", "zero", "mean"))
     with opened(model) as wiring:
-        chosen = parse_heads(heads, wiring.n_layers, wiring.n_heads)
+        chosen = wiring.parse(heads)
         experiment = _experiment(wiring, task, metric, direction, memory_mb)
         return _effect(experiment, Patch("z", chosen, method), f"{method} ablation of {' '.join(names(chosen))}")
 
@@ -110,8 +112,7 @@ def patch_path(
     them by way of MLPs or other heads."""
     require_choice("into", into, "qkv")
     with opened(model) as wiring:
-        shape = wiring.n_layers, wiring.n_heads
-        path = Path(parse_heads(senders, *shape), parse_heads(receivers, *shape), into)
+        path = Path(wiring.parse(senders), wiring.parse(receivers), into)
         require(path.reached, "there is no such path: a sender must be in an earlier layer than a receiver")
         description = f"path from {' '.join(names(path.senders))} into {into} of {' '.join(names(path.receivers))}"
         return _effect(_experiment(wiring, task, metric, direction, memory_mb), path, description)
@@ -130,9 +131,9 @@ def patch_senders(
     """Who feeds these heads? `patch_path` from each head in turn that comes before one of them."""
     require_choice("into", into, "qkv")
     with opened(model) as wiring:
-        chosen = parse_heads(receivers, wiring.n_layers, wiring.n_heads)
-        require(max(chosen).layer > 0, "no head comes before layer 0")
-        senders = [Head(layer, head) for layer in range(max(chosen).layer) for head in range(wiring.n_heads)]
+        chosen = wiring.parse(receivers)
+        senders = [head for head in wiring.heads if head.layer < max(chosen).layer]
+        require(senders, f"no head comes before layer {max(chosen).layer}")
         paths = {(sender.layer, sender.head): Path((sender,), chosen, into) for sender in senders}
         experiment = _experiment(wiring, task, metric, direction, memory_mb)
         return _sweep(
@@ -177,5 +178,6 @@ def _common(experiment: Experiment, outcome: Outcome[Any]) -> dict[str, Any]:
             CircuitsWarning,
             stacklevel=4,
         )
-    provenance = experiment.wiring.provenance(examples=len(experiment.task))
+    noise = rounding.weigh(experiment, outcome, max(abs(outcome.effect(name).mean()) for name in outcome.patched))
+    provenance = experiment.wiring.provenance(examples=len(experiment.task), rounding_noise=noise)
     return {"clean": clean, "corrupt": corrupt, "metric": metric.name, "direction": direction, "provenance": provenance}

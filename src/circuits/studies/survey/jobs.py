@@ -13,6 +13,7 @@ import torch
 from circuits import models
 from circuits.errors import CircuitsError, one_line, require
 from circuits.probe.induction import verdict
+from circuits.probe.model import storing
 from circuits.results import plain
 from circuits.store import manifest
 
@@ -33,10 +34,11 @@ class Job:
     n_sequences: int
     dtype: str
     device: str | None
+    device_map: str | None = None
     method: int = METHOD
 
 
-def job_for(name: str, seed: int, n_sequences: int, dtype: str, device: str | None) -> Job:
+def job_for(name: str, seed: int, n_sequences: int, dtype: str, device: str | None, device_map: str | None) -> Job:
     model, at, revision = name.rpartition("@")
     if not at or Path(name).is_dir():
         model, revision = name, ""
@@ -47,7 +49,7 @@ def job_for(name: str, seed: int, n_sequences: int, dtype: str, device: str | No
         inside = folder / manifest.CHECKPOINTS / revision if revision else folder
         own = (path for path in sorted(inside.glob("*")) if path.suffix in (".json", ".safetensors", ".bin", ".model"))
         stamps = [[path.name, path.stat().st_size, path.stat().st_mtime_ns] for path in own if path.is_file()]
-    return Job(model, revision or None, location, stamps, seed, n_sequences, dtype, device)
+    return Job(model, revision or None, location, stamps, seed, n_sequences, dtype, device, device_map)
 
 
 def examine(job: Job) -> dict[str, Any]:
@@ -65,11 +67,13 @@ def examine(job: Job) -> dict[str, Any]:
 
 
 def _probe(job: Job) -> dict[str, Any]:
-    model = models.load(job.location, revision=job.revision, device=job.device, dtype=job.dtype)
+    model = models.load(
+        job.location, revision=job.revision, device=job.device, dtype=job.dtype, device_map=job.device_map
+    )
     found = verdict.confirm(model, seed=job.seed, n_sequences=job.n_sequences)
     digest = hashlib.sha256()
-    for parameter in model.parameters():
-        digest.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy().data)
+    for parameter in storing.each_weight(model):
+        digest.update(parameter.cpu().flatten().view(torch.uint8).numpy().data)
     behaviour = found.checks[0]
     return plain(
         {

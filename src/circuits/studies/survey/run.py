@@ -13,7 +13,7 @@ import torch
 from circuits import progress
 from circuits.errors import CircuitsError, one_line, require, require_count, require_seed, several
 from circuits.probe.induction import verdict
-from circuits.probe.model.loading import choose_device, choose_dtype
+from circuits.probe.model.placing import choose_device, choose_device_map, choose_dtype
 from circuits.results import versions
 from circuits.store import files
 from circuits.studies.survey.jobs import Job, examine, job_for
@@ -30,6 +30,7 @@ def run_survey(
     n_sequences: int = verdict.SEQUENCES,
     device: str | None = None,
     dtype: str | torch.dtype | None = None,
+    device_map: str | None = None,
 ) -> Survey:
     """Scores and verdict for each `MODEL` or `MODEL@REVISION`, in this process or on `executor`.
 
@@ -41,6 +42,8 @@ def run_survey(
     precision = str(choose_dtype(dtype)).removeprefix("torch.")
     if executor is None:  # Workers may have devices that this machine has not.
         choose_device(device)
+        if device_map is not None:
+            choose_device_map(device_map)
     given: list[Any] = [names] if isinstance(names, torch.nn.Module) else several(names)
     for name in given:
         require(
@@ -49,7 +52,7 @@ def run_survey(
         )
     distinct = dict.fromkeys(map(os.fspath, given))
     require(distinct, "name at least one model")
-    jobs = [job_for(name, seed, n_sequences, precision, device and str(device)) for name in distinct]
+    jobs = [job_for(name, seed, n_sequences, precision, device and str(device), device_map) for name in distinct]
     store = None if folder is None else Store(folder)
 
     rows = {index: row for index, job in enumerate(jobs) if store and (row := store.read(job))}

@@ -32,7 +32,9 @@ class Store:
         )
 
     def _path(self, job: Job) -> Path:
-        settings = {key: value for key, value in asdict(job).items() if key != "model"}
+        settings = {
+            key: value for key, value in asdict(job).items() if key != "model" and (value or key != "device_map")
+        }
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
         readable = re.sub(r"[^A-Za-z0-9]+", "-", f"{Path(job.location).name} {job.revision or ''}").strip("-")
         return self.folder / f"{readable[-80:]}-{digest}.json"

@@ -1,0 +1,44 @@
+"""In 16 bits, how much of a measured effect is rounding."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from circuits.errors import CircuitsWarning
+from circuits.probe.engine.experiment import Experiment, Outcome
+from circuits.probe.model.precision import NARROW, InFloat32
+from circuits.probe.tasks.task import subset
+
+EXAMPLES = 16
+WELL_ABOVE = 10
+
+
+def weigh(
+    experiment: Experiment, outcome: Outcome, effect: float, reduce: Callable[[np.ndarray], np.ndarray] = np.asarray
+) -> float | None:
+    """Runs some examples again in float32, and warns unless `effect` is well above the difference.
+
+    Returns that difference, as the root of its mean square over examples; None in 32 bits and up.
+    `reduce` makes one number per example of the metric's values.
+    """
+    wiring, task = experiment.wiring, experiment.task
+    if wiring.dtype not in NARROW:
+        return None
+    chosen = np.unique(np.linspace(0, len(task) - 1, EXAMPLES).astype(int))
+    some = subset(task, torch.from_numpy(chosen), task.clean.shape[1], task.clean.device)
+    with InFloat32():
+        exact: Outcome = replace(experiment, task=some, watch=None).run({}, "Measuring rounding", shortcuts=False)
+    pairs = ((outcome.base.values, exact.base.values), (outcome.source, exact.source))
+    noise = float(np.sqrt(np.nanmean([(reduce(own[chosen]) - reduce(wide)) ** 2 for own, wide in pairs])))
+    if abs(effect) < WELL_ABOVE * noise:
+        warnings.warn(
+            f"rounding in {str(wiring.dtype).removeprefix('torch.')} moves {experiment.metric.name} by about "
+            f"{noise:.2g}, "
+            f"and the largest effect, {abs(effect):.2g}, is not well above that: use float32",
+            CircuitsWarning,
+            stacklevel=5,
+        )
+    return noise

@@ -1,0 +1,203 @@
+"""What each layer of a model is, found by watching one short run. No family is known by name."""
+
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from circuits.cost.windows import Sight, layer_kinds, layer_sights, settings
+from circuits.errors import require
+from circuits.probe.model import callers, storing
+from circuits.probe.model.hooks import hooked
+
+# Head sites are [batch, pos, head, width], `pattern` is [batch, head, query, key], and the others are
+# [batch, pos, d_model]. With grouped queries, `k` and `v` have one entry per group.
+HEAD_SITES = ("z", "q", "k", "v")
+# In the order in which a block computes them, each with the hook points that may hold it.
+_PATHS = {
+    "resid": ("hook_in",),
+    "input": ("attn.hook_in",),
+    "q": ("attn.q.hook_out", "attn.hook_q"),
+    "k": ("attn.k.hook_out", "attn.hook_k"),
+    "v": ("attn.v.hook_out", "attn.hook_v", "attn.v_norm.hook_in"),
+    "pattern": ("attn.hook_pattern",),
+    "z": ("attn.o.hook_in",),
+    "written": ("ln1_post.hook_out", "attn.o.hook_out"),
+    "mlp": ("hook_mlp_out", "mlp.hook_out"),
+    "resid_post": ("hook_out",),
+}
+ORDER = tuple(_PATHS)
+_KEYS_ALONE = "attn.k_norm.hook_in"  # Where one projection makes keys and values, they part at their norms.
+_BATCH, _LENGTH = 2, 7
+_known: WeakKeyDictionary[object, tuple[int, tuple["Layer", ...]]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Point:
+    """Where a site is, and how the tensor there holds `count` heads of `width`. Other sites have no count."""
+
+    path: str
+    width: int
+    count: int = 0
+    heads_first: bool = False
+    gated: bool = False  # Each head's query is followed by as many numbers for the gate on its output.
+
+    def view(self, raw: Tensor, batch: int, length: int) -> Tensor:
+        if not self.count:
+            return raw.reshape(batch, length, -1)
+        return (
+            raw.transpose(1, 2) if self.heads_first else raw.reshape(batch, length, self.count, -1)[..., : self.width]
+        )
+
+    def restore(self, changed: Tensor, raw: Tensor) -> Tensor:
+        if self.gated:
+            changed = torch.cat([changed, raw.reshape(*changed.shape[:-1], -1)[..., self.width :]], dim=-1)
+        return changed.transpose(1, 2) if self.heads_first else changed.reshape(raw.shape)
+
+
+@dataclass(frozen=True)
+class Layer:
+    points: dict[str, Point]  # Only the sites that it has.
+    heads: int
+    sight: Sight
+    device: torch.device
+    mixes: bool  # Something other than attention, such as a convolution, reads other positions.
+    widest: int  # The most numbers that any of its modules gives for one token.
+    scratch: int = 0  # The largest tensor, in bytes, that a mixer makes for one chunk of one example.
+
+    @property
+    def projected(self) -> bool:
+        """Whether its queries, keys and values each come straight out of a linear layer of their own."""
+        return all(site in self.points and self.points[site].path == _PATHS[site][0] for site in "qkv")
+
+
+def point_at(block: Any, path: str) -> nn.Module:
+    return attrgetter(block.hook_aliases.get(path, path))(block)
+
+
+def config_of(bridge: Any) -> dict[str, Any]:
+    """Empty for a native model."""
+    return settings(bridge.original_model.config) if hasattr(bridge.original_model, "config") else {}
+
+
+def structure(bridge: Any) -> int:
+    """Changes when the caller swaps a module or a `forward`, moves the model, or edits its config."""
+    modules = ((id(one), id(type(one).forward), id(vars(one).get("forward"))) for one in callers.modules_of(bridge))
+    weights = ((weight.dtype, weight.device) for weight in bridge.parameters())
+    return hash((*modules, *weights, repr(config_of(bridge)), callers.has_forks(bridge)))
+
+
+def describe(bridge: Any, key: int | None = None) -> tuple[Layer, ...]:
+    """Refuses a model whose attention cannot be studied. `key` is its `structure`."""
+    key = structure(bridge) if key is None else key
+    if bridge not in _known or _known[bridge][0] != key:
+        with callers.suspended(bridge):
+            _known[bridge] = key, _describe(bridge)
+    return _known[bridge][1]
+
+
+def _describe(bridge: Any) -> tuple[Layer, ...]:
+    name, config = bridge.cfg.model_name, config_of(bridge)
+    blocks = list(bridge._modules.get("blocks", ()))
+    require(blocks and "unembed" in bridge._modules, f"{name} is no single stack of blocks under one output head")
+    sights, watchers = layer_sights(config, len(blocks)), [_Watcher(block, bridge.cfg.d_model) for block in blocks]
+    device = storing.device_of(bridge.embed.modules(), torch.device("cpu"))
+    length = min(_LENGTH, bridge.cfg.n_ctx)
+    tokens = (torch.arange(1, length + 1, device=device) % bridge.cfg.d_vocab).repeat(_BATCH, 1)
+    with ExitStack() as stack:
+        for watcher in watchers:
+            watcher.watch(stack, length)
+        bridge(tokens, use_cache=False, output_attentions=False)
+
+    mixes = [watcher.mixes() for watcher in watchers]
+    with _Largest() as largest:
+        if any(mixes):
+            bridge(tokens, use_cache=False, output_attentions=False)
+    layers = []
+    for index, (watcher, sight) in enumerate(zip(watchers, sights, strict=True)):
+        where = f"layer {index} of {name}"
+        require(max(watcher.calls.values(), default=1) == 1, f"{where} runs more than once in a pass")
+        pattern = watcher.seen.get(_PATHS["pattern"][0])
+        attends = pattern is not None or "attn.hook_in" in watcher.seen or (layer_kinds(config) and sight)
+        if attends:
+            exposed = pattern is not None and _PATHS["z"][0] in watcher.seen
+            require(exposed, f"TransformerLens does not expose the attention heads of {where}")
+            assert pattern is not None
+            require(pattern.shape[-2:] == (length, length), f"the keys of {where} are not the tokens' positions")
+            require(not (pattern.triu(1) > 0).any(), f"{name} is not causal: {where} attends to later tokens")
+        heads = pattern.shape[1] if pattern is not None else 0
+        place = storing.device_of(watcher.block.modules(), device)
+        points = watcher.points(heads, length, getattr(bridge.cfg, "gated_q_proj", False))
+        layers.append(Layer(points, heads, sight or Sight(), place, mixes[index], watcher.widest, largest.bytes))
+    require(any(layer.heads for layer in layers), f"{name} has no attention heads that TransformerLens exposes")
+    return tuple(layers)
+
+
+class _Watcher:
+    """One block in the short run. Its two examples enter it differing in their first position alone, and its heads
+    are silenced: if later positions leave it different, something else has mixed them."""
+
+    def __init__(self, block: Any, d_model: int) -> None:
+        self.block, self.d_model, self.widest = block, d_model, 0
+        self.seen: dict[str, Tensor] = {}
+        self.calls: Counter[str] = Counter()
+
+    def watch(self, stack: ExitStack, length: int) -> None:
+        for path in (*(path for paths in _PATHS.values() for path in paths), _KEYS_ALONE):
+            try:
+                stack.enter_context(hooked(point_at(self.block, path), partial(self._note, path, length)))
+            except AttributeError:
+                continue
+        for module in self.block.modules():
+            if isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D":
+                self.widest = max(self.widest, getattr(module, "nf", None) or module.out_features)
+
+    def _note(self, path: str, length: int, value: Any) -> Tensor | None:
+        if not isinstance(value, Tensor):
+            return None
+        self.seen[path] = value
+        self.calls[path] += path in ("hook_in", "attn.hook_pattern", "attn.o.hook_in")
+        if path == "hook_in" and value.shape == (_BATCH, length, self.d_model):
+            return torch.stack([value[0], torch.cat([-value[0, :1].roll(1, -1), value[0, 1:]])])
+        return torch.zeros_like(value) if path == "attn.o.hook_in" else None
+
+    def mixes(self) -> bool:
+        out = self.seen.get("hook_out")
+        if out is None or out.ndim != 3:
+            return False
+        first, second = out[:, 1:].float()
+        return bool(((first - second).norm(dim=-1) > max(1e-5, torch.finfo(out.dtype).eps) * first.norm(dim=-1)).any())
+
+    def points(self, heads: int, length: int, gated: bool) -> dict[str, Point]:
+        paths = {site: path for site, options in _PATHS.items() for path in reversed(options) if path in self.seen}
+        if paths.get("v") == "attn.v_norm.hook_in" and _KEYS_ALONE in self.seen:
+            paths["k"] = _KEYS_ALONE
+        each = {site: self.seen[path].numel() // (_BATCH * length) for site, path in paths.items()}
+        points = {site: Point(path, each[site]) for site, path in paths.items() if each[site] == self.d_model}
+        points = {site: point for site, point in points.items() if site not in (*HEAD_SITES, "pattern")}
+        if heads:
+            points["pattern"] = Point(paths["pattern"], 0)
+            query = each["q"] // heads // (1 + gated) if "q" in each else 0
+            widths = {"z": each["z"] // heads, "v": each["z"] // heads, "q": query, "k": query}
+            for site in (site for site in HEAD_SITES if site in paths and widths[site]):
+                heads_first = getattr(point_at(self.block, paths[site]), "pos_dim", None) == 2
+                count = heads if site == "q" else each[site] // widths[site]
+                points[site] = Point(paths[site], widths[site], count, heads_first, gated and site == "q")
+        return points
+
+
+class _Largest(TorchDispatchMode):
+    bytes = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        made = op(*args, **kwargs or {})
+        if isinstance(made, Tensor) and not op.is_view and made.ndim > 3 and len(made) == _BATCH:
+            self.bytes = max(self.bytes, made.nbytes // _BATCH)
+        return made

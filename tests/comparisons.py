@@ -1,0 +1,188 @@
+"""Our results on a model beside `Reference`'s. Each function raises an AssertionError where they differ."""
+
+from dataclasses import replace
+from unittest.mock import patch
+
+import numpy as np
+import plain
+import torch
+from numpy.testing import assert_allclose
+
+import circuits
+from circuits.probe.heads import Head
+from circuits.probe.induction import candidates
+from circuits.probe.induction.reach import far_apart, measure
+from circuits.probe.model.access import opened
+from circuits.probe.model.vocabulary import Vocabulary
+from circuits.probe.tasks import sequences
+
+
+def example_task():
+    """Examples that start to differ at different places, read at different places, with tokens to spare."""
+    generator = torch.Generator().manual_seed(0)
+    clean, corrupt = torch.randint(1, 64, (2, 3, 14), generator=generator)
+    for row, same in enumerate((1, 5, 10)):
+        corrupt[row, :same] = clean[row, :same]
+    answers, wrong = torch.randint(1, 64, (2, 3, 2), generator=generator)
+    return circuits.Task(clean, corrupt, torch.tensor([[6, 8], [3, 12], [11, 12]]), answers, wrong)
+
+
+def close(found, expected):
+    """To a thousandth of the largest value, so that a model whose effects are small gets no easier test."""
+    largest = np.nanmax(np.abs(expected))
+    assert largest > 1e-5
+    assert_allclose(found, expected, atol=1e-3 * largest + 1e-6, rtol=0)
+
+
+def by_head(reference, function):
+    """[layer, head, ...], with NaN where there is no head."""
+    found = {
+        (at, head): np.asarray(function(at, head)) for at, count in reference.heads.items() for head in range(count)
+    }
+    whole = np.full((len(reference.blocks), max(reference.heads.values()), *next(iter(found.values())).shape), np.nan)
+    for cell, value in found.items():
+        whole[cell] = value
+    return whole
+
+
+def sweeps(bridge, reference):
+    task = example_task()
+    expected = by_head(
+        reference, lambda *head: reference.effect(task, task.corrupt, reference.resampling(task.clean, [head]))
+    )
+    close(circuits.patch_heads(bridge, task).per_example, expected)
+    close(circuits.patch_heads(bridge, task, top=len(expected.flat)).per_example, expected)
+
+    task, layers = replace(task, wrong_answers=None), (min(reference.heads), max(reference.heads))
+    real = torch.arange(14) <= task.positions.amax(1, keepdim=True)
+    for method, fill in (("zero", lambda z: 0 * z), ("mean", lambda z: z[real].mean(0).expand_as(z))):
+        hooks = [reference.setting(at, [1], fill(reference.z(task.corrupt, at))) for at in layers]
+        found = circuits.ablate(bridge, task, [(at, 1) for at in layers], method=method)
+        close(found.per_example, reference.effect(task, task.clean, hooks))
+
+
+def scores(bridge, reference):
+    with opened(bridge) as wiring:
+        probes = sequences.repeated(Vocabulary(wiring), sequences.generator(0, "score"), 3, 32)
+        tokens, segment = far_apart(Vocabulary(wiring), np.random.default_rng(0), 2, 36)
+        chunked = [measure(wiring, tokens, segment, lambda _: None, chunk) for chunk in (36, 7)]
+
+    def attention(patterns, queries, keys):
+        """Over the queries from which the key can be seen at all."""
+
+        def one(layer, head):
+            each = patterns[layer][torch.arange(len(queries))[:, None], :, queries, keys]
+            return each[..., head][each.sum(-1) > 0].mean()
+
+        return by_head(reference, one)
+
+    steps, patterns = torch.arange(probes.segment), reference.patterns(probes.tokens)
+    found, queries = circuits.score_heads(bridge, n_sequences=3), probes.second[:, None] + steps
+    for name, shift in (("induction", 1), ("duplicate_token", 0)):
+        assert_allclose(found[name], attention(patterns, queries, probes.first[:, None] + steps + shift), atol=1e-4)
+
+    queries = torch.arange(36 - segment + 2, 36).expand(2, -1)
+    keys = queries - (35 - segment) + 1
+    for hits, each in chunked:
+        assert_allclose(each.mean(0), attention(reference.patterns(tokens), queries, keys), atol=1e-4)
+        right = reference.logits(tokens).argmax(-1).gather(1, queries) == tokens.gather(1, keys)
+        assert_allclose(hits, right.float().mean(1))
+
+
+def paths(bridge, reference):
+    task, sender, receiver = example_task(), (min(reference.heads), 3), (max(reference.heads), 1)
+    for into in "qkv":
+        found = circuits.patch_senders(bridge, task, receiver, into=into).per_example[sender]
+        close(
+            found,
+            reference.effect(task, task.clean, reference.cut(task.clean, task.corrupt, [sender], [receiver], into)[0]),
+        )
+
+
+def attribution(bridge, reference):
+    task = example_task()
+    found = circuits.logit_attribution(bridge, task).per_example
+    assert (np.isnan(found) == np.isnan(by_head(reference, lambda *_: np.zeros(3)))).all()
+    for head in ((min(reference.heads), 2), (max(reference.heads), 1)):
+        close(found[head], plain.metric(reference.direct(task.clean, *head), task).numpy())
+
+
+def weights(bridge, reference):
+    early, late = min(reference.heads), max(reference.heads)
+    found = {into: circuits.composition(bridge, into).scores for into in "qkv"}
+    sender, receiver = reference.maps(early, 1), reference.maps(late, 3)
+    ov, qk = sender["v"] @ sender["o"], receiver["q"] @ receiver["k"].T
+    for into, other in {"q": qk, "k": qk.T, "v": receiver["v"] @ receiver["o"]}.items():
+        close(found[into][early, 1, late, 3], ((ov @ other).norm() / ov.norm() / other.norm()).item())
+    assert (np.isnan(circuits.ov_copying(bridge).top1) == np.isnan(by_head(reference, lambda *_: 0))).all()
+
+
+def verdict(bridge, reference):
+    """A random model has no circuit, so the heads are given, and the answers are the model's own predictions.
+
+    Returns the checks that the model does not allow.
+    """
+    early, late = min(reference.heads), max(reference.heads)
+    heads, senders = (Head(late, 1), Head(late, 2)), (Head(early, 3), Head(sorted(reference.heads)[-2], 0))
+    controls, own_task = [(Head(early, 1), Head(late, 0)), (Head(late, 0), Head(late, 3))], sequences.Probes.task
+
+    def task_of(probes, against):
+        task = own_task(probes, against)
+        return replace(task, answers=plain.at_positions(reference.logits(probes.tokens), task).argmax(-1))
+
+    def feeders(wiring, probes, route, *_):
+        return candidates.Feeders(senders * (route == "key" and not candidates.obstacle(wiring, heads, "qkv")), {})
+
+    near = property(lambda probes: probes.second[:, None] + probes.steps - 2)  # A key that every window holds.
+    with (
+        patch.multiple(sequences.Probes, targets=near, task=task_of),
+        patch.multiple(candidates, by_function=lambda *_: (heads, ()), controls=lambda *_: controls, feeders=feeders),
+        patch("circuits.probe.induction.checks.ABOVE_CHANCE", 0),
+    ):
+        checks = {check.name: check for check in circuits.confirm(bridge, n_sequences=6).checks}
+        with opened(bridge) as wiring:
+            vocabulary = Vocabulary(wiring)
+            probes = sequences.repeated(vocabulary, sequences.generator(0, "test"), 6)
+        task, targets = probes.task(probes.donor), probes.targets
+    clean, donor, unrepeated = probes.tokens, probes.donor, probes.unrepeated
+
+    def accuracy(tokens, hooks=()):
+        return (
+            (plain.at_positions(reference.logits(tokens, hooks), task).argmax(-1) == task.answers).float().mean().item()
+        )
+
+    def attention(pattern):
+        return pattern[torch.arange(6)[:, None], 1:3, task.positions, targets].mean().item()
+
+    def composition():
+        found = {"intact": 1, "attention_intact": attention(reference.patterns(clean)[late])}
+        for into, inputs in dict(k="keys", q="queries", v="values").items():
+            hooks, pattern = reference.cut(clean, donor, senders, heads, into)
+            found |= {f"into_{inputs}": accuracy(clean, hooks), f"attention_into_{inputs}": attention(pattern)}
+            found[f"nats_lost_into_{inputs}"] = -reference.effect(task, clean, hooks).mean()
+        return found
+
+    def copying(head):
+        logits = plain.at_positions(reference.direct(clean, *head), task)
+        return (logits.gather(-1, task.answers[..., None]).mean() - logits.mean()).item()
+
+    random = [accuracy(clean, reference.resampling(donor, drawn)) for drawn in controls]
+    both = {"intact": 1, "no_repeat": accuracy(unrepeated)}
+    expected = {
+        "behaviour": lambda: both | {"chance": 1 / len(vocabulary.ordinary)},
+        "necessity": lambda: {
+            "intact": 1,
+            "heads_resampled": accuracy(clean, reference.resampling(donor, heads)),
+            "random_heads": np.mean(random),
+            "worst_random_heads": min(random),
+        },
+        "sufficiency": lambda: both | {"heads_restored": accuracy(unrepeated, reference.resampling(clean, heads))},
+        "composition": composition,
+        "copying": lambda: {str(head): copying(head) for head in heads},
+    }
+    refused = [name for name in ("composition", "copying") if "cannot be measured" in checks[name].summary]
+    for name in set(expected) - set(refused):
+        wanted, found = expected[name](), {key: one.value for key, one in checks[name].measurements.items()}
+        assert set(found) == set(wanted), name
+        assert_allclose([found[key] for key in wanted], list(wanted.values()), atol=2e-5, rtol=1e-3, err_msg=name)
+    return refused
