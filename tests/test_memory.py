@@ -89,6 +89,7 @@ def test_a_gpu_is_asked_by_its_number_and_torchs_cache_is_free(monkeypatch, toy)
     with opened(toy) as wiring:
         assert footprint.budget(wiring) == 256 * MB
         wiring.device = torch.device("cuda:1")
+        wiring.devices = {wiring.device}
         assert [footprint.budget(wiring, wish) for wish in (None, 100, 10**6)] == [22_000 * MB, 100 * MB, 22_000 * MB]
     with pytest.raises(CircuitsError, match="about 2.00 GB, and 0.01 GB is free on cuda:0"):
         memory.require_room(2000 * MB, "it", torch.device("cuda:0"))

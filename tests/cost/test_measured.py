@@ -9,7 +9,7 @@ from families import CONFIGS, tiny
 from shrunk import shrunk
 from torch.utils.flop_counter import FlopCounterMode
 
-from circuits import cost
+from circuits import CircuitsError, cost
 from circuits.cost import configs, measured
 
 MIB = 2**20
@@ -105,3 +105,27 @@ def test_a_full_size_mixture_is_read_without_its_weights():
     config = tf.Llama4TextConfig().to_dict()
     (row,) = cost.estimate(config, 1, lengths=1).lengths
     assert row["forward_flops"] / 2 == pytest.approx(17e9 - 2 * 202_048 * 5120, rel=0.02)  # Scout's 17B active.
+
+
+def test_a_saved_config_with_an_infinity(tmp_path):
+    tf.BambaConfig(attn_layer_indices=[9, 18]).save_pretrained(tmp_path)
+    assert cost.estimate(tmp_path, 8192).kv_cache_bytes == 2 * 32 * MIB
+
+
+@pytest.mark.parametrize(
+    "values, layer_mib",
+    [
+        (dict(model_type="falcon", new_decoder_architecture=True, num_kv_heads=8, num_key_value_heads=8), 32),
+        (dict(model_type="new", multi_query_attention=False), 128),
+        (dict(model_type="new", multi_query=True), 4),
+        (dict(model_type="new", head_dim=192, v_head_dim=128), 40),
+    ],
+)
+def test_shared_keys_count_once(values, layer_mib):
+    assert cost.estimate(DENSE | values, 8192).kv_cache_bytes == 32 * layer_mib * MIB
+
+
+def test_what_is_not_known_is_not_guessed():
+    assert cost.estimate(tf.MiniMaxConfig().to_dict(), 8192).state_bytes is None
+    with pytest.raises(CircuitsError, match="does not list its layer types"):
+        cost.estimate(DENSE | dict(model_type="new", sliding_window=128, global_attn_every_n_layers=4), 8192)

@@ -141,6 +141,8 @@ def _from_keys(values: Mapping[str, Any], name: str) -> Architecture:
     config, family, notes = _Config(values, name), values.get("model_type"), []
     known = family is None or family in PLAIN | GATED
     strange = [key for key in values if _NOT_DENSE.search(key) and values[key]]
+    if values.get("sliding_window") and values.get("use_sliding_window") is not False:
+        strange += [key for key in values if re.search("global_|local_|every|swa|full_att", key) and values[key]]
     require(
         known or layer_kinds(values) or not strange,
         f"transformers does not know {family}, and {name} does not list its layer types, though it sets "
@@ -160,7 +162,11 @@ def _from_keys(values: Mapping[str, Any], name: str) -> Architecture:
         kv_heads = (config.need if family in _GROUPED else config.get)("num_key_value_heads") or heads
         if not known and values.get("multi_query") and not values.get("new_decoder_architecture"):
             kv_heads = 1
-        weights, cached = grouped_attention_weights(width, heads, kv_heads, key_width), 2 * kv_heads * key_width
+        if not known:
+            kv_heads = heads if values.get("multi_query_attention") is False else kv_heads
+            value_width = config.get("v_head_dim") or key_width
+        weights = grouped_attention_weights(width, heads, kv_heads, key_width + value_width) // 2
+        cached = kv_heads * (key_width + value_width)
 
     gated = family in GATED
     if family is None:

@@ -8,6 +8,7 @@ import copy
 import re
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -34,7 +35,8 @@ def architecture(values: Mapping[str, Any], text: Mapping[str, Any], name: str) 
     try:
         transformers.logging.set_verbosity_error()
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            config = transformers.CONFIG_MAPPING[known[-1]["model_type"]].from_dict(copy.deepcopy(dict(known[-1])))
+            kind = transformers.CONFIG_MAPPING[known[-1]["model_type"]]
+            config = kind.from_dict(kind._decode_special_floats(copy.deepcopy(dict(known[-1]))))
             return _measure(config, name)
     except CircuitsError:
         raise
@@ -54,9 +56,9 @@ def _measure(whole: Any, name: str) -> Architecture:
     blocks = next(module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module) == count)
     with _Weightless():
         cache = getattr(model(torch.zeros(1, _TOKENS, dtype=torch.long), use_cache=True), "past_key_values", None)
-    require(hasattr(cache, "layers"), f"the cost of {name} is not understood: it keeps no cache of keys and values")
+    require(hasattr(cache, "layers"), f"the cost of {name} is not understood: transformers returns no cache for it")
 
-    layers, sights = [], layer_sights(values, count)
+    layers, sights, kinds = [], layer_sights(values, count), layer_kinds(values)
     for at, (block, sight) in enumerate(zip(blocks, sights, strict=True)):
         kept = vars(cache.layers[at]) if at < len(cache.layers) else {}  # type: ignore[union-attr]
         layers.append(
@@ -67,6 +69,8 @@ def _measure(whole: Any, name: str) -> Architecture:
                 sight if layer_kinds(values) or kept.get("keys") is not None else None,
             )
         )
+        if kinds and kinds[at] == "linear_attention" and not layers[-1].state:  # It is kept somewhere of its own.
+            layers[-1] = replace(layers[-1], state=None)
     require(
         any(layer.cached for layer in layers), f"the cost of {name} is not understood: it has no layer with attention"
     )
@@ -94,6 +98,9 @@ def _layer(config: Any, block: nn.Module, kept: Mapping[str, Any], sight: Sight 
         cached += config.kv_lora_rank + config.qk_rope_head_dim - own if cached else 0
     elif sight:
         width = kept["keys"].shape[-1] + kept["values"].shape[-1] if cached else 2 * config.head_dim
+        groups = getattr(config, "num_key_value_heads", None) or getattr(config, "num_kv_heads", None)
+        if cached and isinstance(groups, int):  # Some code caches a copy of a shared key for each head.
+            cached -= max(0, own - groups * width)
     per_layer = getattr(config, "num_attention_heads_per_layer", None)
     attending = (module for module in block.modules() if hasattr(module, "layer_idx"))
     heads = per_layer[next(attending).layer_idx] if per_layer else config.num_attention_heads

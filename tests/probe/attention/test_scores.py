@@ -133,6 +133,7 @@ def test_scoring_waits_for_the_device_no_more_often_in_a_deeper_model():
         with opened(tiny("llama", num_hidden_layers=layers)) as wiring:
             tokens = torch.arange(40).repeat(2, 1) % 20
             tally = Tally(wiring, Corpus(tokens, torch.zeros_like(tokens), tokens))
+            tally.run(lambda amount: None, copying=True)  # What the model allows is found out once.
             with Waits() as mode:
                 tally.run(lambda amount: None, copying=True)
         return mode.count

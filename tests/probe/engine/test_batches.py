@@ -41,8 +41,8 @@ def test_a_few_long_prompts_among_short_ones_cost_what_the_two_groups_cost_apart
             ANALYSES[name](model, task_of(lengths))
         return counter.get_total_flops()
 
-    flops([12])  # The first call tries the shortcuts.
-    assert flops(([12] * 30 + [200]) * 2) == pytest.approx(flops([12] * 60) + flops([200] * 2), rel=0.02)
+    flops([12])  # The first call tries the shortcuts. Each has a fixed cost too, so both sides make two.
+    assert flops(([12] * 30 + [200]) * 2) + flops([1]) == pytest.approx(flops([12] * 60) + flops([200] * 2), rel=0.02)
 
 
 @pytest.mark.parametrize("site", ["z", "resid"])

@@ -9,6 +9,7 @@ import weakref
 import accelerate
 import numpy as np
 import peft
+import plain
 import pytest
 import safetensors.torch
 import torch
@@ -17,6 +18,8 @@ from analyses import ANALYSES
 from families import tiny, word_tokenizer
 from numpy.testing import assert_allclose
 from reference import Reference
+from shrunk import shrunk
+from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 import circuits
 from circuits import CircuitsError, CircuitsWarning, memory
@@ -122,6 +125,7 @@ def test_the_callers_model_is_never_changed_nor_copied_twice(way, task, tmp_path
         lambda model: model.gpt_neox.layers[0].attention.query_key_value.weight.data.mul_(2),
         lambda model: (weight := model.gpt_neox.layers[1].attention.dense.weight.data).copy_(weight.roll(8, 1)),
         lambda model: model.gpt_neox.layers[1].mlp.register_forward_hook(lambda module, inputs, output: 2 * output),
+        lambda model: model.gpt_neox.layers[1].attention.dense.weight.data[:8, :8].neg_(),
         lambda model: setattr(model.gpt_neox.layers[1], "use_parallel_residual", False),
     ],
 )
@@ -340,3 +344,50 @@ def test_an_adapter_on_offloaded_weights_stays_unmerged_and_exact(task, tmp_path
     model = with_adapter_added()
     expected = numbers(model, task)
     assert_allclose(numbers(accelerate.dispatch_model(model, ON_DISK, offload_dir=tmp_path), task), expected, atol=1e-4)
+
+
+def test_a_bridge_that_leaves_out_an_adapter_is_refused(task):
+    model = tiny("neox")
+    model.add_adapter(lora("neox"))
+    with pytest.raises(CircuitsError, match="leaves out an adapter"):
+        circuits.patch_heads(build_bridge_from_module(model, type(model).__name__, hf_config=model.config), task)
+
+
+def test_an_adapter_on_tied_embeddings(task):
+    config = peft.LoraConfig(r=4, target_modules=["embed_tokens"], ensure_weight_tying=True, init_lora_weights=False)
+    model = peft.get_peft_model(tiny("llama", tie_word_embeddings=True), config).eval()
+    assert_allclose(circuits.load(model)(task.clean).detach(), model(task.clean).logits.detach(), atol=1e-4)
+
+
+def test_the_callers_hooks_keep_their_state_and_one_that_is_bypassed_is_named(task):
+    class Steer:
+        strength = 1
+
+        def __call__(self, module, inputs, output):
+            self.last = output
+            return (self.strength * output[0], *output[1:]) if isinstance(output, tuple) else self.strength * output
+
+    model, steer = tiny("llama"), Steer()
+    with model.model.layers[1].mlp.register_forward_hook(steer):
+        model(task.clean)
+        circuits.patch_heads(model, task)
+        steer.strength = 5
+        expected = plain.metric(model(task.clean).logits, task).detach()
+        assert_allclose(circuits.patch_heads(model, task).clean, expected, atol=1e-4)
+    model.model.layers[1].self_attn.register_forward_hook(steer)
+    with pytest.raises(CircuitsError, match="bypasses model.layers.1.self_attn"):
+        circuits.load(model)
+    steer.strength = 1
+    with pytest.warns(CircuitsWarning, match="takes no part"):
+        circuits.load(model)
+
+
+@pytest.mark.parametrize("name", ["Qwen3_5ForCausalLM", "Lfm2ForCausalLM", "MixtralForCausalLM", "GPT2LMHeadModel"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
+def test_other_families_and_precisions_from_disk(name, dtype, task, tmp_path):
+    model = shrunk(name)
+    expected = circuits.patch_heads(circuits.load(model, dtype=dtype), task).effects
+    for given in (model, saved(model, tmp_path)):
+        found = circuits.load(given, dtype=dtype, device_map="disk")
+        assert_allclose(circuits.patch_heads(found, task).effects, expected, atol=0.05 if dtype == "bfloat16" else 1e-5)
+        assert {weight.dtype for weight in found.blocks.parameters() if weight.ndim > 1} == {getattr(torch, dtype)}

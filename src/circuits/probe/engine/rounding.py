@@ -9,7 +9,7 @@ import torch
 
 from circuits.errors import CircuitsWarning
 from circuits.probe.engine.experiment import Experiment, Outcome
-from circuits.probe.model.precision import NARROW, InFloat32
+from circuits.probe.model.precision import NARROW, in_float32
 from circuits.probe.tasks.task import subset
 
 EXAMPLES = 16
@@ -29,7 +29,7 @@ def weigh(
         return None
     chosen = np.unique(np.linspace(0, len(task) - 1, EXAMPLES).astype(int))
     some = subset(task, torch.from_numpy(chosen), task.clean.shape[1], task.clean.device)
-    with InFloat32():
+    with in_float32(wiring.modules):
         exact: Outcome = replace(experiment, task=some, watch=None).run({}, "Measuring rounding", shortcuts=False)
     pairs = ((outcome.base.values, exact.base.values), (outcome.source, exact.source))
     noise = float(np.sqrt(np.nanmean([(reduce(own[chosen]) - reduce(wide)) ** 2 for own, wide in pairs])))

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from weakref import WeakKeyDictionary
 
 from circuits import modes
-from circuits.probe.model import callers, loading
+from circuits.probe.model import callers, loading, storing
 from circuits.probe.model.allocator import reusing_memory
 from circuits.probe.model.finite import require_finite_weights
 from circuits.probe.model.hooks import overridden
@@ -25,6 +25,8 @@ def opened(model: loading.ModelLike) -> Iterator[Wiring]:
         for module in callers.modules_of(bridge):
             if module.training:
                 stack.enter_context(overridden(vars(module), "training", False))
+        for entries, forward in storing.delegations(bridge):
+            stack.enter_context(overridden(entries, "forward", forward))
         wiring = Wiring(bridge)
         require_finite_weights(wiring)
         if not wiring.watched:

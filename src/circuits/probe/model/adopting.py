@@ -11,17 +11,18 @@ import accelerate
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.utilities.multi_gpu import maybe_cast_floating_buffers
 
 from circuits import memory, modes
 from circuits.errors import CircuitsError, CircuitsWarning, require
-from circuits.probe.model import bridging, lora, storing
+from circuits.probe.model import bridging, callers, lora, storing
 from circuits.store import hub
 
 _kept: WeakKeyDictionary[nn.Module, tuple[int, TransformerBridge]] = WeakKeyDictionary()
 _ONE_AT_A_TIME = threading.Lock()
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_NUMBERS_AT_ONCE = 2**20
 
 
 def unwrapped(model: Any) -> Any:
@@ -98,6 +99,10 @@ def _twin(model: Any, device: torch.device | None, dtype: torch.dtype, share: bo
         own = modes.alias(weight).to(device, dtype if converts else None, copy=not share)
         ready[id(weight)] = nn.Parameter(own, weight.requires_grad)
     for module in model.modules():
+        # The caller's hooks stay theirs, with whatever state they keep. A tensor in a graph cannot be copied.
+        ready |= {id(hook): hook for hook in callers.hooks_on(module)}
+        kept = tree_leaves([value for key, value in vars(module).items() if key != "_modules"])
+        ready |= {id(one): one.detach() for one in kept if isinstance(one, Tensor) and not one.is_leaf}
         hook = vars(module).get("_hf_hook")
         for part in getattr(hook, "hooks", [hook]):
             if (offloaded := getattr(part, "weights_map", None)) is not None:
@@ -135,6 +140,13 @@ def _is_setting(value: object) -> bool:
 
 
 def _digest(tensor: Tensor) -> bytes:
-    """Sums of the bits by row and by column. Torch's version counter misses writes through `.data`."""
-    bits = torch.atleast_2d(tensor.detach().view(_INTEGERS[tensor.element_size()]))
-    return torch.cat([bits.sum(axis, dtype=bits.dtype).flatten() for axis in (-1, -2)]).cpu().numpy().tobytes()
+    """Each row's product with one random vector. Torch's version counter misses writes through `.data`."""
+    rows = tensor.detach().reshape(len(tensor) if tensor.ndim > 1 else 1, -1)
+    mixer = torch.randn(rows.shape[1], generator=torch.Generator().manual_seed(0), dtype=torch.float32).to(rows.device)
+    parts = rows.split(max(1, _NUMBERS_AT_ONCE // len(mixer)))
+    return (
+        torch.cat([(part.real if part.is_complex() else part).float() @ mixer for part in parts])
+        .cpu()
+        .numpy()
+        .tobytes()
+    )

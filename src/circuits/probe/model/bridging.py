@@ -3,6 +3,7 @@
 import copy
 import os
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -18,10 +19,10 @@ from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.model_bridge.sources import build_bridge_from_module, detect_tokenizer_bos_eos
 from transformers.models.auto import modeling_auto
 
-from circuits.errors import CircuitsError, require
-from circuits.probe.model import layers, lora, placing, storing
-from circuits.probe.model.hooks import overridden
-from circuits.probe.model.precision import NARROW, InFloat32
+from circuits.errors import CircuitsError, CircuitsWarning, require
+from circuits.probe.model import callers, layers, lora, placing, storing
+from circuits.probe.model.hooks import idle, overridden
+from circuits.probe.model.precision import NARROW, in_float32
 from circuits.store import hub
 
 _ONE_AT_A_TIME = threading.RLock()  # Loading changes transformers' logging, and torch's random state.
@@ -49,7 +50,11 @@ def bridged(
     origin = replace(origin, adapters=origin.adapters or lora.active(model))
     with torch.random.fork_rng(devices=[]):
         model.eval().set_attn_implementation("eager")
-        own = _sample_logits(model)
+        if model.dtype == torch.float64:  # The grouped kernels have no float64.
+            model.set_experts_implementation("eager")
+        watched = {module: path for path, module in model.named_modules() if callers.hooks_on(module)}
+        with idle(watched) as unused:
+            own = _sample_logits(model)
         if not storing.quantisation(model) and not storing.is_offloaded(model):
             lora.merge(model)
         if device_map is not None:
@@ -58,12 +63,21 @@ def bridged(
         # Some adapters ask for the libraries that prepare pictures, which are never needed here.
         with patch.object(SUPPORTED_ARCHITECTURES[architecture], "required_libraries", []):
             bridge = build_bridge_from_module(model, architecture, hf_config=config, model_name=name)
+        for entries, forward in storing.delegations(bridge):
+            entries["forward"] = forward
         layers.describe(bridge)
         # The bridge recomputes attention, and ignores some settings of some families.
-        ours = _sample_logits(bridge)
+        with idle(watched) as bypassed:
+            ours = _sample_logits(bridge)
     own, ours = own.cpu(), ours.cpu()
     finite = own.isfinite()
     error = float((own - ours)[finite].norm() / (own[finite] - own[finite].mean()).norm())
+    if lost := ", ".join(path or "the model" for module, path in watched.items() if module in bypassed - unused):
+        message = (
+            f"TransformerLens bypasses {lost}, so your hook there takes no part: hook the bridge from circuits.load"
+        )
+        require(not error > 1e-3, message)
+        warnings.warn(message, CircuitsWarning, stacklevel=2)
     require(not error > 1e-3, f"TransformerLens does not reproduce {name}: its logits differ by {error:.1%}")
     if tokenizer is not None:
         # Attached afterwards: the builder would fetch it again from another revision, and invent a BOS for it.
@@ -81,7 +95,7 @@ def _sample_logits(model: Any) -> Tensor:
     config, narrow = plain.config.get_text_config(), any(weight.dtype in NARROW for weight in plain.parameters())
     length = min(12, getattr(config, "max_position_embeddings", None) or 12)
     device = storing.device_of(plain.modules(), torch.device("cpu"))
-    with InFloat32() if narrow else nullcontext():
+    with in_float32(plain.modules()) if narrow else nullcontext():
         output = model(torch.arange(length, device=device)[None] % config.vocab_size, use_cache=False)
     return getattr(output, "logits", output).float()
 

@@ -30,6 +30,10 @@ def hooked_places(bridge: Any) -> list[str]:
     return places + ["every module"] * any(map(_is_callers, everywhere.values()))
 
 
+def hooks_on(module: nn.Module) -> list[Any]:
+    return [vars(module)[table][key] for table in _TABLES for key in _callers(module, table)]
+
+
 def has_forks(bridge: Any) -> bool:
     """The per-head forks that hooks use."""
     return any(getattr(bridge.cfg, flag, False) for flag in _FORKS)

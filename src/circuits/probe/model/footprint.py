@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 import numpy as np
-import torch
 
 from circuits import memory
 from circuits.errors import require_count
@@ -17,7 +16,7 @@ _PATTERN_COPIES = 4  # Scores, masked scores, the softmax, and what is made of i
 
 def budget(wiring: Wiring, memory_mb: int | None = None) -> int:
     """The bytes of activations to hold at once."""
-    most = int(_SHARE_OF_FREE * min(map(memory.free_bytes, _devices(wiring))))
+    most = int(_SHARE_OF_FREE * min(map(memory.free_bytes, wiring.devices)))
     if memory_mb is not None:
         return min(most, require_count("the memory budget in MB", memory_mb) * 10**6)
     return min(most, CPU_BUDGET) if wiring.device.type == "cpu" else most
@@ -57,9 +56,5 @@ def logits_bytes(wiring: Wiring, positions: int) -> int:
 
 
 def require_room(wiring: Wiring, need: int, length: int) -> None:
-    for device in _devices(wiring):
+    for device in wiring.devices:
         memory.require_room(need, f"a sequence of {length:,} tokens in {wiring.name}", device)
-
-
-def _devices(wiring: Wiring) -> set[torch.device]:
-    return {wiring.device, *(layer.device for layer in wiring.layers)}

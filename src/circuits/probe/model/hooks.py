@@ -3,8 +3,8 @@
 They are plain torch hooks. They never enter TransformerLens's own lists, so removing them cannot disturb the caller's.
 """
 
-from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from threading import get_ident
 from typing import Any
 
@@ -37,6 +37,16 @@ def bare(module: nn.Module) -> Callable[..., Any]:
     while hasattr(forward, "ours_around"):
         forward = forward.ours_around
     return forward
+
+
+@contextmanager
+def idle(modules: Iterable[nn.Module]) -> Iterator[set[nn.Module]]:
+    """Those of these modules that have not yet been called in the block."""
+    left = set(modules)
+    with ExitStack() as stack:
+        for module in left:
+            stack.enter_context(hooked(module, lambda _, module=module: left.discard(module)))  # type: ignore[misc]
+        yield left
 
 
 @contextmanager

@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from circuits.cost.windows import Sight, layer_kinds, layer_sights, settings
 from circuits.errors import require
-from circuits.probe.model import callers, storing
-from circuits.probe.model.hooks import hooked
+from circuits.probe.model import callers, lora, storing
+from circuits.probe.model.hooks import hooked, idle
 
 # Head sites are [batch, pos, head, width], `pattern` is [batch, head, query, key], and the others are
 # [batch, pos, d_model]. With grouped queries, `k` and `v` have one entry per group.
@@ -29,7 +29,7 @@ _PATHS = {
     "v": ("attn.v.hook_out", "attn.hook_v", "attn.v_norm.hook_in"),
     "pattern": ("attn.hook_pattern",),
     "z": ("attn.o.hook_in",),
-    "written": ("ln1_post.hook_out", "attn.o.hook_out"),
+    "written": ("ln1_post.hook_out", "attn.o.hook_out", "attn.hook_out"),
     "mlp": ("hook_mlp_out", "mlp.hook_out"),
     "resid_post": ("hook_out",),
 }
@@ -91,7 +91,9 @@ def structure(bridge: Any) -> int:
     """Changes when the caller swaps a module or a `forward`, moves the model, or edits its config."""
     modules = ((id(one), id(type(one).forward), id(vars(one).get("forward"))) for one in callers.modules_of(bridge))
     weights = ((weight.dtype, weight.device) for weight in bridge.parameters())
-    return hash((*modules, *weights, repr(config_of(bridge)), callers.has_forks(bridge)))
+    return hash(
+        (*modules, *weights, lora.active(bridge.original_model), repr(config_of(bridge)), callers.has_forks(bridge))
+    )
 
 
 def describe(bridge: Any, key: int | None = None) -> tuple[Layer, ...]:
@@ -114,7 +116,14 @@ def _describe(bridge: Any) -> tuple[Layer, ...]:
     with ExitStack() as stack:
         for watcher in watchers:
             watcher.watch(stack, length)
+        bypassed = stack.enter_context(
+            idle(one for block in blocks for one in lora.unmerged(block._modules.get("attn")))
+        )
         bridge(tokens, use_cache=False, output_attentions=False)
+    require(
+        not bypassed,
+        f"this bridge of {name} leaves out an adapter on its attention: pass the transformers model itself",
+    )
 
     mixes = [watcher.mixes() for watcher in watchers]
     with _Largest() as largest:
@@ -182,6 +191,8 @@ class _Watcher:
         each = {site: self.seen[path].numel() // (_BATCH * length) for site, path in paths.items()}
         points = {site: Point(path, each[site]) for site, path in paths.items() if each[site] == self.d_model}
         points = {site: point for site, point in points.items() if site not in (*HEAD_SITES, "pattern")}
+        if "mlp" not in points and getattr(self.block._modules.get("mlp"), "original_component", None) is not None:
+            points["mlp"] = Point("mlp.hook_out", self.d_model)  # It did not fire, which a hook there will report.
         if heads:
             points["pattern"] = Point(paths["pattern"], 0)
             query = each["q"] // heads // (1 + gated) if "q" in each else 0

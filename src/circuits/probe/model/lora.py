@@ -46,6 +46,12 @@ def active(model: nn.Module) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for layer in layers for name in layer.active_adapters))
 
 
+def unmerged(module: nn.Module | None) -> list[nn.Module]:
+    """The active adapters inside a module that act only when they are called."""
+    found = (layer for _, layer in _layers(module)) if module else ()
+    return [layer for layer in found if not layer.disable_adapters and not getattr(layer, "merged", False)]
+
+
 def merge(model: nn.Module) -> None:
     for name, layer in list(_layers(model)):
         if hasattr(layer, "get_base_layer"):

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from circuits.probe.model.precision import NARROW, InFloat32
+from circuits.probe.model.precision import NARROW, in_float32
 from circuits.probe.model.wiring import Wiring
 
 _LARGE, _SMALL = 2.0**10, 2.0**-8  # Inputs beside which its epsilon is nothing, and beside which it shows.
@@ -57,7 +57,7 @@ def _measure(wiring: Wiring, module: nn.Module, shape: tuple[int, ...]) -> Norm:
     dtype = torch.promote_types(wiring.dtype, torch.float32)
 
     def call(value: Tensor) -> Tensor:
-        with InFloat32() if wiring.dtype in NARROW else nullcontext():
+        with in_float32(module.modules()) if wiring.dtype in NARROW else nullcontext():
             return wiring.call(module, value.to(dtype).expand(shape).contiguous()).float()
 
     signs = (-1.0) ** torch.arange(shape[-1], device=wiring.device)

@@ -81,5 +81,7 @@ def dispatch(model: Any, device_map: str | dict[str, Any]) -> None:
         even = accelerate.utils.get_balanced_memory(model, None, whole, low_zero=device_map == "balanced_low_0")
         device_map = accelerate.infer_auto_device_map(model, None if device_map == "sequential" else even, whole)
     spill = tempfile.TemporaryDirectory(prefix="circuits-")
+    if device_map == {"": "disk"}:  # accelerate finds no weights under the empty name.
+        device_map = {name: "disk" for name, _ in model.named_children()}
     accelerate.dispatch_model(model, device_map, offload_dir=spill.name, skip_keys=model._skip_keys_device_placement)
     vars(model)["_offload_folder"] = spill  # It is removed when the model goes.

@@ -58,3 +58,12 @@ def each_weight(model: nn.Module) -> Iterator[Tensor]:
         with align_module_device(module) if names else nullcontext():
             weights = [module.get_parameter(name).data for name in names]
         yield from weights
+
+
+def delegations(bridge: Any) -> Iterator[tuple[dict[str, Any], Any]]:
+    """The bridge's own linear attention reads its weights past accelerate. Where they are offloaded, the model's
+    code must stand in for it: the component's `vars`, and the `forward` to put there."""
+    for block in bridge._modules.get("blocks", ()):
+        mixer = block._modules.get("linear_attn")
+        if mixer is not None and "forward" not in vars(mixer) and is_offloaded(mixer):
+            yield vars(mixer), mixer.original_component.__call__

@@ -44,6 +44,7 @@ class Wiring:
         table = bridge.embed.original_component.weight
         self.d_vocab, self.dtype = min(len(table), getattr(self.head, "out_features", len(table))), table.dtype
         self.device = storing.device_of(bridge.embed.modules(), table.device)
+        self.devices = {self.device, *(layer.device for layer in self.layers)}
         self.quantisation = storing.quantisation(bridge.original_model)
         self.hooked_places = callers.hooked_places(bridge)
         self.watched = bool(self.hooked_places) or callers.has_forks(bridge)
