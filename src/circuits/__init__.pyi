@@ -16,6 +16,7 @@ from .probe.patching.patch import logit_attribution as logit_attribution
 from .probe.patching.patch import patch_heads as patch_heads
 from .probe.patching.patch import patch_path as patch_path
 from .probe.patching.patch import patch_senders as patch_senders
+from .probe.patching.standing import ablated as ablated
 from .probe.tasks.sequences import induction_task as induction_task
 from .probe.tasks.task import Task as Task
 from .probe.weights import composition as composition

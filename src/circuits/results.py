@@ -41,6 +41,15 @@ class Result:
 
         return pd.DataFrame(self._rows())
 
+    def _other_rows(self) -> list[dict[str, Any]]:
+        """Rows that do not belong in the grid of `to_frame`."""
+        return []
+
+    def _whole_frame(self) -> pd.DataFrame:
+        import pandas as pd
+
+        return pd.DataFrame(self._rows() + self._other_rows())
+
     def plot(self, kind: str | None = None) -> Figure:
         """A plotly figure. Where a result has several, `kind` names one; a wrong name lists them."""
         # The one import against the grain, and only on demand: results stay free of plotly.

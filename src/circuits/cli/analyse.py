@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 import circuits
 from circuits.cli import session, views
 from circuits.cli.options import Csv, Device, DeviceMap, Dtype, Json, Model, Plot, Revision, Seed, Sequences, Text
-from circuits.probe.tasks.pairs import read
 from circuits.reporting.command import command_line
 
 
@@ -77,52 +76,3 @@ def heads(
         loaded = session.load(model, revision, device, device_map, dtype)
         result = circuits.score_heads(loaded, seed=seed, text=words, n_sequences=sequences)
     session.finish(result, as_json, views.heads, csv, plot)
-
-
-def patch(
-    model: Model,
-    pairs: Annotated[
-        Path,
-        Argument(help="CSV, TSV or JSON Lines: clean, corrupt, answer and optionally wrong_answer.", metavar="PAIRS"),
-    ],
-    site: Annotated[
-        Literal["z", "q", "k", "v", "resid", "mlp"],
-        Option(help="Each head's output (z), queries, keys or values; or the stream or MLP output by position."),
-    ] = "z",
-    direction: Annotated[
-        Literal["denoise", "noise"], Option(help="denoise puts clean activations into the corrupt run.")
-    ] = "denoise",
-    metric: Annotated[
-        Literal["logprob", "logit_diff", "accuracy", "kl"] | None,
-        Option(help="What to measure.", show_default="logit_diff with wrong answers, else logprob"),
-    ] = None,
-    top: Annotated[
-        int | None, Option(min=1, help="Screen all heads with gradients, and measure only this many.")
-    ] = None,
-    verbatim: Annotated[
-        bool, Option("--verbatim", help="Take cells exactly as typed: add and drop no spaces.")
-    ] = False,
-    memory_mb: Annotated[
-        int | None,
-        Option(
-            min=1,
-            help="The budget for activations, which sets the batch size.",
-            show_default="256 on a CPU, half of what is free on a GPU",
-        ),
-    ] = None,
-    csv: Csv = None,
-    plot: Plot = None,
-    revision: Revision = None,
-    device: Device = None,
-    device_map: DeviceMap = None,
-    dtype: Dtype = None,
-    seed: Annotated[int, Option(min=0, help="Taken as by every command; patching draws nothing at random.")] = 0,
-    as_json: Json = False,
-) -> None:
-    """Patch every head on your own pairs of prompts."""
-    with session.working(csv, plot, inputs=(pairs,)):
-        rows = read(pairs)  # An unreadable file is refused before the model loads.
-        loaded = session.load(model, revision, device, device_map, dtype)
-        task = circuits.Task.from_prompts(loaded, rows, verbatim=verbatim)
-        result = circuits.patch_heads(loaded, task, direction, top, site=site, metric=metric, memory_mb=memory_mb)
-    session.finish(result, as_json, views.sweep, csv, plot)

@@ -64,7 +64,7 @@ def finish(
     **more_json: Any,
 ) -> None:
     if csv:
-        files.write_csv(csv, result.to_frame())
+        files.write_csv(csv, result._whole_frame())
     if plot:
         from circuits.plots import figures
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from itertools import groupby
+from itertools import chain, groupby
 from typing import TYPE_CHECKING, Any
 
 from rich import box
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from circuits.probe.attention.scores import HeadScores
     from circuits.probe.induction.reach import Reach
     from circuits.probe.induction.verdict import Verdict
-    from circuits.probe.patching.effects import Sweep
+    from circuits.probe.patching.effects import Effect, Sweep
     from circuits.reporting.report import Report
     from circuits.studies.groundtruth import SelfTest
     from circuits.training.loop import TrainingRun
@@ -111,12 +111,30 @@ def heads(result: HeadScores) -> View:
     yield Text("Attention is not function: `circuits confirm` tests these heads. --csv writes all of them.", "dim")
 
 
-def sweep(result: Sweep) -> View:
-    yield f"{result._title()}, on {len(result.clean)} pairs. The tokens of the first:"
+def _pairs(result: Sweep | Effect, title: str) -> View:
+    yield f"{title}, on {len(result.clean)} pairs. The tokens of the first:"
     for name, tokens in result.tokens[0].items():
-        yield f"  {name:<13}{'|'.join(repr(token)[1:-1] for token in tokens)}"
-    answers = list(dict.fromkeys(token for pair in result.tokens for name in list(pair)[2:] for token in pair[name]))
-    yield f"  all answers  {', '.join(map(repr, answers[:8]))}{', ...' * (len(answers) > 8)}\n"
+        if name.endswith("answers"):
+            yield f"  {name:<14}{_some(tokens)}"
+        else:
+            yield f"  {name:<14}{'|'.join(repr(token)[1:-1] for token in tokens)}"
+    answers = (
+        own if name.endswith("s") else ["".join(own)] for pair in result.tokens for name, own in list(pair.items())[2:]
+    )
+    yield f"  all answers   {_some(list(dict.fromkeys(chain.from_iterable(answers))))}\n"
+
+
+def _some(texts: list[str]) -> str:
+    return ", ".join(map(repr, texts[:8])) + f" and {len(texts) - 8} more" * (len(texts) > 8)
+
+
+def effect(result: Effect) -> View:
+    yield from _pairs(result, f"In {result.provenance['model']} ({result.direction})")
+    yield repr(result)
+
+
+def sweep(result: Sweep) -> View:
+    yield from _pairs(result, result._title())
     yield f"Mean {result._header()}. The largest effects:"
     estimated = result.estimates is not None
     rows = [
@@ -129,7 +147,7 @@ def sweep(result: Sweep) -> View:
         + ([f"{row['estimate']:+.3f}"] if estimated else [])
         for name, row in result._largest(20)
     ]
-    axis = "layer, position" if result.axis == "position" else result.axis
+    axis = "layer, position" if result.axis == "position" else "sender" if result.others else result.axis
     yield _table((axis, "effect", "95% interval", "share of the gap", *["estimate"] * estimated), rows)
 
 

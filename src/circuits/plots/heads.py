@@ -1,5 +1,6 @@
 """Maps of heads, and attention patterns."""
 
+import textwrap
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -121,6 +122,25 @@ def _patterns(result: Attention, heads: list[str]) -> go.Figure:
     )
 
 
+def _with_others(result: Sweep | Attribution, values: np.ndarray, column: str, title: str, unit: str) -> go.Figure:
+    """The map of heads, with a column for the MLPs and a cell for the embedding."""
+    hover, (layers, heads) = np.array(_cells(result._rows(), values.shape, _hover), object), values.shape
+    names = ["MLP"] * any(name != "embed" for name in result.others) + ["embed"]
+    values = np.hstack([values, np.full((layers, len(names)), np.nan)])
+    hover = np.hstack([hover, np.full((layers, len(names)), "")])
+    for row in result._other_rows():
+        cell = (0, -1) if row["head"] == "embed" else (int(row["head"].removeprefix("MLP")), heads)
+        values[cell], hover[cell] = row[column], _hover(row)
+    first, *rest = textwrap.wrap(title, 44)  # What a phone shows.
+    figure = _marked(theme.signed_grid(values, hover.tolist(), first, unit, "head"), result)
+    figure.update_layout(title_subtitle_text=theme.literal(" ".join(rest)))
+    ticks = range(0, heads, -(-heads // 16))
+    figure.add_vline(heads - 0.5, line={"color": theme.GREY, "width": 1})
+    return figure.update_xaxes(
+        tickvals=[*ticks, *range(heads, heads + len(names))], ticktext=[*map(str, ticks), *names]
+    )
+
+
 def _hover(row: dict[str, Any]) -> str:
     shown = (
         (key, f"{value:.3f}" if isinstance(value, float) else value) for key, value in row.items() if value == value
@@ -130,7 +150,9 @@ def _hover(row: dict[str, Any]) -> str:
 
 @figures.register
 def sweep(result: Sweep) -> Figures:
-    def draw(values: np.ndarray, unit: str) -> go.Figure:
+    def draw(values: np.ndarray, unit: str, column: str = "effect") -> go.Figure:
+        if result.others:
+            return _with_others(result, values, column, result._title(), unit)
         figure = theme.signed_grid(
             values, _cells(result._rows(), values.shape, _hover), result._title(), unit, result.axis
         )
@@ -142,7 +164,7 @@ def sweep(result: Sweep) -> Figures:
 
     makers: Figures = {
         "effects": partial(draw, result.effects, f"effect on {result.metric}"),
-        "recovered": partial(draw, result.recovered, "share of the gap"),
+        "recovered": partial(draw, result.recovered, "share of the gap", "recovered"),
     }
     if result.estimates is not None:
         makers["estimates"] = partial(draw, result.estimates, f"estimated effect on {result.metric}")
@@ -166,7 +188,7 @@ def effect(result: Effect) -> Figures:
     return {"examples": draw}
 
 
-def _head_map(result: Attribution | OVCopying, column: str, title: str, unit: str) -> go.Figure:
+def _head_map(result: OVCopying, column: str, title: str, unit: str) -> go.Figure:
     values = getattr(result, column)
     hover = _cells(result._rows(), values.shape, _hover)
     return _marked(theme.signed_grid(values, hover, f"{title} in {result.provenance['model']}", unit), result)
@@ -174,7 +196,16 @@ def _head_map(result: Attribution | OVCopying, column: str, title: str, unit: st
 
 @figures.register
 def attribution(result: Attribution) -> Figures:
-    return {"logits": partial(_head_map, result, "logits", "Direct logit attribution", "logits")}
+    return {
+        "logits": partial(
+            _with_others,
+            result,
+            result.logits,
+            "logits",
+            f"Direct logit attribution in {result.provenance['model']}",
+            "logits",
+        )
+    }
 
 
 @figures.register

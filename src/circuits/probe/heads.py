@@ -1,4 +1,4 @@
-"""Names of heads. `L5H10` is layer 5, head 10, from zero; a spreadsheet would turn `5.10` into `5.1`."""
+"""Names of nodes. `L5H10` is layer 5, head 10, from zero; a spreadsheet would turn `5.10` into `5.1`."""
 
 import re
 from collections.abc import Iterable
@@ -18,22 +18,55 @@ class Head(NamedTuple):
         return f"L{self.layer}H{self.head}"
 
 
+class Node(NamedTuple):
+    """An MLP, the embedding or the logits."""
+
+    kind: str
+    layer: int
+
+    def __str__(self) -> str:
+        return f"MLP{self.layer}" if self.kind == "mlp" else self.kind
+
+
+EMBED, LOGITS = Node("embed", -1), Node("logits", 10**9)
+AnyNode = Head | Node
+
+
+def depth(node: AnyNode) -> tuple[int, bool]:
+    """A node can read only what is less deep."""
+    return node.layer, isinstance(node, Node)
+
+
+def parse_node(node: HeadLike) -> AnyNode:
+    if isinstance(node, str):
+        if match := re.fullmatch(r"(?:mlp|m)[ _]?([0-9]{1,9})", word := node.strip().lower()):
+            return Node("mlp", int(match[1]))
+        if word in (EMBED.kind, LOGITS.kind):
+            return EMBED if word == EMBED.kind else LOGITS
+    return parse_head(node)
+
+
+def listed(nodes: HeadLike | Iterable[HeadLike]) -> list[Any]:
+    """One, or several."""
+    several: list[Any] = list(nodes) if isinstance(nodes, Iterable) and not isinstance(nodes, str) else [nodes]
+    require(several, "name at least one head")
+    return [tuple(several)] if len(several) == 2 and all(isinstance(part, Integral) for part in several) else several
+
+
 def parse_head(head: HeadLike) -> Head:
     if isinstance(head, str):
-        if match := re.fullmatch(r"L(\d+)H(\d+)|(\d+)\.(\d+)", head.strip(), re.IGNORECASE):
+        if match := re.fullmatch(r"L(\d{1,9})H(\d{1,9})|(\d{1,9})\.(\d{1,9})", head.strip(), re.IGNORECASE):
             return Head(*(int(group) for group in match.groups() if group is not None))
     elif isinstance(head, tuple | list) and len(head) == 2 and all(isinstance(part, Integral) for part in head):
         return Head(int(head[0]), int(head[1]))
-    raise CircuitsError(f'a head is written "L5H10", "5.10" or (5, 10), not {head!r}')
+    raise CircuitsError(
+        f'a head is written "L5H10", "5.10" or (5, 10), and where they are taken an MLP is "MLP4", not {head!r}'
+    )
 
 
 def parse_heads(heads: HeadLike | Iterable[HeadLike], n_layers: int, n_heads: int) -> tuple[Head, ...]:
     """One head or several, each once, all present in a model of this shape."""
-    several: list[Any] = list(heads) if isinstance(heads, Iterable) and not isinstance(heads, str) else [heads]
-    if len(several) == 2 and all(isinstance(part, Integral) for part in several):
-        several = [tuple(several)]
-    parsed = tuple(dict.fromkeys(parse_head(head) for head in several))
-    require(parsed, "name at least one head")
+    parsed = tuple(dict.fromkeys(map(parse_head, listed(heads))))
     for head in parsed:
         require(
             0 <= head.layer < n_layers and 0 <= head.head < n_heads,
@@ -42,5 +75,5 @@ def parse_heads(heads: HeadLike | Iterable[HeadLike], n_layers: int, n_heads: in
     return parsed
 
 
-def names(heads: Iterable[Head]) -> tuple[str, ...]:
+def names(heads: Iterable[AnyNode]) -> tuple[str, ...]:
     return tuple(str(head) for head in heads)

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import circuits
 from circuits import Task
-from circuits.probe.tasks.batching import by_length
+from circuits.probe.model.stream import by_length
 
 pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
 

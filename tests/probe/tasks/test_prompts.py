@@ -57,17 +57,9 @@ def test_verbatim_adds_no_space(model):
     assert Task.from_prompts(model, RECORDS, verbatim=True)._spelled[0]["answer"] == ["Mary"]
 
 
-@pytest.mark.parametrize("end, answer", [("\n", "Mary"), (' print("', "Mary"), (" l'", "Mary"), (' "so"', " Mary")])
-def test_a_space_is_added_only_where_a_word_ends(model, end, answer):
-    task = Task.from_prompts(model, [dict(clean=f"A{end}", corrupt=f"B{end}", answer="Mary")])
-    assert task._spelled[0]["answer"] == [answer]
-
-
 def test_doubtful_readings_warn(model):
     with pytest.warns(circuits.CircuitsWarning, match="invisible character"):
         Task.from_prompts(model, [dict(clean="A\xa0B", corrupt="B\xa0B", answer="C")])
-    with pytest.warns(circuits.CircuitsWarning, match="continues the number"):
-        Task.from_prompts(model, [dict(clean="A 007", corrupt="B 007", answer="007")])
     with pytest.warns(circuits.CircuitsWarning, match="differ in length"):
         circuits.patch_heads(model, Task.from_prompts(model, RECORDS), site="resid")
 
@@ -84,14 +76,14 @@ def test_a_prompt_gives_the_same_effects_alone_and_among_longer_ones(model):
 
 def test_every_bad_row_is_named_before_the_model_runs(model, tmp_path, monkeypatch):
     monkeypatch.delattr(Wiring, "run")
-    text = f"title\nclean,corrupt,answer\nA{' B' * 16},A{' B' * 15},C\nA,B,C\nA,B,Mary John\nA,,C\nA,B,C,D\n"
+    text = f"title\nclean,corrupt,answer\nA{' B' * 16},A{' B' * 15},C\nA,B,C\nA,B,\nA,,C\nA,B,C,D\n"
     with pytest.raises(CircuitsError) as caught:
         from_text(model, tmp_path, text)
     message = str(caught.value)
     for part in (
         "4 of 5",
         "row 3: clean has 18 tokens and corrupt 17",
-        "row 5: answer ' Mary John' is 2",
+        "row 5: answer is empty",
         "row 6: corrupt is empty",
         "row 7: more cells",
     ):
@@ -118,7 +110,7 @@ def test_every_bad_row_is_named_before_the_model_runs(model, tmp_path, monkeypat
         ),
         ('{"clean": "A", "corrupt": "B", "answer": "C", "distractor": "A"}', "call it wrong_answer"),
         ("# My pairs\n" + json.dumps(RECORDS[0]), "row 1: not valid JSON"),
-        (json.dumps(RECORDS), "one object on each line"),
+        (json.dumps(RECORDS, indent=1)[:-5], "not valid JSON: .* line"),
     ],
 )
 def test_bad_files(model, tmp_path, text, message):

@@ -1,34 +1,45 @@
-"""Attention patterns themselves, on a short text or a repeated sequence, to look at."""
+"""Attention patterns themselves, on prompts or a repeated sequence, to look at."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Float
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from circuits.errors import require, require_seed
+from circuits import memory
+from circuits.errors import require, require_seed, several
 from circuits.probe.heads import Head, HeadLike
-from circuits.probe.model import footprint
+from circuits.probe.model import footprint, stream
 from circuits.probe.model.access import opened
 from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
 from circuits.probe.tasks import sequences
 from circuits.probe.tasks.corpora import require_text
-from circuits.probe.tasks.task import token_ids
+from circuits.probe.tasks.task import Task, lengths, token_ids
 from circuits.results import Result
 
-MAX_TOKENS, SHOWN_SEGMENT = 256, 10
+SHOWN_SEGMENT = 10
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Attention(Result):
-    """`patterns["L5H1"][query, key]`."""
+    """`patterns["L5H1"][query, key]`. Of several prompts it is the mean over those that reach that query, and
+    `tokens` are the longest one's."""
 
     tokens: tuple[str, ...]
     patterns: dict[str, Float[np.ndarray, "query key"]]
     provenance: dict[str, Any]
+    _each: dict[str, list[Float[np.ndarray, "query key"]]]
+
+    @property
+    def per_example(self) -> dict[str, list[Float[np.ndarray, "query key"]]]:
+        """For each head, each prompt's own pattern."""
+        return self._each
 
     def _rows(self) -> list[dict[str, Any]]:
         return [
@@ -42,36 +53,63 @@ class Attention(Result):
 
 
 def attention(
-    model: ModelLike, heads: HeadLike | Iterable[HeadLike], text: str | Sequence[int] | None = None, *, seed: int = 0
+    model: ModelLike,
+    heads: HeadLike | Iterable[HeadLike],
+    text: str | Sequence[int] | Sequence[str] | Task | None = None,
+    *,
+    seed: int = 0,
 ) -> Attention:
-    """On a text or a list of token ids, of at most 256 tokens; by default on a repeated random sequence."""
+    """On a text, token ids, a list of texts or a task's clean prompts; by default on a repeated random sequence."""
     seed = require_seed(seed)
     with opened(model) as wiring:
         vocabulary = Vocabulary(wiring)
-        if isinstance(text, str):
-            require_text(text)
-            ids = vocabulary.encode(text)
-        elif text is None:
-            ids = repeated_ids(vocabulary, seed)
+        if text is None:
+            prompts = [repeated_ids(vocabulary, seed)]
+        elif isinstance(text, Task):
+            prompts = [ids[:length] for ids, length in zip(text.clean.tolist(), lengths(text).tolist(), strict=True)]
+        elif (texts := several(text)) and all(isinstance(one, str) for one in texts):
+            for one in texts:
+                require_text(one)
+            prompts = list(map(vocabulary.encode, texts))
         else:
             given = token_ids("token ids", text).squeeze(0)
-            require(given.ndim <= 1, f"attention is drawn for one sequence, and the ids have shape {list(given.shape)}")
-            ids = given.flatten().tolist()
-        return look(vocabulary, wiring.parse(heads), ids)
+            require(
+                given.ndim <= 1, f"token ids are one sequence, and these have shape {list(given.shape)}: make a Task"
+            )
+            prompts = [given.flatten().tolist()]
+        return look(vocabulary, wiring.parse(heads), *prompts)
 
 
 def repeated_ids(vocabulary: Vocabulary, seed: int) -> list[int]:
     return sequences.repeated(vocabulary, sequences.generator(seed, "show"), 1, SHOWN_SEGMENT).tokens[0].tolist()
 
 
-def look(vocabulary: Vocabulary, heads: Iterable[Head], ids: list[int]) -> Attention:
-    wiring, heads = vocabulary.wiring, list(heads)
-    most = min(MAX_TOKENS, wiring.n_ctx)
-    require(0 < len(ids) <= most, f"there are {len(ids)} tokens, and a pattern is drawn for 1 to {most}")
-    require(min(ids) >= 0 and max(ids) < wiring.d_vocab, f"token ids must be from 0 to {wiring.d_vocab - 1}")
-    sites = {("pattern", head.layer) for head in heads}
-    footprint.require_room(wiring, footprint.recording_bytes(wiring, sites, len(ids)), len(ids))
-    record, hooks = wiring.recording(sites)
-    wiring.run(torch.tensor([ids]), hooks)
-    patterns = {str(head): record["pattern", head.layer][0, head.head].float().cpu().numpy().copy() for head in heads}
-    return Attention(vocabulary.spell(ids), patterns, wiring.provenance(first_token=vocabulary.describe_first(ids[0])))
+def look(vocabulary: Vocabulary, heads: Iterable[Head], *prompts: list[int]) -> Attention:
+    wiring, heads, longest = vocabulary.wiring, list(heads), max(prompts, key=len)
+    sizes, size = np.array([len(ids) for ids in prompts]), len(longest)
+    require(sizes.min() > 0, "a prompt has no tokens")
+    require(size <= wiring.n_ctx, f"there are {size:,} tokens, past the model's context of {wiring.n_ctx:,}")
+    require(
+        all(min(ids) >= 0 and max(ids) < wiring.d_vocab for ids in prompts),
+        f"token ids must be from 0 to {wiring.d_vocab - 1}",
+    )
+    kept = 4 * len(heads) * (int((sizes**2).sum()) + size**2)
+    memory.require_room(kept, f"the patterns of {len(heads)} heads on {size:,} tokens")
+    footprint.require_room(wiring, footprint.run_bytes(wiring, size) + kept * (wiring.device.type == "cpu"), size)
+    each: dict[str, list[np.ndarray]] = {str(head): [np.empty(0)] * len(prompts) for head in heads}
+
+    def keep(rows: np.ndarray, layer: int, pattern: Float[Tensor, "batch head query key"]) -> None:
+        for head in (head for head in heads if head.layer == layer):
+            for row, own in zip(rows, pattern[:, head.head].float().cpu().numpy(), strict=True):
+                each[str(head)][row] = own[: sizes[row], : sizes[row]].copy()
+
+    budget = footprint.budget(wiring)
+    for rows in stream.by_length(sizes, lambda length: budget // footprint.run_bytes(wiring, length)):
+        tokens = pad_sequence([torch.tensor(prompts[row]) for row in rows], batch_first=True)
+        wiring.run(
+            tokens, [(("pattern", layer), partial(keep, rows, layer)) for layer in {head.layer for head in heads}]
+        )
+    reaching = (sizes[:, None] > np.arange(size)).sum(0).astype(np.float32)[:, None]
+    patterns = {head: sum(np.pad(one, (0, size - len(one))) for one in own) / reaching for head, own in each.items()}
+    provenance = wiring.provenance(first_token=vocabulary.describe_first(longest[0]), examples=len(prompts))
+    return Attention(vocabulary.spell(longest), patterns, provenance, each)

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -25,9 +24,9 @@ def start(interventions: Sequence[Intervention]) -> Site:
 
 
 class Batch:
-    def __init__(self, interventions: Sequence[Intervention], scene: Scene) -> None:
-        self.wiring, self.stage = scene.wiring, "run"
-        self.scenes = [replace(scene, notes={}) for _ in interventions]
+    def __init__(self, interventions: Sequence[Intervention], scenes: Sequence[Scene]) -> None:
+        self.wiring, self.stage = scenes[0].wiring, "run"
+        self.scenes = scenes
         self.edits: dict[Site, list[tuple[int, Edit]]] = defaultdict(list)
         for copy, intervention in enumerate(interventions):
             for edit in intervention.edits():

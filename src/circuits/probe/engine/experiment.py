@@ -6,29 +6,29 @@ at the same site share a batch, and `shortcuts` leaves out what cannot change or
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 import numpy as np
-import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from circuits import memory, progress
 from circuits.errors import CircuitsError, require_choice
 from circuits.probe.engine.batch import start
-from circuits.probe.engine.interventions import Intervention
+from circuits.probe.engine.interventions import Intervention, Reading
+from circuits.probe.engine.means import Means
 from circuits.probe.engine.part import Measured, Part, Watch, readings
 from circuits.probe.engine.trial import shortcuts_allowed
 from circuits.probe.model import footprint, readout, trials
 from circuits.probe.model.finite import NotFinite
-from circuits.probe.model.wiring import Record, Site, Wiring
+from circuits.probe.model.wiring import Site, Wiring
 from circuits.probe.tasks import batching
 from circuits.probe.tasks.metrics import Metric
-from circuits.probe.tasks.task import Task, require_fit, up_to_last
+from circuits.probe.tasks.task import Task, require_fit
+from circuits.probe.tasks.unfolding import Unfolding, unfolding
 
 Name = TypeVar("Name", bound=Hashable)
 BASES = {"denoise": "corrupt", "noise": "clean"}
@@ -73,6 +73,11 @@ class Experiment:
     def run(
         self, interventions: Mapping[Name, Intervention], description: str = "Patching", shortcuts: bool = True
     ) -> Outcome[Name]:
+        if unfolded := self.unfolded():
+            outcome, fold = unfolded[0].run(interventions, description, shortcuts), unfolded[1].fold
+            nothing = np.zeros((len(self.task), 0))
+            patched = {name: Measured(fold(run.values), nothing) for name, run in outcome.patched.items()}
+            return Outcome(Measured(fold(outcome.base.values), nothing), fold(outcome.source), patched)
         for intervention in interventions.values():
             intervention.require_possible(self.wiring)
         if shortcuts and shortcuts_allowed(self.wiring):
@@ -89,7 +94,8 @@ class Experiment:
             if fast and few and readout.few_logits(self.wiring) and wanted.columns is not None
             else 2 + 3 * self.metric.against_clean
         )
-        return copies * footprint.logits_bytes(self.wiring, wanted.positions.shape[-1])
+        picked = 0 if wanted.columns is None else wanted.columns[0].numel() * self.wiring.d_model * 4
+        return picked + copies * footprint.logits_bytes(self.wiring, wanted.positions.shape[-1])
 
     def _run(self, interventions: Mapping[Name, Intervention], description: str, fast: bool) -> Outcome[Name]:
         wiring, reads = self.wiring, readings(self.wiring, interventions.values(), fast)
@@ -103,12 +109,20 @@ class Experiment:
             return footprint.run_bytes(wiring, length) + logits + own
 
         parts = batching.parts(wiring, self.task, lambda length: recorded(length) + running(length), budget)
-        means = {"mean": self._means({site for run, site in reads if run == "mean"}, budget)}
+        means = self.means(reads)
         with progress.step(description, len(self.task) * (len(interventions) + 2)) as advance:
             for indices, task in parts:
                 watch = self.watch and Watch(self.watch.heads, self.watch.keys[indices].to(wiring.device))
                 part = Part(
-                    wiring, task, self.metric, BASES[self.direction], reads, fast, means, watch, self.score_source
+                    wiring,
+                    task,
+                    self.metric,
+                    BASES[self.direction],
+                    reads,
+                    fast,
+                    means.records(task),
+                    watch,
+                    self.score_source,
                 )
                 outcome = outcome or _blank(interventions, len(self.task), part.base)
                 self._fill(outcome.base, indices, part.base)
@@ -127,17 +141,14 @@ class Experiment:
         assert outcome is not None
         return outcome
 
-    def _means(self, sites: set[Site], budget: int) -> Record:
-        """Each head's mean over all tokens of the source prompts, up to each example's last position."""
-        wiring, sums, count = self.wiring, dict.fromkeys(sites, torch.tensor(0.0)), 0
-        bytes_for = partial(footprint.recording_bytes, wiring, sites)
-        for _, task in batching.parts(wiring, self.task, bytes_for, budget) if sites else ():
-            record, hooks = wiring.recording(sites)
-            wiring.run(task.corrupt if self.direction == "noise" else task.clean, hooks)
-            real = up_to_last(task)
-            sums = {site: total + record[site][real].float().sum(0) for site, total in sums.items()}
-            count += int(real.sum())
-        return {site: (total / count).to(wiring.dtype)[None, None] for site, total in sums.items()}
+    def means(self, reads: Iterable[Reading]) -> Means:
+        source = "corrupt" if self.direction == "noise" else "clean"
+        return Means(self.wiring, self.task, source, list(reads), footprint.budget(self.wiring, self.memory_mb))
+
+    def unfolded(self) -> "tuple[Experiment, Unfolding] | None":
+        """The same on one row for each answer's tail, if the task and the metric need that."""
+        found = unfolding(self.task, self.metric)
+        return None if found is None else (replace(self, task=found.task, metric=found.metric), found)
 
     def _fill(self, whole: Measured[np.ndarray], indices: Int[np.ndarray, "index"], part: Measured[Tensor]) -> None:
         whole.values[indices] = self._checked(part.values, indices)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from circuits.probe.model.wiring import Record, Site, Wiring
 
-# Where an activation is taken from: "base", "source", or "mean" over all tokens of the source prompts.
+# Where an activation is taken from: "base", "source", or one of the source prompts' `means`.
 Reading = tuple[str, Site]
 
 
@@ -27,6 +27,7 @@ class Scene:
     records: Mapping[str, Record]
     differs: Bool[Tensor, "example pos"]  # Where the base and the source run can differ.
     matters: Bool[Tensor, "example pos"]  # What is not padding.
+    chosen: Bool[Tensor, "example pos"]  # Where the caller wants it to act.
     notes: dict[Any, Tensor] = field(default_factory=dict)
 
 
@@ -57,9 +58,29 @@ class Intervention(ABC):
         """The positions that it edits. Those before the first need not be computed."""
         return torch.ones_like(scene.differs)
 
+    def prelude(self) -> "Intervention | None":
+        """Another intervention, whose run comes first and only leaves this one its `scene.notes`."""
+        return None
+
     def bytes(self, wiring: Wiring, length: int) -> int:
         """What it keeps in `scene.notes` for one example."""
         return 0
 
     def require_possible(self, wiring: Wiring) -> None:  # noqa: B027
         """Refuses a model on which it would not be exact."""
+
+
+@dataclass(frozen=True)
+class Together(Intervention):
+    """Several at once, of those that keep no notes."""
+
+    parts: tuple[Intervention, ...]
+
+    def edits(self) -> list[Edit]:
+        return [edit for part in self.parts for edit in part.edits()]
+
+    def reads(self) -> list[Reading]:
+        return [reading for part in self.parts for reading in part.reads()]
+
+    def changes(self, scene: Scene) -> Bool[Tensor, "example pos"]:
+        return torch.stack([part.changes(scene) for part in self.parts]).any(0)

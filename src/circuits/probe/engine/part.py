@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Generic, TypeVar
 
@@ -17,6 +17,7 @@ from circuits.probe.model import readout, shortcuts, trials
 from circuits.probe.model.hooks import Hook
 from circuits.probe.model.readout import Readout
 from circuits.probe.model.wiring import Record, Site, Wiring
+from circuits.probe.tasks import positions
 from circuits.probe.tasks.metrics import NO_METRIC, Metric
 from circuits.probe.tasks.task import Task, up_to_last
 
@@ -42,9 +43,17 @@ class Measured(Generic[Array]):
 def readings(wiring: Wiring, interventions: Iterable[Intervention], fast: bool) -> set[Reading]:
     """All that these interventions and their shortcuts take from the unpatched runs."""
     interventions = [one for one in interventions if any(one.edits())]
+    interventions += filter(None, [one.prelude() for one in interventions])
     starts = {start([one]) for one in interventions} if fast else set()
     resuming = {("base", site) for first in starts for site in shortcuts.recorded(wiring, first)}
     return resuming | {reading for one in interventions for reading in one.reads()}
+
+
+def scene_of(wiring: Wiring, task: Task, records: Mapping[str, Record]) -> Scene:
+    differs, matters = (task.clean != task.corrupt).cumsum(1) > 0, up_to_last(task)
+    if not trials.causal(wiring):
+        differs, matters = differs.any().expand_as(differs), torch.ones_like(matters)
+    return Scene(wiring, records, differs, matters, positions.chosen(task))
 
 
 class Part:
@@ -64,13 +73,10 @@ class Part:
         self.wiring, self.task, self.metric, self.fast = wiring, task, metric, fast
         self.watch = watch or Watch((), task.positions)
         self.tokens, source_tokens = (task.clean, task.corrupt)[:: 1 if base == "clean" else -1]
-        differs, matters = (self.tokens != source_tokens).cumsum(1) > 0, up_to_last(task)
-        if not trials.causal(wiring):
-            differs, matters = differs.any().expand_as(differs), torch.ones_like(matters)
-        self.read = torch.zeros_like(differs).scatter(1, task.positions, True)
-        self.scene = Scene(wiring, dict(means or {}), differs, matters)
+        self.scene = scene_of(wiring, task, means or {})
+        self.read = torch.zeros_like(self.scene.differs).scatter(1, task.positions, True)
 
-        same = not differs.any()
+        same = not self.scene.differs.any()
         sites = {run: {site for of, site in reads if of == run} for run in ("base", "source")}
         attention = torch.zeros(len(task), len(self.watch.heads), device=wiring.device)
         base_record, base_read = self._unpatched(
@@ -80,9 +86,7 @@ class Part:
         if not same:
             source_metric = metric if score_source else NO_METRIC
             source_record, source_read = self._unpatched(source_tokens, sites["source"], source_metric, [])
-        self.scene = Scene(
-            wiring, {**self.scene.records, "base": base_record, "source": source_record}, differs, matters
-        )
+        self.scene = replace(self.scene, records={**self.scene.records, "base": base_record, "source": source_record})
 
         self.clean = (base_read if base == "clean" else source_read) if metric.against_clean else None
         self.base = Measured(metric.score(base_read, task, self.clean), attention)
@@ -95,12 +99,15 @@ class Part:
 
     def patched(self, interventions: Sequence[Intervention]) -> list[Measured[Tensor]]:
         copies, first = len(interventions), start(interventions)
-        batch, attention = Batch(interventions, self.scene), self.base.attention.repeat(copies, 1)
-        live, read = torch.cat([self.live(one) | self.read for one in interventions]), self.read.repeat(copies, 1)
+        scenes = [replace(self.scene, notes={}) for _ in interventions]
+        batch, attention = Batch(interventions, scenes), self.base.attention.repeat(copies, 1)
+        live, read = torch.stack([self.live(one) | self.read for one in interventions]), self.read.repeat(copies, 1)
+        if preludes := {copy: prelude for copy, one in enumerate(interventions) if (prelude := one.prelude())}:
+            self._preludes(list(preludes.values()), [scenes[copy] for copy in preludes], live[list(preludes)])
         watchers = self._watching(attention, batch)
         if self.fast:
             watchers = [(site, hook) for site, hook in watchers if not shortcuts.attention_known(first, site[1])]
-        plan = shortcuts.Plan(live, read, first, self.scene.records["base"])
+        plan = shortcuts.Plan(live.flatten(0, 1), read, first, self.scene.records["base"])
         with self._planned(plan), batch.hooks(self.fast) as hooks:
             wanted = self.metric.wants(self.task).repeated(copies)
             found = readout.read(
@@ -108,6 +115,16 @@ class Part:
             )
         each = (slice(copy * len(self.task), (copy + 1) * len(self.task)) for copy in range(copies))
         return [Measured(self.metric.score(found.rows(rows), self.task, self.clean), attention[rows]) for rows in each]
+
+    def _preludes(
+        self, preludes: list[Intervention], scenes: list[Scene], live: Bool[Tensor, "copy example pos"]
+    ) -> None:
+        copies, last = len(preludes), max(edit.site[1] for one in preludes for edit in one.edits())
+        plan = shortcuts.Plan(
+            live.flatten(0, 1), self.read.repeat(copies, 1), start(preludes), self.scene.records["base"], last
+        )
+        with self._planned(plan), Batch(preludes, scenes).hooks(self.fast) as hooks:
+            self.wiring.run(self.tokens.repeat(copies, 1), hooks, whole=not self.fast)
 
     def _unpatched(
         self, tokens: Int[Tensor, "example pos"], sites: set[Site], metric: Metric, hooks: list[tuple[Site, Hook]]

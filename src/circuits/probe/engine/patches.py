@@ -1,27 +1,33 @@
 """Ablation and activation patching: cells of one site are replaced."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Literal, get_args
 
 import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from circuits.probe.engine.interventions import Edit, Intervention, Reading, Scene
+from circuits.probe.engine.interventions import Edit, Intervention, Reading, Scene, Together
+from circuits.probe.heads import AnyNode, Head
 from circuits.probe.model.layers import HEAD_SITES
+from circuits.probe.model.wiring import output_of
 
-Fill = Literal["resample", "zero", "mean"]
-_TAKEN_FROM = {"resample": "source", "mean": "mean"}
+Fill = Literal["resample", "zero", "mean", "position_mean"]
+_TAKEN_FROM = {"resample": "source", "mean": "mean", "position_mean": "position_mean"}
+FILLS = get_args(Fill)
 
 
 @dataclass(frozen=True)
 class Patch(Intervention):
-    """Cells are (layer, head) for `z`, `q`, `k` and `v`, and (layer, position) for `resid` and `mlp`."""
+    """Cells are (layer, head) for `z`, `q`, `k` and `v`, and (layer, position) for `resid` and `mlp`.
+
+    With None in second place, a cell is the whole of its layer.
+    """
 
     site: str
-    cells: tuple[tuple[int, int], ...]
+    cells: tuple[tuple[int, int | None], ...]
     fill: Fill = "resample"
 
     def edits(self) -> Iterator[Edit]:
@@ -32,16 +38,30 @@ class Patch(Intervention):
         return [(_TAKEN_FROM[self.fill], edit.site) for edit in self.edits() if self.fill != "zero"]
 
     def changes(self, scene: Scene) -> Bool[Tensor, "example pos"]:
-        changed = scene.differs | (self.fill != "resample")
+        changed = scene.chosen & (scene.differs | (self.fill != "resample"))
         if self.site in HEAD_SITES:
             return changed
-        position = torch.arange(changed.shape[1], device=changed.device)
-        return changed & torch.isin(position, position.new_tensor([position for _, position in self.cells]))
+        return changed & self._among([index for _, index in self.cells], changed.shape[1], changed.device)
 
     def _replace(self, layer: int, value: Tensor, scene: Scene) -> Tensor:
-        axis = 2 if self.site in HEAD_SITES else 1
-        indices = [index for at, index in self.cells if at == layer and index < value.shape[axis]]
-        cells: Any = (*[slice(None)] * axis, indices)
-        value = value.clone()
-        value[cells] = 0 if self.fill == "zero" else scene.records[_TAKEN_FROM[self.fill]][self.site, layer][cells]
-        return value
+        indices = [index for at, index in self.cells if at == layer]
+        if self.site in HEAD_SITES:
+            cells = scene.chosen[..., None] & self._among(indices, value.shape[2], value.device)
+        else:
+            cells = scene.chosen & self._among(indices, value.shape[1], value.device)
+        fill = 0 if self.fill == "zero" else scene.records[_TAKEN_FROM[self.fill]][self.site, layer]
+        return value.where(~cells[..., None], fill)
+
+    @staticmethod
+    def _among(indices: list[int | None], size: int, device: torch.device) -> Bool[Tensor, "size"]:
+        wanted = set(indices)
+        return torch.tensor([None in wanted or index in wanted for index in range(size)], device=device)
+
+
+def ablation(nodes: Iterable[AnyNode], fill: Fill = "resample") -> Intervention:
+    """Of the outputs of heads, MLPs and the embedding."""
+    cells: dict[str, list[tuple[int, int | None]]] = {}
+    for node in nodes:
+        site, layer = output_of(node)
+        cells.setdefault(site, []).append((layer, node.head if isinstance(node, Head) else None))
+    return Together(tuple(Patch(site, tuple(own), fill) for site, own in cells.items()))

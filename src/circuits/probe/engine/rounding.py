@@ -17,7 +17,10 @@ WELL_ABOVE = 10
 
 
 def weigh(
-    experiment: Experiment, outcome: Outcome, effect: float, reduce: Callable[[np.ndarray], np.ndarray] = np.asarray
+    experiment: Experiment,
+    outcome: Outcome | None,
+    effect: float,
+    reduce: Callable[[np.ndarray], np.ndarray] = np.asarray,
 ) -> float | None:
     """Runs some examples again in float32, and warns unless `effect` is well above the difference.
 
@@ -27,6 +30,7 @@ def weigh(
     wiring, task = experiment.wiring, experiment.task
     if wiring.dtype not in NARROW:
         return None
+    outcome = outcome or experiment.run({})
     chosen = np.unique(np.linspace(0, len(task) - 1, EXAMPLES).astype(int))
     some = subset(task, torch.from_numpy(chosen), task.clean.shape[1], task.clean.device)
     with in_float32(wiring.modules):

@@ -181,7 +181,7 @@ def composition(route: str, senders: tuple[Head, ...], outcome: Outcome[str]) ->
 
 
 def copying(wiring: Wiring, probes: Probes, heads: tuple[Head, ...], suppressors: tuple[Head, ...]) -> Check:
-    logits = direct_logits(wiring, probes.task(probes.unrepeated))
+    logits, _ = direct_logits(wiring, probes.task(probes.unrepeated))
     total = estimate(sum(logits[head] for head in heads))
     summary = f"Their outputs add {total:+.1f} straight to the right token's logit."
     if suppressors:

@@ -1,13 +1,14 @@
 """Whether the residual stream is a sum of what the layers write, and with which multipliers.
 
 Paths, attributions and folded weights all assume so. It is measured on a short input: with every branch of a block
-held fixed, a nudge to its input, or to what its attention wrote, must reach its output as a multiple of itself.
+held fixed, a nudge to its input, or to what its attention or MLP wrote, must reach its output as a multiple of itself.
 """
 
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from math import prod
+from itertools import product
+from math import isnan, prod
 from typing import Any
 
 import torch
@@ -21,21 +22,29 @@ NOT_ADDITIVE = (
     "its residual stream is not a plain sum of its layers' outputs (a block normalises or rescales it, or a hook "
     "edits it)"
 )
-_NUDGED = {"resid": 1, "written": 2}  # Which of three copies of the input is nudged where.
+_NUDGED = {"resid": 1, "written": 2, "mlp": 3}  # Which copy of the input is nudged where. The first is not.
+_COPIES = 4
 
 
 @dataclass(frozen=True)
 class Gains:
-    """By layer: on the stream through it, on what its attention writes, and on what its attention reads."""
+    """By layer: on the stream through it, and on what its attention reads. An MLP that is missing from `written`
+    adds no multiple of its output; one missing from `mlp_read` reads no multiple of the stream."""
 
     carried: list[float]
-    written: dict[int, float]
     read: dict[int, float]
+    written: dict[Site, float]  # From "z" (as `Wiring.write` gives it) or "mlp" to the layer's output.
+    mlp_read: dict[Site, float]  # From "resid" and "z" to the input of the same layer's MLP.
+    behind_norm: set[int]  # The MLP shares the attention's norm, and its input is taken after that.
     final: float | None  # Between the last norm and the unembedding; None if more than a multiplier lies there.
 
-    def between(self, sender: int, receiver: int | None = None) -> float:
-        """From a layer's attention to the input of a later layer, or of the last norm."""
-        return self.written[sender] * prod(self.carried[sender + 1 : receiver])
+    def between(self, sender: Site, receiver: Site | None = None) -> float:
+        """From a node's output to the stream at "resid" or "mlp_in" of a layer; by default, to the last norm."""
+        site, layer = receiver or ("resid", len(self.carried))
+        if site == "mlp_in" and sender == ("z", layer):
+            return self.mlp_read[sender]
+        own, first = (1.0, sender[1]) if sender[0] == "resid" else (self.written[sender], sender[1] + 1)
+        return own * prod(self.carried[first:layer]) * (self.mlp_read["resid", layer] if site == "mlp_in" else 1)
 
 
 class _NotAMultiple(Exception):
@@ -49,7 +58,10 @@ def gains(wiring: Wiring) -> Gains | None:
         if wiring.watched:
             with callers.suspended(wiring.bridge):
                 own = _measure(wiring)
-            ours, theirs = (torch.tensor([*one.carried, *one.written.values(), one.final or 0]) for one in (own, found))
+            ours, theirs = (
+                torch.tensor([*one.carried, *map(one.written.get, wiring.everywhere("z")), one.final or 0])
+                for one in (own, found)
+            )
             return found if trials.agree(wiring, ours[:, None], theirs[:, None]) else None
         return found
     except _NotAMultiple:
@@ -71,67 +83,88 @@ def _measure(wiring: Wiring) -> Gains:
     sites = wiring.everywhere("resid", "input", "z", "written", "resid_post")
     if len(sites) < 2 * wiring.n_layers + 3 * len(attending):
         raise _NotAMultiple
-    tokens, multiple = trials.sample_tokens(wiring), partial(_multiple, wiring)
+    sites += wiring.everywhere("mlp_in", "mlp")
     record, hooks = wiring.recording(sites)
-    stream, final = wiring.final_stream(tokens, hooks), None
-    with suppress(_NotAMultiple):
-        final = multiple(stream, wiring.call(wiring.norm("final"), record["resid_post", last]))
-    read = {
-        at: multiple(record["input", at], wiring.call(wiring.norm("pre", at), record["resid", at])) for at in attending
-    }
-    same = [(record["resid", layer + 1], record["resid_post", layer]) for layer in range(last)]
-    same += [(record["written", layer], wiring.write(layer, record["z", layer])) for layer in attending]
-    if not all(trials.agree(wiring, *pair) for pair in same):
-        raise _NotAMultiple
-
+    stream = wiring.final_stream(trials.sample_tokens(wiring), hooks)
     nudges, outputs = _nudged(wiring, record)
-    found = {
-        (site, layer): multiple(outputs["resid_post", layer][_NUDGED[site]] - outputs["resid_post", layer][0], nudge)
-        for (site, layer), nudge in nudges.items()
+
+    # Each pair is what the model made, and what that should be a multiple of.
+    pairs: dict[Any, tuple[Tensor, Tensor]] = {
+        "final": (stream, wiring.call(wiring.norm("final"), record["resid_post", last]))
     }
-    return Gains(
-        [found["resid", at] for at in range(last + 1)], {at: found["written", at] for at in attending}, read, final
-    )
+    for at in range(last + 1):
+        normed = wiring.call(wiring.norm("pre", at), record["resid", at])
+        pairs |= {(site, at): (record[site, at], normed) for site in ("input", "mlp_in") if (site, at) in record}
+        pairs["passed", at] = record.get(("resid", at + 1), record["resid_post", at]), record["resid_post", at]
+    pairs |= {("write", at): (record["written", at], wiring.write(at, record["z", at])) for at in attending}
+    for ((site, at), nudge), where in product(nudges.items(), ("resid_post", "mlp_in")):
+        if (where, at) in outputs:
+            pairs[site, where, at] = outputs[where, at][_NUDGED[site]] - outputs[where, at][0], nudge
+    found = _multiples(wiring, pairs)
+
+    carried = [found.get(("resid", "resid_post", at), 0) for at in range(last + 1)]
+    written = {("z", at): found.get(("written", "resid_post", at), 0) for at in attending}
+    read = {at: found.get(("input", at), 0) for at in attending}
+    unchanged = all(found.get(key) == 1 for key in pairs if key[0] in ("passed", "write"))
+    if not (unchanged and all([*carried, *written.values(), *read.values()])):
+        raise _NotAMultiple
+    mlp_read: dict[tuple[str, int], float] = {}
+    behind_norm: set[int] = set()
+    for _, at in wiring.everywhere("mlp"):
+        if gain := found.get(("mlp", "resid_post", at)):
+            written["mlp", at] = gain
+        own, heads = (
+            found.get(("resid", "mlp_in", at)),
+            found.get(("written", "mlp_in", at)) if at in attending else 0.0,
+        )
+        if own == 0 and found.get(("mlp_in", at)) == 1:
+            own, behind_norm = 1.0, behind_norm | {at}
+        # Experts beside an MLP share its output, and read the stream by a way of their own.
+        if own and heads is not None and not hasattr(wiring.blocks[at].original_component, "experts"):
+            mlp_read |= {("resid", at): own, ("z", at): heads}
+    return Gains(carried, read, written, mlp_read, behind_norm, found.get("final") or None)
 
 
 def _nudged(wiring: Wiring, record: Record) -> tuple[Record, Record]:
-    """One run of three copies. In every block, each copy starts from the recorded stream."""
+    """One run of several copies. In every block, each copy starts from the recorded stream."""
     tokens, nudges = trials.sample_tokens(wiring), {}
     noise = torch.randn(tokens.shape[1], wiring.d_model, generator=torch.Generator().manual_seed(0)).to(wiring.device)
 
     def nudge(site: Site, value: Tensor) -> Tensor:
-        size = max(float(record[at, site[1]].float().square().mean().sqrt()) for at in ("resid", "resid_post")) or 1
-        value = record[site].repeat(3, 1, 1)
-        value[_NUDGED[site[0]]] += (size * noise).to(value)
+        size = torch.stack([record[at, site[1]].float().square().mean().sqrt() for at in ("resid", "resid_post")]).max()
+        value = record[site].repeat(_COPIES, 1, 1)
+        value[_NUDGED[site[0]]] += (size.where(size > 0, 1) * noise).to(value)
         nudges[site] = value[_NUDGED[site[0]]].float() - value[0].float()
         return value
 
     def hold(output: Any) -> Any:
         if isinstance(output, tuple):
             return (hold(output[0]), *output[1:])
-        if not isinstance(output, Tensor) or output.numel() != 3 * noise.numel():
+        if not isinstance(output, Tensor) or output.numel() != _COPIES * noise.numel():
             return output
-        return output.reshape(3, -1)[:1].repeat(3, 1).view(output.shape)
+        return output.reshape(_COPIES, -1)[:1].repeat(_COPIES, 1).view(output.shape)
 
-    outputs, recorders = wiring.recording(wiring.everywhere("resid_post"))
+    outputs, recorders = wiring.recording(wiring.everywhere("mlp_in", "resid_post"))
     hooks: list[tuple[Site, Hook]] = [(site, partial(nudge, site)) for site in wiring.everywhere(*_NUDGED)]
-    hooks += [(site, hold) for site in wiring.everywhere("mlp")]
     with ExitStack() as stack:
+        sited = {wiring.point(*site) for site in wiring.everywhere("z", "written", "mlp")}
         for block in wiring.blocks:
-            sited = [block._modules.get(name) for name in ("attn", "mlp", "ln1_post")]
             for child in block.original_component.children():
                 # Some blocks add the stream inside their attention or MLP, so those are held at their sites.
                 if not any(one in sited for one in child.modules()) and not isinstance(child, nn.Dropout | nn.Identity):
                     stack.enter_context(hooked(child, hold))
-        wiring.run(tokens.repeat(3, 1), hooks + recorders)
+        wiring.run(tokens.repeat(_COPIES, 1), hooks + recorders)
     return nudges, {site: value.float() for site, value in outputs.items()}
 
 
-def _multiple(wiring: Wiring, made: Tensor, given: Tensor) -> float:
-    if made.shape == given.shape:
-        if trials.agree(wiring, made, given):
-            return 1.0
-        factor = float((made.double() * given.double()).sum() / given.double().square().sum())
-        if abs(factor) > 1e-4 and trials.agree(wiring, made, factor * given.float()):
-            return factor
-    raise _NotAMultiple
+def _multiples(wiring: Wiring, pairs: dict[Any, tuple[Tensor, Tensor]]) -> dict[Any, float]:
+    """The factor of each pair that has one. All are looked at together, so that the device is waited for once."""
+    pairs = {key: pair for key, pair in pairs.items() if pair[0].shape == pair[1].shape}
+    made, given = (
+        torch.stack([one.flatten(0, -2).float() for one in side]).cpu() for side in zip(*pairs.values(), strict=True)
+    )
+    fitted = ((made.double() * given).sum((1, 2)) / given.double().square().sum((1, 2))).float()
+    factors = torch.full_like(fitted, torch.nan)
+    for candidate in (fitted, torch.zeros_like(fitted), torch.ones_like(fitted)):  # A later one is preferred.
+        factors = candidate.where(trials.agreeing(wiring, made, candidate[:, None, None] * given).all(1), factors)
+    return {key: factor for key, factor in zip(pairs, factors.tolist(), strict=True) if not isnan(factor)}

@@ -92,7 +92,7 @@ def writer(wiring: Wiring, layer: int) -> Float[Tensor, "head width d_model"]:
     """W_O, as its output arrives at the last norm."""
     rows = matrices.matrix(wiring, wiring.blocks[layer].attn.o.original_component).T.to(wiring.device)
     written = norm(wiring, "post", layer).writing(rows.unflatten(0, (wiring.layers[layer].heads, -1)))
-    return written * additivity.known_gains(wiring).between(layer)
+    return written * additivity.known_gains(wiring).between(("z", layer))
 
 
 def post_scale(wiring: Wiring, layer: int, z: Float[Tensor, "batch pos head width"]) -> Float[Tensor, "batch pos"]:

@@ -30,6 +30,7 @@ _PATHS = {
     "pattern": ("attn.hook_pattern",),
     "z": ("attn.o.hook_in",),
     "written": ("ln1_post.hook_out", "attn.o.hook_out", "attn.hook_out"),
+    "mlp_in": ("ln2.hook_in", "mlp.hook_in"),
     "mlp": ("hook_mlp_out", "mlp.hook_out"),
     "resid_post": ("hook_out",),
 }

@@ -38,6 +38,7 @@ class Plan:
     read: Bool[Tensor, "batch pos"]
     start: Site | None = None
     base: Record | None = None
+    last_layer: int | None = None  # For a run whose logits are not wanted.
 
 
 def possible(wiring: Wiring) -> bool:
@@ -73,11 +74,12 @@ def planned(wiring: Wiring, plan: Plan) -> Iterator[None]:
     live, none = _Rows(plan.live if by_rows(wiring) else everything), _Rows(~everything)
     read = _Rows(everything if wiring.layers[-1].mixes else plan.read)
     with ExitStack() as stack:
-        for at in range(first):
+        stop = wiring.n_layers if plan.last_layer is None else plan.last_layer + 1
+        for at in (*range(first), *range(stop, wiring.n_layers)):
             stack.enter_context(wiring.skipped(at, returns[at]))
         if plan.start:
             stack.enter_context(hooked(wiring.point("resid", first), partial(from_record, ("resid", first))))
-        for at in range(first, wiring.n_layers):
+        for at in range(first, stop):
             block, layer = wiring.blocks[at], wiring.layers[at]
             known = plan.start is not None and attention_known(plan.start, at)
             keys, queries = none if known else live, read if at == wiring.n_layers - 1 else live

@@ -1,9 +1,11 @@
 """Long sequences in memory that is linear in their length: chunks of queries, through the KV cache."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
+from jaxtyping import Int
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from circuits.probe.model import callers, footprint, trials
@@ -11,6 +13,7 @@ from circuits.probe.model.wiring import Wiring
 
 CHUNK = 256
 BATCH_TOKENS = 1024
+_PADDING, _PADDING_SHARE = 8, 1 / 3  # A row is padded by at most this many tokens, or this share of its batch's length.
 # The C allocator maps every block of over 32 MB afresh, so late chunks shrink to keep their patterns under that.
 _REUSED_NUMBERS = 6_000_000
 
@@ -58,6 +61,16 @@ def _empty_cache(wiring: Wiring) -> Any:
     cache = DynamicCache(config=wiring.bridge.original_model.config)
     cache.layers = [DynamicLayer() if type(layer) is DynamicSlidingWindowLayer else layer for layer in cache.layers]
     return cache
+
+
+def by_length(own: Int[np.ndarray, "example"], most: Callable[[int], int]) -> Iterator[Int[np.ndarray, "index"]]:
+    """The longest first, in equal batches of at most `most(length)`. Each keeps the examples' order."""
+    left = np.argsort(-own, kind="stable")
+    while len(left):
+        longest = int(own[left[0]])
+        alike = int((longest - own[left] <= max(_PADDING, _PADDING_SHARE * longest)).sum())
+        yield from map(np.sort, np.array_split(left[:alike], -(-alike // max(1, most(longest)))))
+        left = left[alike:]
 
 
 def batches(count: int, length: int) -> list[slice]:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from circuits.probe.model import callers
@@ -53,11 +53,14 @@ def sample_tokens(wiring: Wiring) -> Int[Tensor, "1 pos"]:
     return torch.arange(1, min(8, wiring.n_ctx) + 1)[None] % wiring.d_vocab
 
 
-def agree(wiring: Wiring, a: Tensor, b: Tensor) -> bool:
+def agreeing(wiring: Wiring, a: Float[Tensor, "*any width"], b: Float[Tensor, "*any width"]) -> Bool[Tensor, "*any"]:
     """Equal up to rounding, vector by vector."""
     tolerance = max(1e-4, 8 * torch.finfo(wiring.dtype).eps)
-    a, b = a.float(), b.float()
-    return a.shape == b.shape and bool(((a - b).norm(dim=-1) <= tolerance * a.norm(dim=-1) + 1e-6).all())
+    return (a.float() - b.float()).norm(dim=-1) <= tolerance * a.float().norm(dim=-1) + 1e-6
+
+
+def agree(wiring: Wiring, a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and bool(agreeing(wiring, a, b).all())
 
 
 @remembered

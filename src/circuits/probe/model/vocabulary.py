@@ -57,6 +57,17 @@ class Vocabulary:
         ids = self.pieces(text)
         return [self.start, *ids] if self.has_bos and ids[:1] != [self.start] else ids
 
+    def following(self, prompt: str, text: str) -> list[int]:
+        """The tokens of `text` after a prompt. Alone, some tokenizers would mark its start as the start of a word.
+
+        If the two would merge into one token, another ending that it cannot merge with stands in for the prompt's.
+        """
+        for before in (prompt, "\n", "0", "."):
+            own, together = self.pieces(before), self.pieces(before + text)
+            if together[: len(own)] == own and together[len(own) :]:
+                return together[len(own) :]
+        return self.pieces(text)
+
     def passages(self, text: str, length: int) -> list[list[int]]:
         """The text cut into sequences of `length` tokens and a last, shorter one, each with its BOS."""
         opening = [self.start] * self.has_bos
@@ -66,7 +77,15 @@ class Vocabulary:
     def spell(self, ids: Iterable[int]) -> tuple[str, ...]:
         if self.tokenizer is None:
             return tuple(str(int(token)) for token in ids)
-        return tuple(self.tokenizer.decode([int(token)]) for token in ids)
+        return tuple(self._spelled(int(token)) for token in ids)
+
+    def _spelled(self, token: int) -> str:
+        """SentencePiece drops the space at the start of whatever it decodes."""
+        text, piece = self.tokenizer.decode([token]), self.tokenizer.convert_ids_to_tokens(token) or ""
+        return (
+            " " * (piece.startswith("▁") and not text.startswith(("▁", " " * (len(piece) - len(piece.lstrip("▁"))))))
+            + text
+        )
 
     def describe_first(self, token: int) -> dict[str, Any]:
         return {"id": int(token), "text": self.spell([token])[0]}

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformer_lens.model_bridge import TransformerBridge
 
 from circuits.errors import CircuitsError, require
-from circuits.probe.heads import Head, HeadLike, parse_heads
+from circuits.probe.heads import EMBED, AnyNode, Head, HeadLike, Node, depth, listed, parse_heads, parse_node
 from circuits.probe.model import bridging, callers, layers, lora, storing
 from circuits.probe.model.finite import Totals
 from circuits.probe.model.hooks import Hook, bare, hooked, wrapped
@@ -24,6 +24,11 @@ from circuits.results import versions
 
 Site = tuple[str, int]
 Record = dict[Site, Tensor]
+
+
+def output_of(node: AnyNode) -> Site:
+    """The embedding's is the stream before the first layer, learned positions included."""
+    return ("z", node.layer) if isinstance(node, Head) else ("resid", 0) if node == EMBED else ("mlp", node.layer)
 
 
 class Wiring:
@@ -56,6 +61,22 @@ class Wiring:
             count = self.layers[head.layer].heads
             require(head.head < count, f"there is no head {head}: layer {head.layer} has {count or 'no attention'}")
         return parsed
+
+    def nodes(self, given: HeadLike | Iterable[HeadLike], end: Node = EMBED) -> tuple[AnyNode, ...]:
+        """Heads and MLPs, and the `end` that can play their part: the embedding sends, and the logits receive."""
+        parsed = tuple(dict.fromkeys(map(parse_node, listed(given))))
+        for node in parsed:
+            if isinstance(node, Head):
+                self.parse(node)
+            elif node.kind == "mlp":
+                require(("mlp", node.layer) in self.everywhere("mlp"), f"{self.name} has no {node}")
+            else:
+                require(node == end, f"{node} can only {'send' if node == EMBED else 'receive'}")
+        return parsed
+
+    def senders(self) -> list[AnyNode]:
+        mlps = (Node("mlp", layer) for _, layer in self.everywhere("mlp"))
+        return sorted([EMBED, *self.heads, *mlps], key=depth)
 
     def point(self, site: str, layer: int) -> nn.Module:
         require(site in self.layers[layer].points, f"layer {layer} of {self.name} has no {site!r} activation to hook")

@@ -1,43 +1,74 @@
-"""Direct logit attribution: what each head writes straight to the logits, through no later layer."""
+"""Direct logit attribution: what each node writes straight to the logits, through no later layer."""
 
 from functools import partial
 
 import numpy as np
 import torch
 from einops import einsum
-from jaxtyping import Float
+from jaxtyping import Float, Int
+from torch import Tensor
 
 from circuits.errors import require
-from circuits.probe.model import folding, footprint
-from circuits.probe.model.wiring import Wiring
+from circuits.probe.engine.experiment import Experiment, Outcome
+from circuits.probe.heads import Head
+from circuits.probe.model import additivity, folding, footprint
+from circuits.probe.model.wiring import Wiring, output_of
 from circuits.probe.tasks import batching
-from circuits.probe.tasks.task import Task, require_fit
+from circuits.probe.tasks.metrics import choose_metric
+from circuits.probe.tasks.task import Task
 
 
-def direct_logits(wiring: Wiring, task: Task) -> Float[np.ndarray, "layer head example"]:
-    """On the clean prompts, the logits added to the answer over the wrong answer, or else over the average token.
+def direct_logits(
+    wiring: Wiring, task: Task
+) -> tuple[Float[np.ndarray, "layer head example"], dict[str, Float[np.ndarray, "example"]]]:
+    """On the clean prompts, the logits added to the answer over the wrong answer, or else over the average token:
+    by each head, and by the embedding and each MLP.
 
     Norms divide by what they divide by in that run, so the parts add up to the logits before any soft cap.
     """
-    require_fit(task, wiring)
     folding.require_foldable(wiring, "direct logit attribution")
-    last = ("resid_post", wiring.n_layers - 1)
-    sites, found = [*wiring.everywhere("z"), last], np.full((wiring.n_layers, wiring.n_heads, len(task)), np.nan)
-    for indices, part in batching.parts(
-        wiring, task, partial(footprint.recording_bytes, wiring, sites), footprint.budget(wiring)
-    ):
+    gains, last = additivity.known_gains(wiring), ("resid_post", wiring.n_layers - 1)
+    nodes = {str(node): output_of(node) for node in wiring.senders() if not isinstance(node, Head)}
+    nodes = {name: site for name, site in nodes.items() if site[0] == "resid" or site in gains.written}
+    sites = [*wiring.everywhere("z"), *nodes.values(), last]
+    rows, owner, tokens, weights = _weighted_tokens(wiring, task)
+    heads, others = np.zeros((wiring.n_layers, wiring.n_heads, len(rows))), np.zeros((len(nodes), len(rows)))
+
+    def bytes_for(length: int) -> int:
+        return footprint.recording_bytes(wiring, sites, length) + 12 * tokens[0].numel() * wiring.d_model
+
+    for indices, part in batching.parts(wiring, rows, bytes_for, footprint.budget(wiring)):
         record, hooks = wiring.recording(sites)
         wiring.run(part.clean, hooks)
         read = torch.arange(len(part), device=wiring.device)[:, None], part.positions
-        direction = folding.token_directions(wiring, part.answers)
-        if part.wrong_answers is not None:
-            direction -= folding.token_directions(wiring, part.wrong_answers)
+        each = folding.token_directions(wiring, tokens[indices])
+        direction = einsum(weights[indices].to(each), each, "batch n answer, batch n answer d -> batch n d")
         direction /= folding.norm(wiring, "final").scale(record[last][read])[..., None]
 
         for _, layer in wiring.everywhere("z"):
             z = record["z", layer][read]
             scaled = direction / folding.post_scale(wiring, layer, z)[..., None]
             wanted = einsum(scaled, folding.writer(wiring, layer), "batch n d, head d_head d -> batch n head d_head")
-            found[layer, : z.shape[2]][:, indices] = (wanted * z).sum(-1).mean(1).T.cpu().numpy()
-    require(np.isfinite([found[head] for head in wiring.heads]).all(), f"the weights of {wiring.name} are damaged")
-    return found
+            heads[layer, : z.shape[2]][:, indices] = (wanted * z).sum((1, 3)).T.cpu().numpy()
+        for index, site in enumerate(nodes.values()):
+            others[index, indices] = gains.between(site) * (direction * record[site][read]).sum((1, 2)).cpu().numpy()
+    require(np.isfinite(heads).all(), f"the weights of {wiring.name} are damaged")
+    for at, block in enumerate(wiring.layers):
+        heads[at, block.heads :] = np.nan
+    by_example = partial(np.add.reduceat, indices=np.unique(owner, return_index=True)[1], axis=-1)
+    return by_example(heads), dict(zip(nodes, by_example(others), strict=True))
+
+
+def _weighted_tokens(
+    wiring: Wiring, task: Task
+) -> tuple[Task, Int[np.ndarray, "row"], Int[Tensor, "row n answer"], Float[Tensor, "row n answer"]]:
+    """The rows to run, their examples, and how much each token's logit counts. In a set, an answer counts by its
+    share of the set's probability, and each of its tokens counts in full."""
+    if unfolded := Experiment(wiring, task, choose_metric(None, task), "noise", score_source=False).unfolded():
+        experiment, unfolding = unfolded
+        outcome: Outcome = experiment.run({}, "Weighing the answers")
+        tokens, weights = unfolding.rows.tokens, unfolding.slopes(outcome.base.values)
+        return unfolding.task, unfolding.rows.owner.numpy(), tokens.clamp(min=0), weights[:, None] * (tokens >= 0)
+    tokens = torch.stack([ids for ids in (task.answers, task.wrong_answers) if ids is not None], dim=-1)
+    weights = torch.tensor([1.0, -1.0])[: tokens.shape[-1]].expand(tokens.shape) / tokens.shape[1]
+    return task, np.arange(len(task)), tokens, weights

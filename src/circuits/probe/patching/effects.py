@@ -1,6 +1,6 @@
 """Results of interventions. An effect is the patched metric minus the unpatched one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ SITE_NAMES = {
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _Effects(Result):
-    """`clean` and `corrupt` are the metric of the two unpatched runs, per example."""
+    """`clean` and `corrupt` are the metric of the two unpatched runs, for the examples that `rows` numbers."""
 
     per_example: Float[np.ndarray, "*cell example"]
     clean: Float[np.ndarray, "example"]
@@ -30,14 +30,19 @@ class _Effects(Result):
     metric: str
     direction: str
     provenance: dict[str, Any]
+    rows: tuple[int, ...]
+    tokens: tuple[dict[str, Any], ...]
+    notes: tuple[str, ...]
 
-    def _recovered(self) -> Interval:
+    def _recovered(self, per_example: np.ndarray | None = None) -> Interval:
         gap = (self.clean - self.corrupt) * (1 if self.direction == "denoise" else -1)
-        return interval(self.per_example, per=gap if abs(gap.mean()) > NO_GAP else 0.0)
+        return interval(
+            self.per_example if per_example is None else per_example, per=gap if abs(gap.mean()) > NO_GAP else 0.0
+        )
 
-    def _columns(self) -> dict[str, np.ndarray]:
+    def _columns(self, per_example: np.ndarray) -> dict[str, np.ndarray]:
         names = ("effect", "low", "high", "recovered", "recovered_low", "recovered_high")
-        return dict(zip(names, (*interval(self.per_example), *self._recovered()), strict=True))
+        return dict(zip(names, (*interval(per_example), *self._recovered(per_example)), strict=True))
 
     def _header(self) -> str:
         return f"{self.metric}: clean {self.clean.mean():.3f}, corrupt {self.corrupt.mean():.3f}"
@@ -59,7 +64,12 @@ class Effect(_Effects):
         return float(self._recovered()[0])
 
     def _rows(self) -> list[dict[str, Any]]:
-        return [{"intervention": self.intervention, **{name: float(value) for name, value in self._columns().items()}}]
+        return [
+            {
+                "intervention": self.intervention,
+                **{name: float(value) for name, value in self._columns(self.per_example).items()},
+            }
+        ]
 
     def _content(self) -> dict[str, Any]:
         return super()._content() | self._rows()[0]
@@ -81,7 +91,8 @@ class Sweep(_Effects):
     site: str
     axis: str
     estimates: Float[np.ndarray, "layer column"] | None = None
-    tokens: tuple[dict[str, Any], ...] = ()
+    method: str = "resample"
+    _others: dict[str, Float[np.ndarray, "example"]] = field(default_factory=dict)
 
     @property
     def effects(self) -> Float[np.ndarray, "layer column"]:
@@ -94,10 +105,21 @@ class Sweep(_Effects):
         return self._recovered()[0]
 
     def _name(self, layer: int, column: int) -> str:
-        return f"L{layer}{self.axis[0].upper()}{column}"
+        return f"MLP{layer}@{column}" if self.site == "mlp" else f"L{layer}{self.axis[0].upper()}{column}"
+
+    @property
+    def others(self) -> dict[str, float]:
+        """The effects of the senders that are no heads: "embed", "MLP0" and so on."""
+        return {name: float(values.mean()) for name, values in self._others.items()}
+
+    def _other_rows(self) -> list[dict[str, Any]]:
+        return [
+            {"head": name} | {key: float(value) for key, value in self._columns(values).items()}
+            for name, values in self._others.items()
+        ]
 
     def _rows(self) -> list[dict[str, Any]]:
-        columns = self._columns() | ({} if self.estimates is None else {"estimate": self.estimates})
+        columns = self._columns(self.per_example) | ({} if self.estimates is None else {"estimate": self.estimates})
         return [
             ({"layer": at[0], "position": at[1]} if self.axis == "position" else {"head": self._name(*at)})
             | {name: float(values[at]) for name, values in columns.items()}
@@ -106,20 +128,22 @@ class Sweep(_Effects):
 
     def _content(self) -> dict[str, Any]:
         content = {name: value for name, value in super()._content().items() if name != "estimates"}
-        return {"effects": self._rows(), **content}
+        return {"effects": self._rows(), "others": self._other_rows(), **content}
 
     def _largest(self, count: int) -> list[tuple[str, dict[str, Any]]]:
         named = zip((self._name(*at) for at in np.ndindex(self.effects.shape)), self._rows(), strict=True)
         measured = [(name, row) for name, row in named if not np.isnan(row["effect"])]
+        measured += [(row["head"], row) for row in self._other_rows()]
         return sorted(measured, key=lambda pair: -abs(pair[1]["effect"]))[:count]
 
     def _summary(self) -> str:
-        lines = [f"  {name:<8}{row['effect']:+9.3f}{row['recovered']:+7.0%}" for name, row in self._largest(8)]
+        lines = [f"  {name:<10}{row['effect']:+9.3f}{row['recovered']:+7.0%}" for name, row in self._largest(8)]
         header = f"  {self._header()}; the largest effects, and their share of the gap:"
         return "\n".join([self._title(), header, *lines])
 
     def _title(self) -> str:
-        return f"Patching {SITE_NAMES.get(self.site, self.site)} in {self.provenance['model']} ({self.direction})"
+        how = self.direction if self.method == "resample" else f"{self.direction}, {self.method}"
+        return f"Patching {SITE_NAMES.get(self.site, self.site)} in {self.provenance['model']} ({how})"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -128,6 +152,19 @@ class Attribution(Result):
 
     per_example: Float[np.ndarray, "layer head example"]
     provenance: dict[str, Any]
+    _others: dict[str, Float[np.ndarray, "example"]]
+
+    @property
+    def others(self) -> dict[str, float]:
+        """The logits of "embed", "MLP0" and so on."""
+        return {name: float(values.mean()) for name, values in self._others.items()}
+
+    def _other_rows(self) -> list[dict[str, Any]]:
+        keys = ("logits", "low", "high")
+        return [
+            {"head": name, **dict(zip(keys, map(float, interval(own)), strict=True))}
+            for name, own in self._others.items()
+        ]
 
     @property
     def logits(self) -> Float[np.ndarray, "layer head"]:
@@ -141,9 +178,9 @@ class Attribution(Result):
         ]
 
     def _content(self) -> dict[str, Any]:
-        return {"heads": self._rows(), **super()._content()}
+        return {"heads": self._rows(), "others": self._other_rows(), **super()._content()}
 
     def _summary(self) -> str:
-        top = sorted(self._rows(), key=lambda row: -np.nan_to_num(abs(row["logits"]), nan=-1))[:8]
+        top = sorted(self._rows() + self._other_rows(), key=lambda row: -np.nan_to_num(abs(row["logits"]), nan=-1))[:8]
         lines = [f"  {row['head']:<8}{row['logits']:+9.3f}" for row in top]
         return "\n".join([f"Direct logit attribution in {self.provenance['model']}", *lines])

@@ -1,7 +1,10 @@
 """Patching for any task. Each function only lists its interventions: `engine` runs them all.
 
 Common options: `direction` is "denoise" (clean activations into the corrupt run) or "noise" (the reverse).
-`metric` is "logprob", "logit_diff", "accuracy", "kl", or a function (logits [example, n, vocab], task) ->
+`method` is what replaces an activation: the other run's own ("resample"), "zero", or the other run's "mean" over all
+tokens or "position_mean" among rows of the same length. Zeros are far from what later layers ever see.
+`positions` restricts an intervention to [n] or [example, n] positions, or to names that the task's file gave.
+`metric` is "logprob", "logit_diff", "prob_diff", "accuracy", "kl", or a function (logits [example, n, vocab], task) ->
 [example]. `memory_mb` bounds the activations held at once, and so sets the batch size: by default 256 on a
 CPU, and half of what is free on a GPU.
 """
@@ -12,13 +15,13 @@ from typing import Any
 
 import numpy as np
 
-from circuits.errors import CircuitsWarning, require, require_choice, require_count
+from circuits.errors import CircuitsWarning, require, require_choice, require_count, several
 from circuits.probe.engine import gradients, rounding
 from circuits.probe.engine.experiment import Experiment, Outcome
 from circuits.probe.engine.interventions import Intervention
-from circuits.probe.engine.patches import Fill, Patch
-from circuits.probe.engine.paths import Path
-from circuits.probe.heads import HeadLike, names
+from circuits.probe.engine.patches import FILLS, Fill, Patch, ablation
+from circuits.probe.engine.paths import obstacle, path
+from circuits.probe.heads import EMBED, LOGITS, AnyNode, Head, HeadLike, Node, names
 from circuits.probe.model.access import opened
 from circuits.probe.model.layers import HEAD_SITES
 from circuits.probe.model.loading import ModelLike
@@ -26,7 +29,9 @@ from circuits.probe.model.wiring import Wiring
 from circuits.probe.patching.attribution import direct_logits
 from circuits.probe.patching.effects import SITE_NAMES, Attribution, Effect, Sweep
 from circuits.probe.tasks.metrics import METRICS, MetricFunction, choose_metric
-from circuits.probe.tasks.task import Task, read_positions, require_fit
+from circuits.probe.tasks.positions import Positions, restricted
+from circuits.probe.tasks.positions import chosen as chosen_positions
+from circuits.probe.tasks.task import Task, read_positions, require_fit, warn_of_padding
 
 SITES = (*HEAD_SITES, "resid", "mlp")
 Heads = HeadLike | Iterable[HeadLike]
@@ -41,10 +46,12 @@ def patch_heads(
     top: int | None = None,
     *,
     site: str = "z",
+    method: Fill = "resample",
+    positions: Positions = None,
     metric: MetricLike = None,
     memory_mb: int | None = None,
 ) -> Sweep:
-    """Patches one head at a time, at all positions: its output "z", or its "q", "k" or "v". The sites "resid" (a
+    """Patches one head at a time: its output "z", or its "q", "k" or "v". The sites "resid" (a
     layer's input) and "mlp" (its MLP's output) are patched by layer and position.
 
     With `top`, gradients at both runs screen all heads, and only that many are measured. The screen is linear, so it
@@ -52,11 +59,12 @@ def patch_heads(
     either way.
     """
     require_choice("site", site, SITES)
+    require_choice("method", method, FILLS)
     if top is not None:
         top = require_count("top", top)
         require(site in HEAD_SITES, f"top screens heads, and the site {site} is patched by position")
     with opened(model) as wiring:
-        experiment = _experiment(wiring, task, metric, direction, memory_mb)
+        experiment = _experiment(wiring, task, metric, direction, memory_mb, positions)
         points = {layer: wiring.layers[layer].points[site] for _, layer in wiring.everywhere(site)}
         require(points, f"{wiring.name} has no {SITE_NAMES[site]} that can be patched")
         axis, widths = "head", {layer: point.count or task.clean.shape[1] for layer, point in points.items()}
@@ -70,12 +78,25 @@ def patch_heads(
         elif any(width < wiring.layers[layer].heads for layer, width in widths.items()):
             axis = "group"
         cells = [(layer, column) for layer, width in widths.items() for column in range(width)]
+        if axis == "position":
+            wanted = chosen_positions(experiment.task).any(0).tolist()
+            cells = [cell for cell in cells if wanted[cell[1]]]
+            require(cells, "all of these positions come after the last one that the task reads")
         estimates = None
         if top is not None:
-            screen = gradients.screen(experiment, site)
+            screen = gradients.screen(experiment, site, method)
             estimates, cells = screen.estimates, sorted(cells, key=lambda cell: -screen.promise[cell])[:top]
-        patches = {cell: Patch(site, (cell,)) for cell in cells}
-        return _sweep(experiment, patches, max(widths.values()), site=site, axis=axis, estimates=estimates)
+        patches = {cell: Patch(site, (cell,), method) for cell in cells}
+        return _sweep(
+            experiment,
+            patches,
+            max(widths.values()),
+            positions,
+            site=site,
+            axis=axis,
+            method=method,
+            estimates=estimates,
+        )
 
 
 def ablate(
@@ -84,17 +105,19 @@ def ablate(
     heads: Heads,
     *,
     method: Fill = "resample",
+    positions: Positions = None,
     direction: str = "noise",
     metric: MetricLike = None,
     memory_mb: int | None = None,
 ) -> Effect:
-    """Replaces the outputs of these heads together: by zero, by their mean over all tokens of the other run's
-    prompts, or ("resample") by their outputs in the other run. Zeros are far from what later layers ever see."""
-    require_choice("method", method, ("resample", "zero", "mean"))
+    """Replaces the outputs of these heads, MLPs ("MLP4") or the embedding ("embed") together."""
+    require_choice("method", method, FILLS)
     with opened(model) as wiring:
-        chosen = wiring.parse(heads)
-        experiment = _experiment(wiring, task, metric, direction, memory_mb)
-        return _effect(experiment, Patch("z", chosen, method), f"{method} ablation of {' '.join(names(chosen))}")
+        chosen = wiring.nodes(heads)
+        experiment = _experiment(wiring, task, metric, direction, memory_mb, positions)
+        return _effect(
+            experiment, ablation(chosen, method), f"{method} ablation of {' '.join(names(chosen))}", positions
+        )
 
 
 def patch_path(
@@ -104,18 +127,24 @@ def patch_path(
     receivers: Heads,
     *,
     into: str = "k",
+    through_mlps: bool = False,
+    positions: Positions = None,
     direction: str = "noise",
     metric: MetricLike = None,
     memory_mb: int | None = None,
 ) -> Effect:
-    """Patches only the direct path from `senders` into the "q", "k" or "v" of `receivers`, and not what reaches
-    them by way of MLPs or other heads."""
-    require_choice("into", into, "qkv")
+    """Patches only the path from `senders` (heads, MLPs, "embed") into `receivers` (heads, MLPs, "logits"). `into`
+    is a receiving head's "q", "k" or "v".
+
+    The path is direct, through the residual stream alone. `through_mlps` lets MLPs carry it too, with all other heads
+    frozen, as Wang et al. 2022 do. The receivers' outputs flow on, so a later receiver sees an earlier one's change.
+    """
     with opened(model) as wiring:
-        path = Path(wiring.parse(senders), wiring.parse(receivers), into)
-        require(path.reached, "there is no such path: a sender must be in an earlier layer than a receiver")
-        description = f"path from {' '.join(names(path.senders))} into {into} of {' '.join(names(path.receivers))}"
-        return _effect(_experiment(wiring, task, metric, direction, memory_mb), path, description)
+        chosen, target = _receivers(wiring, receivers, into, through_mlps)
+        cut = path(wiring, wiring.nodes(senders), chosen, into, through_mlps)
+        require(cut.reached, "there is no such path: a sender must come before a receiver")
+        experiment = _experiment(wiring, task, metric, direction, memory_mb, positions)
+        return _effect(experiment, cut, f"path from {' '.join(names(cut.senders))} {target}", positions)
 
 
 def patch_senders(
@@ -124,49 +153,69 @@ def patch_senders(
     receivers: Heads,
     *,
     into: str = "k",
+    through_mlps: bool = False,
+    positions: Positions = None,
     direction: str = "noise",
     metric: MetricLike = None,
     memory_mb: int | None = None,
 ) -> Sweep:
-    """Who feeds these heads? `patch_path` from each head in turn that comes before one of them."""
-    require_choice("into", into, "qkv")
+    """Who feeds these? `patch_path` from each node in turn that comes before one of them. The heads are the result's
+    `effects`, and the embedding and the MLPs its `others`."""
     with opened(model) as wiring:
-        chosen = wiring.parse(receivers)
-        senders = [head for head in wiring.heads if head.layer < max(chosen).layer]
-        require(senders, f"no head comes before layer {max(chosen).layer}")
-        paths = {(sender.layer, sender.head): Path((sender,), chosen, into) for sender in senders}
-        experiment = _experiment(wiring, task, metric, direction, memory_mb)
-        return _sweep(
-            experiment, paths, wiring.n_heads, site=f"paths into {into} of {' '.join(names(chosen))}", axis="head"
-        )
+        chosen, target = _receivers(wiring, receivers, into, through_mlps)
+        experiment = _experiment(wiring, task, metric, direction, memory_mb, positions)
+        path(wiring, (EMBED,), chosen, into).require_possible(wiring)
+        senders = [node for node in wiring.senders() if not obstacle(wiring, (), into, [node])]
+        paths = {node: cut for node in senders if (cut := path(wiring, (node,), chosen, into, through_mlps)).reached}
+        return _sweep(experiment, paths, wiring.n_heads, positions, site=f"paths {target}", axis="head")
 
 
 def logit_attribution(model: ModelLike, task: Task) -> Attribution:
     """On the clean prompts, what each head adds directly to the answer's logit: over the wrong answer's where the
-    task has one, else over the average token's."""
+    task has one, else over the average token's. The embedding and the MLPs are the result's `others`."""
     with opened(model) as wiring:
-        return Attribution(direct_logits(wiring, task), wiring.provenance(examples=len(task)))
+        require_fit(task, wiring)
+        warn_of_padding(task, wiring)
+        heads, others = direct_logits(wiring, task)
+        experiment = Experiment(wiring, task, choose_metric(None, task), "noise", score_source=False)
+        noise = rounding.weigh(experiment, None, np.nanmax(np.abs(heads.mean(-1))))
+        return Attribution(heads, wiring.provenance(examples=len(task), rounding_noise=noise), others)
 
 
-def _experiment(wiring: Wiring, task: Task, metric: MetricLike, direction: str, memory_mb: int | None) -> Experiment:
+def _receivers(wiring: Wiring, receivers: Heads, into: str, through_mlps: bool) -> tuple[tuple[AnyNode, ...], str]:
+    """And the words for them."""
+    chosen = wiring.nodes(receivers, LOGITS)
+    heads = any(isinstance(node, Head) for node in chosen)
+    require_choice("into", into, "qkv" if heads else (*"qkv", "in"))
+    return chosen, f"into {f'{into} of ' * heads}{' '.join(names(chosen))}{' through MLPs' * bool(through_mlps)}"
+
+
+def _experiment(
+    wiring: Wiring, task: Task, metric: MetricLike, direction: str, memory_mb: int | None, positions: Positions
+) -> Experiment:
     require_fit(task, wiring)
-    return Experiment(wiring, task, choose_metric(metric, task), direction, memory_mb)
+    warn_of_padding(task, wiring)
+    return Experiment(wiring, restricted(task, positions), choose_metric(metric, task), direction, memory_mb)
 
 
-def _effect(experiment: Experiment, intervention: Intervention, description: str) -> Effect:
+def _effect(experiment: Experiment, intervention: Intervention, description: str, positions: Positions) -> Effect:
     outcome = experiment.run({description: intervention})
-    return Effect(outcome.effect(description), **_common(experiment, outcome), intervention=description)
+    return Effect(outcome.effect(description), **_common(experiment, outcome, positions), intervention=description)
 
 
-def _sweep(experiment: Experiment, cells: Mapping[tuple[int, int], Intervention], width: int, **fields: Any) -> Sweep:
+def _sweep(
+    experiment: Experiment, cells: Mapping[Any, Intervention], width: int, positions: Positions, **fields: Any
+) -> Sweep:
+    """Cells are (layer, column), or other nodes."""
     outcome = experiment.run(cells)
     per_example = np.full((experiment.wiring.n_layers, width, len(experiment.task)), np.nan)
-    for cell in cells:
+    others = {str(cell): outcome.effect(cell) for cell in cells if isinstance(cell, Node)}
+    for cell in (cell for cell in cells if not isinstance(cell, Node)):
         per_example[cell] = outcome.effect(cell)
-    return Sweep(per_example, **_common(experiment, outcome), tokens=experiment.task._spelled, **fields)
+    return Sweep(per_example, **_common(experiment, outcome, positions), _others=others, **fields)
 
 
-def _common(experiment: Experiment, outcome: Outcome[Any]) -> dict[str, Any]:
+def _common(experiment: Experiment, outcome: Outcome[Any], positions: Positions) -> dict[str, Any]:
     metric, direction = experiment.metric, experiment.direction
     clean, corrupt = (outcome.source, outcome.base.values)[:: 1 if direction == "denoise" else -1]
     gap = clean - corrupt
@@ -179,5 +228,18 @@ def _common(experiment: Experiment, outcome: Outcome[Any]) -> dict[str, Any]:
             stacklevel=4,
         )
     noise = rounding.weigh(experiment, outcome, max(abs(outcome.effect(name).mean()) for name in outcome.patched))
-    provenance = experiment.wiring.provenance(examples=len(experiment.task), rounding_noise=noise)
-    return {"clean": clean, "corrupt": corrupt, "metric": metric.name, "direction": direction, "provenance": provenance}
+    task, where = (
+        experiment.task,
+        None
+        if positions is None
+        else [one if isinstance(one, str) else np.array(one).tolist() for one in several(positions)],
+    )
+    provenance = experiment.wiring.provenance(examples=len(task), positions=where, rounding_noise=noise)
+    fields = {
+        "clean": clean,
+        "corrupt": corrupt,
+        "metric": metric.name,
+        "direction": direction,
+        "provenance": provenance,
+    }
+    return fields | {"rows": task.rows, "tokens": task._spelled, "notes": task._notes}

@@ -6,11 +6,9 @@ import numpy as np
 import torch
 from jaxtyping import Int
 
-from circuits.probe.model import footprint, trials
+from circuits.probe.model import footprint, stream, trials
 from circuits.probe.model.wiring import Wiring
 from circuits.probe.tasks.task import Task, lengths, subset
-
-_PADDING, _PADDING_SHARE = 8, 1 / 3  # A row is padded by at most this many tokens, or this share of its batch's length.
 
 
 def parts(
@@ -25,15 +23,5 @@ def parts(
     own = lengths(task).numpy() if trials.causal(wiring) else np.full(len(task), width)
     return (
         (indices, subset(task, torch.from_numpy(indices), int(own[indices].max()), wiring.device))
-        for indices in by_length(own, lambda length: budget // bytes_for(length))
+        for indices in stream.by_length(own, lambda length: budget // bytes_for(length))
     )
-
-
-def by_length(own: Int[np.ndarray, "example"], most: Callable[[int], int]) -> Iterator[Int[np.ndarray, "index"]]:
-    """The longest first, in equal batches of at most `most(length)`. Each keeps the examples' order."""
-    left = np.argsort(-own, kind="stable")
-    while len(left):
-        longest = int(own[left[0]])
-        alike = int((longest - own[left] <= max(_PADDING, _PADDING_SHARE * longest)).sum())
-        yield from map(np.sort, np.array_split(left[:alike], -(-alike // max(1, most(longest)))))
-        left = left[alike:]

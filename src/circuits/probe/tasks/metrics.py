@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from jaxtyping import Float
@@ -16,12 +17,16 @@ MetricFunction = Callable[[Float[Tensor, "example n vocab"], Task], Float[Tensor
 
 @dataclass(frozen=True)
 class Metric:
-    """`score` takes what `wants` asks of a run, the task's part, and the same of the clean run (if `against_clean`)."""
+    """`score` takes what `wants` asks of a run, the task's part, and the same of the clean run (if `against_clean`).
+
+    For answers that are sets or several tokens, `of_totals` makes it of log Σp(right) and log Σp(wrong).
+    """
 
     name: str
     wants: Callable[[Task], Wanted]
     score: Callable[[Readout, Task, Readout | None], Float[Tensor, "example ..."]]
     against_clean: bool = False
+    of_totals: Callable[[Tensor, Tensor], Tensor] | None = None
 
 
 def all_logits(task: Task) -> Wanted:
@@ -40,9 +45,9 @@ def hits(read: Readout, task: Task) -> Float[Tensor, "example n"]:
     return torch.eq(task.answers, read.top).float()  # type: ignore[arg-type]
 
 
-def _both_logits(task: Task) -> Wanted:
+def _both(task: Task, normalised: bool = False) -> Wanted:
     assert task.wrong_answers is not None
-    return Wanted(task.positions, torch.stack([task.answers, task.wrong_answers], dim=-1))
+    return Wanted(task.positions, torch.stack([task.answers, task.wrong_answers], dim=-1), normalised)
 
 
 def _kl(read: Readout, _task: Task, clean: Readout | None) -> Float[Tensor, "example"]:
@@ -55,9 +60,25 @@ def _kl(read: Readout, _task: Task, clean: Readout | None) -> Float[Tensor, "exa
 METRICS = {
     metric.name: metric
     for metric in (
-        Metric("logprob", answer_logprobs, lambda read, _task, _: read.logits[..., 0].mean(-1)),
-        Metric("logit_diff", _both_logits, lambda read, _task, _: (read.logits[..., 0] - read.logits[..., 1]).mean(-1)),
-        Metric("accuracy", likeliest, lambda read, task, _: hits(read, task).mean(-1)),
+        Metric(
+            "logprob",
+            answer_logprobs,
+            lambda read, _task, _: read.logits[..., 0].mean(-1),
+            of_totals=lambda right, _: right,
+        ),
+        Metric("logit_diff", _both, lambda read, _task, _: -read.logits.diff()[..., 0].mean(-1), of_totals=torch.sub),
+        Metric(
+            "prob_diff",
+            partial(_both, normalised=True),
+            lambda read, _task, _: -read.logits.exp().diff()[..., 0].mean(-1),
+            of_totals=lambda right, wrong: right.exp() - wrong.exp(),
+        ),
+        Metric(
+            "accuracy",
+            likeliest,
+            lambda read, task, _: hits(read, task).mean(-1),
+            of_totals=lambda right, _: right.exp().round().clamp(max=1),
+        ),
         Metric("kl", all_logits, _kl, against_clean=True),
     )
 }
@@ -81,5 +102,5 @@ def choose_metric(metric: str | MetricFunction | None, task: Task) -> Metric:
         return Metric(getattr(function, "__name__", "custom"), all_logits, score)
     name = metric or ("logprob" if task.wrong_answers is None else "logit_diff")
     require_choice("metric", name, METRICS)
-    require(name != "logit_diff" or task.wrong_answers is not None, "the metric logit_diff needs wrong answers")
+    require(not name.endswith("_diff") or task.wrong_answers is not None, f"the metric {name} needs wrong answers")
     return METRICS[name]

@@ -2,98 +2,171 @@
 
 import re
 import warnings
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache
 
-import torch
-from jaxtyping import Int
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
-
-from circuits.errors import CircuitsError, CircuitsWarning, require
-from circuits.probe.model.access import opened
-from circuits.probe.model.loading import ModelLike
+from circuits.errors import CircuitsError, CircuitsWarning, one_line, require
 from circuits.probe.model.vocabulary import Vocabulary
-from circuits.probe.tasks import pairs
+from circuits.probe.tasks import joining, pairs
+from circuits.probe.tasks.answers import Answers, Tokens
+from circuits.probe.tasks.pairs import BadRow
 
-# After a word, or punctuation that closes one, another word starts with a space. Chinese and Japanese have none.
-_WORD_ENDS = re.compile(r"[^\W\u3040-\u9fff]|[.,;:!?)\]}%”=]")
-_WORD_STARTS = re.compile(r"[^\W\u3040-\u9fff]")
+_AROUND = " \t\xa0"
+_CONTEXT = 40  # Characters at a prompt's end that are tokenised together with an answer.
 
 
 @dataclass(frozen=True)
-class Encoded:
-    """Token ids by column, padded on the right, and each row's tokens as text."""
+class Example:
+    """`readings` holds the answers as a new word (True) and as a continuation; they differ after an open `ending`."""
 
-    ids: dict[str, Int[Tensor, "example token"]]
-    last: Int[Tensor, "example 1"]
-    rows: tuple[int, ...]
-    spelled: tuple[dict[str, list[str]], ...]
+    number: int
+    clean: list[int]
+    corrupt: list[int]
+    names: dict[str, int]
+    ending: str | None
+    readings: dict[bool, Answers]
 
 
-def encode(model: ModelLike, rows: list[pairs.Row], verbatim: bool) -> Encoded:
-    columns = pairs.COLUMNS if any(row.cells.get("wrong_answer", "").strip(" ") for row in rows) else pairs.REQUIRED
-    with opened(model) as wiring:
-        vocabulary = Vocabulary(wiring)
-    vocabulary.pieces("")  # Refuses a model without a tokenizer once, and not in every row.
-
-    examples, problems = [], []
-    for row in rows:
+def encode(
+    vocabulary: Vocabulary, table: pairs.Table, verbatim: bool, skip_bad: bool
+) -> tuple[list[tuple[Example, Answers]], list[str]]:
+    """The usable rows, each with its answers, and notes on what was decided."""
+    encoder, bad, examples = _Encoder(vocabulary, verbatim), dict(table.bad), []
+    for row in table.rows:
         try:
-            examples.append(_example(vocabulary, row, columns, verbatim))
+            examples.append(encoder.example(row))
+        except BadRow as error:
+            bad[row.number] = error.with_traceback(None)
+    skipped = pairs.settle(bad, len(table.rows) + len(table.bad), skip_bad)
+
+    endings = defaultdict(list)
+    for example in (example for example in examples if example.ending):
+        endings[example.ending].append(example)
+    spaced, notes = {}, []
+    for ending, alike in endings.items():
+        spaced[ending], note = _likelier(vocabulary, alike)
+        notes.append(f"after {ending} ({len(alike):,} of {len(examples):,} rows), {note}")
+        warnings.warn(notes[-1], CircuitsWarning, stacklevel=3)
+    chosen = [(example, example.readings[spaced.get(example.ending, True)]) for example in examples]
+    return chosen, [*table.notes, *skipped, *notes]
+
+
+def _likelier(vocabulary: Vocabulary, alike: list[Example]) -> tuple[bool, str]:
+    some, unknown = alike[:: -(-len(alike) // joining.MOST_ROWS)], vocabulary.tokenizer.unk_token_id
+    prompts, score, lost = [example.clean for example in some], {}, {}
+    for spaced in (True, False):
+        readings = [example.readings[spaced] for example in some]
+        score[spaced] = joining.likelihood(vocabulary.wiring, prompts, readings)
+        lost[spaced] = sum(unknown in tokens for reading in readings for tokens in reading.right)
+    best = max(score, key=lambda spaced: (-lost[spaced], score[spaced]))
+    how = "starts a new word" if best else "continues the prompt"
+    why = (
+        "the other reading has unknown tokens"
+        if lost[best] < lost[not best]
+        else f"log-probability {score[best]:.2f} against {score[not best]:.2f}"
+    )
+    example = "".join(vocabulary.spell(some[0].readings[best].right[0][:8]))
+    return best, f"an answer {how}, as {example!r} ({why}). A typed space, or verbatim, decides it for you"
+
+
+class _Encoder:
+    def __init__(self, vocabulary: Vocabulary, verbatim: bool) -> None:
+        vocabulary.pieces("")  # Refuses a model without a tokenizer once, and not in every row.
+        self.vocabulary, self.verbatim = vocabulary, verbatim
+        self.following = cache(vocabulary.following)
+
+    def example(self, row: pairs.Row) -> Example:
+        try:
+            text, clean, corrupt = self._prompts(row)
+            chat, ending = not isinstance(row.clean, str), None if self.verbatim else joining.open_ending(text)
+            typed_space = isinstance(row.clean, str) and row.clean.endswith(" ")
+            readings = {
+                spaced: Answers(
+                    *(
+                        self._answers(side, text, typed_space or (spaced if ending else None))
+                        for side in (row.right, row.wrong)
+                    )
+                )
+                for spaced in (True, False)
+            }
+        except BadRow:
+            raise
         except CircuitsError as error:
-            problems.append(f"row {row.number}: {error}")
-    require(not problems, f"{len(problems)} of {len(rows)} pairs cannot be used. {'; '.join(problems)}")
-
-    ids = {
-        name: pad_sequence([torch.tensor(one[name]) for one in examples], True, vocabulary.start) for name in columns
-    }
-    last = torch.tensor([[len(one["clean"]) - 1] for one in examples])
-    spell = cache(lambda token: vocabulary.spell([token])[0])
-    spelled = ({name: [spell(token) for token in tokens] for name, tokens in one.items()} for one in examples)
-    return Encoded(ids, last, tuple(row.number for row in rows), tuple(spelled))
-
-
-def _ends_a_word(prompt: str) -> bool:
-    """A straight quotation mark does so when it closes a pair."""
-    last = prompt[-1]
-    return prompt.count(last) % 2 == 0 if last in "\"'" else bool(_WORD_ENDS.match(last))
-
-
-def _example(vocabulary: Vocabulary, row: pairs.Row, columns: tuple[str, ...], verbatim: bool) -> dict[str, list[int]]:
-    require(row.problem is None, str(row.problem))
-    typed = {name: row.cells.get(name, "") for name in columns}
-    cells = typed if verbatim else {name: cell.strip(" \t\xa0") for name, cell in typed.items()}
-    empty = [name for name in columns if not cells[name]]
-    require(not empty, f"{' and '.join(empty)} {'is' if len(empty) == 1 else 'are'} empty")
-
-    if not verbatim and (hidden := re.search("[\xa0\u200b\ufeff\x00\x1b]", "".join(cells.values()))):
-        message = f"a prompt holds the invisible character {hidden[0]!r}, which changes its tokens"
-        warnings.warn(message, CircuitsWarning, stacklevel=4)
-
-    ids = {name: vocabulary.encode(cells[name]) for name in columns[:2]}
-    clean, corrupt, context = len(ids["clean"]), len(ids["corrupt"]), vocabulary.wiring.n_ctx
-    problems = []
-    if clean != corrupt:
-        problems.append(f"clean has {clean} tokens and corrupt {corrupt}{' (BOS included)' * vocabulary.has_bos}")
-    elif not 0 < clean <= context:
-        problems.append(f"the prompts have {clean} tokens, and the model's context is {context}")
-    for name in columns[2:]:
-        prompt, answer = cells["clean"], cells[name]
-        if not verbatim:
-            new_word = _ends_a_word(prompt) and bool(_WORD_STARTS.match(answer))
-            if prompt[-1].isdigit() and typed[name][0].isdigit() and typed["clean"][-1] != " ":
-                message = "a number after a number is read as a new word; if it continues the number, use verbatim"
-                warnings.warn(message, CircuitsWarning, stacklevel=4)
-            answer = " " * (new_word or typed[name].startswith(" ") or typed["clean"].endswith(" ")) + answer
-        # In context, since some tokenizers mark the start of any text as the start of a word.
-        together = vocabulary.encode(prompt + answer)
-        ids[name] = (together[:clean] == ids["clean"] and together[clean:]) or vocabulary.pieces(answer)
-        if len(ids[name]) != 1:
-            problems.append(
-                f"{name} {answer!r} is {len(ids[name])} tokens, {list(vocabulary.spell(ids[name]))}, not one"
+            raise BadRow(str(error)) from error
+        context = self.vocabulary.wiring.n_ctx
+        longest = len(clean) - 1 + max(len(tokens) for one in readings.values() for side in one for tokens in side)
+        if longest > context:
+            raise BadRow(
+                f"the prompts have {longest:,} tokens, and the model's context is {context:,}",
+                "too long for the context",
             )
-    if ids["answer"] == ids.get("wrong_answer"):
-        problems.append("answer and wrong_answer are the same")
-    require(not problems, ", and ".join(problems))
-    return ids
+        if set(readings[True].right) == set(readings[True].wrong):
+            raise BadRow("answer and wrong_answer are the same")
+        opening = self.vocabulary.has_bos and not chat
+        names = {name: place + opening if place >= 0 else place + len(clean) for name, place in row.names.items()}
+        return Example(
+            row.number, clean, corrupt, names, ending if readings[True] != readings[False] else None, readings
+        )
+
+    def _prompts(self, row: pairs.Row) -> tuple[str, list[int], list[int]]:
+        """The clean text, and both prompts' tokens. Spaces at the end go; at the start, they stay if that aligns."""
+        if isinstance(row.clean, str) and isinstance(row.corrupt, str):
+            typed = row.clean, row.corrupt
+            options = [typed]
+            if not self.verbatim:
+                options = [
+                    (row.clean.rstrip(_AROUND), row.corrupt.rstrip(_AROUND)),
+                    (row.clean.strip(_AROUND), row.corrupt.strip(_AROUND)),
+                ]
+                if not all(text.startswith(" ") for text in typed):  # On one side, a space is a separator's.
+                    options.reverse()
+                if hidden := re.search("[\xa0\u200b\ufeff\x00\x1b]", "".join(options[0])):
+                    message = f"a prompt holds the invisible character {hidden[0]!r}, which changes its tokens"
+                    warnings.warn(message, CircuitsWarning, stacklevel=6)
+            encode = self.vocabulary.encode
+        else:
+            options, encode = [(self._chat(row.clean), self._chat(row.corrupt))], self.vocabulary.pieces
+        sizes = []
+        for texts in dict.fromkeys(options):
+            clean, corrupt = map(encode, texts)
+            if not (all(texts) and clean and corrupt):
+                raise BadRow(f"{'corrupt' if texts[0] and clean else 'clean'} is empty")
+            if len(clean) == len(corrupt):
+                return texts[0], clean, corrupt
+            sizes.append(f"clean has {len(clean)} tokens and corrupt {len(corrupt)}")
+        raise BadRow(sizes[0] + " (BOS included)" * self.vocabulary.has_bos, "clean and corrupt differ in length")
+
+    def _chat(self, messages: pairs.Prompt) -> str:
+        """The answer opens the assistant's turn, or continues it if that is the last message."""
+        tokenizer = self.vocabulary.tokenizer
+        require(not isinstance(messages, str), "one prompt is text, and the other chat messages")
+        require(tokenizer.chat_template, f"{self.vocabulary.wiring.name} has no chat template")
+        begun = messages[-1]["role"] == "assistant"  # type: ignore[index]
+        try:
+            return tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=not begun, continue_final_message=begun
+            )
+        except Exception as error:  # Templates raise whatever they like.
+            raise BadRow(f"the chat template refuses these messages: {one_line(error)}") from error
+
+    def _answers(self, given: tuple[pairs.Answer, ...], prompt: str, spaced: bool | None) -> tuple[Tokens, ...]:
+        """`spaced` is None where the letters decide."""
+        found: list[Tokens] = []
+        for answer in given:
+            if isinstance(answer, int):
+                size = self.vocabulary.wiring.d_vocab
+                if not 0 <= answer < size:
+                    raise BadRow(
+                        f"the id {answer} is outside the vocabulary, 0 to {size - 1}", "an id is outside the vocabulary"
+                    )
+                found.append((answer,))
+                continue
+            text = answer if self.verbatim else answer.strip(_AROUND)
+            if text and not self.verbatim:
+                new_word = joining.starts_a_word(prompt, text) if spaced is None else spaced
+                text = " " * (new_word or answer.startswith(" ")) + text
+            if not (tokens := tuple(self.following(prompt[-_CONTEXT:], text))):
+                raise BadRow("an answer is empty")
+            found.append(tokens)
+        return tuple(dict.fromkeys(found))

@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import copy
+import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from circuits.errors import CircuitsError, require
+from circuits import memory
+from circuits.errors import CircuitsError, CircuitsWarning, require
+from circuits.probe.model.access import opened
 from circuits.probe.model.loading import ModelLike
+from circuits.probe.model.vocabulary import Vocabulary
 from circuits.probe.model.wiring import Wiring
 from circuits.probe.tasks import prompts
+from circuits.probe.tasks.answers import Answers
 from circuits.probe.tasks.pairs import Pairs, read
 
 _PER_EXAMPLE = ("clean", "corrupt", "positions", "answers", "wrong_answers")
@@ -37,7 +45,12 @@ class Task:
     answers: Int[Tensor, "example n"]
     wrong_answers: Int[Tensor, "example n"] | None = None
     rows: tuple[int, ...] = field(default=(), init=False)
-    _spelled: tuple[dict[str, Any], ...] = field(default=(), init=False)  # The tokens of a task made from text.
+    # Of a task made from text: its tokens as text, what was decided on the way, and answers that are no single token.
+    _spelled: tuple[dict[str, Any], ...] = field(default=(), init=False)
+    _notes: tuple[str, ...] = field(default=(), init=False)
+    _answers: tuple[Answers, ...] = field(default=(), init=False)
+    _names: dict[str, Int[Tensor, "example"]] = field(default_factory=dict, init=False)
+    _extras: dict[str, Tensor] = field(default_factory=dict, init=False)  # By example, so that parts keep them.
 
     def __post_init__(self) -> None:
         for name in _PER_EXAMPLE:
@@ -65,25 +78,76 @@ class Task:
                 )
 
     @classmethod
-    def from_prompts(cls, model: ModelLike, pairs: Pairs, *, verbatim: bool = False) -> Task:
-        """From a CSV, TSV or JSON Lines file, or from dicts, with `clean`, `corrupt`, `answer` and
-        optionally `wrong_answer`.
+    def from_prompts(
+        cls,
+        model: ModelLike,
+        pairs: Pairs,
+        *,
+        verbatim: bool = False,
+        columns: Mapping[str, str | None] | None = None,
+        skip_bad: bool = False,
+    ) -> Task:
+        """From a CSV, TSV, JSON or JSON Lines file, a DataFrame or dicts, with `clean`, `corrupt`, `answer` (or
+        `answer_id`) and optionally `wrong_answer` (or `wrong_answer_id`). `columns` maps those names to the file's.
 
-        Spaces around a cell are dropped, and an answer that starts a new word gets its leading space;
-        `verbatim` turns both off. Every bad row is named in one error, before the model runs.
+        A prompt is text or a list of chat messages. An answer is text of any length, an id, or a list of them.
+        Spaces after a prompt are dropped, and an answer that starts a new word gets its leading space; `verbatim`
+        turns that off. Bad rows are an error, or with `skip_bad` are dropped with a warning.
+
+        Where answers are sets or several tokens, `answers` holds the first token of the first.
         """
-        encoded = prompts.encode(model, read(pairs), verbatim)
-        ids = encoded.ids
-        task = cls(ids["clean"], ids["corrupt"], encoded.last, ids["answer"], ids.get("wrong_answer"))
-        object.__setattr__(task, "rows", encoded.rows)
-        object.__setattr__(task, "_spelled", encoded.spelled)
-        return task
+        table = read(pairs, columns)
+        with opened(model) as wiring:
+            vocabulary = Vocabulary(wiring)
+            rows, notes = prompts.encode(vocabulary, table, verbatim, skip_bad)
+        examples, answers = zip(*rows, strict=True)
+        memory.require_room(6 * 8 * len(rows) * max(len(one.clean) for one in examples), "these prompts, padded")
+        clean, corrupt = (
+            pad_sequence([torch.tensor(getattr(one, name)) for one in examples], True, vocabulary.start)
+            for name in ("clean", "corrupt")
+        )
+        firsts = (
+            torch.tensor([[one[0][0]] for one in side]) if side[0] else None for side in zip(*answers, strict=True)
+        )
+        task = cls(clean, corrupt, torch.tensor([[len(one.clean) - 1] for one in examples]), *firsts)  # type: ignore[arg-type]
+        named = set.intersection(*(set(one.names) for one in examples))
+        spell = cache(lambda token: vocabulary.spell([token])[0])
+        return amended(
+            task,
+            rows=tuple(one.number for one in examples),
+            _spelled=tuple(_spelled(*row, spell) for row in rows),
+            _notes=tuple(notes),
+            _answers=() if all(one.plain for one in answers) else answers,
+            _names={name: torch.tensor([one.names[name] for one in examples]) for name in sorted(named)},
+        )
 
     def __len__(self) -> int:
         return len(self.clean)
 
     def __repr__(self) -> str:
-        return f"Task({len(self)} pairs of up to {self.clean.shape[1]} tokens, {self.answers.shape[1]} answers each)"
+        answers = f"{self.answers.shape[1]} answers each"
+        if self._spelled:
+            answers = ", ".join(f"{name} {'|'.join(own)[:60]!r}" for name, own in list(self._spelled[0].items())[2:])
+            answers = f"the first with {answers}"
+        return "\n".join([f"Task({len(self)} pairs of up to {self.clean.shape[1]} tokens, {answers})", *self._notes])
+
+
+def _spelled(example: prompts.Example, answers: Answers, spell: Callable[[int], str]) -> dict[str, list[str]]:
+    """One answer is listed token by token, and a set, under the plural, answer by answer."""
+    spelled = {"clean": list(map(spell, example.clean)), "corrupt": list(map(spell, example.corrupt))}
+    for name, side in zip(("answer", "wrong_answer"), answers, strict=True):
+        if len(side) == 1:
+            spelled[name] = list(map(spell, side[0]))
+        elif side:
+            spelled[f"{name}s"] = ["".join(map(spell, tokens)) for tokens in side]
+    return spelled
+
+
+def amended(task: Task, **fields: Any) -> Task:
+    """A copy with other fields, also those that the constructor does not take."""
+    changed = copy.copy(task)
+    vars(changed).update(fields)
+    return changed
 
 
 def read_positions(task: Task) -> Int[Tensor, "example n"]:
@@ -97,13 +161,17 @@ def lengths(task: Task) -> Int[Tensor, "example"]:
 
 def subset(task: Task, indices: Int[Tensor, "index"], length: int, device: torch.device) -> Task:
     """The first `length` tokens of some examples, on a device, with positions per example."""
-    part = copy.copy(task)
+    chosen, fields = indices.tolist(), {}
     for name in _PER_EXAMPLE:
         if (ids := read_positions(task) if name == "positions" else getattr(task, name)) is not None:
-            ids = ids[indices, :length] if name in ("clean", "corrupt") else ids[indices]
-            object.__setattr__(part, name, ids.to(device))
-    object.__setattr__(part, "rows", tuple(task.rows[index] for index in indices.tolist()))
-    return part
+            fields[name] = (ids[indices, :length] if name in ("clean", "corrupt") else ids[indices]).to(device)
+    return amended(
+        task,
+        **fields,
+        rows=tuple(task.rows[index] for index in chosen),
+        _answers=task._answers and tuple(task._answers[index] for index in chosen),
+        _extras={name: values[indices].to(device) for name, values in task._extras.items()},
+    )
 
 
 def up_to_last(task: Task) -> Bool[Tensor, "example pos"]:
@@ -124,6 +192,27 @@ def require_fit(task: Task, wiring: Wiring) -> None:
             ids is None or (ids.min() >= 0 and ids.max() < wiring.d_vocab),
             f"{name} holds a token id outside the model's vocabulary, 0 to {wiring.d_vocab - 1}",
         )
+    most = max((token for one in task._answers for side in one for tokens in side for token in tokens), default=0)
+    require(
+        most < wiring.d_vocab, f"an answer holds a token id outside the model's vocabulary, 0 to {wiring.d_vocab - 1}"
+    )
+
+
+def warn_of_padding(task: Task, wiring: Wiring) -> None:
+    """Token ids come with no mask, so the model reads padding like any other token."""
+    pads = [getattr(wiring.bridge.tokenizer, "pad_token_id", None), wiring.config.get("pad_token_id")]
+    if task._spelled or not (pads := [pad for pad in pads if isinstance(pad, int)]):
+        return
+    padding = torch.isin(task.clean, torch.tensor(pads))
+    ends = padding.flip(1).cumprod(1).flip(1).bool()
+    ends[:, 0] = False
+    for rows, message in (
+        (ends.gather(1, read_positions(task)).any(1), "is read in its padding: give each example its own positions"),
+        (padding[:, :2].sum(1) == 2, "is padded on the left, and the model attends to that: pad on the right"),
+    ):
+        if rows.any():
+            where = f"row {task.rows[int(rows.int().argmax())]} ({int(rows.sum())} of {len(task)} are like it)"
+            warnings.warn(f"{where} {message}", CircuitsWarning, stacklevel=4)
 
 
 def token_ids(name: str, values: Any) -> Tensor:

@@ -1,0 +1,170 @@
+"""Commands that intervene on the user's own pairs of prompts."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Option
+
+import circuits
+from circuits.cli import session, views
+from circuits.cli.options import Csv, Device, DeviceMap, Dtype, Json, Model, Plot, Revision
+from circuits.errors import require
+from circuits.probe.tasks.pairs import read, settle
+
+Pairs = Annotated[
+    Path,
+    Argument(help="CSV, TSV, JSON or JSON Lines: clean, corrupt, answer and optionally wrong_answer.", metavar="PAIRS"),
+]
+Columns = Annotated[
+    list[str] | None,
+    Option("--column", help="The file's name for one of ours, such as answer_id=country_idx.", metavar="OURS=THEIRS"),
+]
+SkipBad = Annotated[bool, Option("--skip-bad", help="Drop unusable rows, and say how many and why.")]
+Verbatim = Annotated[bool, Option("--verbatim", help="Take cells exactly as typed: add and drop no spaces.")]
+Direction = Annotated[Literal["denoise", "noise"], Option(help="denoise puts clean activations into the corrupt run.")]
+Method = Annotated[
+    Literal["resample", "zero", "mean", "position_mean"],
+    Option(help="What replaces an activation. Means are the other run's."),
+]
+Metric = Annotated[
+    Literal["logprob", "logit_diff", "prob_diff", "accuracy", "kl"] | None,
+    Option(help="What to measure.", show_default="logit_diff with wrong answers, else logprob"),
+]
+Positions = Annotated[
+    str | None, Option(help="Only here: numbers, such as -1 for the last token, or the file's names.", metavar="P,P")
+]
+Memory = Annotated[
+    int | None,
+    Option(
+        min=1,
+        help="The budget for activations, which sets the batch size.",
+        show_default="256 on a CPU, half of what is free on a GPU",
+    ),
+]
+NoSeed = Annotated[int, Option(min=0, help="Taken as by every command; patching draws nothing at random.")]
+
+
+def _words(texts: list[str]) -> list[str]:
+    return [word for text in texts for word in re.split(r"[,\s]+", text) if word]
+
+
+@contextmanager
+def _working(given: dict[str, Any]) -> Iterator[tuple[Any, Any, dict[str, Any]]]:
+    """The model, the task and the options that all of these commands share."""
+    mapping = [text.partition("=") for text in given["columns"] or ()]
+    require(all(sign for _, sign, _ in mapping), "--column takes OURS=THEIRS, such as answer=capital")
+    options = {name: given[name] for name in ("direction", "metric", "memory_mb")}
+    if given["positions"] is not None:
+        options["positions"] = [
+            int(word) if re.fullmatch(r"-?[0-9]{1,9}", word) else word for word in _words([given["positions"]])
+        ]
+    with session.working(given["csv"], given["plot"], inputs=(given["pairs"],)):
+        table = read(given["pairs"], {ours: theirs for ours, _, theirs in mapping})
+        if not table.rows:  # An unusable file is refused before the model loads.
+            settle(table.bad, len(table.bad), skip=False)
+        model = session.load(*(given[name] for name in ("model", "revision", "device", "device_map", "dtype")))
+        yield (
+            model,
+            circuits.Task.from_prompts(model, table, verbatim=given["verbatim"], skip_bad=given["skip_bad"]),
+            options,
+        )
+
+
+def patch(
+    model: Model,
+    pairs: Pairs,
+    site: Annotated[
+        Literal["z", "q", "k", "v", "resid", "mlp"],
+        Option(help="Each head's output (z), queries, keys or values; or the stream or MLP output by position."),
+    ] = "z",
+    direction: Direction = "denoise",
+    method: Method = "resample",
+    top: Annotated[
+        int | None, Option(min=1, help="Screen all heads with gradients, and measure only this many.")
+    ] = None,
+    positions: Positions = None,
+    metric: Metric = None,
+    columns: Columns = None,
+    skip_bad: SkipBad = False,
+    verbatim: Verbatim = False,
+    memory_mb: Memory = None,
+    csv: Csv = None,
+    plot: Plot = None,
+    revision: Revision = None,
+    device: Device = None,
+    device_map: DeviceMap = None,
+    dtype: Dtype = None,
+    seed: NoSeed = 0,
+    as_json: Json = False,
+) -> None:
+    """Patch every head on your own pairs of prompts."""
+    with _working(locals()) as (loaded, task, options):
+        result = circuits.patch_heads(loaded, task, top=top, site=site, method=method, **options)
+    session.finish(result, as_json, views.sweep, csv, plot)
+
+
+def ablate(
+    model: Model,
+    pairs: Pairs,
+    nodes: Annotated[list[str], Argument(help="Heads (L9H9), MLPs (MLP0) or embed.", metavar="NODE...")],
+    direction: Direction = "noise",
+    method: Method = "resample",
+    positions: Positions = None,
+    metric: Metric = None,
+    columns: Columns = None,
+    skip_bad: SkipBad = False,
+    verbatim: Verbatim = False,
+    memory_mb: Memory = None,
+    csv: Csv = None,
+    plot: Plot = None,
+    revision: Revision = None,
+    device: Device = None,
+    device_map: DeviceMap = None,
+    dtype: Dtype = None,
+    seed: NoSeed = 0,
+    as_json: Json = False,
+) -> None:
+    """Ablate some heads or MLPs together, on your own pairs of prompts."""
+    with _working(locals()) as (loaded, task, options):
+        result = circuits.ablate(loaded, task, _words(nodes), method=method, **options)
+    session.finish(result, as_json, views.effect, csv, plot)
+
+
+def path(
+    model: Model,
+    pairs: Pairs,
+    receivers: Annotated[list[str], Option("--to", help="Heads, MLPs or logits.", metavar="NODE,NODE")],
+    senders: Annotated[
+        list[str] | None,
+        Option("--from", help="Heads, MLPs or embed, together.", metavar="NODE,NODE", show_default="each in turn"),
+    ] = None,
+    into: Annotated[Literal["q", "k", "v"], Option(help="Which input of a receiving head.")] = "k",
+    through_mlps: Annotated[bool, Option("--through-mlps", help="Let MLPs carry the path too.")] = False,
+    direction: Direction = "noise",
+    positions: Positions = None,
+    metric: Metric = None,
+    columns: Columns = None,
+    skip_bad: SkipBad = False,
+    verbatim: Verbatim = False,
+    memory_mb: Memory = None,
+    csv: Csv = None,
+    plot: Plot = None,
+    revision: Revision = None,
+    device: Device = None,
+    device_map: DeviceMap = None,
+    dtype: Dtype = None,
+    seed: NoSeed = 0,
+    as_json: Json = False,
+) -> None:
+    """Patch the paths into some heads, MLPs or the logits, on your own pairs of prompts."""
+    with _working(locals()) as (loaded, task, options):
+        options |= {"receivers": _words(receivers), "into": into, "through_mlps": through_mlps}
+        if senders:
+            result: Any = circuits.patch_path(loaded, task, _words(senders), **options)
+        else:
+            result = circuits.patch_senders(loaded, task, **options)
+    view: Any = views.effect if senders else views.sweep
+    session.finish(result, as_json, view, csv, plot)
