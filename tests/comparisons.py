@@ -6,15 +6,19 @@ from unittest.mock import patch
 import numpy as np
 import plain
 import torch
+from gated import Gated
 from numpy.testing import assert_allclose
 
 import circuits
+from circuits.probe.discovery import gating
+from circuits.probe.discovery.bench import Bench
 from circuits.probe.heads import Head
 from circuits.probe.induction import candidates
 from circuits.probe.induction.reach import far_apart, measure
 from circuits.probe.model.access import opened
 from circuits.probe.model.vocabulary import Vocabulary
 from circuits.probe.tasks import sequences
+from circuits.probe.tasks.metrics import METRICS
 
 
 def example_task():
@@ -186,3 +190,24 @@ def verdict(bridge, reference):
         assert set(found) == set(wanted), name
         assert_allclose([found[key] for key in wanted], list(wanted.values()), atol=2e-5, rtol=1e-3, err_msg=name)
     return refused
+
+
+def gates(model, reference):
+    """Random gates on all edges, and a random half of them as a circuit."""
+    task, rng = example_task(), np.random.default_rng(0)
+    oracle = Gated(reference, task.clean, task.corrupt)
+    with opened(model) as wiring:
+        gating.require_possible(wiring)
+        bench = Bench(wiring, task, METRICS["logit_diff"], None)
+        graph, ((examples, _),) = bench.graph, bench.parts
+        for circuit, soft in ((graph.everything(), True), (graph.connected(rng.random(len(graph)) < 0.5), False)):
+            values = torch.tensor(rng.random(len(graph)) ** 0.3 if soft else circuit * 1.0, dtype=torch.float32)
+            by_edge = {graph.edge(index): float(value) for index, value in enumerate(values)}
+            logits = oracle.logits(lambda *edge, by_edge=by_edge: by_edge.get(edge, 0.0))
+            found = bench.measure(0, gating.gates(wiring, circuit, values[circuit])).numpy()
+            own, clean = (
+                plain.at_positions(one, task).log_softmax(-1) for one in (logits, reference.logits(task.clean))
+            )
+            base = plain.metric(reference.logits(task.corrupt), task).numpy()
+            close(found[:, 0] - base[examples], (plain.metric(logits, task).numpy() - base)[examples])
+            close(found[:, 1], (clean.exp() * (clean - own)).sum(-1).mean(-1).numpy()[examples])

@@ -7,9 +7,12 @@ from .models import load as load
 from .probe.attention.patterns import attention as attention
 from .probe.attention.scores import HeadScores as HeadScores
 from .probe.attention.scores import score_heads as score_heads
+from .probe.discovery.finding import discover as discover
+from .probe.discovery.judging import faithfulness as faithfulness
+from .probe.discovery.result import Circuit as Circuit
 from .probe.induction.in_context import in_context_score as in_context_score
 from .probe.induction.reach import reach as reach
-from .probe.induction.verdict import Verdict as Verdict
+from .probe.induction.result import Verdict as Verdict
 from .probe.induction.verdict import confirm as confirm
 from .probe.patching.patch import ablate as ablate
 from .probe.patching.patch import logit_attribution as logit_attribution

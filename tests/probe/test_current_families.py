@@ -24,7 +24,10 @@ MODELS = {
     "deepseek_v3": ("DeepseekV3ForCausalLM", {}),
     "llama4": ("Llama4ForCausalLM", {}),
     "gemma4": ("Gemma4ForCausalLM", {}),
-    "gemma4, keys as values": ("Gemma4ForCausalLM", {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
+    "gemma4, keys as values": (
+        "Gemma4ForCausalLM",
+        {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0},
+    ),
     "gemma4, shared keys": ("Gemma4ForCausalLM", {"num_kv_shared_layers": 2}),
     "gemma3 with vision": ("Gemma3ForConditionalGeneration", {}),
     "mistral3": ("Mistral3ForConditionalGeneration", {}),
@@ -34,6 +37,8 @@ MODELS = {
 REFUSED = {
     ("deepseek_v3", "weights"): "latent or shared",
     ("gemma4, shared keys", "weights"): "latent or shared",
+    ("gemma4", "gates"): "read the tokens by a way of their own",
+    ("gemma4, shared keys", "gates"): "takes keys and values from an earlier layer",
     ("gemma4, shared keys", "paths"): "takes keys and values from an earlier layer",
 }
 
@@ -44,7 +49,7 @@ def current(request):
     return request.param, circuits.load(model), Reference(model)
 
 
-@pytest.mark.parametrize("part", ["sweeps", "scores", "paths", "attribution", "weights"])
+@pytest.mark.parametrize("part", ["sweeps", "scores", "paths", "attribution", "weights", "gates"])
 def test_results_are_exact_or_refused_with_the_reason(current, part):
     name, *models = current
     if reason := REFUSED.get((name, part)):

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from circuits.limits.curves import Curves
     from circuits.probe.attention.scores import HeadScores
     from circuits.probe.induction.reach import Reach
-    from circuits.probe.induction.verdict import Verdict
+    from circuits.probe.induction.result import Verdict
     from circuits.probe.patching.effects import Effect, Sweep
     from circuits.reporting.report import Report
     from circuits.studies.groundtruth import SelfTest

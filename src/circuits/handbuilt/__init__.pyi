@@ -5,7 +5,9 @@ from .induction import induction_weights as induction_weights
 from .kit import Copy as Copy
 from .kit import Head as Head
 from .kit import Match as Match
+from .kit import Mlp as Mlp
 from .kit import build as build
 from .planting import PLANTED as PLANTED
 from .planting import Planted as Planted
 from .planting import planted as planted
+from .sowing import random_planted as random_planted

@@ -8,7 +8,7 @@ import plotly.graph_objects as go
 
 from circuits.plots import theme
 from circuits.probe.attention.kinds import KINDS
-from circuits.probe.induction.verdict import Verdict
+from circuits.probe.induction.result import Verdict
 
 _MOST_FEEDERS, _MOST_HEADS, _MOST_SUPPRESSORS = 5, 10, 3
 _FAINT = 0.03  # Edges below this share of the strongest of their kind are left out.

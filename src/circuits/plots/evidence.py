@@ -12,7 +12,7 @@ from circuits.plots.figures import Figures, figures
 from circuits.probe.attention.kinds import KINDS
 from circuits.probe.induction.checks import Check
 from circuits.probe.induction.in_context import InContext
-from circuits.probe.induction.verdict import Verdict
+from circuits.probe.induction.result import Verdict
 from circuits.probe.stats import Estimate
 
 _MOST_HEADS = 8

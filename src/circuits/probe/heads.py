@@ -37,6 +37,11 @@ def depth(node: AnyNode) -> tuple[int, bool]:
     return node.layer, isinstance(node, Node)
 
 
+def in_order(node: AnyNode) -> tuple[int, bool, int]:
+    """For sorting nodes as the model runs them."""
+    return *depth(node), node.head if isinstance(node, Head) else 0
+
+
 def parse_node(node: HeadLike) -> AnyNode:
     if isinstance(node, str):
         if match := re.fullmatch(r"(?:mlp|m)[ _]?([0-9]{1,9})", word := node.strip().lower()):

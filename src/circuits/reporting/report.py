@@ -21,7 +21,8 @@ from circuits.probe.attention.kinds import ABSENT, KINDS, scored
 from circuits.probe.attention.scores import HeadScores
 from circuits.probe.heads import parse_head
 from circuits.probe.induction import in_context
-from circuits.probe.induction.verdict import SEQUENCES, Verdict, argue
+from circuits.probe.induction.result import Verdict
+from circuits.probe.induction.verdict import SEQUENCES, argue
 from circuits.probe.model.access import opened
 from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
@@ -38,6 +39,7 @@ _ROLES = {
     "previous_token_heads": "feeds keys",
     "positional_heads": "feeds keys",
     "duplicate_token_heads": "feeds queries",
+    "relays": "relays",
 }
 
 
@@ -76,6 +78,7 @@ def report(
     n_sequences: int = SEQUENCES,
     early: int = in_context.EARLY,
     late: int = in_context.LATE,
+    search: bool = True,
 ) -> Report:
     """`confirm`, and every head's attention on a repeated sequence and on the start of `text`.
 
@@ -94,7 +97,7 @@ def report(
             shown["Natural text"] = vocabulary.encode(text or SAMPLE)[: min(SHOWN_TOKENS, wiring.n_ctx)]
         views = {title: patterns.look(vocabulary, wiring.heads, ids) for title, ids in shown.items() if ids}
 
-        verdict, score, note = argue(vocabulary, seed, n_sequences), None, None
+        verdict, score, note = argue(vocabulary, seed, n_sequences, search), None, None
         if text is not None and late < wiring.n_ctx and (passages := in_context.whole_passages(vocabulary, text, late)):
             heads = tuple(map(parse_head, verdict.induction_heads))
             score = in_context.measure(
@@ -104,6 +107,7 @@ def report(
             note = f"There is no in-context score: it needs a text, and a context, of more than {late} tokens."
 
     options = {"seed": seed, "n_sequences": n_sequences} | ({"early": early, "late": late} if text else {})
+    options |= {} if search else {"search": False}
     if isinstance(model, str | os.PathLike):
         command = command_line(os.fspath(model), {**options, "text": text and "TEXT_FILE"})
     else:

@@ -30,9 +30,9 @@ def read_text(path: PathLike, limit_mb: int) -> str:
     return text
 
 
-def read_json(path: PathLike) -> dict[str, Any]:
+def read_json(path: PathLike, limit_mb: int = 50) -> dict[str, Any]:
     try:
-        content = json.loads(read_text(path, limit_mb=50))
+        content = json.loads(read_text(path, limit_mb))
     except (json.JSONDecodeError, RecursionError) as error:
         raise CircuitsError(f"{path} is not valid JSON: {error}") from error
     require(isinstance(content, dict), f"{path} must hold one JSON object")

@@ -1,4 +1,4 @@
-"""The sizes of an attention-only model, and the file that holds them in its folder. No torch is needed to read it."""
+"""The sizes of a model made here, and the file that holds them in its folder. No torch is needed to read it."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from circuits.errors import CircuitsError, one_line, require, require_count
 from circuits.store import files
 
-FORMAT, VERSION, MANIFEST = "induction-circuits/model", 1, "circuits.json"
+FORMAT, VERSION, MANIFEST = "induction-circuits/model", 2, "circuits.json"
 CHECKPOINTS = "checkpoints"
 MAX_NUMBERS = 500_000_000
 
@@ -19,10 +19,11 @@ class Sizes:
     d_head: int
     d_vocab: int
     n_ctx: int
+    d_mlp: int = 0
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
-            object.__setattr__(self, name, require_count(name, value))
+            object.__setattr__(self, name, require_count(name, value, int(name != "d_mlp")))
         require(
             self.numbers <= MAX_NUMBERS, f"this model would hold {self.numbers:,} numbers; the limit is {MAX_NUMBERS:,}"
         )
@@ -30,7 +31,7 @@ class Sizes:
     @property
     def numbers(self) -> int:
         layer = 4 * self.n_heads * self.d_model * self.d_head + self.n_ctx**2  # weights, and the causal mask
-        return self.n_layers * layer + (2 * self.d_vocab + self.n_ctx) * self.d_model
+        return self.n_layers * (layer + 2 * self.d_mlp * self.d_model) + (2 * self.d_vocab + self.n_ctx) * self.d_model
 
 
 def is_saved(folder: files.PathLike) -> bool:
@@ -56,4 +57,6 @@ def read(folder: Path) -> Sizes:
 
 
 def write(folder: Path, sizes: Sizes) -> None:
-    files.write_json(folder / MANIFEST, {"format": FORMAT, "version": VERSION, "sizes": asdict(sizes)})
+    """Version 2 adds MLPs. A model without them is written as version 1, which older releases open too."""
+    listed = {name: size for name, size in asdict(sizes).items() if size}
+    files.write_json(folder / MANIFEST, {"format": FORMAT, "version": VERSION if sizes.d_mlp else 1, "sizes": listed})

@@ -1,6 +1,7 @@
-"""The attention-only model, without norms, that is built by hand or trained here."""
+"""The model without norms that is built by hand or trained here."""
 
 from dataclasses import asdict
+from typing import Any
 
 import torch
 from transformer_lens.config import TransformerBridgeConfig
@@ -11,12 +12,19 @@ from circuits.store.manifest import Sizes
 
 
 @modes.ordinary()
-def attention_only(sizes: Sizes, name: str) -> TransformerBridge:
+def blank(sizes: Sizes, name: str) -> TransformerBridge:
     """A bridge in eval mode whose weights are all zero. The caller's random state is left alone."""
     memory.require_room(4 * sizes.numbers, f"the model {name}")
-    config = TransformerBridgeConfig(**asdict(sizes), attn_only=True, normalization_type=None, init_weights=False)
+    mlp = {"d_mlp": sizes.d_mlp, "act_fn": "relu"} if sizes.d_mlp else {"d_mlp": None, "attn_only": True}
+    config = TransformerBridgeConfig(**asdict(sizes) | mlp, normalization_type=None, init_weights=False)
     with torch.random.fork_rng(devices=[]):
         model = TransformerBridge.boot_native(config, device="cpu", model_name=name)
     for parameter in model.parameters():
         parameter.detach().zero_()
     return model.eval()
+
+
+def mlp_weights(block: Any) -> dict[str, torch.Tensor]:
+    """Writable views, for vectors that are rows."""
+    first, last = (block.mlp._modules[name].original_component for name in ("in", "out"))
+    return {"W_in": first.weight.T, "b_in": first.bias, "W_out": last.weight.T, "b_out": last.bias}

@@ -12,7 +12,7 @@ from circuits import modes
 from circuits.errors import CircuitsError, one_line, require
 from circuits.store import files, manifest
 from circuits.store.manifest import CHECKPOINTS, MANIFEST, Sizes
-from circuits.store.native import attention_only
+from circuits.store.native import blank, mlp_weights
 
 WEIGHTS = "weights.safetensors"
 # The format stores sizes only, so a model that differs from ours in any of these cannot be saved in it.
@@ -37,10 +37,12 @@ def save(model: TransformerBridge, folder: files.PathLike, *, overwrite: bool = 
     """Writes a hand-built or trained model to a folder, which then loads wherever a model is taken."""
     refusal = "only hand-built and trained models are saved this way; others have `save_pretrained`"
     require(isinstance(model, TransformerBridge), refusal)
-    sizes = Sizes(**{field.name: getattr(model.cfg, field.name) for field in fields(Sizes)})
     require(model.cfg.architecture == "TransformerLensNative", refusal)
-    reference = attention_only(sizes, "").cfg
-    require(all(getattr(model.cfg, name) == getattr(reference, name) for name in _FIXED_SETTINGS), refusal)
+    own = {field.name: getattr(model.cfg, field.name) for field in fields(Sizes)}
+    sizes = Sizes(**own | {"d_mlp": 0} if model.cfg.attn_only else own)
+    settings = _FIXED_SETTINGS + ("act_fn", "gated_mlp") * bool(sizes.d_mlp)
+    reference = blank(sizes, "").cfg
+    require(all(getattr(model.cfg, name) == getattr(reference, name) for name in settings), refusal)
 
     folder = claim(folder, overwrite)
     tensors = {name: weight.cpu().contiguous() for name, weight in _weights(model).items()}
@@ -50,7 +52,7 @@ def save(model: TransformerBridge, folder: files.PathLike, *, overwrite: bool = 
 
 @modes.ordinary()
 def restore(folder: Path, name: str) -> TransformerBridge:
-    model = attention_only(manifest.read(folder), name)
+    model = blank(manifest.read(folder), name)
     try:
         stored = safetensors.torch.load_file(folder / WEIGHTS)
     except (OSError, SafetensorError) as error:
@@ -70,4 +72,6 @@ def _weights(model: TransformerBridge) -> dict[str, Tensor]:
     for layer, block in enumerate(model.blocks):
         for name in ("W_Q", "W_K", "W_V", "W_O", "b_Q", "b_K", "b_V", "b_O"):
             views[f"blocks.{layer}.{name}"] = getattr(block.attn, name)
+        if not model.cfg.attn_only:
+            views |= {f"blocks.{layer}.{name}": view for name, view in mlp_weights(block).items()}
     return {name: view.detach() for name, view in views.items()}

@@ -8,21 +8,26 @@ import torch
 from transformer_lens import head_detector
 
 from circuits import modes, progress
-from circuits.errors import require_seed
-from circuits.handbuilt import PLANTED, Planted, planted
+from circuits.errors import require_count, require_seed
+from circuits.handbuilt import PLANTED, Planted, planted, random_planted
 from circuits.handbuilt.planting import PERIOD, ROLES
 from circuits.probe.heads import parse_head
 from circuits.probe.induction.verdict import confirm
 from circuits.results import Result, versions
+from circuits.studies import sampling
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SelfTest(Result):
-    """A row per model, plain and disguised, each with the `truth`, what was `found`, and its `heads`."""
+    """A row per model, plain and disguised, each with the `truth`, what was `found`, and its `heads`.
+
+    `random` has a row for each random model, in which `verdict` and `discover` are `right`, `missed` or `wrong`.
+    """
 
     passed: bool
     models: tuple[dict[str, Any], ...]
     provenance: dict[str, Any]
+    random: tuple[dict[str, Any], ...] = ()
 
     def _rows(self) -> list[dict[str, Any]]:
         return [{"model": m["model"], "disguised": m["disguised"], **head} for m in self.models for head in m["heads"]]
@@ -30,12 +35,29 @@ class SelfTest(Result):
     def _summary(self) -> str:
         wrong = [model["model"] + " (disguised)" * model["disguised"] for model in self.models if not model["correct"]]
         right = f"The probe is right on {len(self.models) - len(wrong)} of {len(self.models)} planted models."
-        return right + f" It is wrong on {', '.join(wrong)}." * bool(wrong)
+        lines = [right + f" It is wrong on {', '.join(wrong)}." * bool(wrong)]
+        for method, counts in self._marks().items():
+            lines.append(
+                f"On {len(self.random):,} random ones, {method}: "
+                + ", ".join(f"{n:,} {mark}" for mark, n in counts.items())
+            )
+        return "\n".join(lines)
+
+    def _marks(self) -> dict[str, dict[str, int]]:
+        marks, methods = (sampling.RIGHT, sampling.MISSED, sampling.WRONG), ("verdict", "discover") * bool(self.random)
+        return {one: {mark: sum(row[one] == mark for row in self.random) for mark in marks} for one in methods}
+
+    def _content(self) -> dict[str, Any]:
+        return super()._content() | {"marks": self._marks()}
 
 
-def selftest(*, seed: int = 0) -> SelfTest:
-    """Runs `confirm` on every planted model, as built and disguised, and compares it with the ground truth."""
-    seed = require_seed(seed)
+def selftest(*, seed: int = 0, random: int = 0) -> SelfTest:
+    """Runs `confirm` on every planted model, as built and disguised, and compares it with the ground truth.
+
+    `confirm` and `discover` are also marked on so many `random` models, those of `random_planted` from `seed` on.
+    It has `passed` if all the planted models are right, and no random one is wrong.
+    """
+    seed, random = require_seed(seed), require_count("the number of random models", random, 0, 100_000)
     rows = []
     with progress.step("Probing planted models", 2 * len(PLANTED)) as advance, progress.hidden():
         for name in PLANTED:
@@ -44,14 +66,18 @@ def selftest(*, seed: int = 0) -> SelfTest:
                     {"model": name, "disguised": disguise is not None, **mark(planted(name, disguise=disguise), seed)}
                 )
                 advance(1)
-    return SelfTest(all(row["correct"] for row in rows), tuple(rows), {"seed": seed, "versions": versions()})
+    drawn = []
+    with progress.step("Probing random models", random) as advance, progress.hidden():
+        for own in range(seed, seed + random):
+            drawn.append(sampling.mark_both(random_planted(own), own))
+            advance(1)
+    passed = all(row["correct"] for row in rows) and not any(sampling.WRONG in row.values() for row in drawn)
+    return SelfTest(passed, tuple(rows), {"seed": seed, "versions": versions()}, tuple(drawn))
 
 
 def mark(plant: Planted, seed: int) -> dict[str, Any]:
     verdict = confirm(plant.model, seed=seed)
-    found = {key: getattr(verdict, key) for key in plant.circuit}
-    found |= {role: sorted(found[role], key=parse_head) for role in ROLES}
-    usual = _usual_test(plant, seed)
+    found, usual = sampling.found_by(verdict, plant), _usual_test(plant, seed)
     heads = [
         {
             "head": row["head"],

@@ -24,7 +24,7 @@ from circuits.probe.model.vocabulary import Vocabulary
 from circuits.results import Result, versions
 from circuits.store import files, manifest, storage
 from circuits.store.manifest import Sizes
-from circuits.store.native import attention_only
+from circuits.store.native import blank
 from circuits.training import data
 
 FORMAT, VERSION, HISTORY = "induction-circuits/training", 1, "training.json"
@@ -133,7 +133,7 @@ def _uninterrupted() -> Iterator[None]:
 
 def _initial(sizes: Sizes, name: str, seed: int) -> TransformerBridge:
     """Embeddings of unit variance, and matrices that keep it. With the usual 0.02 the change comes much later."""
-    model, generator = attention_only(sizes, name), torch.Generator().manual_seed(seed)
+    model, generator = blank(sizes, name), torch.Generator().manual_seed(seed)
     matrices = [getattr(block.attn, f"W_{kind}") for block in model.blocks for kind in "QKVO"]
     with torch.no_grad():
         for weight in (model.W_E, model.W_pos):

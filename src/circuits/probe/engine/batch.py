@@ -23,9 +23,15 @@ def start(interventions: Sequence[Intervention]) -> Site:
     return min(sites, key=lambda site: (site[1], ORDER.index(site[0])))
 
 
+def supplied(interventions: Sequence[Intervention]) -> set[Site]:
+    """The sites that all of them replace unseen."""
+    each = ({edit.site for edit in one.edits() if edit.supplies and edit.stage == "run"} for one in interventions)
+    return set.intersection(*each)
+
+
 class Batch:
     def __init__(self, interventions: Sequence[Intervention], scenes: Sequence[Scene]) -> None:
-        self.wiring, self.stage = scenes[0].wiring, "run"
+        self.wiring, self.stage, self.turn = scenes[0].wiring, "run", 0
         self.scenes = scenes
         self.edits: dict[Site, list[tuple[int, Edit]]] = defaultdict(list)
         for copy, intervention in enumerate(interventions):
@@ -37,20 +43,24 @@ class Batch:
         with ExitStack() as stack:
             for layer in {layer for _, layer in self.edits}:
                 own = [edit for site, edits in self.edits.items() if site[1] == layer for _, edit in edits]
-                if stages := [stage for stage in _EXTRA if any(edit.stage == stage for edit in own)]:
-                    stack.enter_context(self.wiring.rehearsed(layer, [partial(self._staged, one) for one in stages]))
+                if passes := sorted({(edit.turn, edit.stage) for edit in own if edit.stage in _EXTRA}):
+                    stack.enter_context(self.wiring.rehearsed(layer, [partial(self._staged, *one) for one in passes]))
                     if fast:
-                        previewed = {edit.site[0] for edit in own if edit.stage == "preview"}
+                        previews = {(e.turn, e.site[0]) for e in own if e.stage == "preview" and not e.supplies}
+                        previewed = partial(self._previewed, previews)
                         stack.enter_context(
                             shortcuts.projections_shared(self.wiring, layer, lambda: self.stage, previewed)
                         )
             yield [(site, partial(self._apply, site)) for site in self.edits]
 
     @contextmanager
-    def _staged(self, stage: str) -> Iterator[None]:
-        self.stage = stage
+    def _staged(self, turn: int, stage: str) -> Iterator[None]:
+        self.stage, self.turn = stage, turn
         yield
-        self.stage = "run"
+        self.stage, self.turn = "run", 0
+
+    def _previewed(self, previews: set[tuple[int, str]], site: str) -> bool:
+        return (self.turn, site) in previews
 
     def watched(self, site: Site, value: Tensor) -> Tensor | None:
         """What to measure in place of this activation; None in an extra pass."""
@@ -62,7 +72,7 @@ class Batch:
     def _apply(self, site: Site, value: Tensor, stage: str | None = None) -> Tensor | None:
         copies, edited = list(value.chunk(len(self.scenes))), False
         for copy, edit in self.edits.get(site, ()):
-            if edit.stage == (stage or self.stage):
+            if (edit.stage, edit.turn) == (stage or self.stage, self.turn):
                 changed = edit.change(copies[copy], self.scenes[copy])
                 if changed is not None:
                     copies[copy], edited = changed, True

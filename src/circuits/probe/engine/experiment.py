@@ -6,7 +6,7 @@ at the same site share a batch, and `shortcuts` leaves out what cannot change or
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
@@ -157,12 +157,15 @@ class Experiment:
             raise NotFinite("the attention of a watched head is not finite")
 
     def _checked(self, values: Float[Tensor, "example ..."], indices: Int[np.ndarray, "index"]) -> np.ndarray:
-        array = values.detach().cpu().double().numpy()
-        if len(bad := np.argwhere(~np.isfinite(array))):
-            value, row = array[tuple(bad[0])], self.task.rows[indices[bad[0][0]]]
-            what = "not a number" if np.isnan(value) else "infinite, as when the model bans an answer,"
-            raise CircuitsError(f"the metric {self.metric.name} is {what} for row {row}")
-        return array
+        return checked(values, self.metric.name, [self.task.rows[index] for index in indices])
+
+
+def checked(values: Float[Tensor, "example ..."], metric: str, rows: Sequence[int]) -> Float[np.ndarray, "example ..."]:
+    array = values.detach().cpu().double().numpy()
+    if len(bad := np.argwhere(~np.isfinite(array))):
+        what = "not a number" if np.isnan(array[tuple(bad[0])]) else "infinite, as when the model bans an answer,"
+        raise CircuitsError(f"the metric {metric} is {what} for row {rows[bad[0][0]]}")
+    return array
 
 
 def _batches(part: Part, interventions: Mapping[Name, Intervention], room: int) -> Iterator[tuple[list[Name], bool]]:

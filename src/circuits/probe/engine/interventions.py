@@ -28,7 +28,7 @@ class Scene:
     differs: Bool[Tensor, "example pos"]  # Where the base and the source run can differ.
     matters: Bool[Tensor, "example pos"]  # What is not padding.
     chosen: Bool[Tensor, "example pos"]  # Where the caller wants it to act.
-    notes: dict[Any, Tensor] = field(default_factory=dict)
+    notes: dict[Any, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,17 @@ class Edit:
     """`change` gets the activation of this intervention's own examples, and returns a new one or None.
 
     In the stages "preview" and then "rehearsal" it acts on extra passes of the layer's attention, just before the real
-    one, whose output is dropped. A preview may change the site "input". In the stage "watch" it changes only the
-    pattern that an experiment measures.
+    one, whose output is dropped; each `turn` has passes of its own. A preview may change the site "input". In the
+    stage "watch" it changes only the pattern that an experiment measures.
+
+    One that `supplies` its site never looks at the activation, which then need not be computed.
     """
 
     site: Site
     change: Callable[[Tensor, Scene], Tensor | None]
     stage: Literal["run", "preview", "rehearsal", "watch"] = "run"
+    turn: int = 0
+    supplies: bool = False
 
 
 class Intervention(ABC):

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from circuits.probe.engine.batch import Batch, start
+from circuits.probe.engine.batch import Batch, start, supplied
 from circuits.probe.engine.interventions import Intervention, Reading, Scene
 from circuits.probe.heads import Head
 from circuits.probe.model import readout, shortcuts, trials
@@ -107,7 +107,9 @@ class Part:
         watchers = self._watching(attention, batch)
         if self.fast:
             watchers = [(site, hook) for site, hook in watchers if not shortcuts.attention_known(first, site[1])]
-        plan = shortcuts.Plan(live.flatten(0, 1), read, first, self.scene.records["base"])
+        plan = shortcuts.Plan(
+            live.flatten(0, 1), read, first, self.scene.records["base"], None, supplied(interventions)
+        )
         with self._planned(plan), batch.hooks(self.fast) as hooks:
             wanted = self.metric.wants(self.task).repeated(copies)
             found = readout.read(

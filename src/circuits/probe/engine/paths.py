@@ -29,7 +29,8 @@ class Path(Intervention):
     they write in the source run. The receivers' outputs then flow on, so a later receiver sees an earlier one's change.
 
     Directly, only the residual stream carries the change. With `held`, it is what a first run leaves in the stream
-    when those sites (all heads, and the receivers) are held fixed and all else recomputes. `path` makes one.
+    when those sites are held fixed, but for the heads that are `free`, and all else recomputes. `path` makes one.
+    `into` may name several inputs, such as "kq".
     """
 
     senders: tuple[AnyNode, ...]
@@ -37,6 +38,7 @@ class Path(Intervention):
     into: str
     n_layers: int = 0
     held: tuple[Site, ...] | None = None
+    free: tuple[Head, ...] = ()
 
     @property
     def reached(self) -> tuple[AnyNode, ...]:
@@ -61,8 +63,9 @@ class Path(Intervention):
                 yield Edit((site, layer), partial(self._read, (site, layer)))
                 continue
             yield Edit(("input", layer), partial(self._read, (site, layer)), "preview")
-            yield Edit((self.into, layer), partial(_note, self.into), "preview")
-            yield Edit((self.into, layer), self._feed, "rehearsal")
+            for into in self.into:
+                yield Edit((into, layer), partial(_note, into), "preview")
+                yield Edit((into, layer), partial(self._feed, into), "rehearsal")
             for own in _HEAD_AXIS:
                 yield Edit((own, layer), partial(_note, own), "rehearsal")
                 yield Edit((own, layer), partial(self._receive, own, layer), "run" if own == "z" else "watch")
@@ -94,7 +97,7 @@ class Path(Intervention):
             arrives = (layer, site == "mlp_in") if site != "resid_post" else depth(LOGITS)
             sites = sorted({output_of(node) for node in self.senders if depth(node) < arrives})
             target = None if site == "resid_post" else entry
-            change = sum(gains.between(at, target) * self._change(at, scene) for at in sites)  # type: ignore[assignment]
+            change = sum(gains.between(at, target) * self._change(at, scene) for at in sites)
         changed = value + change
         if normed:
             changed = wiring.call(wiring.norm("pre", layer), scene.notes["resid"] + change)
@@ -102,8 +105,8 @@ class Path(Intervention):
         # Elsewhere nothing changes, and the shortcuts keep no stream.
         return changed.where((self.changes(scene).cumsum(1).bool() & scene.matters)[..., None], value)
 
-    def _feed(self, _value: Tensor, scene: Scene) -> Tensor:
-        return scene.notes.pop(self.into)
+    def _feed(self, into: str, _value: Tensor, scene: Scene) -> Tensor:
+        return scene.notes.pop(into)
 
     def _change(self, site: Site, scene: Scene) -> Float[Tensor, "example pos d_model"]:
         """How a site's write changes when its senders give their source outputs. Exact under a post-norm too."""
@@ -124,7 +127,7 @@ class Path(Intervention):
 
 @dataclass(frozen=True)
 class _Through(Intervention):
-    """The first run of a path through MLPs (Wang et al. 2022). It notes how the stream changes at each entry."""
+    """The first run of a path through other nodes (Wang et al. 2022). It notes how the stream changes at each entry."""
 
     path: Path
 
@@ -141,22 +144,31 @@ class _Through(Intervention):
     def reads(self) -> list[Reading]:
         return [("base", site) for site in (*(self.path.held or ()), *self.entries)]
 
-    def _hold(self, site: Site, _value: Tensor, scene: Scene) -> Tensor:
-        return scene.records["base"][site]
+    def _hold(self, site: Site, value: Tensor, scene: Scene) -> Tensor:
+        held = scene.records["base"][site]
+        if free := [node.head for node in self.path.free if output_of(node) == site]:
+            held = held.clone()
+            held[:, :, free] = value[:, :, free]
+        return held
 
     def _note(self, site: Site, value: Tensor, scene: Scene) -> None:
         scene.notes["through", site] = value - scene.records["base"][site]
 
 
 def path(
-    wiring: Wiring, senders: tuple[AnyNode, ...], receivers: tuple[AnyNode, ...], into: str, through_mlps: bool = False
+    wiring: Wiring,
+    senders: tuple[AnyNode, ...],
+    receivers: tuple[AnyNode, ...],
+    into: str,
+    through: Iterable[AnyNode] = (),
 ) -> Path:
-    held = None
-    if through_mlps:
-        first, last = min(node.layer for node in senders), max(node.layer for node in receivers)
-        mlps = [output_of(node) for node in receivers if node != LOGITS and not isinstance(node, Head)]
-        held = tuple(site for site in (*wiring.everywhere("z"), *mlps) if first <= site[1] <= last)
-    return Path(senders, receivers, into, wiring.n_layers, held)
+    """The nodes that it goes `through` recompute."""
+    if not (free := set(through) - set(receivers)):
+        return Path(senders, receivers, into, wiring.n_layers)
+    first, last = min(node.layer for node in senders), max(node.layer for node in receivers)
+    mlps = {output_of(node) for node in free if not isinstance(node, Head)}
+    held = tuple(site for site in wiring.everywhere("z", "mlp") if first <= site[1] <= last and site not in mlps)
+    return Path(senders, receivers, into, wiring.n_layers, held, tuple(sorted(n for n in free if isinstance(n, Head))))
 
 
 def obstacle(wiring: Wiring, receivers: Iterable[AnyNode], inputs: str, senders: Iterable[AnyNode] = ()) -> str | None:

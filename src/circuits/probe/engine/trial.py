@@ -1,7 +1,10 @@
 """The shortcuts are tried before they are trusted."""
 
+from collections.abc import Sequence
+
 import torch
 
+from circuits.probe.engine.interventions import Intervention
 from circuits.probe.engine.part import Part, readings
 from circuits.probe.engine.patches import Patch
 from circuits.probe.model import shortcuts, trials
@@ -22,19 +25,26 @@ def shortcuts_allowed(wiring: Wiring) -> bool:
 @trials.remembered
 def _shortcuts_hold(wiring: Wiring) -> bool:
     """Patches in the first, a middle and the last layer must give the same logits with the shortcuts as without."""
-    clean = trials.sample_tokens(wiring)
-    corrupt = torch.cat([clean[:, :2], clean[:, 2:].flip(1)], dim=1)
-    task = subset(
-        Task(clean, corrupt, torch.tensor([-1]), clean[:, :1]), torch.arange(1), clean.shape[1], wiring.device
-    )
-    patches = [Patch("resid", ((layer, min(2, clean.shape[1] - 1)),)) for layer in {0, wiring.n_layers - 1}]
+    patches = [Patch("resid", ((layer, min(2, wiring.n_ctx - 1)),)) for layer in {0, wiring.n_layers - 1}]
     patches.append(Patch("z", (wiring.heads[len(wiring.heads) // 2],)))
 
     def logits(fast: bool) -> torch.Tensor:
-        part = Part(wiring, task, _SOME_LOGITS, "clean", readings(wiring, patches, fast), fast, score_source=False)
+        part = sample_part(wiring, patches, fast)
         return torch.cat([part.patched([patch])[0].values for patch in patches]).nan_to_num(neginf=0)
 
     try:
         return trials.agree(wiring, logits(fast=False), logits(fast=True))
     except trials.FAILURES:
         return False
+
+
+def sample_part(wiring: Wiring, interventions: Sequence[Intervention], fast: bool, score_source: bool = False) -> Part:
+    """One short pair of prompts, ready for these interventions. Its metric is a few logits."""
+    clean = trials.sample_tokens(wiring)
+    corrupt = torch.cat([clean[:, :2], clean[:, 2:].flip(1)], dim=1)
+    task = subset(
+        Task(clean, corrupt, torch.tensor([-1]), clean[:, :1]), torch.arange(1), clean.shape[1], wiring.device
+    )
+    return Part(
+        wiring, task, _SOME_LOGITS, "clean", readings(wiring, interventions, fast), fast, score_source=score_source
+    )

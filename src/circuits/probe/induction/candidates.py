@@ -1,16 +1,18 @@
 """Choosing the heads that the verdict will test, on sequences that it will not test them on."""
 
+from collections.abc import Set
 from dataclasses import dataclass
 
 import numpy as np
+from jaxtyping import Float
 
 from circuits.probe.attention import kinds
 from circuits.probe.attention.scores import HeadScores
 from circuits.probe.engine.experiment import Experiment
 from circuits.probe.engine.part import Watch
 from circuits.probe.engine.patches import Patch
-from circuits.probe.engine.paths import Path, obstacle
-from circuits.probe.heads import Head, parse_head
+from circuits.probe.engine.paths import obstacle, path
+from circuits.probe.heads import AnyNode, Head, parse_head
 from circuits.probe.model.wiring import Wiring
 from circuits.probe.stats import estimate
 from circuits.probe.tasks.metrics import NO_METRIC
@@ -66,37 +68,50 @@ def senders(scores: HeadScores, route: str, receivers: tuple[Head, ...]) -> tupl
 def feeders(
     wiring: Wiring, probes: Probes, route: str, heads: tuple[Head, ...], receivers: tuple[Head, ...]
 ) -> Feeders:
-    """Keeps the senders whose path matters to the receivers' attention, alone or once all the others are cut.
-
-    The second test finds a head that another one backs up.
-    """
+    """Keeps the senders whose direct path matters to the receivers' attention."""
     if not heads or obstacle(wiring, receivers, "qkv"):
         return Feeders((), {})
-    alone = [(head,) for head in heads]
-    others = [tuple(other for other in heads if other != head) for head in heads]
-    paths = {group: Path(group, receivers, ROUTES[route]) for group in (heads, *alone, *others) if group}
-    watch = Watch(receivers, probes.targets)
-    experiment = Experiment(wiring, probes.task(probes.donor), NO_METRIC, "noise", watch=watch)
-    outcome = experiment.run(paths, "Finding who feeds them")
-    left = {group: run.attention.mean(0) for group, run in {**outcome.patched, (): outcome.base}.items()}
-
-    carried = {
-        head: np.maximum(left[()] - left[(head,)], left[rest] - left[heads])
-        for head, rest in zip(heads, others, strict=True)
-    }
-    kept = [head for head in heads if carried[head].sum() > NEGLIGIBLE * left[()].sum()]
-    kept.sort(key=lambda head: -carried[head].sum())
+    amounts, attended = carried(wiring, probes, route, heads, receivers)
+    kept = [head for head in heads if amounts[head].sum() > NEGLIGIBLE * attended.sum()]
+    kept.sort(key=lambda head: -amounts[head].sum())
     edges = {
         (head, receiver): float(amount)
         for head in kept
-        for receiver, amount in zip(receivers, carried[head], strict=True)
+        for receiver, amount in zip(receivers, amounts[head], strict=True)
         if receiver.layer > head.layer
     }
     return Feeders(tuple(kept), edges)
 
 
+def carried(
+    wiring: Wiring,
+    probes: Probes,
+    route: str,
+    heads: tuple[Head, ...],
+    receivers: tuple[Head, ...],
+    relays: tuple[AnyNode, ...] = (),
+) -> tuple[dict[Head, Float[np.ndarray, "receiver"]], Float[np.ndarray, "receiver"]]:
+    """The attention to the right token that each head's path carries, and all of that attention.
+
+    A path is cut alone, and once all the others are. The second finds a head that another one backs up.
+    """
+    alone = [(head,) for head in heads]
+    others = [tuple(other for other in heads if other != head) for head in heads]
+    paths = {
+        group: path(wiring, group, receivers, ROUTES[route], relays) for group in (heads, *alone, *others) if group
+    }
+    watch = Watch(receivers, probes.targets)
+    experiment = Experiment(wiring, probes.task(probes.donor), NO_METRIC, "noise", watch=watch)
+    outcome = experiment.run(paths, "Finding who feeds them")
+    left = {group: run.attention.mean(0) for group, run in {**outcome.patched, (): outcome.base}.items()}
+    return {
+        head: np.maximum(left[()] - left[(head,)], left[rest] - left[heads])
+        for head, rest in zip(heads, others, strict=True)
+    }, left[()]
+
+
 def controls(
-    wiring: Wiring, heads: tuple[Head, ...], spared: set[Head], rng: np.random.Generator, draws: int
+    wiring: Wiring, heads: tuple[Head, ...], spared: Set[AnyNode], rng: np.random.Generator, draws: int
 ) -> list[tuple[Head, ...]]:
     """Random sets of as many other heads, from the layers that `heads` span, and later ones if those offer few.
 

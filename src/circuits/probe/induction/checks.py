@@ -10,19 +10,22 @@ from functools import partial
 import numpy as np
 import torch
 from jaxtyping import Float
+from torch import Tensor
 
 from circuits.probe.engine.experiment import Experiment, Outcome
 from circuits.probe.engine.interventions import Intervention
 from circuits.probe.engine.part import Watch
 from circuits.probe.engine.patches import Patch
-from circuits.probe.engine.paths import Path
-from circuits.probe.heads import Head, names
-from circuits.probe.induction.candidates import ROUTES
+from circuits.probe.engine.paths import path
+from circuits.probe.heads import LOGITS, AnyNode, Head, names
+from circuits.probe.model.readout import Readout
+from circuits.probe.model.vocabulary import BANNED
 from circuits.probe.model.wiring import Wiring
 from circuits.probe.patching.attribution import direct_logits
 from circuits.probe.stats import Estimate, estimate, proportion
-from circuits.probe.tasks.metrics import Metric, answer_logprobs, hits
+from circuits.probe.tasks.metrics import Metric, all_logits, answer_logprobs, hits
 from circuits.probe.tasks.sequences import Probes, logprobs
+from circuits.probe.tasks.task import Task
 
 PASS, FAIL, NOT_APPLICABLE = "pass", "fail", "not_applicable"
 ABOVE_CHANCE = 0.1
@@ -36,13 +39,20 @@ QUESTIONS = {
     "composition": "How do they find their target?",
     "copying": "Do they raise the right token?",
 }
-_INPUTS = {"k": "keys", "q": "queries", "v": "values"}
+_INPUTS = {"k": "keys", "q": "queries", "v": "values", "kq": "keys and queries"}
 _BOTH = Metric(
     "accuracy and log-probability",
     partial(answer_logprobs, top=True),
     lambda read, task, _: torch.stack([hits(read, task), logprobs(read)], -1).mean(1),
 )
-SENDERS = {"key": "previous-token", "query": "duplicate-token"}
+
+
+def _lift(read: Readout, task: Task, _clean: Readout | None) -> Float[Tensor, "example"]:
+    own = read.logits.gather(-1, task.answers[..., None])[..., 0].clamp(min=-BANNED)
+    return (own - read.logits.nan_to_num(neginf=0).mean(-1)).mean(-1)
+
+
+_LIFT = Metric("the answer's logit over the average token's", all_logits, _lift)
 
 
 @dataclass(frozen=True)
@@ -140,22 +150,40 @@ def sufficiency(
     )
 
 
-def paths(senders: tuple[Head, ...], receivers: tuple[Head, ...]) -> dict[str, Intervention]:
-    return {f"into {site}": Path(senders, receivers, site) for site in _INPUTS if senders}
+def paths(
+    wiring: Wiring,
+    senders: tuple[Head, ...],
+    receivers: tuple[Head, ...],
+    into: str = "k",
+    relays: tuple[AnyNode, ...] = (),
+) -> dict[str, Intervention]:
+    """Into each input, and `into` those that are thought to carry the signal."""
+    return {f"into {site}": path(wiring, senders, receivers, site, relays) for site in (*"kqv", into) if senders}
 
 
-def composition(route: str, senders: tuple[Head, ...], outcome: Outcome[str]) -> Check:
-    """`outcome` is the `damage` done by the `paths` from these senders."""
+def composition(
+    into: str,
+    senders: tuple[Head, ...],
+    outcome: Outcome[str],
+    relays: tuple[AnyNode, ...] = (),
+    unrepeated: Float[np.ndarray, "example"] | None = None,
+) -> Check:
+    """`outcome` is the `damage` done by the `paths` from these senders. With the attention that the same positions
+    get when `unrepeated`, only what is above that can be lost."""
     if not senders:
-        return Check("composition", FAIL, "No previous-token or duplicate-token head feeds them directly.")
-    into, intact, attended = ROUTES[route], outcome.base.values[:, 0], outcome.base.attention.mean(-1)
-    accuracy = {site: outcome[f"into {site}"].values[:, 0] for site in _INPUTS}
-    nats_lost = {site: -outcome.effect(f"into {site}")[:, 1] for site in _INPUTS}
-    attention = {site: outcome[f"into {site}"].attention.mean(-1) for site in _INPUTS}
-    attention_lost = {site: attended - attention[site] for site in _INPUTS}
-    rivals = [site for site in _INPUTS if site != into]
+        return Check("composition", FAIL, "No previous-token or duplicate-token head feeds them.")
+    intact, attended, sites = outcome.base.values[:, 0], outcome.base.attention.mean(-1), dict.fromkeys((*"kqv", into))
+    accuracy = {site: outcome[f"into {site}"].values[:, 0] for site in sites}
+    nats_lost = {site: -outcome.effect(f"into {site}")[:, 1] for site in sites}
+    attention = {site: outcome[f"into {site}"].attention.mean(-1) for site in sites}
+    attention_lost = {site: attended - attention[site] for site in sites}
+    rivals, keys = (
+        [site for site in sites if site not in into],
+        {site: _INPUTS[site].replace(" ", "_") for site in sites},
+    )
 
-    removed, blinded = estimate(intact - accuracy[into], per=intact), estimate(attention_lost[into], per=attended)
+    removed = estimate(intact - accuracy[into], per=intact)
+    blinded = estimate(attention_lost[into], per=attended - (0 if unrepeated is None else unrepeated))
     # Sizes of damage are compared in log-probability. Accuracy stops falling at zero, and in a model whose
     # answers are narrow wins, a slight disturbance takes much of it.
     leads = all(
@@ -164,32 +192,53 @@ def composition(route: str, senders: tuple[Head, ...], outcome: Outcome[str]) ->
     return _decided(
         "composition",
         removed.low > MOST and blinded.low > MOST and leads,
-        f"Cutting the path from {', '.join(names(senders))} into their {_INPUTS[into]} takes their attention to the "
+        f"Cutting the path from {', '.join(names(senders))}{_through(relays)} into their {_INPUTS[into]} "
+        "takes their attention to the "
         f"right token from {attended.mean():.2f} to {attention[into].mean():.2f} and accuracy to "
         f"{accuracy[into].mean():.0%}, which removes {removed:.0%} of it. The same cut leaves "
         + " and ".join(f"{accuracy[site].mean():.0%} through their {_INPUTS[site]}" for site in rivals)
         + ".",
-        "removes over half of the attention and of the accuracy, and costs twice the attention and log-probability "
-        "that either other input does",
+        f"removes over half of the attention{'' if unrepeated is None else ' above its null'} and of the accuracy, and "
+        "costs twice the attention and log-probability that either other input does",
         removed,
         intact=proportion(intact),
-        **{f"into_{_INPUTS[site]}": proportion(accuracy[site]) for site in _INPUTS},
-        **{f"nats_lost_into_{_INPUTS[site]}": estimate(nats_lost[site]) for site in _INPUTS},
+        **{f"into_{keys[site]}": proportion(accuracy[site]) for site in sites},
+        **{f"nats_lost_into_{keys[site]}": estimate(nats_lost[site]) for site in sites},
         attention_intact=proportion(attended),
-        **{f"attention_into_{_INPUTS[site]}": proportion(attention[site]) for site in _INPUTS},
+        **{f"attention_into_{keys[site]}": proportion(attention[site]) for site in sites},
     )
 
 
-def copying(wiring: Wiring, probes: Probes, heads: tuple[Head, ...], suppressors: tuple[Head, ...]) -> Check:
-    logits, _ = direct_logits(wiring, probes.task(probes.unrepeated))
-    total = estimate(sum(logits[head] for head in heads))
-    summary = f"Their outputs add {total:+.1f} straight to the right token's logit."
+def copying(
+    wiring: Wiring,
+    probes: Probes,
+    heads: tuple[Head, ...],
+    suppressors: tuple[Head, ...],
+    relays: tuple[AnyNode, ...] = (),
+) -> Check:
+    """Without relays, what the heads write is read off. With them, it is put into a run that has no repeat."""
+    task, each = probes.task(probes.unrepeated), (*heads, *suppressors)
+    if relays:
+        cuts = {own: path(wiring, own, (LOGITS,), "in", relays) for own in (heads, *((head,) for head in each))}
+        outcome = Experiment(wiring, task, _LIFT, "denoise", score_source=False).run(cuts, "Following their outputs")
+        logits, total = {head: outcome.effect((head,)) for head in each}, estimate(outcome.effect(heads))
+    else:
+        direct, _ = direct_logits(wiring, task)
+        logits, total = {head: direct[head] for head in each}, estimate(sum(direct[head] for head in heads))
+    how = f"directly and{_through(relays)}," if relays else "straight"
+    summary = f"Their outputs add {total:+.1f}{',' * bool(relays)} {how} to the right token's logit."
     if suppressors:
         against = sum(logits[head].mean() for head in suppressors)
         verb = "attends the same way and lowers" if len(suppressors) == 1 else "attend the same way and lower"
         summary += f" {', '.join(names(suppressors))} {verb} it ({against:+.1f})."
-    each = {str(head): estimate(logits[head]) for head in (*heads, *suppressors)}
-    return _decided("copying", total.low > 0, summary, "the sum of their direct effects is above zero", total, **each)
+    rule = f"{'their effect along those paths' if relays else 'the sum of their direct effects'} is above zero"
+    return _decided(
+        "copying", total.low > 0, summary, rule, total, **{str(head): estimate(logits[head]) for head in each}
+    )
+
+
+def _through(relays: tuple[AnyNode, ...]) -> str:
+    return f" through {', '.join(names(relays)) if len(relays) < 6 else f'{len(relays)} relays'}" if relays else ""
 
 
 def _count(number: int, noun: str) -> str:

@@ -60,7 +60,11 @@ def read(
         ):
             stream = wiring.final_stream(tokens, hooks, whole).take_along_dim(wanted.positions[..., None], dim=1)
             return _in_stretches(wiring, stream, wanted)
-    logits, columns = _widened(wiring.run(tokens, hooks, wanted.positions, whole=whole)), wanted.columns
+    return picked(_widened(wiring.run(tokens, hooks, wanted.positions, whole=whole)), wanted)
+
+
+def picked(logits: Float[Tensor, "batch n vocab"], wanted: Wanted) -> Readout:
+    columns = wanted.columns
     top = logits.argmax(-1) if wanted.top else None
     if columns is not None:
         logits = (logits.log_softmax(-1) if wanted.normalised else logits).gather(-1, columns)
@@ -91,14 +95,14 @@ def _in_stretches(wiring: Wiring, stream: Float[Tensor, "batch n d_model"], want
     rows, columns = stream.flatten(0, 1).T, wanted.columns.flatten(0, 1).T
     size = max(256, _CACHED_NUMBERS // rows.shape[1])
     whole, bias = matrices.unembedding(wiring), matrices.logit_bias(wiring)
-    picked = _widened(rows.new_zeros(columns.shape))
+    found = _widened(rows.new_zeros(columns.shape))
     peaks, sums, tops = [], [], []
     for start in range(0, len(whole), size):
         weight = whole[start : start + size]
         logits = _widened(
             weight @ rows if bias is None else torch.addmm(bias[start : start + size, None], weight, rows)
         )
-        picked = logits.gather(0, (columns - start).clamp(0, len(weight) - 1)).where(columns >= start, picked)
+        found = logits.gather(0, (columns - start).clamp(0, len(weight) - 1)).where(columns >= start, found)
         peak, top = logits.max(0) if wanted.top else (logits.amax(0), columns[0])
         peaks.append(peak.clamp(min=torch.finfo(peak.dtype).min))
         sums.append(logits.sub_(peaks[-1]).exp_().sum(0))
@@ -108,6 +112,6 @@ def _in_stretches(wiring: Wiring, stream: Float[Tensor, "batch n d_model"], want
     totals = Totals()
     totals.note("a logit", total)
     totals.require_finite("the numbers overflow in this dtype")
-    values = picked - peak - total if wanted.normalised else picked
+    values = found - peak - total if wanted.normalised else found
     top = torch.stack(tops).gather(0, best[None]).view(stream.shape[:2])
     return Readout(values.T.reshape(wanted.columns.shape), top if wanted.top else None)

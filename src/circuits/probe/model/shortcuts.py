@@ -10,7 +10,7 @@ The model still runs from its embedding to its logits, so that its masks and rot
 Everything is undone when the block ends, however it ends.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -39,6 +39,7 @@ class Plan:
     start: Site | None = None
     base: Record | None = None
     last_layer: int | None = None  # For a run whose logits are not wanted.
+    supplied: Collection[Site] = ()  # A hook will replace these unseen.
 
 
 def possible(wiring: Wiring) -> bool:
@@ -73,6 +74,10 @@ def planned(wiring: Wiring, plan: Plan) -> Iterator[None]:
     everything = torch.ones_like(plan.live)
     live, none = _Rows(plan.live if by_rows(wiring) else everything), _Rows(~everything)
     read = _Rows(everything if wiring.layers[-1].mixes else plan.read)
+
+    def rows(site: Site, otherwise: "_Rows") -> "_Rows":
+        return _Rows(~everything, unseen=True) if site in plan.supplied else otherwise
+
     with ExitStack() as stack:
         stop = wiring.n_layers if plan.last_layer is None else plan.last_layer + 1
         for at in (*range(first), *range(stop, wiring.n_layers)):
@@ -84,21 +89,23 @@ def planned(wiring: Wiring, plan: Plan) -> Iterator[None]:
             known = plan.start is not None and attention_known(plan.start, at)
             keys, queries = none if known else live, read if at == wiring.n_layers - 1 else live
             if layer.projected:
-                (none if known else queries).restrict(stack, [block.attn.q], block.attn.q)
+                rows(("q", at), none if known else queries).restrict(stack, [block.attn.q], block.attn.q)
                 for site in ("k", "v"):  # Never NaN: the mask hides a key by adding to its score.
                     linear = getattr(block.attn, site)
-                    keys.restrict(stack, [linear], linear, plan.base[site, at] if plan.base else 0.0)
+                    rows((site, at), keys).restrict(stack, [linear], linear, plan.base[site, at] if plan.base else 0.0)
             if layer.heads:
                 if known:
                     stack.enter_context(hooked(wiring.point("z", at), partial(from_record, ("z", at))))
-                queries.restrict(stack, [block.attn.o], block.attn.o)
+                rows(("written", at), queries).restrict(stack, [block.attn.o], block.attn.o)
             if "mlp" in layer.points and "mlp" in block._modules and (parts := _dense_mlp(block.mlp)):
-                queries.restrict(stack, *parts)
+                rows(("resid_post", at), queries).restrict(stack, *parts)
         yield
 
 
 @contextmanager
-def projections_shared(wiring: Wiring, layer: int, stage: Callable[[], str], previewed: set[str]) -> Iterator[None]:
+def projections_shared(
+    wiring: Wiring, layer: int, stage: Callable[[], str], previewed: Callable[[str], bool]
+) -> Iterator[None]:
     """Attention that runs several times projects its real input once, another input only to the sites
     `previewed`, and its output only in the end."""
     attention, points = wiring.blocks[layer].attn, wiring.layers[layer].points
@@ -107,7 +114,7 @@ def projections_shared(wiring: Wiring, layer: int, stage: Callable[[], str], pre
     def once(site: str, own: Forward, stream: Tensor) -> Tensor:
         if stage() == "preview":
             width = points[site].count * points[site].width * (1 + points[site].gated)
-            return own(stream) if site in previewed else stream.new_zeros(*stream.shape[:-1], width)
+            return own(stream) if previewed(site) else stream.new_zeros(*stream.shape[:-1], width)
         if site not in made:
             made[site] = own(stream)
         return made.pop(site) if stage() == "run" else made[site].clone()
@@ -131,14 +138,14 @@ def _dense_mlp(mlp: Any) -> tuple[list[Any], Any] | None:
 
 
 class _Rows:
-    def __init__(self, mask: Bool[Tensor, "batch pos"]) -> None:
-        self.total = mask.numel()
+    def __init__(self, mask: Bool[Tensor, "batch pos"], unseen: bool = False) -> None:
+        self.total, self.unseen = mask.numel(), unseen
         self.index, self.others = (rows.flatten().nonzero()[:, 0] for rows in (mask, ~mask))
         self.whole = self.picked = self.index
 
     def restrict(self, stack: ExitStack, firsts: list[Any], last: Any, rest: Tensor | float = torch.nan) -> None:
         """From the linear layers `firsts` to `last`, only these rows pass. The others leave as a number, or as
-        they are in a recorded activation."""
+        they are in a recorded activation; if `unseen`, as whatever the memory held."""
         if len(self.index) > _DENSE_ENOUGH * self.total:
             return
 
@@ -155,11 +162,14 @@ class _Rows:
             rows = own(given)
             index, others = self.index.to(rows.device), self.others.to(rows.device)
             whole = rows.new_empty(self.total, rows.shape[-1]).index_copy_(0, index, rows)
-            if isinstance(rest, Tensor):
+            if self.unseen:
+                whole = whole.detach()
+            elif isinstance(rest, Tensor):
                 recorded = rest.flatten(2).flatten(0, 1)
                 whole.index_copy_(0, others, recorded[self.others % len(recorded)].to(rows.device))
             else:
-                whole.index_fill_(0, others, rest)
+                # A backward pass would spread NaN from rows that no forward pass reads.
+                whole.index_fill_(0, others, 0.0 if torch.is_grad_enabled() else rest)
             return whole.view(*self.whole.shape[:-1], -1)
 
         # Just inside the bridge's hook points, which go on seeing whole tensors.

@@ -63,13 +63,20 @@ def _empty_cache(wiring: Wiring) -> Any:
     return cache
 
 
-def by_length(own: Int[np.ndarray, "example"], most: Callable[[int], int]) -> Iterator[Int[np.ndarray, "index"]]:
-    """The longest first, in equal batches of at most `most(length)`. Each keeps the examples' order."""
+def by_length(
+    own: Int[np.ndarray, "example"], most: Callable[[int], int], mixed: bool = False
+) -> Iterator[Int[np.ndarray, "index"]]:
+    """The longest first, in equal batches of at most `most(length)`. Each keeps the examples' order.
+
+    If `mixed`, examples of like length are dealt out in turn, so that each of their batches is a fair sample.
+    """
     left = np.argsort(-own, kind="stable")
     while len(left):
         longest = int(own[left[0]])
         alike = int((longest - own[left] <= max(_PADDING, _PADDING_SHARE * longest)).sum())
-        yield from map(np.sort, np.array_split(left[:alike], -(-alike // max(1, most(longest)))))
+        count = -(-alike // max(1, most(longest)))
+        dealt = [left[first:alike:count] for first in range(count)] if mixed else np.array_split(left[:alike], count)
+        yield from map(np.sort, dealt)
         left = left[alike:]
 
 

@@ -43,6 +43,7 @@ class Wiring:
         self.blocks: list[Any] = list(bridge.blocks)
         self.modules = list(callers.modules_of(bridge))
         self.heads = [Head(at, head) for at, layer in enumerate(self.layers) for head in range(layer.heads)]
+        self.mlps = [Node("mlp", at) for _, at in self.everywhere("mlp")]
         self.n_layers, self.n_heads = len(self.layers), max(layer.heads for layer in self.layers)
         self.d_model, self.n_ctx = int(cfg.d_model), int(cfg.n_ctx)
         self.head: Any = bridge.unembed.original_component
@@ -75,8 +76,7 @@ class Wiring:
         return parsed
 
     def senders(self) -> list[AnyNode]:
-        mlps = (Node("mlp", layer) for _, layer in self.everywhere("mlp"))
-        return sorted([EMBED, *self.heads, *mlps], key=depth)
+        return sorted([EMBED, *self.heads, *self.mlps], key=depth)
 
     def point(self, site: str, layer: int) -> nn.Module:
         require(site in self.layers[layer].points, f"layer {layer} of {self.name} has no {site!r} activation to hook")

@@ -28,7 +28,7 @@ from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.wiring import Wiring
 from circuits.probe.patching.attribution import direct_logits
 from circuits.probe.patching.effects import SITE_NAMES, Attribution, Effect, Sweep
-from circuits.probe.tasks.metrics import METRICS, MetricFunction, choose_metric
+from circuits.probe.tasks.metrics import METRICS, Metric, MetricFunction, choose_metric
 from circuits.probe.tasks.positions import Positions, restricted
 from circuits.probe.tasks.positions import chosen as chosen_positions
 from circuits.probe.tasks.task import Task, read_positions, require_fit, warn_of_padding
@@ -141,7 +141,7 @@ def patch_path(
     """
     with opened(model) as wiring:
         chosen, target = _receivers(wiring, receivers, into, through_mlps)
-        cut = path(wiring, wiring.nodes(senders), chosen, into, through_mlps)
+        cut = path(wiring, wiring.nodes(senders), chosen, into, wiring.mlps * bool(through_mlps))
         require(cut.reached, "there is no such path: a sender must come before a receiver")
         experiment = _experiment(wiring, task, metric, direction, memory_mb, positions)
         return _effect(experiment, cut, f"path from {' '.join(names(cut.senders))} {target}", positions)
@@ -166,7 +166,11 @@ def patch_senders(
         experiment = _experiment(wiring, task, metric, direction, memory_mb, positions)
         path(wiring, (EMBED,), chosen, into).require_possible(wiring)
         senders = [node for node in wiring.senders() if not obstacle(wiring, (), into, [node])]
-        paths = {node: cut for node in senders if (cut := path(wiring, (node,), chosen, into, through_mlps)).reached}
+        paths = {
+            node: cut
+            for node in senders
+            if (cut := path(wiring, (node,), chosen, into, wiring.mlps * bool(through_mlps))).reached
+        }
         return _sweep(experiment, paths, wiring.n_heads, positions, site=f"paths {target}", axis="head")
 
 
@@ -215,12 +219,17 @@ def _sweep(
     return Sweep(per_example, **_common(experiment, outcome, positions), _others=others, **fields)
 
 
+def gap_is_small(metric: Metric, clean: np.ndarray, corrupt: np.ndarray, errors: float = 1.0) -> bool:
+    """In itself, or beside so many standard errors."""
+    gap = clean - corrupt
+    small = _SMALL_GAP * (1 if metric in METRICS.values() else max(abs(clean.mean()), abs(corrupt.mean())))
+    return bool(abs(gap.mean()) <= max(small, errors * gap.std() / np.sqrt(len(gap))))
+
+
 def _common(experiment: Experiment, outcome: Outcome[Any], positions: Positions) -> dict[str, Any]:
     metric, direction = experiment.metric, experiment.direction
     clean, corrupt = (outcome.source, outcome.base.values)[:: 1 if direction == "denoise" else -1]
-    gap = clean - corrupt
-    small = _SMALL_GAP * (1 if metric in METRICS.values() else max(abs(clean.mean()), abs(corrupt.mean())))
-    if abs(gap.mean()) <= max(small, gap.std() / np.sqrt(len(gap))):
+    if gap_is_small(metric, clean, corrupt):
         warnings.warn(
             f"clean and corrupt hardly differ on {metric.name} ({clean.mean():.3f} and {corrupt.mean():.3f}), "
             "so shares of that gap mean little",

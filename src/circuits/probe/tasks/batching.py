@@ -12,16 +12,19 @@ from circuits.probe.tasks.task import Task, lengths, subset
 
 
 def parts(
-    wiring: Wiring, task: Task, bytes_for: Callable[[int], int], budget: int
+    wiring: Wiring, task: Task, bytes_for: Callable[[int], int], budget: int, sample: int | None = None
 ) -> Iterator[tuple[Int[np.ndarray, "index"], Task]]:
     """Each part with the indices of its examples. `bytes_for` gives what one example of some length takes.
 
     One example is run even past the budget, but not past the memory that is free: that is refused at once.
+    With `sample`, each part is a fair sample of at most so many examples of its length.
     """
     width = int(task.positions.max()) + 1 if trials.causal(wiring) else task.clean.shape[1]
     footprint.require_room(wiring, bytes_for(width), width)
     own = lengths(task).numpy() if trials.causal(wiring) else np.full(len(task), width)
     return (
         (indices, subset(task, torch.from_numpy(indices), int(own[indices].max()), wiring.device))
-        for indices in stream.by_length(own, lambda length: budget // bytes_for(length))
+        for indices in stream.by_length(
+            own, lambda length: min(budget // bytes_for(length), sample or budget), bool(sample)
+        )
     )

@@ -24,15 +24,15 @@ class Unfolding:
     real: Metric
 
     def fold(self, values: Float[np.ndarray, "row answer"]) -> Float[np.ndarray, "example"]:
-        return self._folded(torch.from_numpy(values)).numpy()
+        return self.folded(torch.from_numpy(values)).numpy()
 
     def slopes(self, values: Float[np.ndarray, "row answer"]) -> Float[Tensor, "row answer"]:
         """Of each example's metric, in the log-probabilities of its answers."""
         with torch.enable_grad():
             given = torch.tensor(values, requires_grad=True)
-            return torch.autograd.grad(self._folded(given).sum(), given)[0].float()
+            return torch.autograd.grad(self.folded(given).sum(), given)[0].float()
 
-    def _folded(self, values: Tensor) -> Tensor:
+    def folded(self, values: Float[Tensor, "row answer"]) -> Float[Tensor, "example"]:
         assert self.real.of_totals is not None
         return self.real.of_totals(self.rows.total(values, answers.RIGHT), self.rows.total(values, answers.WRONG))
 

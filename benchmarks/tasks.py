@@ -1,0 +1,39 @@
+"""The tasks on which circuits are found."""
+
+import random
+
+import numpy as np
+import torch
+
+import circuits
+
+NAMES = (
+    "Mary John Tom Anna James Sarah Paul Kate David Laura Mark Alice Peter Emily Jack Lisa Scott Amy Ryan Rachel "
+    "Kevin Susan Brian Helen Adam Julia Eric Karen Sam Linda"
+)
+PLACES = ("store", "park", "school", "office", "station", "garden", "restaurant", "hospital")
+THINGS = ("drink", "book", "ring", "snack", "ball", "computer", "necklace", "basket")
+TEMPLATES = (
+    "When {} and {} went to the {place}, {} gave a {thing} to",
+    "Then, {} and {} had a long day at the {place}. {} gave a {thing} to",
+    "After {} and {} got a {thing} at the {place}, {} decided to give it to",
+)
+
+
+def ioi(model, count: int = 96, seed: int = 0) -> circuits.Task:
+    """Three templates. In the corrupt prompt, a third name stands in place of the repeated one."""
+    rng, rows = random.Random(seed), []
+    for index in range(count):
+        taker, giver, third = rng.sample(NAMES.split(), 3)
+        pair, words = (taker, giver)[:: (-1) ** index], {"place": rng.choice(PLACES), "thing": rng.choice(THINGS)}
+        clean, corrupt = (TEMPLATES[index % 3].format(*pair, name, **words) for name in (giver, third))
+        rows.append({"clean": clean, "corrupt": corrupt, "answer": taker, "wrong_answer": giver})
+    return circuits.Task.from_prompts(model, rows)
+
+
+def repeats(model, count: int = 32, seed: int = 0) -> circuits.Task:
+    """BOS and 12 random tokens twice. In the corrupt prompt, the first copy is replaced."""
+    segment, other = torch.from_numpy(np.random.default_rng(seed).integers(1000, 20000, (2, count, 12)))
+    start = torch.full((count, 1), model.tokenizer.bos_token_id)
+    clean, corrupt = (torch.cat([start, first, segment], 1) for first in (segment, other))
+    return circuits.Task(clean, corrupt, torch.arange(13, 24), segment[:, 1:])

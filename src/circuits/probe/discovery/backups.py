@@ -1,0 +1,79 @@
+"""The edges that take over when a part of a circuit is knocked out.
+
+A node is knocked out of the *whole* model. If the behaviour survives, and better than in the circuit without that
+node, the edges that make up the difference are its backups. Their own nodes are then knocked out too.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from circuits import progress
+from circuits.probe.discovery.graph import Graph, Mask, Scores
+from circuits.probe.discovery.search import Search
+from circuits.probe.heads import AnyNode, Head
+
+SURVIVES = 0.5  # The faithfulness that the model must keep.
+TOGETHER = 3
+_PROPOSED, _KEPT, _FEWEST = 1 / 2, 1 / 10, 8  # Shares of the circuit's size, and a number of edges.
+_EVERY, _BATCHES = 3, 2  # In a large model: which parts decide, and how many batches propose.
+
+
+def backups(search: Search, tolerance: float, scored: bool = True) -> Iterator[tuple[Mask, Scores]]:
+    """Each set of new edges, with their effects in the circuit that has lost those nodes."""
+    graph, known = search.graph, search.best
+    waiting = (
+        [[node] for node in graph.inner(known)]
+        if search.small
+        else _strongest(graph, known, search.effects(known, known))
+    )
+    every = 1 if search.small else _EVERY
+
+    def kept(circuit: Mask) -> float:
+        return search.bench.fit(graph.connected(circuit), every).faithfulness
+
+    with progress.step("Looking for backups"):
+        while waiting:
+            knocked = waiting.pop(0)
+            whole = graph.connected(~graph.touching(knocked))
+            own = known & whole
+            if (reached := min(1, kept(whole))) < SURVIVES or kept(own) >= reached - tolerance:
+                continue
+            mended = search.trimmed(whole, lambda one, goal=reached - tolerance: kept(one) >= goal, spared=own)  # type: ignore[misc]
+            if search.trimmable(new := mended & ~known):
+                scores = search.effects(mended, new) if scored else np.zeros(len(graph))
+            else:
+                new, scores = _proposed(search, own, mended)
+                if kept(own | new) < kept(own) + tolerance:
+                    continue
+            yield new, scores * new
+            if search.small:
+                waiting += [[*knocked, node] for node in graph.inner(new) if node not in graph.inner(known)]
+            known = known | new
+
+
+def _strongest(graph: Graph, circuit: Mask, effects: Scores) -> list[list[AnyNode]]:
+    """What is knocked out in a large model: the heads that write most to the logits, the first of them alone, and the
+    head that writes most to other nodes."""
+    heads, last = (
+        [node for node in graph.inner(circuit) if isinstance(node, Head)],
+        graph.receiver == len(graph.nodes) - 1,
+    )
+
+    def ranked(edges: Mask) -> list[AnyNode]:
+        sums = np.bincount(graph.sender, effects * edges, len(graph.nodes))
+        return sorted(
+            (head for head in heads if sums[graph.index[head]] > 0), key=lambda head: -sums[graph.index[head]]
+        )
+
+    return [own for own in (ranked(last)[:TOGETHER], ranked(last)[:1], ranked(~last)[:1]) if own]
+
+
+def _proposed(search: Search, own: Mask, whole: Mask) -> tuple[Mask, Scores]:
+    """The edges that help in the model that has lost the nodes, and of those the ones that help the circuit most."""
+    graph, circuit = search.graph, whole
+    for share in (_PROPOSED, _KEPT):
+        gains = search.slopes.effects(circuit, _BATCHES)
+        most = int(own.sum()) + max(_FEWEST, round(share * own.sum()))
+        circuit = graph.best(np.where(own, np.inf, np.where(gains > 0, gains, -np.inf)), most)
+    return circuit & ~own, gains

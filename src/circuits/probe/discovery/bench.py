@@ -1,0 +1,167 @@
+"""A task on which many circuits are run, each measured by the task's metric and by its KL from the whole model.
+
+The examples are in small parts, which are also the batches of the search. A part's two unpatched runs are kept
+while they fit in half of the memory budget, and are otherwise made again.
+"""
+
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from circuits.probe.discovery import gating
+from circuits.probe.discovery.graph import Mask
+from circuits.probe.engine.experiment import checked
+from circuits.probe.engine.gates import Gates
+from circuits.probe.engine.part import Part, readings
+from circuits.probe.engine.trial import shortcuts_allowed
+from circuits.probe.model import footprint, readout, trials
+from circuits.probe.model.finite import NotFinite
+from circuits.probe.model.readout import Readout
+from circuits.probe.model.wiring import Wiring
+from circuits.probe.tasks import batching
+from circuits.probe.tasks.metrics import METRICS, Metric, all_logits
+from circuits.probe.tasks.task import Task, subset, up_to_last
+from circuits.probe.tasks.unfolding import unfolding
+
+Name = TypeVar("Name", bound=Hashable)
+Values = Float[np.ndarray, "example 2"]  # The metric, and the KL.
+CPU_BUDGET_MB = 1200
+_LOGITS_COPIES = 6
+_TINY = 1e-12
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A circuit's faithfulness, and its KL as a share of the empty circuit's."""
+
+    faithfulness: float
+    kl: float
+
+
+class Bench:
+    def __init__(
+        self, wiring: Wiring, task: Task, metric: Metric, memory_mb: int | None, rows: int | None = None
+    ) -> None:
+        """With `rows` it is for a search: parts compute about so many positions, are kept, and leave room for
+        gradients."""
+        searching = rows is not None
+        self.wiring, self.task, self.metric, self.graph = wiring, task, metric, gating.graph_of(wiring)
+        self.fast, whole = shortcuts_allowed(wiring), gating.gates(wiring, self.graph.everything())
+        self.reads = readings(wiring, [whole], self.fast)
+        on_cpu = memory_mb is None and wiring.device.type == "cpu"
+        budget = footprint.budget(wiring, CPU_BUDGET_MB if on_cpu else memory_mb) // 2
+
+        unfolded = unfolding(task, metric)
+        copies = int(unfolded.rows.owner.bincount().max()) if unfolded else 1
+        read = unfolded.task.positions.shape[-1] if unfolded else task.positions.shape[-1]
+        tail, logits = read - 1 if unfolded else 0, footprint.logits_bytes(wiring, read)
+        changed = (((task.clean != task.corrupt).cumsum(1) > 0) & up_to_last(task)).sum(1)
+        self.rows = (changed.clamp(min=1) + tail).numpy() * copies  # By example, the positions that a run computes.
+
+        def recorded(length: int) -> int:
+            return copies * (logits + sum(footprint.site_bytes(wiring, site, length + tail) for _, site in self.reads))
+
+        def running(length: int) -> int:
+            live = min(length, int(changed.max())) + tail if trials.causal(wiring) else length + tail
+            own = whole.bytes(wiring, live) + (searching and whole.backward_bytes(length + tail, live))
+            return recorded(length) + copies * (
+                footprint.run_bytes(wiring, length + tail) + _LOGITS_COPIES * logits + own
+            )
+
+        most = max(1, round(rows / self.rows.mean())) if rows else None
+        self.parts = list(batching.parts(wiring, task, running, budget, most))
+        sizes = np.cumsum([len(part) * recorded(part.clean.shape[1]) for _, part in self.parts])
+        self._keeps, self._kept = int((sizes <= budget).sum()) * searching, dict[int, Part]()
+        self.clean, self.corrupt = np.full((2, len(task), 2), np.nan)  # Filled in by the first `run`.
+        self._fits: dict[tuple[bytes, int], Fit] = {}
+
+    def run(
+        self, circuits: Mapping[Name, Mask], advance: Callable[[float], object] = id, every: int = 1
+    ) -> dict[Name, Values]:
+        """Exact runs, on `every` so many parts. `advance` is told of each example under each circuit."""
+        some = {name: circuit for name, circuit in circuits.items() if circuit.any() and not circuit.all()}
+        gates = {name: gating.gates(self.wiring, circuit) for name, circuit in some.items()}
+        found = {name: np.full((len(self.task), 2), np.nan) for name in some}
+        for index, (examples, _) in list(enumerate(self.parts))[::every]:
+            part = self._part(index)
+            for name in some:
+                found[name][examples] = self._checked(self.measure(index, gates[name], part), index)
+                advance(len(examples))
+            del part  # Before the next one's records are made.
+        return {name: self.clean if one.any() else self.corrupt for name, one in circuits.items()} | found
+
+    def fit(self, circuit: Mask, every: int = 1) -> Fit:
+        if (key := (np.packbits(circuit).tobytes(), every)) not in self._fits:
+            values, ran = (
+                self.run({0: circuit}, every=every)[0],
+                np.concatenate([one for one, _ in self.parts[::every]]),
+            )
+            own, clean, corrupt = (one[ran].mean(0) for one in (values, self.clean, self.corrupt))
+            self._fits[key] = Fit((own[0] - corrupt[0]) / (clean[0] - corrupt[0]), own[1] / max(corrupt[1], _TINY))
+        return self._fits[key]
+
+    def measure(self, index: int, gates: Gates, part: Part | None = None) -> Float[Tensor, "example 2"]:
+        """One part under gates, with their gradient if torch is recording."""
+        part = part or self._part(index)
+        if part.fast:
+            with suppress(NotFinite):  # A module that mixes distant positions has read one that was left out.
+                return part.patched([gates])[0].values
+            self.fast, self._kept = False, {}
+            part = self._part(index)
+        return part.patched([gates])[0].values
+
+    def forget(self) -> None:
+        """Frees the parts that were kept."""
+        self._keeps, self._kept = 0, {}
+
+    def spread(self, index: int, values: Float[Tensor, "example"]) -> Float[Tensor, "row"]:
+        """To the rows that run: an example has one for each of its answers' tails."""
+        unfolded = unfolding(self.parts[index][1], self.metric)
+        return values if unfolded is None else values[unfolded.rows.owner]
+
+    @torch.no_grad()
+    def _part(self, index: int) -> Part:
+        if index in self._kept:
+            return self._kept[index]
+        examples, task = self.parts[index]
+        part = Part(self.wiring, *_with_kl(self.wiring, task, self.metric), "corrupt", self.reads, self.fast)
+        for recorded in part.scene.records["base"].values():
+            recorded.nan_to_num_()  # Rows that were not computed would spoil a backward pass.
+        assert part.source is not None
+        self.clean[examples], self.corrupt[examples] = (
+            self._checked(one, index) for one in (part.source, part.base.values)
+        )
+        if index < self._keeps:
+            self._kept[index] = part
+        return part
+
+    def _checked(self, values: Tensor, index: int) -> Values:
+        return checked(values, self.metric.name, self.parts[index][1].rows)
+
+
+def _with_kl(wiring: Wiring, task: Task, metric: Metric) -> tuple[Task, Metric]:
+    """The rows to run, and one metric that gives both numbers for each example."""
+    unfolded = unfolding(task, metric)
+    if unfolded:
+        task = subset(unfolded.task, torch.arange(len(unfolded.task)), unfolded.task.clean.shape[1], wiring.device)
+    own = unfolded.metric if unfolded else metric
+
+    def score(read: Readout, part: Task, clean: Readout | None) -> Float[Tensor, "example 2"]:
+        assert clean is not None
+        values = own.score(readout.picked(read.logits, own.wants(part)), part, clean)
+        if unfolded:
+            first = part._extras["first"]
+            values, read, clean = (
+                unfolded.folded(values.cpu()),
+                *(Readout(one.logits[first, :1]) for one in (read, clean)),
+            )
+        kl = METRICS["kl"].score(read, part, clean)
+        return torch.stack([values.to(kl), kl], dim=-1)
+
+    return task, Metric(metric.name, all_logits, score, against_clean=True)

@@ -1,0 +1,132 @@
+"""Circuits as others give them, and EAP-IG's graph file (Hanna et al. 2024), which the MIB benchmark also takes."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from circuits.errors import CircuitsError, require
+from circuits.probe.discovery.graph import Edge, Graph, Mask
+from circuits.probe.heads import EMBED, LOGITS, AnyNode, Head, Node, listed, parse_node
+from circuits.store import files
+
+MAX_MB = 250  # The whole graph of a model of 32 layers of 32 heads takes 110.
+_THEIR_EDGE = re.compile(r"\s*(\S+?)\s*->\s*([^\s<]+)\s*(?:<(\w)>)?\s*")
+_THEIR_HEAD = re.compile(r"a(\d{1,9})\.h(\d{1,9})")
+_INPUTS = {"query": "q", "key": "k", "value": "v", "": "in", "none": "in", "nan": "in"}
+
+
+def write(path: files.PathLike, graph: Graph, scores: Mapping[Edge, float]) -> None:
+    """Every node and edge of the model is listed. Those that have a score are in the circuit."""
+    shape, theirs = graph.shape, {str(node): _their_name(node) for node in graph.nodes}
+    used = {name for edge in scores for name in edge[:2]} | {str(LOGITS)}
+    content = {
+        "cfg": {
+            "n_layers": len(shape.heads),
+            "n_heads": max(shape.heads),
+            "parallel_attn_mlp": all(shape.parallel),
+            "d_model": shape.d_model,
+        },
+        "nodes": {name: {"in_graph": ours in used} for ours, name in theirs.items()},
+        "edges": {
+            f"{theirs[edge.sender]}->{theirs[edge.receiver]}{f'<{edge.into}>' * (edge.into != 'in')}": {
+                "score": scores.get(edge, 0.0),
+                "in_graph": edge in scores,
+            }
+            for edge in map(graph.edge, range(len(graph)))
+        },
+    }
+    files.write(path, json.dumps(content, allow_nan=False))
+
+
+def read(graph: Graph, given: Any) -> tuple[Mask, tuple[str, ...]]:
+    """A file, its content, edges, or nodes to keep. Gives the circuit, and notes on how it was read."""
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and not _is_node(given)):
+        given = files.read_json(given, MAX_MB)
+    if isinstance(given, Mapping):
+        require("edges" in given, "a graph file holds `edges`, as EAP-IG and `circuits discover --json` write them")
+        _require_same_model(graph, given)
+        given = given["edges"]
+        if isinstance(given, Mapping):
+            given = [name for name, edge in given.items() if _in_graph(name, edge)]
+    if hasattr(given, "columns"):
+        given = given.to_dict("records")
+    require(isinstance(given, Iterable), f"a circuit is a Circuit, a file, edges or heads, not {given!r}")
+    items = given if isinstance(given, str) else list(given)
+    items = listed(items) if items else []
+    if items and all(map(_is_node, items)):
+        return _keeping(graph, [_node(item) for item in items])
+    edges = [_edge(item) for item in items]
+    # EAP-IG's graph gives every layer an MLP, and these write nothing in a model that has none.
+    edges = [edge for edge in edges if any(graph.shape.mlps) or not any(_is_mlp(node) for node in edge[:2])]
+    return graph.mask(graph.find(*edge) for edge in edges), ()
+
+
+def _keeping(graph: Graph, nodes: list[AnyNode]) -> tuple[Mask, tuple[str, ...]]:
+    for node in nodes:
+        require(node in graph.index, f"the model has no {node}")
+    all_mlps = not any(map(_is_mlp, nodes))
+    others = [node for node in graph.nodes[1:-1] if node not in nodes and not (all_mlps and _is_mlp(node))]
+    mlps = " and all MLPs" * (all_mlps and any(graph.shape.mlps))
+    return ~graph.touching(others), (
+        f"The circuit is every edge among the embedding, the logits, the nodes given{mlps}.",
+    )
+
+
+def _require_same_model(graph: Graph, content: Mapping[str, Any]) -> None:
+    config, nodes = content.get("cfg"), content.get("nodes")
+    own = {"n_layers": len(graph.shape.heads), "n_heads": max(graph.shape.heads), "d_model": graph.shape.d_model}
+    for name, size in own.items() if isinstance(config, Mapping) else ():
+        theirs = config.get(name, size)  # type: ignore[union-attr]
+        require(
+            theirs == size, f"the graph is of another model: its {name} is {str(theirs)[:20]}, and this one's {size}"
+        )
+    for name, node in nodes.items() if isinstance(nodes, Mapping) else ():
+        neurons = node.get("neurons") if isinstance(node, Mapping) and node.get("in_graph") else None
+        require(not isinstance(neurons, list) or all(neurons), f"the graph keeps only some neurons of {name[:40]}")
+
+
+def _in_graph(name: str, edge: Any) -> bool:
+    chosen = edge.get("in_graph") if isinstance(edge, Mapping) else None
+    require(chosen in (True, False), f"the edge {name[:60]} does not say whether it is `in_graph`")
+    return bool(chosen)
+
+
+def _edge(item: Any) -> tuple[AnyNode, AnyNode, str]:
+    parts = item
+    if isinstance(item, str) and (match := _THEIR_EDGE.fullmatch(item[:100])):
+        parts = match.groups()
+    elif isinstance(item, Mapping):
+        row = {str(key).strip().lower(): value for key, value in item.items()}
+        parts = [row.get(key) for key in Edge._fields]
+    require(
+        isinstance(parts, tuple | list) and len(parts) >= 2 and None not in parts[:2],
+        f'an edge is (sender, receiver, into), such as ("L4H11", "L5H5", "k"), not {str(item)[:80]}',
+    )
+    into = str(parts[2]).strip().lower() if parts[2:] else ""
+    return _node(parts[0]), _node(parts[1]), _INPUTS.get(into, into[:20])
+
+
+def _node(name: Any) -> AnyNode:
+    word = name.strip().lower() if isinstance(name, str) else ""
+    if match := _THEIR_HEAD.fullmatch(word):
+        return Head(int(match[1]), int(match[2]))
+    return EMBED if word == "input" else parse_node(name)
+
+
+def _is_node(name: Any) -> bool:
+    try:
+        return bool(_node(name))
+    except CircuitsError:
+        return False
+
+
+def _is_mlp(node: Any) -> bool:
+    return isinstance(node, Node) and node.kind == "mlp"
+
+
+def _their_name(node: AnyNode) -> str:
+    if isinstance(node, Head):
+        return f"a{node.layer}.h{node.head}"
+    return "input" if node == EMBED else f"m{node.layer}" if _is_mlp(node) else str(node)

@@ -1,0 +1,158 @@
+"""From a task to a circuit: the examples are split, one part is searched, and the other judges what was found."""
+
+import warnings
+from contextlib import suppress
+
+import numpy as np
+import torch
+
+from circuits.errors import CircuitsError, CircuitsWarning, require_count, require_seed
+from circuits.probe.attention.scores import score_probes
+from circuits.probe.discovery import judging
+from circuits.probe.discovery.backups import backups
+from circuits.probe.discovery.bench import Bench
+from circuits.probe.discovery.graph import Edge, Graph, Mask, Scores
+from circuits.probe.discovery.result import Circuit, Row
+from circuits.probe.discovery.search import ENOUGH, Search
+from circuits.probe.model.access import differentiable, opened
+from circuits.probe.model.loading import ModelLike
+from circuits.probe.model.vocabulary import Vocabulary
+from circuits.probe.model.wiring import Wiring
+from circuits.probe.patching.patch import MetricLike, gap_is_small
+from circuits.probe.tasks.sequences import generator, repeated
+from circuits.probe.tasks.task import Task, subset, up_to_last
+
+SEQUENCES = 32
+HELD_SHARE, FEWEST_HELD, MOST_HELD, MOST_SEARCHED = 1 / 4, 3, 512, 256
+_CURVE_POINTS, _CURVE_STEP = 8, 1.4
+_ABOVE_GUESSING = 1.0  # Nats.
+
+
+def discover(
+    model: ModelLike,
+    task: Task | None = None,
+    edges: int | None = None,
+    seed: int = 0,
+    *,
+    metric: MetricLike = None,
+    memory_mb: int | None = None,
+) -> Circuit:
+    """Finds the edges that carry the difference between the task's clean and corrupt prompts, or induction.
+
+    With `edges`, the best circuit of at most so many. Without, the smallest that it finds whose faithfulness is within
+    0.03 of 1 and whose KL is under a quarter of the empty circuit's. The figures are from examples that the search did
+    not see. Ctrl-C returns the best circuit so far.
+
+    A faithful circuit is enough for the behaviour on such prompts. It need not be the only one, nor all that the model
+    uses, and it leaves out whatever is the same in both prompts.
+    """
+    seed, edges = require_seed(seed), None if edges is None else require_count("edges", edges)
+    with opened(model) as wiring, differentiable(wiring):
+        if task is None:
+            probes = repeated(Vocabulary(wiring), generator(seed, "test"), SEQUENCES)
+            task = probes.task(probes.unrepeated)
+        chosen, rng = judging.prepared(wiring, task, metric), generator(seed, "search")
+        searched, held, notes = _split(task, rng)
+        search = Search(wiring, searched, chosen, rng, memory_mb)
+        search.start()
+        graph, status, interrupted = search.graph, "no_behaviour", False
+        bench = search.bench if held is None else Bench(wiring, held, chosen, memory_mb)
+        effects, standby = np.zeros(len(graph)), ~graph.everything()
+        conditions: dict[str, Row] = {}
+        curve: dict[int, Row] = {}
+        labels: dict[str, str] = {}
+        try:
+            if _does_the_task(search.bench):
+                status = "not_found"
+                if search.smallest() if edges is None else search.at_most(edges):
+                    status = "found"
+                effects = search.effects(search.best, search.best)
+                for new, scores in backups(search, ENOUGH.tolerance) if status == "found" else ():
+                    standby, effects = standby | new, effects + scores
+                search.bench.forget()
+                conditions, curve = judging.judged(bench, search.best, _curve(search, effects), rng)
+                labels = _labels(wiring, seed)
+        except KeyboardInterrupt:
+            interrupted = True
+            if search.best.any() and not conditions:
+                conditions, _ = judging.judged(bench, search.best, {}, None)
+        size, measured = int(search.best.sum()), bench if conditions else search.bench
+        curve |= {size: conditions["circuit"]} if conditions else {}
+        settings = {"seed": seed, "most_edges": edges, "searched": len(searched), "held_out": len(held or ())}
+        circuit = Circuit(
+            size,
+            conditions,
+            **judging.common(measured, notes, **settings, held_out_rows=list(held.rows if held else ())),
+            status=status,
+            interrupted=interrupted,
+            edges=_ranked(graph, search.best, effects),
+            backups=_ranked(graph, standby, effects),
+            scores={graph.edge(edge): float(effects[edge]) for edge in np.flatnonzero(search.best | standby)},
+            curve=tuple({"edges": count, **curve[count]} for count in sorted(curve)),
+            labels=labels,
+            _shape=graph.shape,
+        )
+    if status != "found" or interrupted:
+        warnings.warn(circuit.summary, CircuitsWarning, stacklevel=2)
+    return circuit
+
+
+def _split(task: Task, rng: np.random.Generator) -> tuple[Task, Task | None, tuple[str, ...]]:
+    """The examples to search and to hold out, and notes. Pairs with the same clean prompt stay on one side."""
+    kinds = task.clean.where(up_to_last(task), -1).unique(dim=0, return_inverse=True)[1].numpy()
+    count = int(kinds.max()) + 1
+    held = rng.permutation(count)[kinds] < (wanted := int(HELD_SHARE * count)) * (wanted >= FEWEST_HELD)
+    sides = (rng.permutation(np.flatnonzero(side))[:most] for side, most in ((~held, MOST_SEARCHED), (held, MOST_HELD)))
+    searched, unseen = (
+        subset(task, torch.from_numpy(np.sort(side)), task.clean.shape[1], task.clean.device) for side in sides
+    )
+    if not held.any():
+        few = f"With only {count} different prompt{'s' * (count > 1)}, none is held out"
+        return searched, None, (f"{few}: these figures are from the search's own examples, and flatter the circuit.",)
+    unused = len(task) - len(searched) - len(unseen)
+    more = f", and {unused:,} were not needed" * bool(unused)
+    return (
+        searched,
+        unseen,
+        (f"The search saw {len(searched)} pairs. The figures are from {len(unseen)} others{more}.",),
+    )
+
+
+def _does_the_task(bench: Bench) -> bool:
+    """The clean prompts do clearly better than the corrupt ones, and than a wrong answer or a guess."""
+    metric, clean, corrupt = bench.metric, bench.clean[:, 0], bench.corrupt[:, 0]
+    if gap_is_small(metric, clean, corrupt, errors=2):
+        return False
+    if metric.of_totals is None:  # Which way is better is not known.
+        return True
+    tokens = max((len(answer) for answers in bench.task._answers for answer in answers.right), default=1)
+    floor = _ABOVE_GUESSING - tokens * np.log(bench.wiring.d_vocab) if metric.name == "logprob" else 0
+    return bool(clean.mean() > max(floor, corrupt.mean()))
+
+
+def _curve(search: Search, effects: Scores) -> dict[int, Mask]:
+    """Larger circuits from the way down, and smaller ones made of the strongest edges."""
+    graph, size = search.graph, int(search.best.sum())
+    strongest = np.where(search.best, np.abs(effects) if search.small else search.standing, -np.inf)
+    smaller = [graph.best(strongest, size // share) for share in (2, 4)]
+    chosen, sizes = {}, [size]
+    for circuit in sorted([*search.seen, *smaller], key=lambda one: abs(np.log((one.sum() + 1) / (size + 1)))):
+        count = int(circuit.sum())
+        if (
+            count
+            and len(sizes) < _CURVE_POINTS
+            and all(max(count / one, one / count) >= _CURVE_STEP for one in sizes if one)
+        ):
+            chosen[count] = circuit
+            sizes.append(count)
+    return chosen
+
+
+def _ranked(graph: Graph, edges: Mask, effects: Scores) -> tuple[Edge, ...]:
+    return tuple(graph.edge(edge) for edge in sorted(np.flatnonzero(edges), key=lambda edge: -abs(effects[edge])))
+
+
+def _labels(wiring: Wiring, seed: int) -> dict[str, str]:
+    with suppress(CircuitsError):  # A model can be too small for the probe, and still do a task.
+        return {row["head"]: row["label"] for row in score_probes(Vocabulary(wiring), seed)._rows()}
+    return {}

@@ -1,0 +1,118 @@
+"""How faithful a circuit is, by exact runs, beside its controls."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from circuits import progress
+from circuits.errors import CircuitsWarning, require, require_seed
+from circuits.probe.discovery import exchange, gating
+from circuits.probe.discovery.bench import Bench, Values
+from circuits.probe.discovery.graph import Graph, Mask
+from circuits.probe.discovery.result import Circuit, Faithfulness, Row
+from circuits.probe.engine import rounding
+from circuits.probe.engine.experiment import Experiment
+from circuits.probe.model.access import opened
+from circuits.probe.model.loading import ModelLike
+from circuits.probe.model.wiring import Wiring
+from circuits.probe.patching.effects import NO_GAP
+from circuits.probe.patching.patch import MetricLike, gap_is_small
+from circuits.probe.stats import interval
+from circuits.probe.tasks.metrics import Metric, choose_metric
+from circuits.probe.tasks.task import Task, require_fit, warn_of_padding
+
+DRAWS = 3
+
+
+def faithfulness(
+    model: ModelLike,
+    task: Task,
+    circuit: Any,
+    *,
+    metric: MetricLike = None,
+    seed: int = 0,
+    memory_mb: int | None = None,
+) -> Faithfulness:
+    """Runs a circuit on all of the task's examples. An edge outside it carries what its sender gave in the corrupt run.
+
+    `circuit` is a `Circuit`, edges as `(sender, receiver, into)` or as rows, the path of EAP-IG's graph file, or heads
+    to keep. With heads, all MLPs are kept too, unless some are named. `seed` draws the random circuits.
+
+    Read the KL beside the faithfulness: dropping the heads that work against the answer lifts that past 1.
+    """
+    seed = require_seed(seed)
+    with opened(model) as wiring:
+        chosen = prepared(wiring, task, metric)
+        graph = gating.graph_of(wiring)
+        if isinstance(circuit, Circuit):
+            require(circuit._shape == graph.shape, f"this circuit is of another model: {circuit.provenance['model']}")
+            circuit = circuit.edges
+        mask, notes = exchange.read(graph, circuit)
+        bench = Bench(wiring, task, chosen, memory_mb)
+        conditions, _ = judged(bench, mask, {}, np.random.default_rng(seed))
+        if gap_is_small(chosen, bench.clean[:, 0], bench.corrupt[:, 0]):
+            message = f"clean and corrupt hardly differ on {chosen.name}, so faithfulness means little"
+            warnings.warn(message, CircuitsWarning, stacklevel=2)
+        return Faithfulness(int(mask.sum()), conditions, **common(bench, notes, seed=seed, examples=len(task)))
+
+
+def prepared(wiring: Wiring, task: Task, metric: MetricLike) -> Metric:
+    """Refuses a task or a model that will not do."""
+    require_fit(task, wiring)
+    warn_of_padding(task, wiring)
+    chosen = choose_metric(metric, task)
+    gating.require_possible(wiring)
+    return chosen
+
+
+def judged(
+    bench: Bench, circuit: Mask, others: Mapping[int, Mask], rng: np.random.Generator | None
+) -> tuple[dict[str, Row], dict[int, Row]]:
+    """The conditions of a `Faithfulness`, and a row for each of the `others`. Without `rng` there are no controls."""
+    drawn = [_random(bench.graph, int(circuit.sum()), rng) for _ in range(DRAWS)] if rng else []
+    groups = {
+        "circuit": [circuit],
+        "random": drawn,
+        "removed": [~circuit] * bool(rng),
+        "random_removed": [~one for one in drawn],
+    }
+    runs: dict[Any, Mask] = {(name, at): one for name, group in groups.items() for at, one in enumerate(group)}
+    with progress.step("Running circuits", (len(runs) + len(others)) * len(bench.task)) as advance:
+        found = bench.run(runs | dict(others), advance)
+    means = {name: np.mean([found[name, at] for at in range(len(own))], axis=0) for name, own in groups.items() if own}
+    return {name: _row(bench, one) for name, one in means.items()}, {key: _row(bench, found[key]) for key in others}
+
+
+def common(bench: Bench, notes: tuple[str, ...], **settings: Any) -> dict[str, Any]:
+    """The fields of a `Faithfulness` that do not depend on the circuit."""
+    wiring, (clean, _), (corrupt, empty_kl) = bench.wiring, bench.clean.mean(0), bench.corrupt.mean(0)
+    experiment = Experiment(wiring, bench.task, bench.metric, "denoise")
+    noise = rounding.weigh(experiment, None, clean - corrupt)
+    if mixing := [str(at) for at, layer in enumerate(wiring.layers) if layer.mixes]:
+        notes += (f"In layers {', '.join(mixing)}, the MLP's node also holds the part that mixes positions.",)
+    return {
+        "metric": bench.metric.name,
+        "clean": float(clean),
+        "corrupt": float(corrupt),
+        "empty_kl": float(empty_kl),
+        "provenance": wiring.provenance(edges=len(bench.graph), **settings, rounding_noise=noise),
+        "notes": (*notes, *bench.task._notes),
+    }
+
+
+def _random(graph: Graph, size: int, rng: np.random.Generator) -> Mask:
+    """No edge dangles: most that are drawn at random would, and the control could then not fail."""
+    return graph.best(rng.random(len(graph)), size)
+
+
+def _row(bench: Bench, values: Values) -> Row:
+    gap = (bench.clean - bench.corrupt)[:, 0]
+    found = {
+        "faithfulness": interval((values - bench.corrupt)[:, 0], per=gap if abs(gap.mean()) > NO_GAP else 0.0),
+        "kl": np.maximum(interval(values[:, 1]), 0),
+    }
+    return {
+        name + end: float(one) for name in found for end, one in zip(("", "_low", "_high"), found[name], strict=True)
+    }

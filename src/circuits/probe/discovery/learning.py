@@ -1,0 +1,50 @@
+"""Learned gates, after Bhaskar et al. 2024 (Edge Pruning).
+
+Each edge has a standing, at first minus the log of its rank. Gates are nearly binary around the standing of the last
+edge that fits in the circuit, and noisy, so that no edge is kept for the sake of a few examples. The gradient
+passes through a wider sigmoid. Adam lowers the KL, and holds the mean metric to the whole model's.
+"""
+
+import numpy as np
+from scipy.special import expit
+
+from circuits.probe.discovery.graph import Mask, Scores
+from circuits.probe.discovery.slopes import Slopes
+
+RATE, NOISE = 0.3, 0.15
+SHARP, WIDE = 0.15, 0.6  # The widths of the two sigmoids.
+CANDIDATES = 4  # For each edge of the circuit. The others are dropped for good, which makes runs sparse.
+METRIC_WEIGHT = 4.0
+_MOMENTUM, _MEMORY, _HEAD_START = 0.7, 0.95, 20
+
+
+class Learner:
+    def __init__(self, slopes: Slopes, promise: Scores, within: Mask) -> None:
+        self.slopes, self.graph = slopes, slopes.bench.graph
+        ranks = np.argsort(np.argsort(-np.where(within, promise, -np.inf), kind="stable"))
+        self.standing = np.where(within, -np.log(ranks + _HEAD_START), -np.inf)
+        self.mean, self.square = np.zeros((2, len(promise)))
+        self.steps, self.distance = 0, 0.0
+
+    def circuit(self, size: int) -> Mask:
+        return self.graph.best(self.standing, size)
+
+    def step(self, size: int, pace: float = 1.0) -> None:
+        kept = self.circuit(CANDIDATES * size)
+        if not kept.any():
+            return
+        self.standing[~kept] = -np.inf
+        chosen = self.circuit(size)
+        lead = self.standing[kept] - self.standing[chosen if chosen.any() else kept].min()
+        gates = expit((lead + pace * NOISE * self.slopes.rng.logistic(size=len(lead))) / SHARP)
+        slope, distance = self.slopes.of(
+            kept, lambda away, kl: kl + METRIC_WEIGHT * (self.distance + away.mean().detach()) / 2 * away, gates
+        )
+        slope = slope[kept] * expit(lead / WIDE) * expit(-lead / WIDE)
+        self.steps, self.distance = self.steps + 1, _MOMENTUM * self.distance + (1 - _MOMENTUM) * distance
+        self.mean[kept] += (1 - _MOMENTUM) * (slope - self.mean[kept])
+        self.square[kept] += (1 - _MEMORY) * (slope**2 - self.square[kept])
+        spread = np.sqrt(self.square[kept] / (1 - _MEMORY**self.steps))
+        # With the median as Adam's epsilon, an edge that hardly matters hardly moves.
+        moves = self.mean[kept] / (1 - _MOMENTUM**self.steps) / (spread + np.median(spread) + 1e-30)
+        self.standing[kept] -= pace * RATE * moves

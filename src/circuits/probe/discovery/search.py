@@ -1,0 +1,186 @@
+"""From the whole graph to a small circuit. Gradients propose, and exact runs decide as much as can be afforded.
+
+What can be afforded depends only on the model's size, and never on the clock: a seed always gives the same circuit.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from math import ceil, log
+
+import numpy as np
+
+from circuits import progress
+from circuits.probe.discovery import gating, trimming
+from circuits.probe.discovery.bench import Bench, Fit
+from circuits.probe.discovery.graph import Mask, Scores
+from circuits.probe.discovery.learning import Learner
+from circuits.probe.discovery.slopes import BATCH_ROWS, Slopes
+from circuits.probe.model import trials
+from circuits.probe.model.wiring import Wiring
+from circuits.probe.tasks.metrics import Metric
+from circuits.probe.tasks.task import Task
+
+FIRST_SHARE, FIRST_SIZE = 1 / 14, 1000  # Learning starts from this share of all edges, and from at least so many.
+SHRINK, STEPS = 0.7, 6  # From one stage's size to the next, in so many steps.
+SETTLING, FEWEST_STEPS = 12, 42  # At a size that was asked for, and in all.
+SCORING_BATCHES = 8
+_WORK, _OVERHEAD, _MOST_NODES, _EDGES_PER_RUN = 2e9, 5e6, 96, 4  # Work is runs times weights.
+_WHOLE_ROWS = 2048
+
+
+@dataclass(frozen=True)
+class Goal:
+    """How far faithfulness may be from 1, and the KL's limit as a share of the empty circuit's."""
+
+    tolerance: float = 0.03
+    kl: float = 0.25
+
+    def met(self, fit: Fit) -> bool:
+        return abs(fit.faithfulness - 1) <= self.tolerance and fit.kl < self.kl
+
+
+ENOUGH, UNCHANGED = Goal(), Goal(0.002, 0.002)
+
+
+@trials.once
+def affordable_runs(wiring: Wiring) -> float:
+    return _WORK / (_OVERHEAD + sum(weight.numel() for weight in wiring.bridge.parameters()))
+
+
+def is_small(wiring: Wiring) -> bool:
+    """Whether every head and MLP can have exact runs of its own."""
+    return len(wiring.senders()) <= min(_MOST_NODES, affordable_runs(wiring))
+
+
+class Search:
+    """`best` is at every moment the best circuit so far, and `seen` holds the circuits on the way to it."""
+
+    def __init__(
+        self, wiring: Wiring, task: Task, metric: Metric, rng: np.random.Generator, memory_mb: int | None = None
+    ) -> None:
+        self.graph, self.small, self.rng = gating.graph_of(wiring), is_small(wiring), rng
+        self.bench = Bench(wiring, task, metric, memory_mb, _WHOLE_ROWS if self.small else BATCH_ROWS)
+        self.best, self.seen = ~self.graph.everything(), list[Mask]()
+        self.promise: Scores = np.zeros(len(self.graph))
+        self._effects: dict[bytes, Scores] = {}
+        self.standing = self.promise  # The latest ranking of the edges.
+
+    def start(self) -> None:
+        with progress.step("Running the task"):
+            self.bench.run({})
+        self.slopes = Slopes(self.bench, self.rng)
+
+    def smallest(self, goal: Goal = ENOUGH) -> bool:
+        """Whether some circuit meets the goal. If none does, `best` is the one that came nearest."""
+        self._score()
+        self.best = self.graph.best(self.promise, FIRST_SIZE)
+        circuit = self.trimmed(self.graph.everything(), self._meeting(goal), self._keep)
+        if not self.trimmable(circuit):
+            circuit = self._descend(circuit, goal)
+            self.trimmed(circuit, self._meeting(goal), self._keep)
+        if circuit.all() and len(self.graph) > FIRST_SIZE:
+            self.best = min(self.seen, key=lambda one: _loss(self.bench.fit(one)), default=self.best)
+            return False
+        self.best = min([circuit, *filter(self._meeting(goal), self.seen)], key=np.count_nonzero)
+        return True
+
+    def at_most(self, size: int) -> bool:
+        self._score()
+        self.best = self.graph.best(self.promise, size)
+        within = self.trimmed(self.graph.everything(), self._meeting(UNCHANGED), self.seen.append)
+        if within.sum() <= size:
+            self.best = within
+            return True
+        learner, sizes = Learner(self.slopes, self.promise, within), self._sizes(within, size)
+        settling = max(SETTLING, FEWEST_STEPS - STEPS * (len(sizes) - 1))
+        with progress.step("Learning the gates", STEPS * (len(sizes) - 1) + settling) as advance:
+            for larger, smaller in pairwise(sizes):
+                self._stage(learner, larger, smaller, advance)
+                self.seen.append(learner.circuit(smaller))
+                self.best = learner.circuit(size)
+            for pace in np.linspace(1, 0.3, settling):
+                learner.step(size, pace)
+                self.best = learner.circuit(size)
+                advance(1)
+        if self.small:
+            trimmed = self.trimmed(within, self._meeting(ENOUGH), self.seen.append)
+            options = [self.best, *(one for one in (*self.seen, trimmed) if one.sum() <= size)]
+            self.best = min(options, key=lambda one: _loss(self.bench.fit(one)))
+        return bool(self.best.any())
+
+    def trimmed(
+        self, circuit: Mask, passes: trimming.Test, note: Callable[[Mask], object] = id, spared: Mask | None = None
+    ) -> Mask:
+        """By nodes and then by edges, as far as each can be afforded. `note` is told of every smaller circuit."""
+        spared = ~self.graph.everything() if spared is None else spared
+        with progress.step("Trimming by exact runs"):
+            for way in (trimming.by_nodes, trimming.by_edges):
+                if self.small if way is trimming.by_nodes else self.trimmable(circuit & ~spared):
+                    for circuit in way(self.graph, circuit, self.promise, passes, spared):  # noqa: B020
+                        note(circuit)
+        return circuit
+
+    def effects(self, circuit: Mask, edges: Mask) -> Scores:
+        """The faithfulness that the circuit loses when each of these edges is cut: exact if affordable."""
+        if not self.trimmable(edges):
+            if (key := circuit.tobytes()) not in self._effects:
+                self._effects[key] = self.slopes.effects(circuit, SCORING_BATCHES // 2)
+            return self._effects[key] * edges
+        effects, whole = np.zeros(len(circuit)), self.bench.fit(circuit).faithfulness
+        for edge in np.flatnonzero(edges).tolist():
+            effects[edge] = (
+                whole - self.bench.fit(self.graph.connected(circuit & ~self.graph.mask([edge]))).faithfulness
+            )
+        return effects
+
+    def _score(self) -> None:
+        batches = 2 if self.small else SCORING_BATCHES
+        with progress.step("Scoring edges", batches) as advance:
+            self.promise = self.standing = self.slopes.promise(self.graph.everything(), batches, advance)
+
+    def _descend(self, circuit: Mask, goal: Goal) -> Mask:
+        """Stage by stage, until the goal is out of reach. Gives the last circuit that met it."""
+        learner, sizes, misses = Learner(self.slopes, self.promise, circuit), self._sizes(circuit, 1), 0
+        with progress.step("Learning the gates") as advance:
+            for larger, smaller in pairwise(sizes):
+                for start in (larger, smaller, smaller):  # Near the end, a size gets more than one try.
+                    self._stage(learner, start, smaller, advance, 1 if start == larger else 0.5)
+                    fit = self.bench.fit(found := learner.circuit(smaller))
+                    learner.distance = fit.faithfulness - 1
+                    if goal.met(fit) or not 0.4 * goal.kl < fit.kl < 1.3 * goal.kl:
+                        break
+                self.seen.append(found)
+                if goal.met(fit) or not goal.met(self.bench.fit(self.best)):
+                    self.best = found
+                circuit, misses = (found, 0) if goal.met(fit) else (circuit, misses + (fit.kl > 0.4 * goal.kl))
+                if misses > (fit.kl < goal.kl) + 2 * circuit.all():
+                    break
+        return circuit
+
+    def _stage(
+        self, learner: Learner, larger: int, smaller: int, advance: Callable[[float], None], pace: float = 1.0
+    ) -> None:
+        for size in np.geomspace(larger, smaller, STEPS + 1)[1:]:
+            learner.step(round(size), pace)
+            self.standing = learner.standing
+            advance(1)
+
+    def _sizes(self, within: Mask, last: int) -> list[int]:
+        first = min(int(within.sum()), max(FIRST_SIZE, round(FIRST_SHARE * len(self.graph)), 2 * last))
+        sizes = np.geomspace(first, last, 1 + ceil(log(last / first, SHRINK)))
+        return list(dict.fromkeys(map(round, sizes)))
+
+    def trimmable(self, edges: Mask) -> bool:
+        return edges.sum() <= affordable_runs(self.bench.wiring) * (_EDGES_PER_RUN if self.small else 1)
+
+    def _meeting(self, goal: Goal) -> trimming.Test:
+        return lambda circuit: goal.met(self.bench.fit(circuit))
+
+    def _keep(self, circuit: Mask) -> None:
+        self.best = circuit
+        self.seen.append(circuit)
+
+
+def _loss(fit: Fit) -> float:
+    return fit.kl + (fit.faithfulness - 1) ** 2

@@ -1,0 +1,127 @@
+"""The roles in an induction circuit of any shape, read off the graph that a search finds.
+
+Induction heads are those of its heads that attend to the token after the earlier occurrence, however faintly. Feeders
+have a path into their keys or queries, and look back. Relays are all other nodes on a path to or from them.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float
+
+from circuits.probe.attention.scores import HeadScores
+from circuits.probe.discovery.backups import backups
+from circuits.probe.discovery.graph import Graph, Mask
+from circuits.probe.discovery.search import ENOUGH, Goal, Search
+from circuits.probe.engine.experiment import Experiment, Outcome
+from circuits.probe.engine.part import Watch
+from circuits.probe.engine.patches import Patch
+from circuits.probe.heads import AnyNode, Head, in_order, parse_head
+from circuits.probe.induction import candidates
+from circuits.probe.model.access import differentiable
+from circuits.probe.model.wiring import Wiring
+from circuits.probe.stats import estimate, interval
+from circuits.probe.tasks.metrics import NO_METRIC
+from circuits.probe.tasks.sequences import LOGPROB, Probes
+from circuits.probe.tasks.task import amended
+
+SEQUENCES = 16
+CLOSELY = Goal(tolerance=0.005)  # Where exact runs are cheap, even a head that serves one token in a hundred is kept.
+_ABOVE_NULL, _FAINTEST = 1.2, 0.002  # A faint pattern gets this multiple of its null's attention, and this much more.
+_PATTERNS = {"key": "previous_token", "query": "duplicate_token"}
+
+
+@dataclass(frozen=True)
+class Roles:
+    """`feeders` are by their kind of route."""
+
+    graph: Graph
+    circuit: Mask
+    heads: tuple[Head, ...]
+    suppressors: tuple[Head, ...]
+    feeders: dict[str, tuple[Head, ...]]
+    relays: tuple[AnyNode, ...]
+
+    @property
+    def senders(self) -> tuple[Head, ...]:
+        return self.feeders["key"] + self.feeders["query"]
+
+    def feeding(self, into: str, heads: tuple[Head, ...] | None = None) -> tuple[Head, ...]:
+        upstream = self.graph.upstream(self.circuit, heads or self.heads, into)
+        return tuple(head for head in self.senders if head in upstream)
+
+    def relaying(
+        self, senders: tuple[Head, ...], heads: tuple[Head, ...] = (), inputs: str = ""
+    ) -> tuple[AnyNode, ...]:
+        """The relays on the way from these senders to those inputs of these heads; without heads, to the logits."""
+        on_the_way = self.graph.downstream(self.circuit, senders)
+        if heads:
+            on_the_way &= set().union(*(self.graph.upstream(self.circuit, heads, into) for into in inputs))
+        return tuple(node for node in self.relays if node in on_the_way)
+
+
+def trace(wiring: Wiring, scores: HeadScores, probes: Probes, rng: np.random.Generator) -> Roles | None:
+    """None if no circuit with induction heads in it is found."""
+    with differentiable(wiring):
+        search = Search(wiring, probes.task(probes.unrepeated), LOGPROB, rng)
+        search.start()
+        goal = CLOSELY if search.small else ENOUGH
+        if not search.smallest(goal):
+            return None
+        graph, circuit = search.graph, search.best
+        for new, _ in backups(search, goal.tolerance, scored=False):
+            circuit = circuit | new
+    del search
+
+    needed = {node for node in graph.inner(circuit) if isinstance(node, Head)}
+    looking = _attending(wiring, probes, tuple(sorted({*needed, *map(parse_head, scores.heads("induction"))})))
+    heads, suppressors = _by_sign(wiring, probes, looking, needed)
+    if not heads:
+        return None
+    upstream = {into: graph.upstream(circuit, heads, into) for into in "kqv"}
+    steering = (upstream["k"] | upstream["q"]) - {*heads, *suppressors}
+    plain = {
+        route: [head for head in candidates.senders(scores, route, heads) if head in steering] for route in _PATTERNS
+    }
+    # A head that looks back only faintly is a feeder too, unless it merely passes on what a plain one wrote.
+    unfed = steering - graph.downstream(circuit, fed := [*plain["key"], *plain["query"]]) - set(fed)
+    feeders: dict[str, tuple[Head, ...]] = {}
+    for route, pattern in _PATTERNS.items():
+        leaning = scores[f"{pattern}_low"] > _ABOVE_NULL * scores[f"{pattern}_null"] + _FAINTEST
+        faint = [head for head in wiring.heads if head in unfed and leaning[head]]
+        feeders[route] = tuple(head for head in plain[route] + faint if head not in feeders.get("key", ()))
+    linked = set().union(*upstream.values(), graph.downstream(circuit, heads))
+    relays = linked - {*heads, *suppressors, *feeders["key"], *feeders["query"]}
+    return Roles(graph, circuit, heads, suppressors, feeders, tuple(sorted(relays, key=in_order)))
+
+
+def attention(
+    wiring: Wiring, probes: Probes, heads: tuple[Head, ...], repeated: bool
+) -> Float[np.ndarray, "example head"]:
+    """To the position after the first copy's token, with that copy or without it."""
+    tokens = probes.tokens if repeated else probes.unrepeated
+    task = amended(probes.task(tokens), clean=tokens)
+    outcome: Outcome = Experiment(wiring, task, NO_METRIC, "noise", watch=Watch(heads, probes.targets)).run(
+        {}, "Watching heads"
+    )
+    return outcome.base.attention
+
+
+def _attending(wiring: Wiring, probes: Probes, heads: tuple[Head, ...]) -> tuple[Head, ...]:
+    if not heads:
+        return ()
+    own, null = (attention(wiring, probes, heads, repeated) for repeated in (True, False))
+    _, low, _ = interval((own - _ABOVE_NULL * null).T)
+    return tuple(heads[index] for index in np.argsort(-own.mean(0), kind="stable") if low[index] > _FAINTEST)
+
+
+def _by_sign(
+    wiring: Wiring, probes: Probes, heads: tuple[Head, ...], needed: set[Head]
+) -> tuple[tuple[Head, ...], tuple[Head, ...]]:
+    """Those that raise the token by any path, and those that lower it. One that is `needed` may do nothing alone."""
+    experiment = Experiment(wiring, probes.task(probes.unrepeated), LOGPROB, "denoise", score_source=False)
+    outcome = experiment.run({head: Patch("z", (head,)) for head in heads}, "Testing the heads that were found")
+    gains = {head: estimate(outcome.effect(head)) for head in heads}
+    lowering = tuple(head for head in heads if gains[head].high < -candidates.NEGLIGIBLE_NATS)
+    raising = (head for head in heads if head in needed or gains[head].low > candidates.NEGLIGIBLE_NATS)
+    return tuple(head for head in raising if head not in lowering), lowering
