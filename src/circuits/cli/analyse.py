@@ -11,6 +11,8 @@ from circuits.cli import session, views
 from circuits.cli.options import Csv, Device, DeviceMap, Dtype, Json, Model, Plot, Revision, Seed, Sequences, Text
 from circuits.reporting.command import command_line
 
+Search = Annotated[bool, Option(help="Search for the circuit if the usual shape fails a check. That can take minutes.")]
+
 
 def report(
     model: Model,
@@ -19,6 +21,7 @@ def report(
     early: Annotated[int, Option(min=1, help="The early token of the in-context score.")] = 50,
     late: Annotated[int, Option(min=2, help="The late token of the in-context score.")] = 500,
     sequences: Sequences = 16,
+    search: Search = True,
     revision: Revision = None,
     device: Device = None,
     device_map: DeviceMap = None,
@@ -30,10 +33,13 @@ def report(
     with session.working(output, inputs=(text,)):
         words = session.read_text(text)
         loaded = session.load(model, revision, device, device_map, dtype)
-        result = circuits.report(loaded, seed=seed, text=words, n_sequences=sequences, early=early, late=late)
+        result = circuits.report(
+            loaded, seed=seed, text=words, n_sequences=sequences, early=early, late=late, search=search
+        )
         options = {"revision": revision, "dtype": dtype, "device-map": device_map, "seed": seed, "sequences": sequences}
         options |= {"text": text, "early": early, "late": late} if text else {}  # type: ignore[dict-item]
-        result = replace(result, command=command_line(model, options))
+        options |= {} if search else {"search": False}
+        result = replace(result, command=command_line(["report", model], options))
         result.save(output)
     session.finish(result, as_json, views.report)
     session.wrote(output)
@@ -42,6 +48,7 @@ def report(
 def confirm(
     model: Model,
     sequences: Sequences = 16,
+    search: Search = True,
     revision: Revision = None,
     device: Device = None,
     device_map: DeviceMap = None,
@@ -52,7 +59,7 @@ def confirm(
     """Find a model's induction circuit, and test it causally."""
     with session.working():
         result = circuits.confirm(
-            session.load(model, revision, device, device_map, dtype), seed=seed, n_sequences=sequences
+            session.load(model, revision, device, device_map, dtype), seed=seed, n_sequences=sequences, search=search
         )
     session.finish(result, as_json, views.verdict)
 

@@ -45,10 +45,16 @@ def toy(
     session.wrote(plot)
 
 
-def selftest(seed: Seed = 0, as_json: Json = False) -> None:
+def selftest(
+    random: Annotated[
+        int, Option(min=0, help="Also mark the verdict and `discover` on so many random models.", metavar="N")
+    ] = 0,
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
     """Mark the probe against planted circuits and decoys, beside TransformerLens's head detector."""
     with session.working():
-        result = circuits.selftest(seed=seed)
+        result = circuits.selftest(seed=seed, random=random)
     session.finish(result, as_json, views.selftest)
 
 

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
@@ -11,27 +10,12 @@ from typer import Argument, Option
 import circuits
 from circuits.cli import session, views
 from circuits.cli.options import Csv, Device, DeviceMap, Dtype, Json, Model, Plot, Revision
-from circuits.errors import require
-from circuits.probe.tasks.pairs import read, settle
+from circuits.cli.pairs import Columns, Metric, Pairs, SkipBad, Verbatim, working
 
-Pairs = Annotated[
-    Path,
-    Argument(help="CSV, TSV, JSON or JSON Lines: clean, corrupt, answer and optionally wrong_answer.", metavar="PAIRS"),
-]
-Columns = Annotated[
-    list[str] | None,
-    Option("--column", help="The file's name for one of ours, such as answer_id=country_idx.", metavar="OURS=THEIRS"),
-]
-SkipBad = Annotated[bool, Option("--skip-bad", help="Drop unusable rows, and say how many and why.")]
-Verbatim = Annotated[bool, Option("--verbatim", help="Take cells exactly as typed: add and drop no spaces.")]
 Direction = Annotated[Literal["denoise", "noise"], Option(help="denoise puts clean activations into the corrupt run.")]
 Method = Annotated[
     Literal["resample", "zero", "mean", "position_mean"],
     Option(help="What replaces an activation. Means are the other run's."),
-]
-Metric = Annotated[
-    Literal["logprob", "logit_diff", "prob_diff", "accuracy", "kl"] | None,
-    Option(help="What to measure.", show_default="logit_diff with wrong answers, else logprob"),
 ]
 Positions = Annotated[
     str | None, Option(help="Only here: numbers, such as -1 for the last token, or the file's names.", metavar="P,P")
@@ -54,23 +38,13 @@ def _words(texts: list[str]) -> list[str]:
 @contextmanager
 def _working(given: dict[str, Any]) -> Iterator[tuple[Any, Any, dict[str, Any]]]:
     """The model, the task and the options that all of these commands share."""
-    mapping = [text.partition("=") for text in given["columns"] or ()]
-    require(all(sign for _, sign, _ in mapping), "--column takes OURS=THEIRS, such as answer=capital")
     options = {name: given[name] for name in ("direction", "metric", "memory_mb")}
     if given["positions"] is not None:
         options["positions"] = [
             int(word) if re.fullmatch(r"-?[0-9]{1,9}", word) else word for word in _words([given["positions"]])
         ]
-    with session.working(given["csv"], given["plot"], inputs=(given["pairs"],)):
-        table = read(given["pairs"], {ours: theirs for ours, _, theirs in mapping})
-        if not table.rows:  # An unusable file is refused before the model loads.
-            settle(table.bad, len(table.bad), skip=False)
-        model = session.load(*(given[name] for name in ("model", "revision", "device", "device_map", "dtype")))
-        yield (
-            model,
-            circuits.Task.from_prompts(model, table, verbatim=given["verbatim"], skip_bad=given["skip_bad"]),
-            options,
-        )
+    with working(given, given["csv"], given["plot"]) as (model, task):
+        yield model, task, options
 
 
 def patch(

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from circuits.handbuilt import ToyRun
     from circuits.limits.curves import Curves
     from circuits.probe.attention.scores import HeadScores
+    from circuits.probe.discovery.result import Circuit
     from circuits.probe.induction.reach import Reach
     from circuits.probe.induction.result import Verdict
     from circuits.probe.patching.effects import Effect, Sweep
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from circuits.training.loop import TrainingRun
 
 View = Iterator[RenderableType]
+_MOST_EDGES = 15
 _STYLES = {"pass": "green", "confirmed": "green", "fail": "red", "unconfirmed": "yellow"}
 
 
@@ -70,6 +72,8 @@ def verdict(result: Verdict) -> View:
     for kind in ("induction", "previous_token", "positional", "duplicate_token", "suppressor"):
         if heads := getattr(result, f"{kind}_heads"):
             lists.add_row(f"{kind.replace('_', '-')} heads", " ".join(heads))
+    if result.relays:
+        lists.add_row("relays", " ".join(result.relays))
     if result.route:
         lists.add_row("route", result.route)
     if lists.rows:
@@ -81,6 +85,25 @@ def report(result: Report) -> View:
     yield from verdict(result.circuit)
     if result.in_context or result._text_note:
         yield f"\n{result.in_context or result._text_note}"
+
+
+def circuit(result: Circuit) -> View:
+    yield repr(result)
+    if not result.edges:
+        return
+    yield "\nThe strongest edges, and the faithfulness that is lost when each is cut:"
+    yield _table(
+        ("sender", "receiver", "into", "score"), (row.values() for row in result._rows()[:_MOST_EDGES]), left=3
+    )
+    yield f"{len(result.nodes)} nodes: {' '.join(result.nodes)}"
+    if result.backups:
+        new = [node for node in result._among(result.backups) if node not in result.nodes]
+        yield (
+            f"{len(result.backups)} backup edges take over when a part is knocked out"
+            + f", with {' '.join(new)}" * bool(new)
+            + "."
+        )
+    yield Text("Brackets are 95% intervals. -o writes a page with the graph, and --csv all edges.", "dim")
 
 
 def heads(result: HeadScores) -> View:
@@ -193,6 +216,9 @@ def selftest(result: SelfTest) -> View:
         "dim",
     )
     yield repr(result)
+    for row in result.random:
+        if faults := [f"{method} {row[method]}" for method in ("verdict", "discover") if row[method] != "right"]:
+            yield f"  {row['model']}, {' and '.join(faults)}: {row['description']}"
 
 
 def training(result: TrainingRun) -> View:

@@ -12,10 +12,10 @@ from circuits.handbuilt.kit import POSITION, TOKEN, Copy, Head, Match, Mlp
 from circuits.handbuilt.planting import Cast, Design, Planted, grown
 from circuits.handbuilt.rules import GAIN, SHARPNESS
 
-V = T = 32
+V = T = 26
 # Predictions have a block of their own, which the unembedding amplifies. In the token's, later heads would read them.
 OUTPUT = "output"
-ROUTES = {"key": 0.45, "query": 0.2, "both": 0.25, None: 0.1}
+ROUTES = {"key": 0.5, "query": 0.2, "both": 0.2, None: 0.1}
 TEAMS = {"one": 0.3, "redundant": 0.2, "sharing": 0.25, "faint": 0.25}
 FAINT, FAINT_GAIN = 1.0, 12.0  # The score by which a faint head's key leads, and the gain of all such heads together.
 _OF_TOKENS = np.diag(np.arange(V) > 0).astype(float)  # Copies every token but the BOS, on which heads rest.
@@ -51,7 +51,7 @@ class _Plan:
         return name
 
     def route(self, route: str, works: bool, alone: bool) -> None:
-        """If it does not work, its feeders write where its heads do not read. Relays are fewer in one of two routes."""
+        """If it does not work, its feeders write where its heads do not read. One of two routes is smaller."""
         slot, kind = self.block(), "previous_token" if route == "key" else "duplicate_token"
         feeder = rules.previous_token(T, slot) if route == "key" else rules.duplicate_token(T, Copy(POSITION, slot))
         feeders = 1 + (self.rng.random() < 0.2)
@@ -68,7 +68,7 @@ class _Plan:
                 return Match(TOKEN, slot, score / feeders, not_at_start=feeders == 1)
             return Match(slot, POSITION, score / feeders * np.eye(T, k=1))
 
-        heads = self.team(str(team), finding, targets[0])
+        heads = self.team(str(team), finding, targets[0], 10 if alone else 4)
         label = "induction" if team in ("one", "redundant") and works else None
         spread = at + 1 + self.rng.integers(0, 1 + (alone and self.rng.random() < 0.3), len(heads))
         for layer, head in zip(spread.tolist(), heads, strict=True):
@@ -77,14 +77,14 @@ class _Plan:
         self.relays(int(spread.max()), targets[0], targets[1:], "after")
         self.finders += [(at + 1, finding(SHARPNESS))] * works
 
-    def team(self, team: str, finding: Callable[[float], Match], target: str) -> list[Head]:
+    def team(self, team: str, finding: Callable[[float], Match], target: str, most: int) -> list[Head]:
         if team == "faint":
-            count = self.rng.integers(3, 7)
+            count = self.rng.integers(3, 2 + most // 2)
             return [Head([finding(FAINT)], Copy(TOKEN, target, FAINT_GAIN / count * _OF_TOKENS))] * count
         copy = Copy(TOKEN, target, _OF_TOKENS)
         if team != "sharing":
             return [Head([finding(SHARPNESS)], copy)] * (1 if team == "one" else self.rng.integers(2, 4))
-        count, start = self.rng.integers(4, 11), np.arange(T) == 0
+        count, start = self.rng.integers(3, most + 1), np.arange(T) == 0
         owner = np.concatenate([[-1], self.rng.permutation(V - 1) % count])
         rests = (Match(TOKEN, POSITION, 3 * SHARPNESS * np.outer(owner != own, start)) for own in range(count))
         return [Head([finding(SHARPNESS), rest], copy) for rest in rests]

@@ -13,6 +13,7 @@ from circuits.probe.induction.result import Verdict
 _MOST_FEEDERS, _MOST_HEADS, _MOST_SUPPRESSORS = 5, 10, 3
 _FAINT = 0.03  # Edges below this share of the strongest of their kind are left out.
 _WIDEST = 9
+_INPUTS = {"key": "keys", "query": "queries"}
 
 
 @dataclass(frozen=True)
@@ -69,13 +70,24 @@ def diagram(verdict: Verdict) -> go.Figure:
             bgcolor=node.colour if solid else "white",
             font={"color": "white" if solid else theme.GREY, "size": 12, "weight": 600},
         )
-    by_query = bool(verdict.duplicate_token_heads)
-    titles = (f"{'duplicate' if by_query else 'previous'}-token<br>heads", "induction<br>heads", "next-token<br>logits")
+    kinds = ["previous"] * bool(verdict.previous_token_heads + verdict.positional_heads)
+    kinds += ["duplicate"] * bool(verdict.duplicate_token_heads)
+    feeding = "feeding" if kinds[1:] else f"{next(iter(kinds), 'previous')}-token"
+    titles = (f"{feeding}<br>heads", "induction<br>heads", "next-token<br>logits")
     for column, title in enumerate(titles):
         figure.add_annotation(x=column, y=1, yref="paper", yanchor="top", text=f"<b>{title}</b>", showarrow=False)
     if feeders:
-        into = f"<i>into their {'queries' if by_query else 'keys'}</i>"
-        figure.add_annotation(x=0, y=0, yref="paper", text=into, showarrow=False, font_color=feeders[0].colour)
+        inputs = {edge.into for edge in verdict.edges}
+        into = "<br>and ".join(word for one, word in _INPUTS.items() if one in inputs)
+        figure.add_annotation(
+            x=0, y=0, yref="paper", text=f"<i>into their {into}</i>", showarrow=False, font_color=feeders[0].colour
+        )
+    for x, late in ((0.5, False), (1.5, True)):
+        on_the_way = {node for edge in verdict.edges if (edge.into == "output") == late for node in edge.through}
+        if relays := [node for node in verdict.relays if node in on_the_way]:
+            text = "<br>".join(node.text for node in _nodes(tuple(relays), _MOST_SUPPRESSORS, theme.GREY))
+            box = {"bgcolor": "white", "bordercolor": theme.GREY, "font_size": 11, "hovertext": " ".join(relays)}
+            figure.add_annotation(x=x, y=0, text=f"<i>through</i><br>{text}", showarrow=False, **box)
     if suppressors:
         figure.add_annotation(
             x=1, y=0, yref="paper", text="<i>suppressors</i>", showarrow=False, font_color=theme.SUPPRESSOR

@@ -13,21 +13,20 @@ from circuits.probe.attention.kinds import KINDS
 from circuits.probe.induction.checks import Check
 from circuits.probe.induction.in_context import InContext
 from circuits.probe.induction.result import Verdict
-from circuits.probe.stats import Estimate
 
 _MOST_HEADS = 8
-_CONTROL = "#B9BDC4"
 _BARS = {
     "intact": ("intact model", theme.INK),
-    "no_repeat": ("no earlier copy", _CONTROL),
-    "chance": ("random guess", _CONTROL),
+    "no_repeat": ("no earlier copy", theme.CONTROL),
+    "chance": ("random guess", theme.CONTROL),
     "heads_resampled": ("induction heads out", KINDS["induction"].colour),
-    "random_heads": ("random heads out", _CONTROL),
-    "worst_random_heads": ("worst random draw", _CONTROL),
+    "random_heads": ("random heads out", theme.CONTROL),
+    "worst_random_heads": ("worst random draw", theme.CONTROL),
     "heads_restored": ("heads put back", KINDS["induction"].colour),
-    "into_keys": ("cut into keys", _CONTROL),
-    "into_queries": ("cut into queries", _CONTROL),
-    "into_values": ("cut into values", _CONTROL),
+    "into_keys": ("cut into keys", theme.CONTROL),
+    "into_queries": ("cut into queries", theme.CONTROL),
+    "into_keys_and_queries": ("cut into both", theme.CONTROL),
+    "into_values": ("cut into values", theme.CONTROL),
 }
 
 
@@ -42,31 +41,18 @@ def verdict(result: Verdict) -> Figures:
     }
 
 
-def _bars(rows: list[tuple[str, Estimate, str]], spec: str) -> go.Bar:
-    names, estimates, colours = zip(*rows, strict=True)
-    value, low, high = np.array([[one.value, one.low, one.high] for one in estimates]).T
-    return go.Bar(
-        y=[f"{name}  <b>{one.value:{spec}}</b> " for name, one in zip(names, estimates, strict=True)],
-        x=value,
-        orientation="h",
-        marker_color=colours,
-        error_x=theme.error_bars(value, low, high),
-        hovertext=[format(one, spec) for one in estimates],
-        hoverinfo="text",
-    )
-
-
 def _check_bars(result: Verdict, check: Check) -> go.Bar:
     if check.name == "copying":
         strongest = sorted(check.measurements.items(), key=lambda item: -abs(item[1].value))[:_MOST_HEADS]
         colour = {False: KINDS["induction"].colour, True: theme.SUPPRESSOR}
         rows = [(head, logits, colour[head in result.suppressor_heads]) for head, logits in strongest]
-        return _bars(sorted(rows, key=lambda row: -row[1].value), "+.1f")
+        return theme.bars(sorted(rows, key=lambda row: -row[1].value), "+.1f")
     tested, kind = (
         ("into_queries", "duplicate_token") if result.duplicate_token_heads else ("into_keys", "previous_token")
     )
+    tested = "into_keys_and_queries" if "into_keys_and_queries" in check.measurements else tested
     bars = {**_BARS, tested: (_BARS[tested][0], KINDS[kind].colour)}
-    return _bars(
+    return theme.bars(
         [(bars[key][0], value, bars[key][1]) for key, value in check.measurements.items() if key in bars], ".0%"
     )
 
@@ -118,7 +104,7 @@ def in_context(result: InContext) -> Figures:
         }
         rows = [(_BARS[key][0], score, _BARS[key][1]) for key, score in conditions.items() if score is not None]
         about = result.provenance
-        figure = go.Figure(_bars(rows, "+.2f")).update_yaxes(autorange="reversed")
+        figure = go.Figure(theme.bars(rows, "+.2f")).update_yaxes(autorange="reversed")
         figure.update_xaxes(title=f"loss at token {about['late']} minus at {about['early']} (nats)", title_font_size=12)
         return theme.styled(figure, f"In-context learning in {about['model']}", 200, bargap=0.3)
 

@@ -10,9 +10,11 @@ import plotly.graph_objects as go
 from jaxtyping import Float
 from plotly.colors import hex_to_rgb
 
+from circuits.probe.stats import Estimate
+
 VERMILION, BLUE, GREEN, SKY, PURPLE, ORANGE = "#D55E00", "#0072B2", "#009E73", "#56B4E9", "#CC79A7", "#E69F00"
 INK, GREY, RULE = "#1F2328", "#8A8F98", "#E4E6EA"
-SUPPRESSOR = PURPLE
+SUPPRESSOR, CONTROL = PURPLE, "#B9BDC4"
 SERIES = (INK, ORANGE, SKY, PURPLE, GREEN, GREY)
 SIGNED = [[0, "#6A3D8F"], [0.5, "#F7F7F7"], [1, VERMILION]]
 FONT = "'Helvetica Neue', Helvetica, Arial, sans-serif"
@@ -50,7 +52,16 @@ def words(name: str) -> str:
 
 def legible(colour: str, instead: str = GREY) -> str:
     """Some kinds of head are pale on purpose, to stay in the background. Such a colour cannot carry a scale."""
-    return instead if np.dot(hex_to_rgb(colour), (0.3, 0.6, 0.1)) > 200 else colour
+    return instead if _lightness(colour) > 200 else colour
+
+
+def is_dark(colour: str) -> bool:
+    """Whether text on it should be white."""
+    return _lightness(colour) < 135
+
+
+def _lightness(colour: str) -> float:
+    return float(np.dot(hex_to_rgb(colour), (0.3, 0.6, 0.1)))
 
 
 def shade(colour: str) -> list[list[Any]]:
@@ -60,6 +71,21 @@ def shade(colour: str) -> list[list[Any]]:
 def error_bars(value: Any, low: Any, high: Any) -> dict[str, Any]:
     value, low, high = (np.array(column, float) for column in (value, low, high))
     return {"array": high - value, "arrayminus": value - low, "color": INK, "thickness": 1, "width": 3}
+
+
+def bars(rows: list[tuple[str, Estimate, str]], spec: str) -> go.Bar:
+    """Each with its name, its value and its interval."""
+    names, estimates, colours = zip(*rows, strict=True)
+    value, low, high = np.array([[one.value, one.low, one.high] for one in estimates]).T
+    return go.Bar(
+        y=[f"{name}  <b>{one.value:{spec}}</b> " for name, one in zip(names, estimates, strict=True)],
+        x=value,
+        orientation="h",
+        marker_color=colours,
+        error_x=error_bars(value, low, high),
+        hovertext=[format(one, spec) for one in estimates],
+        hoverinfo="text",
+    )
 
 
 def grid(trace: go.Heatmap, title: str, columns: str = "head") -> go.Figure:

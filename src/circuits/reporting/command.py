@@ -1,13 +1,19 @@
-"""The command that makes a report again."""
+"""The command that makes a page again."""
 
 import shlex
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from circuits.errors import several
 
-def command_line(model: str, options: dict[str, Any]) -> str:
-    flags = [
-        [f"--no-{name}"] if value is False else [f"--{name.removeprefix('n_')}", str(value)]
-        for name, value in options.items()
-        if value is not None
-    ]
-    return shlex.join(["circuits", "report", model, *(word for flag in flags for word in flag), "-o", "report.html"])
+
+def command_line(words: Sequence[str], options: dict[str, Any], output: str = "report.html") -> str:
+    flags = (word for name, value in options.items() if value is not None for word in _flag(name, value))
+    return shlex.join(["circuits", *words, *flags, "-o", output])
+
+
+def _flag(name: str, value: Any) -> Iterator[str]:
+    if isinstance(value, bool):
+        yield f"--{'' if value else 'no-'}{name}"
+    else:
+        yield from (word for one in several(value) for word in (f"--{name.removeprefix('n_')}", str(one)))

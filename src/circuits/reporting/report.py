@@ -1,16 +1,13 @@
 """The report: one HTML file that opens offline. The page itself is in `page/`."""
 
 import base64
-import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 import plotly.graph_objects as go
-from plotly.offline import get_plotlyjs
 
 from circuits.errors import require_count, require_seed
 from circuits.plots import evidence, theme
@@ -28,6 +25,7 @@ from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
 from circuits.probe.tasks.corpora import require_text
 from circuits.reporting.command import command_line
+from circuits.reporting.pages import bare, render
 from circuits.results import Result, plain
 from circuits.store import files
 
@@ -109,7 +107,7 @@ def report(
     options = {"seed": seed, "n_sequences": n_sequences} | ({"early": early, "late": late} if text else {})
     options |= {} if search else {"search": False}
     if isinstance(model, str | os.PathLike):
-        command = command_line(os.fspath(model), {**options, "text": text and "TEXT_FILE"})
+        command = command_line(["report", os.fspath(model)], {**options, "text": text and "TEXT_FILE"})
     else:
         arguments = "".join(f", {name}={value}" for name, value in options.items()) + ", text=text" * bool(text)
         command = f'circuits.report(model{arguments}).save("report.html")'
@@ -121,31 +119,25 @@ def _figures(result: Report) -> Figures:
     return evidence.verdict(result.circuit)
 
 
-def _bare(figure: go.Figure, top: int = 6) -> Any:
-    """The page has its own headings, and its figures do not zoom under a scrolling finger."""
-    figure.update_layout(title=None, margin_t=top, height=figure.layout.height - 45, dragmode=False)
-    return json.loads(figure.to_json())
-
-
 def _view(view: patterns.Attention, heads: list[str]) -> dict[str, Any]:
     """Every head's lower triangle at one byte a cell, and the figure to draw them in."""
     size = len(view.tokens)
     cells = np.array([view.patterns.get(head, np.zeros((size, size)))[np.tril_indices(size)] for head in heads])
     frame = theme.styled(label_patterns(go.Figure(pattern_trace(np.zeros((size, size)))), view.tokens), "", 480)
     packed = base64.b64encode(np.rint(255 * cells.clip(0, 1)).astype(np.uint8).tobytes()).decode()
-    return {"size": size, "cells": packed, "figure": _bare(frame)}
+    return {"size": size, "cells": packed, "figure": bare(frame)}
 
 
 def _render(result: Report) -> str:
     verdict, scores = result.circuit, result.heads
     roles = {head: role for key, role in _ROLES.items() for head in getattr(verdict, key)}
     rows = [{**row, "role": roles.get(row["head"], "")} for row in plain(scores._rows())]
-    drawn = {kind: _bare(make()) for kind, make in evidence.verdict(verdict).items() if kind != "checks"}
+    drawn = {kind: bare(make()) for kind, make in evidence.verdict(verdict).items() if kind != "checks"}
     if result.in_context:
-        drawn["in_context"] = _bare(result.in_context.plot())
+        drawn["in_context"] = bare(result.in_context.plot())
     data = {
         "figures": drawn,
-        "maps": {kind: _bare(scores.plot(kind)) for kind in ("labels", *scored(), "copying")},
+        "maps": {kind: bare(scores.plot(kind)) for kind in ("labels", *scored(), "copying")},
         "views": [_view(view, [row["head"] for row in rows]) for view in result._views.values()],
         "heads": rows,
         "headsPerLayer": scores.shape[1],
@@ -154,11 +146,10 @@ def _render(result: Report) -> str:
         "meanings": {name: kind.meaning for name, kind in KINDS.items()},
         "ink": theme.INK,
     }
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "page"), autoescape=True, undefined=jinja2.StrictUndefined
-    )
-    return pages.get_template("report.html").render(
+    return render(
+        "report.html",
         report=result,
+        command=result.command,
         verdict=verdict,
         about=verdict.provenance,
         rows=rows,
@@ -166,8 +157,6 @@ def _render(result: Report) -> str:
         scores=scored(),
         kinds=KINDS,
         absent=ABSENT,
-        font=theme.FONT,
-        plotly=get_plotlyjs(),
         views=list(result._views),
         text_note=result._text_note,
     )

@@ -84,7 +84,7 @@ def test_sufficiency_fails_when_another_kind_of_head_must_clear_the_way():
 def test_composition_fails_when_the_path_is_indirect():
     relay = rules.offset(T, 0, Copy("staging", "previous"))
     model = build({**BLOCKS, "staging": V}, [[rules.previous_token(T, "staging")], [relay], [rules.induction()]])
-    verdict = circuits.confirm(model)
+    verdict = circuits.confirm(model, search=False)
     assert (verdict.verdict, verdict.previous_token_heads) == ("unconfirmed", ())
     assert [name for name, status in statuses(verdict).items() if status == "fail"] == ["composition"]
 
@@ -92,8 +92,8 @@ def test_composition_fails_when_the_path_is_indirect():
 def test_composition_fails_on_the_wrong_route(toy):
     with opened(toy) as wiring:
         senders, heads = (At(0, 0),), (At(1, 0),)
-        outcome = checks.damage(wiring, probes_of(wiring), heads, checks.paths(senders, heads))
-    assert [checks.composition(route, senders, outcome).status for route in ("key", "query")] == ["pass", "fail"]
+        outcome = checks.damage(wiring, probes_of(wiring), heads, checks.paths(wiring, senders, heads))
+    assert [checks.composition(into, senders, outcome).status for into in "kq"] == ["pass", "fail"]
 
 
 def test_composition_fails_when_the_queries_need_the_same_heads_as_much():
@@ -101,8 +101,8 @@ def test_composition_fails_when_the_queries_need_the_same_heads_as_much():
     reader = Head([Match("current", "previous", 20.0, not_at_start=True)], Copy("token", "token", 20))
     with opened(build({**BLOCKS, "current": V}, [[rules.previous_token(T), both], [reader]])) as wiring:
         senders, heads = (At(0, 0), At(0, 1)), (At(1, 0),)
-        outcome = checks.damage(wiring, probes_of(wiring), heads, checks.paths(senders, heads))
-    check = checks.composition("key", senders, outcome)
+        outcome = checks.damage(wiring, probes_of(wiring), heads, checks.paths(wiring, senders, heads))
+    check = checks.composition("k", senders, outcome)
     assert check.status == "fail" and check.low > 0.9
 
 
@@ -115,7 +115,8 @@ def test_copying_fails_for_a_suppressor():
 def test_a_head_that_copies_through_a_later_layer_is_in_the_circuit():
     indirect = Head(rules.induction().looks, Copy("token", "staging"))
     relay = rules.offset(T, 0, Copy("staging", "token", 20))
-    verdict = circuits.confirm(build({**BLOCKS, "staging": V}, [[rules.previous_token(T)], [indirect], [relay]]))
+    model = build({**BLOCKS, "staging": V}, [[rules.previous_token(T)], [indirect], [relay]])
+    verdict = circuits.confirm(model, search=False)
     assert verdict.induction_heads == ("L1H0",)
     assert statuses(verdict)["copying"] == "fail"  # It writes nothing to the logits itself.
 

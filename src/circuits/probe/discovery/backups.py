@@ -10,46 +10,53 @@ import numpy as np
 
 from circuits import progress
 from circuits.probe.discovery.graph import Graph, Mask, Scores
-from circuits.probe.discovery.search import Search
+from circuits.probe.discovery.search import ENOUGH, Search
 from circuits.probe.heads import AnyNode, Head
 
-SURVIVES = 0.5  # The faithfulness that the model must keep.
+SURVIVES = 1 / 3  # The faithfulness that the model must keep.
 TOGETHER = 3
 _PROPOSED, _KEPT, _FEWEST = 1 / 2, 1 / 10, 8  # Shares of the circuit's size, and a number of edges.
 _EVERY, _BATCHES = 3, 2  # In a large model: which parts decide, and how many batches propose.
 
 
-def backups(search: Search, tolerance: float, scored: bool = True) -> Iterator[tuple[Mask, Scores]]:
+def backups(search: Search, scored: bool = True) -> Iterator[tuple[Mask, Scores]]:
     """Each set of new edges, with their effects in the circuit that has lost those nodes."""
-    graph, known = search.graph, search.best
-    waiting = (
-        [[node] for node in graph.inner(known)]
-        if search.small
-        else _strongest(graph, known, search.effects(known, known))
-    )
-    every = 1 if search.small else _EVERY
+    graph, known, every = search.graph, search.best, 1 if search.small else _EVERY
 
     def kept(circuit: Mask) -> float:
-        return search.bench.fit(graph.connected(circuit), every).faithfulness
+        return min(1, search.bench.fit(graph.connected(circuit), every).faithfulness)
+
+    def knockouts() -> Iterator[list[AnyNode]]:
+        if not search.small:
+            yield from _strongest(graph, known, search.effects(known, known))
+            return
+        waiting = [[node] for node in graph.inner(known)]
+        while waiting:
+            before = graph.inner(known)
+            yield (knocked := waiting.pop(0))
+            waiting += [[*knocked, node] for node in graph.inner(known) if node not in before]
+        # A third of its kind shows only when two are out. So, from the logits down, as many as the behaviour survives.
+        knocked, tried = [], set()
+        while left := [node for node in graph.inner(known) if node not in tried]:
+            tried.add(left[-1])
+            if kept(~graph.touching(more := [*knocked, left[-1]])) >= SURVIVES:
+                yield (knocked := more)
 
     with progress.step("Looking for backups"):
-        while waiting:
-            knocked = waiting.pop(0)
+        for knocked in knockouts():
             whole = graph.connected(~graph.touching(knocked))
-            own = known & whole
-            if (reached := min(1, kept(whole))) < SURVIVES or kept(own) >= reached - tolerance:
+            own, goal = known & whole, kept(whole) - ENOUGH.tolerance
+            if kept(whole) < SURVIVES or kept(own) >= goal:
                 continue
-            mended = search.trimmed(whole, lambda one, goal=reached - tolerance: kept(one) >= goal, spared=own)  # type: ignore[misc]
+            mended = search.trimmed(whole, lambda one, goal=goal: kept(one) >= goal, spared=own)  # type: ignore[misc]
             if search.trimmable(new := mended & ~known):
                 scores = search.effects(mended, new) if scored else np.zeros(len(graph))
             else:
                 new, scores = _proposed(search, own, mended)
-                if kept(own | new) < kept(own) + tolerance:
+                if kept(own | new) < kept(own) + ENOUGH.tolerance:
                     continue
-            yield new, scores * new
-            if search.small:
-                waiting += [[*knocked, node] for node in graph.inner(new) if node not in graph.inner(known)]
             known = known | new
+            yield new, scores * new
 
 
 def _strongest(graph: Graph, circuit: Mask, effects: Scores) -> list[list[AnyNode]]:

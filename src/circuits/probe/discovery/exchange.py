@@ -49,18 +49,18 @@ def read(graph: Graph, given: Any) -> tuple[Mask, tuple[str, ...]]:
         _require_same_model(graph, given)
         given = given["edges"]
         if isinstance(given, Mapping):
-            given = [name for name, edge in given.items() if _in_graph(name, edge)]
+            given = [_edge(name) for name, edge in given.items() if _in_graph(name, edge)]
+            # EAP-IG's graph gives every layer an MLP, and these write nothing in a model that has none.
+            edges = (edge for edge in given if any(graph.shape.mlps) or not any(map(_is_mlp, edge)))
+            return graph.mask(graph.find(*edge) for edge in edges), ()
     if hasattr(given, "columns"):
         given = given.to_dict("records")
     require(isinstance(given, Iterable), f"a circuit is a Circuit, a file, edges or heads, not {given!r}")
     items = given if isinstance(given, str) else list(given)
     items = listed(items) if items else []
-    if items and all(map(_is_node, items)):
+    if any(map(_is_node, items)):
         return _keeping(graph, [_node(item) for item in items])
-    edges = [_edge(item) for item in items]
-    # EAP-IG's graph gives every layer an MLP, and these write nothing in a model that has none.
-    edges = [edge for edge in edges if any(graph.shape.mlps) or not any(_is_mlp(node) for node in edge[:2])]
-    return graph.mask(graph.find(*edge) for edge in edges), ()
+    return graph.mask(graph.find(*_edge(item)) for item in items), ()
 
 
 def _keeping(graph: Graph, nodes: list[AnyNode]) -> tuple[Mask, tuple[str, ...]]:

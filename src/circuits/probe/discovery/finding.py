@@ -13,7 +13,7 @@ from circuits.probe.discovery.backups import backups
 from circuits.probe.discovery.bench import Bench
 from circuits.probe.discovery.graph import Edge, Graph, Mask, Scores
 from circuits.probe.discovery.result import Circuit, Row
-from circuits.probe.discovery.search import ENOUGH, Search
+from circuits.probe.discovery.search import Search
 from circuits.probe.model.access import differentiable, opened
 from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
@@ -67,13 +67,14 @@ def discover(
                 if search.smallest() if edges is None else search.at_most(edges):
                     status = "found"
                 effects = search.effects(search.best, search.best)
-                for new, scores in backups(search, ENOUGH.tolerance) if status == "found" else ():
+                for new, scores in backups(search) if status == "found" else ():
                     standby, effects = standby | new, effects + scores
                 search.bench.forget()
                 conditions, curve = judging.judged(bench, search.best, _curve(search, effects), rng)
                 labels = _labels(wiring, seed)
         except KeyboardInterrupt:
             interrupted = True
+            effects = effects if effects.any() else search.promise * search.best
             if search.best.any() and not conditions:
                 conditions, _ = judging.judged(bench, search.best, {}, None)
         size, measured = int(search.best.sum()), bench if conditions else search.bench

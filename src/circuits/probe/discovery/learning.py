@@ -15,7 +15,7 @@ RATE, NOISE = 0.3, 0.15
 SHARP, WIDE = 0.15, 0.6  # The widths of the two sigmoids.
 CANDIDATES = 4  # For each edge of the circuit. The others are dropped for good, which makes runs sparse.
 METRIC_WEIGHT = 4.0
-_MOMENTUM, _MEMORY, _HEAD_START = 0.7, 0.95, 20
+_MOMENTUM, _MEMORY, _HEAD_START = 0.7, 0.95, 2
 
 
 class Learner:
@@ -36,7 +36,7 @@ class Learner:
         self.standing[~kept] = -np.inf
         chosen = self.circuit(size)
         lead = self.standing[kept] - self.standing[chosen if chosen.any() else kept].min()
-        gates = expit((lead + pace * NOISE * self.slopes.rng.logistic(size=len(lead))) / SHARP)
+        gates = expit((lead + pace**2 * NOISE * self.slopes.rng.logistic(size=len(lead))) / SHARP)
         slope, distance = self.slopes.of(
             kept, lambda away, kl: kl + METRIC_WEIGHT * (self.distance + away.mean().detach()) / 2 * away, gates
         )

@@ -78,7 +78,8 @@ class Circuit(Faithfulness):
     """`status` is `found`, `not_found` (the edges are then the nearest miss) or `no_behaviour`.
 
     `edges` and `backups` come strongest first. An edge's score is the faithfulness that is lost when it alone is cut;
-    a backup's, when the node that it stands in for is out. `curve` has rows of `edges`, `faithfulness` and `kl`.
+    a backup's, when the node that it stands in for is out. Those of an interrupted search may only rank the edges.
+    `curve` has rows of `edges`, `faithfulness` and `kl`.
     """
 
     status: str

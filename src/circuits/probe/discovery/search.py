@@ -14,7 +14,7 @@ from circuits import progress
 from circuits.probe.discovery import gating, trimming
 from circuits.probe.discovery.bench import Bench, Fit
 from circuits.probe.discovery.graph import Mask, Scores
-from circuits.probe.discovery.learning import Learner
+from circuits.probe.discovery.learning import METRIC_WEIGHT, Learner
 from circuits.probe.discovery.slopes import BATCH_ROWS, Slopes
 from circuits.probe.model import trials
 from circuits.probe.model.wiring import Wiring
@@ -24,23 +24,24 @@ from circuits.probe.tasks.task import Task
 FIRST_SHARE, FIRST_SIZE = 1 / 14, 1000  # Learning starts from this share of all edges, and from at least so many.
 SHRINK, STEPS = 0.7, 6  # From one stage's size to the next, in so many steps.
 SETTLING, FEWEST_STEPS = 12, 42  # At a size that was asked for, and in all.
+JUDGED = (0, 3, 6)  # So many steps before the end, the circuit gets an exact run. The best of those is kept.
 SCORING_BATCHES = 8
 _WORK, _OVERHEAD, _MOST_NODES, _EDGES_PER_RUN = 2e9, 5e6, 96, 4  # Work is runs times weights.
-_WHOLE_ROWS = 2048
+_WHOLE_ROWS, _FEW_EDGES = 2048, 24
 
 
 @dataclass(frozen=True)
 class Goal:
     """How far faithfulness may be from 1, and the KL's limit as a share of the empty circuit's."""
 
-    tolerance: float = 0.03
-    kl: float = 0.25
+    tolerance: float
+    kl: float
 
     def met(self, fit: Fit) -> bool:
         return abs(fit.faithfulness - 1) <= self.tolerance and fit.kl < self.kl
 
 
-ENOUGH, UNCHANGED = Goal(), Goal(0.002, 0.002)
+ENOUGH, UNCHANGED = Goal(0.03, 0.25), Goal(0.002, 0.002)
 
 
 @trials.once
@@ -71,18 +72,22 @@ class Search:
             self.bench.run({})
         self.slopes = Slopes(self.bench, self.rng)
 
-    def smallest(self, goal: Goal = ENOUGH) -> bool:
+    def smallest(self) -> bool:
         """Whether some circuit meets the goal. If none does, `best` is the one that came nearest."""
         self._score()
-        self.best = self.graph.best(self.promise, FIRST_SIZE)
-        circuit = self.trimmed(self.graph.everything(), self._meeting(goal), self._keep)
+        self.best = self.graph.best(self.promise, min(FIRST_SIZE, len(self.graph) // 2))
+        circuit = self.trimmed(self.graph.everything(), self._meeting(ENOUGH), self._keep)
         if not self.trimmable(circuit):
-            circuit = self._descend(circuit, goal)
-            self.trimmed(circuit, self._meeting(goal), self._keep)
-        if circuit.all() and len(self.graph) > FIRST_SIZE:
-            self.best = min(self.seen, key=lambda one: _loss(self.bench.fit(one)), default=self.best)
+            circuit = self._descend(circuit)
+            self.trimmed(circuit, self._meeting(ENOUGH), self._keep)
+        if circuit.all():
+            self.best = min(
+                (one for one in self.seen if not one.all()),
+                key=lambda one: _loss(self.bench.fit(one)),
+                default=self.best,
+            )
             return False
-        self.best = min([circuit, *filter(self._meeting(goal), self.seen)], key=np.count_nonzero)
+        self.best = min([circuit, *filter(self._meeting(ENOUGH), self.seen)], key=np.count_nonzero)
         return True
 
     def at_most(self, size: int) -> bool:
@@ -93,20 +98,24 @@ class Search:
             self.best = within
             return True
         learner, sizes = Learner(self.slopes, self.promise, within), self._sizes(within, size)
+        options = [learner.circuit(size)]
         settling = max(SETTLING, FEWEST_STEPS - STEPS * (len(sizes) - 1))
         with progress.step("Learning the gates", STEPS * (len(sizes) - 1) + settling) as advance:
             for larger, smaller in pairwise(sizes):
                 self._stage(learner, larger, smaller, advance)
                 self.seen.append(learner.circuit(smaller))
                 self.best = learner.circuit(size)
-            for pace in np.linspace(1, 0.3, settling):
+            for left, pace in zip(reversed(range(settling)), np.linspace(1, 0.3, settling), strict=True):
                 learner.step(size, pace)
                 self.best = learner.circuit(size)
+                if left in JUDGED:
+                    options.append(self.best)
+                    learner.distance = self.bench.fit(self.best).faithfulness - 1
                 advance(1)
         if self.small:
-            trimmed = self.trimmed(within, self._meeting(ENOUGH), self.seen.append)
-            options = [self.best, *(one for one in (*self.seen, trimmed) if one.sum() <= size)]
-            self.best = min(options, key=lambda one: _loss(self.bench.fit(one)))
+            self.trimmed(within, self._meeting(ENOUGH), self.seen.append)
+            options += [one for one in self.seen if one.sum() <= size]
+        self.best = min(options, key=lambda one: _loss(self.bench.fit(one)))
         return bool(self.best.any())
 
     def trimmed(
@@ -139,7 +148,7 @@ class Search:
         with progress.step("Scoring edges", batches) as advance:
             self.promise = self.standing = self.slopes.promise(self.graph.everything(), batches, advance)
 
-    def _descend(self, circuit: Mask, goal: Goal) -> Mask:
+    def _descend(self, circuit: Mask) -> Mask:
         """Stage by stage, until the goal is out of reach. Gives the last circuit that met it."""
         learner, sizes, misses = Learner(self.slopes, self.promise, circuit), self._sizes(circuit, 1), 0
         with progress.step("Learning the gates") as advance:
@@ -148,13 +157,13 @@ class Search:
                     self._stage(learner, start, smaller, advance, 1 if start == larger else 0.5)
                     fit = self.bench.fit(found := learner.circuit(smaller))
                     learner.distance = fit.faithfulness - 1
-                    if goal.met(fit) or not 0.4 * goal.kl < fit.kl < 1.3 * goal.kl:
+                    if ENOUGH.met(fit) or not 0.4 * ENOUGH.kl < fit.kl < 1.3 * ENOUGH.kl:
                         break
                 self.seen.append(found)
-                if goal.met(fit) or not goal.met(self.bench.fit(self.best)):
+                if ENOUGH.met(fit) or not ENOUGH.met(self.bench.fit(self.best)):
                     self.best = found
-                circuit, misses = (found, 0) if goal.met(fit) else (circuit, misses + (fit.kl > 0.4 * goal.kl))
-                if misses > (fit.kl < goal.kl) + 2 * circuit.all():
+                circuit, misses = (found, 0) if ENOUGH.met(fit) else (circuit, misses + (fit.kl > 0.4 * ENOUGH.kl))
+                if misses > (fit.kl < ENOUGH.kl) + 2 * circuit.all():
                     break
         return circuit
 
@@ -172,7 +181,9 @@ class Search:
         return list(dict.fromkeys(map(round, sizes)))
 
     def trimmable(self, edges: Mask) -> bool:
-        return edges.sum() <= affordable_runs(self.bench.wiring) * (_EDGES_PER_RUN if self.small else 1)
+        return edges.sum() <= max(
+            _FEW_EDGES, affordable_runs(self.bench.wiring) * (_EDGES_PER_RUN if self.small else 1)
+        )
 
     def _meeting(self, goal: Goal) -> trimming.Test:
         return lambda circuit: goal.met(self.bench.fit(circuit))
@@ -183,4 +194,4 @@ class Search:
 
 
 def _loss(fit: Fit) -> float:
-    return fit.kl + (fit.faithfulness - 1) ** 2
+    return fit.kl + METRIC_WEIGHT * (fit.faithfulness - 1) ** 2

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from circuits.probe.attention.scores import HeadScores
 from circuits.probe.discovery.backups import backups
 from circuits.probe.discovery.graph import Graph, Mask
-from circuits.probe.discovery.search import ENOUGH, Goal, Search
+from circuits.probe.discovery.search import Search
 from circuits.probe.engine.experiment import Experiment, Outcome
 from circuits.probe.engine.part import Watch
 from circuits.probe.engine.patches import Patch
@@ -26,7 +26,6 @@ from circuits.probe.tasks.sequences import LOGPROB, Probes
 from circuits.probe.tasks.task import amended
 
 SEQUENCES = 16
-CLOSELY = Goal(tolerance=0.005)  # Where exact runs are cheap, even a head that serves one token in a hundred is kept.
 _ABOVE_NULL, _FAINTEST = 1.2, 0.002  # A faint pattern gets this multiple of its null's attention, and this much more.
 _PATTERNS = {"key": "previous_token", "query": "duplicate_token"}
 
@@ -65,16 +64,17 @@ def trace(wiring: Wiring, scores: HeadScores, probes: Probes, rng: np.random.Gen
     with differentiable(wiring):
         search = Search(wiring, probes.task(probes.unrepeated), LOGPROB, rng)
         search.start()
-        goal = CLOSELY if search.small else ENOUGH
-        if not search.smallest(goal):
+        if not search.smallest():
             return None
-        graph, circuit = search.graph, search.best
-        for new, _ in backups(search, goal.tolerance, scored=False):
+        graph, circuit, small = search.graph, search.best, search.small
+        for new, _ in backups(search, scored=False):
             circuit = circuit | new
     del search
 
     needed = {node for node in graph.inner(circuit) if isinstance(node, Head)}
-    looking = _attending(wiring, probes, tuple(sorted({*needed, *map(parse_head, scores.heads("induction"))})))
+    # The search drops a head that serves a few tokens in a hundred, so others are looked at too.
+    others = wiring.heads if small else map(parse_head, scores.heads("induction"))
+    looking = _attending(wiring, probes, tuple(sorted({*needed, *others})))
     heads, suppressors = _by_sign(wiring, probes, looking, needed)
     if not heads:
         return None
@@ -122,6 +122,7 @@ def _by_sign(
     experiment = Experiment(wiring, probes.task(probes.unrepeated), LOGPROB, "denoise", score_source=False)
     outcome = experiment.run({head: Patch("z", (head,)) for head in heads}, "Testing the heads that were found")
     gains = {head: estimate(outcome.effect(head)) for head in heads}
-    lowering = tuple(head for head in heads if gains[head].high < -candidates.NEGLIGIBLE_NATS)
-    raising = (head for head in heads if head in needed or gains[head].low > candidates.NEGLIGIBLE_NATS)
+    sizeable = {head: gain for head, gain in gains.items() if abs(gain.value) > candidates.NEGLIGIBLE_NATS}
+    lowering = tuple(head for head, gain in sizeable.items() if gain.high < 0)
+    raising = (head for head in heads if head in needed or (head in sizeable and gains[head].low > 0))
     return tuple(head for head in raising if head not in lowering), lowering

@@ -195,9 +195,11 @@ def _fed(case: _Case, roles: tracing.Roles) -> Iterator[Edge]:
             relays = roles.relaying(senders, roles.heads, site)
             amounts, _ = candidates.carried(case.wiring, case.choosing, route, senders, roles.heads, relays)
             for column, head in enumerate(roles.heads):
-                for sender in roles.feeding(site, (head,)):
+                outside = head not in roles.graph.inner(roles.circuit)
+                for sender in senders if outside else roles.feeding(site, (head,)):
                     through = names(roles.relaying((sender,), (head,), site))
-                    yield Edge(str(sender), str(head), route, float(amounts[sender][column]), through)
+                    if sender.layer < head.layer:
+                        yield Edge(str(sender), str(head), route, float(amounts[sender][column]), through)
 
 
 def _restoring(wiring: Wiring, probes: Probes, score_source: bool = True) -> Experiment:

@@ -1,13 +1,6 @@
 "use strict";
-const data = JSON.parse(document.getElementById("data").textContent);
 const [map, colouring, table] = ["map", "colouring", "table"].map((id) => document.getElementById(id));
 let chosen = data.first;
-
-function draw(element, figure, layout = {}) {
-  element.style.height = `${figure.layout.height}px`;
-  const config = { responsive: true, displayModeBar: false };
-  return Plotly.react(element, figure.data, { ...figure.layout, ...layout }, config);
-}
 
 function drawMap() {
   const x = chosen % data.headsPerLayer, y = Math.floor(chosen / data.headsPerLayer);
@@ -54,7 +47,6 @@ function sortBy(header) {
   table.tBodies[0].append(...rows);
 }
 
-for (const element of document.querySelectorAll("[data-figure]")) draw(element, data.figures[element.dataset.figure]);
 show(chosen).then(() => map.on("plotly_click", ({ points }) => show(points[0].y * data.headsPerLayer + points[0].x)));
 colouring.addEventListener("change", drawMap);
 table.addEventListener("click", ({ target }) => {

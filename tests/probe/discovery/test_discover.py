@@ -1,0 +1,182 @@
+"""The search, on models whose circuit is known and on random ones."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from families import tiny
+
+import circuits
+from circuits import CircuitsWarning
+from circuits.handbuilt import induction_model, planted
+from circuits.probe.discovery import search
+from circuits.probe.discovery.bench import Bench
+from circuits.probe.discovery.learning import Learner
+from circuits.probe.tasks.task import subset
+
+
+def own_task(model, count=24):
+    """Whatever a random model predicts, against what it predicts with two tokens changed."""
+    clean = torch.randint(1, 96, (count, 6), generator=torch.Generator().manual_seed(0))
+    corrupt = torch.cat([clean[:, :4], (clean[:, 4:] + 7) % 96], 1)
+    with torch.no_grad():
+        return circuits.Task(clean, corrupt, [-1], *(model(ids)[:, -1:].argmax(-1) for ids in (clean, corrupt)))
+
+
+def part_of(task, rows):
+    return subset(task, torch.tensor(rows), task.clean.shape[1], task.clean.device)
+
+
+def dangling(circuit):
+    senders, receivers = ({edge[end] for edge in circuit.edges} for end in (0, 1))
+    return (senders ^ receivers) - {"embed", "logits"}
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """No exact trimming can be afforded."""
+    monkeypatch.setattr(search, "_WORK", 1)
+
+
+def test_the_toy_is_four_edges(toy):
+    circuit = circuits.discover(toy)
+    assert set(circuit.edges) == {
+        ("embed", "L0H0", "v"),
+        ("L0H0", "L1H0", "k"),
+        ("embed", "L1H0", "v"),
+        ("L1H0", "logits", "in"),
+    }
+    assert (circuit.status, circuit.backups, circuit.labels["L1H0"]) == ("found", (), "induction")
+    assert circuit.scores["L1H0", "logits", "in"] == pytest.approx(1) and circuit.faithfulness == pytest.approx(
+        1, abs=1e-4
+    )
+    assert circuits.discover(toy, edges=500).edges == circuit.edges
+    found = json.loads(json.dumps(circuit.to_dict(), allow_nan=False))
+    assert list(found["edges"][0]) == list(circuit.to_frame()) == ["sender", "receiver", "into", "score"]
+
+
+def test_a_redundant_head_is_a_backup():
+    circuit = circuits.discover(planted("backup", disguise=1).model)
+    (kept,) = set(circuit.nodes) & {"L1H0", "L1H1"}
+    (other,) = {"L1H0", "L1H1"} - {kept}
+    assert len(circuit.backups) == 3 and all(other in edge for edge in circuit.backups)
+    assert circuit.conditions["removed"]["faithfulness"] < 0.3  # The two share their feeder.
+
+
+def test_the_figures_are_from_examples_that_the_search_never_ran(llama, monkeypatch):
+    task, seen, measure = own_task(llama), set(), Bench.measure
+
+    def noting(bench, index, *more):
+        seen.update(bench.parts[index][1].rows if torch.is_grad_enabled() else ())
+        return measure(bench, index, *more)
+
+    monkeypatch.setattr(Bench, "measure", noting)
+    circuit = circuits.discover(llama, task)
+    held = circuit.provenance["held_out_rows"]
+    assert len(held) == 6 and seen == set(range(24)) - set(held) and not dangling(circuit)
+    again, own = (circuits.faithfulness(llama, part_of(task, sorted(rows)), circuit) for rows in (held, seen))
+    assert circuit.conditions["circuit"] == pytest.approx(again.conditions["circuit"], abs=1e-5)
+    assert abs(own.faithfulness - 1) <= 0.03 and own.kl < own.empty_kl / 4 and circuit.size < 262 / 2
+    assert [row["edges"] for row in circuit.curve if row["faithfulness"] == circuit.faithfulness] == [circuit.size]
+
+
+def test_too_few_examples_and_repeated_ones_are_not_held_out(toy):
+    task = part_of(circuits.induction_task(toy), [0, 1, 2, 3] * 8)
+    circuit = circuits.discover(toy, task)
+    assert circuit.provenance["held_out"] == 0 and "only 4 different prompts, none is held out" in repr(circuit)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gemma2"])
+def test_learned_gates_beat_the_scores_that_they_start_from(name, large, monkeypatch):
+    model = circuits.load(tiny(name))
+    task = own_task(model, 48)
+    learned = circuits.discover(model, task, edges=40)
+    monkeypatch.setattr(Learner, "step", lambda *_: None)
+    unlearned = circuits.discover(model, task, edges=40)
+    searched = part_of(task, sorted(set(range(48)) - set(learned.provenance["held_out_rows"])))
+    ours, theirs = (circuits.faithfulness(model, searched, one) for one in (learned, unlearned))
+    assert learned.size <= 40 and not dangling(learned)
+    assert abs(ours.faithfulness - 1) < abs(theirs.faithfulness - 1) - 0.03 and ours.kl < 1.2 * theirs.kl
+
+
+def test_a_large_models_way_finds_a_planted_circuit_too(large):
+    plant = planted("zoo", disguise=0)
+    circuit = circuits.discover(plant.model, circuits.induction_task(plant.model, n_sequences=12))
+    assert set(circuit.nodes) == {*plant.circuit["induction_heads"], *plant.circuit["previous_token_heads"]}
+
+
+def test_the_seed_decides_whatever_mode_torch_is_in(llama, large):
+    task = own_task(llama, 12)
+    with torch.inference_mode():
+        first = circuits.discover(circuits.load(tiny("llama")), task, 150, 3)
+    with torch.no_grad():
+        again, other = (circuits.discover(llama, task, 150, seed) for seed in (3, 4))
+    assert first.to_dict() == again.to_dict() and set(first.edges) != set(other.edges)
+    assert all(weight.grad is None for weight in llama.parameters())
+
+
+def test_a_small_budget_runs_small_batches_to_the_same_end(toy, runs):
+    task = circuits.induction_task(toy, n_sequences=12)
+    ample, largest = circuits.discover(toy, task), max(rows for rows, length in runs if length < 64)
+    runs.clear()
+    tight = circuits.discover(toy, task, memory_mb=1)
+    assert set(tight.edges) == set(ample.edges) and largest > 4
+    assert max(rows for rows, length in runs if 8 < length <= task.clean.shape[1]) == 1
+
+
+@pytest.mark.parametrize("broken", ["shortcut", "no feeder", "the wrong answers", "no difference"])
+def test_a_model_that_does_not_do_the_task_is_not_searched(broken, monkeypatch, tmp_path):
+    model = planted("shortcut").model if broken == "shortcut" else induction_model()
+    task = circuits.induction_task(model)
+    if broken == "no feeder":
+        model.blocks[0].attn.W_O.detach().zero_()
+    elif broken == "the wrong answers":
+        task = circuits.Task(task.clean, task.corrupt, task.positions, task.answers.roll(1, 1), task.answers)
+    elif broken == "no difference":
+        task = circuits.Task(task.clean, task.clean, task.positions, task.answers)
+    monkeypatch.setattr(Bench, "measure", lambda *_: pytest.fail("it searched"))
+    with pytest.warns(CircuitsWarning, match="does not do this task"):
+        circuit = circuits.discover(model, task)
+    assert (circuit.status, circuit.edges, circuit.to_dict()["faithfulness"]) == ("no_behaviour", (), None)
+    assert "does not do" in circuit.plot().layout.annotations[0].text
+    with pytest.raises(circuits.CircuitsError, match="no circuit to export"):
+        circuit.export(tmp_path / "graph.json")
+
+
+@pytest.mark.parametrize("small", [True, False])
+def test_it_says_when_no_circuit_meets_the_goal(small, llama, monkeypatch):
+    monkeypatch.setattr(search, "ENOUGH", search.Goal(1e-9, 0.25))
+    monkeypatch.setattr(search, "_WORK", search._WORK if small else 1)
+    with pytest.warns(CircuitsWarning, match="No faithful circuit was found"):
+        circuit = circuits.discover(llama, own_task(llama, 8))
+    assert circuit.status == "not_found" and 0 < circuit.size < 262
+
+
+@pytest.mark.parametrize("steps", [0, 9])
+def test_ctrl_c_returns_the_best_so_far(steps, llama, large, monkeypatch):
+    task, step = own_task(llama), Learner.step
+    with torch.no_grad():
+        before = llama(task.clean)
+
+    def interrupted(learner, *given):
+        if learner.steps == steps:
+            monkeypatch.setattr(torch.autograd, "grad", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        step(learner, *given)
+
+    monkeypatch.setattr(Learner, "step", interrupted)
+    with pytest.warns(CircuitsWarning, match="interrupted"):
+        circuit = circuits.discover(llama, task, edges=30)
+    assert circuit.interrupted and circuit.status == "not_found" and 0 < circuit.size <= 30 and not dangling(circuit)
+    assert np.isfinite(circuit.faithfulness) and all(circuit.plot(kind).data for kind in ("graph", "curve", "evidence"))
+    assert len(set(circuit.scores.values())) > 1
+    with torch.no_grad():
+        assert torch.equal(llama(task.clean), before)
+
+
+@pytest.mark.parametrize(
+    "options", [{"edges": 0}, {"edges": 2.5}, {"seed": -1}, {"metric": "loss"}, {"task": "pairs.csv"}]
+)
+def test_bad_arguments(options, toy):
+    with pytest.raises(circuits.CircuitsError):
+        circuits.discover(toy, **options)

@@ -1,0 +1,44 @@
+"""The graph, against plain sets and a count by hand."""
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from circuits.probe.discovery.graph import Graph, Shape
+from circuits.probe.heads import parse_node
+
+SMALL = Graph(Shape([2, 0, 3], [True, True, False], [False] * 3, 8))
+
+
+def on_a_path(edges):
+    def reaches(start, goal):
+        return start == goal or any(reaches(edge.receiver, goal) for edge in edges if edge.sender == start)
+
+    return {edge for edge in edges if reaches("embed", edge.sender) and reaches(edge.receiver, "logits")}
+
+
+def edges_of(mask):
+    return {SMALL.edge(index) for index in np.flatnonzero(mask)}
+
+
+def test_gpt2s_graph():
+    graph = Graph(Shape([12] * 12, [True] * 12, [False] * 12, 768))
+    assert (len(graph.nodes) - 1, len(graph.slots), len(graph)) == (157, 445, 32_491)
+
+
+def test_every_edge_is_found_by_its_name():
+    found = [SMALL.find(parse_node(s), parse_node(r), into) for s, r, into in map(SMALL.edge, range(len(SMALL)))]
+    assert found == list(range(len(SMALL)))
+
+
+@given(st.integers(0, 999), st.floats(0.05, 0.6))
+def test_dangling_edges_are_dropped_and_no_others(seed, share):
+    mask = np.random.default_rng(seed).random(len(SMALL)) < share
+    assert edges_of(SMALL.connected(mask)) == on_a_path(edges_of(mask))
+
+
+@given(st.integers(0, 999), st.integers(1, 40))
+def test_the_best_edges_are_as_many_as_fit(seed, most):
+    scores = np.random.default_rng(seed).random(len(SMALL))
+    runs = (on_a_path(edges_of(scores >= least)) for least in scores)
+    assert edges_of(SMALL.best(scores, most)) == max((one for one in runs if len(one) <= most), key=len, default=set())

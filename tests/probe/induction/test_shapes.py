@@ -1,0 +1,138 @@
+"""Circuits that the direct argument cannot confirm, built by hand with the logits in the token's own block."""
+
+import numpy as np
+import plain
+import pytest
+
+import circuits
+from circuits.handbuilt import Copy, Head, Match, Mlp, rules
+from circuits.handbuilt.planting import Cast, Design, grown
+from circuits.probe.discovery import search
+from circuits.probe.heads import Head as At
+from circuits.probe.induction import checks, tracing
+from circuits.probe.model.access import opened
+from circuits.probe.model.vocabulary import Vocabulary
+from circuits.probe.tasks import sequences
+from circuits.studies.sampling import found_by
+
+V = T = 64
+BLOCKS = {"previous": V, "staging": V}
+NOT_BOS = np.diag(np.arange(V) > 0) * 1.0
+
+
+def feeder(target="previous"):
+    return Cast(rules.previous_token(T, target), None, "previous_token_heads")
+
+
+def finder(*more, score=20.0, copies=Copy("token", "token", 20.0)):  # noqa: B008
+    return Cast(Head([Match("token", "previous", score, not_at_start=True), *more], copies), None, "induction_heads")
+
+
+def relay(source, target, gain=1.0, mlp=False):
+    copy = Copy(source, target, gain)
+    return Cast(Mlp(copy) if mlp else rules.offset(T, 0, copy), None, "relays")
+
+
+def sharing(count):
+    owner = np.concatenate([[-1], np.arange(V - 1) % count])
+    rests = (Match("token", "position", 60.0 * np.outer(owner != own, np.arange(T) == 0)) for own in range(count))
+    return [finder(rest, copies=Copy("token", "token", 20 * NOT_BOS)) for rest in rests]
+
+
+def sharing_without_rest(count):
+    tables = (20.0 * np.diag(np.arange(V) % count == own) for own in range(count))
+    return [finder(score=table) for table in tables]
+
+
+def faint_feeders(count):
+    """Each gives the previous token about a sixth of its attention, and rests on the BOS."""
+    table = 18.5 * np.eye(T, k=-1) + 20.0 * (np.arange(T) == 0)
+    head = Head([Match("position", "position", table)], Copy("token", "previous", 5.5 / count * NOT_BOS))
+    return [Cast(head, None, "previous_token_heads")] * count
+
+
+DECOYS = [Cast(rules.previous_token(T, "unread"), None), Cast(rules.duplicate_token(T), None)]
+DUPLICATE = Cast(rules.duplicate_token(T, Copy("position", "earlier_position")), None, "duplicate_token_heads")
+BY_QUERY = Cast(rules.one_past_earlier(T), None, "induction_heads")
+STAGED = finder(copies=Copy("token", "staging"))
+SHAPES = {
+    "a head before the keys": [[feeder("staging"), *DECOYS], [relay("staging", "previous")], [finder()]],
+    "an MLP before the keys": [[feeder("staging"), *DECOYS, relay("staging", "previous", mlp=True)], [finder()]],
+    "a head before the logits": [[feeder(), *DECOYS], [STAGED], [relay("staging", "token", 20.0)]],
+    "an MLP before the logits": [[feeder()], [STAGED, relay("staging", "token", 20.0, mlp=True)]],
+    "two relays that back each other up": [[feeder("staging")], [relay("staging", "previous")] * 2, [finder()]],
+    "both routes": [[feeder(), DUPLICATE], [finder(), BY_QUERY]],
+    "both routes, one with two heads": [[feeder(), DUPLICATE], [finder(), finder(), BY_QUERY]],
+    "ten heads share the vocabulary": [[feeder()], sharing(10)],
+    "twelve that attend evenly to other tokens": [[feeder()], sharing_without_rest(12)],
+    "faint heads": [[feeder(), *DECOYS], [finder(score=1.2, copies=Copy("token", "token", 50 * NOT_BOS))] * 6],
+    "faint feeders": [faint_feeders(4), [finder()]],
+}
+
+
+def grow(name, disguise=None):
+    blocks = BLOCKS | {"unread": V} | ({"earlier_position": T} if "both" in name else {})
+    design = Design(name, blocks, SHAPES[name], "both" if "both" in name else "key")
+    return grown(name, design, None if disguise is None else np.random.default_rng(disguise))
+
+
+@pytest.mark.parametrize(
+    ("name", "disguise"), [*((name, 0) for name in SHAPES), *((name, None) for name in list(SHAPES)[:7])]
+)
+def test_it_is_confirmed_with_exactly_its_nodes(name, disguise):
+    plant = grow(name, disguise)
+    verdict = circuits.confirm(plant.model)
+    assert found_by(verdict, plant) == plant.circuit
+    assert [check.status for check in verdict.checks] == ["pass"] * 5
+    assert all(node in verdict.summary for node in verdict.relays) and verdict.plot().data
+    if name == "faint heads":
+        assert not verdict.scores.heads("induction")
+
+
+def test_the_paths_through_relays_are_those_of_plain_hooks():
+    """The relay is the feeder's only way to the keys, so cutting that path is resampling the feeder."""
+    model = grow("a head before the keys").model
+    with opened(model) as wiring:
+        probes = sequences.repeated(Vocabulary(wiring), sequences.generator(0, "test"), 16)
+    task = probes.task(probes.donor)
+    expected = plain.effect(model, task, task.clean, plain.resampling(model, task.corrupt, [(0, 0)])).mean()
+    verdict = circuits.confirm(model)
+    assert verdict.checks[3].measurements["nats_lost_into_keys"].value == pytest.approx(-expected, rel=1e-3)
+    assert [(edge.sender, edge.receiver, edge.through) for edge in verdict.edges] == [
+        ("L0H0", "L2H0", ("L1H0",)),
+        ("L2H0", "output", ()),
+    ]
+
+
+@pytest.mark.parametrize("gain", [20.0, -20.0])
+def test_copying_through_a_relay_is_its_gain_and_fails_if_that_is_negative(gain):
+    model = grown("", Design("", BLOCKS, [[feeder()], [STAGED], [relay("staging", "token", gain)]]), None).model
+    with opened(model) as wiring:
+        probes = sequences.repeated(Vocabulary(wiring), np.random.default_rng(0), 8)
+        check = checks.copying(wiring, probes, (At(1, 0),), (), (At(2, 0),))
+    # Without the repeat, the head spreads over tokens that are not the answer, and nearly all have an average logit.
+    assert check.value == pytest.approx(gain, rel=0.01) and check.status == ("pass" if gain > 0 else "fail")
+
+
+def test_composition_fails_through_a_node_that_is_no_relay():
+    with opened(grow("a head before the keys").model) as wiring:
+        probes, senders, heads = (
+            sequences.repeated(Vocabulary(wiring), np.random.default_rng(0), 8),
+            (At(0, 0),),
+            (At(2, 0),),
+        )
+        found = [
+            checks.composition(
+                "k", senders, checks.damage(wiring, probes, heads, checks.paths(wiring, senders, heads, "k", (node,)))
+            )
+            for node in (At(1, 0), At(1, 1))
+        ]
+    assert [check.status for check in found] == ["pass", "fail"]
+
+
+def test_a_large_model_is_searched_only_after_a_failure(toy, monkeypatch):
+    monkeypatch.setattr(search, "_WORK", 1)
+    plant = grow("an MLP before the keys")
+    assert found_by(circuits.confirm(plant.model), plant) == plant.circuit
+    monkeypatch.setattr(tracing, "trace", lambda *_: pytest.fail("it searched"))
+    assert circuits.confirm(toy).verdict == "confirmed"

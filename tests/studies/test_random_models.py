@@ -1,0 +1,39 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from circuits.handbuilt import planted, random_planted
+from circuits.studies import sampling
+
+
+@pytest.mark.parametrize("seed", range(2000, 2024))
+def test_the_verdict_and_the_search_are_right(seed):
+    row = sampling.mark_both(random_planted(seed), seed)
+    assert (row["found"], row["discover"]) == (row["truth"], "right"), row["description"]
+
+
+def test_the_models_are_seeded_and_of_every_kind():
+    first, again = random_planted(3), random_planted(3)
+    assert first.circuit == again.circuit and torch.equal(first.model.W_E, again.model.W_E)
+    plants = [random_planted(seed) for seed in range(2000, 2024)]
+    assert {plant.circuit["route"] for plant in plants} == {"key", "query", "both", None}
+    words = " ".join(plant.description for plant in plants)
+    assert all(word in words for word in ("sharing", "faint", "redundant", "MLP before", "head after", "suppressor"))
+
+
+def test_each_mark_can_be_given(monkeypatch):
+    plant = planted("toy")
+
+    def marks(**truth):
+        row = sampling.mark_both(replace(plant, circuit=plant.circuit | truth), 0)
+        return row["verdict"], row["discover"]
+
+    assert [marks(), marks(relays=["MLP0"]), marks(previous_token_heads=[])] == [
+        ("right", "right"),
+        ("wrong", "missed"),
+        ("wrong", "wrong"),
+    ]
+    confirm = sampling.confirm
+    monkeypatch.setattr(sampling, "confirm", lambda *given, seed: replace(confirm(*given), verdict="unconfirmed"))
+    assert marks() == ("missed", "right")
