@@ -25,6 +25,7 @@ bench: .venv/bench.installed
 	$(BIN)/python benchmarks/verdict.py
 	$(BIN)/python benchmarks/sweep.py
 	$(BIN)/python benchmarks/screen.py
+	$(BIN)/python benchmarks/discovery.py
 
 families: .venv/dev.installed
 	$(BIN)/python tests/sweep_families.py

@@ -31,6 +31,14 @@ def example_task():
     return circuits.Task(clean, corrupt, torch.tensor([[6, 8], [3, 12], [11, 12]]), answers, wrong)
 
 
+def own_task(model, count=24):
+    """Whatever a random model predicts, against what it predicts with two tokens changed."""
+    clean = torch.randint(1, 96, (count, 6), generator=torch.Generator().manual_seed(0))
+    corrupt = torch.cat([clean[:, :4], (clean[:, 4:] + 7) % 96], 1)
+    with torch.no_grad():
+        return circuits.Task(clean, corrupt, [-1], *(model(ids)[:, -1:].argmax(-1) for ids in (clean, corrupt)))
+
+
 def close(found, expected):
     """To a thousandth of the largest value, so that a model whose effects are small gets no easier test."""
     largest = np.nanmax(np.abs(expected))

@@ -23,6 +23,7 @@ PARTS = {
     "paths": comparisons.paths,
     "attribution": comparisons.attribution,
     "weight scores": comparisons.weights,
+    "circuits": comparisons.gates,
 }
 
 

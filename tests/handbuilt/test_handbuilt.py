@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -6,8 +8,8 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 
 import circuits
-from circuits import handbuilt
-from circuits.handbuilt import Copy, Head, Match
+from circuits import CircuitsError, handbuilt
+from circuits.handbuilt import Copy, Head, Match, Mlp, build, induction_model, rules
 
 
 def followers(tokens, t, order=1):
@@ -92,3 +94,23 @@ def test_rules_that_do_not_fit_are_refused(head, message):
 def test_a_model_too_large_to_write_down_is_refused(sizes):
     with pytest.raises(circuits.CircuitsError, match="the limit is"):
         handbuilt.induction_model(*sizes)
+
+
+def test_mlps_and_tables_compute_their_rule():
+    """The logits are the token, its successor twice, and the previous token where the MLP's threshold lets it by."""
+    blocks, tokens = {"token": 5, "position": 4, "previous": 5}, torch.tensor([[0, 3, 1, 4]])
+    successor = Mlp(Copy("token", "token", 2 * np.roll(np.eye(5), 1, axis=1)))
+    model = build(blocks, [[rules.previous_token(4), successor, Mlp(Copy("previous", "token", 8), threshold=0.25)]])
+    own, after, before = (torch.eye(5)[ids] for ids in (tokens, (tokens + 1) % 5, tokens[:, [0, 0, 1, 2]]))
+    assert torch.allclose(model(tokens), own + 2 * after + 6 * before, atol=1e-5)
+    with pytest.raises(CircuitsError, match="a table of 5 by 4"):
+        build(blocks, [[Head(), Mlp(Copy("token", "position", np.eye(5)))]])
+
+
+def test_format_version_2_holds_mlps(request, tmp_path):
+    model, tokens = circuits.load(request.config.rootpath / "tests/stored/model-v2"), torch.tensor([[0, 3, 1]])
+    assert torch.allclose(model(tokens), torch.eye(4)[tokens] + 3 * torch.eye(4)[[0, 0, 3]], atol=1e-5)
+    for version, own in enumerate((induction_model(4, 4), model), 1):
+        circuits.save(own, tmp_path, overwrite=True)
+        assert json.loads((tmp_path / "circuits.json").read_text())["version"] == version
+        assert torch.equal(circuits.load(tmp_path)(tokens), own(tokens))

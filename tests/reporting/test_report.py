@@ -6,11 +6,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
+from comparisons import own_task
 from families import HOSTILE
 
 import circuits
 from circuits.handbuilt import Copy, build, planted, rules
 from circuits.plots import figures
+from circuits.reporting import discovery
 
 CHROMIUM = os.environ.get("CHROMIUM") or next(
     filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
@@ -27,7 +29,7 @@ def browser():
 
 
 @contextmanager
-def visit(browser, path, width=1280):
+def visit(browser, path, width=1280, drawn=".hm image"):
     """Fails on any console error, dialog or request for anything but the file itself."""
     page, trouble = browser.new_page(viewport={"width": width, "height": 900}, offline=True), []
     page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
@@ -38,7 +40,7 @@ def visit(browser, path, width=1280):
         lambda request: request.url.startswith((path.as_uri(), "data:", "blob:")) or trouble.append(request.url),
     )
     page.goto(path.as_uri())
-    page.wait_for_selector(".hm image")
+    page.wait_for_selector(drawn)
     yield page
     page.close()
     assert not trouble
@@ -92,3 +94,30 @@ def test_an_unconfirmed_report_says_what_failed_and_fits_a_phone(browser, tmp_pa
     with visit(browser, circuits.report(model).save(tmp_path / "r.html"), width=375) as page:
         assert "composition failed" in page.inner_text("h1") and page.locator(".badge.fail").count() == 1
         assert page.evaluate("document.documentElement.scrollWidth") == 375
+
+
+@pytest.mark.parametrize("width", [1280, 375])
+def test_the_graph_shows_more_edges_and_brings_a_nodes_own_forward(browser, llama, width, tmp_path):
+    circuit = circuits.discover(llama, own_task(llama, 8), edges=150)
+    circuit = replace(circuit, provenance=circuit.provenance | {"model": HOSTILE[4]})
+    discovery.save(tmp_path / "c.html", circuit, "</script>")
+    count = """(veiled) => {
+        const traces = document.querySelector("[data-figure=graph]").data, veil = traces.findIndex((one) => one.fill);
+        const own = (veiled ? traces.slice(0, veil) : traces.slice(veil)).filter((one) => !one.name && !one.text);
+        return own.filter((one) => one.visible !== false).flatMap((one) => one.hovertext).filter(Boolean);
+    }"""
+    with visit(browser, tmp_path / "c.html", width, ".slider-rail-touch-rect") as page:
+        assert HOSTILE[4] in page.inner_text("h1") and page.evaluate("document.documentElement.scrollWidth") == width
+        assert (len(page.evaluate(count, True)), page.evaluate(count, False)) == (50, [])
+        rail = page.locator(".slider-rail-touch-rect")
+        rail.click(position={"x": rail.bounding_box()["width"] - 2, "y": 5}, force=True)
+        page.wait_for_function(f"() => ({count})(true).length === {circuit.size}")
+
+        label = page.locator("[data-figure=graph] .textpoint text", has_text="M1")
+        label.scroll_into_view_if_needed()
+        box, own = label.bounding_box(), sum("MLP1" in edge for edge in circuit.edges + circuit.backups)
+        for expected in (own, 0):
+            page.wait_for_timeout(500)  # Two quick clicks would be one double click.
+            page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+            page.wait_for_function(f"() => ({count})(false).length === {expected}")
+            assert all("MLP1" in text for text in page.evaluate(count, False)) and own

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from comparisons import own_task
 from families import tiny
 
 import circuits
@@ -14,14 +15,6 @@ from circuits.probe.discovery import search
 from circuits.probe.discovery.bench import Bench
 from circuits.probe.discovery.learning import Learner
 from circuits.probe.tasks.task import subset
-
-
-def own_task(model, count=24):
-    """Whatever a random model predicts, against what it predicts with two tokens changed."""
-    clean = torch.randint(1, 96, (count, 6), generator=torch.Generator().manual_seed(0))
-    corrupt = torch.cat([clean[:, :4], (clean[:, 4:] + 7) % 96], 1)
-    with torch.no_grad():
-        return circuits.Task(clean, corrupt, [-1], *(model(ids)[:, -1:].argmax(-1) for ids in (clean, corrupt)))
 
 
 def part_of(task, rows):

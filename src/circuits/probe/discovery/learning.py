@@ -24,10 +24,14 @@ class Learner:
         ranks = np.argsort(np.argsort(-np.where(within, promise, -np.inf), kind="stable"))
         self.standing = np.where(within, -np.log(ranks + _HEAD_START), -np.inf)
         self.mean, self.square = np.zeros((2, len(promise)))
-        self.steps, self.distance = 0, 0.0
+        self.steps, self.distance, self.pull = 0, 0.0, 0.0
 
     def circuit(self, size: int) -> Mask:
         return self.graph.best(self.standing, size)
+
+    def insist(self, distance: float) -> None:
+        """An exact run has found the metric this far from the whole model's: it is pulled back harder from now on."""
+        self.distance, self.pull = distance, float(np.clip(self.pull + METRIC_WEIGHT * distance, -1, 1))
 
     def step(self, size: int, pace: float = 1.0) -> None:
         kept = self.circuit(CANDIDATES * size)
@@ -38,7 +42,9 @@ class Learner:
         lead = self.standing[kept] - self.standing[chosen if chosen.any() else kept].min()
         gates = expit((lead + pace**2 * NOISE * self.slopes.rng.logistic(size=len(lead))) / SHARP)
         slope, distance = self.slopes.of(
-            kept, lambda away, kl: kl + METRIC_WEIGHT * (self.distance + away.mean().detach()) / 2 * away, gates
+            kept,
+            lambda away, kl: kl + (self.pull + METRIC_WEIGHT * (self.distance + away.mean().detach()) / 2) * away,
+            gates,
         )
         slope = slope[kept] * expit(lead / WIDE) * expit(-lead / WIDE)
         self.steps, self.distance = self.steps + 1, _MOMENTUM * self.distance + (1 - _MOMENTUM) * distance

@@ -27,6 +27,7 @@ SETTLING, FEWEST_STEPS = 12, 42  # At a size that was asked for, and in all.
 JUDGED = (0, 3, 6)  # So many steps before the end, the circuit gets an exact run. The best of those is kept.
 SCORING_BATCHES = 8
 _WORK, _OVERHEAD, _MOST_NODES, _EDGES_PER_RUN = 2e9, 5e6, 96, 4  # Work is runs times weights.
+_CLOSE, _RETRIES = 0.4, 2
 _WHOLE_ROWS, _FEW_EDGES = 2048, 24
 
 
@@ -148,24 +149,35 @@ class Search:
         with progress.step("Scoring edges", batches) as advance:
             self.promise = self.standing = self.slopes.promise(self.graph.everything(), batches, advance)
 
-    def _descend(self, circuit: Mask) -> Mask:
-        """Stage by stage, until the goal is out of reach. Gives the last circuit that met it."""
-        learner, sizes, misses = Learner(self.slopes, self.promise, circuit), self._sizes(circuit, 1), 0
+    def _descend(self, within: Mask) -> Mask:
+        """The smallest learned circuit that meets the goal. If there is none, learning starts again from higher up."""
+        sizes = self._sizes(within, 1)
         with progress.step("Learning the gates") as advance:
-            for larger, smaller in pairwise(sizes):
-                for start in (larger, smaller, smaller):  # Near the end, a size gets more than one try.
-                    self._stage(learner, start, smaller, advance, 1 if start == larger else 0.5)
+            while (found := self._stages(Learner(self.slopes, self.promise, within), sizes, advance)) is None:
+                if sizes[0] == within.sum():
+                    return within
+                sizes = self._sizes(within, sizes[0])
+        return found
+
+    def _stages(self, learner: Learner, sizes: list[int], advance: Callable[[float], None]) -> Mask | None:
+        """Down these sizes, until the goal is out of reach. Gives the last circuit that met it."""
+        met, misses = None, 0
+        for larger, smaller in pairwise(sizes):
+            self._stage(learner, larger, smaller, advance)
+            fit = self.bench.fit(found := learner.circuit(smaller))
+            # While the KL is far below its limit, a smaller circuit will come, so a miss is not worth mending.
+            close = fit.kl > _CLOSE * ENOUGH.kl or smaller == sizes[-1]
+            for _ in range(_RETRIES * close):
+                if not ENOUGH.met(fit) and fit.kl < ENOUGH.kl / SHRINK:
+                    learner.insist(fit.faithfulness - 1)
+                    self._stage(learner, smaller, smaller, advance, pace=0.5)
                     fit = self.bench.fit(found := learner.circuit(smaller))
-                    learner.distance = fit.faithfulness - 1
-                    if ENOUGH.met(fit) or not 0.4 * ENOUGH.kl < fit.kl < 1.3 * ENOUGH.kl:
-                        break
-                self.seen.append(found)
-                if ENOUGH.met(fit) or not ENOUGH.met(self.bench.fit(self.best)):
-                    self.best = found
-                circuit, misses = (found, 0) if ENOUGH.met(fit) else (circuit, misses + (fit.kl > 0.4 * ENOUGH.kl))
-                if misses > (fit.kl < ENOUGH.kl) + 2 * circuit.all():
-                    break
-        return circuit
+            self.seen.append(found)
+            met, misses = (found, 0) if ENOUGH.met(fit) else (met, misses + close)
+            self.best = found if met is None else met
+            if misses > (fit.kl < ENOUGH.kl):
+                break
+        return met
 
     def _stage(
         self, learner: Learner, larger: int, smaller: int, advance: Callable[[float], None], pace: float = 1.0
