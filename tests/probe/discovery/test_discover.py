@@ -10,7 +10,7 @@ from families import tiny
 
 import circuits
 from circuits import CircuitsWarning
-from circuits.handbuilt import induction_model, planted
+from circuits.handbuilt import Copy, Head, Match, build, induction_model, planted, rules
 from circuits.probe.discovery import search
 from circuits.probe.discovery.bench import Bench
 from circuits.probe.discovery.learning import Learner
@@ -55,6 +55,35 @@ def test_a_redundant_head_is_a_backup():
     (other,) = {"L1H0", "L1H1"} - {kept}
     assert len(circuit.backups) == 3 and all(other in edge for edge in circuit.backups)
     assert circuit.conditions["removed"]["faithfulness"] < 0.3  # The two share their feeder.
+
+
+def test_edges_that_did_not_fit_are_no_backups():
+    tables = (20.0 * np.diag(np.arange(32) % 4 == own) for own in range(4))
+    heads = [Head([Match("token", "previous", table)], Copy("token", "token", 20)) for table in tables]
+    model = build({"token": 32, "position": 32, "previous": 32}, [[rules.previous_token(32)], heads])
+    circuit = circuits.discover(model, edges=10)
+    assert circuit.faithfulness < 0.9 and circuit.backups == ()
+    assert circuits.discover(model, edges=1).edges == (("embed", "logits", "in"),)
+
+
+def test_small_probabilities_and_metrics_without_gradients():
+    model = build(
+        {"token": 64, "position": 64, "previous": 64}, [[rules.previous_token(64)], [rules.induction(gain=1)]]
+    )
+    task = circuits.induction_task(model)
+    task = circuits.Task(task.clean, task.corrupt, task.positions, task.answers, 0 * task.answers)
+
+    def outside_torch(logits, part):
+        return torch.tensor(np.take_along_axis(logits.numpy(), part.answers.numpy()[..., None], -1).mean((1, 2)))
+
+    for metric in ("prob_diff", "kl", outside_torch):
+        assert circuits.discover(model, task, metric=metric).nodes == ("L0H0", "L1H0")
+
+
+def test_ctrl_c_in_the_first_run(toy, monkeypatch):
+    monkeypatch.setattr(Bench, "run", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+    with pytest.warns(CircuitsWarning, match="interrupted at its start"):
+        assert circuits.discover(toy).to_dict()["edges"] == []
 
 
 def test_the_figures_are_from_examples_that_the_search_never_ran(llama, monkeypatch):
@@ -143,7 +172,7 @@ def test_it_says_when_no_circuit_meets_the_goal(small, llama, monkeypatch):
     monkeypatch.setattr(search, "_WORK", search._WORK if small else 1)
     with pytest.warns(CircuitsWarning, match="No faithful circuit was found"):
         circuit = circuits.discover(llama, own_task(llama, 8))
-    assert circuit.status == "not_found" and 0 < circuit.size < 262
+    assert circuit.status == "not_found" and circuit.size < 262 and abs(circuit.faithfulness - 1) < 0.03
 
 
 @pytest.mark.parametrize("steps", [0, 9])

@@ -61,11 +61,17 @@ SHAPES = {
     "a head before the logits": [[feeder(), *DECOYS], [STAGED], [relay("staging", "token", 20.0)]],
     "an MLP before the logits": [[feeder()], [STAGED, relay("staging", "token", 20.0, mlp=True)]],
     "two relays that back each other up": [[feeder("staging")], [relay("staging", "previous")] * 2, [finder()]],
+    "a relay beside the direct path": [[feeder(), relay("previous", "previous", mlp=True)], [finder(score=10.0)]],
     "both routes": [[feeder(), DUPLICATE], [finder(), BY_QUERY]],
     "both routes, one with two heads": [[feeder(), DUPLICATE], [finder(), finder(), BY_QUERY]],
     "ten heads share the vocabulary": [[feeder()], sharing(10)],
     "twelve that attend evenly to other tokens": [[feeder()], sharing_without_rest(12)],
     "faint heads": [[feeder(), *DECOYS], [finder(score=1.2, copies=Copy("token", "token", 50 * NOT_BOS))] * 6],
+    "one head finds the place, and another the token": [
+        [feeder()],
+        [finder(copies=Copy("position", "staging"))],
+        [Cast(Head([Match("staging", "position", 20.0)], Copy("token", "token", 20.0)), None, "induction_heads")],
+    ],
     "faint feeders": [faint_feeders(4), [finder()]],
 }
 
@@ -77,7 +83,7 @@ def grow(name, disguise=None):
 
 
 @pytest.mark.parametrize(
-    ("name", "disguise"), [*((name, 0) for name in SHAPES), *((name, None) for name in list(SHAPES)[:7])]
+    ("name", "disguise"), [*((name, 0) for name in SHAPES), *((name, None) for name in list(SHAPES)[:8])]
 )
 def test_it_is_confirmed_with_exactly_its_nodes(name, disguise):
     plant = grow(name, disguise)

@@ -26,26 +26,31 @@ def backups(search: Search, scored: bool = True) -> Iterator[tuple[Mask, Scores]
     def kept(circuit: Mask) -> float:
         return min(1, search.bench.fit(graph.connected(circuit), every).faithfulness)
 
-    def knockouts() -> Iterator[list[AnyNode]]:
+    def knockouts() -> Iterator[Mask]:
         if not search.small:
-            yield from _strongest(graph, known, search.effects(known, known))
+            yield from map(graph.touching, _strongest(graph, known, search.effects(known, known)))
             return
-        waiting = [[node] for node in graph.inner(known)]
+        # Each node; and only the edges that it sends by, since its signal may have another way to go.
+        waiting = [graph.touching([node]) for node in graph.inner(known)]
+        waiting += [known & (graph.sender == graph.index[node]) for node in graph.inner(known)]
         while waiting:
             before = graph.inner(known)
             yield (knocked := waiting.pop(0))
-            waiting += [[*knocked, node] for node in graph.inner(known) if node not in before]
+            waiting += [knocked | graph.touching([node]) for node in graph.inner(known) if node not in before]
         # A third of its kind shows only when two are out. So, from the logits down, as many as the behaviour survives.
-        knocked, tried = [], set()
+        knocked, tried = ~graph.everything(), set()
         while left := [node for node in graph.inner(known) if node not in tried]:
             tried.add(left[-1])
-            if kept(~graph.touching(more := [*knocked, left[-1]])) >= SURVIVES:
+            if kept(~(more := knocked | graph.touching(left[-1:]))) >= SURVIVES:
                 yield (knocked := more)
 
+    # What a circuit of limited size lacks anyway is no work for a backup.
+    lacking = 1 - kept(known)
+    slack = ENOUGH.tolerance + lacking * (lacking > ENOUGH.tolerance)
     with progress.step("Looking for backups"):
         for knocked in knockouts():
-            whole = graph.connected(~graph.touching(knocked))
-            own, goal = known & whole, kept(whole) - ENOUGH.tolerance
+            whole = graph.connected(~knocked)
+            own, goal = known & whole, kept(whole) - slack
             if kept(whole) < SURVIVES or kept(own) >= goal:
                 continue
             mended = search.trimmed(whole, lambda one, goal=goal: kept(one) >= goal, spared=own)  # type: ignore[misc]
@@ -53,7 +58,7 @@ def backups(search: Search, scored: bool = True) -> Iterator[tuple[Mask, Scores]
                 scores = search.effects(mended, new) if scored else np.zeros(len(graph))
             else:
                 new, scores = _proposed(search, own, mended)
-                if kept(own | new) < kept(own) + ENOUGH.tolerance:
+                if kept(own | new) - kept(own) < max(0, kept(known | new) - kept(known)) + ENOUGH.tolerance:
                     continue
             known = known | new
             yield new, scores * new

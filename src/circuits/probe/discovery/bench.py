@@ -154,7 +154,10 @@ def _with_kl(wiring: Wiring, task: Task, metric: Metric) -> tuple[Task, Metric]:
 
     def score(read: Readout, part: Task, clean: Readout | None) -> Float[Tensor, "example 2"]:
         assert clean is not None
-        values = own.score(readout.picked(read.logits, own.wants(part)), part, clean)
+        try:
+            values = own.score(readout.picked(read.logits, own.wants(part)), part, clean)
+        except RuntimeError:  # A caller's function may leave torch. Gradients then come from the KL alone.
+            values = own.score(readout.picked(read.logits.detach(), own.wants(part)), part, clean)
         if unfolded:
             first = part._extras["first"]
             values, read, clean = (

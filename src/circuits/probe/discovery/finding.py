@@ -18,14 +18,15 @@ from circuits.probe.model.access import differentiable, opened
 from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
 from circuits.probe.model.wiring import Wiring
-from circuits.probe.patching.patch import MetricLike, gap_is_small
+from circuits.probe.patching.effects import NO_GAP
+from circuits.probe.patching.patch import MetricLike
 from circuits.probe.tasks.sequences import generator, repeated
 from circuits.probe.tasks.task import Task, subset, up_to_last
 
 SEQUENCES = 32
 HELD_SHARE, FEWEST_HELD, MOST_HELD, MOST_SEARCHED = 1 / 4, 3, 512, 256
 _CURVE_POINTS, _CURVE_STEP = 8, 1.4
-_ABOVE_GUESSING = 1.0  # Nats.
+_ABOVE_GUESSING, _SMALL_SHARE = 1.0, 0.02  # In nats; and of the metric's size.
 
 
 def discover(
@@ -54,18 +55,21 @@ def discover(
         chosen, rng = judging.prepared(wiring, task, metric), generator(seed, "search")
         searched, held, notes = _split(task, rng)
         search = Search(wiring, searched, chosen, rng, memory_mb)
-        search.start()
-        graph, status, interrupted = search.graph, "no_behaviour", False
+        graph, status, interrupted, noise = search.graph, "not_found", False, None
         bench = search.bench if held is None else Bench(wiring, held, chosen, memory_mb)
         effects, standby = np.zeros(len(graph)), ~graph.everything()
         conditions: dict[str, Row] = {}
         curve: dict[int, Row] = {}
         labels: dict[str, str] = {}
         try:
-            if _does_the_task(search.bench):
-                status = "not_found"
-                if search.smallest() if edges is None else search.at_most(edges):
-                    status = "found"
+            search.start()
+            noise = judging.rounding_noise(search.bench)
+            if not _does_the_task(search.bench):
+                status = "no_behaviour"
+            else:
+                if edges is not None:
+                    search.at_most(edges)
+                status = "found" if edges is not None or search.smallest() else "not_found"
                 effects = search.effects(search.best, search.best)
                 for new, scores in backups(search) if status == "found" else ():
                     standby, effects = standby | new, effects + scores
@@ -73,13 +77,18 @@ def discover(
                 conditions, curve = judging.judged(bench, search.best, _curve(search, effects), rng)
                 labels = _labels(wiring, seed)
         except KeyboardInterrupt:
-            interrupted = True
-            effects = effects if effects.any() else search.promise * search.best
+            interrupted, effects = True, effects if effects.any() else search.promise * search.best
             if search.best.any() and not conditions:
                 conditions, _ = judging.judged(bench, search.best, {}, None)
         size, measured = int(search.best.sum()), bench if conditions else search.bench
         curve |= {size: conditions["circuit"]} if conditions else {}
-        settings = {"seed": seed, "most_edges": edges, "searched": len(searched), "held_out": len(held or ())}
+        settings: dict[str, object] = {
+            "seed": seed,
+            "most_edges": edges,
+            "searched": len(searched),
+            "held_out": len(held or ()),
+        }
+        settings |= {"rounding_noise": noise}
         circuit = Circuit(
             size,
             conditions,
@@ -122,7 +131,8 @@ def _split(task: Task, rng: np.random.Generator) -> tuple[Task, Task | None, tup
 def _does_the_task(bench: Bench) -> bool:
     """The clean prompts do clearly better than the corrupt ones, and than a wrong answer or a guess."""
     metric, clean, corrupt = bench.metric, bench.clean[:, 0], bench.corrupt[:, 0]
-    if gap_is_small(metric, clean, corrupt, errors=2):
+    gap, size = clean - corrupt, max(abs(clean.mean()), abs(corrupt.mean()))
+    if abs(gap.mean()) <= max(NO_GAP, _SMALL_SHARE * size, 2 * gap.std() / np.sqrt(len(gap))):
         return False
     if metric.of_totals is None:  # Which way is better is not known.
         return True

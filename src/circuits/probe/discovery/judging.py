@@ -55,7 +55,8 @@ def faithfulness(
         if gap_is_small(chosen, bench.clean[:, 0], bench.corrupt[:, 0]):
             message = f"clean and corrupt hardly differ on {chosen.name}, so faithfulness means little"
             warnings.warn(message, CircuitsWarning, stacklevel=2)
-        return Faithfulness(int(mask.sum()), conditions, **common(bench, notes, seed=seed, examples=len(task)))
+        fields = common(bench, notes, seed=seed, examples=len(task), rounding_noise=rounding_noise(bench))
+        return Faithfulness(int(mask.sum()), conditions, **fields)
 
 
 def prepared(wiring: Wiring, task: Task, metric: MetricLike) -> Metric:
@@ -88,8 +89,6 @@ def judged(
 def common(bench: Bench, notes: tuple[str, ...], **settings: Any) -> dict[str, Any]:
     """The fields of a `Faithfulness` that do not depend on the circuit."""
     wiring, (clean, _), (corrupt, empty_kl) = bench.wiring, bench.clean.mean(0), bench.corrupt.mean(0)
-    experiment = Experiment(wiring, bench.task, bench.metric, "denoise")
-    noise = rounding.weigh(experiment, None, clean - corrupt)
     if mixing := [str(at) for at, layer in enumerate(wiring.layers) if layer.mixes]:
         notes += (f"In layers {', '.join(mixing)}, the MLP's node also holds the part that mixes positions.",)
     return {
@@ -97,9 +96,15 @@ def common(bench: Bench, notes: tuple[str, ...], **settings: Any) -> dict[str, A
         "clean": float(clean),
         "corrupt": float(corrupt),
         "empty_kl": float(empty_kl),
-        "provenance": wiring.provenance(edges=len(bench.graph), **settings, rounding_noise=noise),
+        "provenance": wiring.provenance(edges=len(bench.graph), **settings),
         "notes": (*notes, *bench.task._notes),
     }
+
+
+def rounding_noise(bench: Bench) -> float | None:
+    """In 16 bits, it warns unless the gap between clean and corrupt is well above that."""
+    experiment = Experiment(bench.wiring, bench.task, bench.metric, "denoise")
+    return rounding.weigh(experiment, None, (bench.clean - bench.corrupt)[:, 0].mean())
 
 
 def _random(graph: Graph, size: int, rng: np.random.Generator) -> Mask:

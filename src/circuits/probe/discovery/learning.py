@@ -11,11 +11,11 @@ from scipy.special import expit
 from circuits.probe.discovery.graph import Mask, Scores
 from circuits.probe.discovery.slopes import Slopes
 
-RATE, NOISE = 0.3, 0.15
+RATE, NOISE = 0.3, 0.1
 SHARP, WIDE = 0.15, 0.6  # The widths of the two sigmoids.
 CANDIDATES = 4  # For each edge of the circuit. The others are dropped for good, which makes runs sparse.
 METRIC_WEIGHT = 4.0
-_MOMENTUM, _MEMORY, _HEAD_START = 0.7, 0.95, 2
+_MOMENTUM, _MEMORY, _HEAD_START, _NEGLIGIBLE = 0.7, 0.95, 2, 1e-5
 
 
 class Learner:
@@ -34,13 +34,14 @@ class Learner:
         self.distance, self.pull = distance, float(np.clip(self.pull + METRIC_WEIGHT * distance, -1, 1))
 
     def step(self, size: int, pace: float = 1.0) -> None:
+        """At half the `pace` and below, the gates have no noise."""
         kept = self.circuit(CANDIDATES * size)
         if not kept.any():
             return
         self.standing[~kept] = -np.inf
         chosen = self.circuit(size)
         lead = self.standing[kept] - self.standing[chosen if chosen.any() else kept].min()
-        gates = expit((lead + pace**2 * NOISE * self.slopes.rng.logistic(size=len(lead))) / SHARP)
+        gates = expit((lead + max(0, 2 * pace - 1) * NOISE * self.slopes.rng.logistic(size=len(lead))) / SHARP)
         slope, distance = self.slopes.of(
             kept,
             lambda away, kl: kl + (self.pull + METRIC_WEIGHT * (self.distance + away.mean().detach()) / 2) * away,
@@ -52,5 +53,5 @@ class Learner:
         self.square[kept] += (1 - _MEMORY) * (slope**2 - self.square[kept])
         spread = np.sqrt(self.square[kept] / (1 - _MEMORY**self.steps))
         # With the median as Adam's epsilon, an edge that hardly matters hardly moves.
-        moves = self.mean[kept] / (1 - _MOMENTUM**self.steps) / (spread + np.median(spread) + 1e-30)
+        moves = self.mean[kept] / (1 - _MOMENTUM**self.steps) / (spread + np.median(spread) + _NEGLIGIBLE)
         self.standing[kept] -= pace * RATE * moves

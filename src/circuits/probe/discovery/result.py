@@ -56,6 +56,8 @@ class Faithfulness(Result):
     def summary(self) -> str:
         """The result in a sentence."""
         whole = f"{self.size:,} of the {self.provenance['edges']:,} edges of {self.provenance['model']}"
+        if np.isnan(self.faithfulness):
+            return f"{whole} have a KL of {self.kl:z.2g} nats, and no faithfulness: clean and corrupt score the same."
         return f"{whole} keep {self.faithfulness:.0%} of the task's effect, at a KL of {self.kl:z.2g} nats."
 
     def _rows(self) -> list[dict[str, Any]]:

@@ -16,6 +16,7 @@ from circuits.probe.discovery.bench import Bench, Fit
 from circuits.probe.discovery.graph import Mask, Scores
 from circuits.probe.discovery.learning import METRIC_WEIGHT, Learner
 from circuits.probe.discovery.slopes import BATCH_ROWS, Slopes
+from circuits.probe.heads import EMBED, LOGITS
 from circuits.probe.model import trials
 from circuits.probe.model.wiring import Wiring
 from circuits.probe.tasks.metrics import Metric
@@ -65,6 +66,7 @@ class Search:
         self.bench = Bench(wiring, task, metric, memory_mb, _WHOLE_ROWS if self.small else BATCH_ROWS)
         self.best, self.seen = ~self.graph.everything(), list[Mask]()
         self.promise: Scores = np.zeros(len(self.graph))
+        self._tried: list[Mask] = []
         self._effects: dict[bytes, Scores] = {}
         self.standing = self.promise  # The latest ranking of the edges.
 
@@ -83,7 +85,7 @@ class Search:
             self.trimmed(circuit, self._meeting(ENOUGH), self._keep)
         if circuit.all():
             self.best = min(
-                (one for one in self.seen if not one.all()),
+                (one for one in self.seen + self._tried if not one.all()),
                 key=lambda one: _loss(self.bench.fit(one)),
                 default=self.best,
             )
@@ -91,15 +93,15 @@ class Search:
         self.best = min([circuit, *filter(self._meeting(ENOUGH), self.seen)], key=np.count_nonzero)
         return True
 
-    def at_most(self, size: int) -> bool:
+    def at_most(self, size: int) -> None:
         self._score()
         self.best = self.graph.best(self.promise, size)
         within = self.trimmed(self.graph.everything(), self._meeting(UNCHANGED), self.seen.append)
         if within.sum() <= size:
             self.best = within
-            return True
+            return
         learner, sizes = Learner(self.slopes, self.promise, within), self._sizes(within, size)
-        options = [learner.circuit(size)]
+        options = [learner.circuit(size), self.graph.mask([self.graph.find(EMBED, LOGITS, "in")])]
         settling = max(SETTLING, FEWEST_STEPS - STEPS * (len(sizes) - 1))
         with progress.step("Learning the gates", STEPS * (len(sizes) - 1) + settling) as advance:
             for larger, smaller in pairwise(sizes):
@@ -116,8 +118,7 @@ class Search:
         if self.small:
             self.trimmed(within, self._meeting(ENOUGH), self.seen.append)
             options += [one for one in self.seen if one.sum() <= size]
-        self.best = min(options, key=lambda one: _loss(self.bench.fit(one)))
-        return bool(self.best.any())
+        self.best = min(filter(np.any, options), key=lambda one: _loss(self.bench.fit(one)))
 
     def trimmed(
         self, circuit: Mask, passes: trimming.Test, note: Callable[[Mask], object] = id, spared: Mask | None = None
@@ -198,7 +199,11 @@ class Search:
         )
 
     def _meeting(self, goal: Goal) -> trimming.Test:
-        return lambda circuit: goal.met(self.bench.fit(circuit))
+        def passes(circuit: Mask) -> bool:
+            self._tried.append(circuit)
+            return goal.met(self.bench.fit(circuit))
+
+        return passes
 
     def _keep(self, circuit: Mask) -> None:
         self.best = circuit

@@ -230,7 +230,8 @@ def copying(
     if suppressors:
         against = sum(logits[head].mean() for head in suppressors)
         verb = "attends the same way and lowers" if len(suppressors) == 1 else "attend the same way and lower"
-        summary += f" {', '.join(names(suppressors))} {verb} it ({against:+.1f})."
+        summary += f" {', '.join(names(suppressors))} {verb} it "
+        summary += f"({against:+.1f})." if round(against, 1) < 0 else "through later layers."
     rule = f"{'their effect along those paths' if relays else 'the sum of their direct effects'} is above zero"
     return _decided(
         "copying", total.low > 0, summary, rule, total, **{str(head): estimate(logits[head]) for head in each}

@@ -4,6 +4,7 @@ Induction heads are those of its heads that attend to the token after the earlie
 have a path into their keys or queries, and look back. Relays are all other nodes on a path to or from them.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,7 +21,7 @@ from circuits.probe.heads import AnyNode, Head, in_order, parse_head
 from circuits.probe.induction import candidates
 from circuits.probe.model.access import differentiable
 from circuits.probe.model.wiring import Wiring
-from circuits.probe.stats import estimate, interval
+from circuits.probe.stats import Estimate, estimate, interval
 from circuits.probe.tasks.metrics import NO_METRIC
 from circuits.probe.tasks.sequences import LOGPROB, Probes
 from circuits.probe.tasks.task import amended
@@ -118,11 +119,19 @@ def _attending(wiring: Wiring, probes: Probes, heads: tuple[Head, ...]) -> tuple
 def _by_sign(
     wiring: Wiring, probes: Probes, heads: tuple[Head, ...], needed: set[Head]
 ) -> tuple[tuple[Head, ...], tuple[Head, ...]]:
-    """Those that raise the token by any path, and those that lower it. One that is `needed` may do nothing alone."""
-    experiment = Experiment(wiring, probes.task(probes.unrepeated), LOGPROB, "denoise", score_source=False)
-    outcome = experiment.run({head: Patch("z", (head,)) for head in heads}, "Testing the heads that were found")
-    gains = {head: estimate(outcome.effect(head)) for head in heads}
+    """Those that raise the token by any path, and those that lower it. One that is `needed` may do nothing alone, or
+    even harm: it lowers the token only if the intact model does no worse without it."""
+
+    def effects(direction: str, chosen: Iterable[Head]) -> dict[Head, Estimate]:
+        experiment = Experiment(wiring, probes.task(probes.unrepeated), LOGPROB, direction, score_source=False)
+        outcome = experiment.run({head: Patch("z", (head,)) for head in chosen}, "Testing the heads that were found")
+        return {head: estimate(outcome.effect(head)) for head in outcome.patched}
+
+    gains = effects("denoise", heads)
     sizeable = {head: gain for head, gain in gains.items() if abs(gain.value) > candidates.NEGLIGIBLE_NATS}
     lowering = tuple(head for head, gain in sizeable.items() if gain.high < 0)
+    if doubtful := needed & set(lowering):
+        missed = {head for head, loss in effects("noise", doubtful).items() if loss.high < -candidates.NEGLIGIBLE_NATS}
+        lowering = tuple(head for head in lowering if head not in missed)
     raising = (head for head in heads if head in needed or (head in sizeable and gains[head].low > 0))
     return tuple(head for head in raising if head not in lowering), lowering

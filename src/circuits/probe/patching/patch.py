@@ -219,11 +219,11 @@ def _sweep(
     return Sweep(per_example, **_common(experiment, outcome, positions), _others=others, **fields)
 
 
-def gap_is_small(metric: Metric, clean: np.ndarray, corrupt: np.ndarray, errors: float = 1.0) -> bool:
-    """In itself, or beside so many standard errors."""
+def gap_is_small(metric: Metric, clean: np.ndarray, corrupt: np.ndarray) -> bool:
+    """In itself, or beside its standard error."""
     gap = clean - corrupt
     small = _SMALL_GAP * (1 if metric in METRICS.values() else max(abs(clean.mean()), abs(corrupt.mean())))
-    return bool(abs(gap.mean()) <= max(small, errors * gap.std() / np.sqrt(len(gap))))
+    return bool(abs(gap.mean()) <= max(small, gap.std() / np.sqrt(len(gap))))
 
 
 def _common(experiment: Experiment, outcome: Outcome[Any], positions: Positions) -> dict[str, Any]:
