@@ -91,6 +91,14 @@ def test_format_version_1_opens(request, tmp_path, measured):
     assert (row["verdict"], row["circuit"]["route"], len(row["heads"]), measured) == ("confirmed", "key", 2, [])
 
 
+def test_an_unconfirmed_verdict_that_had_no_search_is_measured_again(request, tmp_path, measured):
+    shutil.copytree(request.config.rootpath / "tests/stored" / "survey-v1", tmp_path / "out")
+    (entry,) = tmp_path.glob("out/results/*.json")
+    entry.write_text(entry.read_text().replace('"confirmed"', '"unconfirmed"'))
+    (row,) = circuits.run_survey(["toy"], tmp_path / "out").models
+    assert (row["verdict"], row["circuit"]["relays"], len(measured)) == ("confirmed", [], 1)
+
+
 def test_after_a_kill_nothing_finished_is_redone(names, serial, tmp_path, measured):
     with subprocess.Popen([sys.executable, "-m", "circuits", "survey", *names, "-o", tmp_path]) as process:
         try:

@@ -8,6 +8,7 @@ import torch
 from families import tiny
 from numpy.testing import assert_allclose
 from reference import Reference
+from shrunk import shrunk
 
 import circuits
 from circuits.probe.discovery import gating
@@ -23,6 +24,11 @@ LOGIT_DIFF = METRICS["logit_diff"]
 
 def test_gates_equal_plain_torch(family):
     comparisons.gates(family[1], Reference(family[0]))
+
+
+def test_an_mlp_whose_output_has_no_hook_is_a_node_too():
+    model = shrunk("GraniteMoeHybridForCausalLM")
+    comparisons.gates(circuits.load(model), Reference(model))
 
 
 def test_no_edges_give_the_corrupt_run_and_all_the_clean_one(family, task):

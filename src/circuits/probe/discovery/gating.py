@@ -21,7 +21,8 @@ _EDGE_BYTES = 100  # Its ends, its scores, and the order of those.
 def graph_of(wiring: Wiring) -> Graph:
     """A layer's MLP stands for all that it adds beside its heads."""
     reads = additivity.known_gains(wiring).mlp_read
-    heads, mlps = [layer.heads for layer in wiring.layers], ["mlp" in one.points or one.mixes for one in wiring.layers]
+    heads = [layer.heads for layer in wiring.layers]
+    mlps = [layer.mixes or "mlp" in layer.points or "mlp_in" in layer.points for layer in wiring.layers]
     memory.require_room(_EDGE_BYTES * 2 * (sum(heads) + sum(mlps)) ** 2, f"the graph of {wiring.name}")
     return Graph(
         Shape(heads, mlps, [reads.get(("z", at)) == 0 < heads[at] for at in range(len(heads))], wiring.d_model)

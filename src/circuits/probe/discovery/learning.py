@@ -5,16 +5,19 @@ edge that fits in the circuit, and noisy, so that no edge is kept for the sake o
 passes through a wider sigmoid. Adam lowers the KL, and holds the mean metric to the whole model's.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 from scipy.special import expit
 
 from circuits.probe.discovery.graph import Mask, Scores
 from circuits.probe.discovery.slopes import Slopes
 
-RATE, NOISE = 0.3, 0.1
+RATE, NOISE = 0.3, 0.05
 SHARP, WIDE = 0.15, 0.6  # The widths of the two sigmoids.
 CANDIDATES = 4  # For each edge of the circuit. The others are dropped for good, which makes runs sparse.
 METRIC_WEIGHT = 4.0
+_LEVEL, _BATCHES, _TRIES = 0.02, 4, 3
 _MOMENTUM, _MEMORY, _HEAD_START, _NEGLIGIBLE = 0.7, 0.95, 2, 1e-5
 
 
@@ -32,6 +35,23 @@ class Learner:
     def insist(self, distance: float) -> None:
         """An exact run has found the metric this far from the whole model's: it is pulled back harder from now on."""
         self.distance, self.pull = distance, float(np.clip(self.pull + METRIC_WEIGHT * distance, -1, 1))
+
+    def levelled(self, size: int) -> Iterator[Mask]:
+        """The circuit, and others that come nearer the whole model's metric by exact runs. Each edge's standing is
+        tilted by its gradient in the metric, so that those near the last place go in or out."""
+        fit, kept = self.slopes.bench.fit, np.isfinite(self.standing)
+        yield (chosen := self.circuit(size))
+        if not chosen.any() or abs(lacking := 1 - fit(chosen).faithfulness) < _LEVEL:
+            return
+        slope = self.slopes.effects(kept, _BATCHES, chosen[kept])
+        tilts = np.sign(lacking) * np.geomspace(0.03, 100, 40) / (np.abs(slope).max() or 1)
+        circuits = [self.graph.best(self.standing + tilt * slope, size) for tilt in tilts]
+        gains, wanted = np.array([slope[one].sum() - slope[chosen].sum() for one in circuits]), lacking
+        for _ in range(_TRIES):
+            yield (circuit := circuits[np.abs(gains - wanted).argmin()])
+            if abs(left := 1 - fit(circuit).faithfulness) < _LEVEL:
+                return
+            wanted /= np.clip(1 - left / lacking, 1 / 3, 3)
 
     def step(self, size: int, pace: float = 1.0) -> None:
         """At half the `pace` and below, the gates have no noise."""

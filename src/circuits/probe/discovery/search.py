@@ -24,8 +24,7 @@ from circuits.probe.tasks.task import Task
 
 FIRST_SHARE, FIRST_SIZE = 1 / 14, 1000  # Learning starts from this share of all edges, and from at least so many.
 SHRINK, STEPS = 0.7, 6  # From one stage's size to the next, in so many steps.
-SETTLING, FEWEST_STEPS = 12, 42  # At a size that was asked for, and in all.
-JUDGED = (0, 3, 6)  # So many steps before the end, the circuit gets an exact run. The best of those is kept.
+SETTLING, FEWEST_STEPS = 18, 48  # At a size that was asked for, and in all.
 SCORING_BATCHES = 8
 _WORK, _OVERHEAD, _MOST_NODES, _EDGES_PER_RUN = 2e9, 5e6, 96, 4  # Work is runs times weights.
 _CLOSE, _RETRIES = 0.4, 2
@@ -108,13 +107,11 @@ class Search:
                 self._stage(learner, larger, smaller, advance)
                 self.seen.append(learner.circuit(smaller))
                 self.best = learner.circuit(size)
-            for left, pace in zip(reversed(range(settling)), np.linspace(1, 0.3, settling), strict=True):
+            for pace in np.linspace(1, 0.2, settling):
                 learner.step(size, pace)
                 self.best = learner.circuit(size)
-                if left in JUDGED:
-                    options.append(self.best)
-                    learner.distance = self.bench.fit(self.best).faithfulness - 1
                 advance(1)
+            options += learner.levelled(size)
         if self.small:
             self.trimmed(within, self._meeting(ENOUGH), self.seen.append)
             options += [one for one in self.seen if one.sum() <= size]

@@ -59,9 +59,9 @@ class Slopes:
             advance(1)
         return total
 
-    def effects(self, circuit: Mask, batches: int) -> Scores:
+    def effects(self, circuit: Mask, batches: int, values: Float[np.ndarray, "edge"] | None = None) -> Scores:
         """To first order, the faithfulness that is lost when each edge is cut."""
-        return sum(self.of(circuit, lambda away, kl: away)[0] for _ in range(batches)) / batches  # type: ignore[return-value]
+        return sum(self.of(circuit, lambda away, kl: away, values)[0] for _ in range(batches)) / batches  # type: ignore[return-value]
 
     def _rows(self, index: int) -> int:
         return int(self.bench.rows[self.bench.parts[index][0]].sum())

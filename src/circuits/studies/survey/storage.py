@@ -24,7 +24,9 @@ class Store:
             return None
         entry = files.read_stored(path, FORMAT, VERSION)
         require(isinstance(entry.get("result"), dict), f"{path} holds no result: delete it to measure that model again")
-        return entry["result"]
+        # An unconfirmed verdict without `relays` was reached without a search, which may now confirm it.
+        row = entry["result"]
+        return None if row.get("verdict") == "unconfirmed" and "relays" not in row.get("circuit", {}) else row
 
     def write(self, job: Job, row: dict[str, Any]) -> None:
         files.write_json(
