@@ -91,7 +91,7 @@ def test_an_unconfirmed_report_says_what_failed_and_fits_a_phone(browser, tmp_pa
         [rules.induction()],
     ]
     model = build(dict.fromkeys(("token", "position", "previous", "staging"), 64), layers)
-    with visit(browser, circuits.report(model).save(tmp_path / "r.html"), width=375) as page:
+    with visit(browser, circuits.report(model, search=False).save(tmp_path / "r.html"), width=375) as page:
         assert "composition failed" in page.inner_text("h1") and page.locator(".badge.fail").count() == 1
         assert page.evaluate("document.documentElement.scrollWidth") == 375
 

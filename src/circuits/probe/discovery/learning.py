@@ -13,11 +13,11 @@ from scipy.special import expit
 from circuits.probe.discovery.graph import Mask, Scores
 from circuits.probe.discovery.slopes import Slopes
 
-RATE, NOISE = 0.3, 0.05
+RATE, NOISE = 0.25, 0.15
 SHARP, WIDE = 0.15, 0.6  # The widths of the two sigmoids.
 CANDIDATES = 4  # For each edge of the circuit. The others are dropped for good, which makes runs sparse.
-METRIC_WEIGHT = 4.0
-_LEVEL, _BATCHES, _TRIES = 0.02, 4, 3
+METRIC_WEIGHT, INSISTENCE = 4.0, 0.3  # On the metric's distance, and on the sum of that over the steps.
+_LEVEL, _BATCHES, _TRIES, _MANY_EDGES = 0.02, 4, 3, 500
 _MOMENTUM, _MEMORY, _HEAD_START, _NEGLIGIBLE = 0.7, 0.95, 2, 1e-5
 
 
@@ -54,14 +54,15 @@ class Learner:
             wanted /= np.clip(1 - left / lacking, 1 / 3, 3)
 
     def step(self, size: int, pace: float = 1.0) -> None:
-        """At half the `pace` and below, the gates have no noise."""
+        """`pace` scales both the rate and the noise."""
         kept = self.circuit(CANDIDATES * size)
         if not kept.any():
             return
         self.standing[~kept] = -np.inf
         chosen = self.circuit(size)
         lead = self.standing[kept] - self.standing[chosen if chosen.any() else kept].min()
-        gates = expit((lead + max(0, 2 * pace - 1) * NOISE * self.slopes.rng.logistic(size=len(lead))) / SHARP)
+        noise = pace * NOISE * min(1, size / _MANY_EDGES)  # A few edges cannot fit much, and each is missed more.
+        gates = expit((lead + noise * self.slopes.rng.logistic(size=len(lead))) / SHARP)
         slope, distance = self.slopes.of(
             kept,
             lambda away, kl: kl + (self.pull + METRIC_WEIGHT * (self.distance + away.mean().detach()) / 2) * away,
@@ -69,6 +70,7 @@ class Learner:
         )
         slope = slope[kept] * expit(lead / WIDE) * expit(-lead / WIDE)
         self.steps, self.distance = self.steps + 1, _MOMENTUM * self.distance + (1 - _MOMENTUM) * distance
+        self.pull = float(np.clip(self.pull + INSISTENCE * distance, -1, 1))
         self.mean[kept] += (1 - _MOMENTUM) * (slope - self.mean[kept])
         self.square[kept] += (1 - _MEMORY) * (slope**2 - self.square[kept])
         spread = np.sqrt(self.square[kept] / (1 - _MEMORY**self.steps))
