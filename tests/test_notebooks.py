@@ -5,6 +5,14 @@ import pytest
 from nbclient import NotebookClient
 
 NOTEBOOKS = sorted((Path(__file__).parent.parent / "notebooks").glob("*.ipynb"))
+# Run after a notebook's last cell, so that a slow result is made only once.
+CLAIMS = {
+    "9-find-a-circuit": """
+found = heads.groupby("class")["found"].agg(set)
+assert found["name movers"] == found["S-inhibition"] == {"in the circuit"} and found["previous token"] == {"no"}
+assert "as a backup" in found["backup name movers"]
+"""
+}
 each = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
@@ -16,6 +24,8 @@ def test_it_is_stored_without_outputs(path):
 @each
 @pytest.mark.notebook
 def test_it_runs_and_draws(path, tmp_path):
-    notebook = NotebookClient(nbformat.read(path, 4), timeout=900, resources={"metadata": {"path": tmp_path}}).execute()
+    notebook = nbformat.read(path, 4)
+    notebook.cells.append(nbformat.v4.new_code_cell(CLAIMS.get(path.stem, "")))
+    NotebookClient(notebook, timeout=900, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert any("application/vnd.plotly.v1+json" in output.get("data", {}) for output in outputs)
