@@ -7,7 +7,7 @@ from circuits.handbuilt import planted, random_planted
 from circuits.studies import sampling
 
 
-@pytest.mark.parametrize("seed", range(2000, 2024))
+@pytest.mark.parametrize("seed", [86, *range(2000, 2024)])  # In 86, noise can pass for a backup.
 def test_the_verdict_and_the_search_are_right(seed):
     row = sampling.mark_both(random_planted(seed), seed)
     assert (row["found"], row["discover"]) == (row["truth"], "right"), row["description"]

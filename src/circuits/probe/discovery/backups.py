@@ -26,6 +26,9 @@ def backups(search: Search, scored: bool = True) -> Iterator[tuple[Mask, Scores]
     def kept(circuit: Mask) -> float:
         return min(1, search.bench.fit(graph.connected(circuit), every).faithfulness)
 
+    def trimmed(circuit: Mask, goal: float, spared: Mask) -> Mask:
+        return search.trimmed(circuit, lambda one: kept(one) >= goal, spared=spared)
+
     def knockouts() -> Iterator[Mask]:
         if not search.small:
             yield from map(graph.touching, _strongest(graph, known, search.effects(known, known)))
@@ -53,8 +56,12 @@ def backups(search: Search, scored: bool = True) -> Iterator[tuple[Mask, Scores]
             own, goal = known & whole, kept(whole) - slack
             if kept(whole) < SURVIVES or kept(own) >= goal:
                 continue
-            mended = search.trimmed(whole, lambda one, goal=goal: kept(one) >= goal, spared=own)  # type: ignore[misc]
-            if search.trimmable(new := mended & ~known):
+            mended = trimmed(whole, goal, own)
+            if search.trimmable(mended & ~known):
+                # Edges that only lift it over the goal by a hair take over nothing.
+                mended = trimmed(mended, kept(mended) - ENOUGH.tolerance, own)
+                if not (new := mended & ~known).any():
+                    continue
                 scores = search.effects(mended, new) if scored else np.zeros(len(graph))
             else:
                 new, scores = _proposed(search, own, mended)
