@@ -6,8 +6,10 @@ import torch
 from circuits.handbuilt import planted, random_planted
 from circuits.studies import sampling
 
+HARD = (86, 376, 428)  # Noise, and a weak copier, can pass for backups; and a head serves few tokens.
 
-@pytest.mark.parametrize("seed", [86, *range(2000, 2024)])  # In 86, noise can pass for a backup.
+
+@pytest.mark.parametrize("seed", [*HARD, *range(2000, 2024)])
 def test_the_verdict_and_the_search_are_right(seed):
     row = sampling.mark_both(random_planted(seed), seed)
     assert (row["found"], row["discover"]) == (row["truth"], "right"), row["description"]

@@ -14,6 +14,7 @@ from circuits.probe.discovery.search import ENOUGH, Search
 from circuits.probe.heads import AnyNode, Head
 
 SURVIVES = 1 / 3  # The faithfulness that the model must keep.
+TAKES_OVER = 1 / 8  # Edges that make up less of what the circuit has lost are no backups.
 TOGETHER = 3
 _PROPOSED, _KEPT, _FEWEST = 1 / 2, 1 / 10, 8  # Shares of the circuit's size, and a number of edges.
 _EVERY, _BATCHES = 3, 2  # In a large model: which parts decide, and how many batches propose.
@@ -58,8 +59,8 @@ def backups(search: Search, scored: bool = True) -> Iterator[tuple[Mask, Scores]
                 continue
             mended = trimmed(whole, goal, own)
             if search.trimmable(mended & ~known):
-                # Edges that only lift it over the goal by a hair take over nothing.
-                mended = trimmed(mended, kept(mended) - ENOUGH.tolerance, own)
+                least = max(ENOUGH.tolerance, TAKES_OVER * (kept(known) - kept(own)))
+                mended = trimmed(mended, kept(mended) - least, own)
                 if not (new := mended & ~known).any():
                     continue
                 scores = search.effects(mended, new) if scored else np.zeros(len(graph))

@@ -20,13 +20,15 @@ from circuits.probe.engine.patches import Patch
 from circuits.probe.heads import AnyNode, Head, in_order, parse_head
 from circuits.probe.induction import candidates
 from circuits.probe.model.access import differentiable
+from circuits.probe.model.vocabulary import Vocabulary
 from circuits.probe.model.wiring import Wiring
 from circuits.probe.stats import Estimate, estimate, interval
 from circuits.probe.tasks.metrics import NO_METRIC
-from circuits.probe.tasks.sequences import LOGPROB, Probes
+from circuits.probe.tasks.sequences import LOGPROB, Probes, repeated
 from circuits.probe.tasks.task import amended
 
 SEQUENCES = 16
+_SMALL_SEQUENCES = 96  # For the roles in a small model. A head may serve only a few tokens in a hundred.
 _ABOVE_NULL, _FAINTEST = 1.2, 0.002  # A faint pattern gets this multiple of its null's attention, and this much more.
 _PATTERNS = {"key": "previous_token", "query": "duplicate_token"}
 
@@ -60,8 +62,9 @@ class Roles:
         return tuple(node for node in self.relays if node in on_the_way)
 
 
-def trace(wiring: Wiring, scores: HeadScores, probes: Probes, rng: np.random.Generator) -> Roles | None:
+def trace(vocabulary: Vocabulary, scores: HeadScores, probes: Probes, rng: np.random.Generator) -> Roles | None:
     """None if no circuit with induction heads in it is found."""
+    wiring = vocabulary.wiring
     with differentiable(wiring):
         search = Search(wiring, probes.task(probes.unrepeated), LOGPROB, rng)
         search.start()
@@ -75,6 +78,7 @@ def trace(wiring: Wiring, scores: HeadScores, probes: Probes, rng: np.random.Gen
     needed = {node for node in graph.inner(circuit) if isinstance(node, Head)}
     # The search drops a head that serves a few tokens in a hundred, so others are looked at too.
     others = wiring.heads if small else map(parse_head, scores.heads("induction"))
+    probes = repeated(vocabulary, rng, _SMALL_SEQUENCES) if small else probes
     looking = _attending(wiring, probes, tuple(sorted({*needed, *others})))
     heads, suppressors = _by_sign(wiring, probes, looking, needed)
     if not heads:
@@ -97,10 +101,10 @@ def trace(wiring: Wiring, scores: HeadScores, probes: Probes, rng: np.random.Gen
 
 
 def attention(
-    wiring: Wiring, probes: Probes, heads: tuple[Head, ...], repeated: bool
+    wiring: Wiring, probes: Probes, heads: tuple[Head, ...], repeats: bool
 ) -> Float[np.ndarray, "example head"]:
     """To the position after the first copy's token, with that copy or without it."""
-    tokens = probes.tokens if repeated else probes.unrepeated
+    tokens = probes.tokens if repeats else probes.unrepeated
     task = amended(probes.task(tokens), clean=tokens)
     outcome: Outcome = Experiment(wiring, task, NO_METRIC, "noise", watch=Watch(heads, probes.targets)).run(
         {}, "Watching heads"
@@ -111,7 +115,7 @@ def attention(
 def _attending(wiring: Wiring, probes: Probes, heads: tuple[Head, ...]) -> tuple[Head, ...]:
     if not heads:
         return ()
-    own, null = (attention(wiring, probes, heads, repeated) for repeated in (True, False))
+    own, null = (attention(wiring, probes, heads, repeats) for repeats in (True, False))
     _, low, _ = interval((own - _ABOVE_NULL * null).T)
     return tuple(heads[index] for index in np.argsort(-own.mean(0), kind="stable") if low[index] > _FAINTEST)
 

@@ -102,7 +102,7 @@ def argue(vocabulary: Vocabulary, seed: int, n_sequences: int = SEQUENCES, searc
     if obstacle := gating.obstacle(wiring):
         return _noted(verdict, f"No other shape of circuit could be searched for: {obstacle}.") if failed else verdict
     searching = repeated(vocabulary, generator(seed, "search"), tracing.SEQUENCES)
-    roles = tracing.trace(wiring, scores, searching, generator(seed, "search", 1))
+    roles = tracing.trace(vocabulary, scores, searching, generator(seed, "search", 1))
     if roles is None:
         return _noted(verdict, "A search found no circuit with induction heads in it.") if failed else verdict
     if not failed and _same(verdict, roles):
@@ -171,7 +171,7 @@ def _along(case: _Case, roles: tracing.Roles) -> Verdict:
     necessity = checks.necessity(damaged, heads, controls)
     restoring = _restoring(wiring, testing, score_source=False).run({"restored": Patch("z", heads)}, "Restoring heads")
     sufficiency = checks.sufficiency(case.intact, case.unrepeated, restoring["restored"].values.mean(-1))
-    null = tracing.attention(wiring, testing, heads, repeated=False).mean(-1)
+    null = tracing.attention(wiring, testing, heads, repeats=False).mean(-1)
     composition = checks.composition(into, roles.senders, damaged, before, null)
     copying = _copying(case, heads, roles.suppressors, after)
 
