@@ -26,6 +26,7 @@ bench: .venv/bench.installed
 	$(BIN)/python benchmarks/sweep.py
 	$(BIN)/python benchmarks/screen.py
 	$(BIN)/python benchmarks/discovery.py
+	$(BIN)/python benchmarks/text.py
 
 families: .venv/dev.installed
 	$(BIN)/python tests/sweep_families.py

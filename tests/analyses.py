@@ -20,5 +20,7 @@ ANALYSES = ON_A_TASK | {
     "composition": lambda model, task: circuits.composition(model),
     "ov_copying": lambda model, task: circuits.ov_copying(model),
     "in_context_score": lambda model, task: circuits.in_context_score(model, TEXT, heads="L1H0", early=5, late=20),
+    "study_text": lambda model, task: circuits.study_text(model, TEXT, "L1H0", context=16, draws=1),
+    "profile_heads": lambda model, task: circuits.profile_heads(model, "L1H0", n_sequences=4),
     "reach": lambda model, task: circuits.reach(model, [16], n_sequences=1),
 }

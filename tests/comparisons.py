@@ -6,15 +6,17 @@ from unittest.mock import patch
 import numpy as np
 import plain
 import torch
+from families import word_tokenizer
 from gated import Gated
 from numpy.testing import assert_allclose
 
 import circuits
 from circuits.probe.discovery import gating
 from circuits.probe.discovery.bench import Bench
-from circuits.probe.heads import Head
+from circuits.probe.heads import Head, parse_head
 from circuits.probe.induction import candidates
 from circuits.probe.induction.reach import far_apart, measure
+from circuits.probe.model import stream
 from circuits.probe.model.access import opened
 from circuits.probe.model.vocabulary import Vocabulary
 from circuits.probe.tasks import sequences
@@ -219,3 +221,29 @@ def gates(model, reference):
             base = plain.metric(reference.logits(task.corrupt), task).numpy()
             close(found[:, 0] - base[examples], (plain.metric(logits, task).numpy() - base)[examples])
             close(found[:, 1], (clean.exp() * (clean - own)).sum(-1).mean(-1).numpy()[examples])
+
+
+def text(bridge, reference, length=40, context=18, chunk=7):
+    """Windows of several chunks and a shorter last one, with heads of the last two layers that attend."""
+    tokenizer, layers = word_tokenizer(), sorted(reference.heads)[-2:]
+    words = "".join(np.random.default_rng(0).choice([" A", " B", " C", " to", " the"], length))
+    ids = tokenizer(words).input_ids
+    windows = [torch.tensor([[0, *ids[at : at + context - 1]]]) for at in range(0, length, context - 1)]
+    with patch.object(stream, "CHUNK", chunk), patch.object(type(bridge), "tokenizer", tokenizer):
+        study = circuits.study_text(bridge, words, [(layer, 1) for layer in layers], context=context, draws=1)
+
+    def losses(heads):
+        means = {at: torch.cat([reference.z(one, at) for one in windows], 1).mean(1, keepdim=True) for at, _ in heads}
+        found = []
+        for one in windows:
+            hooks = [reference.setting(at, [head], means[at].expand(-1, one.shape[1], -1, -1)) for at, head in heads]
+            found.append(-reference.logits(one, hooks)[0, :-1].log_softmax(-1).gather(1, one[0, 1:, None])[:, 0])
+        return torch.cat(found).numpy()
+
+    frame, intact = study.to_frame(), losses([])
+    close(frame["loss"], intact)
+    close(frame["effect"], losses([(layer, 1) for layer in layers]) - intact)
+    for drawn in study.random_heads:
+        close(frame["random_effect"], losses([parse_head(name) for name in drawn]) - intact)
+    looks = (sum(reference.patterns(one)[layer][0, 1] for layer in layers)[:-1, 1:] / len(layers) for one in windows)
+    close(frame["attention"], torch.cat([one.amax(-1) for one in looks]).numpy())

@@ -2,7 +2,9 @@
 
 import torch
 import transformers as tf
-from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+
+import circuits
 
 SIZES = dict(
     vocab_size=96, hidden_size=32, num_hidden_layers=3, num_attention_heads=4,
@@ -44,11 +46,39 @@ def word_tokenizer(bos=True, adds_bos=False):
     """50 tokens. A token is a run of non-spaces with the space before it, or a newline."""
     words = ["<s>", "<unk>", "\n", *WORDS, *(f" {word}" for word in WORDS + HOSTILE), " to,", ' "Mary"', '"Mary"']
     words += [f" w{index}" for index in range(50 - len(words))]
+    return tokenizer_of(words, bos, adds_bos)
+
+
+def tokenizer_of(words, bos=True, adds_bos=False):
     core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="<unk>"))
     core.pre_tokenizer = pre_tokenizers.Split(Regex(r" ?\S+|\s"), "isolated")
     if adds_bos:
         core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     return tf.PreTrainedTokenizerFast(tokenizer_object=core, unk_token="<unk>", bos_token="<s>" if bos else None)
+
+
+def byte_tokenizer(sentencepiece=False):
+    """A token for each byte, so that all but ASCII is split. It also has " the", and " é" without its last byte."""
+    if sentencepiece:
+        words, merges = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", "t", "h", "e"], [("▁", "t")]
+    else:
+        words, merges = sorted(pre_tokenizers.ByteLevel.alphabet()), [("Ġ", "t"), ("Ġt", "h"), ("Ġth", "e"), ("Ġ", "Ã")]
+    ids = {word: index for index, word in enumerate(["<s>", *words, *map("".join, merges)])}
+    core = Tokenizer(models.BPE(ids, merges, byte_fallback=sentencepiece))
+    if sentencepiece:
+        core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+        core.decoder = decoders.Sequence(steps)
+    else:
+        core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return tf.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>")
+
+
+def reading(model, tokenizer=None):
+    """The model as a bridge that has a tokenizer."""
+    bridge = circuits.load(model)
+    vars(bridge)["_tokenizer"] = tokenizer or word_tokenizer()
+    return bridge
 
 
 def randomised(config, seed=0):

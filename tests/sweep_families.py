@@ -24,6 +24,7 @@ PARTS = {
     "attribution": comparisons.attribution,
     "weight scores": comparisons.weights,
     "circuits": comparisons.gates,
+    "text": comparisons.text,
 }
 
 

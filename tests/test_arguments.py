@@ -26,6 +26,8 @@ WITH_NUMBERS = {
     "in_context": lambda m, t, n: circuits.in_context_score(
         m, TEXT, early=n(5), late=n(20), span=n(2), max_passages=n(2)
     ),
+    "study_text": lambda m, t, n: circuits.study_text(m, TEXT, "1.0", "mean", n(9), n(30), draws=n(1), seed=n(1)),
+    "profile_heads": lambda m, t, n: circuits.profile_heads(m, "1.0", pairs={n(3): n(4), 5: 6}, n_sequences=n(4)),
     "reach": lambda m, t, n: circuits.reach(m, [n(90)], n_sequences=n(3), seed=n(1)),
     "train": lambda m, t, n: circuits.train(
         "run", steps=n(2), layers=n(1), heads=n(2), period=n(8), seed=n(1), overwrite=True

@@ -1,5 +1,8 @@
 """Real models against published results: ARENA chapter 1.2, and Wang et al. 2022 for indirect objects."""
 
+import argparse
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -84,3 +87,17 @@ def test_bfloat16_hides_pythias_effects_and_says_so():
     assert circuits.patch_heads(model, task).effects[5, 5] == pytest.approx(3.627, abs=0.02)
     with pytest.warns(circuits.CircuitsWarning, match="rounding in bfloat16 .* use float32"):
         circuits.patch_heads(circuits.load("EleutherAI/pythia-70m", dtype="bfloat16"), task)
+
+
+def test_gpt2s_heads_differ_in_what_they_match(gpt2):
+    rows = circuits.profile_heads(gpt2, ["L5H5", "L5H1", "L7H2", "L5H0"]).to_frame().set_index("head")
+    assert list(rows["match_length"][:3]) == [1, 2, 4] and rows["loose"]["L5H5"] > 0.85 > 0.5 > rows["loose"]["L5H0"]
+
+
+def test_gpt2s_heads_help_on_repeats_in_code(gpt2, report):
+    study = circuits.study_text(
+        gpt2, Path(argparse.__file__), report.circuit.induction_heads, context=256, max_tokens=1020, draws=1
+    )
+    repeat, _, new = study.kinds
+    assert repeat["excess_low"] > 0 and repeat["effect"] > 2 * new["effect"]
+    assert "".join(circuits.attention(gpt2, "L0H0", "It’s 東京 😀").tokens[1:]) == "It’s 東京 😀"  # noqa: RUF001

@@ -11,8 +11,10 @@ from .probe.discovery.finding import discover as discover
 from .probe.discovery.judging import faithfulness as faithfulness
 from .probe.discovery.result import Circuit as Circuit
 from .probe.induction.in_context import in_context_score as in_context_score
+from .probe.induction.profiles import profile_heads as profile_heads
 from .probe.induction.reach import reach as reach
 from .probe.induction.result import Verdict as Verdict
+from .probe.induction.running_text import study_text as study_text
 from .probe.induction.verdict import confirm as confirm
 from .probe.patching.patch import ablate as ablate
 from .probe.patching.patch import logit_attribution as logit_attribution

@@ -4,6 +4,8 @@ import re
 import numpy as np
 import plotly.io
 import pytest
+from analyses import TEXT
+from families import reading, tiny
 
 import circuits
 from circuits.probe.attention.kinds import KINDS
@@ -22,6 +24,8 @@ RESULTS = {
     "ov": lambda m, t: circuits.ov_copying(m),
     "attention": lambda m, t: circuits.attention(m, ["L0H0", "L1H1", "L2H2"]),
     "reach": lambda m, t: circuits.reach(m, [16, 32], n_sequences=1),
+    "text": lambda m, t: circuits.study_text(reading(tiny("gpt2")), TEXT, "L1H0", context=16),
+    "profiles": lambda m, t: circuits.profile_heads(m, ["L1H0", "L2H1"], n_sequences=4),
     "toy": lambda m, t: circuits.handbuilt.run_toy(length=4, order=2),
     "cost": lambda m, t: circuits.cost.estimate("llama3-8b"),
     "curves": lambda m, t: circuits.limits.sensitivity([4, 8]),

@@ -49,7 +49,7 @@ def current(request):
     return request.param, circuits.load(model), Reference(model)
 
 
-@pytest.mark.parametrize("part", ["sweeps", "scores", "paths", "attribution", "weights", "gates"])
+@pytest.mark.parametrize("part", ["sweeps", "scores", "paths", "attribution", "weights", "gates", "text"])
 def test_results_are_exact_or_refused_with_the_reason(current, part):
     name, *models = current
     if reason := REFUSED.get((name, part)):

@@ -9,6 +9,7 @@ from typer import Option
 import circuits
 from circuits.cli import session, views
 from circuits.cli.options import Csv, Device, DeviceMap, Dtype, Json, Model, Plot, Revision, Seed, Sequences, Text
+from circuits.probe.tasks import texts
 from circuits.reporting.command import command_line
 
 Search = Annotated[bool, Option(help="Search for the circuit if the usual shape fails a check. That can take minutes.")]
@@ -31,10 +32,10 @@ def report(
 ) -> None:
     """Write the circuit, its evidence and every head to one HTML file that opens offline."""
     with session.working(output, inputs=(text,)):
-        words = session.read_text(text)
+        _check(text)
         loaded = session.load(model, revision, device, device_map, dtype)
         result = circuits.report(
-            loaded, seed=seed, text=words, n_sequences=sequences, early=early, late=late, search=search
+            loaded, seed=seed, text=text, n_sequences=sequences, early=early, late=late, search=search
         )
         options = {"revision": revision, "dtype": dtype, "device-map": device_map, "seed": seed, "sequences": sequences}
         options |= {"text": text, "early": early, "late": late} if text else {}  # type: ignore[dict-item]
@@ -79,7 +80,13 @@ def heads(
 ) -> None:
     """Score and label every attention head."""
     with session.working(csv, plot, inputs=(text,)):
-        words = session.read_text(text)
+        _check(text)
         loaded = session.load(model, revision, device, device_map, dtype)
-        result = circuits.score_heads(loaded, seed=seed, text=words, n_sequences=sequences)
+        result = circuits.score_heads(loaded, seed=seed, text=text, n_sequences=sequences)
     session.finish(result, as_json, views.heads, csv, plot)
+
+
+def _check(text: Path | None) -> None:
+    """Before the model is loaded. A pipe can be read only once."""
+    if text and (text.is_file() or not text.exists()):
+        texts.documents(text)

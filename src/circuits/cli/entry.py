@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import typer
 
-from circuits.cli import analyse, develop, discovery, patching, scale
+from circuits.cli import analyse, develop, discovery, patching, scale, text
 from circuits.errors import CircuitsError
 
 app = typer.Typer(
@@ -18,7 +18,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    *(analyse.report, analyse.confirm, discovery.discover, analyse.heads),
+    *(analyse.report, analyse.confirm, discovery.discover, text.text, text.profile, analyse.heads),
     *(patching.patch, patching.ablate, patching.path),
     *(develop.toy, develop.selftest, develop.train, develop.survey),
     *(scale.cost, scale.reach),

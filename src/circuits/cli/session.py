@@ -51,10 +51,6 @@ def load(model: str, revision: str | None, device: str | None, device_map: str |
         return circuits.load(model, revision=revision, device=device, dtype=dtype, device_map=device_map)
 
 
-def read_text(path: Path | None) -> str | None:
-    return None if path is None else files.read_text(path, limit_mb=1)
-
-
 def finish(
     result: R,
     as_json: bool,

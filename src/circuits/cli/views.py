@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
 from itertools import chain, groupby
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from rich import box
-from rich.console import RenderableType
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from circuits.cli.tables import View, cell, table
 from circuits.cost.table import Cost, show_bytes
 from circuits.studies.survey.result import Survey, label
 
@@ -27,24 +25,8 @@ if TYPE_CHECKING:
     from circuits.studies.groundtruth import SelfTest
     from circuits.training.loop import TrainingRun
 
-View = Iterator[RenderableType]
 _MOST_EDGES = 15
 _STYLES = {"pass": "green", "confirmed": "green", "fail": "red", "unconfirmed": "yellow"}
-
-
-def _table(columns: Iterable[str], rows: Iterable[Iterable[Any]], left: int = 1) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for index, column in enumerate(columns):
-        table.add_column(column, justify="left" if index < left else "right", overflow="fold")
-    for row in rows:
-        table.add_row(*(cell if isinstance(cell, Text) else Text(_cell(cell)) for cell in row))
-    return table
-
-
-def _cell(value: Any, spec: str = ".2f") -> str:
-    if value is None or value != value:
-        return "-"
-    return format(value, f"z{spec}" if spec[0] == "." else spec) if isinstance(value, float) else str(value)
 
 
 def _status(status: str) -> Text:
@@ -85,6 +67,8 @@ def report(result: Report) -> View:
     yield from verdict(result.circuit)
     if result.in_context or result._text_note:
         yield f"\n{result.in_context or result._text_note}"
+    if result.text:
+        yield f"\n{result.text}"
 
 
 def circuit(result: Circuit) -> View:
@@ -92,9 +76,7 @@ def circuit(result: Circuit) -> View:
     if not result.edges:
         return
     yield "\nThe strongest edges, and the faithfulness that is lost when each is cut:"
-    yield _table(
-        ("sender", "receiver", "into", "score"), (row.values() for row in result._rows()[:_MOST_EDGES]), left=3
-    )
+    yield table(("sender", "receiver", "into", "score"), (row.values() for row in result._rows()[:_MOST_EDGES]), left=3)
     yield f"{len(result.nodes)} nodes: {' '.join(result.nodes)}"
     if result.backups:
         new = [node for node in result._among(result.backups) if node not in result.nodes]
@@ -114,7 +96,7 @@ def heads(result: HeadScores) -> View:
             head,
             label.replace("_", " "),
             row[label],
-            f"{_cell(row[f'{label}_low'])} to {_cell(row[f'{label}_high'])}",
+            f"{cell(row[f'{label}_low'])} to {cell(row[f'{label}_high'])}",
             row[f"{label}_null"],
             row["copying"],
         )
@@ -123,7 +105,7 @@ def heads(result: HeadScores) -> View:
         for row in [rows[head]]
     ]
     if shown:
-        yield _table(("head", "label", "score", "95% interval", "null", "copying"), shown, left=2)
+        yield table(("head", "label", "score", "95% interval", "null", "copying"), shown, left=2)
         yield Text(
             "A score is a share of attention; its null is what the same positions get without the pattern. "
             "Copying is the logits added to the attended token.",
@@ -164,14 +146,14 @@ def sweep(result: Sweep) -> View:
         [
             name,
             f"{row['effect']:+.3f}",
-            f"{_cell(row['low'], '+.3f')} to {_cell(row['high'], '+.3f')}",
-            _cell(row["recovered"], "+.0%"),
+            f"{cell(row['low'], '+.3f')} to {cell(row['high'], '+.3f')}",
+            cell(row["recovered"], "+.0%"),
         ]
         + ([f"{row['estimate']:+.3f}"] if estimated else [])
         for name, row in result._largest(20)
     ]
     axis = "layer, position" if result.axis == "position" else "sender" if result.others else result.axis
-    yield _table((axis, "effect", "95% interval", "share of the gap", *["estimate"] * estimated), rows)
+    yield table((axis, "effect", "95% interval", "share of the gap", *["estimate"] * estimated), rows)
 
 
 def toy(result: ToyRun) -> View:
@@ -182,7 +164,7 @@ def toy(result: ToyRun) -> View:
         first, *rest = (row["position"] for row in run)
         span = f"{first} to {rest[-1]}" if rest else first
         rows.append((span, "the repeat" if predictable else "first pass", f"{'#' * (percent // 4):<25}", f"{percent}%"))
-    yield _table(("position", "part", "", "accuracy"), rows, left=3)
+    yield table(("position", "part", "", "accuracy"), rows, left=3)
     yield repr(result)
 
 
@@ -205,7 +187,7 @@ def selftest(result: SelfTest) -> View:
                 )
                 cells = told(head["true_label"], head["true_role"]), told(head["label"], head["role"])
                 rows.append([f"  {head['head']}", *cells, "", "", head["fixed_period"], detector])
-    yield _table(
+    yield table(
         ("model", "planted", "found", "right", "and dis-\nguised", "fixed\nperiod", "detector\nind/prev/dup"),
         rows,
         left=3,
@@ -224,7 +206,7 @@ def selftest(result: SelfTest) -> View:
 def training(result: TrainingRun) -> View:
     rows = result._rows()
     shown = rows[: -1 : max(1, len(rows) // 13)] + rows[-1:]
-    yield _table((name.replace("_", " ") for name in rows[0]), (row.values() for row in shown), left=0)
+    yield table((name.replace("_", " ") for name in rows[0]), (row.values() for row in shown), left=0)
     yield repr(result)
     yield f"Test it with: circuits confirm {result.folder}"
 
@@ -241,7 +223,7 @@ def survey(result: Survey) -> View:
         )
         for row in result._rows()
     ]
-    yield _table(("model", "verdict", "route", "accuracy", "best\ninduction", "best previous\ntoken"), rows, left=3)
+    yield table(("model", "verdict", "route", "accuracy", "best\ninduction", "best previous\ntoken"), rows, left=3)
     yield from (f"{label(row)}: {row['error']}" for row in result.models if "error" in row)
 
 
@@ -258,7 +240,7 @@ def reach(result: Reach) -> View:
         )
         for r in result.lengths
     ]
-    yield _table(("length", "distance", "sequences", "accuracy", *strongest), rows, left=0)
+    yield table(("length", "distance", "sequences", "accuracy", *strongest), rows, left=0)
 
 
 def cost(result: Cost, timing: Curves | None) -> View:
@@ -273,12 +255,12 @@ def cost(result: Cost, timing: Curves | None) -> View:
         (
             f"{'> ' * (r['length'] == result.context)}{r['length']:,}",
             "unknown" if r["forward_flops"] is None else f"{r['forward_flops']:.2e}",
-            _cell(r["core_share"], ".1%"),
+            cell(r["core_share"], ".1%"),
             *(show_bytes(r[key]) for key in memory),
         )
         for r in result.lengths
     ]
-    yield _table(("tokens", "forward\nFLOPs", "core's\nshare", *memory.values()), rows, left=0)
+    yield table(("tokens", "forward\nFLOPs", "core's\nshare", *memory.values()), rows, left=0)
     yield f"{result!r}\n"
     yield from (Text(line, "dim") for line in result.conventions)
     if timing:
@@ -288,6 +270,6 @@ def cost(result: Cost, timing: Curves | None) -> View:
             for i, row in enumerate(timed):
                 growth = [f"x{curve[i] / curve[i - 1]:.1f}" if i else "" for curve in (seconds, timing.predicted[name])]
                 row += [f"{seconds[i] * 1000:.1f} ms", *growth]
-        yield _table(
+        yield table(
             ("tokens", *(c for name in timing.measured for c in (name, "measured", "predicted"))), timed, left=0
         )

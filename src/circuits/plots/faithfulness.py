@@ -8,7 +8,8 @@ from plotly.subplots import make_subplots
 from circuits.plots import theme
 from circuits.plots.figures import Figures, figures
 from circuits.plots.graph import graph
-from circuits.probe.discovery.result import CONDITIONS, Circuit, Faithfulness, estimate_in
+from circuits.probe.discovery.result import CONDITIONS, Circuit, Faithfulness
+from circuits.probe.stats import estimate_in
 
 _MEASURES = {"faithfulness": "faithfulness", "kl": "KL (nats)"}
 

@@ -12,7 +12,7 @@ from circuits.store import files
 
 Figures = dict[str, Callable[[], go.Figure]]
 # Each registers its results when it is imported. The first is the only one that needs no torch.
-_MODULES = ("scaling", "heads", "evidence", "toy", "trends", "faithfulness")
+_MODULES = ("scaling", "heads", "evidence", "toy", "trends", "faithfulness", "text", "profiles")
 
 
 @singledispatch

@@ -17,6 +17,7 @@ INK, GREY, RULE = "#1F2328", "#8A8F98", "#E4E6EA"
 SUPPRESSOR, CONTROL = PURPLE, "#B9BDC4"
 SERIES = (INK, ORANGE, SKY, PURPLE, GREEN, GREY)
 SIGNED = [[0, "#6A3D8F"], [0.5, "#F7F7F7"], [1, VERMILION]]
+CONTINUED = "…"  # Stands for a token that holds only the rest of a character.
 FONT = "'Helvetica Neue', Helvetica, Arial, sans-serif"
 
 _AXIS = {"gridcolor": RULE, "linecolor": GREY, "zerolinecolor": GREY, "automargin": True, "title": {"standoff": 8}}
@@ -71,6 +72,10 @@ def shade(colour: str) -> list[list[Any]]:
 def error_bars(value: Any, low: Any, high: Any) -> dict[str, Any]:
     value, low, high = (np.array(column, float) for column in (value, low, high))
     return {"array": high - value, "arrayminus": value - low, "color": INK, "thickness": 1, "width": 3}
+
+
+def error_bars_of(rows: Sequence[dict[str, Any]], name: str) -> dict[str, Any]:
+    return error_bars(*(column(rows, name + end) for end in ("", "_low", "_high")))
 
 
 def bars(rows: list[tuple[str, Estimate, str]], spec: str) -> go.Bar:
@@ -128,7 +133,7 @@ def token_axis(tokens: tuple[str, ...] | list[str]) -> dict[str, Any]:
     return {
         "tickmode": "array",
         "tickvals": list(range(0, len(tokens), every)),
-        "ticktext": [literal(token) for token in tokens[::every]],
+        "ticktext": [literal(token or CONTINUED) for token in tokens[::every]],
         "tickfont": {"size": 11 if len(tokens) <= 36 else 9},
         "showgrid": False,
         "zeroline": False,

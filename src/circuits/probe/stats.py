@@ -1,12 +1,15 @@
 """Means and ratios with 95% intervals over examples."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
+_ENDS = ("", "_low", "_high")
 Interval = tuple[Float[np.ndarray, "..."], Float[np.ndarray, "..."], Float[np.ndarray, "..."]]
 
 
@@ -45,3 +48,11 @@ def estimate(values: ArrayLike, per: ArrayLike = 1.0) -> Estimate:
 
 def proportion(values: ArrayLike) -> Estimate:
     return Estimate(*map(float, np.clip(interval(values), 0, 1)))
+
+
+def estimate_in(row: Mapping[str, Any], name: str) -> Estimate:
+    return Estimate(*(row[name + end] for end in _ENDS))
+
+
+def as_columns(name: str, estimate: Estimate) -> dict[str, float]:
+    return {name + end: value for end, value in zip(_ENDS, vars(estimate).values(), strict=True)}

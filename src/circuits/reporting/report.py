@@ -16,14 +16,15 @@ from circuits.plots.heads import label_patterns, pattern_trace
 from circuits.probe.attention import patterns
 from circuits.probe.attention.kinds import ABSENT, KINDS, scored
 from circuits.probe.attention.scores import HeadScores
-from circuits.probe.heads import parse_head
-from circuits.probe.induction import in_context
+from circuits.probe.induction import in_context, recurrence, running_text
 from circuits.probe.induction.result import Verdict
+from circuits.probe.induction.subjects import Subjects
+from circuits.probe.induction.text_result import TextStudy
 from circuits.probe.induction.verdict import SEQUENCES, argue
 from circuits.probe.model.access import opened
 from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
-from circuits.probe.tasks.corpora import require_text
+from circuits.probe.tasks import texts, windows
 from circuits.reporting.command import command_line
 from circuits.reporting.pages import bare, render
 from circuits.results import Result, plain
@@ -31,6 +32,7 @@ from circuits.store import files
 
 SAMPLE = "Professor Vexley studied tidal orchids. Nobody knew tidal orchids as well as Professor Vexley."
 SHOWN_TOKENS = 40
+STUDIED_TOKENS, STUDIED_CONTEXT = 4096, 512
 _ROLES = {
     "induction_heads": "copies",
     "suppressor_heads": "suppresses",
@@ -48,6 +50,7 @@ class Report(Result):
     command: str
     _views: dict[str, patterns.Attention]
     _text_note: str | None
+    text: TextStudy | None = None
 
     @property
     def heads(self) -> HeadScores:
@@ -72,7 +75,7 @@ def report(
     model: ModelLike,
     *,
     seed: int = 0,
-    text: str | None = None,
+    text: texts.Whole | None = None,
     n_sequences: int = SEQUENCES,
     early: int = in_context.EARLY,
     late: int = in_context.LATE,
@@ -80,29 +83,30 @@ def report(
 ) -> Report:
     """`confirm`, and every head's attention on a repeated sequence and on the start of `text`.
 
-    If the text reaches token `late`, the report also has its in-context score.
+    With `text`, a string or a `Path`, it also has `study_text` on its first 4,096 tokens, and if it reaches token
+    `late` its in-context score.
     """
     seed = require_seed(seed)
     n_sequences = require_count("the number of sequences", n_sequences, 4, 10_000)
     early = require_count("early", early)
     late = require_count("late", late, early + 1)
+    documents = [] if text is None else texts.documents(text)
+    text = "\n\n".join(documents) or None
     with opened(model) as wiring:
         vocabulary, shown = Vocabulary(wiring), {}
         shown["A repeated random sequence"] = patterns.repeated_ids(vocabulary, seed)
-        if text is not None:
-            require_text(text)
         if text is not None or vocabulary.tokenizer is not None:
             shown["Natural text"] = vocabulary.encode(text or SAMPLE)[: min(SHOWN_TOKENS, wiring.n_ctx)]
         views = {title: patterns.look(vocabulary, wiring.heads, ids) for title, ids in shown.items() if ids}
 
         verdict, score, note = argue(vocabulary, seed, n_sequences, search), None, None
         if text is not None and late < wiring.n_ctx and (passages := in_context.whole_passages(vocabulary, text, late)):
-            heads = tuple(map(parse_head, verdict.induction_heads))
             score = in_context.measure(
-                vocabulary, passages[: in_context.MAX_PASSAGES], verdict.scores, heads, seed, early
+                vocabulary, passages[: in_context.MAX_PASSAGES], Subjects.of(verdict), seed, early
             )
         elif text is not None:
             note = f"There is no in-context score: it needs a text, and a context, of more than {late} tokens."
+        study = _studied(vocabulary, documents, verdict, seed) if documents else None
 
     options = {"seed": seed, "n_sequences": n_sequences} | ({"early": early, "late": late} if text else {})
     options |= {} if search else {"search": False}
@@ -111,7 +115,13 @@ def report(
     else:
         arguments = "".join(f", {name}={value}" for name, value in options.items()) + ", text=text" * bool(text)
         command = f'circuits.report(model{arguments}).save("report.html")'
-    return Report(verdict, score, command, views, note)
+    return Report(verdict, score, command, views, note, study)
+
+
+def _studied(vocabulary: Vocabulary, documents: list[str], verdict: Verdict, seed: int) -> TextStudy:
+    context = min(STUDIED_CONTEXT, vocabulary.wiring.n_ctx)
+    cut = windows.cut(vocabulary, texts.pieces(documents), context, STUDIED_TOKENS)
+    return running_text.measure(vocabulary, cut, Subjects.of(verdict), seed, context=context, max_tokens=STUDIED_TOKENS)
 
 
 @figures.register
@@ -135,6 +145,9 @@ def _render(result: Report) -> str:
     drawn = {kind: bare(make()) for kind, make in evidence.verdict(verdict).items() if kind != "checks"}
     if result.in_context:
         drawn["in_context"] = bare(result.in_context.plot())
+    if result.text:
+        drawn |= {f"text_{kind}": bare(result.text.plot(kind)) for kind in ("kinds", "distance", "match", "position")}
+        drawn["text_passage"] = bare(result.text.plot("passage"), top=44)
     data = {
         "figures": drawn,
         "maps": {kind: bare(scores.plot(kind)) for kind in ("labels", *scored(), "copying")},
@@ -159,4 +172,5 @@ def _render(result: Report) -> str:
         absent=ABSENT,
         views=list(result._views),
         text_note=result._text_note,
+        token_kinds=recurrence.KINDS,
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,17 +17,22 @@ if TYPE_CHECKING:
 PathLike = str | os.PathLike[str]
 
 
-def read_text(path: PathLike, limit_mb: int) -> str:
-    limit = limit_mb * 10**6
+def read_parts(path: PathLike, size: int, lines: bool = False) -> Iterator[str]:
+    """Of at most `size` characters. With `lines`, each also ends where a line does."""
     try:
         with open(path, encoding="utf-8-sig") as file:
-            text = file.read(limit + 1)
+            while part := file.readline(size) if lines else file.read(size):
+                require("\0" not in part, f"{path} is not UTF-8 text: save it as UTF-8")
+                yield part
     except OSError as error:
         raise CircuitsError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise CircuitsError(f"{path} is not UTF-8 text: save it as UTF-8") from error
-    require(len(text) <= limit, f"{path} is larger than the limit of {limit_mb} MB")
-    require("\0" not in text, f"{path} is not UTF-8 text: save it as UTF-8")
+
+
+def read_text(path: PathLike, limit_mb: int) -> str:
+    text = next(read_parts(path, limit_mb * 10**6 + 1), "")
+    require(len(text) <= limit_mb * 10**6, f"{path} is larger than the limit of {limit_mb} MB")
     return text
 
 

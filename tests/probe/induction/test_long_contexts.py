@@ -70,6 +70,8 @@ def test_the_in_context_score_is_a_difference_of_losses(worded):
     assert (found.intact.value, found.without_heads.value) == pytest.approx(
         (score(model(tokens)), score(ablated)), abs=1e-4
     )
+    assert found.difference.value == pytest.approx(score(ablated) - score(model(tokens)), abs=1e-4)
+    assert circuits.in_context_score(model, text, heads="MLP1", early=5, late=30).random_difference.value != 0
     assert found.random_heads is not None and found.provenance["passages"] == 2
     with pytest.raises(CircuitsError, match="token 90 needs 91"):
         circuits.in_context_score(model, text, early=5, late=90)

@@ -42,7 +42,9 @@ def test_overflow_in_a_run_names_its_layer(worded, task, name):
         ANALYSES[name](model, task)
 
 
-@pytest.mark.parametrize("name", ["patch_heads", "top", "patch_path", "confirm", "reach", "in_context_score"])
+@pytest.mark.parametrize(
+    "name", ["patch_heads", "top", "patch_path", "confirm", "reach", "in_context_score", "study_text"]
+)
 def test_a_logit_that_is_not_a_number_is_refused(worded, task, name):
     model = circuits.load(worded)
     model.add_hook("unembed.hook_out", lambda logits, hook: logits.index_fill(-1, torch.tensor(90), torch.nan))

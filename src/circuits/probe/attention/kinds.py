@@ -3,7 +3,7 @@
 The same rules name the heads of every model. The hues are Okabe and Ito's.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -118,9 +118,9 @@ def ranked() -> tuple[str, ...]:
     return tuple(sorted(KINDS, key=lambda name: KINDS[name].rank))
 
 
-def label(row: Row) -> Kind:
-    kinds = (KINDS[name] for name in ranked())
-    return next(kind for kind in kinds if (kind.rule(row) if kind.rule else stands_out(row, kind.name)))
+def label(row: Row, barred: Collection[str] = ()) -> str:
+    kinds = (KINDS[name] for name in ranked() if name not in barred)
+    return next((kind.name for kind in kinds if (kind.rule(row) if kind.rule else stands_out(row, kind.name))), "other")
 
 
 def fixed_offset(by_offset: list[float]) -> int | None:

@@ -1,5 +1,6 @@
 """Attention patterns themselves, on prompts or a repeated sequence, to look at."""
 
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -18,8 +19,7 @@ from circuits.probe.model import footprint, stream
 from circuits.probe.model.access import opened
 from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
-from circuits.probe.tasks import sequences
-from circuits.probe.tasks.corpora import require_text
+from circuits.probe.tasks import sequences, texts
 from circuits.probe.tasks.task import Task, lengths, token_ids
 from circuits.results import Result
 
@@ -55,11 +55,11 @@ class Attention(Result):
 def attention(
     model: ModelLike,
     heads: HeadLike | Iterable[HeadLike],
-    text: str | Sequence[int] | Sequence[str] | Task | None = None,
+    text: texts.Whole | Sequence[int] | Sequence[texts.Whole] | Task | None = None,
     *,
     seed: int = 0,
 ) -> Attention:
-    """On a text, token ids, a list of texts or a task's clean prompts; by default on a repeated random sequence."""
+    """On a text, a `Path`, a list of those, token ids or a task's clean prompts; by default on a random repeat."""
     seed = require_seed(seed)
     with opened(model) as wiring:
         vocabulary = Vocabulary(wiring)
@@ -67,10 +67,8 @@ def attention(
             prompts = [repeated_ids(vocabulary, seed)]
         elif isinstance(text, Task):
             prompts = [ids[:length] for ids, length in zip(text.clean.tolist(), lengths(text).tolist(), strict=True)]
-        elif (texts := several(text)) and all(isinstance(one, str) for one in texts):
-            for one in texts:
-                require_text(one)
-            prompts = list(map(vocabulary.encode, texts))
+        elif (each := several(text)) and all(isinstance(one, str | os.PathLike) for one in each):
+            prompts = [vocabulary.encode(document) for one in each for document in texts.documents(one)]
         else:
             given = token_ids("token ids", text).squeeze(0)
             require(

@@ -1,5 +1,7 @@
 """Every head, scored for the patterns of an induction circuit (Olsson et al. 2022)."""
 
+import warnings
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +11,7 @@ from jaxtyping import Float
 from torch.nn.utils.rnn import pad_sequence
 
 from circuits import progress
-from circuits.errors import UnknownName, require, require_choice, require_count, require_seed
+from circuits.errors import CircuitsWarning, UnknownName, require, require_choice, require_count, require_seed
 from circuits.probe.attention import kinds
 from circuits.probe.attention.kinds import KINDS
 from circuits.probe.attention.tally import Tally
@@ -18,12 +20,13 @@ from circuits.probe.model import folding, stream
 from circuits.probe.model.access import opened
 from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
-from circuits.probe.tasks import sequences
-from circuits.probe.tasks.corpora import Corpus, require_text
+from circuits.probe.tasks import sequences, texts
+from circuits.probe.tasks.corpora import Corpus
 from circuits.results import Result
 
 SEQUENCES, SEGMENT = 8, 32
 TEXT_STRETCHES = 16
+FEWEST_TOKENS, FEWEST_REPEATS = 20, 8  # Of a text, for any label; and for those that are about repeats.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,6 +36,7 @@ class HeadScores(Result):
     _heads: tuple[dict[str, Any], ...]
     shape: tuple[int, int]
     provenance: dict[str, Any]
+    notes: tuple[str, ...] = ()
 
     def __getitem__(self, column: str) -> Float[np.ndarray, "layer head"]:
         require_choice("the column", column, self._heads[0], UnknownName)
@@ -48,7 +52,7 @@ class HeadScores(Result):
         return list(self._heads)
 
     def _content(self) -> dict[str, Any]:
-        return {"heads": self._heads, "provenance": self.provenance}
+        return {"heads": self._heads, "notes": self.notes, "provenance": self.provenance}
 
     def _summary(self) -> str:
         lines = [f"Head scores of {self.provenance['model']}: {self.shape[0]} layers of {self.shape[1]} heads"]
@@ -57,21 +61,25 @@ class HeadScores(Result):
                 lines.append(f"  {label:<16}{len(heads):>4}  {' '.join(heads[:8])}{' ...' * (len(heads) > 8)}")
         if layers := self.provenance["layers_without_attention"]:
             lines.append(f"  without attention: layers {', '.join(map(str, layers))}")
-        return "\n".join(lines)
+        return "\n".join([*lines, *(f"  {note}" for note in self.notes)])
 
 
 def score_heads(
-    model: ModelLike, *, seed: int = 0, text: str | None = None, n_sequences: int = SEQUENCES
+    model: ModelLike, *, seed: int = 0, text: texts.Whole | None = None, n_sequences: int = SEQUENCES
 ) -> HeadScores:
-    """Scores and labels every head, on repeated random sequences or on `text`.
+    """Scores and labels every head, on repeated random sequences or on `text`, which is a string or a `Path`.
 
     A score is attention, not function: a head can look like an induction head and do nothing. `confirm` tests that.
     """
     seed = require_seed(seed)
     n_sequences = require_count("the number of sequences", n_sequences, 2, 10_000)
+    words = None if text is None else texts.whole(text)
     with opened(model) as wiring:
         vocabulary = Vocabulary(wiring)
-        return score_probes(vocabulary, seed, n_sequences) if text is None else score_text(vocabulary, text)
+        scores = score_probes(vocabulary, seed, n_sequences) if words is None else score_text(vocabulary, words)
+    for note in scores.notes:
+        warnings.warn(note, CircuitsWarning, stacklevel=2)
+    return scores
 
 
 def score_probes(vocabulary: Vocabulary, seed: int, count: int = SEQUENCES) -> HeadScores:
@@ -91,7 +99,6 @@ def score_probes(vocabulary: Vocabulary, seed: int, count: int = SEQUENCES) -> H
 def score_text(vocabulary: Vocabulary, text: str, chunk: int = stream.CHUNK) -> HeadScores:
     """A text has no independent sequences, so its intervals are over consecutive stretches of it."""
     wiring = vocabulary.wiring
-    require_text(text)
     passages = [torch.tensor(passage) for passage in vocabulary.passages(text, wiring.n_ctx)]
     total = sum(map(len, passages))
     require(total >= 4, f"the text has {total} tokens; scoring heads needs at least 4")
@@ -102,10 +109,23 @@ def score_text(vocabulary: Vocabulary, text: str, chunk: int = stream.CHUNK) -> 
     with progress.step("Scoring heads", total) as advance:
         tally = Tally(wiring, Corpus(tokens, group, tokens)).run(advance, not folding.obstacle(wiring), chunk)
     first = vocabulary.describe_first(int(tokens[0, 0]))
-    return _scores(tally, None, wiring.provenance(text_tokens=total, sequences=len(passages), first_token=first))
+    provenance = wiring.provenance(text_tokens=total, sequences=len(passages), first_token=first)
+    if total < FEWEST_TOKENS:
+        note = f"The text is too short to label any head: it has {total} tokens, and a label needs {FEWEST_TOKENS}."
+        return _scores(tally, None, provenance, KINDS, note)
+    if (repeats := sum(len(own) - len(own.unique()) for own in passages)) < FEWEST_REPEATS:
+        note = (
+            f"The text is too short to label induction or duplicate-token heads: {repeats} of its tokens have come "
+            f"before, and those labels need {FEWEST_REPEATS}."
+        )
+        return _scores(tally, None, provenance, [name for name in KINDS if KINDS[name].null == "unrepeated"], note)
+    return _scores(tally, None, provenance)
 
 
-def _scores(tally: Tally, unrepeated: Tally | None, provenance: dict[str, Any]) -> HeadScores:
+def _scores(
+    tally: Tally, unrepeated: Tally | None, provenance: dict[str, Any], barred: Collection[str] = (), *notes: str
+) -> HeadScores:
+    """The labels that are `barred` are not given."""
     columns: dict[str, np.ndarray] = {}
     for name in tally.masks:
         columns[name], columns[f"{name}_low"], columns[f"{name}_high"] = np.clip(tally.mean(name), 0, 1)
@@ -122,7 +142,7 @@ def _scores(tally: Tally, unrepeated: Tally | None, provenance: dict[str, Any]) 
         row["offset"] = kinds.fixed_offset(by_offset[at].tolist())
         if absent := at[1] >= tally.wiring.layers[at[0]].heads:
             row = dict.fromkeys(row, np.nan)
-        label = kinds.ABSENT if absent else kinds.label(row).name
+        label = kinds.ABSENT if absent else kinds.label(row, barred)
         rows.append(
             {
                 "head": str(Head(*at)),
@@ -132,4 +152,4 @@ def _scores(tally: Tally, unrepeated: Tally | None, provenance: dict[str, Any]) 
                 "out_of_reach": tally.has_repeats and not absent and bool(np.isnan(row["induction"])),
             }
         )
-    return HeadScores(tuple(rows), (tally.wiring.n_layers, tally.wiring.n_heads), provenance)
+    return HeadScores(tuple(rows), (tally.wiring.n_layers, tally.wiring.n_heads), provenance, notes)

@@ -9,7 +9,7 @@ from circuits.errors import require
 from circuits.probe.discovery import exchange
 from circuits.probe.discovery.graph import Edge, Graph, Shape
 from circuits.probe.heads import in_order, parse_node
-from circuits.probe.stats import Estimate
+from circuits.probe.stats import estimate_in
 from circuits.results import Result
 from circuits.store import files
 
@@ -20,10 +20,6 @@ CONDITIONS = {
     "removed": "all but the circuit",
     "random_removed": "all but random ones",
 }
-
-
-def estimate_in(row: Row, name: str) -> Estimate:
-    return Estimate(*(row[name + end] for end in ("", "_low", "_high")))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

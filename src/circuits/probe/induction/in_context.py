@@ -8,17 +8,18 @@ import numpy as np
 import torch
 
 from circuits.errors import require, require_count, require_seed
-from circuits.probe.attention.scores import HeadScores, score_probes
+from circuits.probe.attention.scores import score_probes
 from circuits.probe.engine import rounding
 from circuits.probe.engine.experiment import Experiment
-from circuits.probe.engine.patches import Patch
-from circuits.probe.heads import Head, HeadLike, names, parse_head
+from circuits.probe.engine.patches import ablation
+from circuits.probe.heads import HeadLike, names
 from circuits.probe.induction import candidates
+from circuits.probe.induction.subjects import Subjects
 from circuits.probe.model.access import opened
 from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
 from circuits.probe.stats import Estimate, estimate
-from circuits.probe.tasks.corpora import require_text
+from circuits.probe.tasks import texts
 from circuits.probe.tasks.metrics import Metric, answer_logprobs
 from circuits.probe.tasks.sequences import generator, repeated
 from circuits.probe.tasks.task import Task
@@ -30,13 +31,18 @@ _LOSSES = Metric("loss", answer_logprobs, lambda read, _task, _: -read.logits[..
 
 @dataclass(frozen=True, eq=False, repr=False)
 class InContext(Result):
-    """Scores in nats, with intervals over passages. `random_heads` is None where there are no other heads."""
+    """Scores in nats, with intervals over passages. `random_heads` is None where there are no other heads.
+
+    `difference` is `without_heads` minus `intact`, paired by passage, and `random_difference` is its like.
+    """
 
     intact: Estimate
     without_heads: Estimate | None
     random_heads: Estimate | None
     heads: tuple[str, ...]
     provenance: dict[str, Any]
+    difference: Estimate | None = None
+    random_difference: Estimate | None = None
 
     def _rows(self) -> list[dict[str, Any]]:
         conditions = {
@@ -49,13 +55,15 @@ class InContext(Result):
     def _summary(self) -> str:
         about = self.provenance
         lines = [f"  {row.pop('condition'):<30}{Estimate(**row):+.2f}" for row in self._rows()]
+        paired = {"the heads change it by": self.difference, "random heads change it by": self.random_difference}
+        lines += [f"  {name:<30}{change:+.2f}" for name, change in paired.items() if change is not None]
         title = f"Loss at token {about['late']} minus loss at token {about['early']} in {about['model']}"
         return "\n".join([f"{title}, over {about['passages']} passage(s) of the text", *lines])
 
 
 def in_context_score(
     model: ModelLike,
-    text: str,
+    text: texts.Whole,
     *,
     heads: HeadLike | Iterable[HeadLike] | None = None,
     early: int = EARLY,
@@ -70,7 +78,7 @@ def in_context_score(
     over the `span` tokens that end there. Heads are removed by mean ablation.
     """
     seed = require_seed(seed)
-    require_text(text)
+    text = texts.whole(text)
     early = require_count("early", early)
     late = require_count("late", late, early + 1)
     span = require_count("span", span)
@@ -80,12 +88,12 @@ def in_context_score(
         require(late < wiring.n_ctx, f"token {late} lies past the context of {wiring.name}, which is {wiring.n_ctx}")
         passages = whole_passages(vocabulary, text, late)[:max_passages]
         require(passages, f"the text has {len(vocabulary.encode(text))} tokens, and token {late} needs {late + 1}")
-        chosen = None if heads is None else wiring.parse(heads)
+        chosen = None if heads is None else wiring.nodes(heads)
         scores = score_probes(vocabulary, seed)
         if chosen is None:
             choosing = repeated(vocabulary, generator(seed, "choose"), candidates.SEQUENCES)
             chosen, _ = candidates.by_function(wiring, scores, choosing)
-        return measure(vocabulary, passages, scores, chosen, seed, early, span)
+        return measure(vocabulary, passages, Subjects(chosen, scores), seed, early, span)
 
 
 def whole_passages(vocabulary: Vocabulary, text: str, late: int = LATE) -> list[list[int]]:
@@ -95,8 +103,7 @@ def whole_passages(vocabulary: Vocabulary, text: str, late: int = LATE) -> list[
 def measure(
     vocabulary: Vocabulary,
     passages: list[list[int]],
-    scores: HeadScores,
-    heads: tuple[Head, ...],
+    subjects: Subjects,
     seed: int,
     early: int = EARLY,
     span: int = SPAN,
@@ -104,13 +111,11 @@ def measure(
     wiring, tokens = vocabulary.wiring, torch.tensor(passages)
     late, span = tokens.shape[1] - 1, min(span, early)
     positions = torch.cat([torch.arange(end - span, end) for end in (early, late)])
-    removed, controls = {"heads": heads} if heads else {}, {}
-    if heads:
-        spared = {parse_head(name) for label in ("induction", "previous_token") for name in scores.heads(label)}
-        drawn = candidates.controls(wiring, heads, spared, generator(seed, "control"), DRAWS)
-        controls = {f"control {draw}": group for draw, group in enumerate(drawn)}
+    heads = subjects.nodes
+    removed = {"heads": heads} if heads else {}
+    controls = {f"control {draw}": group for draw, group in enumerate(subjects.controls(wiring, seed, DRAWS))}
     experiment = Experiment(wiring, Task(tokens, tokens, positions, tokens[:, positions + 1]), _LOSSES, "noise")
-    patches = {name: Patch("z", group, "mean") for name, group in (removed | controls).items()}
+    patches = {name: ablation(group, "mean") for name, group in (removed | controls).items()}
     outcome = experiment.run(patches, "Measuring in-context learning")
 
     def late_minus_early(losses: np.ndarray) -> np.ndarray:
@@ -119,10 +124,13 @@ def measure(
     score = {name: late_minus_early(run.values) for name, run in {"intact": outcome.base, **outcome.patched}.items()}
     effect = score["heads"] - score["intact"] if heads else score["intact"]
     noise = rounding.weigh(experiment, outcome, effect.mean(), late_minus_early)
+    by_chance = np.mean([score[name] for name in controls], 0) if controls else None
     return InContext(
         estimate(score["intact"]),
         estimate(score["heads"]) if heads else None,
-        estimate(sum(score[name] for name in controls) / DRAWS) if controls else None,
+        None if by_chance is None else estimate(by_chance),
         names(heads),
         wiring.provenance(seed=seed, early=early, late=late, span=span, passages=len(passages), rounding_noise=noise),
+        estimate(effect) if heads else None,
+        None if by_chance is None else estimate(by_chance - score["intact"]),
     )

@@ -29,7 +29,7 @@ from circuits.probe.tasks.task import amended
 
 SEQUENCES = 16
 _SMALL_SEQUENCES = 96  # For the roles in a small model. A head may serve only a few tokens in a hundred.
-_ABOVE_NULL, _FAINTEST = 1.2, 0.002  # A faint pattern gets this multiple of its null's attention, and this much more.
+ABOVE_NULL, FAINTEST = 1.2, 0.002  # A faint pattern gets this multiple of its null's attention, and this much more.
 _PATTERNS = {"key": "previous_token", "query": "duplicate_token"}
 
 
@@ -92,7 +92,7 @@ def trace(vocabulary: Vocabulary, scores: HeadScores, probes: Probes, rng: np.ra
     unfed = steering - graph.downstream(circuit, fed := [*plain["key"], *plain["query"]]) - set(fed)
     feeders: dict[str, tuple[Head, ...]] = {}
     for route, pattern in _PATTERNS.items():
-        leaning = scores[f"{pattern}_low"] > _ABOVE_NULL * scores[f"{pattern}_null"] + _FAINTEST
+        leaning = scores[f"{pattern}_low"] > ABOVE_NULL * scores[f"{pattern}_null"] + FAINTEST
         faint = [head for head in wiring.heads if head in unfed and leaning[head]]
         feeders[route] = tuple(head for head in plain[route] + faint if head not in feeders.get("key", ()))
     linked = set().union(*upstream.values(), graph.downstream(circuit, heads))
@@ -116,8 +116,8 @@ def _attending(wiring: Wiring, probes: Probes, heads: tuple[Head, ...]) -> tuple
     if not heads:
         return ()
     own, null = (attention(wiring, probes, heads, repeats) for repeats in (True, False))
-    _, low, _ = interval((own - _ABOVE_NULL * null).T)
-    return tuple(heads[index] for index in np.argsort(-own.mean(0), kind="stable") if low[index] > _FAINTEST)
+    _, low, _ = interval((own - ABOVE_NULL * null).T)
+    return tuple(heads[index] for index in np.argsort(-own.mean(0), kind="stable") if low[index] > FAINTEST)
 
 
 def _by_sign(

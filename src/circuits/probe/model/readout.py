@@ -1,6 +1,7 @@
 """From a run to the logits that a metric reads, without making the others where that can be avoided."""
 
 from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,6 +13,7 @@ from circuits.probe.model.finite import Totals
 from circuits.probe.model.hooks import Hook, wrapped
 from circuits.probe.model.wiring import Site, Wiring
 
+POSITIONS = 128
 _CACHED_NUMBERS = 1_000_000  # Logits that a CPU keeps in its cache while it reduces them.
 
 
@@ -53,14 +55,35 @@ def read(
             with wrapped(wiring.head, lambda _own, stream: _columns(wiring, wanted, stream)):
                 # What the model does to its logits, it does to these.
                 return Readout(_widened(wiring.run(tokens, hooks, wanted.positions, whole=whole)))
-        if (
-            matrices.unembedding(wiring).device.type == wiring.device.type == "cpu"
-            and not torch.is_grad_enabled()
-            and trials.plain_logits(wiring)
-        ):
+        if _stretches_hold(wiring):
             stream = wiring.final_stream(tokens, hooks, whole).take_along_dim(wanted.positions[..., None], dim=1)
             return _in_stretches(wiring, stream, wanted)
     return picked(_widened(wiring.run(tokens, hooks, wanted.positions, whole=whole)), wanted)
+
+
+def logprobs(
+    wiring: Wiring, stream: Float[Tensor, "batch pos d_model"], answers: Int[Tensor, "batch pos"], fast: bool
+) -> Float[Tensor, "batch pos"]:
+    """From the final stream of a run that is over, with the logits of at most `POSITIONS` at once."""
+    if not answers.numel():
+        return stream.new_zeros(answers.shape, dtype=torch.float32)
+    if fast and few_logits(wiring) and _stretches_hold(wiring):
+        return _in_stretches(wiring, stream, Wanted(answers, answers[..., None], normalised=True)).logits[..., 0]
+    found, any_token = [], answers[:, :1]
+    with ExitStack() as stack:
+        for layer, returns in enumerate(trials.block_returns(wiring) if fast else ()):
+            stack.enter_context(wiring.skipped(layer, returns))
+        for part, own in zip(stream.split(POSITIONS, 1), answers.split(POSITIONS, 1), strict=True):
+            # A pass of one token, whose unembedding is handed these positions: any cap or scale is the model's own.
+            logits = wiring.run(any_token, read=lambda made, part=part: part.to(made.device), whole=False)  # type: ignore[misc]
+            found.append(_widened(logits).log_softmax(-1).gather(-1, own[..., None])[..., 0])
+            del logits
+    return torch.cat(found, 1)
+
+
+def _stretches_hold(wiring: Wiring) -> bool:
+    on_cpu = matrices.unembedding(wiring).device.type == wiring.device.type == "cpu"
+    return on_cpu and not torch.is_grad_enabled() and trials.plain_logits(wiring)
 
 
 def picked(logits: Float[Tensor, "batch n vocab"], wanted: Wanted) -> Readout:

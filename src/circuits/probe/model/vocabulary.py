@@ -1,7 +1,7 @@
 """Token ids: which stands at position 0, which may appear in a probe, and text to ids and back."""
 
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Int
 
 from circuits.errors import require
-from circuits.probe.model import matrices
+from circuits.probe.model import matrices, spelling
 from circuits.probe.model.wiring import Wiring
 
 # The embeddings of tokens that training never saw stay bunched at the centre of all embeddings. A token
@@ -22,7 +22,7 @@ BANNED = 5000.0
 class Vocabulary:
     def __init__(self, wiring: Wiring) -> None:
         self.wiring, self.tokenizer = wiring, wiring.bridge.tokenizer
-        self.size = wiring.d_vocab
+        self.size, self._bytes = wiring.d_vocab, cache(partial(spelling.token_bytes, self.tokenizer))
         if self.tokenizer is not None:
             self.size = min(self.size, len(self.tokenizer))
         own_bos = getattr(self.tokenizer, "bos_token_id", None)
@@ -75,17 +75,10 @@ class Vocabulary:
         return [opening + ids[start : start + room] for start in range(0, len(ids), room)]
 
     def spell(self, ids: Iterable[int]) -> tuple[str, ...]:
+        """Tokens that follow each other. Joined, they are the text as it was typed."""
         if self.tokenizer is None:
             return tuple(str(int(token)) for token in ids)
-        return tuple(self._spelled(int(token)) for token in ids)
-
-    def _spelled(self, token: int) -> str:
-        """SentencePiece drops the space at the start of whatever it decodes."""
-        text, piece = self.tokenizer.decode([token]), self.tokenizer.convert_ids_to_tokens(token) or ""
-        return (
-            " " * (piece.startswith("▁") and not text.startswith(("▁", " " * (len(piece) - len(piece.lstrip("▁"))))))
-            + text
-        )
+        return spelling.joined([self._bytes(int(token)) for token in ids])
 
     def describe_first(self, token: int) -> dict[str, Any]:
         return {"id": int(token), "text": self.spell([token])[0]}

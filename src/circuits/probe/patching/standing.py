@@ -17,7 +17,7 @@ from circuits.probe.model.access import opened
 from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
 from circuits.probe.model.wiring import Wiring, output_of
-from circuits.probe.tasks.corpora import require_text
+from circuits.probe.tasks import texts
 from circuits.probe.tasks.task import Task, require_fit
 
 Model = TypeVar("Model", bound=ModelLike)
@@ -26,7 +26,11 @@ _PASSAGE = 1024
 
 @contextmanager
 def ablated(
-    model: Model, heads: HeadLike | Iterable[HeadLike], method: str = "zero", *, reference: str | Task | None = None
+    model: Model,
+    heads: HeadLike | Iterable[HeadLike],
+    method: str = "zero",
+    *,
+    reference: texts.Whole | Task | None = None,
 ) -> Iterator[Model]:
     """Inside the block, these heads, MLPs or the embedding give zero, or their "mean" on `reference`, in every pass
     of this model: your own, `generate` with its cache, and other threads'. A task's mean is over its corrupt prompts.
@@ -58,10 +62,9 @@ def _replace(mask: Tensor, fill: Tensor, value: Tensor) -> Tensor:
     return value.where(~mask.to(value.device), fill.to(value))
 
 
-def _means(wiring: Wiring, reference: str | Task, sites: set[tuple[str, int]]) -> dict[tuple[str, int], Tensor]:
+def _means(wiring: Wiring, reference: texts.Whole | Task, sites: set[tuple[str, int]]) -> dict[tuple[str, int], Tensor]:
     if not isinstance(reference, Task):
-        require_text(reference)
-        passages = Vocabulary(wiring).passages(reference, min(_PASSAGE, wiring.n_ctx))
+        passages = Vocabulary(wiring).passages(texts.whole(reference), min(_PASSAGE, wiring.n_ctx))
         tokens = pad_sequence([torch.tensor(passage) for passage in passages], batch_first=True)
         reference = Task(tokens, tokens, torch.tensor([[len(passage) - 1] for passage in passages]), tokens[:, :1])
     require_fit(reference, wiring)

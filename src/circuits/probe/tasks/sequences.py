@@ -22,7 +22,7 @@ from circuits.probe.tasks.task import Task
 SEGMENT = 20
 
 # Each use has a random stream of its own: heads are never tested on the sequences that chose them.
-PURPOSES = ("score", "choose", "test", "control", "show", "reach", "search")
+PURPOSES = ("score", "choose", "test", "control", "show", "reach", "search", "profile")
 
 
 def logprobs(read: Readout) -> Float[Tensor, "example n"]:

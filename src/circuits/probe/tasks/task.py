@@ -6,7 +6,6 @@ import copy
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -111,11 +110,10 @@ class Task:
         )
         task = cls(clean, corrupt, torch.tensor([[len(one.clean) - 1] for one in examples]), *firsts)  # type: ignore[arg-type]
         named = set.intersection(*(set(one.names) for one in examples))
-        spell = cache(lambda token: vocabulary.spell([token])[0])
         return amended(
             task,
             rows=tuple(one.number for one in examples),
-            _spelled=tuple(_spelled(*row, spell) for row in rows),
+            _spelled=tuple(_spelled(*row, vocabulary.spell) for row in rows),
             _notes=tuple(notes),
             _answers=() if all(one.plain for one in answers) else answers,
             _names={name: torch.tensor([one.names[name] for one in examples]) for name in sorted(named)},
@@ -132,14 +130,14 @@ class Task:
         return "\n".join([f"Task({len(self)} pairs of up to {self.clean.shape[1]} tokens, {answers})", *self._notes])
 
 
-def _spelled(example: prompts.Example, answers: Answers, spell: Callable[[int], str]) -> dict[str, list[str]]:
+def _spelled(example: prompts.Example, answers: Answers, spell: Callable[..., tuple[str, ...]]) -> dict[str, list[str]]:
     """One answer is listed token by token, and a set, under the plural, answer by answer."""
-    spelled = {"clean": list(map(spell, example.clean)), "corrupt": list(map(spell, example.corrupt))}
+    spelled = {"clean": list(spell(example.clean)), "corrupt": list(spell(example.corrupt))}
     for name, side in zip(("answer", "wrong_answer"), answers, strict=True):
         if len(side) == 1:
-            spelled[name] = list(map(spell, side[0]))
+            spelled[name] = list(spell(side[0]))
         elif side:
-            spelled[f"{name}s"] = ["".join(map(spell, tokens)) for tokens in side]
+            spelled[f"{name}s"] = ["".join(spell(tokens)) for tokens in side]
     return spelled
 
 

@@ -1,0 +1,50 @@
+"""Which heads an analysis is about, and the random ones that it compares them with."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from circuits.probe.attention.scores import HeadScores
+from circuits.probe.heads import AnyNode, Head, Node, parse_head
+from circuits.probe.induction import candidates
+from circuits.probe.induction.result import Verdict
+from circuits.probe.model.wiring import Wiring
+from circuits.probe.tasks.sequences import generator
+
+_NOTES = {
+    "absent": "The model shows no induction, so no heads were measured. Name some with `heads`.",
+    "unconfirmed": "The verdict is unconfirmed: these heads are only its candidates.",
+}
+
+
+@dataclass(frozen=True)
+class Subjects:
+    nodes: tuple[AnyNode, ...]
+    scores: HeadScores
+    verdict: str | None = None  # Where they are a verdict's.
+    spared: tuple[Head, ...] = ()
+
+    @classmethod
+    def of(cls, verdict: Verdict) -> "Subjects":
+        feeders = verdict.previous_token_heads + verdict.positional_heads + verdict.duplicate_token_heads
+        others = (*verdict.suppressor_heads, *feeders, *(name for name in verdict.relays if name[0] == "L"))
+        return cls(_parsed(verdict.induction_heads), verdict.scores, verdict.verdict, _parsed(others))
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        if self.verdict == "unconfirmed" and not self.nodes:
+            return ("The verdict found no induction heads, so none was measured. Name some with `heads`.",)
+        return (_NOTES[self.verdict],) if self.verdict in _NOTES else ()
+
+    def controls(self, wiring: Wiring, seed: int, draws: int) -> list[tuple[AnyNode, ...]]:
+        """Random sets of as many other heads and MLPs. None has a part in induction that is known."""
+        rng, heads = generator(seed, "control"), tuple(node for node in self.nodes if isinstance(node, Head))
+        spared = {*self.spared, *_parsed(self.scores.heads("induction") + self.scores.heads("previous_token"))}
+        drawn = (heads and candidates.controls(wiring, heads, spared, rng, draws)) or [()] * draws
+        others = [mlp for mlp in wiring.mlps if mlp not in self.nodes]
+        count = sum(isinstance(node, Node) and node.kind == "mlp" for node in self.nodes)
+        sets = [(*own, *(others[at] for at in sorted(rng.permutation(len(others))[:count]))) for own in drawn]
+        return [one for one in sets if one]
+
+
+def _parsed(names: Iterable[str]) -> tuple[Head, ...]:
+    return tuple(map(parse_head, names))

@@ -1,0 +1,143 @@
+"""The text column of a table or of JSON, read row by row."""
+
+import csv
+import json
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from circuits.errors import CircuitsError, require
+from circuits.store import files
+
+Row = tuple[int, str]  # Its number, as a spreadsheet or an editor shows it, and its text.
+TABLES, JSON = (".csv", ".tsv"), (".json", ".jsonl", ".ndjson")
+MAX_MB = 100  # Of one row, or of one JSON document.
+SEPARATORS = ",\t;|"
+_USUAL = ("content", "contents", "body", "document", "article", "story", "passage", "sentence", "code")
+_TITLE_LINES, _SAMPLE_LINES, _HEADER_CHARACTERS = 100, 1000, 20_000
+_NO_SEPARATOR = "\0"  # In a table of one column, a comma is text.
+
+
+class NoTextColumn(CircuitsError):
+    def __init__(self, where: str, names: Iterable[Any], column: str | None) -> None:
+        shown = ", ".join(repr(str(name)[:30]) for name in islice(names, 8))
+        wanted = "no single column of text" if column is None else f"no single column {column!r}"
+        super().__init__(f"{where} has {wanted}, among {shown}: name one with `column`")
+
+
+def text_column(names: Iterable[Any], column: str | None) -> Any:
+    """The one of `names` that is `column` in any letter case; by default `text`, or else a usual name for it."""
+    names = list(names)
+    for wanted in (("text",), _USUAL) if column is None else ((column.strip().lower(),),):
+        if found := [name for name in names if str(name).strip().lower() in wanted]:
+            return found[0] if len(found) == 1 else column if found.count(column) == 1 else None
+    return None
+
+
+def texts_in(value: Any, where: str, column: str | None) -> Iterator[str]:
+    """Of a string, a record with a text column, or a list of those. A missing value is an empty text."""
+    if isinstance(value, Mapping):
+        name, lists = text_column(value, column), [key for key, own in value.items() if isinstance(own, list)]
+        if name is None and not (len(lists) == 1 and any(isinstance(one, Mapping) for one in value[lists[0]][:1])):
+            raise NoTextColumn(where, value, column)
+        yield from texts_in(value[lists[0] if name is None else name], where, column)
+    elif isinstance(value, list | tuple):
+        yield from (text for item in value for text in texts_in(item, where, column))
+    elif value is None or (isinstance(value, float) and value != value):
+        yield ""
+    else:
+        require(isinstance(value, str), f"{where} holds a value of type {type(value).__name__}, which is not text")
+        yield value
+
+
+def rows(path: Path, column: str | None) -> Iterator[Row]:
+    return (_table if path.suffix.lower() in TABLES else _json)(path, _lines(path), column)
+
+
+def _lines(path: Path) -> Iterator[str]:
+    for line in files.read_parts(path, MAX_MB * 10**6, lines=True):
+        require(len(line) < MAX_MB * 10**6, f"{path} has a line that is longer than the limit of {MAX_MB} MB")
+        yield line
+
+
+def _json(path: Path, lines: Iterator[str], column: str | None) -> Iterator[Row]:
+    """JSON Lines, or one document if its first line is no whole value."""
+    filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    for index, (number, line) in enumerate(filled):
+        try:
+            value = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            if index:
+                raise CircuitsError(f"line {number} of {path} is not valid JSON") from error
+            yield from enumerate(texts_in(_document(path), str(path), column), 1)
+            return
+        yield from enumerate(texts_in(value, f"line {number} of {path}", column), number)
+
+
+def _document(path: Path) -> Any:
+    text = files.read_text(path, MAX_MB)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise CircuitsError(f"{path} is not valid JSON: {error}") from error
+
+
+def _table(path: Path, lines: Iterator[str], column: str | None) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_MB * 10**6))
+    opening = list(islice(lines, _TITLE_LINES))
+    if not any(line.strip() for line in opening):
+        return
+    start, separator, header = _header(path, opening, column)
+    at, padded = header.index(text_column(header, column)), f"{separator} " in opening[start]
+    sample = opening[start + 1 :] + list(islice(lines, _SAMPLE_LINES))
+    # Spreadsheets quote what needs it. Scripts and editors write cells as they are, where no comma forces them to.
+    literal = separator in ("\t", _NO_SEPARATOR) and not _well_quoted(sample, separator)
+    reader = csv.reader(
+        chain(sample, lines),
+        delimiter=separator,
+        skipinitialspace=padded,
+        quoting=csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL,
+        strict=True,
+    )
+    number, width = start + 1, max(index for index, name in enumerate(header) if name.strip()) + 1
+    try:
+        for number, cells in enumerate(reader, start + 2):
+            require(
+                not "".join(cells[width:]).strip(),
+                f"row {number} of {path} has more cells than the header: quote a cell that holds {separator!r}",
+            )
+            if len(cells) > at and cells != header:  # Files that were joined repeat it.
+                yield number, cells[at]
+    except csv.Error as error:
+        raise CircuitsError(f"row {number + 1} of {path} has a stray quotation mark") from error
+
+
+def _header(path: Path, lines: list[str], column: str | None) -> tuple[int, str, list[str]]:
+    """The first line that names the column, unless it is a title and the next one does so too."""
+    splits = [(start, *_split(line, column)) for start, line in enumerate(lines) if line.strip(f"{SEPARATORS} \n")]
+    for own, following in zip(splits, [*splits[1:], None], strict=True):
+        if text_column(own[2], column) is not None:
+            titled = following and following[2][1:] and text_column(following[2], column) is not None
+            return following if following and titled and not "".join(own[2][1:]).strip() else own
+    raise NoTextColumn(str(path), next((cells for *_, cells in splits if "".join(cells[1:])), lines[0].split()), column)
+
+
+def _split(line: str, column: str | None) -> tuple[str, list[str]]:
+    """By the separator that shows the column, or else by the one that gives most cells."""
+    splits = (
+        (one, next(csv.reader([line[:_HEADER_CHARACTERS]], delimiter=one, skipinitialspace=True)))
+        for one in _NO_SEPARATOR + SEPARATORS
+    )
+    return max(splits, key=lambda split: (text_column(split[1], column) is not None, len(split[1])))
+
+
+def _well_quoted(sample: list[str], separator: str) -> bool:
+    """A long sample may end inside a cell."""
+    reader = csv.reader(sample, delimiter=separator, strict=True)
+    try:
+        deque(reader, maxlen=0)
+    except csv.Error:
+        return reader.line_num == len(sample) >= _SAMPLE_LINES
+    return True

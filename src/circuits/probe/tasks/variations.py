@@ -1,0 +1,74 @@
+"""Repeats that are short, loose or at odds with each other, and where in each an induction head would look."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+
+from circuits.probe.model.vocabulary import Vocabulary
+from circuits.probe.tasks.sequences import Probes
+from circuits.probe.tasks.twins import Twins
+
+WORDS, CONTEXT = 16, 8
+_GAP = 6  # The most filler tokens before a copy.
+
+
+@dataclass(frozen=True)
+class Variation:
+    """Attention counts from `queries[i]` to `keys[i]`."""
+
+    tokens: list[int]
+    queries: list[int]
+    keys: list[int]
+
+
+def partly(probes: Probes, count: int) -> list[Variation]:
+    """At the end of the second copy, of whose first only the last `count` tokens are there."""
+    found = []
+    for whole, tokens, first, length in zip(
+        *(one.tolist() for one in (probes.tokens, probes.unrepeated, probes.first, probes.lengths)), strict=True
+    ):
+        end = first + probes.segment
+        tokens[end - count : end] = whole[end - count : end]
+        found.append(Variation(tokens[:length], [length - 1], [end]))
+    return found
+
+
+def loosely(vocabulary: Vocabulary, rng: np.random.Generator, twins: Twins) -> tuple[Variation, Variation] | None:
+    """Words and then the same words, and the same with their twins in the second copy. None if two do not fit.
+
+    A word's query is its last token, and its key the first token after it.
+    """
+    drawn = [twins[index] for index in rng.choice(len(twins), min(WORDS, len(twins)), replace=False)]
+    gap = min(_GAP, vocabulary.wiring.n_ctx // 8 + 1)
+    room = vocabulary.wiring.n_ctx - 1 - 2 * gap
+    drawn = drawn[: sum(size <= room for size in accumulate(len(a) + max(len(a), len(b)) for a, b in drawn))]
+    spare = np.setdiff1d(vocabulary.ordinary, [token for pair in drawn for word in pair for token in word])
+    if len(drawn) < 2:
+        return None
+    before, between = rng.integers([0, 1], gap + 1).tolist()
+    filler = rng.choice(spare, min(len(spare), before + between), replace=False).tolist()
+    opening, skipped = [vocabulary.start, *filler[between:]], min(2, len(drawn) // 4)
+    keys = list(accumulate((len(word) for word, _ in drawn), initial=len(opening)))[1:]
+    opening += [*(token for word, _ in drawn for token in word), *filler[:between]]
+
+    def repeated(side: int) -> Variation:
+        queries = list(accumulate((len(pair[side]) for pair in drawn), initial=len(opening) - 1))[1:]
+        return Variation(opening + [one for pair in drawn for one in pair[side]], queries[skipped:], keys[skipped:])
+
+    return repeated(0), repeated(1)
+
+
+def disagreeing(vocabulary: Vocabulary, rng: np.random.Generator) -> Variation | None:
+    """A stretch of tokens comes four times, followed by X, Y, Y and Z, and then again. The keys are those four."""
+    room, pool = vocabulary.wiring.n_ctx - 5, vocabulary.ordinary
+    gap = min(_GAP, (len(pool) - 3 - CONTEXT) // 5, room // 15)
+    size = min(CONTEXT, room // 5 - gap)
+    if gap < 1 or size < 1:
+        return None
+    x, y, z, *fresh = rng.choice(pool, 3 + size + 5 * gap, replace=False).tolist()
+    stretch, tokens, keys = [fresh.pop() for _ in range(size)], [vocabulary.start], []
+    for follower in (x, y, y, z, z):
+        tokens += [*(fresh.pop() for _ in range(rng.integers(1, gap + 1))), *stretch, follower]
+        keys.append(len(tokens) - 1)
+    return Variation(tokens[:-1], [len(tokens) - 2] * 4, keys[:4])

@@ -1,0 +1,140 @@
+"""Each measure, on a head that is built to have a known answer."""
+
+from dataclasses import replace
+from string import ascii_lowercase
+
+import numpy as np
+import pytest
+from families import reading, tokenizer_of
+
+import circuits
+from circuits import CircuitsError, CircuitsWarning
+from circuits.handbuilt import Copy, Head, Match, build, induction_model, planted, random_planted, rules
+from circuits.probe.tasks import twins
+
+T, STEMS = 64, [f"q{letter}" for letter in ascii_lowercase[:20]]
+FORMS = {"plain": " {}".format, "case": lambda stem: f" {stem.title()}", "space": str, "pairs": " {}-o".format}
+WORDS = ["<s>", "<unk>", *(form(stem) for form in FORMS.values() for stem in STEMS)]
+PAIRS = [(stem, f"{stem}-o") for stem in STEMS]
+
+
+def with_head(head, order=1, size=64):
+    slots = [rules.slot(step) for step in range(1, order + 1)]
+    feeders = [rules.offset(T, step, Copy("token", slot)) for step, slot in enumerate(slots, 1)]
+    return build({"token": size, "position": T} | dict.fromkeys(slots, size), [feeders, [head]])
+
+
+def blind_to(*forms):
+    """It takes these forms of a word for the plain one, and rests where nothing matches."""
+    table = np.eye(len(WORDS))
+    for form in forms:
+        for stem in STEMS:
+            table[WORDS.index(FORMS[form](stem)), WORDS.index(f" {stem}")] = 1
+    rest = Match("position", "position", 20 * (np.indices((T, T))[1] == 0))
+    head = Head([Match("token", "previous", 40 * table), rest], Copy("token", "token", 20))
+    return reading(with_head(head, size=len(WORDS)), tokenizer_of(WORDS))
+
+
+def profile(model, **options):
+    return circuits.profile_heads(model, "L1H0", **options).to_dict()["heads"][0]
+
+
+@pytest.mark.parametrize("name, length", [("toy", 1), ("query_route", 1), ("order_2", 2)])
+def test_the_planted_circuits_match_lengths(name, length):
+    plant = planted(name, disguise=1)
+    (row,) = circuits.profile_heads(plant.model).to_dict()["heads"]
+    assert ([row["head"]], row["match_length"]) == (plant.circuit["induction_heads"], length)
+    assert (row["loose"], row["loose_space"], row["loose_pairs"]) == (None, None, None)
+
+
+@pytest.mark.parametrize("order, length", [(3, 4), (5, 8)])
+def test_a_head_that_needs_a_longer_match(order, length):
+    row = profile(with_head(rules.strict_induction(T, order), order))
+    assert row["match_length"] == length
+    assert [point["attention"] for point in row["curve"]] == pytest.approx(
+        [int(k >= order) for k in (1, 2, 4, 8, 16)], abs=1e-3
+    )
+
+
+def test_a_head_that_can_fall_back_on_one_token_needs_only_one():
+    assert profile(induction_model(order=2))["match_length"] == 1
+
+
+@pytest.mark.parametrize("form", ["plain", "case", "space", "pairs"])
+def test_each_looseness_is_measured_apart(form):
+    row = profile(blind_to(form), pairs=PAIRS)
+    expected = [int(form == one) for one in ("case", "space", "pairs")]
+    assert [row["loose"], row["loose_space"], row["loose_pairs"]] == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_word_of_several_tokens_is_matched_by_its_last():
+    model = blind_to("pairs")
+    kept, lost = ([(stem, f"{one} {two}") for stem, one, two in zip(STEMS, *order, strict=True)] for order in (
+        ([stem.title() for stem in STEMS], [pair[1] for pair in PAIRS]),
+        ([pair[1] for pair in PAIRS], [stem.title() for stem in STEMS]),
+    ))  # fmt: skip
+    assert [profile(model, pairs=own)["loose_pairs"] for own in (kept, lost)] == pytest.approx([1, 0], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "slope, prefers, shares",
+    [(1, "nearest", [0, 0, 1]), (-1, "first", [1, 0, 0]), (0, "frequent", [1 / 4, 1 / 2, 1 / 4])],
+)
+def test_which_occurrence_it_prefers(slope, prefers, shares):
+    head = rules.induction(c=100)
+    row = profile(
+        with_head(replace(head, looks=[*head.looks, Match("position", "position", slope * np.indices((T, T))[1])]))
+    )
+    assert row["prefers"] == prefers
+    assert [row["first"], row["frequent"], row["nearest"]] == pytest.approx(shares, abs=1e-3)
+
+
+def test_a_head_that_splits_its_attention_between_two_prefers_none():
+    key = np.indices((T, T))[1]
+    head = rules.induction(c=100)
+    later = Match("position", "position", np.where(key < 15, np.log(2), 0))  # The first gets as much as the middle two.
+    row = profile(with_head(replace(head, looks=[*head.looks, later])))
+    assert row["prefers"] is None and row["first"] == pytest.approx(row["frequent"], abs=1e-3)
+
+
+def test_other_heads_and_models_get_no_profile():
+    found = circuits.profile_heads(planted("zoo").model, [f"L0H{head}" for head in range(6)])
+    assert {(row["match_length"], row["prefers"]) for row in found.heads} == {(None, None)}
+    assert "No induction pattern" in repr(found) and "nan" not in repr(found).lower()
+    nothing = circuits.profile_heads(planted("shortcut").model)
+    assert nothing.heads == () and "no induction" in repr(nothing) and nothing.plot().data
+
+
+def test_heads_that_share_a_small_vocabulary_in_a_short_context():
+    plant = random_planted(376)
+    rows = circuits.profile_heads(plant.model, plant.circuit["induction_heads"]).heads
+    assert [(row["match_length"], len(row["curve"])) for row in rows] == [(1, 4)] * 5
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "dog,chien\ncat,chat\n",
+        "\ufeffMy words\r\n\r\nEnglish;French\r\ndog;chien\r\n;\r\ncat;chat",
+        "word\ttranslation\ndog\tchien\ncat\tchat\n",
+        'en, fr\n"dog", "chien"\ncat, chat,\n',
+        "dog  chien\ncat chat\n",
+    ],
+)
+def test_files_of_pairs(content, tmp_path):
+    (tmp_path / "pairs.csv").write_text(content, newline="")
+    assert twins.read(tmp_path / "pairs.csv") == [("dog", "chien"), ("cat", "chat")]
+
+
+def test_bad_pairs(tmp_path):
+    model = blind_to()
+    (tmp_path / "pairs.csv").write_text("qa,qa-o\nqb\n")
+    for pairs, message in (
+        (tmp_path / "pairs.csv", "row 2 .* has 1 cell"),
+        (["qa"], "two words"),
+        ([("x", "y")], "0 of the"),
+    ):
+        with pytest.raises(CircuitsError, match=message):
+            profile(model, pairs=pairs)
+    with pytest.warns(CircuitsWarning, match="1 of 21 word pairs were left out"):
+        profile(model, pairs=[*PAIRS, ("qa", "unknown")])
