@@ -6,7 +6,8 @@ import torch
 from circuits.handbuilt import planted, random_planted
 from circuits.studies import sampling
 
-HARD = (86, 376, 428)  # Noise, and a weak copier, can pass for backups; and a head serves few tokens.
+# A weak copier, and noise, can pass for backups; a head serves few tokens; a backup hides behind another route.
+HARD = (376, 732, 428, 691)
 
 
 @pytest.mark.parametrize("seed", [*HARD, *range(2000, 2024)])

@@ -14,7 +14,7 @@ from circuits.probe.discovery.search import ENOUGH, Search
 from circuits.probe.heads import AnyNode, Head
 
 SURVIVES = 1 / 3  # The faithfulness that the model must keep.
-TAKES_OVER = 1 / 8  # Edges that make up less of what the circuit has lost are no backups.
+TAKES_OVER, PART = 1 / 3, 1 / 12  # Shares of what the circuit has lost: that backups make up, and each of them.
 TOGETHER = 3
 _PROPOSED, _KEPT, _FEWEST = 1 / 2, 1 / 10, 8  # Shares of the circuit's size, and a number of edges.
 _EVERY, _BATCHES = 3, 2  # In a large model: which parts decide, and how many batches propose.
@@ -42,11 +42,13 @@ def backups(search: Search, scored: bool = True) -> Iterator[tuple[Mask, Scores]
             yield (knocked := waiting.pop(0))
             waiting += [knocked | graph.touching([node]) for node in graph.inner(known) if node not in before]
         # A third of its kind shows only when two are out. So, from the logits down, as many as the behaviour survives.
-        knocked, tried = ~graph.everything(), set()
-        while left := [node for node in graph.inner(known) if node not in tried]:
-            tried.add(left[-1])
-            if kept(~(more := knocked | graph.touching(left[-1:]))) >= SURVIVES:
-                yield (knocked := more)
+        # That may end a whole route at its last node, so it is done again with the backups out first.
+        for first in (set(), set(graph.inner(known)) - set(graph.inner(search.best))):
+            knocked, tried = ~graph.everything(), set()
+            while left := sorted((node for node in graph.inner(known) if node not in tried), key=first.__contains__):
+                tried.add(left[-1])
+                if kept(~(more := knocked | graph.touching(left[-1:]))) >= SURVIVES:
+                    yield (knocked := more)
 
     # What a circuit of limited size lacks anyway is no work for a backup.
     lacking = 1 - kept(known)
@@ -57,10 +59,12 @@ def backups(search: Search, scored: bool = True) -> Iterator[tuple[Mask, Scores]
             own, goal = known & whole, kept(whole) - slack
             if kept(whole) < SURVIVES or kept(own) >= goal:
                 continue
+            lost = kept(known) - kept(own)
+            if search.small and kept(whole) - kept(own) < TAKES_OVER * lost:
+                continue
             mended = trimmed(whole, goal, own)
             if search.trimmable(mended & ~known):
-                least = max(ENOUGH.tolerance, TAKES_OVER * (kept(known) - kept(own)))
-                mended = trimmed(mended, kept(mended) - least, own)
+                mended = trimmed(mended, kept(mended) - max(ENOUGH.tolerance, PART * lost), own)
                 if not (new := mended & ~known).any():
                     continue
                 scores = search.effects(mended, new) if scored else np.zeros(len(graph))
