@@ -11,7 +11,11 @@ CLAIMS = {
 found = heads.groupby("class")["found"].agg(set)
 assert found["name movers"] == found["S-inhibition"] == {"in the circuit"} and found["previous token"] == {"no"}
 assert "as a backup" in found["backup name movers"]
-"""
+""",
+    "10-running-text": """
+repeated = {name: row["repeated 4-grams"] for name, row in generated.items()}
+assert min(repeated, key=repeated.get) == "without them" and all(one.kinds[0]["excess"] > 0 for one in studies.values())
+""",
 }
 each = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import pytest
 from comparisons import own_task
-from families import HOSTILE
+from families import HOSTILE, reading
 
 import circuits
-from circuits.handbuilt import Copy, build, planted, rules
+from circuits.handbuilt import Copy, build, induction_model, planted, rules
 from circuits.plots import figures
 from circuits.reporting import discovery
 
@@ -121,3 +121,18 @@ def test_the_graph_shows_more_edges_and_brings_a_nodes_own_forward(browser, llam
             page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
             page.wait_for_function(f"() => ({count})(false).length === {expected}")
             assert all("MLP1" in text for text in page.evaluate(count, False)) and own
+
+
+@pytest.mark.parametrize("width", [1280, 375])
+def test_a_token_of_a_passage_shows_its_source(browser, width, tmp_path):
+    report = circuits.report(reading(induction_model(50, 64)), text=" the <b> </script> to John said <b> </script> C")
+    with visit(browser, report.save(tmp_path / "r.html"), width) as page:
+        assert page.locator("#passages tbody tr").first.locator("mark").all_text_contents() == [" </script>"] * 2
+        tokens = page.locator("[data-figure=text_passage] .barlayer .point")
+        tokens.last.scroll_into_view_if_needed()
+        box = tokens.last.bounding_box()
+        page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+        assert page.text_content(".hovertext").endswith("5 back: the <b> </script> to")
+        outlined = tokens.evaluate_all("all => all.filter((one) => parseFloat(one.firstChild.style.strokeWidth))"
+                                       ".map((one) => one.textContent)")  # fmt: skip
+        assert outlined == ["to", "C"] and page.evaluate("document.documentElement.scrollWidth") == width

@@ -29,12 +29,12 @@ def passages(result: TextStudy) -> go.Figure:
         for one in result.passages
     ]
     lines = max(max(trace.y) for trace in figure.data) + 1
-    menu = {"buttons": buttons, "x": 0, "xanchor": "left", "y": 1, "yanchor": "bottom", "pad": {"b": 8}}
+    menu = {"buttons": buttons, "x": 0, "xanchor": "left", "y": 1, "yanchor": "bottom", "pad": {"b": 72}}
     hidden = {"visible": False, "fixedrange": True, "constrain": "domain"}
     figure.update_xaxes(hidden, range=[0, _COLUMNS], constraintoward="left")
     figure.update_yaxes(hidden, range=[lines - 0.5, -0.5], scaleanchor="x", scaleratio=2.6, constraintoward="top")
     height = 180 + _LINE_PIXELS * max(lines, 9)
-    layout = {"updatemenus": [menu], "margin": {"t": 90, "b": 80}, "bargap": 0.12, "showlegend": False}
+    layout = {"updatemenus": [menu], "margin": {"t": 156}, "bargap": 0.12, "showlegend": False}
     return theme.styled(figure, title, height, **layout)
 
 
@@ -59,8 +59,16 @@ def _passage(passage: Row) -> go.Bar:
         at += width + 0.1
     positions, most = theme.column(tokens, "position"), max(abs(token["effect"]) for token in tokens)
     outlines = {passage["source"]: 1.2, passage["position"]: 2.6}
-    scale = {"orientation": "h", "y": 0, "yanchor": "top", "x": 0, "xanchor": "left", "len": 300, "lenmode": "pixels"}
-    scale |= {"title": {"text": "rise in loss without the heads (nats)", "side": "bottom"}}
+    scale = {
+        "orientation": "h",
+        "y": 1,
+        "yanchor": "bottom",
+        "x": 0,
+        "xanchor": "left",
+        "len": 300,
+        "lenmode": "pixels",
+    }
+    scale |= {"title": {"text": "rise in loss without the heads (nats)", "side": "top", "font": {"size": 12}}}
     return go.Bar(
         orientation="h",
         base=starts,

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
@@ -14,7 +15,7 @@ from circuits.probe.stats import estimate_in
 
 _UNIT = "rise in loss (nats)"
 _AXES = {
-    "distance": "tokens back to the earlier occurrence",
+    "distance": "tokens back",
     "match": "tokens that match",
     "position": "position in the window",
 }
@@ -73,6 +74,7 @@ def _by(result: TextStudy, name: str) -> go.Figure:
                 legendgroup=label,
                 showlegend=label not in shown,
                 line_color=colour,
+                marker_symbol=["circle-open" if np.isnan(row[f"{column}_low"]) else "circle" for row in own],
                 hovertext=_hover(own, column),
                 hoverinfo="text",
                 row=at,
@@ -80,11 +82,22 @@ def _by(result: TextStudy, name: str) -> go.Figure:
             )
             shown |= {label} if own else set()
         unit = "" if name == "position" else f"<br>{_UNIT if result.heads else 'loss (nats)'}"
-        figure.update_yaxes(title=title + unit, title_font_size=12, rangemode="tozero", row=at)
-    ticks = {_step(row): f"{row['first']}" + f"–{row['last']}" * (row["last"] > row["first"]) for row in rows}
-    figure.update_xaxes(tickvals=list(ticks), ticktext=list(ticks.values()), showgrid=False, zeroline=False)
-    figure.update_xaxes(title=_AXES[name], row=len(panels))
+        figure.update_yaxes(title=title + unit, title_font_size=12, range=_range(own, list(columns)), row=at)
+    ticks = {_step(row): f"{row['last']:,}" for row in rows}
+    figure.update_xaxes(
+        tickvals=list(ticks), ticktext=list(ticks.values()), showgrid=False, zeroline=False, tickangle=0
+    )
+    figure.update_xaxes(title=f"{_AXES[name]}, up to", row=len(panels))
     return theme.styled(figure, f"By {name} in {result.provenance['model']}", 480, legend_traceorder="reversed")
+
+
+def _range(rows: list[dict[str, Any]], columns: list[str]) -> list[float]:
+    """The wide interval of a bin with few tokens runs off the panel, and does not flatten the others."""
+    values = [0, *(row[name] for row in rows for name in columns)]
+    ends = [*values, *(row[name + end] for row in rows for name in columns for end in ("_low", "_high"))]
+    span = float(np.ptp(values)) or 1.0
+    low, high = max(np.nanmin(ends), min(values) - span / 2), min(np.nanmax(ends), max(values) + span / 2)
+    return [low - span / 10, high + span / 10]
 
 
 def _step(row: dict[str, Any]) -> int:

@@ -147,7 +147,7 @@ def _render(result: Report) -> str:
         drawn["in_context"] = bare(result.in_context.plot())
     if result.text:
         drawn |= {f"text_{kind}": bare(result.text.plot(kind)) for kind in ("kinds", "distance", "match", "position")}
-        drawn["text_passage"] = bare(result.text.plot("passage"), top=44)
+        drawn["text_passage"] = bare(result.text.plot("passage"), top=111)
     data = {
         "figures": drawn,
         "maps": {kind: bare(scores.plot(kind)) for kind in ("labels", *scored(), "copying")},

@@ -118,6 +118,7 @@ def test_heads_that_share_a_small_vocabulary_in_a_short_context():
         "\ufeffMy words\r\n\r\nEnglish;French\r\ndog;chien\r\n;\r\ncat;chat",
         "word\ttranslation\ndog\tchien\ncat\tchat\n",
         'en, fr\n"dog", "chien"\ncat, chat,\n',
+        ",en,fr\n0,dog,chien\n1,cat,chat\n",
         "dog  chien\ncat chat\n",
     ],
 )

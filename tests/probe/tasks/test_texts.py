@@ -71,7 +71,7 @@ def test_a_folder_is_its_text_files_in_order(tmp_path):
     "name, content, message",
     [
         ("a.txt", "", "a.txt is empty"),
-        ("a.csv", " \n", "a.csv is empty"),
+        ("a.csv", " \n", "a.csv holds no text"),
         ("a.txt", b"\x00\x01", "not UTF-8 text"),
         ("a.jsonl", '{"text": "é"}'.encode("latin-1"), "not UTF-8 text"),
         ("a.csv", "Title\nid,review\n1,x", "no single column of text, among 'id', 'review'"),
@@ -103,6 +103,7 @@ def test_a_text_read_in_pieces_has_the_tokens_of_the_whole(vocabulary, words, si
     assert windows.cut(vocabulary, pieces, 10**6).ids.tolist() == vocabulary.encode(text)
 
 
+@pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
 def test_a_path_is_a_file_wherever_text_is_taken(worded, tmp_path):
     model, text = circuits.load(worded), "A" + " B C" * 20
     path, logits = written(tmp_path, "book.txt", text), []

@@ -38,14 +38,14 @@ def text_column(names: Iterable[Any], column: str | None) -> Any:
 
 def texts_in(value: Any, where: str, column: str | None) -> Iterator[str]:
     """Of a string, a record with a text column, or a list of those. A missing value is an empty text."""
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and value:
         name, lists = text_column(value, column), [key for key, own in value.items() if isinstance(own, list)]
         if name is None and not (len(lists) == 1 and any(isinstance(one, Mapping) for one in value[lists[0]][:1])):
             raise NoTextColumn(where, value, column)
         yield from texts_in(value[lists[0] if name is None else name], where, column)
     elif isinstance(value, list | tuple):
         yield from (text for item in value for text in texts_in(item, where, column))
-    elif value is None or (isinstance(value, float) and value != value):
+    elif value is None or isinstance(value, Mapping) or (isinstance(value, float) and value != value):
         yield ""
     else:
         require(isinstance(value, str), f"{where} holds a value of type {type(value).__name__}, which is not text")

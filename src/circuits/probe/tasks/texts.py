@@ -71,7 +71,7 @@ def _pieces(source: Any, name: str, column: str | None) -> Iterator[Piece]:
     if isinstance(source, os.PathLike):
         path = Path(source)
         stream = _folder(path, column) if path.is_dir() else _file(path, column)
-        require(first := next(stream, None), f"{path} {'holds no text' if path.is_dir() else 'is empty'}")
+        require(first := next(stream, None), f"{path} {'is empty' if path.stat().st_size == 0 else 'holds no text'}")
         yield from chain(filter(None, [first]), stream)
     elif isinstance(source, io.TextIOBase):
         yield from _document(str(getattr(source, "name", name)), iter(partial(source.read, _BLOCK), ""))

@@ -83,13 +83,15 @@ def encoded(vocabulary: Vocabulary, pairs: list[tuple[Any, Any]]) -> Twins:
 
 
 def _file(path: files.PathLike) -> list[list[str]]:
-    """Two words a row, apart by whichever separator most rows have. A title and a usual header are passed over."""
+    """Two words a row, apart by whichever separator most rows have. A title, a usual header and further
+    columns of numbers are passed over."""
     lines = files.read_text(path, MAX_MB).split("\n")
     require("".join(lines).strip(), f"{path} is empty")
 
     def split(line: str, separator: str) -> list[str]:
         cells = next(csv.reader([line[:1000].strip()], delimiter=separator, skipinitialspace=True), [])
-        return [cell.strip() for cell in cells if cell.strip()]
+        cells = [cell.strip() for cell in cells if cell.strip()]
+        return cells if len(cells) <= 2 else [cell for cell in cells if not re.fullmatch(r"-?[\d.]+", cell)]
 
     separator = max(SEPARATORS + " ", key=lambda one: sum(len(split(line, one)) == 2 for line in lines[:1000]))
     rows = [(number, own) for number, line in enumerate(lines, 1) if (own := split(line, separator))]
