@@ -27,7 +27,10 @@ from .probe.tasks.task import Task as Task
 from .probe.weights import composition as composition
 from .probe.weights import ov_copying as ov_copying
 from .reporting.report import report as report
+from .store.saved import load_result as load_result
+from .store.saved import save_result as save_result
 from .store.storage import save as save
+from .studies.comparison.run import compare as compare
 from .studies.groundtruth import selftest as selftest
 from .studies.survey.run import run_survey as run_survey
 from .training.loop import train as train

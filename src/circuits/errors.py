@@ -28,6 +28,7 @@ def require_count(name: str, value: Any, low: int = 1, high: int | None = None) 
     """Returns Python's own integer: NumPy's overflow, and neither JSON nor torch's generators take them."""
     whole = isinstance(value, Integral) and not isinstance(value, bool)
     bounds = f"of at least {low:,}" if high is None else f"from {low:,} to {high:,}"
+    require(not whole or abs(int(value)) < 2**63, f"{name} is too large")
     require(
         whole and int(value) >= low and (high is None or int(value) <= high),
         f"{name} must be a whole number {bounds}, not {value!r}",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import fields, is_dataclass
 from functools import singledispatch
 from importlib.metadata import version
@@ -14,6 +14,8 @@ import numpy as np
 if TYPE_CHECKING:
     import pandas as pd
     from plotly.graph_objects import Figure
+
+FORMAT, VERSION = "induction-circuits/result", 1
 
 
 def versions(packages: Iterable[str] = ("torch", "transformer-lens", "transformers")) -> dict[str, str]:
@@ -32,9 +34,24 @@ class Result:
     def _summary(self) -> str:
         raise NotImplementedError
 
+    def _also(self) -> dict[str, Any]:
+        """What it needs to be loaded again, unless it is inside another result."""
+        return {}
+
+    def _bulk(self) -> dict[str, Any]:
+        """What only `save_result` writes."""
+        return {}
+
+    @classmethod
+    def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+        """The JSON of those fields that `content` does not hold as they are, under their own names."""
+        return {}
+
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
-        return plain(self._content())
+        """What `--json` prints, and `load_result` reads."""
+        return plain(
+            {"format": FORMAT, "version": VERSION, "result": type(self).__name__, **self._content(), **self._also()}
+        )
 
     def to_frame(self) -> pd.DataFrame:
         import pandas as pd
@@ -61,6 +78,15 @@ class Result:
         return self._summary()
 
 
+def with_nan(value: Any, nullable: Collection[str] = ()) -> Any:
+    """JSON rows as they were: null was NaN, except under the keys that are `nullable`."""
+    if isinstance(value, dict):
+        return {key: own if key in nullable else with_nan(own, nullable) for key, own in value.items()}
+    return (
+        [with_nan(own, nullable) for own in value] if isinstance(value, list) else math.nan if value is None else value
+    )
+
+
 @singledispatch
 def plain(value: Any) -> Any:
     """`value` as the lists, dicts and numbers of strict JSON: NaN and infinity become None."""
@@ -69,7 +95,7 @@ def plain(value: Any) -> Any:
     return value
 
 
-plain.register(Result, lambda result: result.to_dict())
+plain.register(Result, lambda result: plain(result._content()))
 plain.register(np.ndarray | np.generic, lambda array: plain(array.tolist()))
 plain.register(Mapping, lambda mapping: {str(key): plain(item) for key, item in mapping.items()})
 plain.register(list | tuple, lambda items: [plain(item) for item in items])

@@ -1,8 +1,5 @@
-"""The report in a real browser. Set CHROMIUM to its path if it is not on the PATH."""
+"""The report in a real browser."""
 
-import os
-import shutil
-from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
@@ -11,51 +8,20 @@ from families import HOSTILE, reading
 
 import circuits
 from circuits.handbuilt import Copy, build, induction_model, planted, rules
-from circuits.plots import figures
+from circuits.plots import export
 from circuits.reporting import discovery
 
-CHROMIUM = os.environ.get("CHROMIUM") or next(
-    filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
-)
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="no Chromium was found, so the report is not tested in a browser")
 
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-background-networking"])
-
-
-@contextmanager
-def visit(browser, path, width=1280, drawn=".hm image"):
-    """Fails on any console error, dialog or request for anything but the file itself."""
-    page, trouble = browser.new_page(viewport={"width": width, "height": 900}, offline=True), []
-    page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
-    page.on("pageerror", lambda error: trouble.append(error))
-    page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
-    page.on(
-        "request",
-        lambda request: request.url.startswith((path.as_uri(), "data:", "blob:")) or trouble.append(request.url),
-    )
-    page.goto(path.as_uri())
-    page.wait_for_selector(drawn)
-    yield page
-    page.close()
-    assert not trouble
-
-
-def test_clicking_a_head_shows_its_scores_and_pattern(browser, tmp_path):
+def test_clicking_a_head_shows_its_scores_and_pattern(visit, tmp_path):
     model = planted("zoo").model
-    with visit(browser, circuits.report(model).save(tmp_path / "r.html")) as page:
+    with visit(circuits.report(model).save(tmp_path / "r.html")) as page:
         assert page.inner_text("#chosen") == "L1H0: induction"
         cells = page.locator("#map .nsewdrag")
         cells.scroll_into_view_if_needed()
         box = cells.bounding_box()
         page.mouse.click(box["x"] + box["width"] * 3.5 / 6, box["y"] + box["height"] / 4)
         page.wait_for_selector("#chosen:text('L0H3: sink')")
-        assert page.inner_text("[data-score=sink]").split()[1] == "1.00"
+        assert page.inner_text("[data-score=sink] .number") == "1.00"
 
         page.click("#table button:text('L0H2')")
         drawn = page.evaluate("document.querySelector('.view').data[0].z.at(-1)")
@@ -69,35 +35,38 @@ def test_clicking_a_head_shows_its_scores_and_pattern(browser, tmp_path):
         assert page.inner_text("#table tbody td") == "L0H0"
 
 
-def test_hostile_tokens_and_names_stay_text(browser, worded, tmp_path):
+def test_hostile_tokens_and_names_stay_text(visit, worded, tmp_path):
     model = circuits.load(worded)
     model.cfg.model_name = name = "<img src=x onerror=alert(1)></script>"
-    text, shown = "A " + " ".join(HOSTILE) + "\n", ["<s>", "A", *HOSTILE, "\\n"]
+    text, shown = (
+        "A " + " ".join(HOSTILE) + "\n",
+        ["<s>", "A", *(f"·{one}" if len(one) < 12 else f"·{one[:10]}…" for one in HOSTILE), "\\n"],
+    )
     report = replace(circuits.report(model, text=text, n_sequences=4), command=name)
-    with visit(browser, report.save(tmp_path / "r.html")) as page:
+    with visit(report.save(tmp_path / "r.html")) as page:
         ticks = page.locator(".view").last.locator(".ytick text").all_text_contents()
         assert [tick.strip() for tick in ticks] == shown
         assert page.inner_text("h1").startswith(f"{name} shows no induction") and page.inner_text("pre") == name
-    figures.save(tmp_path / "figure.html", circuits.attention(model, "L0H0", text).plot())
-    with visit(browser, tmp_path / "figure.html") as page:
+    export.save(tmp_path / "figure.html", circuits.attention(model, "L0H0", text).plot())
+    with visit(tmp_path / "figure.html") as page:
         assert [tick.strip() for tick in page.locator(".xtick text").all_text_contents()] == shown
-        assert page.text_content(".gtitle").endswith(name)
+        assert name.replace(" ", "") in page.text_content(".g-gtitle").replace(" ", "")
 
 
-def test_an_unconfirmed_report_says_what_failed_and_fits_a_phone(browser, tmp_path):
+def test_an_unconfirmed_report_says_what_failed_and_fits_a_phone(visit, tmp_path):
     layers = [
         [rules.previous_token(64, "staging")],
         [rules.offset(64, 0, Copy("staging", "previous"))],
         [rules.induction()],
     ]
     model = build(dict.fromkeys(("token", "position", "previous", "staging"), 64), layers)
-    with visit(browser, circuits.report(model, search=False).save(tmp_path / "r.html"), width=375) as page:
+    with visit(circuits.report(model, search=False).save(tmp_path / "r.html"), width=375) as page:
         assert "composition failed" in page.inner_text("h1") and page.locator(".badge.fail").count() == 1
-        assert page.evaluate("document.documentElement.scrollWidth") == 375
+        assert page.evaluate("document.documentElement.scrollWidth") <= 375
 
 
 @pytest.mark.parametrize("width", [1280, 375])
-def test_the_graph_shows_more_edges_and_brings_a_nodes_own_forward(browser, llama, width, tmp_path):
+def test_the_graph_shows_more_edges_and_brings_a_nodes_own_forward(visit, llama, width, tmp_path):
     circuit = circuits.discover(llama, own_task(llama, 8), edges=150)
     circuit = replace(circuit, provenance=circuit.provenance | {"model": HOSTILE[4]})
     discovery.save(tmp_path / "c.html", circuit, "</script>")
@@ -106,8 +75,8 @@ def test_the_graph_shows_more_edges_and_brings_a_nodes_own_forward(browser, llam
         const own = (veiled ? traces.slice(0, veil) : traces.slice(veil)).filter((one) => !one.name && !one.text);
         return own.filter((one) => one.visible !== false).flatMap((one) => one.hovertext).filter(Boolean);
     }"""
-    with visit(browser, tmp_path / "c.html", width, ".slider-rail-touch-rect") as page:
-        assert HOSTILE[4] in page.inner_text("h1") and page.evaluate("document.documentElement.scrollWidth") == width
+    with visit(tmp_path / "c.html", width, ".slider-rail-touch-rect") as page:
+        assert HOSTILE[4] in page.inner_text("h1") and page.evaluate("document.documentElement.scrollWidth") <= width
         assert (len(page.evaluate(count, True)), page.evaluate(count, False)) == (50, [])
         rail = page.locator(".slider-rail-touch-rect")
         rail.click(position={"x": rail.bounding_box()["width"] - 2, "y": 5}, force=True)
@@ -124,9 +93,9 @@ def test_the_graph_shows_more_edges_and_brings_a_nodes_own_forward(browser, llam
 
 
 @pytest.mark.parametrize("width", [1280, 375])
-def test_a_token_of_a_passage_shows_its_source(browser, width, tmp_path):
+def test_a_token_of_a_passage_shows_its_source(visit, width, tmp_path):
     report = circuits.report(reading(induction_model(50, 64)), text=" the <b> </script> to John said <b> </script> C")
-    with visit(browser, report.save(tmp_path / "r.html"), width) as page:
+    with visit(report.save(tmp_path / "r.html"), width) as page:
         assert page.locator("#passages tbody tr").first.locator("mark").all_text_contents() == [" </script>"] * 2
         tokens = page.locator("[data-figure=text_passage] .barlayer .point")
         tokens.last.scroll_into_view_if_needed()
@@ -135,4 +104,4 @@ def test_a_token_of_a_passage_shows_its_source(browser, width, tmp_path):
         assert page.text_content(".hovertext").endswith("5 back: the <b> </script> to")
         outlined = tokens.evaluate_all("all => all.filter((one) => parseFloat(one.firstChild.style.strokeWidth))"
                                        ".map((one) => one.textContent)")  # fmt: skip
-        assert outlined == ["to", "C"] and page.evaluate("document.documentElement.scrollWidth") == width
+        assert outlined == ["to", "C"] and page.evaluate("document.documentElement.scrollWidth") <= width

@@ -2,21 +2,36 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 import circuits
 from circuits.cli import session, views
-from circuits.cli.options import Csv, Device, DeviceMap, Dtype, Json, Model, Plot, Revision, Seed, Sequences, Text
+from circuits.cli.options import (
+    Csv,
+    Device,
+    DeviceMap,
+    Dtype,
+    Json,
+    Model,
+    Plot,
+    Revision,
+    Search,
+    Seed,
+    Sequences,
+    Text,
+)
 from circuits.probe.tasks import texts
 from circuits.reporting.command import command_line
-
-Search = Annotated[bool, Option(help="Search for the circuit if the usual shape fails a check. That can take minutes.")]
+from circuits.store.saved import as_result
 
 
 def report(
-    model: Model,
+    model: Annotated[
+        str,
+        Argument(help="A model, as for `confirm`; or the JSON of a report, a verdict or a circuit.", metavar="MODEL"),
+    ],
     output: Annotated[Path, Option("--output", "-o", help="The HTML file to write.", metavar="FILE")],
     text: Text = None,
     early: Annotated[int, Option(min=1, help="The early token of the in-context score.")] = 50,
@@ -31,18 +46,33 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write the circuit, its evidence and every head to one HTML file that opens offline."""
-    with session.working(output, inputs=(text,)):
+    with session.working(page=output, inputs=(text, Path(model) if Path(model).is_file() else None)):
+        from circuits.probe.discovery.result import Circuit
+        from circuits.reporting import discovery
+
         _check(text)
-        loaded = session.load(model, revision, device, device_map, dtype)
-        result = circuits.report(
-            loaded, seed=seed, text=text, n_sequences=sequences, early=early, late=late, search=search
-        )
-        options = {"revision": revision, "dtype": dtype, "device-map": device_map, "seed": seed, "sequences": sequences}
-        options |= {"text": text, "early": early, "late": late} if text else {}  # type: ignore[dict-item]
-        options |= {} if search else {"search": False}
-        result = replace(result, command=command_line(["report", model], options))
-        result.save(output)
-    session.finish(result, as_json, views.report)
+        result: Any = as_result(model)
+        if isinstance(result, Circuit):
+            discovery.save(output, result, command_line(["report", model], {}, "circuit.html"))
+        elif result:
+            (result := circuits.report(result, text=text)).save(output)
+        else:
+            loaded = session.load(model, revision, device, device_map, dtype)
+            result = circuits.report(
+                loaded, seed=seed, text=text, n_sequences=sequences, early=early, late=late, search=search
+            )
+            options = {
+                "revision": revision,
+                "dtype": dtype,
+                "device-map": device_map,
+                "seed": seed,
+                "sequences": sequences,
+            }
+            options |= {"text": text, "early": early, "late": late} if text else {}  # type: ignore[dict-item]
+            options |= {} if search else {"search": False}
+            (result := replace(result, command=command_line(["report", model], options))).save(output)
+    view: Any = views.circuit if isinstance(result, Circuit) else views.report
+    session.finish(result, as_json, view)
     session.wrote(output)
 
 
@@ -50,6 +80,7 @@ def confirm(
     model: Model,
     sequences: Sequences = 16,
     search: Search = True,
+    plot: Plot = None,
     revision: Revision = None,
     device: Device = None,
     device_map: DeviceMap = None,
@@ -58,11 +89,11 @@ def confirm(
     as_json: Json = False,
 ) -> None:
     """Find a model's induction circuit, and test it causally."""
-    with session.working():
+    with session.working(plot=plot):
         result = circuits.confirm(
             session.load(model, revision, device, device_map, dtype), seed=seed, n_sequences=sequences, search=search
         )
-    session.finish(result, as_json, views.verdict)
+    session.finish(result, as_json, views.verdict, plot=plot)
 
 
 def heads(

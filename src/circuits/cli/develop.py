@@ -27,7 +27,7 @@ def toy(
     as_json: Json = False,
 ) -> None:
     """Run the hand-weighted two-layer circuit on 200 repeated sequences."""
-    with session.working(plot):
+    with session.working(plot=plot):
         result = circuits.handbuilt.run_toy(
             vocab_size=vocab_size,
             length=length,
@@ -37,12 +37,7 @@ def toy(
             replacement=replacement,
             seed=seed,
         )
-        if plot:
-            from circuits.plots import figures
-
-            figures.save(plot, *map(result.plot, ("accuracy", "sequence", "weights")))
-    session.finish(result, as_json, views.toy)
-    session.wrote(plot)
+    session.finish(result, as_json, views.toy, plot=plot, kinds=("accuracy", "sequence", "weights"))
 
 
 def selftest(
@@ -100,8 +95,8 @@ def survey(
 ) -> None:
     """Give scores and a verdict for many models or checkpoints."""
     names = [name if "@" in name or not revision else f"{name}@{revision}" for name in models]
-    outputs = [files.make_folder(output) / name for name in ("survey.csv", "survey.html")] if output else []
-    with session.working(*outputs), _cluster(scheduler) as executor:
+    table, page = (output and files.make_folder(output) / name for name in ("survey.csv", "survey.html"))
+    with session.working(table, page), _cluster(scheduler) as executor:
         result = circuits.run_survey(
             names,
             output,
@@ -112,7 +107,7 @@ def survey(
             dtype=dtype,
             device_map=device_map,
         )
-    session.finish(result, as_json, views.survey, *outputs)
+    session.finish(result, as_json, views.survey, table, page)
 
 
 @contextmanager

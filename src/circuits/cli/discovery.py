@@ -43,7 +43,7 @@ def discover(
     as_json: Json = False,
 ) -> None:
     """Find the circuit of edges that does a task. Ctrl-C keeps the best one so far."""
-    with working(locals(), output, export, csv, plot) as (loaded, task):
+    with working(locals()) as (loaded, task):
         result = circuits.discover(loaded, task, edges, seed, metric=metric, memory_mb=memory_mb)
         if output:
             from circuits.reporting import discovery

@@ -2,12 +2,13 @@
 
 import gc
 import io
+import os
 import sys
 from collections.abc import Sequence
 
 import typer
 
-from circuits.cli import analyse, develop, discovery, patching, scale, text
+from circuits.cli import analyse, develop, discovery, patching, results, scale, text
 from circuits.errors import CircuitsError
 
 app = typer.Typer(
@@ -19,6 +20,7 @@ app = typer.Typer(
 )
 for command in (
     *(analyse.report, analyse.confirm, discovery.discover, text.text, text.profile, analyse.heads),
+    results.compare,
     *(patching.patch, patching.ablate, patching.path),
     *(develop.toy, develop.selftest, develop.train, develop.survey),
     *(scale.cost, scale.reach),
@@ -30,11 +32,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """0 when the analysis ran, whatever it found; 2 with one line for bad input; 130 after Ctrl-C."""
     # Importing torch and transformers makes millions of objects, and sweeping them over and over takes seconds.
     gc.set_threshold(200_000, 50, 50)
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # It was closed before the program started.
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal that cannot show a token gets its escape.
         sys.stdout.reconfigure(errors="backslashreplace")
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
-        return app(arguments, prog_name="circuits", standalone_mode=False) or 0
+        status = app(arguments, prog_name="circuits", standalone_mode=False) or 0
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # Whoever read the output has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
     except (CircuitsError, OSError, typer.TyperException) as error:
         message = error.format_message() if isinstance(error, typer.TyperException) else str(error)
         print("error:", " ".join(message.splitlines()), file=sys.stderr)

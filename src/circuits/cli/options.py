@@ -26,5 +26,8 @@ Seed = Annotated[int, Option(min=0, help="The same seed gives the same numbers."
 Sequences = Annotated[int, Option(min=4, max=10_000, help="Random sequences to test on. More give narrower intervals.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead.")]
 Csv = Annotated[Path | None, Option(help="Also write the table to this file.", metavar="FILE")]
-Plot = Annotated[Path | None, Option(help="Also write the figure to this HTML file.", metavar="FILE")]
+Plot = Annotated[
+    Path | None, Option(help="Also write the figure: .html, or with Kaleido .pdf, .svg or .png.", metavar="FILE")
+]
 Text = Annotated[Path | None, Option(help="Your own text, in UTF-8.", metavar="FILE")]
+Search = Annotated[bool, Option(help="Search for the circuit if the usual shape fails a check. That can take minutes.")]

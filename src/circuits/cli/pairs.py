@@ -29,11 +29,12 @@ Metric = Annotated[
 
 
 @contextmanager
-def working(given: dict[str, Any], *outputs: Path | None) -> Iterator[tuple[Any, Any]]:
+def working(given: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
     """The model and the task, from a command's arguments. Without a file of pairs, the task is None."""
     mapping = [text.partition("=") for text in given["columns"] or ()]
     require(all(sign for _, sign, _ in mapping), "--column takes OURS=THEIRS, such as answer=capital")
-    with session.working(*outputs, inputs=(given["pairs"],)):
+    csv, plot, page, export = map(given.get, ("csv", "plot", "output", "export"))
+    with session.working(csv, plot, page, export, inputs=(given["pairs"],)):
         table = given["pairs"] and read(given["pairs"], {ours: theirs for ours, _, theirs in mapping})
         if table and not table.rows:  # An unusable file is refused before the model loads.
             settle(table.bad, len(table.bad), skip=False)

@@ -43,7 +43,7 @@ def _working(given: dict[str, Any]) -> Iterator[tuple[Any, Any, dict[str, Any]]]
         options["positions"] = [
             int(word) if re.fullmatch(r"-?[0-9]{1,9}", word) else word for word in _words([given["positions"]])
         ]
-    with working(given, given["csv"], given["plot"]) as (model, task):
+    with working(given) as (model, task):
         yield model, task, options
 
 

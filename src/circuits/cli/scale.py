@@ -70,14 +70,14 @@ def cost(
         model is not None or {"layers", "width", "heads"} <= set(sizes),
         "give a model, or --layers, --width and --heads",
     )
-    with session.working(csv, plot, inputs=(Path(model) if model else None,)):
+    with session.working(csv, plot, inputs=(Path(model) if model and Path(model).is_file() else None,)):
         source = circuits.cost.from_sizes(**sizes) if model is None else model
         result = circuits.cost.estimate(
             source, context, lengths=_lengths(lengths), causal=causal, dtype=dtype, revision=revision
         )
         timing = circuits.limits.time_attention() if measure else None
     measured = {"measured": timing.to_dict()} if timing else {}
-    session.finish(result, as_json, lambda table: views.cost(table, timing), csv, plot, **measured)
+    session.finish(result, as_json, lambda table: views.cost(table, timing), csv, plot, (None,), **measured)
 
 
 def reach(

@@ -13,9 +13,9 @@ from rich.console import Console, RenderableType
 
 import circuits
 from circuits import progress
-from circuits.errors import CircuitsWarning, require
+from circuits.errors import CircuitsWarning
 from circuits.results import Result
-from circuits.store import files
+from circuits.store import files, outputs
 
 R = TypeVar("R", bound=Result)
 
@@ -27,13 +27,20 @@ def console(stderr: bool = False) -> Console:
 
 
 @contextmanager
-def working(*outputs: Path | None, inputs: tuple[Path | None, ...] = ()) -> Iterator[None]:
+def working(
+    csv: Path | None = None,
+    plot: Path | None = None,
+    page: Path | None = None,
+    export: Path | None = None,
+    inputs: tuple[Path | None, ...] = (),
+) -> Iterator[None]:
     """Refuses bad outputs first. Libraries are silenced; our own warnings are shown when the work is done."""
-    taken = {path.resolve() for path in inputs if path}
-    for path in filter(None, outputs):
-        require(path.resolve() not in taken, f"cannot write {path}: this command already reads or writes it")
-        taken.add(path.resolve())
-        files.check_writable(path)
+    outputs.require_apart(filter(None, (csv, plot, page, export)), filter(None, inputs))
+    for path, suffixes in ((csv, outputs.TABLES), (page, outputs.PAGES), (export, (".json",))):
+        if path:
+            outputs.check(path, *suffixes)
+    if plot:
+        _figures().check(plot)
     logging.disable(logging.ERROR)
     try:
         with warnings.catch_warnings(record=True) as caught, redirect_stdout(sys.stderr), progress.shown(console(True)):
@@ -57,14 +64,14 @@ def finish(
     view: Callable[[R], Iterator[RenderableType]],
     csv: Path | None = None,
     plot: Path | None = None,
+    kinds: tuple[str | None, ...] = (None,),
     **more_json: Any,
 ) -> None:
     if csv:
         files.write_csv(csv, result._whole_frame())
     if plot:
-        from circuits.plots import figures
-
-        figures.save(plot, result.plot())
+        with working():
+            _figures().save(plot, *map(result.plot, kinds))
     if as_json:
         print(json.dumps(result.to_dict() | more_json, allow_nan=False))
     else:
@@ -72,6 +79,13 @@ def finish(
         for part in view(result):
             out.print(part)
     wrote(csv, plot)
+
+
+def _figures() -> Any:
+    """Plotly is slow to import."""
+    from circuits.plots import export
+
+    return export
 
 
 def wrote(*paths: Path | None) -> None:

@@ -27,7 +27,11 @@ def cell(value: Any, spec: str = ".2f") -> str:
     return format(value, f"z{spec}" if spec[0] == "." else spec) if isinstance(value, float) else str(value)
 
 
+def span(low: float, high: float, spec: str = "z.2f") -> str:
+    return "-" if low != low else f"{low:{spec}} to {high:{spec}}"
+
+
 def ranged(row: dict[str, Any], name: str, spec: str = "z.2f") -> str:
     """With its interval, where it has one."""
-    value, low, high = (cell(row[name + end], spec) for end in ("", "_low", "_high"))
-    return value + f" ({low} to {high})" * (low != "-")
+    ends = span(row[f"{name}_low"], row[f"{name}_high"], spec)
+    return cell(row[name], spec) + f" ({ends})" * (ends != "-")

@@ -13,7 +13,7 @@ import circuits
 from circuits.cli import session
 from circuits.cli.options import Csv, Device, DeviceMap, Dtype, Json, Model, Plot, Revision, Seed, Sequences
 from circuits.cli.tables import View, cell, ranged, table
-from circuits.probe.tasks import texts
+from circuits.probe.tasks import texts, word_pairs
 
 if TYPE_CHECKING:
     from circuits.probe.induction.profiles import Profiles
@@ -73,9 +73,7 @@ def profile(
 ) -> None:
     """Say what each induction head matches: how many tokens, how loosely, and which occurrence."""
     with session.working(csv, plot, inputs=(pairs,)):
-        from circuits.probe.tasks import twins
-
-        words = None if pairs is None else twins.read(pairs)
+        words = None if pairs is None else word_pairs.read(pairs)
         loaded = session.load(model, revision, device, device_map, dtype)
         result = circuits.profile_heads(loaded, _listed(heads), pairs=words, seed=seed, n_sequences=sequences)
     session.finish(result, as_json, _profiles, csv, plot)

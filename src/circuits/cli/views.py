@@ -9,7 +9,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from circuits.cli.tables import View, cell, table
+from circuits.cli.tables import View, cell, span, table
 from circuits.cost.table import Cost, show_bytes
 from circuits.studies.survey.result import Survey, label
 
@@ -36,26 +36,29 @@ def _status(status: str) -> Text:
 def verdict(result: Verdict) -> View:
     about = result.provenance
     yield f"Does {about['model']} have an induction circuit, [A][B] ... [A] -> [B]?"
-    yield Text(
-        f"Heads are chosen on one set of sequences and tested on {about['sequences']} others. "
-        "Brackets are 95% intervals.\n",
-        "dim",
-    )
+    tested = f"Heads are chosen on one set of sequences and tested on {about['sequences']} others. "
+    yield Text(f"{tested * bool(result.induction_heads)}Brackets are 95% intervals.\n", "dim")
     for number, check in enumerate(result.checks, 1):
         yield Text.assemble(
             (f"{number}. {check.name.capitalize()}. ", "bold"), f"{check._question}  ", _status(check.status)
         )
         more = [f"To pass: {check.rule}."] if check.status == "fail" and check.rule else []
+        more += [
+            "Not met: {}: {}, which must be above {}.".format(bar.what, *bar._shown())
+            for bar in check.bars
+            if not bar.holds
+        ]
         if check.name == "composition" and result.weight_evidence:
             more.append(result.weight_evidence["summary"])
         yield Padding(Text(" ".join([check.summary, *more])), (0, 0, 1, 3), expand=False)
     yield Text.assemble(_status(result.verdict), f": {result.summary}")
-    lists = Table.grid(padding=(0, 2))
+    lists, candidate = Table.grid(padding=(0, 2)), "candidate " * (result.verdict != "confirmed")
     for kind in ("induction", "previous_token", "positional", "duplicate_token", "suppressor"):
         if heads := getattr(result, f"{kind}_heads"):
-            lists.add_row(f"{kind.replace('_', '-')} heads", " ".join(heads))
+            noun = "heads" if kind in ("induction", "suppressor") else "feeders"
+            lists.add_row(f"{candidate}{kind.replace('_', '-')} {noun}", " ".join(heads))
     if result.relays:
-        lists.add_row("relays", " ".join(result.relays))
+        lists.add_row(f"{candidate}relays", " ".join(result.relays))
     if result.route:
         lists.add_row("route", result.route)
     if lists.rows:
@@ -96,7 +99,7 @@ def heads(result: HeadScores) -> View:
             head,
             label.replace("_", " "),
             row[label],
-            f"{cell(row[f'{label}_low'])} to {cell(row[f'{label}_high'])}",
+            span(row[f"{label}_low"], row[f"{label}_high"]),
             row[f"{label}_null"],
             row["copying"],
         )
@@ -117,7 +120,8 @@ def heads(result: HeadScores) -> View:
 
 
 def _pairs(result: Sweep | Effect, title: str) -> View:
-    yield f"{title}, on {len(result.clean)} pairs. The tokens of the first:"
+    count = len(result.clean)
+    yield f"{title}, on {count} pairs. The tokens of the first:" if count > 1 else f"{title}, on one pair. Its tokens:"
     for name, tokens in result.tokens[0].items():
         if name.endswith("answers"):
             yield f"  {name:<14}{_some(tokens)}"
@@ -145,9 +149,9 @@ def sweep(result: Sweep) -> View:
     rows = [
         [
             name,
-            f"{row['effect']:+.3f}",
-            f"{cell(row['low'], '+.3f')} to {cell(row['high'], '+.3f')}",
-            cell(row["recovered"], "+.0%"),
+            f"{row['effect']:+z.3f}",
+            span(row["low"], row["high"], "+z.3f"),
+            cell(row["recovered"], "+z.0%"),
         ]
         + ([f"{row['estimate']:+.3f}"] if estimated else [])
         for name, row in result._largest(20)

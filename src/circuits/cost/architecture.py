@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from circuits.cost.formulas import attention_pair_count
 from circuits.cost.windows import Sight
 from circuits.errors import require, require_count
-from circuits.store.manifest import Sizes
+from circuits.store.manifest import MAX_LAYERS, Sizes
 
-MAX_LAYERS = 10_000
 LATENT = (
     "Latent attention: the cache is counted in its compressed layout (the latent and the rotary key), "
     "and the FLOPs with keys and values expanded."

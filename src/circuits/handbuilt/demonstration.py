@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Float32, Int
 
 from circuits import memory, modes
 from circuits.errors import require, require_count, require_seed
@@ -15,7 +15,7 @@ from circuits.handbuilt.kit import HeadWeights, build, building_bytes, head_weig
 from circuits.results import Result, versions
 
 _BATCH_NUMBERS = 10**7
-_MOST_BYTES = 6 * 10**9  # The result keeps both heads' whole matrices, for the figures.
+_MOST_BYTES = 6 * 10**9  # A figure needs both heads' whole matrices.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,12 +27,23 @@ class ToyRun(Result):
     predictable: Bool[np.ndarray, "pos"]
     chance: float
     provenance: dict[str, Any]
-    # For the figures: the named blocks, both heads' matrices, and one sequence on its way through.
-    _blocks: dict[str, int]
-    _weights: tuple[HeadWeights, HeadWeights]
+    # For the figures: one sequence on its way through.
     _tokens: Int[np.ndarray, "pos"]
-    _patterns: Float[np.ndarray, "layer query key"]
+    _patterns: Float32[np.ndarray, "layer query key"]
     _predictions: Int[np.ndarray, "pos"]
+
+    def _weights(self) -> tuple[dict[str, int], list[HeadWeights]]:
+        """The named blocks, and the matrices of each layer's first head."""
+        about = self.provenance
+        blocks, layers = blueprint(about["vocab_size"], len(self._tokens), about["sharpness"], about["order"])
+        return blocks, [head_weights(blocks, layer[0]) for layer in layers]
+
+    def _also(self) -> dict[str, Any]:
+        return {"example": {"tokens": self._tokens, "patterns": self._patterns, "predictions": self._predictions}}
+
+    @classmethod
+    def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+        return {f"_{name}": value for name, value in content["example"].items()}
 
     def _rows(self) -> list[dict[str, Any]]:
         return [
@@ -93,8 +104,6 @@ def run_toy(
         predictable,
         1 / (vocab_size - 1),
         {"model": "toy", **settings, "versions": versions()},
-        blocks,
-        (head_weights(blocks, layers[0][0]), head_weights(blocks, layers[1][0])),
         tokens[0].numpy(),
         np.array([cache["pattern", layer][0, 0].numpy() for layer in range(2)]),
         logits[0].argmax(-1).numpy(),

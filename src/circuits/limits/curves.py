@@ -24,12 +24,19 @@ class Curves(Result):
     title: str
     x_label: str
     y_label: str
-    x: Float[np.ndarray, "n"]
+    x: Int[np.ndarray, "n"]
     measured: dict[str, Float[np.ndarray, "n"]]
     predicted: dict[str, Float[np.ndarray, "n"]]
     provenance: dict[str, Any]
     _log_x: bool = True
     _log_y: bool = False
+
+    def _also(self) -> dict[str, Any]:
+        return {"log_x": self._log_x, "log_y": self._log_y}
+
+    @classmethod
+    def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+        return {f"_{name}": content[name] for name in ("log_x", "log_y") if name in content}
 
     def _rows(self) -> list[dict[str, Any]]:
         curves = {

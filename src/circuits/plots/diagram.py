@@ -66,14 +66,16 @@ def diagram(verdict: Verdict) -> go.Figure:
             showarrow=False,
             borderpad=4,
             bordercolor=node.colour,
-            hovertext=" ".join(node.heads) or None,
+            hovertext=theme.wrapped(" ".join(node.heads), 30) or None,
             bgcolor=node.colour if solid else "white",
             font={"color": "white" if solid else theme.GREY, "size": 12, "weight": 600},
         )
     kinds = ["previous"] * bool(verdict.previous_token_heads + verdict.positional_heads)
     kinds += ["duplicate"] * bool(verdict.duplicate_token_heads)
-    feeding = "feeding" if kinds[1:] else f"{next(iter(kinds), 'previous')}-token"
-    titles = (f"{feeding}<br>heads", "induction<br>heads", "next-token<br>logits")
+    feeding = "two kinds of" if kinds[1:] else f"{next(iter(kinds), 'previous')}-token"
+    titles = (f"{feeding}<br>feeders", "induction<br>heads", "next-token<br>logits")
+    if verdict.verdict == "unconfirmed":
+        titles = ("candidate<br>feeders", "candidate<br>heads", titles[2])
     for column, title in enumerate(titles):
         figure.add_annotation(x=column, y=1, yref="paper", yanchor="top", text=f"<b>{title}</b>", showarrow=False)
     if feeders:
@@ -86,7 +88,12 @@ def diagram(verdict: Verdict) -> go.Figure:
         on_the_way = {node for edge in verdict.edges if (edge.into == "output") == late for node in edge.through}
         if relays := [node for node in verdict.relays if node in on_the_way]:
             text = "<br>".join(node.text for node in _nodes(tuple(relays), _MOST_SUPPRESSORS, theme.GREY))
-            box = {"bgcolor": "white", "bordercolor": theme.GREY, "font_size": 11, "hovertext": " ".join(relays)}
+            box = {
+                "bgcolor": "white",
+                "bordercolor": theme.GREY,
+                "font_size": 11,
+                "hovertext": theme.wrapped(" ".join(relays), 30),
+            }
             figure.add_annotation(x=x, y=0, text=f"<i>through</i><br>{text}", showarrow=False, **box)
     if suppressors:
         figure.add_annotation(
@@ -94,7 +101,7 @@ def diagram(verdict: Verdict) -> go.Figure:
         )
     figure.update_xaxes(visible=False, range=[-0.45, 2.38], fixedrange=True)
     figure.update_yaxes(visible=False, range=[rows / 2 + 0.6, -rows / 2 - 1.3], fixedrange=True)
-    title = f"The induction circuit of {verdict.provenance['model']}: {verdict.verdict}"
+    title = f"Induction in {verdict.provenance['model']}: {verdict.verdict}"
     return theme.styled(figure, title, height=140 + 32 * rows, showlegend=False)
 
 
@@ -117,7 +124,7 @@ def _edges(figure: go.Figure, verdict: Verdict, placed: list[_Place]) -> None:
                 opacity=0.3 + 0.4 * share,
                 line={"color": sender.colour, "width": max(0.7, _WIDEST * share)},
                 hoverinfo="text",
-                hovertext=f"{sender.text} to {receiver.text}: {effect:+.2f} {unit}",
+                hovertext=f"{sender.text} to {receiver.text}:<br>{effect:+.2f} {unit}",
             )
     if not effects:
         figure.add_scatter(

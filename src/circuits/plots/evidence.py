@@ -13,13 +13,14 @@ from circuits.probe.attention.kinds import KINDS
 from circuits.probe.induction.checks import Check
 from circuits.probe.induction.in_context import InContext
 from circuits.probe.induction.result import Verdict
+from circuits.probe.stats import Estimate
 
-_MOST_HEADS = 8
+_MOST_HEADS = 30
 _BARS = {
     "intact": ("intact model", theme.INK),
     "no_repeat": ("no earlier copy", theme.CONTROL),
     "chance": ("random guess", theme.CONTROL),
-    "heads_resampled": ("induction heads out", KINDS["induction"].colour),
+    "heads_resampled": ("these heads out", KINDS["induction"].colour),
     "random_heads": ("random heads out", theme.CONTROL),
     "worst_random_heads": ("worst random draw", theme.CONTROL),
     "heads_restored": ("heads put back", KINDS["induction"].colour),
@@ -44,9 +45,14 @@ def verdict(result: Verdict) -> Figures:
 def _check_bars(result: Verdict, check: Check) -> go.Bar:
     if check.name == "copying":
         strongest = sorted(check.measurements.items(), key=lambda item: -abs(item[1].value))[:_MOST_HEADS]
-        colour = {False: KINDS["induction"].colour, True: theme.SUPPRESSOR}
-        rows = [(head, logits, colour[head in result.suppressor_heads]) for head, logits in strongest]
-        return theme.bars(sorted(rows, key=lambda row: -row[1].value), "+.1f")
+        rows = [
+            (f"{head}, suppressor", logits, theme.SUPPRESSOR)
+            if head in result.suppressor_heads
+            else (head, logits, KINDS["induction"].colour)
+            for head, logits in sorted(strongest, key=lambda item: -item[1].value)
+        ]
+        total = (f"total of {len(result.induction_heads)}", Estimate(check.value, check.low, check.high), theme.INK)
+        return theme.bars([total, *rows], "+z.1f")
     tested, kind = (
         ("into_queries", "duplicate_token") if result.duplicate_token_heads else ("into_keys", "previous_token")
     )
@@ -60,7 +66,7 @@ def _check_bars(result: Verdict, check: Check) -> go.Bar:
 def _checks(result: Verdict, checks: list[Check]) -> go.Figure:
     traces = [_check_bars(result, check) for check in checks]
     titles = [f"{check.name.capitalize()}: {check.status}" for check in checks]
-    height = sum(24 * len(trace.x) + 110 for trace in traces)
+    height = sum((24 if len(trace.x) < 10 else 19) * len(trace.x) + 110 for trace in traces)
     figure = make_subplots(
         len(checks),
         1,
@@ -73,10 +79,15 @@ def _checks(result: Verdict, checks: list[Check]) -> go.Figure:
             "title": "accuracy on the repeat",
             "range": [0, 1.03],
             "tickformat": ".0%",
-            "dtick": 0.25,
+            "dtick": 0.5,
             "tickangle": 0,
         }
-        axis = {"title": "logits added to the right token"} if check.name == "copying" else accuracy
+        cut = f"<br>the strongest {_MOST_HEADS} of {len(check.measurements)} heads" * (
+            len(check.measurements) > _MOST_HEADS
+        )
+        axis = (
+            {"title": f"right-token logit{cut}", "nticks": 5, "tickangle": 0} if check.name == "copying" else accuracy
+        )
         figure.add_trace(trace, row, 1).update_xaxes(axis, title_font_size=12, row=row, col=1)
     figure.update_yaxes(autorange="reversed").update_annotations(font_size=14)
     title = f"The evidence in {result.provenance['model']}" if checks[1:] else titles[0]
@@ -103,9 +114,15 @@ def in_context(result: InContext) -> Figures:
             "random_heads": result.random_heads,
         }
         rows = [(_BARS[key][0], score, _BARS[key][1]) for key, score in conditions.items() if score is not None]
+        paired = (
+            ("change by these", result.difference, "heads_resampled"),
+            ("change by random", result.random_difference, "random_heads"),
+        )
+        rows += [(name, change, _BARS[like][1]) for name, change, like in paired if change is not None]
         about = result.provenance
+        alone = "<br>one passage: no intervals" * (about["passages"] == 1)
         figure = go.Figure(theme.bars(rows, "+.2f")).update_yaxes(autorange="reversed")
-        figure.update_xaxes(title=f"loss at token {about['late']} minus at {about['early']} (nats)", title_font_size=12)
-        return theme.styled(figure, f"In-context learning in {about['model']}", 200, bargap=0.3)
+        figure.update_xaxes(title=f"loss at {about['late']} − at {about['early']} (nats){alone}", title_font_size=12)
+        return theme.styled(figure, f"In-context learning in {about['model']}", 140 + 26 * len(rows), bargap=0.3)
 
     return {"scores": draw}

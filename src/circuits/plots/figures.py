@@ -8,11 +8,10 @@ import plotly.graph_objects as go
 
 from circuits.errors import require_choice
 from circuits.results import Result
-from circuits.store import files
 
 Figures = dict[str, Callable[[], go.Figure]]
 # Each registers its results when it is imported. The first is the only one that needs no torch.
-_MODULES = ("scaling", "heads", "evidence", "toy", "trends", "faithfulness", "text", "profiles")
+_MODULES = ("scaling", "heads", "evidence", "toy", "trends", "faithfulness", "text", "profiles", "changes")
 
 
 @singledispatch
@@ -29,13 +28,3 @@ def figure(result: Result, kind: str | None = None) -> go.Figure:
     kind = next(iter(makers)) if kind is None else kind
     require_choice("the kind of figure", kind, makers)
     return makers[kind]()
-
-
-def save(path: files.PathLike, *figures: go.Figure) -> None:
-    """One HTML file that opens offline."""
-    parts = (
-        one.to_html(full_html=False, include_plotlyjs=not i, config={"displaylogo": False})
-        for i, one in enumerate(figures)
-    )
-    head = '<!doctype html><meta charset="utf-8"><title>circuits</title><link rel="icon" href="data:,">'
-    files.write(path, f'{head}<body style="max-width: 60rem; margin: auto">{"".join(parts)}</body>')

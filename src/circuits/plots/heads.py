@@ -1,6 +1,5 @@
 """Maps of heads, and attention patterns."""
 
-import textwrap
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,6 +15,7 @@ from circuits.probe.attention.kinds import ABSENT, KINDS, ranked, scored
 from circuits.probe.attention.patterns import Attention
 from circuits.probe.attention.scores import HeadScores
 from circuits.probe.patching.effects import Attribution, Effect, Sweep
+from circuits.probe.stats import estimate_in
 from circuits.probe.weights import Composition, OVCopying
 
 _MOST_PATTERNS = 6
@@ -27,6 +27,11 @@ def scores(result: HeadScores) -> Figures:
         "labels": partial(_labels, result),
         **{name: partial(_score, result, name) for name in (*scored(), "copying")},
     }
+
+
+def score_name(name: str) -> str:
+    """The verdict's check of copying measures another number than a head's score of that name."""
+    return "attended-token logit" if name == "copying" else theme.words(name)
 
 
 def _marked(figure: go.Figure, result: Any) -> go.Figure:
@@ -41,9 +46,9 @@ def _describe(row: dict[str, Any]) -> str:
         lines[0] += f", {row['offset']} back"
     for name in (*scored(), "copying"):
         if np.isnan(row[name]):
-            lines.append(f"{theme.words(name)}: {'out of reach' if row['out_of_reach'] else 'not measured'}")
+            lines.append(f"{score_name(name)}: {'out of reach' if row['out_of_reach'] else 'not measured'}")
         else:
-            lines.append(f"{theme.words(name)} {row[name]:.2f} ({row[f'{name}_low']:.2f} to {row[f'{name}_high']:.2f})")
+            lines.append(f"{score_name(name)} {estimate_in(row, name):z.2f}")
     return "<br>".join(lines)
 
 
@@ -68,12 +73,17 @@ def _labels(result: HeadScores) -> go.Figure:
                 "line": {"width": 0.5, "color": theme.GREY},
             }
             figure.add_scatter(x=[None], y=[None], mode="markers", marker=marker, name=f"{theme.words(kind)} ({count})")
-    return figure.update_layout(showlegend=True, legend_itemclick=False, legend_itemdoubleclick=False)
+    return figure.update_layout(
+        showlegend=True,
+        legend_title={"text": "labels", "side": "top"},
+        legend_itemclick=False,
+        legend_itemdoubleclick=False,
+    )
 
 
 def _score(result: HeadScores, name: str) -> go.Figure:
     hover = _cells(result._rows(), result.shape, _describe)
-    title = f"{theme.words(name).capitalize()} score in {result.provenance['model']}"
+    title = f"{score_name(name).capitalize()} score in {result.provenance['model']}"
     if name == "copying":
         return _marked(theme.signed_grid(result[name], hover, title, "logits"), result)
     colour = theme.legible(KINDS[name].colour)
@@ -86,6 +96,8 @@ def _score(result: HeadScores, name: str) -> go.Figure:
 def pattern_trace(pattern: Float[np.ndarray, "query key"], colour: str = theme.INK) -> go.Heatmap:
     future = np.triu(np.ones(pattern.shape, bool), 1)
     return go.Heatmap(
+        x=list(map(str, range(len(pattern)))),
+        y=list(map(str, range(len(pattern)))),
         z=np.where(future, np.nan, pattern),
         zmin=0,
         zmax=1,
@@ -131,9 +143,7 @@ def _with_others(result: Sweep | Attribution, values: np.ndarray, column: str, t
     for row in result._other_rows():
         cell = (0, -1) if row["head"] == "embed" else (int(row["head"].removeprefix("MLP")), heads)
         values[cell], hover[cell] = row[column], _hover(row)
-    first, *rest = textwrap.wrap(title, 44)  # What a phone shows.
-    figure = _marked(theme.signed_grid(values, hover.tolist(), first, unit, "head"), result)
-    figure.update_layout(title_subtitle_text=theme.literal(" ".join(rest)))
+    figure = _marked(theme.signed_grid(values, hover.tolist(), title, unit, "head"), result)
     ticks = range(0, heads, -(-heads // 16))
     figure.add_vline(heads - 0.5, line={"color": theme.GREY, "width": 1})
     return figure.update_xaxes(
@@ -157,8 +167,9 @@ def sweep(result: Sweep) -> Figures:
             values, _cells(result._rows(), values.shape, _hover), result._title(), unit, result.axis
         )
         if result.axis == "position" and len({len(pair["clean"]) for pair in result.tokens}) == 1:
+            figure.update_traces(x=list(map(str, range(values.shape[1]))))
             figure.update_xaxes(
-                theme.token_axis(result.tokens[0]["clean"]), title="position (tokens of the first pair)"
+                theme.token_axis(result.tokens[0]["clean"]), title="position (tokens of the first pair)", tickangle=-90
             )
         return figure if result.axis == "position" else _marked(figure, result)
 

@@ -1,6 +1,7 @@
 """One look for every figure. The hues are Okabe and Ito's, which stay apart in the common kinds of colour blindness."""
 
 import html
+import textwrap
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
@@ -9,8 +10,9 @@ import numpy as np
 import plotly.graph_objects as go
 from jaxtyping import Float
 from plotly.colors import hex_to_rgb
+from rich.cells import cell_len, set_cell_size
 
-from circuits.probe.stats import Estimate
+from circuits.probe.stats import Estimate, shown
 
 VERMILION, BLUE, GREEN, SKY, PURPLE, ORANGE = "#D55E00", "#0072B2", "#009E73", "#56B4E9", "#CC79A7", "#E69F00"
 INK, GREY, RULE = "#1F2328", "#8A8F98", "#E4E6EA"
@@ -20,6 +22,7 @@ SIGNED = [[0, "#6A3D8F"], [0.5, "#F7F7F7"], [1, VERMILION]]
 CONTINUED = "…"  # Stands for a token that holds only the rest of a character.
 FONT = "'Helvetica Neue', Helvetica, Arial, sans-serif"
 
+_TITLE_CHARACTERS, _TOKEN_CELLS = 44, 12
 _AXIS = {"gridcolor": RULE, "linecolor": GREY, "zerolinecolor": GREY, "automargin": True, "title": {"standoff": 8}}
 TEMPLATE = go.layout.Template(
     layout={
@@ -38,7 +41,20 @@ TEMPLATE = go.layout.Template(
 
 
 def styled(figure: go.Figure, title: str, height: int = 420, **layout: Any) -> go.Figure:
-    return figure.update_layout(template=TEMPLATE, title_text=literal(title), height=height, **layout)
+    """A title that a phone could not show goes on in a second line, for which `height` leaves room."""
+    first, *rest = textwrap.wrap(title, _TITLE_CHARACTERS, break_on_hyphens=False) or [""]
+    more = wrapped(" ".join(rest), _TITLE_CHARACTERS + 10)
+    figure.update_layout(template=TEMPLATE, title_text=literal(first), height=height, **layout)
+    if more:
+        extra = 16 * (1 + more.count("<br>"))
+        figure.update_layout(
+            title_subtitle_text=more, margin_t=(figure.layout.margin.t or 50) + extra, height=height + extra
+        )
+    return figure
+
+
+def wrapped(text: str, width: int) -> str:
+    return "<br>".join(map(literal, textwrap.wrap(text, width, break_on_hyphens=False)))
 
 
 def literal(text: str) -> str:
@@ -71,7 +87,8 @@ def shade(colour: str) -> list[list[Any]]:
 
 def error_bars(value: Any, low: Any, high: Any) -> dict[str, Any]:
     value, low, high = (np.array(column, float) for column in (value, low, high))
-    return {"array": high - value, "arrayminus": value - low, "color": INK, "thickness": 1, "width": 3}
+    above, below = (np.where(np.isnan(low), np.nan, side) for side in (high - value, value - low))
+    return {"array": above, "arrayminus": below, "color": INK, "thickness": 1, "width": 3}
 
 
 def error_bars_of(rows: Sequence[dict[str, Any]], name: str) -> dict[str, Any]:
@@ -83,7 +100,7 @@ def bars(rows: list[tuple[str, Estimate, str]], spec: str) -> go.Bar:
     names, estimates, colours = zip(*rows, strict=True)
     value, low, high = np.array([[one.value, one.low, one.high] for one in estimates]).T
     return go.Bar(
-        y=[f"{name}  <b>{one.value:{spec}}</b> " for name, one in zip(names, estimates, strict=True)],
+        y=[f"{name}  <b>{shown(one.value, spec)}</b> " for name, one in zip(names, estimates, strict=True)],
         x=value,
         orientation="h",
         marker_color=colours,
@@ -127,14 +144,21 @@ def colour_bar(unit: str) -> dict[str, Any]:
     return {"title": {"text": literal(unit), "side": "right"}, "thickness": 12, "outlinewidth": 0}
 
 
-def token_axis(tokens: tuple[str, ...] | list[str]) -> dict[str, Any]:
-    """Positions with tokens as their labels. As categories, equal tokens would merge into one cell."""
-    every = _every(len(tokens), 64)
+def token_label(token: str) -> str:
+    """Short, and with its spaces as dots."""
+    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in token.replace(" ", "·")) or CONTINUED
+    return literal(text if cell_len(text) <= _TOKEN_CELLS else set_cell_size(text, _TOKEN_CELLS - 1).rstrip() + "…")
+
+
+def token_axis(tokens: Sequence[str]) -> dict[str, Any]:
+    """For a trace whose coordinates are positions. They are categories, of which plotly labels as many as fit, at any
+    size and zoom. The tokens only stand in for them, or equal ones would merge into one cell."""
     return {
-        "tickmode": "array",
-        "tickvals": list(range(0, len(tokens), every)),
-        "ticktext": [literal(token or CONTINUED) for token in tokens[::every]],
-        "tickfont": {"size": 11 if len(tokens) <= 36 else 9},
+        "type": "category",
+        "categoryarray": list(map(str, range(len(tokens)))),
+        "labelalias": {str(at): token_label(token) for at, token in enumerate(tokens)},
+        "tickfont": {"size": 11},
+        "dtick": None,
         "showgrid": False,
         "zeroline": False,
         "constrain": "domain",

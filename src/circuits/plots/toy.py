@@ -42,11 +42,12 @@ def _accuracy(result: ToyRun) -> go.Figure:
 
 def _weights(result: ToyRun) -> go.Figure:
     """Every matrix has the residual stream down its side, so W_O is transposed."""
+    blocks, weights = result._weights()
     titles = [f"L{layer}H0  W<sub>{name}</sub>{'ᵀ' * (name == 'O')}" for layer in range(2) for name in "QKVO"]
     figure = make_subplots(
         2, 4, subplot_titles=titles, shared_yaxes=True, vertical_spacing=0.12, horizontal_spacing=0.03
     )
-    for layer, head in enumerate(result._weights):
+    for layer, head in enumerate(weights):
         for column, matrix in enumerate((*head[:3], head.W_O.T), 1):
             row, index = np.nonzero(matrix)
             colours = np.where(matrix[row, index] > 0, KINDS[_KINDS[layer]].colour, theme.INK)
@@ -62,14 +63,12 @@ def _weights(result: ToyRun) -> go.Figure:
                 row=layer + 1,
                 col=column,
             )
-    ends = np.cumsum(list(result._blocks.values()))
+    ends = np.cumsum(list(blocks.values()))
     for end in ends[:-1]:
         figure.add_hline(end - 0.5, line={"color": theme.GREY, "width": 1, "dash": "dot"})
     frame = {"showgrid": False, "zeroline": False, "showline": True, "mirror": True}
-    centres = ends - np.array(list(result._blocks.values())) / 2 - 0.5
-    figure.update_yaxes(
-        frame, range=[ends[-1] + 1, -2], tickvals=centres, ticktext=list(map(theme.words, result._blocks))
-    )
+    centres = ends - np.array(list(blocks.values())) / 2 - 0.5
+    figure.update_yaxes(frame, range=[ends[-1] + 1, -2], tickvals=centres, ticktext=list(map(theme.words, blocks)))
     figure.update_xaxes(frame, showticklabels=False).update_annotations(font_size=13)
     return theme.styled(
         figure, "The toy's weights that are not zero (black: negative)", 620, showlegend=False, margin_t=70
@@ -90,7 +89,9 @@ def _sequence(result: ToyRun) -> go.Figure:
     for layer, (row, column) in enumerate(((key, before), (query, key))):
         figure.add_trace(pattern_trace(result._patterns[layer], KINDS[_KINDS[layer]].colour), 1, layer + 1)
         ring = {"symbol": "circle-open", "size": 26, "color": theme.INK, "line": {"width": 2}}
-        figure.add_scatter(x=[column], y=[row], mode="markers", marker=ring, hoverinfo="skip", row=1, col=layer + 1)
+        figure.add_scatter(
+            x=[str(column)], y=[str(row)], mode="markers", marker=ring, hoverinfo="skip", row=1, col=layer + 1
+        )
     label_patterns(figure, tokens).update_annotations(font_size=13)
     figure.update_xaxes(range=[-0.5, len(tokens) - 0.5]).update_yaxes(autorange=False, range=[len(tokens) - 0.5, -0.5])
     return theme.styled(figure, "One sequence through both layers", 540, showlegend=False, margin_t=90)

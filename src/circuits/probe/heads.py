@@ -1,7 +1,7 @@
 """Names of nodes. `L5H10` is layer 5, head 10, from zero; a spreadsheet would turn `5.10` into `5.1`."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -82,3 +82,9 @@ def parse_heads(heads: HeadLike | Iterable[HeadLike], n_layers: int, n_heads: in
 
 def names(heads: Iterable[AnyNode]) -> tuple[str, ...]:
     return tuple(str(head) for head in heads)
+
+
+def grid_of(rows: Sequence[Mapping[str, Any]]) -> tuple[int, int]:
+    """The layers and heads of a table that has a row for every cell, in order."""
+    last = parse_head(rows[-1]["head"]) if rows else Head(-1, -1)
+    return last.layer + 1, last.head + 1

@@ -39,7 +39,7 @@ class Estimate:
 
     def __format__(self, spec: str) -> str:
         ends = "" if np.isnan(self.low) else f" ({self.low:{spec}} to {self.high:{spec}})"
-        return f"{self.value:{spec}}{ends}"
+        return shown(self.value, spec) + ends
 
 
 def estimate(values: ArrayLike, per: ArrayLike = 1.0) -> Estimate:
@@ -56,3 +56,16 @@ def estimate_in(row: Mapping[str, Any], name: str) -> Estimate:
 
 def as_columns(name: str, estimate: Estimate) -> dict[str, float]:
     return {name + end: value for end, value in zip(_ENDS, vars(estimate).values(), strict=True)}
+
+
+def contributions(values: ArrayLike, per: ArrayLike = 1.0) -> Float[np.ndarray, "... entry"]:
+    """A number for each entry, whose mean and its interval are the ratio's. Subtracting them pairs two ratios."""
+    top, bottom = np.broadcast_arrays(np.asarray(values, float), np.asarray(per, float))
+    ratio = interval(top, bottom)[0][..., None]
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return ratio + (top - ratio * bottom) * bottom.shape[-1] / bottom.sum(-1, keepdims=True)
+
+
+def shown(value: float, spec: str) -> str:
+    """What was not measured is a dash, never "nan"."""
+    return "–" if np.isnan(value) else format(value, spec)

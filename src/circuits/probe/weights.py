@@ -18,12 +18,13 @@ from torch import Tensor
 
 from circuits import memory, progress
 from circuits.errors import require, require_choice, require_count, require_seed
-from circuits.probe.heads import Head, HeadLike, parse_heads
+from circuits.probe.heads import Head, HeadLike, grid_of, parse_head, parse_heads
 from circuits.probe.model import folding
 from circuits.probe.model.access import opened
 from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
 from circuits.probe.model.wiring import Wiring
+from circuits.provenance import recorded
 from circuits.results import Result
 
 ROTARY_NOTE = (
@@ -61,6 +62,14 @@ class Composition(Result):
     def _content(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "scores"} | {"pairs": self._rows()}
 
+    @classmethod
+    def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+        shape = content["provenance"].get("shape") or grid_of([{"head": content["pairs"][-1]["receiver"]}])
+        scores = np.full([*shape, *shape], np.nan)
+        for row in content["pairs"]:
+            scores[(*parse_head(row["sender"]), *parse_head(row["receiver"]))] = row["score"]
+        return {"scores": scores}
+
     def _summary(self) -> str:
         top = sorted(self._rows(), key=lambda row: -row["score"])[:5]
         title = f"{self.into.upper()}-composition in {self.provenance['model']} (random matrices: {self.baseline:.3f})"
@@ -84,12 +93,22 @@ class OVCopying(Result):
     def _content(self) -> dict[str, Any]:
         return {"heads": self._rows(), "provenance": self.provenance}
 
+    @classmethod
+    def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+        rows = content["heads"]
+        return {name: np.reshape([row[name] for row in rows], grid_of(rows)) for name in ("eigenvalues", "top1")}
+
     def _summary(self) -> str:
         top = sorted(self._rows(), key=lambda row: -np.nan_to_num(row["eigenvalues"], nan=-2))[:5]
-        lines = [f"  {row['head']}  eigenvalues {row['eigenvalues']:+.2f}  top-1 {row['top1']:.0%}" for row in top]
+        lines = [
+            f"  {row['head']}  eigenvalues {row['eigenvalues']:+.2f}  top-1 {row['top1']:.0%}"
+            for row in top
+            if not np.isnan(row["top1"])
+        ]
         return "\n".join([f"Copying by the OV circuits of {self.provenance['model']}", *lines])
 
 
+@recorded
 def composition(model: ModelLike, into: str = "k") -> Composition:
     """Q-, K- or V-composition of every pair of heads. Biases are left out, and a head of zeros scores 0."""
     require_choice("into", into, "qkv")
@@ -99,6 +118,7 @@ def composition(model: ModelLike, into: str = "k") -> Composition:
         return Composition(into, scores, _baseline(wiring), _notes(wiring, into), wiring.provenance())
 
 
+@recorded
 def ov_copying(model: ModelLike, *, n_tokens: int = 2000, seed: int = 0) -> OVCopying:
     """For each head's full OV circuit W_E W_V W_O W_U: Σλ / Σ|λ| over its eigenvalues, on all ordinary tokens;
     and the share of `n_tokens` random ones that it ranks above all the others drawn."""

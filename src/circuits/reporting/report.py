@@ -1,22 +1,19 @@
-"""The report: one HTML file that opens offline. The page itself is in `page/`."""
+"""The report: a verdict, every head's attention, and what the heads do on a text. `report_page.py` draws it."""
 
-import base64
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import plotly.graph_objects as go
 
-from circuits.errors import require_count, require_seed
-from circuits.plots import evidence, theme
+from circuits.errors import require, require_count, require_seed
+from circuits.plots import evidence
 from circuits.plots.figures import Figures, figures
-from circuits.plots.heads import label_patterns, pattern_trace
 from circuits.probe.attention import patterns
-from circuits.probe.attention.kinds import ABSENT, KINDS, scored
 from circuits.probe.attention.scores import HeadScores
-from circuits.probe.induction import in_context, recurrence, running_text
+from circuits.probe.induction import in_context, running_text
+from circuits.probe.induction.in_context import InContext
 from circuits.probe.induction.result import Verdict
 from circuits.probe.induction.subjects import Subjects
 from circuits.probe.induction.text_result import TextStudy
@@ -25,32 +22,27 @@ from circuits.probe.model.access import opened
 from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
 from circuits.probe.tasks import texts, windows
+from circuits.provenance import recorded
+from circuits.reporting import report_page
 from circuits.reporting.command import command_line
-from circuits.reporting.pages import bare, render
-from circuits.results import Result, plain
-from circuits.store import files
+from circuits.reporting.views import View, view
+from circuits.results import Result
+from circuits.store import files, outputs
+from circuits.store.saved import as_result
 
 SAMPLE = "Professor Vexley studied tidal orchids. Nobody knew tidal orchids as well as Professor Vexley."
-SHOWN_TOKENS = 40
-STUDIED_TOKENS, STUDIED_CONTEXT = 4096, 512
-_ROLES = {
-    "induction_heads": "copies",
-    "suppressor_heads": "suppresses",
-    "previous_token_heads": "feeds keys",
-    "positional_heads": "feeds keys",
-    "duplicate_token_heads": "feeds queries",
-    "relays": "relays",
-}
+STUDIED_TOKENS, CONTEXTS, FEWEST_WINDOWS = 4096, (128, 512), 4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Report(Result):
     circuit: Verdict
-    in_context: in_context.InContext | None
+    in_context: InContext | None
     command: str
-    _views: dict[str, patterns.Attention]
-    _text_note: str | None
+    _views: tuple[View, ...] = ()
+    _text_note: str | None = None
     text: TextStudy | None = None
+    provenance: dict[str, Any] = field(default_factory=dict)
 
     @property
     def heads(self) -> HeadScores:
@@ -58,7 +50,8 @@ class Report(Result):
 
     def save(self, path: files.PathLike) -> Path:
         """Writes the page. An existing file is replaced only by a whole new one."""
-        files.write(path, _render(self))
+        outputs.check(path, *outputs.PAGES)
+        files.write(path, report_page.page(self))
         return Path(path)
 
     def _rows(self) -> list[dict[str, Any]]:
@@ -67,12 +60,29 @@ class Report(Result):
     def _content(self) -> dict[str, Any]:
         return {"heads": self._rows(), **super()._content()}
 
+    def _also(self) -> dict[str, Any]:
+        scores = {name: own for name, own in self.heads._content().items() if name != "heads"}
+        return {"scores": scores, "text_note": self._text_note, "views": self._views}
+
+    def _bulk(self) -> dict[str, Any]:
+        return {"text": self.text._content() | self.text._bulk()} if self.text else {}
+
+    @classmethod
+    def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+        scores = {
+            "heads": content["heads"],
+            "provenance": content["circuit"]["provenance"],
+            **content.get("scores", {}),
+        }
+        private = {f"_{name}": content[name] for name in ("views", "text_note") if name in content}
+        return {"circuit": content["circuit"] | {"scores": scores}, **private}
+
     def _summary(self) -> str:
         return self.circuit._summary()
 
 
 def report(
-    model: ModelLike,
+    model: ModelLike | Verdict | Report,
     *,
     seed: int = 0,
     text: texts.Whole | None = None,
@@ -84,8 +94,26 @@ def report(
     """`confirm`, and every head's attention on a repeated sequence and on the start of `text`.
 
     With `text`, a string or a `Path`, it also has `study_text` on its first 4,096 tokens, and if it reaches token
-    `late` its in-context score.
+    `late` its in-context score. Given a report, a verdict or the file of one, it measures nothing.
     """
+    if (saved := as_result(model)) is None:
+        return _measured(model, text, seed, n_sequences, early, late, search)
+    require(
+        isinstance(saved, Report | Verdict), f"a report is of a model or a verdict, not of a {type(saved).__name__}"
+    )
+    require(text is None, "a text needs the model itself, and not a saved result")
+    if isinstance(saved, Report):
+        return saved
+    require(saved.scores._rows(), "this verdict was printed without its head scores, which a report needs")
+    about = saved.provenance
+    options = {"revision": about.get("revision"), "seed": about["seed"], "sequences": about["sequences"]}
+    return Report(saved, None, command_line(["report", about["model"]], options), provenance=dict(about))
+
+
+@recorded
+def _measured(
+    model: Any, text: texts.Whole | None, seed: int, n_sequences: int, early: int, late: int, search: bool
+) -> Report:
     seed = require_seed(seed)
     n_sequences = require_count("the number of sequences", n_sequences, 4, 10_000)
     early = require_count("early", early)
@@ -93,11 +121,10 @@ def report(
     documents = [] if text is None else texts.documents(text)
     text = "\n\n".join(documents) or None
     with opened(model) as wiring:
-        vocabulary, shown = Vocabulary(wiring), {}
-        shown["A repeated random sequence"] = patterns.repeated_ids(vocabulary, seed)
-        if text is not None or vocabulary.tokenizer is not None:
-            shown["Natural text"] = vocabulary.encode(text or SAMPLE)[: min(SHOWN_TOKENS, wiring.n_ctx)]
-        views = {title: patterns.look(vocabulary, wiring.heads, ids) for title, ids in shown.items() if ids}
+        vocabulary = Vocabulary(wiring)
+        views = [view(vocabulary, "A repeated random sequence", patterns.repeated_ids(vocabulary, seed))]
+        if (text or vocabulary.tokenizer is not None) and (ids := vocabulary.encode(text or SAMPLE)):
+            views.append(view(vocabulary, "Your text" if text else "Natural text", ids))
 
         verdict, score, note = argue(vocabulary, seed, n_sequences, search), None, None
         if text is not None and late < wiring.n_ctx and (passages := in_context.whole_passages(vocabulary, text, late)):
@@ -106,7 +133,13 @@ def report(
             )
         elif text is not None:
             note = f"There is no in-context score: it needs a text, and a context, of more than {late} tokens."
-        study = _studied(vocabulary, documents, verdict, seed) if documents else None
+        study = None
+        if text and views[-1].total > 1:
+            context = min(wiring.n_ctx, int(np.clip(views[-1].total // FEWEST_WINDOWS + 2, *CONTEXTS)))
+            cut = windows.cut(vocabulary, texts.pieces(documents), context, STUDIED_TOKENS)
+            study = running_text.measure(
+                vocabulary, cut, Subjects.of(verdict), seed, context=context, max_tokens=STUDIED_TOKENS
+            )
 
     options = {"seed": seed, "n_sequences": n_sequences} | ({"early": early, "late": late} if text else {})
     options |= {} if search else {"search": False}
@@ -115,62 +148,9 @@ def report(
     else:
         arguments = "".join(f", {name}={value}" for name, value in options.items()) + ", text=text" * bool(text)
         command = f'circuits.report(model{arguments}).save("report.html")'
-    return Report(verdict, score, command, views, note, study)
-
-
-def _studied(vocabulary: Vocabulary, documents: list[str], verdict: Verdict, seed: int) -> TextStudy:
-    context = min(STUDIED_CONTEXT, vocabulary.wiring.n_ctx)
-    cut = windows.cut(vocabulary, texts.pieces(documents), context, STUDIED_TOKENS)
-    return running_text.measure(vocabulary, cut, Subjects.of(verdict), seed, context=context, max_tokens=STUDIED_TOKENS)
+    return Report(verdict, score, command, tuple(views), note, study, dict(verdict.provenance))
 
 
 @figures.register
 def _figures(result: Report) -> Figures:
     return evidence.verdict(result.circuit)
-
-
-def _view(view: patterns.Attention, heads: list[str]) -> dict[str, Any]:
-    """Every head's lower triangle at one byte a cell, and the figure to draw them in."""
-    size = len(view.tokens)
-    cells = np.array([view.patterns.get(head, np.zeros((size, size)))[np.tril_indices(size)] for head in heads])
-    frame = theme.styled(label_patterns(go.Figure(pattern_trace(np.zeros((size, size)))), view.tokens), "", 480)
-    packed = base64.b64encode(np.rint(255 * cells.clip(0, 1)).astype(np.uint8).tobytes()).decode()
-    return {"size": size, "cells": packed, "figure": bare(frame)}
-
-
-def _render(result: Report) -> str:
-    verdict, scores = result.circuit, result.heads
-    roles = {head: role for key, role in _ROLES.items() for head in getattr(verdict, key)}
-    rows = [{**row, "role": roles.get(row["head"], "")} for row in plain(scores._rows())]
-    drawn = {kind: bare(make()) for kind, make in evidence.verdict(verdict).items() if kind != "checks"}
-    if result.in_context:
-        drawn["in_context"] = bare(result.in_context.plot())
-    if result.text:
-        drawn |= {f"text_{kind}": bare(result.text.plot(kind)) for kind in ("kinds", "distance", "match", "position")}
-        drawn["text_passage"] = bare(result.text.plot("passage"), top=111)
-    data = {
-        "figures": drawn,
-        "maps": {kind: bare(scores.plot(kind)) for kind in ("labels", *scored(), "copying")},
-        "views": [_view(view, [row["head"] for row in rows]) for view in result._views.values()],
-        "heads": rows,
-        "headsPerLayer": scores.shape[1],
-        "first": int(np.nan_to_num(scores["induction"], nan=-1).argmax()),
-        "colours": {name: theme.legible(kind.colour, theme.INK) for name, kind in KINDS.items()},
-        "meanings": {name: kind.meaning for name, kind in KINDS.items()},
-        "ink": theme.INK,
-    }
-    return render(
-        "report.html",
-        report=result,
-        command=result.command,
-        verdict=verdict,
-        about=verdict.provenance,
-        rows=rows,
-        data=data,
-        scores=scored(),
-        kinds=KINDS,
-        absent=ABSENT,
-        views=list(result._views),
-        text_note=result._text_note,
-        token_kinds=recurrence.KINDS,
-    )

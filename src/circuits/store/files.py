@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,15 +33,18 @@ def read_parts(path: PathLike, size: int, lines: bool = False) -> Iterator[str]:
 
 
 def read_text(path: PathLike, limit_mb: int) -> str:
-    text = next(read_parts(path, limit_mb * 10**6 + 1), "")
-    require(len(text) <= limit_mb * 10**6, f"{path} is larger than the limit of {limit_mb} MB")
-    return text
+    limit, too_large = limit_mb * 10**6, f"{path} is larger than the limit of {limit_mb:,} MB"
+    require(not os.path.isfile(path) or os.path.getsize(path) <= limit, too_large)
+    parts = list(islice(read_parts(path, 10**6), limit_mb + 1))
+    require(len(parts) <= limit_mb, too_large)
+    return "".join(parts)
 
 
 def read_json(path: PathLike, limit_mb: int = 50) -> dict[str, Any]:
+    text = read_text(path, limit_mb)
     try:
-        content = json.loads(read_text(path, limit_mb))
-    except (json.JSONDecodeError, RecursionError) as error:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
         raise CircuitsError(f"{path} is not valid JSON: {error}") from error
     require(isinstance(content, dict), f"{path} must hold one JSON object")
     return content
@@ -49,12 +54,16 @@ def read_stored(path: PathLike, name: str, version: int) -> dict[str, Any]:
     """A JSON file of ours, in the format `name` up to `version`."""
     content = read_json(path)
     require(content.get("format") == name, f"{path} is not in the format {name!r}")
+    require_version(content, path, version)
+    return content
+
+
+def require_version(content: dict[str, Any], path: PathLike, version: int) -> None:
     found = content.get("version")
     require(
         isinstance(found, int) and 1 <= found <= version,
         f"{path} has format version {found!r}, and this release reads up to {version}: upgrade induction-circuits",
     )
-    return content
 
 
 def check_writable(path: PathLike) -> None:
@@ -81,13 +90,15 @@ def make_folder(path: PathLike) -> Path:
 
 
 def write(path: PathLike, content: str | bytes) -> None:
-    """Atomic: the file is the old one or the new one, even after a kill."""
+    """Atomic: the file is the old one or the new one, even after a kill. A file that is replaced keeps its mode."""
     check_writable(path)
     target = Path(path).resolve()
     draft = _beside(target)
     try:
         with open(draft, "wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            if target.exists():
+                shutil.copymode(target, draft)
+            file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)
@@ -107,7 +118,7 @@ def write_csv(path: PathLike, frame: pd.DataFrame) -> None:
     def as_text(cell: object) -> object:
         return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
 
-    write(path, frame.map(as_text).to_csv(index=False))
+    write(path, frame.map(as_text).to_csv(index=False, sep="\t" if Path(path).suffix.lower() == ".tsv" else ","))
 
 
 def _beside(path: Path) -> Path:

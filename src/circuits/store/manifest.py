@@ -1,14 +1,15 @@
 """The sizes of a model made here, and the file that holds them in its folder. No torch is needed to read it."""
 
+import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from circuits.errors import CircuitsError, one_line, require, require_count
-from circuits.store import files
+from circuits.store import files, folders
 
 FORMAT, VERSION, MANIFEST = "induction-circuits/model", 2, "circuits.json"
 CHECKPOINTS = "checkpoints"
-MAX_NUMBERS = 500_000_000
+MAX_NUMBERS, MAX_LAYERS = 500_000_000, 10_000
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,9 @@ class Sizes:
         for name, value in asdict(self).items():
             object.__setattr__(self, name, require_count(name, value, int(name != "d_mlp")))
         require(
+            self.n_layers <= MAX_LAYERS, f"this model would have {self.n_layers:,} layers; the limit is {MAX_LAYERS:,}"
+        )
+        require(
             self.numbers <= MAX_NUMBERS, f"this model would hold {self.numbers:,} numbers; the limit is {MAX_NUMBERS:,}"
         )
 
@@ -35,7 +39,16 @@ class Sizes:
 
 
 def is_saved(folder: files.PathLike) -> bool:
-    return (Path(folder) / MANIFEST).is_file()
+    folders.finish(Path(folder))
+    return os.path.isfile(Path(folder) / MANIFEST)
+
+
+def split_revision(name: str) -> tuple[str, str | None]:
+    model, at, revision = name.rpartition("@")
+    if not at or Path(name).is_dir():
+        model, revision = name, ""
+    require(model and (revision or model == name), f"{name!r} is not of the form MODEL or MODEL@REVISION")
+    return model, revision or None
 
 
 def locate(folder: files.PathLike, revision: str | None) -> Path:

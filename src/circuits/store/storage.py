@@ -1,5 +1,6 @@
 """Hand-built and trained models on disk: versioned JSON and safetensors (see docs/formats.md)."""
 
+import os
 from dataclasses import fields
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from transformer_lens.model_bridge import TransformerBridge
 
 from circuits import modes
 from circuits.errors import CircuitsError, one_line, require
-from circuits.store import files, manifest
+from circuits.store import files, folders, manifest
 from circuits.store.manifest import CHECKPOINTS, MANIFEST, Sizes
 from circuits.store.native import blank, mlp_weights
 
@@ -24,7 +25,7 @@ _FIXED_SETTINGS = (
 
 def claim(folder: files.PathLike, overwrite: bool) -> Path:
     """Makes the folder, unless that would put a model where there already is one."""
-    folder = Path(folder)
+    folders.finish(folder := Path(folder))
     require(not (folder / "config.json").exists(), f"{folder} holds a transformers model: choose another folder")
     require(
         overwrite or not any((folder / name).exists() for name in (MANIFEST, WEIGHTS, CHECKPOINTS)),
@@ -35,16 +36,31 @@ def claim(folder: files.PathLike, overwrite: bool) -> Path:
 
 def save(model: TransformerBridge, folder: files.PathLike, *, overwrite: bool = False) -> None:
     """Writes a hand-built or trained model to a folder, which then loads wherever a model is taken."""
-    refusal = "only hand-built and trained models are saved this way; others have `save_pretrained`"
-    require(isinstance(model, TransformerBridge), refusal)
-    require(model.cfg.architecture == "TransformerLensNative", refusal)
+    require(not isinstance(model, str | os.PathLike), "this is a model's name: save what circuits.load returns")
+    refusal = "only hand-built and trained models are saved this way"
+    require(
+        isinstance(model, TransformerBridge),
+        f"{refusal}: call this model's own save_pretrained(folder), and its tokenizer's",
+    )
+    require(
+        model.cfg.architecture == "TransformerLensNative",
+        f"{refusal}, and a bridge cannot save itself: load the model with transformers, make any changes there, "
+        "and call save_pretrained(folder) on that model and on its tokenizer",
+    )
     own = {field.name: getattr(model.cfg, field.name) for field in fields(Sizes)}
     sizes = Sizes(**own | {"d_mlp": 0} if model.cfg.attn_only else own)
     settings = _FIXED_SETTINGS + ("act_fn", "gated_mlp") * bool(sizes.d_mlp)
     reference = blank(sizes, "").cfg
-    require(all(getattr(model.cfg, name) == getattr(reference, name) for name in settings), refusal)
+    require(
+        all(getattr(model.cfg, name) == getattr(reference, name) for name in settings),
+        f"{refusal}, and this one has other norms, positions or activations",
+    )
 
-    folder = claim(folder, overwrite)
+    with folders.replacing(claim(folder, overwrite)) as draft:
+        write(model, sizes, draft)
+
+
+def write(model: TransformerBridge, sizes: Sizes, folder: Path) -> None:
     tensors = {name: weight.cpu().contiguous() for name, weight in _weights(model).items()}
     files.write(folder / WEIGHTS, safetensors.torch.save(tensors))
     manifest.write(folder, sizes)
@@ -52,11 +68,14 @@ def save(model: TransformerBridge, folder: files.PathLike, *, overwrite: bool = 
 
 @modes.ordinary()
 def restore(folder: Path, name: str) -> TransformerBridge:
-    model = blank(manifest.read(folder), name)
+    sizes = manifest.read(folder)
     try:
-        stored = safetensors.torch.load_file(folder / WEIGHTS)
+        stored = safetensors.torch.load((folder / WEIGHTS).read_bytes())  # By name, it would refuse some folders.
     except (OSError, SafetensorError) as error:
         raise CircuitsError(f"the model in {folder} is damaged: {one_line(error)}") from error
+    last = f"blocks.{sizes.n_layers - 1}.W_Q"
+    require(last in stored, f"the model in {folder} is damaged: it lacks {last}")
+    model = blank(sizes, name)
     for key, weight in _weights(model).items():
         require(
             key in stored and stored[key].shape == weight.shape,

@@ -13,6 +13,7 @@ from circuits.handbuilt import PLANTED, Planted, planted, random_planted
 from circuits.handbuilt.planting import PERIOD, ROLES
 from circuits.probe.heads import parse_head
 from circuits.probe.induction.verdict import confirm
+from circuits.provenance import recorded
 from circuits.results import Result, versions
 from circuits.studies import sampling
 
@@ -51,6 +52,7 @@ class SelfTest(Result):
         return super()._content() | {"marks": self._marks()}
 
 
+@recorded
 def selftest(*, seed: int = 0, random: int = 0) -> SelfTest:
     """Runs `confirm` on every planted model, as built and disguised, and compares it with the ground truth.
 

@@ -3,9 +3,10 @@
 import shutil
 import signal
 import threading
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +17,19 @@ from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
 from circuits import modes, progress
-from circuits.errors import require_count, require_seed
+from circuits.errors import CircuitsError, CircuitsWarning, require_count, require_seed
 from circuits.probe.attention import kinds
 from circuits.probe.attention.scores import score_probes
 from circuits.probe.model.access import opened
 from circuits.probe.model.vocabulary import Vocabulary
-from circuits.results import Result, versions
-from circuits.store import files, manifest, storage
+from circuits.results import Result, plain, versions
+from circuits.store import files, folders, manifest, storage
 from circuits.store.manifest import Sizes
 from circuits.store.native import blank
 from circuits.training import data
 
-FORMAT, VERSION, HISTORY = "induction-circuits/training", 1, "training.json"
+FORMAT, VERSION, HISTORY, FIGURE = "induction-circuits/training", 1, "training.json", "training.html"
+_HISTORY_BYTES = 20_000  # For each head.
 STEPS, WIDTH, BATCH, LEARNING_RATE, WEIGHT_DECAY = 800, 64, 32, 3e-3, 0.01
 RECORDS, CHECKPOINTS, HELD_OUT = 40, 10, 128
 CHANGED = 0.5  # The step of the change is the first recorded one with this accuracy.
@@ -89,8 +91,10 @@ def train(
     optimiser = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, weight_decay=WEIGHT_DECAY)
 
     history, snapshots, step, interrupted = [_measure(model, 0, seed, *held_out)], {0: _snapshot(model)}, 0, False
+    copies = 3 + steps // max(1, steps // CHECKPOINTS)
+    room = copies * (4 * sum(map(torch.numel, model.parameters())) + 16_384) + _HISTORY_BYTES * (1 + layers * heads)
     try:
-        with progress.step("Training", steps) as advance, torch.enable_grad():
+        with folders.reserving(path, room), progress.step("Training", steps) as advance, torch.enable_grad():
             while step < steps:
                 tokens, _ = data.batch(rng, BATCH, period)
                 optimiser.zero_grad()
@@ -114,8 +118,7 @@ def train(
         settings = {"steps": steps, "layers": layers, "heads": heads, "period": period, "seed": seed}
         names = tuple(f"step{saved}" for saved in snapshots)
         run = TrainingRun(tuple(history), change, interrupted, str(folder), names, {**settings, "versions": versions()})
-        _store(path, model, dict(zip(names, snapshots.values(), strict=True)), run, overwrite)
-    return run
+        return _store(path, model, sizes, dict(zip(names, snapshots.values(), strict=True)), run)
 
 
 @contextmanager
@@ -173,14 +176,27 @@ def _snapshot(model: TransformerBridge) -> list[Tensor]:
 
 
 def _store(
-    folder: Path, model: TransformerBridge, snapshots: dict[str, list[Tensor]], run: TrainingRun, overwrite: bool
-) -> None:
-    """Only now is an older model replaced, so that a run which fails or is killed leaves it whole."""
-    storage.save(model, folder, overwrite=overwrite)
-    files.write_json(folder / HISTORY, {"format": FORMAT, "version": VERSION, **run.to_dict()})
-    for old in folder.glob(f"{manifest.CHECKPOINTS}/*/{manifest.MANIFEST}"):
-        shutil.rmtree(old.parent)
-    for name, snapshot in snapshots.items():
-        for parameter, value in zip(model.parameters(), snapshot, strict=True):
-            parameter.detach().copy_(value)
-        storage.save(model, folder / manifest.CHECKPOINTS / name, overwrite=overwrite)
+    folder: Path, model: TransformerBridge, sizes: Sizes, snapshots: dict[str, list[Tensor]], run: TrainingRun
+) -> TrainingRun:
+    """Only now is an older run replaced, and as a whole. Checkpoints that find no room are left out."""
+
+    def write_history() -> None:
+        files.write_json(draft / HISTORY, {"format": FORMAT, "version": VERSION, **plain(run)})
+
+    stale = [old.parent for old in folder.glob(f"{manifest.CHECKPOINTS}/*/{manifest.MANIFEST}")]
+    with folders.replacing(folder, [*stale, *[folder / FIGURE] * (folder / HISTORY).exists()]) as draft:
+        storage.write(model, sizes, draft)
+        write_history()
+        for index, (name, snapshot) in enumerate(snapshots.items()):
+            for parameter, value in zip(model.parameters(), snapshot, strict=True):
+                parameter.detach().copy_(value)
+            try:
+                storage.write(model, sizes, files.make_folder(draft / manifest.CHECKPOINTS / name))
+            except CircuitsError as error:
+                shutil.rmtree(draft / manifest.CHECKPOINTS / name, ignore_errors=True)
+                warnings.warn(f"the checkpoints from {name} on are lost: {error}", CircuitsWarning, stacklevel=4)
+                run = replace(run, checkpoints=run.checkpoints[:index])
+                with suppress(CircuitsError):
+                    write_history()
+                break
+    return run

@@ -10,7 +10,7 @@ from families import reading, tokenizer_of
 import circuits
 from circuits import CircuitsError, CircuitsWarning
 from circuits.handbuilt import Copy, Head, Match, build, induction_model, planted, random_planted, rules
-from circuits.probe.tasks import twins
+from circuits.probe.tasks import word_pairs
 
 T, STEMS = 64, [f"q{letter}" for letter in ascii_lowercase[:20]]
 FORMS = {"plain": " {}".format, "case": lambda stem: f" {stem.title()}", "space": str, "pairs": " {}-o".format}
@@ -124,7 +124,7 @@ def test_heads_that_share_a_small_vocabulary_in_a_short_context():
 )
 def test_files_of_pairs(content, tmp_path):
     (tmp_path / "pairs.csv").write_text(content, newline="")
-    assert twins.read(tmp_path / "pairs.csv") == [("dog", "chien"), ("cat", "chat")]
+    assert word_pairs.read(tmp_path / "pairs.csv") == [("dog", "chien"), ("cat", "chat")]
 
 
 def test_bad_pairs(tmp_path):

@@ -43,6 +43,7 @@ class Kind:
     margin: float = 0.2
     rule: Callable[[Row], bool] | None = None
     scored: bool = True  # Results give its interval and its null, and figures a map of it.
+    counts: str = ""  # What its score is attention to.
 
 
 def stands_out(row: Row, name: str) -> bool:
@@ -64,25 +65,25 @@ KINDS = {
             "previous_token", 3, "#0072B2",
             "It looks at the token just before the current one.",
             lambda at: (at.back == 1) & (at.key > 0),
-            rule=lambda row: row["offset"] == 1,
+            rule=lambda row: row["offset"] == 1, counts="the token just before",
         ),
         Kind(
             "duplicate_token", 2, "#009E73",
             "It looks at the earlier occurrence of the current token.",
             lambda at: at.same & (at.key > 0),
-            null="unrepeated", margin=0.1,
+            null="unrepeated", margin=0.1, counts="earlier copies of the current token, where it has any",
         ),
         Kind(
             "induction", 1, "#D55E00",
             "It looks at the token that followed the current token's earlier occurrence.",
             lambda at: at.same.roll(1, dims=-1),
-            null="unrepeated", margin=0.1, rule=_induction,
+            null="unrepeated", margin=0.1, rule=_induction, counts="the tokens after those copies, where it has any",
         ),
         Kind(
             "sink", 5, "#D5D8DD",
             "It rests on the first token, as idle heads do.",
             lambda at: (at.key == 0) & (at.back > 0),
-            rule=lambda row: row["sink"] >= 0.5 and stands_out(row, "sink"),
+            rule=lambda row: row["sink"] >= 0.5 and stands_out(row, "sink"), counts="the first token",
         ),
         Kind(
             "positional", 4, "#56B4E9",

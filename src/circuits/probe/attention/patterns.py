@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Float32
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -21,6 +21,7 @@ from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
 from circuits.probe.tasks import sequences, texts
 from circuits.probe.tasks.task import Task, lengths, token_ids
+from circuits.provenance import recorded, sha256
 from circuits.results import Result
 
 SHOWN_SEGMENT = 10
@@ -32,14 +33,24 @@ class Attention(Result):
     `tokens` are the longest one's."""
 
     tokens: tuple[str, ...]
-    patterns: dict[str, Float[np.ndarray, "query key"]]
+    patterns: dict[str, Float32[np.ndarray, "query key"]]
     provenance: dict[str, Any]
-    _each: dict[str, list[Float[np.ndarray, "query key"]]]
+    _each: dict[str, list[Float32[np.ndarray, "query key"]]]
 
     @property
-    def per_example(self) -> dict[str, list[Float[np.ndarray, "query key"]]]:
+    def per_example(self) -> dict[str, list[Float32[np.ndarray, "query key"]]]:
         """For each head, each prompt's own pattern."""
         return self._each
+
+    def _bulk(self) -> dict[str, Any]:
+        return {"per_example": self._each} if self.provenance["examples"] > 1 else {}
+
+    @classmethod
+    def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+        alone = {
+            head: [own] for head, own in content["patterns"].items() if content["provenance"].get("examples", 1) == 1
+        }
+        return {"_each": content.get("per_example", alone)}
 
     def _rows(self) -> list[dict[str, Any]]:
         return [
@@ -52,6 +63,7 @@ class Attention(Result):
         return f"Attention of {', '.join(self.patterns)} in {self.provenance['model']} on {len(self.tokens)} tokens"
 
 
+@recorded
 def attention(
     model: ModelLike,
     heads: HeadLike | Iterable[HeadLike],
@@ -109,5 +121,7 @@ def look(vocabulary: Vocabulary, heads: Iterable[Head], *prompts: list[int]) -> 
         )
     reaching = (sizes[:, None] > np.arange(size)).sum(0).astype(np.float32)[:, None]
     patterns = {head: sum(np.pad(one, (0, size - len(one))) for one in own) / reaching for head, own in each.items()}
-    provenance = wiring.provenance(first_token=vocabulary.describe_first(longest[0]), examples=len(prompts))
+    provenance = wiring.provenance(
+        first_token=vocabulary.describe_first(longest[0]), examples=len(prompts), text_sha256=sha256(prompts)
+    )
     return Attention(vocabulary.spell(longest), patterns, provenance, each)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,14 +15,15 @@ from circuits.errors import CircuitsWarning, UnknownName, require, require_choic
 from circuits.probe.attention import kinds
 from circuits.probe.attention.kinds import KINDS
 from circuits.probe.attention.tally import Tally
-from circuits.probe.heads import Head
+from circuits.probe.heads import Head, grid_of
 from circuits.probe.model import folding, stream
 from circuits.probe.model.access import opened
 from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
 from circuits.probe.tasks import sequences, texts
 from circuits.probe.tasks.corpora import Corpus
-from circuits.results import Result
+from circuits.provenance import recorded, sha256
+from circuits.results import Result, with_nan
 
 SEQUENCES, SEGMENT = 8, 32
 TEXT_STRETCHES = 16
@@ -37,6 +38,7 @@ class HeadScores(Result):
     shape: tuple[int, int]
     provenance: dict[str, Any]
     notes: tuple[str, ...] = ()
+    _per_sequence: dict[str, Float[np.ndarray, "layer head sequence"]] = field(default_factory=dict)
 
     def __getitem__(self, column: str) -> Float[np.ndarray, "layer head"]:
         require_choice("the column", column, self._heads[0], UnknownName)
@@ -52,7 +54,13 @@ class HeadScores(Result):
         return list(self._heads)
 
     def _content(self) -> dict[str, Any]:
-        return {"heads": self._heads, "notes": self.notes, "provenance": self.provenance}
+        content = {"heads": self._heads, "notes": self.notes, "provenance": self.provenance}
+        return content | {"per_sequence": self._per_sequence}
+
+    @classmethod
+    def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+        rows = with_nan(content["heads"], ("offset",))
+        return {"_heads": rows, "shape": grid_of(rows), "_per_sequence": content.get("per_sequence", {})}
 
     def _summary(self) -> str:
         lines = [f"Head scores of {self.provenance['model']}: {self.shape[0]} layers of {self.shape[1]} heads"]
@@ -64,6 +72,7 @@ class HeadScores(Result):
         return "\n".join([*lines, *(f"  {note}" for note in self.notes)])
 
 
+@recorded
 def score_heads(
     model: ModelLike, *, seed: int = 0, text: texts.Whole | None = None, n_sequences: int = SEQUENCES
 ) -> HeadScores:
@@ -78,7 +87,7 @@ def score_heads(
         vocabulary = Vocabulary(wiring)
         scores = score_probes(vocabulary, seed, n_sequences) if words is None else score_text(vocabulary, words)
     for note in scores.notes:
-        warnings.warn(note, CircuitsWarning, stacklevel=2)
+        warnings.warn(note, CircuitsWarning, stacklevel=3)
     return scores
 
 
@@ -109,7 +118,9 @@ def score_text(vocabulary: Vocabulary, text: str, chunk: int = stream.CHUNK) -> 
     with progress.step("Scoring heads", total) as advance:
         tally = Tally(wiring, Corpus(tokens, group, tokens)).run(advance, not folding.obstacle(wiring), chunk)
     first = vocabulary.describe_first(int(tokens[0, 0]))
-    provenance = wiring.provenance(text_tokens=total, sequences=len(passages), first_token=first)
+    provenance = wiring.provenance(
+        text_tokens=total, text_sha256=sha256(text), sequences=len(passages), first_token=first
+    )
     if total < FEWEST_TOKENS:
         note = f"The text is too short to label any head: it has {total} tokens, and a label needs {FEWEST_TOKENS}."
         return _scores(tally, None, provenance, KINDS, note)
@@ -152,4 +163,5 @@ def _scores(
                 "out_of_reach": tally.has_repeats and not absent and bool(np.isnan(row["induction"])),
             }
         )
-    return HeadScores(tuple(rows), (tally.wiring.n_layers, tally.wiring.n_heads), provenance, notes)
+    each = {name: tally.by_group(name).round(6) for name in (*kinds.scored(), "copying")}
+    return HeadScores(tuple(rows), (tally.wiring.n_layers, tally.wiring.n_heads), provenance, notes, each)

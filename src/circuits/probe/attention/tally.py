@@ -22,7 +22,7 @@ from circuits.probe.attention.kinds import KINDS, LOCAL_KEYS, Grid
 from circuits.probe.model import footprint, stream
 from circuits.probe.model.hooks import Hook
 from circuits.probe.model.wiring import Site, Wiring
-from circuits.probe.stats import Interval, interval
+from circuits.probe.stats import Interval, contributions, interval
 from circuits.probe.tasks.corpora import Corpus
 
 MAX_OFFSET = 64
@@ -58,6 +58,11 @@ class Tally:
         sums = self.sums[:, :-1, :, self.statistics.index(statistic)].mT.cpu().numpy()
         heads, counts = sums[:, :-2], sums[:, -1:]
         return interval(np.broadcast_to(sums[:, -2:-1], heads.shape) if even else heads, counts, present=counts > 0)
+
+    def by_group(self, statistic: str) -> Float[np.ndarray, "layer head group"]:
+        """Each group's contribution to the mean."""
+        sums = self.sums[:, :-1, :, self.statistics.index(statistic)].mT.cpu().numpy()
+        return contributions(sums[:, :-2], sums[:, -1:])
 
     def by_offset(self) -> Float[np.ndarray, "layer head offset"]:
         return (self.offset_sums[:, :-1] / self.offset_sums[:, -1:].clamp(min=1)).cpu().numpy()

@@ -14,7 +14,8 @@ from circuits.probe.discovery.search import ENOUGH, Search
 from circuits.probe.heads import AnyNode, Head
 
 SURVIVES = 1 / 3  # The faithfulness that the model must keep.
-TAKES_OVER, PART = 1 / 3, 1 / 12  # Shares of what the circuit has lost: that backups make up, and each of them.
+# Shares of what the circuit has lost: that backups make up, for one node and for several; and each part of them.
+FOR_ONE, FOR_SEVERAL, PART = 1 / 2, 1 / 3, 1 / 12
 TOGETHER = 3
 _PROPOSED, _KEPT, _FEWEST = 1 / 2, 1 / 10, 8  # Shares of the circuit's size, and a number of edges.
 _EVERY, _BATCHES = 3, 2  # In a large model: which parts decide, and how many batches propose.
@@ -59,11 +60,15 @@ def backups(search: Search, scored: bool = True) -> Iterator[tuple[Mask, Scores]
             own, goal = known & whole, kept(whole) - slack
             if kept(whole) < SURVIVES or kept(own) >= goal:
                 continue
-            lost = kept(known) - kept(own)
-            if search.small and kept(whole) - kept(own) < TAKES_OVER * lost:
-                continue
             mended = trimmed(whole, goal, own)
             if search.trimmable(mended & ~known):
+                # With all their edges, the nodes that were needed may do better than the whole model, in which others
+                # work against the answer. What only lifts the circuit a little takes over nothing.
+                outside = set(graph.inner(whole)) - set(graph.inner(mended))
+                mended, lost = graph.connected(whole & ~graph.touching(outside)), kept(known) - kept(own)
+                several = sum(not (graph.touching([node]) & ~knocked).any() for node in graph.inner(known)) > 1
+                if kept(mended) - kept(own) < (FOR_SEVERAL if several else FOR_ONE) * lost:
+                    continue
                 mended = trimmed(mended, kept(mended) - max(ENOUGH.tolerance, PART * lost), own)
                 if not (new := mended & ~known).any():
                     continue

@@ -22,6 +22,7 @@ from circuits.probe.patching.effects import NO_GAP
 from circuits.probe.patching.patch import MetricLike
 from circuits.probe.tasks.sequences import generator, repeated
 from circuits.probe.tasks.task import Task, subset, up_to_last
+from circuits.provenance import recorded
 
 SEQUENCES = 32
 HELD_SHARE, FEWEST_HELD, MOST_HELD, MOST_SEARCHED = 1 / 4, 3, 512, 256
@@ -29,6 +30,7 @@ _CURVE_POINTS, _CURVE_STEP = 8, 1.4
 _ABOVE_GUESSING, _SMALL_SHARE = 1.0, 0.02  # In nats; and of the metric's size.
 
 
+@recorded
 def discover(
     model: ModelLike,
     task: Task | None = None,
@@ -61,6 +63,7 @@ def discover(
         conditions: dict[str, Row] = {}
         curve: dict[int, Row] = {}
         labels: dict[str, str] = {}
+        each: dict[str, np.ndarray] = {}
         try:
             search.start()
             noise = judging.rounding_noise(search.bench)
@@ -74,12 +77,12 @@ def discover(
                 for new, scores in backups(search) if status == "found" else ():
                     standby, effects = standby | new, effects + scores
                 search.bench.forget()
-                conditions, curve = judging.judged(bench, search.best, _curve(search, effects), rng)
+                conditions, curve, each = judging.judged(bench, search.best, _curve(search, effects), rng)
                 labels = _labels(wiring, seed)
         except KeyboardInterrupt:
             interrupted, effects = True, effects if effects.any() else search.promise * search.best
             if search.best.any() and not conditions:
-                conditions, _ = judging.judged(bench, search.best, {}, None)
+                conditions, _, each = judging.judged(bench, search.best, {}, None)
         size, measured = int(search.best.sum()), bench if conditions else search.bench
         curve |= {size: conditions["circuit"]} if conditions else {}
         settings: dict[str, object] = {
@@ -88,11 +91,12 @@ def discover(
             "searched": len(searched),
             "held_out": len(held or ()),
         }
-        settings |= {"rounding_noise": noise}
+        settings |= {"rounding_noise": noise, **task._provenance()}
         circuit = Circuit(
             size,
             conditions,
             **judging.common(measured, notes, **settings, held_out_rows=list(held.rows if held else ())),
+            per_example=each,
             status=status,
             interrupted=interrupted,
             edges=_ranked(graph, search.best, effects),
@@ -103,7 +107,7 @@ def discover(
             _shape=graph.shape,
         )
     if status != "found" or interrupted:
-        warnings.warn(circuit.summary, CircuitsWarning, stacklevel=2)
+        warnings.warn(circuit.summary, CircuitsWarning, stacklevel=3)
     return circuit
 
 

@@ -25,7 +25,12 @@ def graph_of(wiring: Wiring) -> Graph:
     mlps = [layer.mixes or "mlp" in layer.points or "mlp_in" in layer.points for layer in wiring.layers]
     memory.require_room(_EDGE_BYTES * 2 * (sum(heads) + sum(mlps)) ** 2, f"the graph of {wiring.name}")
     return Graph(
-        Shape(heads, mlps, [reads.get(("z", at)) == 0 < heads[at] for at in range(len(heads))], wiring.d_model)
+        Shape(
+            tuple(heads),
+            tuple(mlps),
+            tuple(reads.get(("z", at)) == 0 < count for at, count in enumerate(heads)),
+            wiring.d_model,
+        )
     )
 
 

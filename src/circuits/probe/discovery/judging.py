@@ -19,13 +19,15 @@ from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.wiring import Wiring
 from circuits.probe.patching.effects import NO_GAP
 from circuits.probe.patching.patch import MetricLike, gap_is_small
-from circuits.probe.stats import interval
+from circuits.probe.stats import Estimate, as_columns, contributions, estimate
 from circuits.probe.tasks.metrics import Metric, choose_metric
 from circuits.probe.tasks.task import Task, require_fit, warn_of_padding
+from circuits.provenance import recorded
 
 DRAWS = 3
 
 
+@recorded
 def faithfulness(
     model: ModelLike,
     task: Task,
@@ -51,12 +53,12 @@ def faithfulness(
             circuit = circuit.edges
         mask, notes = exchange.read(graph, circuit)
         bench = Bench(wiring, task, chosen, memory_mb)
-        conditions, _ = judged(bench, mask, {}, np.random.default_rng(seed))
+        conditions, _, each = judged(bench, mask, {}, np.random.default_rng(seed))
         if gap_is_small(chosen, bench.clean[:, 0], bench.corrupt[:, 0]):
             message = f"clean and corrupt hardly differ on {chosen.name}, so faithfulness means little"
-            warnings.warn(message, CircuitsWarning, stacklevel=2)
+            warnings.warn(message, CircuitsWarning, stacklevel=3)
         fields = common(bench, notes, seed=seed, examples=len(task), rounding_noise=rounding_noise(bench))
-        return Faithfulness(int(mask.sum()), conditions, **fields)
+        return Faithfulness(int(mask.sum()), conditions, **fields, per_example=each)
 
 
 def prepared(wiring: Wiring, task: Task, metric: MetricLike) -> Metric:
@@ -70,8 +72,8 @@ def prepared(wiring: Wiring, task: Task, metric: MetricLike) -> Metric:
 
 def judged(
     bench: Bench, circuit: Mask, others: Mapping[int, Mask], rng: np.random.Generator | None
-) -> tuple[dict[str, Row], dict[int, Row]]:
-    """The conditions of a `Faithfulness`, and a row for each of the `others`. Without `rng` there are no controls."""
+) -> tuple[dict[str, Row], dict[int, Row], dict[str, np.ndarray]]:
+    """The `conditions`, a row for each of the `others`, and `per_example`. Without `rng` there are no controls."""
     drawn = [_random(bench.graph, int(circuit.sum()), rng) for _ in range(DRAWS)] if rng else []
     groups = {
         "circuit": [circuit],
@@ -83,7 +85,8 @@ def judged(
     with progress.step("Running circuits", (len(runs) + len(others)) * len(bench.task)) as advance:
         found = bench.run(runs | dict(others), advance)
     means = {name: np.mean([found[name, at] for at in range(len(own))], axis=0) for name, own in groups.items() if own}
-    return {name: _row(bench, one) for name, one in means.items()}, {key: _row(bench, found[key]) for key in others}
+    conditions = {name: _row(bench, one) for name, one in means.items()}
+    return conditions, {key: _row(bench, found[key]) for key in others}, _each(bench, means["circuit"])
 
 
 def common(bench: Bench, notes: tuple[str, ...], **settings: Any) -> dict[str, Any]:
@@ -112,12 +115,12 @@ def _random(graph: Graph, size: int, rng: np.random.Generator) -> Mask:
     return graph.best(rng.random(len(graph)), size)
 
 
-def _row(bench: Bench, values: Values) -> Row:
+def _each(bench: Bench, values: Values) -> dict[str, np.ndarray]:
     gap = (bench.clean - bench.corrupt)[:, 0]
-    found = {
-        "faithfulness": interval((values - bench.corrupt)[:, 0], per=gap if abs(gap.mean()) > NO_GAP else 0.0),
-        "kl": np.maximum(interval(values[:, 1]), 0),
-    }
-    return {
-        name + end: float(one) for name in found for end, one in zip(("", "_low", "_high"), found[name], strict=True)
-    }
+    kept = contributions((values - bench.corrupt)[:, 0], per=gap if abs(gap.mean()) > NO_GAP else 0.0)
+    return {"faithfulness": kept, "kl": values[:, 1].copy()}
+
+
+def _row(bench: Bench, values: Values) -> Row:
+    kept, kl = map(estimate, _each(bench, values).values())
+    return as_columns("faithfulness", kept) | as_columns("kl", Estimate(*np.maximum([*vars(kl).values()], 0).tolist()))

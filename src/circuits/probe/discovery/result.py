@@ -4,14 +4,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from circuits.errors import require
 from circuits.probe.discovery import exchange
 from circuits.probe.discovery.graph import Edge, Graph, Shape
 from circuits.probe.heads import in_order, parse_node
 from circuits.probe.stats import estimate_in
-from circuits.results import Result
-from circuits.store import files
+from circuits.results import Result, with_nan
+from circuits.store import files, outputs
 
 Row = dict[str, float]  # `faithfulness` and `kl`, each also with `_low` and `_high`.
 CONDITIONS = {
@@ -39,6 +40,7 @@ class Faithfulness(Result):
     empty_kl: float
     provenance: dict[str, Any]
     notes: tuple[str, ...]
+    per_example: dict[str, Float[np.ndarray, "example"]]  # Each example's part in the faithfulness and the KL.
 
     @property
     def faithfulness(self) -> float:
@@ -54,7 +56,7 @@ class Faithfulness(Result):
         whole = f"{self.size:,} of the {self.provenance['edges']:,} edges of {self.provenance['model']}"
         if np.isnan(self.faithfulness):
             return f"{whole} have a KL of {self.kl:z.2g} nats, and no faithfulness: clean and corrupt score the same."
-        return f"{whole} keep {self.faithfulness:.0%} of the task's effect, at a KL of {self.kl:z.2g} nats."
+        return f"{whole} keep {self.faithfulness:z.0%} of the task's effect, at a KL of {self.kl:z.2g} nats."
 
     def _rows(self) -> list[dict[str, Any]]:
         return [{"condition": name, **row} for name, row in self.conditions.items()]
@@ -109,6 +111,7 @@ class Circuit(Faithfulness):
     def export(self, path: files.PathLike) -> None:
         """Writes EAP-IG's graph file. The backups are not in its circuit."""
         require(self.edges, f"there is no circuit to export: {self.summary}")
+        outputs.check(path, ".json")
         exchange.write(path, Graph(self._shape), {edge: self.scores[edge] for edge in self.edges})
 
     def _among(self, edges: tuple[Edge, ...]) -> tuple[str, ...]:
@@ -123,4 +126,16 @@ class Circuit(Faithfulness):
 
     def _content(self) -> dict[str, Any]:
         content = {name: value for name, value in super()._content().items() if name != "scores"}
-        return content | {"edges": self._rows(), "backups": self._listed(self.backups), "nodes": self.nodes}
+        return content | {
+            "edges": self._rows(),
+            "backups": self._listed(self.backups),
+            "nodes": self.nodes,
+            "shape": self._shape,
+        }
+
+    @classmethod
+    def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+        rows = {name: with_nan(content[name]) for name in ("edges", "backups")}
+        edges = {name: [tuple(row[key] for key in Edge._fields) for row in own] for name, own in rows.items()}
+        scores = {edge: row["score"] for name in rows for edge, row in zip(edges[name], rows[name], strict=True)}
+        return edges | {"scores": scores, "_shape": content["shape"]}

@@ -43,6 +43,6 @@ def weigh(
             f"{noise:.2g}, "
             f"and the largest effect, {abs(effect):.2g}, is not well above that: use float32",
             CircuitsWarning,
-            stacklevel=5,
+            stacklevel=6,
         )
     return noise

@@ -22,7 +22,7 @@ from circuits.probe.model.readout import Readout
 from circuits.probe.model.vocabulary import BANNED
 from circuits.probe.model.wiring import Wiring
 from circuits.probe.patching.attribution import direct_logits
-from circuits.probe.stats import Estimate, estimate, proportion
+from circuits.probe.stats import Estimate, contributions, estimate, proportion, shown
 from circuits.probe.tasks.metrics import Metric, all_logits, answer_logprobs, hits
 from circuits.probe.tasks.sequences import Probes, logprobs
 from circuits.probe.tasks.task import Task
@@ -56,8 +56,33 @@ _LIFT = Metric("the answer's logit over the average token's", all_logits, _lift)
 
 
 @dataclass(frozen=True)
+class Bar:
+    """One condition of a rule: `value`, which is the unfavourable end of an interval, must be above `bar`."""
+
+    what: str
+    value: float
+    bar: float
+    unit: str = "share"
+
+    @property
+    def holds(self) -> bool:
+        return bool(self.value > self.bar)
+
+    def _shown(self) -> tuple[str, str]:
+        """With as many digits as tell the two apart."""
+        for digits in range(4):
+            spec = f"z.{digits}%" if self.unit == "share" else f"+z.{digits + 2}f"
+            value, bar = (shown(number, spec) for number in (self.value, self.bar))
+            if value != bar:
+                break
+        unit = "" if self.unit == "share" else f" {self.unit}"
+        return value + unit, bar + unit
+
+
+@dataclass(frozen=True)
 class Check:
-    """`value`, `low` and `high` are the number that decides; `measurements` are what it was made from."""
+    """`value`, `low` and `high` are the number that decides; `measurements` are what it was made from, and
+    `per_sequence` each sequence's part in it. It passes if all of its `bars` are cleared."""
 
     name: str
     status: str
@@ -67,14 +92,25 @@ class Check:
     low: float = np.nan
     high: float = np.nan
     measurements: dict[str, Estimate] = field(default_factory=dict)
+    bars: tuple[Bar, ...] = ()
+    per_sequence: tuple[float, ...] = ()
 
     @property
     def _question(self) -> str:
         return QUESTIONS[self.name]
 
 
-def _decided(name: str, holds: bool, summary: str, rule: str, key: Estimate, **measurements: Estimate) -> Check:
-    return Check(name, PASS if holds else FAIL, summary, rule, key.value, key.low, key.high, measurements)
+def _decided(
+    name: str, bars: list[Bar], summary: str, rule: str, each: Float[np.ndarray, "example"], **measurements: Estimate
+) -> Check:
+    status, key = (
+        PASS if all(bar.holds for bar in bars) else FAIL,
+        (proportion if name == "behaviour" else estimate)(each),
+    )
+    rule += "; the unfavourable end of the 95% interval must clear the bar"
+    return Check(
+        name, status, summary, rule, key.value, key.low, key.high, measurements, tuple(bars), tuple(each.tolist())
+    )
 
 
 def unsupported(name: str, obstacle: str) -> Check:
@@ -86,11 +122,11 @@ def behaviour(with_repeat: Float[np.ndarray, "example"], without: Float[np.ndarr
     chance = max(1 / tokens, unrepeated.value)
     return _decided(
         "behaviour",
-        intact.low >= chance + ABOVE_CHANCE,
+        [Bar("accuracy, at the low end", intact.low, chance + ABOVE_CHANCE)],
         f"It predicts {intact:.0%} of a repeated random segment, and {unrepeated.value:.0%} of the same tokens "
         "when they have not come before.",
-        f"accuracy at least {ABOVE_CHANCE * 100:.0f} points above chance",
-        intact,
+        f"accuracy over {ABOVE_CHANCE * 100:.0f} points above chance, which is {chance:.0%}",
+        with_repeat,
         intact=intact,
         no_repeat=unrepeated,
         chance=Estimate(1 / tokens, 1 / tokens, 1 / tokens),
@@ -112,17 +148,21 @@ def necessity(outcome: Outcome[str], heads: tuple[Head, ...], control_sets: list
     """`outcome` is the `damage` done by the `ablations` of these heads and sets."""
     intact, resampled = outcome.base.values[:, 0], outcome["heads"].values[:, 0]
     controls = np.array([outcome[f"control {draw}"].values[:, 0] for draw in range(len(control_sets))])
-    removed = estimate(intact - resampled, per=intact)
-    holds, found = removed.low > MOST, {"intact": proportion(intact), "heads_resampled": proportion(resampled)}
+    removed = estimate(each := contributions(intact - resampled, per=intact))
+    bars = [Bar("accuracy removed, at the low end", removed.low, MOST)]
+    found = {"intact": proportion(intact), "heads_resampled": proportion(resampled)}
     summary = (
-        f"Giving {_count(len(heads), 'induction head')} outputs from another sequence takes accuracy from "
+        f"Giving {_count(len(heads), 'candidate head')} outputs from another sequence takes accuracy from "
         f"{intact.mean():.0%} to {resampled.mean():.0%}, which removes {removed:.0%} of it. "
     )
     if len(controls):
         found["random_heads"] = proportion(controls.mean(0))
         found["worst_random_heads"] = proportion(controls[controls.mean(1).argmin()])
         by_chance = estimate(intact - controls.mean(0), per=intact)
-        holds &= FAR_MORE * by_chance.high < removed.low and found["worst_random_heads"].value > resampled.mean()
+        bars += [
+            Bar("the same, against twice the high end of random heads", removed.low, FAR_MORE * by_chance.high),
+            Bar("accuracy left by the worst draw, against these heads'", controls.mean(1).min(), resampled.mean()),
+        ]
         summary += (
             f"Doing so to {_count(len(control_sets[0]), 'other head')} leaves {controls.mean():.0%} "
             f"({len(controls)} random draws, the worst {found['worst_random_heads'].value:.0%})."
@@ -130,20 +170,20 @@ def necessity(outcome: Outcome[str], heads: tuple[Head, ...], control_sets: list
     else:
         summary += "These layers have no other head to compare with."
     rule = "removes over half of the accuracy, twice what random heads remove, and more than any one draw"
-    return _decided("necessity", holds, summary, rule, removed, **found)
+    return _decided("necessity", bars, summary, rule, each, **found)
 
 
 def sufficiency(
     intact: Float[np.ndarray, "example"], corrupt: Float[np.ndarray, "example"], restored: Float[np.ndarray, "example"]
 ) -> Check:
-    share = estimate(restored - corrupt, per=intact - corrupt)
+    share = estimate(each := contributions(restored - corrupt, per=intact - corrupt))
     return _decided(
         "sufficiency",
-        share.low > MOST,
+        [Bar("accuracy restored, at the low end", share.low, MOST)],
         f"With the first copy replaced, accuracy is {corrupt.mean():.0%}. Putting back only these heads' outputs "
         f"brings it to {restored.mean():.0%}, which restores {share:.0%} of what was lost.",
         "restores over half of the lost accuracy",
-        share,
+        each,
         intact=proportion(intact),
         no_repeat=proportion(corrupt),
         heads_restored=proportion(restored),
@@ -182,16 +222,23 @@ def composition(
         {site: _INPUTS[site].replace(" ", "_") for site in sites},
     )
 
-    removed = estimate(intact - accuracy[into], per=intact)
+    removed = estimate(each := contributions(intact - accuracy[into], per=intact))
     blinded = estimate(attention_lost[into], per=attended - (0 if unrepeated is None else unrepeated))
     # Sizes of damage are compared in log-probability. Accuracy stops falling at zero, and in a model whose
     # answers are narrow wins, a slight disturbance takes much of it.
-    leads = all(
-        estimate(lost[into] - FAR_MORE * lost[site]).low > 0 for lost in (attention_lost, nats_lost) for site in rivals
-    )
+    leads = [
+        Bar(f"{what} lost beyond twice that by the {_INPUTS[site]}, at the low end", lead.low, 0, unit)
+        for what, lost, unit in (("attention", attention_lost, "share"), ("log-probability", nats_lost, "nats"))
+        for site in rivals
+        for lead in [estimate(lost[into] - FAR_MORE * lost[site])]
+    ]
     return _decided(
         "composition",
-        removed.low > MOST and blinded.low > MOST and leads,
+        [
+            Bar("accuracy removed, at the low end", removed.low, MOST),
+            Bar("attention removed, at the low end", blinded.low, MOST),
+            *leads,
+        ],
         f"Cutting the path from {', '.join(names(senders))}{_through(relays)} into their {_INPUTS[into]} "
         "takes their attention to the "
         f"right token from {attended.mean():.2f} to {attention[into].mean():.2f} and accuracy to "
@@ -200,7 +247,7 @@ def composition(
         + ".",
         f"removes over half of the attention{'' if unrepeated is None else ' above its null'} and of the accuracy, and "
         "costs twice the attention and log-probability that either other input does",
-        removed,
+        each,
         intact=proportion(intact),
         **{f"into_{keys[site]}": proportion(accuracy[site]) for site in sites},
         **{f"nats_lost_into_{keys[site]}": estimate(nats_lost[site]) for site in sites},
@@ -221,12 +268,12 @@ def copying(
     if relays:
         cuts = {own: path(wiring, own, (LOGITS,), "in", relays) for own in (heads, *((head,) for head in each))}
         outcome = Experiment(wiring, task, _LIFT, "denoise", score_source=False).run(cuts, "Following their outputs")
-        logits, total = {head: outcome.effect((head,)) for head in each}, estimate(outcome.effect(heads))
+        logits, total = {head: outcome.effect((head,)) for head in each}, outcome.effect(heads)
     else:
         direct, _ = direct_logits(wiring, task)
-        logits, total = {head: direct[head] for head in each}, estimate(sum(direct[head] for head in heads))
+        logits, total = {head: direct[head] for head in each}, np.sum([direct[head] for head in heads], 0)
     how = f"directly and{_through(relays)}," if relays else "straight"
-    summary = f"Their outputs add {total:+.1f}{',' * bool(relays)} {how} to the right token's logit."
+    summary = f"Their outputs add {estimate(total):+.1f}{',' * bool(relays)} {how} to the right token's logit."
     if suppressors:
         against = sum(logits[head].mean() for head in suppressors)
         verb = "attends the same way and lowers" if len(suppressors) == 1 else "attend the same way and lower"
@@ -234,7 +281,12 @@ def copying(
         summary += f"({against:+.1f})." if round(against, 1) < 0 else "through later layers."
     rule = f"{'their effect along those paths' if relays else 'the sum of their direct effects'} is above zero"
     return _decided(
-        "copying", total.low > 0, summary, rule, total, **{str(head): estimate(logits[head]) for head in each}
+        "copying",
+        [Bar("their total, at the low end", estimate(total).low, 0, "logits")],
+        summary,
+        rule,
+        total,
+        **{str(head): estimate(logits[head]) for head in each},
     )
 
 

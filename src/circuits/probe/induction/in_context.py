@@ -23,6 +23,7 @@ from circuits.probe.tasks import texts
 from circuits.probe.tasks.metrics import Metric, answer_logprobs
 from circuits.probe.tasks.sequences import generator, repeated
 from circuits.probe.tasks.task import Task
+from circuits.provenance import recorded, sha256
 from circuits.results import Result
 
 EARLY, LATE, SPAN, MAX_PASSAGES, DRAWS = 50, 500, 10, 8, 5
@@ -61,6 +62,7 @@ class InContext(Result):
         return "\n".join([f"{title}, over {about['passages']} passage(s) of the text", *lines])
 
 
+@recorded
 def in_context_score(
     model: ModelLike,
     text: texts.Whole,
@@ -130,7 +132,15 @@ def measure(
         estimate(score["heads"]) if heads else None,
         None if by_chance is None else estimate(by_chance),
         names(heads),
-        wiring.provenance(seed=seed, early=early, late=late, span=span, passages=len(passages), rounding_noise=noise),
+        wiring.provenance(
+            seed=seed,
+            early=early,
+            late=late,
+            span=span,
+            passages=len(passages),
+            text_sha256=sha256(tokens),
+            rounding_noise=noise,
+        ),
         estimate(effect) if heads else None,
         None if by_chance is None else estimate(by_chance - score["intact"]),
     )

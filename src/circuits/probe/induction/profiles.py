@@ -18,10 +18,11 @@ from circuits.probe.model.access import opened
 from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
 from circuits.probe.stats import Estimate, as_columns, estimate, proportion
-from circuits.probe.tasks import twins, variations
+from circuits.probe.tasks import twins, variations, word_pairs
 from circuits.probe.tasks.sequences import generator, repeated
 from circuits.probe.tasks.variations import Variation
-from circuits.results import Result
+from circuits.provenance import recorded
+from circuits.results import Result, with_nan
 
 Row = dict[str, Any]
 LENGTHS, SEGMENT, SEQUENCES = (1, 2, 4, 8, 16), 24, 32
@@ -39,6 +40,10 @@ class Profiles(Result):
     notes: tuple[str, ...]
     provenance: dict[str, Any]
 
+    @classmethod
+    def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+        return {"heads": with_nan(content["heads"], ("match_length", "prefers"))}
+
     def _rows(self) -> list[Row]:
         return [
             {key: value for key, value in row.items() if key != "curve"}
@@ -55,11 +60,12 @@ class Profiles(Result):
         return "\n".join([*lines, *self.notes])
 
 
+@recorded
 def profile_heads(
     model: ModelLike,
     heads: HeadLike | Iterable[HeadLike] | None = None,
     *,
-    pairs: twins.Pairs | None = None,
+    pairs: word_pairs.Pairs | None = None,
     seed: int = 0,
     n_sequences: int = SEQUENCES,
 ) -> Profiles:
@@ -71,7 +77,7 @@ def profile_heads(
     `prefers` is the `first`, the `nearest` or the most `frequent` of followers that disagree.
     """
     seed, count = require_seed(seed), require_count("the number of sequences", n_sequences, 4, 10_000)
-    given = None if pairs is None else twins.read(pairs)
+    given = None if pairs is None else word_pairs.read(pairs)
     with opened(model) as wiring:
         vocabulary, chosen = Vocabulary(wiring), None if heads is None else wiring.parse(heads)
         words = {"pairs": [] if given is None else twins.encoded(vocabulary, given), **twins.in_vocabulary(vocabulary)}

@@ -21,7 +21,8 @@ from circuits.probe.model.vocabulary import Vocabulary
 from circuits.probe.model.wiring import Site, Wiring
 from circuits.probe.stats import proportion
 from circuits.probe.tasks.sequences import generator
-from circuits.results import Result
+from circuits.provenance import recorded
+from circuits.results import Result, with_nan
 
 MIN_LENGTH, SEGMENT, TOKENS_PER_LENGTH, MOST_SEQUENCES = 8, 64, 2048, 8
 
@@ -32,6 +33,10 @@ class Reach(Result):
 
     lengths: tuple[dict[str, Any], ...]
     provenance: dict[str, Any]
+
+    @classmethod
+    def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+        return {"lengths": with_nan(content["lengths"])}
 
     def _strongest(self, count: int) -> list[str]:
         best = {
@@ -47,9 +52,10 @@ class Reach(Result):
 
     def _summary(self) -> str:
         table = self.to_frame()[["length", "distance", "accuracy", *self._strongest(5)]]
-        return f"Reach of {self.provenance['model']}\n{table.round(2).to_string(index=False)}"
+        return f"Reach of {self.provenance['model']}\n{table.round(2).to_string(index=False, na_rep='–')}"
 
 
+@recorded
 def reach(
     model: ModelLike, lengths: int | Iterable[int] | None = None, *, n_sequences: int | None = None, seed: int = 0
 ) -> Reach:

@@ -65,10 +65,19 @@ class Verdict(Result):
         return f"{sentence}{f', and relayed by {_some(self.relays, 3)}' if self.relays else ''}."
 
     def _rows(self) -> list[dict[str, Any]]:
-        return [{key: value for key, value in vars(check).items() if key != "measurements"} for check in self.checks]
+        nested = ("measurements", "bars", "per_sequence")
+        return [{key: value for key, value in vars(check).items() if key not in nested} for check in self.checks]
 
     def _content(self) -> dict[str, Any]:
         return {"summary": self.summary, **{key: plain(value) for key, value in vars(self).items() if key != "scores"}}
+
+    @classmethod
+    def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+        """Earlier releases printed no scores."""
+        return {} if "scores" in content else {"scores": {"heads": [], "provenance": content["provenance"]}}
+
+    def _also(self) -> dict[str, Any]:
+        return {"scores": self.scores}
 
     def _summary(self) -> str:
         lines = [f"{self.verdict}: {self.summary}"]

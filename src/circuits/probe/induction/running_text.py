@@ -35,10 +35,12 @@ from circuits.probe.tasks import texts, windows
 from circuits.probe.tasks.metrics import METRICS
 from circuits.probe.tasks.task import Task
 from circuits.probe.tasks.windows import Windows
+from circuits.provenance import recorded
 
 CONTEXT, DRAWS = 1024, 3
 
 
+@recorded
 def study_text(
     model: ModelLike,
     text: texts.Text,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from circuits.errors import require
 from circuits.probe.induction.token_table import Row, TokenTable
 from circuits.probe.stats import estimate_in
-from circuits.results import Result
+from circuits.results import Result, with_nan
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -61,6 +61,17 @@ class TextStudy(Result):
 
     def _content(self) -> dict[str, Any]:
         return {"summary": self.summary, **super()._content()}
+
+    def _bulk(self) -> dict[str, Any]:
+        return {"table": self._table}
+
+    @classmethod
+    def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+        nullable, rows = (
+            ("source", "source_before", "source_token"),
+            ("kinds", "by_distance", "by_match", "by_position", "passages"),
+        )
+        return {name: with_nan(content[name], nullable) for name in rows} | {"_table": content.get("table")}
 
     def _summary(self) -> str:
         lines = [self.summary]

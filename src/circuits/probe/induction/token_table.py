@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Float32, Int, Int32
 
 from circuits.probe.induction.recurrence import KINDS, NEW, recurrence
 from circuits.probe.model.vocabulary import Vocabulary
-from circuits.probe.stats import Estimate, as_columns, interval
+from circuits.probe.stats import Estimate, as_columns, contributions, interval
 from circuits.probe.tasks.windows import Windows
 
 if TYPE_CHECKING:
@@ -27,18 +27,18 @@ class TokenTable:
     `source` is the position that the heads attend to most, position 0 apart, when they predict the token.
     """
 
-    window: Int[np.ndarray, "token"]
-    position: Int[np.ndarray, "token"]
-    token_id: Int[np.ndarray, "token"]
-    spelled: Int[np.ndarray, "token"]  # In `spellings`.
-    kind: Int[np.ndarray, "token"]
-    distance: Int[np.ndarray, "token"]
-    match: Int[np.ndarray, "token"]
-    loss: Float[np.ndarray, "token"]
-    effect: Float[np.ndarray, "token"]
-    random_effect: Float[np.ndarray, "token"]
-    attention: Float[np.ndarray, "token"]
-    source: Int[np.ndarray, "token"]
+    window: Int32[np.ndarray, "token"]
+    position: Int32[np.ndarray, "token"]
+    token_id: Int32[np.ndarray, "token"]
+    spelled: Int32[np.ndarray, "token"]  # In `spellings`.
+    kind: Int32[np.ndarray, "token"]
+    distance: Int32[np.ndarray, "token"]
+    match: Int32[np.ndarray, "token"]
+    loss: Float32[np.ndarray, "token"]
+    effect: Float32[np.ndarray, "token"]
+    random_effect: Float32[np.ndarray, "token"]
+    attention: Float32[np.ndarray, "token"]
+    source: Int32[np.ndarray, "token"]
     spellings: tuple[str, ...]
     document: Int[np.ndarray, "window"]  # In `names`.
     names: tuple[str, ...]
@@ -67,6 +67,12 @@ class TokenTable:
 
     def by_kind(self) -> tuple[Row, ...]:
         return tuple({"kind": kind, **self._means(self.kind == code)} for code, kind in enumerate(KINDS))
+
+    def by_window(self, kind: int, column: str) -> Float[np.ndarray, "window"]:
+        """The part in the mean of that kind of each window that has any."""
+        chosen = (self.kind == kind) & (self.position > 0)
+        counts, sums = (np.bincount(self.window[chosen], own) for own in (None, getattr(self, column)[chosen]))
+        return contributions(sums[counts > 0], counts[counts > 0])
 
     def by(self, column: str) -> tuple[Row, ...]:
         """In bins that double: 1, 2, 3 to 4, 5 to 8. A bin without tokens has no row."""

@@ -26,6 +26,7 @@ from circuits.probe.model.vocabulary import Vocabulary
 from circuits.probe.model.wiring import Wiring
 from circuits.probe.tasks.metrics import Metric, hits, likeliest
 from circuits.probe.tasks.sequences import Probes, generator, repeated
+from circuits.provenance import recorded
 
 SEQUENCES, DRAWS = 16, 10
 _FED_OTHERWISE = (
@@ -35,6 +36,7 @@ _FED_OTHERWISE = (
 _HITS = Metric("accuracy", likeliest, lambda read, task, _: hits(read, task))
 
 
+@recorded
 def confirm(model: ModelLike, *, seed: int = 0, n_sequences: int = SEQUENCES, search: bool = True) -> Verdict:
     """Finds the heads of an induction circuit, then tests them causally on `n_sequences` other sequences.
 

@@ -17,6 +17,7 @@ from transformer_lens.model_bridge import TransformerBridge
 from circuits.errors import require
 from circuits.probe.model import bridging, lora
 from circuits.store import files, hub
+from circuits.store.manifest import MAX_LAYERS
 
 # Tables that older versions of transformers saved, and that the model now computes.
 _RECOMPUTED = re.compile(
@@ -64,6 +65,14 @@ def read(name: str, revision: str | None, dtype: torch.dtype, device_map: str | 
 
 def _require_transformers_format(source: hub.Source) -> None:
     config = files.read_json(source.file)
+    for own in (config, config.get("text_config")):
+        layers = (
+            [own.get(key) for key in ("num_hidden_layers", "n_layer", "n_layers", "num_layers")]
+            if isinstance(own, dict)
+            else []
+        )
+        most = max((count for count in layers if isinstance(count, int)), default=0)
+        require(most <= MAX_LAYERS, f"{source.name} claims {most:,} layers; the limit is {MAX_LAYERS:,}")
     require(
         "model_type" in config or not {"d_model", "n_layers"} <= set(config),
         f"{source.name} is in TransformerLens's older format: load it in Python with "

@@ -103,6 +103,7 @@ class Wiring:
             "tf32": getattr(products, "fp32_precision", None) in ("tf32", "bf16"),
             "compatibility_mode": bool(getattr(self.bridge, "compatibility_mode", False)),
             "hooks": self.hooked_places,
+            "shape": [self.n_layers, self.n_heads],
             "layers_without_attention": [at for at, layer in enumerate(self.layers) if not layer.heads],
             **settings,
             "versions": versions(),

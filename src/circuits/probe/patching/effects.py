@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from circuits.probe.stats import Interval, interval
+from circuits.probe.stats import Estimate, Interval, interval, shown
 from circuits.results import Result
 
 NO_GAP = 1e-6
@@ -78,8 +78,9 @@ class Effect(_Effects):
         row = self._rows()[0]
         return (
             f"{self.intervention}\n  {self._header()}\n"
-            f"  effect {row['effect']:+.3f} ({row['low']:+.3f} to {row['high']:+.3f}), "
-            f"{row['recovered']:.0%} of the gap"
+            f"  effect {Estimate(row['effect'], row['low'], row['high']):+z.3f}"
+            + f", {row['recovered']:z.0%} of the gap"
+            * (not np.isnan(row["recovered"]))
         )
 
 
@@ -128,7 +129,13 @@ class Sweep(_Effects):
 
     def _content(self) -> dict[str, Any]:
         content = {name: value for name, value in super()._content().items() if name != "estimates"}
-        return {"effects": self._rows(), "others": self._other_rows(), **content}
+        return {"effects": self._rows(), "others": self._other_rows(), **content, "others_per_example": self._others}
+
+    @classmethod
+    def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+        rows, shape = content["effects"], np.shape(content["per_example"])[:2]
+        estimates = np.reshape([row["estimate"] for row in rows], shape).tolist() if "estimate" in rows[0] else None
+        return {"estimates": estimates, "_others": content.get("others_per_example", {})}
 
     def _largest(self, count: int) -> list[tuple[str, dict[str, Any]]]:
         named = zip((self._name(*at) for at in np.ndindex(self.effects.shape)), self._rows(), strict=True)
@@ -137,7 +144,9 @@ class Sweep(_Effects):
         return sorted(measured, key=lambda pair: -abs(pair[1]["effect"]))[:count]
 
     def _summary(self) -> str:
-        lines = [f"  {name:<10}{row['effect']:+9.3f}{row['recovered']:+7.0%}" for name, row in self._largest(8)]
+        lines = [
+            f"  {name:<10}{row['effect']:+9.3f}{shown(row['recovered'], '+z.0%'):>7}" for name, row in self._largest(8)
+        ]
         header = f"  {self._header()}; the largest effects, and their share of the gap:"
         return "\n".join([self._title(), header, *lines])
 
@@ -178,9 +187,18 @@ class Attribution(Result):
         ]
 
     def _content(self) -> dict[str, Any]:
-        return {"heads": self._rows(), "others": self._other_rows(), **super()._content()}
+        return {
+            "heads": self._rows(),
+            "others": self._other_rows(),
+            **super()._content(),
+            "others_per_example": self._others,
+        }
+
+    @classmethod
+    def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+        return {"_others": content.get("others_per_example", {})}
 
     def _summary(self) -> str:
         top = sorted(self._rows() + self._other_rows(), key=lambda row: -np.nan_to_num(abs(row["logits"]), nan=-1))[:8]
-        lines = [f"  {row['head']:<8}{row['logits']:+9.3f}" for row in top]
+        lines = [f"  {row['head']:<8}{row['logits']:+9.3f}" for row in top if not np.isnan(row["logits"])]
         return "\n".join([f"Direct logit attribution in {self.provenance['model']}", *lines])

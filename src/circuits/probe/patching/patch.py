@@ -32,6 +32,7 @@ from circuits.probe.tasks.metrics import METRICS, Metric, MetricFunction, choose
 from circuits.probe.tasks.positions import Positions, restricted
 from circuits.probe.tasks.positions import chosen as chosen_positions
 from circuits.probe.tasks.task import Task, read_positions, require_fit, warn_of_padding
+from circuits.provenance import recorded
 
 SITES = (*HEAD_SITES, "resid", "mlp")
 Heads = HeadLike | Iterable[HeadLike]
@@ -39,6 +40,7 @@ MetricLike = str | MetricFunction | None
 _SMALL_GAP = 0.05  # Nats, logits or accuracy. For a metric of unknown scale, a share of its size.
 
 
+@recorded
 def patch_heads(
     model: ModelLike,
     task: Task,
@@ -74,7 +76,7 @@ def patch_heads(
                 message = (
                     "the prompts differ in length: positions count from the left, and past its end a prompt adds 0"
                 )
-                warnings.warn(message, CircuitsWarning, stacklevel=2)
+                warnings.warn(message, CircuitsWarning, stacklevel=3)
         elif any(width < wiring.layers[layer].heads for layer, width in widths.items()):
             axis = "group"
         cells = [(layer, column) for layer, width in widths.items() for column in range(width)]
@@ -99,6 +101,7 @@ def patch_heads(
         )
 
 
+@recorded
 def ablate(
     model: ModelLike,
     task: Task,
@@ -120,6 +123,7 @@ def ablate(
         )
 
 
+@recorded
 def patch_path(
     model: ModelLike,
     task: Task,
@@ -147,6 +151,7 @@ def patch_path(
         return _effect(experiment, cut, f"path from {' '.join(names(cut.senders))} {target}", positions)
 
 
+@recorded
 def patch_senders(
     model: ModelLike,
     task: Task,
@@ -174,6 +179,7 @@ def patch_senders(
         return _sweep(experiment, paths, wiring.n_heads, positions, site=f"paths {target}", axis="head")
 
 
+@recorded
 def logit_attribution(model: ModelLike, task: Task) -> Attribution:
     """On the clean prompts, what each head adds directly to the answer's logit: over the wrong answer's where the
     task has one, else over the average token's. The embedding and the MLPs are the result's `others`."""
@@ -234,7 +240,7 @@ def _common(experiment: Experiment, outcome: Outcome[Any], positions: Positions)
             f"clean and corrupt hardly differ on {metric.name} ({clean.mean():.3f} and {corrupt.mean():.3f}), "
             "so shares of that gap mean little",
             CircuitsWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
     noise = rounding.weigh(experiment, outcome, max(abs(outcome.effect(name).mean()) for name in outcome.patched))
     task, where = (

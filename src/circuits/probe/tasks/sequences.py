@@ -18,6 +18,7 @@ from circuits.probe.model.readout import Readout
 from circuits.probe.model.vocabulary import BANNED, Vocabulary
 from circuits.probe.tasks.metrics import Metric, answer_logprobs
 from circuits.probe.tasks.task import Task
+from circuits.provenance import sha256
 
 SEGMENT = 20
 
@@ -70,6 +71,7 @@ class Probes:
         distances = self.second - self.first
         return {
             "sequences": len(self.tokens),
+            "sequences_sha256": sha256([row[1:length] for row, length in zip(self.tokens, self.lengths, strict=True)]),
             "segment": self.segment,
             "distances": [int(distances.min()), int(distances.max())],
         }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import hashlib
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ from circuits.probe.model.wiring import Wiring
 from circuits.probe.tasks import prompts
 from circuits.probe.tasks.answers import Answers
 from circuits.probe.tasks.pairs import Pairs, read
+from circuits.provenance import sha256
 
 _PER_EXAMPLE = ("clean", "corrupt", "positions", "answers", "wrong_answers")
 
@@ -49,6 +51,7 @@ class Task:
     _notes: tuple[str, ...] = field(default=(), init=False)
     _answers: tuple[Answers, ...] = field(default=(), init=False)
     _names: dict[str, Int[Tensor, "example"]] = field(default_factory=dict, init=False)
+    _made: dict[str, Any] = field(default_factory=dict, init=False)
     _extras: dict[str, Tensor] = field(default_factory=dict, init=False)  # By example, so that parts keep them.
 
     def __post_init__(self) -> None:
@@ -110,14 +113,30 @@ class Task:
         )
         task = cls(clean, corrupt, torch.tensor([[len(one.clean) - 1] for one in examples]), *firsts)  # type: ignore[arg-type]
         named = set.intersection(*(set(one.names) for one in examples))
+        spelled, bos = tuple(_spelled(*row, vocabulary.spell) for row in rows), vocabulary.spell([vocabulary.start])[0]
+        as_text = [["".join(own).removeprefix(bos).strip() for own in row.values()] for row in spelled]
+        options = {"verbatim": bool(verbatim), "columns": columns and dict(columns), "skip_bad": bool(skip_bad)}
         return amended(
             task,
             rows=tuple(one.number for one in examples),
-            _spelled=tuple(_spelled(*row, vocabulary.spell) for row in rows),
+            _made={"prompts_sha256": sha256(as_text), "task_options": options},
+            _spelled=spelled,
             _notes=tuple(notes),
             _answers=() if all(one.plain for one in answers) else answers,
             _names={name: torch.tensor([one.names[name] for one in examples]) for name in sorted(named)},
         )
+
+    def _provenance(self) -> dict[str, Any]:
+        """`task_sha256` is of the token ids that are read. `prompts_sha256` is of the text, whatever its tokenizer."""
+        read, length = up_to_last(self), int(lengths(self).max())
+        prompts = (
+            ids.where(read, -1)[:, :length].contiguous().numpy().astype("<i8") for ids in (self.clean, self.corrupt)
+        )
+        digests = [hashlib.sha256(ids.tobytes()).hexdigest() for ids in prompts]
+        return {
+            "task_sha256": sha256(digests, read_positions(self), self.answers, self.wrong_answers, self._answers),
+            **self._made,
+        }
 
     def __len__(self) -> int:
         return len(self.clean)
@@ -210,7 +229,7 @@ def warn_of_padding(task: Task, wiring: Wiring) -> None:
     ):
         if rows.any():
             where = f"row {task.rows[int(rows.int().argmax())]} ({int(rows.sum())} of {len(task)} are like it)"
-            warnings.warn(f"{where} {message}", CircuitsWarning, stacklevel=4)
+            warnings.warn(f"{where} {message}", CircuitsWarning, stacklevel=5)
 
 
 def token_ids(name: str, values: Any) -> Tensor:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from circuits import models
-from circuits.errors import CircuitsError, one_line, require
+from circuits.errors import CircuitsError, one_line
 from circuits.probe.induction import verdict
 from circuits.probe.model import storing
 from circuits.results import plain
@@ -39,17 +39,14 @@ class Job:
 
 
 def job_for(name: str, seed: int, n_sequences: int, dtype: str, device: str | None, device_map: str | None) -> Job:
-    model, at, revision = name.rpartition("@")
-    if not at or Path(name).is_dir():
-        model, revision = name, ""
-    require(model and (revision or model == name), f"{name!r} is not of the form MODEL or MODEL@REVISION")
+    model, revision = manifest.split_revision(name)
     location, stamps, folder = model, [], Path(model).expanduser()
     if model != models.TOY and folder.is_dir():
         location = str(folder.resolve())
         inside = folder / manifest.CHECKPOINTS / revision if revision else folder
         own = (path for path in sorted(inside.glob("*")) if path.suffix in (".json", ".safetensors", ".bin", ".model"))
         stamps = [[path.name, path.stat().st_size, path.stat().st_mtime_ns] for path in own if path.is_file()]
-    return Job(model, revision or None, location, stamps, seed, n_sequences, dtype, device, device_map)
+    return Job(model, revision, location, stamps, seed, n_sequences, dtype, device, device_map)
 
 
 def examine(job: Job) -> dict[str, Any]:

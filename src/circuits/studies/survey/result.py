@@ -48,4 +48,4 @@ def flag_same_weights(rows: list[dict[str, Any]]) -> None:
         first["same_weights_as"] = None
         for row in others:
             row["same_weights_as"] = label(first)
-            warnings.warn(f"{label(row)} has the same weights as {label(first)}", CircuitsWarning, stacklevel=3)
+            warnings.warn(f"{label(row)} has the same weights as {label(first)}", CircuitsWarning, stacklevel=4)

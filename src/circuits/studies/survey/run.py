@@ -14,6 +14,7 @@ from circuits import progress
 from circuits.errors import CircuitsError, one_line, require, require_count, require_seed, several
 from circuits.probe.induction import verdict
 from circuits.probe.model.placing import choose_device, choose_device_map, choose_dtype
+from circuits.provenance import recorded
 from circuits.results import versions
 from circuits.store import files
 from circuits.studies.survey.jobs import Job, examine, job_for
@@ -21,6 +22,7 @@ from circuits.studies.survey.result import Survey, flag_same_weights
 from circuits.studies.survey.storage import Store
 
 
+@recorded
 def run_survey(
     names: Iterable[files.PathLike],
     folder: files.PathLike | None = None,

@@ -7,11 +7,18 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from circuits.errors import require
+from circuits.errors import CircuitsError
 from circuits.store import files
 from circuits.studies.survey.jobs import Job
 
 FORMAT, VERSION = "induction-circuits/survey-entry", 1
+_ROW: dict[str, Any] = {"verdict": str, "weights_sha256": str, "induction_heads": list, "heads": list, "circuit": dict}
+_ROW |= {
+    "accuracy": float | int,
+    "route": str | None,
+    "induction": float | int | None,
+    "previous_token": float | int | None,
+}
 
 
 class Store:
@@ -19,13 +26,18 @@ class Store:
         self.folder = files.make_folder(Path(folder) / "results")
 
     def read(self, job: Job) -> dict[str, Any] | None:
-        path = self._path(job)
-        if not path.exists():
+        """None if there is no entry, or a damaged one. That of a later release is refused, and not overwritten."""
+        try:
+            entry = files.read_json(path := self._path(job))
+        except CircuitsError:
             return None
-        entry = files.read_stored(path, FORMAT, VERSION)
-        require(isinstance(entry.get("result"), dict), f"{path} holds no result: delete it to measure that model again")
+        if entry.get("format") != FORMAT or not isinstance(entry.get("version"), int):
+            return None
+        files.require_version(entry, path, VERSION)
+        row = entry.get("result")
+        if not isinstance(row, dict) or not all(isinstance(row.get(key, ...), kind) for key, kind in _ROW.items()):
+            return None
         # An unconfirmed verdict without `relays` was reached without a search, which may now confirm it.
-        row = entry["result"]
         return None if row.get("verdict") == "unconfirmed" and "relays" not in row.get("circuit", {}) else row
 
     def write(self, job: Job, row: dict[str, Any]) -> None:

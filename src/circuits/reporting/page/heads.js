@@ -1,4 +1,5 @@
 "use strict";
+// The head that is chosen, on the map or in the table, and its panel.
 const [map, colouring, table] = ["map", "colouring", "table"].map((id) => document.getElementById(id));
 let chosen = data.first;
 
@@ -8,14 +9,9 @@ function drawMap() {
   return draw(map, data.maps[colouring.value], { shapes: [outline] });
 }
 
-function drawPattern(element, view, colour) {
-  view.bytes ??= atob(view.cells);
-  let at = (chosen * view.size * (view.size + 1)) / 2;
-  const positions = [...Array(view.size).keys()];
-  const z = positions.map((query) => positions.map((key) => (key <= query ? view.bytes.charCodeAt(at++) / 255 : null)));
-  const trace = view.figure.data[0];
-  const layout = { ...view.figure.layout, height: Math.min(element.clientWidth, 520) };
-  draw(element, { data: [{ ...trace, z, colorscale: [trace.colorscale[0], [1, colour]] }], layout });
+function role(head) {
+  if (!head.role) return "";
+  return data.confirmed ? ` Its role in the circuit: it ${head.role}.` : ` It is only a ${head.role}: the checks did not confirm that.`;
 }
 
 function show(index) {
@@ -25,33 +21,21 @@ function show(index) {
   document.getElementById("chosen").textContent = `${head.head}: ${head.label.replace("_", " ")}`;
   document.getElementById("meaning").textContent =
     data.meanings[head.label].replace("{offset}", head.offset) +
-    (head.role ? ` In the tested circuit, it ${head.role}.` : "") +
+    role(head) +
     (head.out_of_reach ? " Its window is too short to reach the earlier copy." : "");
-  for (const row of document.getElementById("scores").rows) {
+  for (const row of document.querySelectorAll("[data-score]")) {
     const [value, low, high, base] = ["", "_low", "_high", "_null"].map((end) => head[row.dataset.score + end]);
     const cells = [number(value), low == null ? "–" : `${number(low)} to ${number(high)}`, number(base)];
     cells.forEach((text, column) => (row.cells[column + 1].textContent = text));
+    [row.cells[1].dataset.value, row.cells[3].dataset.value, row.hidden] = [value ?? "", base ?? "", value === undefined];
   }
-  document.querySelectorAll(".view").forEach((element, i) => drawPattern(element, data.views[i], data.colours[head.label]));
+  document.querySelectorAll(".view").forEach((element, at) => drawPattern(element, data.views[at], index));
   return drawMap();
-}
-
-function sortBy(header) {
-  const descending = header.getAttribute("aria-sort") !== "descending";
-  for (const other of header.parentElement.cells) other.removeAttribute("aria-sort");
-  header.setAttribute("aria-sort", descending ? "descending" : "ascending");
-  const cell = (row) => row.cells[header.cellIndex];
-  const key = (row) => cell(row).dataset.value ?? cell(row).textContent;
-  const order = (a, b) => ("value" in cell(a).dataset ? key(b) - key(a) : key(a).localeCompare(key(b)));
-  const rows = [...table.tBodies[0].rows].sort((a, b) => (key(a) === "") - (key(b) === "") || (descending ? 1 : -1) * order(a, b));
-  table.tBodies[0].append(...rows);
 }
 
 show(chosen).then(() => map.on("plotly_click", ({ points }) => show(points[0].y * data.headsPerLayer + points[0].x)));
 colouring.addEventListener("change", drawMap);
-table.addEventListener("click", ({ target }) => {
-  if (target.closest("th")) return sortBy(target.closest("th"));
-  if (!target.closest("td")) return;
+table.tBodies[0].addEventListener("click", ({ target }) => {
   show(Number(target.closest("tr").dataset.index));
   document.getElementById("detail").scrollIntoView();
 });

@@ -1,0 +1,55 @@
+"""The user's own pairs of words, from a file, a table, a dict or a list."""
+
+import csv
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from circuits.errors import require, several
+from circuits.probe.tasks.text_tables import SEPARATORS
+from circuits.store import files
+
+Pairs = files.PathLike | Mapping[Any, Any] | Iterable[Any]
+MAX_MB = 5
+_HEADING = re.compile(
+    r"[a-z]{1,2}|(word|token|term|lang|language|source|target|first|second|original|translation|synonym|variant|from|"
+    r"left|right|src|tgt|english|french|german|spanish|italian|portuguese|dutch|russian|chinese|japanese)([ _]?\w)?"
+)
+
+
+def read(pairs: Pairs) -> list[tuple[Any, Any]]:
+    if isinstance(pairs, str | os.PathLike):
+        rows: Iterable[Any] = _file(pairs)
+    elif hasattr(pairs, "itertuples"):
+        rows = pairs.dropna().itertuples(index=False, name=None)  # type: ignore[union-attr]
+    else:
+        rows = pairs.items() if isinstance(pairs, Mapping) else several(pairs)
+    found = []
+    for row in rows:
+        own = several(row.values() if isinstance(row, Mapping) else row)
+        require(len(own) == 2, f"a pair is two words, such as ('dog', 'chien'), not {str(row)[:60]}")
+        found.append((own[0], own[1]))
+    return found
+
+
+def _file(path: files.PathLike) -> list[list[str]]:
+    """Two words a row, apart by whichever separator most rows have. A title, a usual header and further
+    columns of numbers are passed over."""
+    lines = files.read_text(path, MAX_MB).split("\n")
+    require("".join(lines).strip(), f"{path} is empty")
+
+    def split(line: str, separator: str) -> list[str]:
+        cells = next(csv.reader([line[:1000].strip()], delimiter=separator, skipinitialspace=True), [])
+        cells = [cell.strip() for cell in cells if cell.strip()]
+        return cells if len(cells) <= 2 else [cell for cell in cells if not re.fullmatch(r"-?[\d.]+", cell)]
+
+    separator = max(SEPARATORS + " ", key=lambda one: sum(len(split(line, one)) == 2 for line in lines[:1000]))
+    rows = [(number, own) for number, line in enumerate(lines, 1) if (own := split(line, separator))]
+    pairs = [index for index, (_, own) in enumerate(rows) if len(own) == 2]
+    require(pairs, f"{path} must have two words in each row, such as dog,chien")
+    headers = [index for index in pairs[:2] if all(_HEADING.fullmatch(cell.lower()) for cell in rows[index][1])]
+    rows = rows[headers[0] + 1 if headers else pairs[0] :]
+    for number, own in rows:
+        require(len(own) == 2, f"row {number} of {path} has {len(own)} cell{'s' * (len(own) > 1)}, and a pair has 2")
+    return [own for _, own in rows]

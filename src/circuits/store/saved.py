@@ -1,0 +1,90 @@
+"""Results on disk: what `--json` prints, and what is too bulky for that (see docs/formats.md)."""
+
+import json
+import os
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from circuits.errors import CircuitsError, one_line, require
+from circuits.results import FORMAT, VERSION, Result, plain
+from circuits.store import files, outputs
+from circuits.store.decoding import decoded
+
+MAX_MB = 1000
+# A file can name only these, so loading runs no code of its choosing. Each is imported when it is needed. The keys
+# tell it from those below it in the output of releases that wrote no `format`.
+_KINDS = {
+    "Report": ("reporting.report", "circuit", "heads"),
+    "Verdict": ("probe.induction.result", "verdict", "checks"),
+    "Sweep": ("probe.patching.effects", "effects", "per_example"),
+    "Effect": ("probe.patching.effects", "effect", "per_example"),
+    "Attribution": ("probe.patching.effects", "heads", "per_example"),
+    "InContext": ("probe.induction.in_context", "intact", "without_heads"),
+    "HeadScores": ("probe.attention.scores", "heads"),
+    "Attention": ("probe.attention.patterns", "patterns"),
+    "Composition": ("probe.weights", "pairs", "baseline"),
+    "Cost": ("cost.table", "kv_cache_bytes", "lengths"),
+    "Reach": ("probe.induction.reach", "lengths"),
+    "Curves": ("limits.curves", "measured", "predicted"),
+    "SelfTest": ("studies.groundtruth", "passed", "models"),
+    "Survey": ("studies.survey.result", "models"),
+    "TrainingRun": ("training.loop", "history", "checkpoints"),
+    "ToyRun": ("handbuilt.demonstration",),
+    "OVCopying": ("probe.weights",),
+    "Circuit": ("probe.discovery.result",),
+    "Faithfulness": ("probe.discovery.result",),
+    "TextStudy": ("probe.induction.text_result",),
+    "Profiles": ("probe.induction.profiles",),
+    "Comparison": ("studies.comparison.result",),
+}
+
+
+def save_result(result: Result, path: files.PathLike) -> Path:
+    """Writes any result as JSON, from which `load_result` makes it again, figures included."""
+    require(
+        type(result).__name__ in _KINDS and isinstance(result, Result),
+        f"a {type(result).__name__} is no result (models are saved by circuits.save)",
+    )
+    outputs.check(path, ".json")
+    text = json.dumps(result.to_dict() | plain(result._bulk()), allow_nan=False) + "\n"
+    require(len(text) <= MAX_MB * 10**6, f"this result would be larger than the limit of {MAX_MB:,} MB")
+    files.write(path, text)
+    return Path(path)
+
+
+def load_result(path: files.PathLike) -> Any:
+    """What `save_result` wrote, or a command printed with `--json`. No model is loaded."""
+    content = files.read_json(path, MAX_MB)
+    if content.get("format") == FORMAT:
+        files.require_version(content, path, VERSION)
+        name = str(content.get("result"))
+    else:
+        name = next((name for name, (_, *keys) in _KINDS.items() if keys and content.keys() >= set(keys)), "")
+        require(name and ("provenance" in content or name == "Report"), f"{path} is no saved result")
+        content = _completed(content)
+    require(name in _KINDS, f"{path} holds a result of a kind that this release does not know: {name[:40]}")
+    kind = getattr(import_module(f"circuits.{_KINDS[name][0]}"), name)
+    try:
+        result = decoded(kind, content)
+        repr(result), result.to_dict()
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
+        cause = f"it lacks {error}" if type(error) is KeyError else one_line(error)
+        raise CircuitsError(f"the result in {path} is damaged: {cause}") from error
+    return result
+
+
+def _completed(content: dict[str, Any]) -> dict[str, Any]:
+    """With what the first release did not print."""
+    for own in (content, content.get("circuit")):
+        if isinstance(own, dict) and isinstance(own.get("provenance"), dict):
+            own["provenance"].setdefault("layers_without_attention", [])
+    examples = len(content["clean"]) if isinstance(content.get("clean"), list) else 0
+    return {"notes": [], "rows": list(range(examples)), **content}
+
+
+def as_result(given: Any) -> Any:
+    """A result, or the one in a file. None for anything else, such as a model or its name."""
+    if isinstance(given, str | os.PathLike) and (os.path.isfile(given) or str(given).lower().endswith(".json")):
+        return None if os.path.isdir(given) else load_result(given)
+    return given if isinstance(given, Result) else None

@@ -1,0 +1,92 @@
+"""A comparison, as it is given."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from circuits.probe.stats import Estimate, shown
+from circuits.results import Result, with_nan
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison(Result):
+    """`changes` has rows of `section`, `name`, `measure`, `unit`, `a`, `b`, and `change` (b − a) with its `low` and
+    `high`. A change is `clear` if that interval leaves out zero. `members` says what each set has `lost` and `gained`.
+
+    Models of different shapes are compared `by_role`, and have no rows for single heads or edges.
+    """
+
+    names: tuple[str, str]
+    compared: str
+    paired: bool
+    by_role: bool
+    verdicts: tuple[str, str] | None
+    changes: tuple[Row, ...]
+    members: dict[str, dict[str, list[str]]]
+    notes: tuple[str, ...]
+    provenance: dict[str, Any]
+
+    @property
+    def summary(self) -> str:
+        parts = [f"From {self.names[0]} to {self.names[1]}:"]
+        if self.verdicts:
+            before, after = self.verdicts
+            parts.append(
+                f"the verdict stays {after}, and"
+                if before == after
+                else f"the verdict goes from {before} to {after}, and"
+            )
+        tested = [row for row in self.changes if not np.isnan(row["low"])]
+        if not tested:
+            moved = sum(bool(np.nan_to_num(row["change"])) for row in self.changes)
+            return " ".join([*parts, f"{moved:,} of {len(self.changes):,} numbers differ. None has an interval."])
+        clear = sum(row["clear"] for row in tested)
+        chance = f" Chance alone would give about {len(tested) / 20:,.0f}." * (clear > 0 and len(tested) >= 20)
+        return " ".join(
+            [*parts, f"{clear:,} of {len(tested):,} numbers have a change whose 95% interval leaves out zero.{chance}"]
+        )
+
+    def _groups(self, most: int) -> dict[tuple[str, str], tuple[list[Row], int]]:
+        """By section and unit: the rows to show, and how many there are. Too many are cut to the largest changes."""
+        groups: dict[tuple[str, str], list[Row]] = {}
+        for row in self.changes:
+            groups.setdefault((row["section"], row["unit"]), []).append(row)
+        return {
+            key: (sorted(rows, key=_smallness)[:most] if len(rows) > most else rows, len(rows))
+            for key, rows in groups.items()
+        }
+
+    def _rows(self) -> list[Row]:
+        return list(self.changes)
+
+    def _content(self) -> dict[str, Any]:
+        return {"summary": self.summary, **super()._content()}
+
+    @classmethod
+    def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+        return {"changes": with_nan(content["changes"], ("a_head", "b_head"))}
+
+    def _summary(self) -> str:
+        rows = [row for (section, _), (own, _) in self._groups(4).items() if section != "roles" for row in own]
+        lines = [
+            f"  {label(row):<40}{shown(row['a'], 'z.3g'):>8}{shown(row['b'], 'z.3g'):>8}   {change_in(row):+z.3g}"
+            for row in rows[:16]
+        ]
+        return "\n".join([self.summary, *lines, *(f"  {note}" for note in self.notes)])
+
+
+def label(row: Row) -> str:
+    plain = row["measure"] in ("count", "effect", "score", row["unit"]) or row["section"] == "roles"
+    return row["name"] + f": {row['measure'].replace('_', ' ')}" * (not plain)
+
+
+def change_in(row: Row) -> Estimate:
+    return Estimate(row["change"], row["low"], row["high"])
+
+
+def _smallness(row: Row) -> float:
+    """What only one side has counts by its size there."""
+    return -abs(np.nan_to_num(row["b"]) - np.nan_to_num(row["a"]))

@@ -1,0 +1,104 @@
+"""Two models, asked the same question on the same sequences."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from circuits import models
+from circuits.errors import require, require_count, require_seed
+from circuits.probe.induction.result import Verdict
+from circuits.probe.induction.verdict import SEQUENCES, argue
+from circuits.probe.model.access import opened
+from circuits.probe.model.vocabulary import Vocabulary
+from circuits.probe.patching.patch import patch_heads
+from circuits.probe.tasks.pairs import Pairs
+from circuits.probe.tasks.task import Task
+from circuits.provenance import recorded
+from circuits.store.manifest import split_revision
+from circuits.store.saved import as_result
+from circuits.studies.comparison.pairing import between
+from circuits.studies.comparison.result import Comparison
+
+_SHARED = 0.9  # Of each model's ordinary tokens, for both to be probed with the same ones.
+
+
+@recorded
+def compare(
+    a: Any,
+    b: Any,
+    task: Task | Pairs | None = None,
+    *,
+    seed: int = 0,
+    n_sequences: int = SEQUENCES,
+    search: bool = True,
+) -> Comparison:
+    """What changed from `a` to `b`: two models, `"name@revision"`s, results of one kind, or files of those.
+
+    Models are compared by their verdicts and head scores, or with a `task` by each head's effect on it. A model
+    beside a saved verdict is tested with that verdict's seed and sequences.
+
+    Head by head means something only where one model was made from the other, as a fine-tune or a checkpoint is.
+    """
+    seed, n_sequences = require_seed(seed), require_count("the number of sequences", n_sequences, 4, 10_000)
+    results = [getattr(one, "circuit", one) for one in map(as_result, (a, b))]  # A report stands for its verdict.
+    if all(results):
+        require(task is None, "results are compared as they are, without a task")
+        return between(*results)
+    if known := results[0] or results[1]:
+        require(
+            isinstance(known, Verdict) and task is None, "a model is compared with a model, or with a saved verdict"
+        )
+        seed, n_sequences = known.provenance["seed"], known.provenance["sequences"]
+    loaded: list[Any] = [None if result else _loaded(one) for one, result in zip((a, b), results, strict=True)]
+    if task is not None:
+        require(
+            not isinstance(task, Task) or _agree(*loaded),
+            "a Task is token ids, and these tokenizers differ: give its file",
+        )
+        return between(
+            *(patch_heads(one, task if isinstance(task, Task) else Task.from_prompts(one, task)) for one in loaded)
+        )
+    shared = None if known else _shared_tokens(*loaded)
+    return between(
+        *(
+            result or _verdict(one, shared, seed, n_sequences, search)
+            for one, result in zip(loaded, results, strict=True)
+        )
+    )
+
+
+def _loaded(model: Any) -> Any:
+    if not isinstance(model, str | os.PathLike):
+        return model
+    name, revision = split_revision(os.fspath(model))
+    return models.load(name, revision=revision)
+
+
+def _tokens(model: Any) -> set[tuple[int, str]]:
+    """The ordinary ids, each with what it stands for."""
+    with opened(model) as wiring:
+        vocabulary = Vocabulary(wiring)
+        ids, tokenizer = vocabulary.ordinary.tolist(), vocabulary.tokenizer
+        return set(
+            zip(ids, [""] * len(ids) if tokenizer is None else tokenizer.convert_ids_to_tokens(ids), strict=True)
+        )
+
+
+def _shared_tokens(a: Any, b: Any) -> np.ndarray | None:
+    """A fine-tune may have made a few tokens special, which would shift every random draw."""
+    own, other = _tokens(a), _tokens(b)
+    shared = sorted(token for token, _ in own & other)
+    return np.array(shared) if len(shared) >= _SHARED * max(len(own), len(other)) else None
+
+
+def _agree(a: Any, b: Any) -> bool:
+    return _shared_tokens(a, b) is not None
+
+
+def _verdict(model: Any, tokens: np.ndarray | None, seed: int, n_sequences: int, search: bool) -> Verdict:
+    with opened(model) as wiring:
+        vocabulary = Vocabulary(wiring)
+        if tokens is not None:
+            vocabulary.ordinary = tokens
+        return argue(vocabulary, seed, n_sequences, search)

@@ -1,0 +1,138 @@
+import copy
+import json
+
+import pandas as pd
+import pytest
+import torch
+from analyses import TEXT
+from families import reading, tiny, word_tokenizer
+from scipy import stats
+
+import circuits
+from circuits import CircuitsError
+from circuits.handbuilt import induction_model, planted
+
+pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
+
+
+@pytest.fixture(scope="module")
+def pair():
+    """A model, and its fine-tune in one head of the last layer."""
+    base = tiny("llama")
+    tuned = copy.deepcopy(base)
+    tuned.model.layers[2].self_attn.q_proj.weight.detach()[:8] *= 3
+    return reading(base), reading(tuned)
+
+
+def rows(comparison, section):
+    frame = comparison.to_frame()
+    return frame[frame["section"] == section].set_index(["name", "measure"])
+
+
+def test_a_model_does_not_differ_from_itself():
+    found = circuits.compare("toy", "toy", search=False)
+    assert (
+        found.paired and not found.to_frame()["change"].any() and "stays confirmed (by key), and 0 of" in found.summary
+    )
+
+
+def test_only_the_head_that_was_tuned_changes_though_the_tokenizer_gained_a_special_token(pair):
+    tokenizer = word_tokenizer()
+    tokenizer.add_special_tokens({"eos_token": " w3"})
+    tuned = reading(copy.deepcopy(tiny("llama")), tokenizer)
+    tuned.blocks[2].attn.W_Q.detach()[0].mul_(3)
+    found = circuits.compare(pair[0], tuned, n_sequences=4)
+    heads = rows(found, "heads").query("unit == 'attention'")
+    assert found.paired and set(heads[heads["change"].abs() > 1e-6].index.get_level_values("name")) == {"L2H0"}
+    apart = circuits.compare(circuits.score_heads(pair[0]), circuits.score_heads(tuned))
+    assert not apart.paired and "not the same" in apart.notes[0]
+
+
+def test_effects_have_the_paired_interval_also_from_files(pair, task, tmp_path):
+    a, b = (circuits.patch_heads(one, task) for one in pair)
+    found = circuits.compare(circuits.save_result(a, tmp_path / "a.json"), b)
+    row = rows(found, "heads").loc["L2H0", "effect"]
+    assert (row["low"], row["high"]) == pytest.approx(
+        stats.ttest_rel(b.per_example[2, 0], a.per_example[2, 0]).confidence_interval()
+    )
+    pd.testing.assert_frame_equal(circuits.compare(*pair, task).to_frame(), found.to_frame())
+    assert found.plot("effect").data[0].z[2, 0] == row["change"]
+
+
+def test_pairing_finds_a_change_that_other_sequences_hide():
+    models = induction_model(sharpness=4), induction_model(sharpness=4.01)
+    paired, apart = (
+        rows(
+            circuits.compare(circuits.score_heads(models[0]), circuits.score_heads(models[1], seed=seed)), "heads"
+        ).loc["L1H0", "induction"]
+        for seed in (0, 1)
+    )
+    assert (
+        paired["low"] > 0 and paired["clear"] and apart["high"] - apart["low"] > 10 * (paired["high"] - paired["low"])
+    )
+
+
+def test_checkpoints_show_the_circuit_forming(trained, cli, tmp_path):
+    found = cli.json("compare", f"{trained.folder}@step0", trained.folder, "--no-search", "--csv", tmp_path / "c.csv")
+    assert found["verdicts"] == ["absent", "confirmed (by key)"] and found["members"]["induction_heads"]["gained"] == [
+        "L1H0"
+    ]
+    assert found["changes"][0]["low"] > 0.5 and len(pd.read_csv(tmp_path / "c.csv")) == len(found["changes"])
+    (tmp_path / "v.json").write_text(json.dumps(cli.json("confirm", trained.folder, "--seed", 3, "--no-search")))
+    shown = cli.text("compare", tmp_path / "v.json", f"{trained.folder}@step0")
+    assert "lost L1H0" in shown and "paired on the same examples" in shown and "nan" not in shown
+
+
+def test_models_of_different_shapes_are_compared_by_role():
+    zoo = planted("zoo", disguise=1)
+    found = circuits.compare("toy", zoo.model, search=False)
+    assert found.by_role and set(found.to_frame()["section"]) == {"overall", "roles"} and not found.members
+    best = rows(found, "roles").loc["best induction head", "induction"]
+    assert [best["a_head"], best["b_head"]] == ["L1H0", *zoo.circuit["induction_heads"]]
+
+
+def test_circuits_are_compared_by_their_edges():
+    model = planted("backup").model
+    halved = planted("backup").model
+    a = circuits.discover(model)
+    (used,) = (node for node in a.nodes if node.startswith("L1"))
+    with torch.no_grad():
+        halved.blocks[1].attn.W_O[int(used[-1])].zero_()
+    found = circuits.compare(a, circuits.discover(halved))
+    assert (
+        found.paired
+        and found.members["nodes"]["lost"] == [used]
+        and f"{used} → logits" in found.members["edges"]["lost"]
+    )
+    assert rows(found, "roles").loc["previous-token → induction", "count"]["change"] == 0 and found.plot().data
+
+
+@pytest.mark.parametrize(
+    "analysis",
+    [
+        lambda model: circuits.study_text(model, TEXT, "L2H0", context=12, draws=0),
+        lambda model: circuits.profile_heads(model, "L2H0", n_sequences=4),
+        lambda model: circuits.reach(model, [16], n_sequences=2),
+        lambda model: circuits.composition(model, "q") and circuits.ov_copying(model),
+        lambda model: circuits.in_context_score(model, TEXT, heads="L2H0", early=5, late=12),
+    ],
+)
+def test_other_results_are_compared_number_by_number(pair, analysis):
+    a, b = map(analysis, pair)
+    found = circuits.compare(a, b)
+    frame = found.to_frame()
+    assert list(frame["change"]) == pytest.approx(list(frame["b"] - frame["a"]), nan_ok=True) and found.plot().data
+    assert found.paired == (found.compared == "TextStudy") and "nan" not in repr(found)
+
+
+def test_what_cannot_be_compared(pair, task):
+    sweep = circuits.patch_heads(pair[0], task)
+    for other, message in (
+        (circuits.score_heads(pair[0]), "different kinds"),
+        (circuits.patch_heads(pair[0], task, metric="logprob"), "differ in their metric"),
+        (pair[0], "with a saved verdict"),
+    ):
+        with pytest.raises(CircuitsError, match=message):
+            circuits.compare(sweep, other)
+    with pytest.raises(CircuitsError, match="tokenizers differ"):
+        circuits.compare(pair[0], "toy", task)
