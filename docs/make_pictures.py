@@ -1,25 +1,42 @@
-"""Makes the README's pictures. Needs Chromium on the PATH."""
+"""Makes the pictures of the README and the docs. Needs Chromium on the PATH.
+
+It runs the README's three commands, unless their pages are in the folder that is its argument.
+"""
 
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
 import circuits
+from circuits.cli import main
 
-PICTURES = Path(__file__).parent / "pictures"
+ROOT = Path(__file__).parent.parent
+COMMANDS = {
+    "report": ["report", "gpt2", "-o"],
+    "circuit": ["discover", "gpt2", ROOT / "examples/ioi.csv", "--edges", "100", "-o"],
+    "text": ["text", "gpt2", ROOT / "docs/method.md", "--context", "512", "--plot"],
+}
+# The width of each page, and the part of it that is shown.
+PARTS = {
+    "report": (560, "[data-figure=circuit]"),
+    "circuit": (680, "[data-figure=graph]"),
+    "text": (480, ".js-plotly-plot >> nth=1"),
+    "toy": (1000, ".js-plotly-plot"),
+}
 
 with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
-    report, toy = Path(scratch) / "report.html", Path(scratch) / "toy.html"
-    circuits.report("gpt2").save(report)
-    circuits.handbuilt.run_toy(vocab_size=16, length=8).plot("sequence").write_html(toy)
+    folder = Path(sys.argv[1] if sys.argv[1:] else scratch).resolve()
+    for name, words in COMMANDS.items():
+        if not (path := folder / f"{name}.html").exists():
+            main([*map(str, words), str(path)])
+    circuits.handbuilt.run_toy(vocab_size=16, length=8).plot("sequence").write_html(folder / "toy.html")
 
     browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-    for path, part in ((report, "header"), (toy, ".js-plotly-plot")):
-        page = browser.new_page(viewport={"width": 1000, "height": 1000}, offline=True)
-        page.goto(path.as_uri())
-        page.wait_for_selector(".hm image")
-        box = page.locator(part).bounding_box()
-        top = {"x": 0, "y": 0, "width": 1000, "height": box["y"] + box["height"] + 20}
-        page.screenshot(path=PICTURES / f"{path.stem}.png", clip=top)
+    for name, (width, part) in PARTS.items():
+        page = browser.new_page(viewport={"width": width, "height": 1000}, offline=True)
+        page.goto((folder / f"{name}.html").as_uri())
+        page.wait_for_timeout(2000)
+        page.locator(part).screenshot(path=ROOT / f"docs/pictures/{name}.png")

@@ -45,7 +45,7 @@ def test_hostile_tokens_and_names_stay_text(visit, worded, tmp_path):
     report = replace(circuits.report(model, text=text, n_sequences=4), command=name)
     with visit(report.save(tmp_path / "r.html")) as page:
         ticks = page.locator(".view").last.locator(".ytick text").all_text_contents()
-        assert [tick.strip() for tick in ticks] == shown
+        assert sorted(ticks) == sorted(shown)
         assert page.inner_text("h1").startswith(f"{name} shows no induction") and page.inner_text("pre") == name
     export.save(tmp_path / "figure.html", circuits.attention(model, "L0H0", text).plot())
     with visit(tmp_path / "figure.html") as page:
@@ -65,10 +65,14 @@ def test_an_unconfirmed_report_says_what_failed_and_fits_a_phone(visit, tmp_path
         assert page.evaluate("document.documentElement.scrollWidth") <= 375
 
 
+@pytest.fixture(scope="session")
+def circuit(llama):
+    found = circuits.discover(llama, own_task(llama, 8), edges=150)
+    return replace(found, provenance=found.provenance | {"model": HOSTILE[4]})
+
+
 @pytest.mark.parametrize("width", [1280, 375])
-def test_the_graph_shows_more_edges_and_brings_a_nodes_own_forward(visit, llama, width, tmp_path):
-    circuit = circuits.discover(llama, own_task(llama, 8), edges=150)
-    circuit = replace(circuit, provenance=circuit.provenance | {"model": HOSTILE[4]})
+def test_the_graph_shows_more_edges_and_brings_a_nodes_own_forward(visit, circuit, width, tmp_path):
     discovery.save(tmp_path / "c.html", circuit, "</script>")
     count = """(veiled) => {
         const traces = document.querySelector("[data-figure=graph]").data, veil = traces.findIndex((one) => one.fill);

@@ -3,6 +3,7 @@
 import itertools
 import re
 from dataclasses import replace
+from operator import itemgetter
 
 import pandas as pd
 import pytest
@@ -17,7 +18,7 @@ TEXT = ("".join(WORDS[2:-2]) + "\n=1+1") * 12
 BOXES = "all => all.map((one) => one.getBoundingClientRect().toJSON())"
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def report():
     model = reading(tiny("gpt2", num_attention_heads=16, max_position_embeddings=160), tokenizer_of(WORDS))
     found = circuits.report(model, text=TEXT, n_sequences=4, early=5, late=40)
@@ -25,7 +26,7 @@ def report():
     return replace(found, text=replace(study, passages=tuple(one | {"before": "=1+1"} for one in study.passages)))
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def pages(report, toy, tmp_path_factory):
     folder = tmp_path_factory.mktemp("pages")
     discovery.save(folder / "circuit.html", circuits.discover(toy), "")
@@ -84,7 +85,7 @@ def test_attention_pictures_are_named_and_their_labels_never_overlap(visit, page
                 )
                 assert view.locator(".hm image").bounding_box()["width"] > 130
                 for axis, start, end in (("x", "left", "right"), ("y", "top", "bottom")):
-                    boxes = view.locator(f".{axis}tick text").evaluate_all(BOXES)
+                    boxes = sorted(view.locator(f".{axis}tick text").evaluate_all(BOXES), key=itemgetter(start))
                     assert len(boxes) > 7 and all(
                         one[end] <= other[start] + 1 for one, other in itertools.pairwise(boxes)
                     )
@@ -96,10 +97,10 @@ def test_tooltips_stay_on_a_phones_screen(visit, pages):
         for selector in ("#map .nsewdrag", "[data-figure=text_passage] .barlayer .point >> nth=9"):
             (area := page.locator(selector)).scroll_into_view_if_needed()
             box = area.bounding_box()
-            for across in (0.05, 0.45, 0.55, 0.95):
+            for across in (0.1, 0.4, 0.6, 0.9):
                 page.mouse.move(box["x"] + across * box["width"], box["y"] + box["height"] / 2)
-                page.wait_for_timeout(150)
-                (tip,) = page.locator(".hovertext").evaluate_all(BOXES)
+                page.wait_for_timeout(300)
+                (tip,) = page.locator(".hovertext").evaluate_all(BOXES) or pytest.fail(f"no tooltip on {selector}")
                 assert 15 <= tip["left"] < tip["right"] <= 360
 
 

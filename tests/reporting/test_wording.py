@@ -8,7 +8,7 @@ import numpy as np
 from families import byte_tokenizer, reading, tiny
 
 import circuits
-from circuits.handbuilt import planted, random_planted
+from circuits.handbuilt import Copy, build, planted, rules
 from circuits.probe.induction import checks
 
 
@@ -28,7 +28,12 @@ def test_a_failed_check_shows_the_end_that_decided(toy, tmp_path):
 
 
 def test_candidates_are_called_candidates(cli, tmp_path):
-    model = random_planted(386).model
+    layers = [
+        [rules.previous_token(64, "staging")],
+        [rules.offset(64, 0, Copy("staging", "previous"))],
+        [rules.induction()],
+    ]
+    model = build(dict.fromkeys(("token", "position", "previous", "staging"), 64), layers)
     circuits.save(model, tmp_path / "model")
     unconfirmed, absent = (
         words(circuits.report(one, search=False), tmp_path) for one in (model, planted("shortcut").model)

@@ -52,7 +52,7 @@ def text(
         result = circuits.study_text(
             loaded, files, _listed(heads), method, context, max_tokens, column=column, draws=draws, seed=seed
         )
-    session.finish(result, as_json, _study, csv, plot)
+    session.finish(result, as_json, _study, csv, plot, ("kinds", "passage", "distance", "match", "position"))
 
 
 def profile(
@@ -76,7 +76,7 @@ def profile(
         words = None if pairs is None else word_pairs.read(pairs)
         loaded = session.load(model, revision, device, device_map, dtype)
         result = circuits.profile_heads(loaded, _listed(heads), pairs=words, seed=seed, n_sequences=sequences)
-    session.finish(result, as_json, _profiles, csv, plot)
+    session.finish(result, as_json, _profiles, csv, plot, ("match", "loose", "prefers"))
 
 
 def _listed(heads: list[str] | None) -> list[str] | None:

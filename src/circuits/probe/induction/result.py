@@ -60,7 +60,10 @@ class Verdict(Result):
         if self.route is not None:
             feeders = {"previous-token": self.previous_token_heads or self.positional_heads}
             feeders["duplicate-token"] = self.duplicate_token_heads
-            guides = (f"the {kind} head {_some(feeders[kind], 1)}" for kind in _GUIDES[self.route])
+            guides = (
+                f"the {kind} head {_some(feeders[kind], 1)}{' feeding them' * (len(feeders[kind]) > 1)}"
+                for kind in _GUIDES[self.route]
+            )
             sentence += f", guided by {' and by '.join(guides)}"
         return f"{sentence}{f', and relayed by {_some(self.relays, 3)}' if self.relays else ''}."
 
