@@ -36,16 +36,17 @@ def test_a_model_does_not_differ_from_itself():
     )
 
 
-def test_only_the_head_that_was_tuned_changes_though_the_tokenizer_gained_a_special_token(pair):
+def test_only_the_head_that_was_tuned_changes_though_the_tokenizer_has_another_bos(pair):
     tokenizer = word_tokenizer()
-    tokenizer.add_special_tokens({"eos_token": " w3"})
+    tokenizer.add_special_tokens({"bos_token": " w3"})
     tuned = reading(copy.deepcopy(tiny("llama")), tokenizer)
     tuned.blocks[2].attn.W_Q.detach()[0].mul_(3)
     found = circuits.compare(pair[0], tuned, n_sequences=4)
-    heads = rows(found, "heads").query("unit == 'attention'")
+    heads = rows(found, "heads").drop("copying", level="measure")
     assert found.paired and set(heads[heads["change"].abs() > 1e-6].index.get_level_values("name")) == {"L2H0"}
     apart = circuits.compare(circuits.score_heads(pair[0]), circuits.score_heads(tuned))
-    assert not apart.paired and "not the same" in apart.notes[0]
+    assert not apart.paired and "not the same" in repr(apart) and "different first tokens" in repr(apart)
+    assert "Both start with '<s>'" in repr(found)
 
 
 def test_effects_have_the_paired_interval_also_from_files(pair, task, tmp_path):

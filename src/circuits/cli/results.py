@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from circuits.studies.comparison.result import Comparison
 
 _SIDE = "MODEL, MODEL@REVISION, or a result that was saved or printed with --json."
-_MOST_ROWS, _MOST_NAMES = 8, 12
+_MOST_ROWS, _MOST_NAMES = 6, 12
 
 
 def compare(

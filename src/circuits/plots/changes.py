@@ -13,7 +13,7 @@ from circuits.probe.heads import parse_head
 from circuits.probe.stats import shown
 from circuits.studies.comparison.result import Comparison, Row, change_in, label
 
-_MOST_ROWS, _MOST_PANELS, _LINE, _GAP = 6, 6, 30, 78
+_MOST_ROWS, _MOST_PANELS, _LINE, _GAP = 6, 5, 28, 78
 
 
 @figures.register
@@ -68,8 +68,8 @@ def _changes(result: Comparison) -> go.Figure:
             nticks=5,
             row=at,
         )
-    title = f"From {result.names[0]} to {result.names[1]}" + " (filled: the interval leaves out zero)" * bool(tested)
-    return theme.styled(figure, title, height + 130, showlegend=False)
+    below = f"From {result.names[0]} to {result.names[1]}." + " Filled: the interval leaves out zero." * bool(tested)
+    return theme.styled(figure, "What changed", height + 130, below, showlegend=False)
 
 
 def _map(result: Comparison, rows: list[Row]) -> go.Figure:

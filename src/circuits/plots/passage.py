@@ -34,7 +34,7 @@ def passages(result: TextStudy) -> go.Figure:
     figure.update_xaxes(hidden, range=[0, _COLUMNS], constraintoward="left")
     figure.update_yaxes(hidden, range=[lines - 0.5, -0.5], scaleanchor="x", scaleratio=2.6, constraintoward="top")
     height = 180 + _LINE_PIXELS * max(lines, 9)
-    layout = {"updatemenus": [menu], "margin": {"t": 156}, "bargap": 0.12, "showlegend": False}
+    layout: dict[str, Any] = {"updatemenus": [menu], "margin": {"t": 156}, "bargap": 0.12, "showlegend": False}
     return theme.styled(figure, title, height, **layout)
 
 

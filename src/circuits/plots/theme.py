@@ -40,10 +40,10 @@ TEMPLATE = go.layout.Template(
 )
 
 
-def styled(figure: go.Figure, title: str, height: int = 420, **layout: Any) -> go.Figure:
-    """A title that a phone could not show goes on in a second line, for which `height` leaves room."""
+def styled(figure: go.Figure, title: str, height: int = 420, below: str = "", **layout: Any) -> go.Figure:
+    """A title that a phone could not show goes on in smaller lines, as does what stands `below` it."""
     first, *rest = textwrap.wrap(title, _TITLE_CHARACTERS, break_on_hyphens=False) or [""]
-    more = wrapped(" ".join(rest), _TITLE_CHARACTERS + 10)
+    more = wrapped(" ".join([*rest, below]).strip(), _TITLE_CHARACTERS + 10)
     figure.update_layout(template=TEMPLATE, title_text=literal(first), height=height, **layout)
     if more:
         extra = 16 * (1 + more.count("<br>"))

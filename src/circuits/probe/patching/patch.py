@@ -25,6 +25,7 @@ from circuits.probe.heads import EMBED, LOGITS, AnyNode, Head, HeadLike, Node, n
 from circuits.probe.model.access import opened
 from circuits.probe.model.layers import HEAD_SITES
 from circuits.probe.model.loading import ModelLike
+from circuits.probe.model.vocabulary import Vocabulary
 from circuits.probe.model.wiring import Wiring
 from circuits.probe.patching.attribution import direct_logits
 from circuits.probe.patching.effects import SITE_NAMES, Attribution, Effect, Sweep
@@ -249,7 +250,10 @@ def _common(experiment: Experiment, outcome: Outcome[Any], positions: Positions)
         if positions is None
         else [one if isinstance(one, str) else np.array(one).tolist() for one in several(positions)],
     )
-    provenance = experiment.wiring.provenance(examples=len(task), positions=where, rounding_noise=noise)
+    first = Vocabulary(experiment.wiring).describe_first(int(task.clean[0, 0]))
+    provenance = experiment.wiring.provenance(
+        first_token=first, examples=len(task), positions=where, rounding_noise=noise
+    )
     fields = {
         "clean": clean,
         "corrupt": corrupt,

@@ -90,9 +90,9 @@ def _scores(result: HeadScores) -> Measures:
         words = score.replace("_", "-")
         yield Key(ROLES, f"best {words} head", score, "attention"), measure(best, score, rows[best]["head"])
         yield Key(ROLES, f"heads labelled {words}", "count", "heads"), _exact(len(result.heads(score)))
-    for index, row in enumerate(rows):
-        for score in (*scored(), "copying"):
-            yield Key(HEADS, row["head"], score, "logits" if score == "copying" else "attention"), measure(index, score)
+    for score in dict.fromkeys((*_CIRCUIT_SCORES, "copying", *scored())):
+        unit = "attended-token logits" if score == "copying" else f"{score.replace('_', '-')} attention"
+        yield from ((Key(HEADS, row["head"], score, unit), measure(index, score)) for index, row in enumerate(rows))
 
 
 @measures.register

@@ -36,6 +36,9 @@ def between(a: Any, b: Any) -> Comparison:
     paired = any(row["paired"] for row in rows)
 
     notes = _other_options(a.provenance, b.provenance)
+    firsts = [one.provenance.get("first_token", {}).get("text") for one in (a, b)]
+    if all(firsts) and firsts[0] != firsts[1]:
+        notes.append(f"They have different first tokens, {firsts[0]!r} and {firsts[1]!r}, which alone can move scores.")
     if by_role:
         notes.append("The models differ in shape, so they are compared by role, and not head by head.")
     if not paired and not all(np.isnan(row["low"]) for row in rows):

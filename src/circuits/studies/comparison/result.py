@@ -72,7 +72,7 @@ class Comparison(Result):
     def _summary(self) -> str:
         rows = [row for (section, _), (own, _) in self._groups(4).items() if section != "roles" for row in own]
         lines = [
-            f"  {label(row):<40}{shown(row['a'], 'z.3g'):>8}{shown(row['b'], 'z.3g'):>8}   {change_in(row):+z.3g}"
+            f"  {_named(row):<40}{shown(row['a'], 'z.3g'):>8}{shown(row['b'], 'z.3g'):>8}   {change_in(row):+z.3g}"
             for row in rows[:16]
         ]
         return "\n".join([self.summary, *lines, *(f"  {note}" for note in self.notes)])
@@ -80,7 +80,12 @@ class Comparison(Result):
 
 def label(row: Row) -> str:
     plain = row["measure"] in ("count", "effect", "score", row["unit"]) or row["section"] == "roles"
+    plain |= row["section"] == "heads" and not row["measure"].startswith("L")
     return row["name"] + f": {row['measure'].replace('_', ' ')}" * (not plain)
+
+
+def _named(row: Row) -> str:
+    return label(row) + f": {row['unit']}" * (row["section"] == "heads")
 
 
 def change_in(row: Row) -> Estimate:

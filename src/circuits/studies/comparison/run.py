@@ -1,6 +1,7 @@
 """Two models, asked the same question on the same sequences."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -59,13 +60,17 @@ def compare(
         return between(
             *(patch_heads(one, task if isinstance(task, Task) else Task.from_prompts(one, task)) for one in loaded)
         )
-    shared = None if known else _shared_tokens(*loaded)
-    return between(
-        *(
-            result or _verdict(one, shared, seed, n_sequences, search)
-            for one, result in zip(loaded, results, strict=True)
-        )
+    if known or (tokens := _shared_tokens(*loaded)) is None:
+        each = zip(loaded, results, strict=True)
+        return between(*(result or _verdict(one, seed, n_sequences, search) for one, result in each))
+    (start, text), own = _first_token(loaded[0]), _first_token(loaded[1])
+    # Many heads rest on the first token, so another one there would pass for a change of the weights.
+    same: dict[str, Any] = {"ordinary": tokens} | (
+        {"start": start} if _first_token(loaded[1], start) == (start, text) else {}
     )
+    found = between(*(_verdict(one, seed, n_sequences, search, **same) for one in loaded))
+    note = f"Both start with {text!r}. The second model's own first token is {own[1]!r}."
+    return replace(found, notes=(*found.notes, note)) if "start" in same and own[0] != start else found
 
 
 def _loaded(model: Any) -> Any:
@@ -96,9 +101,17 @@ def _agree(a: Any, b: Any) -> bool:
     return _shared_tokens(a, b) is not None
 
 
-def _verdict(model: Any, tokens: np.ndarray | None, seed: int, n_sequences: int, search: bool) -> Verdict:
+def _first_token(model: Any, token: int | None = None) -> tuple[int, str]:
+    """Its own or this one, and what that stands for."""
     with opened(model) as wiring:
         vocabulary = Vocabulary(wiring)
-        if tokens is not None:
-            vocabulary.ordinary = tokens
+        token = vocabulary.start if token is None or token >= vocabulary.size else token
+        return token, vocabulary.spell([token])[0]
+
+
+def _verdict(model: Any, seed: int, n_sequences: int, search: bool, **tokens: Any) -> Verdict:
+    """`tokens` stand in for those of the model's own vocabulary."""
+    with opened(model) as wiring:
+        vocabulary = Vocabulary(wiring)
+        vars(vocabulary).update(tokens)
         return argue(vocabulary, seed, n_sequences, search)
