@@ -15,7 +15,7 @@ _LONGEST, _QUOTED = 30, 28  # Characters of one token, and of the text before a 
 
 
 def passages(result: TextStudy) -> go.Figure:
-    figure, title = go.Figure(), f"Passages in {result.provenance['model']}"
+    figure, title = go.Figure(), f"Rise in loss without the heads, in {result.provenance['model']}"
     if not result.passages:
         figure.add_bar().add_annotation(text="No token's loss was changed.", showarrow=False)
         return theme.styled(figure.update_xaxes(visible=False).update_yaxes(visible=False), title, 160)
@@ -29,12 +29,12 @@ def passages(result: TextStudy) -> go.Figure:
         for one in result.passages
     ]
     lines = max(max(trace.y) for trace in figure.data) + 1
-    menu = {"buttons": buttons, "x": 0, "xanchor": "left", "y": 1, "yanchor": "bottom", "pad": {"b": 72}}
+    menu = {"buttons": buttons, "x": 0, "xanchor": "left", "y": 1, "yanchor": "bottom", "pad": {"b": 54}}
     hidden = {"visible": False, "fixedrange": True, "constrain": "domain"}
     figure.update_xaxes(hidden, range=[0, _COLUMNS], constraintoward="left")
     figure.update_yaxes(hidden, range=[lines - 0.5, -0.5], scaleanchor="x", scaleratio=2.6, constraintoward="top")
-    height = 180 + _LINE_PIXELS * max(lines, 9)
-    layout: dict[str, Any] = {"updatemenus": [menu], "margin": {"t": 156}, "bargap": 0.12, "showlegend": False}
+    height = 160 + _LINE_PIXELS * max(lines, 9)
+    layout: dict[str, Any] = {"updatemenus": [menu], "margin": {"t": 138}, "bargap": 0.12, "showlegend": False}
     return theme.styled(figure, title, height, **layout)
 
 
@@ -68,7 +68,7 @@ def _passage(passage: Row) -> go.Bar:
         "len": 300,
         "lenmode": "pixels",
     }
-    scale |= {"title": {"text": "rise in loss without the heads (nats)", "side": "top", "font": {"size": 12}}}
+    scale |= {"thickness": 12, "outlinewidth": 0, "ticksuffix": " nats", "showticksuffix": "last"}
     return go.Bar(
         orientation="h",
         base=starts,
@@ -89,7 +89,7 @@ def _passage(passage: Row) -> go.Bar:
             "colorscale": _SHADES,
             "cmin": -most,
             "cmax": most,
-            "colorbar": theme.colour_bar("") | scale,
+            "colorbar": scale,
             "line": {"color": theme.INK, "width": [outlines.get(one, 0) for one in positions]},
         },
     )

@@ -19,6 +19,6 @@ def render(template: str, **context: Any) -> str:
 
 def bare(figure: go.Figure, top: int = 6) -> Any:
     """The page has its own headings, and its figures do not zoom under a scrolling finger."""
-    lost = 45 + (figure.layout.margin.t - 50 if figure.layout.title.subtitle.text and top < 50 else 0)
+    lost = figure.layout.margin.t - top if figure.layout.title.subtitle.text else 45
     figure.update_layout(title=None, margin_t=top, height=figure.layout.height - lost, dragmode=False)
     return json.loads(figure.to_json())

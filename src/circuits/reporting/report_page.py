@@ -44,7 +44,7 @@ def page(report: Report) -> str:
         drawn["in_context"] = bare(report.in_context.plot())
     if report.text:
         drawn |= {f"text_{kind}": bare(report.text.plot(kind)) for kind in ("kinds", "distance", "match", "position")}
-        drawn["text_passage"] = bare(report.text.plot("passage"), top=111)
+        drawn["text_passage"] = bare(report.text.plot("passage"), top=93)
     data = {
         "figures": drawn,
         "maps": {kind: bare(scores.plot(kind)) for kind in ("labels", *scored(), "copying")},

@@ -15,7 +15,7 @@ from pathlib import Path
 from circuits.errors import CircuitsError
 from circuits.store import files
 
-_DRAFT, _READY, _STALE = ".next.part", ".next", ".stale.json"
+_DRAFT, _READY, _STALE = ".circuits-draft", ".circuits-next", ".stale.json"
 
 
 @contextmanager

@@ -72,11 +72,11 @@ def planned(wiring: Wiring, plan: Plan) -> Iterator[None]:
 
     first, returns = plan.start[1] if plan.start else 0, trials.block_returns(wiring)
     everything = torch.ones_like(plan.live)
-    live, none = _Rows(plan.live if by_rows(wiring) else everything), _Rows(~everything)
-    read = _Rows(everything if wiring.layers[-1].mixes else plan.read)
+    live, none = _Rows(wiring, plan.live if by_rows(wiring) else everything), _Rows(wiring, ~everything)
+    read = _Rows(wiring, everything if wiring.layers[-1].mixes else plan.read)
 
     def rows(site: Site, otherwise: "_Rows") -> "_Rows":
-        return _Rows(~everything, unseen=True) if site in plan.supplied else otherwise
+        return _Rows(wiring, ~everything, unseen=True) if site in plan.supplied else otherwise
 
     with ExitStack() as stack:
         stop = wiring.n_layers if plan.last_layer is None else plan.last_layer + 1
@@ -138,10 +138,12 @@ def _dense_mlp(mlp: Any) -> tuple[list[Any], Any] | None:
 
 
 class _Rows:
-    def __init__(self, mask: Bool[Tensor, "batch pos"], unseen: bool = False) -> None:
+    def __init__(self, wiring: Wiring, mask: Bool[Tensor, "batch pos"], unseen: bool = False) -> None:
         self.total, self.unseen = mask.numel(), unseen
         self.index, self.others = (rows.flatten().nonzero()[:, 0] for rows in (mask, ~mask))
         self.whole = self.picked = self.index
+        # On some CPUs a quantised layer ends the process if it gets no rows, so it gets one of zeros.
+        self.padded = bool(wiring.quantisation) and not len(self.index)
 
     def restrict(self, stack: ExitStack, firsts: list[Any], last: Any, rest: Tensor | float = torch.nan) -> None:
         """From the linear layers `firsts` to `last`, only these rows pass. The others leave as a number, or as
@@ -156,10 +158,10 @@ class _Rows:
                     whole,
                     whole.reshape(self.total, -1).index_select(0, self.index.to(whole.device)),
                 )
-            return own(self.picked)
+            return own(whole.new_zeros(1, whole.shape[-1]) if self.padded else self.picked)
 
         def scatter(own: Forward, given: Tensor) -> Tensor:
-            rows = own(given)
+            rows = own(given)[: len(self.index)] if self.padded else own(given)
             index, others = self.index.to(rows.device), self.others.to(rows.device)
             whole = rows.new_empty(self.total, rows.shape[-1]).index_copy_(0, index, rows)
             if self.unseen:
