@@ -12,7 +12,8 @@ from circuits.results import plain
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_DESCRIBED_ELSEWHERE = ("model", "text", "a", "b")
+_ONE_OR_SEVERAL = ("heads", "senders", "receivers", "positions", "lengths", "names")
+_NO_OPTIONS = ("model", "text", "a", "b", "folder", "executor")  # Described elsewhere, or without effect on a number.
 
 
 def sha256(*parts: Any) -> str:
@@ -31,10 +32,11 @@ def recorded(analysis: Callable[P, R]) -> Callable[P, R]:
         except TypeError:
             return analysis(*args, **kwargs)  # Python's own message names the function.
         bound.apply_defaults()
-        given = {name: value for name, value in bound.arguments.items() if name not in _DESCRIBED_ELSEWHERE}
+        given = {name: value for name, value in bound.arguments.items() if name not in _NO_OPTIONS}
         given = {name: list(value) if isinstance(value, Iterator) else value for name, value in given.items()}
         result: Any = analysis(**bound.arguments | given)  # type: ignore[call-arg]
         about = given.pop("task")._provenance() if hasattr(given.get("task"), "_provenance") else {}
+        given |= {name: [given[name]] for name in _ONE_OR_SEVERAL if isinstance(given.get(name), str | int)}
         result.provenance.update({"options": _described(given), **about} | result.provenance)
         return result
 

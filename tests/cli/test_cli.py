@@ -72,7 +72,7 @@ def test_a_folder_goes_through_everything_without_noise(cli, worded, tmp_path):
         "absent",
         2,
     )
-    assert "In-context learning on your text" in (tmp_path / "r.html").read_text()
+    assert "The in-context score" in (tmp_path / "r.html").read_text()
 
 
 def test_the_other_tables(cli, tmp_path, monkeypatch):

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -11,7 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
 def test_equal_tokens_keep_their_own_cells(toy):
     figure = circuits.attention(toy, "L1H0", [1, 2, 1, 2]).plot()
     assert np.shape(figure.data[0].z) == (4, 4)
-    assert [figure.layout.xaxis.labelalias[x] for x in figure.data[0].x] == ["1", "2", "1", "2"]
+    assert [re.sub("<.*?>", "", figure.layout.xaxis.labelalias[x]) for x in figure.data[0].x] == ["1", "2", "1", "2"]
 
 
 def test_a_kind_of_head_has_one_colour(toy, trained):

@@ -8,7 +8,7 @@ from circuits.studies import sampling
 
 # A weak copier, and noise, can pass for backups; a head serves few tokens; a backup hides behind another route,
 # or behind a suppressor.
-HARD = (376, 732, 428, 691, 58)
+HARD = (376, 86, 428, 691, 58)
 
 
 @pytest.mark.parametrize("seed", [*HARD, *range(2000, 2024)])

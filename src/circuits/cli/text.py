@@ -150,7 +150,8 @@ def _profiles(result: Profiles) -> View:
         yield table(columns.values(), ([row[name] for name in columns] for row in result.heads))
     yield from result.notes
     yield Text(
-        "The match length is the fewest repeated tokens that get half of a head's attention on a full repeat. The next "
+        "The match length is the fewest repeated tokens that get half of a head's attention on a full repeat, and "
+        "that it does not drop for a longer match. The next "
         "columns are the share that it keeps when the second copy is changed, and its attention to each of followers "
         "that disagree. --csv has the intervals and the curves.",
         "dim",

@@ -103,11 +103,11 @@ def _designs() -> dict[str, Design]:
             route="query",
         ),
         "order_2": Design(
-            "the circuit matches the last two tokens, and needs both",
+            "the circuit matches the last two tokens",
             {**slot, rules.slot(2): V},
             [
                 [previous, Cast(rules.offset(T, 2, Copy(TOKEN, rules.slot(2))), "positional", "positional_heads")],
-                [Cast(rules.strict_induction(T, 2), "induction", "induction_heads")],
+                [Cast(rules.induction(order=2), "induction", "induction_heads")],
             ],
         ),
     }

@@ -62,13 +62,6 @@ def induction(gain: float = GAIN, order: int = 1, c: float = SHARPNESS) -> Head:
     return Head(terms, Copy(TOKEN, TOKEN, gain))
 
 
-def strict_induction(T: int, order: int, c: float = SHARPNESS) -> Head:
-    """Rests on position 0 unless the last `order` tokens all match. Each scores 2c, and resting c less than all."""
-    terms = [Match(slot(i), slot(i + 1), 2 * c) for i in range(order)]
-    rest = Match(POSITION, POSITION, (2 * order - 1) * c * (np.indices((T, T))[1] == 0))
-    return Head([*terms, rest], Copy(TOKEN, TOKEN, GAIN))
-
-
 def one_past_earlier(T: int, c: float = SHARPNESS) -> Head:
     """Q-composition: the query is the position that a duplicate-token head found, plus one; the key is a position."""
     return Head([Match(EARLIER, POSITION, c * np.eye(T, k=1))], Copy(TOKEN, TOKEN, GAIN))

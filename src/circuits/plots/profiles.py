@@ -61,7 +61,7 @@ def _match(result: Profiles) -> go.Figure:
         if row["match_length"]:
             x, line = lengths.index(str(row["match_length"])), {"color": theme.INK, "width": 1.5}
             figure.add_shape(type="rect", x0=x - 0.48, x1=x + 0.48, y0=y - 0.44, y1=y + 0.44, line=line)
-    return _framed(figure, result, "Match lengths", "tokens that repeat (outlined: half is reached)")
+    return _framed(figure, result, "Match lengths", "tokens that repeat (outlined: its match length)")
 
 
 def _dots(result: Profiles, name: str) -> go.Figure:

@@ -156,8 +156,10 @@ def token_axis(tokens: Sequence[str]) -> dict[str, Any]:
     return {
         "type": "category",
         "categoryarray": list(map(str, range(len(tokens)))),
-        "labelalias": {str(at): token_label(token) for at, token in enumerate(tokens)},
-        "tickfont": {"size": 11},
+        "labelalias": {
+            str(at): f'<span style="font-size:11px">{token_label(token)}</span>' for at, token in enumerate(tokens)
+        },
+        "tickfont": {"size": 13},  # This sets the spacing, which leaves room for tall glyphs.
         "dtick": None,
         "showgrid": False,
         "zeroline": False,

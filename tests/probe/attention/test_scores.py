@@ -52,6 +52,7 @@ def test_out_of_reach_is_null_in_json_and_noted_in_the_verdict():
     assert verdict.notes[0].startswith("Layers 1 have a window")
 
 
+@pytest.mark.filterwarnings("ignore:The text is too short")
 def test_text_is_scored_where_its_tokens_repeat(worded):
     model, text = circuits.load(worded), "A B C B C"
     pattern = circuits.attention(model, "L1H2", text).patterns["L1H2"]
@@ -61,6 +62,7 @@ def test_text_is_scored_where_its_tokens_repeat(worded):
     assert scores["induction_null"][1, 2] == pytest.approx((1 / 5 + 1 / 6) / 2)
 
 
+@pytest.mark.filterwarnings("ignore:The text is too short")
 def test_text_without_repeats_has_no_induction_score(worded):
     scores = circuits.score_heads(worded, text="A B C Mary John")
     assert np.isnan(scores["induction"]).all() and not scores["out_of_reach"].any()

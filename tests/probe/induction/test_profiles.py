@@ -24,6 +24,13 @@ def with_head(head, order=1, size=64):
     return build({"token": size, "position": T} | dict.fromkeys(slots, size), [feeders, [head]])
 
 
+def strict(order):
+    """Rests on position 0 unless the last `order` tokens all match."""
+    terms = [Match(rules.slot(step), rules.slot(step + 1), 40) for step in range(order)]
+    rest = Match("position", "position", (40 * order - 20) * (np.indices((T, T))[1] == 0))
+    return Head([*terms, rest], Copy("token", "token", 20))
+
+
 def blind_to(*forms):
     """It takes these forms of a word for the plain one, and rests where nothing matches."""
     table = np.eye(len(WORDS))
@@ -49,15 +56,18 @@ def test_the_planted_circuits_match_lengths(name, length):
 
 @pytest.mark.parametrize("order, length", [(3, 4), (5, 8)])
 def test_a_head_that_needs_a_longer_match(order, length):
-    row = profile(with_head(rules.strict_induction(T, order), order))
+    row = profile(with_head(strict(order), order))
     assert row["match_length"] == length
     assert [point["attention"] for point in row["curve"]] == pytest.approx(
         [int(k >= order) for k in (1, 2, 4, 8, 16)], abs=1e-3
     )
 
 
-def test_a_head_that_can_fall_back_on_one_token_needs_only_one():
-    assert profile(induction_model(order=2))["match_length"] == 1
+def test_a_match_that_a_head_only_falls_back_on_does_not_count():
+    row = profile(induction_model(order=2))
+    one, two, *_ = row["curve"]
+    assert row["match_length"] == 2
+    assert [one["attention"], one["contested"], two["contested"]] == pytest.approx([1, 0, 0.5], abs=1e-3)
 
 
 @pytest.mark.parametrize("form", ["plain", "case", "space", "pairs"])

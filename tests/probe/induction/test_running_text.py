@@ -165,7 +165,7 @@ def test_split_characters_are_shown_as_typed(sentencepiece):
     model, text = reading(tiny("gpt2", vocab_size=300), byte_tokenizer(sentencepiece)), " It’s 東京 😀 é \ufffd"  # noqa: RUF001
     study, looked = circuits.study_text(model, text, "L1H1", context=6), circuits.attention(model, "L1H1", text)
     assert "".join(study.to_frame()["token"]) == "".join(looked.tokens[1:]) == text
-    assert "…" in looked.plot().layout.xaxis.labelalias.values()
+    assert ">…<" in "".join(looked.plot().layout.xaxis.labelalias.values())
     task = circuits.Task.from_prompts(model, [dict(clean=" a東", corrupt=" b東", answer="京")], verbatim=True)
     assert circuits.ablate(model, task, "L0H0").tokens[0]["answer"] == ["京", "", ""]
     assert circuits.attention(model, "L1H1", model.tokenizer("東").input_ids[-1:]).tokens == ("\\xb1",)

@@ -29,6 +29,7 @@ LENGTHS, SEGMENT, SEQUENCES = (1, 2, 4, 8, 16), 24, 32
 LOOSE = {"case": "loose", "space": "loose_space", "pairs": "loose_pairs"}
 OCCURRENCES = ("first", "frequent", "nearest")
 _CLEAR, _LEAD, _AT_ONCE = 0.03, 0.02, 32
+_IGNORED = 0.01  # A match that keeps less, beside a longer one, is only what a head falls back on.
 _UNMEASURED = Estimate(np.nan, np.nan, np.nan)
 
 
@@ -71,7 +72,8 @@ def profile_heads(
 ) -> Profiles:
     """Of the verdict's induction heads, unless `heads` are given. All is attention, on random tokens or words.
 
-    `match_length` is the fewest repeated tokens at which a head has half of its attention on a full repeat. `loose` is
+    `match_length` is the fewest repeated tokens at which a head has half of its attention on a full repeat, and
+    which it does not drop altogether for a longer match. `loose` is
     the share that it keeps when the second copy is in another letter case, `loose_space` when that lacks its opening
     spaces, and `loose_pairs` when it is the second words of your own `pairs`: a list, a dict or a file of two columns.
     `prefers` is the `first`, the `nearest` or the most `frequent` of followers that disagree.
@@ -94,11 +96,17 @@ def profile_heads(
             sets["exact", name], sets[name] = [one[0] for one in both], [one[1] for one in both]
         rng = generator(seed, "profile", len(LOOSE) + 1)
         sets["disagreeing"] = [variations.disagreeing(vocabulary, rng) for _ in range(count)]
+        rng = generator(seed, "profile", len(LOOSE) + 2)
+        for length in lengths:
+            sets["contested", length] = [
+                variations.contested(vocabulary, rng, length, LENGTHS[-1]) for _ in range(count // 2)
+            ]
 
         found = {}
         with progress.step("Profiling heads", sum(map(len, sets.values()))) as advance:
             for key, own in sets.items() if chosen else ():
-                found[key] = _attention(vocabulary, chosen, list(filter(None, own)), each=key == "disagreeing")
+                each = key == "disagreeing" or key in [("contested", length) for length in lengths]
+                found[key] = _attention(vocabulary, chosen, list(filter(None, own)), each)
                 advance(len(own))
         rows = tuple(
             _row(head, {key: own[index] for key, own in found.items()}, lengths, probes.segment)
@@ -131,10 +139,15 @@ def _attention(
 def _row(head: Head, found: dict[Any, Float[np.ndarray, "sequence *key"]], lengths: list[int], segment: int) -> Row:
     full = found[segment]
     matches = _above(full, found[0])
-    enough = (length for length in lengths if found[length].mean() >= full.mean() / 2)
+    contests = {length: found["contested", length] for length in lengths}
+    kept = {length: estimate(own[:, 0], own.sum(1)) if len(own) else _UNMEASURED for length, own in contests.items()}
+    enough = (one for one in lengths if found[one].mean() >= full.mean() / 2 and not kept[one].value < _IGNORED)
     row: Row = {"head": str(head), **as_columns("induction", proportion(full))}
     row["match_length"] = next(enough, None) if matches else None
-    row["curve"] = [{"length": length, **as_columns("attention", proportion(found[length]))} for length in lengths]
+    row["curve"] = [
+        {"length": length, **as_columns("attention", proportion(found[length])), "contested": kept[length].value}
+        for length in lengths
+    ]
     for name, column in LOOSE.items():
         exact = found["exact", name]
         measured = matches and len(exact) and exact.mean() >= full.mean() / 4

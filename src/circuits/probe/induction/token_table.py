@@ -60,7 +60,7 @@ class TokenTable:
                 "token": np.array(self.spellings, object)[self.spelled[kept]],
                 "token_id": self.token_id[kept],
                 "kind": np.array(list(KINDS), object)[self.kind[kept]],
-                **{name: pd.Series(getattr(self, name)[kept], dtype="Int32").replace(0, pd.NA) for name in optional},
+                **{name: pd.Series(getattr(self, name)[kept]).replace(0, np.nan).astype(float) for name in optional},
                 **numbers,
             }
         )

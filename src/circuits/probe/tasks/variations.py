@@ -34,6 +34,21 @@ def partly(probes: Probes, count: int) -> list[Variation]:
     return found
 
 
+def contested(vocabulary: Vocabulary, rng: np.random.Generator, count: int, longer: int) -> Variation | None:
+    """The last `count` tokens have come with one follower, and the last `longer` with another: the two keys."""
+    pool, gap = vocabulary.ordinary, min(_GAP // 2, vocabulary.wiring.n_ctx // 16 + 1)
+    longer = min(longer, (vocabulary.wiring.n_ctx - 3 - 3 * gap) // 3, len(pool) - 2 - 3 * gap)
+    if longer <= count:
+        return None
+    fresh = rng.choice(pool, longer + 2 + 3 * gap, replace=False).tolist()
+    stretch, tokens, keys = [fresh.pop() for _ in range(longer)], [vocabulary.start], {}
+    for size in (*rng.permutation([count, longer]).tolist(), None):
+        tokens += [*(fresh.pop() for _ in range(rng.integers(1, gap + 1))), *stretch[-(size or longer) :]]
+        keys[size] = len(tokens)
+        tokens += [fresh.pop()] if size else []
+    return Variation(tokens, [len(tokens) - 1] * 2, [keys[count], keys[longer]])
+
+
 def loosely(vocabulary: Vocabulary, rng: np.random.Generator, twins: Twins) -> tuple[Variation, Variation] | None:
     """Words and then the same words, and the same with their twins in the second copy. None if two do not fit.
 
