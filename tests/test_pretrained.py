@@ -99,5 +99,5 @@ def test_gpt2s_heads_help_on_repeats_in_code(gpt2, report):
         gpt2, Path(argparse.__file__), report.circuit.induction_heads, context=256, max_tokens=1020, draws=1
     )
     repeat, _, new = study.kinds
-    assert repeat["excess_low"] > 0 and repeat["effect"] > 2 * new["effect"]
+    assert repeat["share"] > 0.3 and repeat["effect"] > max(2 * repeat["random_effect"], new["effect"])
     assert "".join(circuits.attention(gpt2, "L0H0", "It’s 東京 😀").tokens[1:]) == "It’s 東京 😀"  # noqa: RUF001
