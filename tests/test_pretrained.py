@@ -95,9 +95,11 @@ def test_gpt2s_heads_differ_in_what_they_match(gpt2):
 
 
 def test_gpt2s_heads_help_on_repeats_in_code(gpt2, report):
-    study = circuits.study_text(
-        gpt2, Path(argparse.__file__), report.circuit.induction_heads, context=256, max_tokens=1020, draws=1
-    )
-    repeat, _, new = study.kinds
-    assert repeat["share"] > 0.3 and repeat["effect"] > max(2 * repeat["random_effect"], new["effect"])
+    """Six windows of 512 tokens, on which a separate implementation gives 52% and 0.39 nats."""
+    heads = report.circuit.induction_heads
+    repeat = circuits.study_text(gpt2, Path(argparse.__file__), heads, context=512, max_tokens=3066, draws=0).kinds[0]
+    assert (repeat["share"], repeat["effect"]) == pytest.approx((0.52, 0.39), abs=0.04)
+
+
+def test_gpt2s_tokens_are_shown_as_typed(gpt2):
     assert "".join(circuits.attention(gpt2, "L0H0", "It’s 東京 😀").tokens[1:]) == "It’s 東京 😀"  # noqa: RUF001
