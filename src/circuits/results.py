@@ -54,18 +54,14 @@ class Result:
         )
 
     def to_frame(self) -> pd.DataFrame:
-        import pandas as pd
-
-        return pd.DataFrame(self._rows())
+        return _frame(self._rows())
 
     def _other_rows(self) -> list[dict[str, Any]]:
         """Rows that do not belong in the grid of `to_frame`."""
         return []
 
     def _whole_frame(self) -> pd.DataFrame:
-        import pandas as pd
-
-        return pd.DataFrame(self._rows() + self._other_rows())
+        return _frame(self._rows() + self._other_rows())
 
     def plot(self, kind: str | None = None) -> Figure:
         """A plotly figure. Where a result has several, `kind` names one; a wrong name lists them."""
@@ -76,6 +72,17 @@ class Result:
 
     def __repr__(self) -> str:
         return self._summary()
+
+
+def printable(value: Any) -> Any:
+    """A file's name can hold bytes that are no UTF-8, which pandas refuses. They become escapes."""
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+
+
+def _frame(rows: list[dict[str, Any]]) -> pd.DataFrame:
+    import pandas as pd
+
+    return pd.DataFrame([{name: printable(cell) for name, cell in row.items()} for row in rows])
 
 
 def with_nan(value: Any, nullable: Collection[str] = ()) -> Any:

@@ -133,6 +133,12 @@ def test_a_folder_whose_name_is_not_utf8(cli, run, tmp_path):
     assert "caf\\udce9" in (folder / "s/survey.csv").read_text() and (folder / "r.html").exists()
 
 
+def test_a_text_whose_name_is_not_utf8(cli, worded, tmp_path):
+    (path := tmp_path / os.fsdecode(b"caf\xe9.txt")).write_text(" A B A B")
+    cli.text("text", worded, path, "--heads", "L1H0", "--csv", tmp_path / "t.csv", "--plot", tmp_path / "t.html")
+    assert "caf\\udce9.txt" in (tmp_path / "t.csv").read_text()
+
+
 @pytest.mark.parametrize("more", [(), ("--json",)])
 def test_a_closed_stdout_gives_no_traceback(more):
     command = [sys.executable, "-m", "circuits", "cost", "gpt3", *more]

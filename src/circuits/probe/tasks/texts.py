@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from circuits.errors import CircuitsError, CircuitsWarning, require
 from circuits.probe.tasks import text_tables
+from circuits.results import printable
 from circuits.store import files
 
 Whole = str | os.PathLike[str]
@@ -104,7 +105,7 @@ def _document(name: str, blocks: Iterable[str]) -> Iterator[Piece]:
     for block in blocks:
         require(not re.search("[\ud800-\udfff]", block), f"{name} holds half of a character (a lone surrogate)")
         if not (opens and block.isspace()):
-            yield Piece(name, block, opens)
+            yield Piece(printable(name), block, opens)
             opens = False
 
 
