@@ -133,6 +133,12 @@ def test_a_folder_whose_name_is_not_utf8(cli, run, tmp_path):
     assert "caf\\udce9" in (folder / "s/survey.csv").read_text() and (folder / "r.html").exists()
 
 
+def test_an_output_that_the_next_run_would_read_gets_a_warning(cli, worded, tmp_path):
+    (tmp_path / "a.txt").write_text(" A B A B")
+    code, _, said = cli.run("text", worded, tmp_path, "--heads", "L1H0", "--plot", tmp_path / "t.html")
+    assert code == 0 and "t.html is inside a folder that was read" in said
+
+
 def test_a_text_whose_name_is_not_utf8(cli, worded, tmp_path):
     (path := tmp_path / os.fsdecode(b"caf\xe9.txt")).write_text(" A B A B")
     cli.text("text", worded, path, "--heads", "L1H0", "--csv", tmp_path / "t.csv", "--plot", tmp_path / "t.html")

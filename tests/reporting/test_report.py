@@ -96,6 +96,13 @@ def test_the_graph_shows_more_edges_and_brings_a_nodes_own_forward(visit, circui
             assert all("MLP1" in text for text in page.evaluate(count, False)) and own
 
 
+def test_a_passage_alone_shows_its_title(visit, tmp_path):
+    study = circuits.study_text(reading(induction_model(50, 64)), " A B C A B C", "L1H0")
+    export.save(tmp_path / "alone.html", study.plot("passage"))
+    with visit(tmp_path / "alone.html", 375) as page:
+        assert page.locator(".gtitle").bounding_box()["y"] >= page.locator("svg").first.bounding_box()["y"]
+
+
 @pytest.mark.parametrize("width", [1280, 375])
 def test_a_token_of_a_passage_shows_its_source(visit, width, tmp_path):
     report = circuits.report(reading(induction_model(50, 64)), text=" the <b> </script> to John said <b> </script> C")

@@ -83,6 +83,7 @@ def test_attention_pictures_are_named_and_their_labels_never_overlap(visit, page
                     re.match(r"Attention of L\dH\d", view.locator(".gtitle").text_content())
                     and view.locator(".colorbar").count()
                 )
+                assert view.locator(".gtitle").bounding_box()["y"] >= view.locator("svg").first.bounding_box()["y"]
                 assert view.locator(".hm image").bounding_box()["width"] > 130
                 for axis, start, end in (("x", "left", "right"), ("y", "top", "bottom")):
                     boxes = sorted(view.locator(f".{axis}tick text").evaluate_all(BOXES), key=itemgetter(start))

@@ -1,5 +1,6 @@
 import copy
 import json
+import shutil
 
 import pandas as pd
 import pytest
@@ -47,6 +48,38 @@ def test_only_the_head_that_was_tuned_changes_though_the_tokenizer_has_another_b
     apart = circuits.compare(circuits.score_heads(pair[0]), circuits.score_heads(tuned))
     assert not apart.paired and "not the same" in repr(apart) and "different first tokens" in repr(apart)
     assert "Both start with '<s>'" in repr(found)
+
+
+def test_a_task_is_read_once_for_models_that_differ_only_in_their_bos(worded, cli, tmp_path):
+    tokenizer = word_tokenizer()
+    tokenizer.add_special_tokens({"bos_token": " w3"})
+    tokenizer.save_pretrained(other := shutil.copytree(worded, tmp_path / "other"))
+    (pairs := tmp_path / "p.csv").write_text("clean,corrupt,next\nA B,A C,to\nB A,B C,the\nC A,C B,A\nA,A B,C\n")
+    assert "--column" in cli.error("compare", worded, other, pairs)
+    found = cli.json("compare", worded, other, pairs, "--column", "answer=next", "--skip-bad", "--metric", "kl")
+    assert found["paired"] and not any(row["change"] for row in found["changes"]) and "Both start" in found["notes"][0]
+
+
+def test_profiles_of_different_shapes_are_compared_by_role():
+    toy, longer = planted("toy"), planted("order_2")
+    a, b = (circuits.profile_heads(one.model, one.circuit["induction_heads"]) for one in (toy, longer))
+    found = circuits.compare(a, b)
+    changes = rows(found, "roles")["change"]
+    assert found.by_role and [changes[f"heads that need a match of {n}", "count"] for n in (1, 2)] == [-1, 1]
+
+
+def test_results_without_a_circuit_or_heads(pair):
+    a, b = map(circuits.discover, pair)
+    assert not a.notes and rows(circuits.compare(a, b), "overall")["change"].iloc[0] == b.clean - a.clean
+    empty = circuits.profile_heads(pair[0], n_sequences=4)
+    with pytest.raises(CircuitsError, match="no numbers"):
+        circuits.compare(empty, empty)
+
+
+def test_other_options_are_pointed_out():
+    quick = circuits.confirm(induction_model(), search=False)
+    assert "different options: search" in repr(circuits.compare(quick, "toy"))
+    assert "--no-search" in circuits.report(quick).command
 
 
 def test_effects_have_the_paired_interval_also_from_files(pair, task, tmp_path):

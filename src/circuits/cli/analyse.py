@@ -22,6 +22,7 @@ from circuits.cli.options import (
     Sequences,
     Text,
 )
+from circuits.errors import require
 from circuits.probe.tasks import texts
 from circuits.reporting.command import command_line
 from circuits.store.saved import as_result
@@ -53,6 +54,7 @@ def report(
         _check(text)
         result: Any = as_result(model)
         if isinstance(result, Circuit):
+            require(text is None, "a text needs the model itself, and not a saved result")
             discovery.save(output, result, command_line(["report", model], {}, "circuit.html"))
         elif result:
             (result := circuits.report(result, text=text)).save(output)

@@ -10,7 +10,7 @@ from typer import Argument, Option
 import circuits
 from circuits.cli import session
 from circuits.errors import require
-from circuits.probe.tasks.pairs import read, settle
+from circuits.probe.tasks.pairs import Table, read, settle
 
 Pairs = Annotated[
     Path,
@@ -28,16 +28,22 @@ Metric = Annotated[
 ]
 
 
+def table_of(pairs: Path | None, columns: list[str] | None) -> Table | None:
+    """An unusable file is refused here, before a model loads."""
+    mapping = [text.partition("=") for text in columns or ()]
+    require(all(sign for _, sign, _ in mapping), "--column takes OURS=THEIRS, such as answer=capital")
+    table = read(pairs, {ours: theirs for ours, _, theirs in mapping}) if pairs else None
+    if table and not table.rows:
+        settle(table.bad, len(table.bad), skip=False)
+    return table
+
+
 @contextmanager
 def working(given: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
     """The model and the task, from a command's arguments. Without a file of pairs, the task is None."""
-    mapping = [text.partition("=") for text in given["columns"] or ()]
-    require(all(sign for _, sign, _ in mapping), "--column takes OURS=THEIRS, such as answer=capital")
     csv, plot, page, export = map(given.get, ("csv", "plot", "output", "export"))
     with session.working(csv, plot, page, export, inputs=(given["pairs"],)):
-        table = given["pairs"] and read(given["pairs"], {ours: theirs for ours, _, theirs in mapping})
-        if table and not table.rows:  # An unusable file is refused before the model loads.
-            settle(table.bad, len(table.bad), skip=False)
+        table = table_of(given["pairs"], given["columns"])
         model = session.load(*(given[name] for name in ("model", "revision", "device", "device_map", "dtype")))
         options = {name: given[name] for name in ("verbatim", "skip_bad")}
         yield model, table and circuits.Task.from_prompts(model, table, **options)

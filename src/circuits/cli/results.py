@@ -11,6 +11,7 @@ from typer import Argument
 import circuits
 from circuits.cli import session
 from circuits.cli.options import Csv, Device, DeviceMap, Dtype, Json, Plot, Search, Seed, Sequences
+from circuits.cli.pairs import Columns, Metric, SkipBad, Verbatim, table_of
 from circuits.cli.tables import View, cell, span, table
 from circuits.store.manifest import split_revision
 from circuits.store.saved import as_result
@@ -28,6 +29,10 @@ def compare(
     pairs: Annotated[
         Path | None, Argument(help="Compare each head's effect on this task, not the verdicts.", metavar="[PAIRS]")
     ] = None,
+    metric: Metric = None,
+    columns: Columns = None,
+    skip_bad: SkipBad = False,
+    verbatim: Verbatim = False,
     sequences: Sequences = 16,
     search: Search = True,
     csv: Csv = None,
@@ -40,10 +45,21 @@ def compare(
 ) -> None:
     """Show what changed between two models, checkpoints or saved results."""
     with session.working(csv, plot, inputs=(pairs, *(Path(one) for one in (a, b) if Path(one).is_file()))):
+        task = table_of(pairs, columns)
         sides: list[Any] = [as_result(one) for one in (a, b)]
         for index, name in enumerate((a, b)):
             sides[index] = sides[index] or session.load(*split_revision(name), device, device_map, dtype)
-        result = circuits.compare(sides[0], sides[1], pairs, seed=seed, n_sequences=sequences, search=search)
+        result = circuits.compare(
+            sides[0],
+            sides[1],
+            task,
+            seed=seed,
+            n_sequences=sequences,
+            search=search,
+            metric=metric,
+            verbatim=verbatim,
+            skip_bad=skip_bad,
+        )
     session.finish(result, as_json, _view, csv, plot)
 
 

@@ -35,7 +35,7 @@ def working(
     inputs: tuple[Path | None, ...] = (),
 ) -> Iterator[None]:
     """Refuses bad outputs first. Libraries are silenced; our own warnings are shown when the work is done."""
-    outputs.require_apart(filter(None, (csv, plot, page, export)), filter(None, inputs))
+    said = outputs.require_apart(filter(None, (csv, plot, page, export)), filter(None, inputs))
     for path, suffixes in ((csv, outputs.TABLES), (page, outputs.PAGES), (export, (".json",))):
         if path:
             outputs.check(path, *suffixes)
@@ -49,7 +49,7 @@ def working(
             yield
     finally:
         logging.disable(logging.NOTSET)
-    for message in dict.fromkeys(str(w.message) for w in caught if w.category is CircuitsWarning):
+    for message in dict.fromkeys([*(str(w.message) for w in caught if w.category is CircuitsWarning), *said]):
         print("warning:", message, file=sys.stderr)
 
 

@@ -33,6 +33,7 @@ def _changes(result: Comparison) -> go.Figure:
     if tested and result.compared != "Circuit":
         groups = tested
     groups = dict(list(groups.items())[:_MOST_PANELS])
+    left_out = len(result._groups(_MOST_ROWS)) - len(groups)
     sizes = [len(rows) for rows, _ in groups.values()]
     height = _LINE * sum(sizes) + _GAP * (len(sizes) - 1)
     figure = make_subplots(len(groups), 1, row_heights=sizes, vertical_spacing=_GAP / height if sizes[1:] else 0)
@@ -69,6 +70,7 @@ def _changes(result: Comparison) -> go.Figure:
             row=at,
         )
     below = f"From {result.names[0]} to {result.names[1]}." + " Filled: the interval leaves out zero." * bool(tested)
+    below += f" The table has {left_out} more kind{'s' * (left_out > 1)} of number." * bool(left_out)
     return theme.styled(figure, "What changed", height + 130, below, showlegend=False)
 
 

@@ -61,7 +61,7 @@ def _passage(passage: Row) -> go.Bar:
     outlines = {passage["source"]: 1.2, passage["position"]: 2.6}
     scale = {
         "orientation": "h",
-        "y": 1,
+        "y": 0.999,  # At 1, plotly pushes the title off the figure.
         "yanchor": "bottom",
         "x": 0,
         "xanchor": "left",

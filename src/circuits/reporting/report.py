@@ -107,6 +107,7 @@ def report(
     require(saved.scores._rows(), "this verdict was printed without its head scores, which a report needs")
     about = saved.provenance
     options = {"revision": about.get("revision"), "seed": about["seed"], "sequences": about["sequences"]}
+    options |= {} if about.get("options", {}).get("search", True) else {"search": False}
     return Report(saved, None, command_line(["report", about["model"]], options), provenance=dict(about))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import shutil
@@ -23,13 +24,19 @@ def read_parts(path: PathLike, size: int, lines: bool = False) -> Iterator[str]:
     """Of at most `size` characters. With `lines`, each also ends where a line does."""
     try:
         with open(path, encoding="utf-8-sig") as file:
-            while part := file.readline(size) if lines else file.read(size):
-                require("\0" not in part, f"{path} is not UTF-8 text: save it as UTF-8")
-                yield part
+            yield from parts_of(file, str(path), size, lines)
     except OSError as error:
         raise CircuitsError(f"cannot read {path}: {error.strerror}") from error
+
+
+def parts_of(file: io.TextIOBase, name: str, size: int, lines: bool = False) -> Iterator[str]:
+    refusal = f"{name} is not UTF-8 text: save it as UTF-8"
+    try:
+        while part := file.readline(size) if lines else file.read(size):
+            require("\0" not in part, refusal)
+            yield part
     except UnicodeDecodeError as error:
-        raise CircuitsError(f"{path} is not UTF-8 text: save it as UTF-8") from error
+        raise CircuitsError(refusal) from error
 
 
 def read_text(path: PathLike, limit_mb: int) -> str:
@@ -40,12 +47,16 @@ def read_text(path: PathLike, limit_mb: int) -> str:
     return "".join(parts)
 
 
-def read_json(path: PathLike, limit_mb: int = 50) -> dict[str, Any]:
+def read_any_json(path: PathLike, limit_mb: int) -> Any:
     text = read_text(path, limit_mb)
     try:
-        content = json.loads(text)
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise CircuitsError(f"{path} is not valid JSON: {error}") from error
+
+
+def read_json(path: PathLike, limit_mb: int = 50) -> dict[str, Any]:
+    content = read_any_json(path, limit_mb)
     require(isinstance(content, dict), f"{path} must hold one JSON object")
     return content
 

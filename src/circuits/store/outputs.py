@@ -44,8 +44,8 @@ def check(path: files.PathLike, *suffixes: str) -> None:
     files.check_writable(path)
 
 
-def require_apart(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
-    """An input that is a folder stands for the files that are in it now."""
+def require_apart(outputs: Iterable[Path], inputs: Iterable[Path]) -> list[str]:
+    """An input that is a folder stands for the files that are in it now. Gives a warning for each that is added."""
     read, written = [path.resolve() for path in inputs], set[Path]()
     for path in outputs:
         own = path.resolve()
@@ -54,3 +54,5 @@ def require_apart(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
             not clash and own not in {*read, *written}, f"cannot write {path}: this command already reads or writes it"
         )
         written.add(own)
+    inside = (path for path in written if any(path.is_relative_to(one) for one in read))
+    return [f"{path} is inside a folder that was read, and the next run would read it as text" for path in inside]

@@ -45,6 +45,7 @@ def test_the_toys_four_edges_are_enough_and_each_is_needed(toy, repeats):
         [{"Sender": sender, "Receiver": receiver, "Into": into, "score": 0} for sender, receiver, into in TOY],
         pd.DataFrame([*TOY[:3], ("L1H0", "logits", None)], columns=["sender", "receiver", "into"]),
         {("embed", (0, 0), "v"), ("0.0", "1.0", "key"), ("input", "a1.h0", "v"), ("L1H0", "logits")},
+        np.array(TOY),
         THEIRS,
         graph_file(),
     ],
@@ -62,7 +63,9 @@ def test_files(toy, repeats, tmp_path):
     assert written["cfg"] == graph_file()["cfg"] and len(written["edges"]) == 12
     assert {name for name, edge in written["edges"].items() if edge["in_graph"]} == set(THEIRS)
     assert written["nodes"] == {name: {"in_graph": True} for name in ("input", "a0.h0", "a1.h0", "logits")}
-    for given in (circuit, tmp_path / "theirs.json", str(tmp_path / "ours.json")):
+    (tmp_path / "list.json").write_text(json.dumps(TOY))
+    (tmp_path / "ours.csv").write_text("My edges\n" + circuit.to_frame().to_csv(sep=";") + ";;;;\n")
+    for given in (circuit, str(tmp_path / "ours.json"), *tmp_path.iterdir()):
         assert circuits.faithfulness(toy, repeats, given).size == 4
 
 
@@ -89,9 +92,18 @@ def test_what_is_no_circuit_of_this_model_is_refused(given, message, toy, repeat
         circuits.faithfulness(toy, repeats, given)
 
 
-def test_a_circuit_of_another_shape_of_model_is_refused(toy, repeats):
-    with pytest.raises(CircuitsError, match="another model"):
-        circuits.faithfulness(planted("zoo").model, repeats, circuits.discover(toy))
+def test_a_circuit_of_another_shape_of_model_is_refused(toy, repeats, tmp_path):
+    circuit = circuits.discover(toy)
+    for given in (circuit, circuits.save_result(circuit, tmp_path / "toy.json")):
+        with pytest.raises(CircuitsError, match="of (a model of )?another"):
+            circuits.faithfulness(planted("zoo").model, repeats, given)
+
+
+def test_the_controls_interval_covers_their_draw(toy, repeats):
+    """Four random edges of the toy's twelve do very different things, though each does the same on every example."""
+    rows = [circuits.faithfulness(toy, repeats, TOY, seed=seed).conditions["random_removed"] for seed in range(20)]
+    mean = np.mean([row["faithfulness"] for row in rows])
+    assert sum(row["faithfulness_low"] < mean < row["faithfulness_high"] for row in rows) >= 12
 
 
 @quietly

@@ -137,6 +137,21 @@ def test_files_of_pairs(content, tmp_path):
     assert word_pairs.read(tmp_path / "pairs.csv") == [("dog", "chien"), ("cat", "chat")]
 
 
+@pytest.mark.parametrize(
+    "name, content, pairs",
+    [
+        ("a.csv", "dog,chien\nof,de\nI,je", [("dog", "chien"), ("of", "de"), ("I", "je")]),
+        ("a.csv", "English,Swedish\ndog,hund", [("dog", "hund")]),
+        ("a.csv", "a,b\n1,2\n3,4", [(1, 2), (3, 4)]),
+        ("a.jsonl", '["dog", "chien"]\n{"en": "cat", "fr": "chat"}\n', [("dog", "chien"), ("cat", "chat")]),
+        ("a.json", '{\n"dog": "chien"\n}', [("dog", "chien")]),
+    ],
+)
+def test_short_words_ids_and_json_are_pairs(name, content, pairs, tmp_path):
+    (tmp_path / name).write_text(content)
+    assert word_pairs.read(tmp_path / name) == pairs
+
+
 def test_bad_pairs(tmp_path):
     model = blind_to()
     (tmp_path / "pairs.csv").write_text("qa,qa-o\nqb\n")

@@ -23,6 +23,10 @@ FILES = {
     "single.csv": f"text\n{QUOTED}\n\n{TWO}\n",
     "rows.jsonl": "\n".join(json.dumps({"TEXT": one, "code": 1}) for one in (ONE, None, TWO)) + "\n\n",
     "rows.json": "\n".join(map(json.dumps, (ONE, TWO))),
+    "sparse.jsonl": "\n".join(map(json.dumps, ({"text": ONE}, {"id": 2}, {"text": TWO}))),
+    "pandas.json": pd.DataFrame({"id": [1, 2], "text": [ONE, TWO]}).to_json(),
+    "described.csv": f'Source,Wikipedia\nid,text\n1,{QUOTED}\n2,"{TWO}"\n',
+    "titled.csv": f'Reviews, as collected\nid,body\n1,{QUOTED}\n2,"{TWO}"\n',
     "list.json": json.dumps([{"text": ONE}, TWO], indent=1),
     "nested.json": json.dumps({"version": 1, "data": [{"body": ONE}, {"body": TWO}]}),
 }
@@ -38,6 +42,7 @@ def written(folder, name, content):
     return folder / name
 
 
+@pytest.mark.filterwarnings("ignore:.*no column named text")
 @pytest.mark.parametrize("name", FILES)
 def test_tables_as_they_are_saved(name, tmp_path):
     assert read(written(tmp_path, name, FILES[name])) == [ONE, TWO]
@@ -47,9 +52,38 @@ def test_a_typed_table_keeps_its_quotes_and_a_column_can_be_named(tmp_path):
     assert read(written(tmp_path, "a.tsv", 'review\ttext\n"Hi," she said\tx\n'), "Review") == ['"Hi," she said']
 
 
+@pytest.mark.parametrize(
+    "name, content, taken",
+    [
+        ("a.csv", "review,code\nhello there,en\nbye,en", "'code'"),
+        ("a.jsonl", '{"prompt": "long prose", "spans": [{"text": "en"}]}\n' * 2, "'spans'"),
+    ],
+)
+def test_a_column_that_was_guessed_is_named_once(name, content, taken, tmp_path):
+    with pytest.warns(CircuitsWarning, match=f"taken from {taken}") as caught:
+        assert read(written(tmp_path, name, content)) == ["en", "en"]
+    assert len(caught) == 1
+
+
+def test_an_open_file_is_read_as_its_path_is(tmp_path):
+    with open(written(tmp_path, "a.txt", "\ufeff" + TWO), encoding="utf-8") as file:
+        assert read(file) == [TWO]
+    path = written(tmp_path, "b/b.txt", TWO.encode("latin-1"))
+    with open(path, encoding="utf-8") as file:
+        for source in (file, path.parent):
+            with pytest.raises(CircuitsError, match="b.txt is not UTF-8"):
+                read(source)
+
+
 def test_what_a_notebook_has():
     frame = pd.DataFrame({"id": [1, 2, 3], "Text": [ONE, None, TWO]})
-    for source in (frame, frame["Text"], iter(frame.to_dict("records")), {"text": [ONE, TWO]}, (ONE, " ", TWO)):
+    for source in (
+        frame,
+        frame["Text"].astype("string"),
+        iter(frame.to_dict("records")),
+        {"text": [ONE, TWO]},
+        (ONE, " ", TWO),
+    ):
         assert read(source) == [ONE, TWO]
     assert read(io.StringIO(ONE)) == [ONE]
 
@@ -75,6 +109,8 @@ def test_a_folder_is_its_text_files_in_order(tmp_path):
         ("a.txt", b"\x00\x01", "not UTF-8 text"),
         ("a.jsonl", '{"text": "é"}'.encode("latin-1"), "not UTF-8 text"),
         ("a.csv", "Title\nid,review\n1,x", "no single column of text, among 'id', 'review'"),
+        ("a.csv", "id,review,type\n1,Great film,code\n2,Bad,prose", "among 'id', 'review', 'type'"),
+        ("a.csv", "Review Text;Type\nGreat film;text\nBad;story", "among 'Review Text', 'Type'"),
         ("a.csv", "body,code\nx,y", "no single column"),
         ("a.csv", "id,text\n1,so, then", "row 2 .* more cells"),
         ("a.csv", 'id,text\n1,"so" then', "row 2 .* stray quotation"),

@@ -1,17 +1,24 @@
 """Circuits as others give them, and EAP-IG's graph file (Hanna et al. 2024), which the MIB benchmark also takes."""
 
+import csv
 import json
 import os
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from circuits.errors import CircuitsError, require
 from circuits.probe.discovery.graph import Edge, Graph, Mask
 from circuits.probe.heads import EMBED, LOGITS, AnyNode, Head, Node, listed, parse_node
+from circuits.probe.tasks.text_tables import SEPARATORS, TABLES
+from circuits.results import plain
 from circuits.store import files
 
 MAX_MB = 250  # The whole graph of a model of 32 layers of 32 heads takes 110.
+_TITLE_LINES = 100
 _THEIR_EDGE = re.compile(r"\s*(\S+?)\s*->\s*([^\s<]+)\s*(?:<(\w)>)?\s*")
 _THEIR_HEAD = re.compile(r"a(\d{1,9})\.h(\d{1,9})")
 _INPUTS = {"query": "q", "key": "k", "value": "v", "": "in", "none": "in", "nan": "in"}
@@ -43,7 +50,7 @@ def write(path: files.PathLike, graph: Graph, scores: Mapping[Edge, float]) -> N
 def read(graph: Graph, given: Any) -> tuple[Mask, tuple[str, ...]]:
     """A file, its content, edges, or nodes to keep. Gives the circuit, and notes on how it was read."""
     if isinstance(given, os.PathLike) or (isinstance(given, str) and not _is_node(given)):
-        given = files.read_json(given, MAX_MB)
+        given = _table(given) if Path(given).suffix.lower() in TABLES else files.read_any_json(given, MAX_MB)
     if isinstance(given, Mapping):
         require("edges" in given, "a graph file holds `edges`, as EAP-IG and `circuits discover --json` write them")
         _require_same_model(graph, given)
@@ -55,12 +62,27 @@ def read(graph: Graph, given: Any) -> tuple[Mask, tuple[str, ...]]:
             return graph.mask(graph.find(*edge) for edge in edges), ()
     if hasattr(given, "columns"):
         given = given.to_dict("records")
+    given = given.tolist() if isinstance(given, np.ndarray) else given
     require(isinstance(given, Iterable), f"a circuit is a Circuit, a file, edges or heads, not {given!r}")
     items = given if isinstance(given, str) else list(given)
     items = listed(items) if items else []
     if any(map(_is_node, items)):
         return _keeping(graph, [_node(item) for item in items])
     return graph.mask(graph.find(*_edge(item)) for item in items), ()
+
+
+def _table(path: files.PathLike) -> list[dict[str, str]]:
+    """As `--csv` writes it, from the line that names the columns on."""
+    lines = files.read_text(path, MAX_MB).split("\n")
+    for start, line in enumerate(lines[:_TITLE_LINES]):
+        for separator in SEPARATORS:
+            if {"sender", "receiver"} <= {name.strip(' "').lower() for name in line.split(separator)}:
+                rows = (line for line in lines[start:] if line.strip(f'{separator} "'))
+                try:
+                    return list(csv.DictReader(rows, delimiter=separator, skipinitialspace=True))
+                except csv.Error as error:
+                    raise CircuitsError(f"cannot read {path}: {error}") from error
+    raise CircuitsError(f"{path} has no header with the columns sender, receiver and into")
 
 
 def _keeping(graph: Graph, nodes: list[AnyNode]) -> tuple[Mask, tuple[str, ...]]:
@@ -75,6 +97,8 @@ def _keeping(graph: Graph, nodes: list[AnyNode]) -> tuple[Mask, tuple[str, ...]]
 
 
 def _require_same_model(graph: Graph, content: Mapping[str, Any]) -> None:
+    shape = plain(graph.shape)
+    require(content.get("shape", shape) == shape, "this circuit is of a model of another shape")
     config, nodes = content.get("cfg"), content.get("nodes")
     own = {"n_layers": len(graph.shape.heads), "n_heads": max(graph.shape.heads), "d_model": graph.shape.d_model}
     for name, size in own.items() if isinstance(config, Mapping) else ():

@@ -77,7 +77,8 @@ def discover(
                 for new, scores in backups(search) if status == "found" else ():
                     standby, effects = standby | new, effects + scores
                 search.bench.forget()
-                conditions, curve, each = judging.judged(bench, search.best, _curve(search, effects), rng)
+                controls = generator(seed, "control")
+                conditions, curve, each = judging.judged(bench, search.best, _curve(search, effects), controls)
                 labels = _labels(wiring, seed)
         except KeyboardInterrupt:
             interrupted, effects = True, effects if effects.any() else search.promise * search.best
@@ -85,6 +86,7 @@ def discover(
                 conditions, _, each = judging.judged(bench, search.best, {}, None)
         size, measured = int(search.best.sum()), bench if conditions else search.bench
         curve |= {size: conditions["circuit"]} if conditions else {}
+        notes = notes if conditions else ()
         settings: dict[str, object] = {
             "seed": seed,
             "most_edges": edges,

@@ -103,6 +103,21 @@ class Graph:
             low, high = (middle, high) if self.connected(self.mask(order[:middle])).sum() <= most else (low, middle - 1)
         return self.connected(self.mask(order[:low]))
 
+    def drawn(self, size: int, rng: np.random.Generator) -> Mask:
+        """A random circuit of exactly so many edges, of which none dangles."""
+        circuit = self.best(rng.random(len(self)), size)
+        while missing := size - circuit.sum():
+            used = [self.index[node] for node in (EMBED, LOGITS, *self.inner(circuit))]
+            fed, read = np.isin(self.sender, used), np.isin(self.receiver, used)
+            if missing == 1 and not (fed & read & ~circuit).any():  # No edge is left among them: make room for two.
+                circuit[self.find(EMBED, LOGITS, "in")], choices = False, fed & ~read
+            else:
+                choices = fed & ~circuit & (read | (missing > 1))
+            circuit[edge := rng.choice(np.flatnonzero(choices))] = True
+            if not read[edge]:  # It reaches a new node, which must send too.
+                circuit[rng.choice(np.flatnonzero((self.sender == self.receiver[edge]) & read))] = True
+        return circuit
+
     def upstream(self, circuit: Mask, receivers: Iterable[AnyNode], into: str) -> set[AnyNode]:
         """The nodes with a path into this input of these receivers."""
         slots = [self.slots.index((node, into)) for node in receivers]

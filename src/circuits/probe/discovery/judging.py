@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from circuits import progress
 from circuits.errors import CircuitsWarning, require, require_seed
 from circuits.probe.discovery import exchange, gating
 from circuits.probe.discovery.bench import Bench, Values
-from circuits.probe.discovery.graph import Graph, Mask
+from circuits.probe.discovery.graph import Mask
 from circuits.probe.discovery.result import Circuit, Faithfulness, Row
 from circuits.probe.engine import rounding
 from circuits.probe.engine.experiment import Experiment
@@ -39,7 +40,7 @@ def faithfulness(
 ) -> Faithfulness:
     """Runs a circuit on all of the task's examples. An edge outside it carries what its sender gave in the corrupt run.
 
-    `circuit` is a `Circuit`, edges as `(sender, receiver, into)` or as rows, the path of EAP-IG's graph file, or heads
+    `circuit` is a `Circuit`, edges as `(sender, receiver, into)` or as rows, a file of those or EAP-IG's, or heads
     to keep. With heads, all MLPs are kept too, unless some are named. `seed` draws the random circuits.
 
     Read the KL beside the faithfulness: dropping the heads that work against the answer lifts that past 1.
@@ -74,7 +75,8 @@ def judged(
     bench: Bench, circuit: Mask, others: Mapping[int, Mask], rng: np.random.Generator | None
 ) -> tuple[dict[str, Row], dict[int, Row], dict[str, np.ndarray]]:
     """The `conditions`, a row for each of the `others`, and `per_example`. Without `rng` there are no controls."""
-    drawn = [_random(bench.graph, int(circuit.sum()), rng) for _ in range(DRAWS)] if rng else []
+    # Most edges that are drawn freely would dangle, and the control could then not fail.
+    drawn = [bench.graph.drawn(int(circuit.sum()), rng) for _ in range(DRAWS)] if rng else []
     groups = {
         "circuit": [circuit],
         "random": drawn,
@@ -84,9 +86,10 @@ def judged(
     runs: dict[Any, Mask] = {(name, at): one for name, group in groups.items() for at, one in enumerate(group)}
     with progress.step("Running circuits", (len(runs) + len(others)) * len(bench.task)) as advance:
         found = bench.run(runs | dict(others), advance)
-    means = {name: np.mean([found[name, at] for at in range(len(own))], axis=0) for name, own in groups.items() if own}
-    conditions = {name: _row(bench, one) for name, one in means.items()}
-    return conditions, {key: _row(bench, found[key]) for key in others}, _each(bench, means["circuit"])
+    conditions = {
+        name: _row(bench, *(found[name, at] for at in range(len(own)))) for name, own in groups.items() if own
+    }
+    return conditions, {key: _row(bench, found[key]) for key in others}, _each(bench, found["circuit", 0])
 
 
 def common(bench: Bench, notes: tuple[str, ...], **settings: Any) -> dict[str, Any]:
@@ -110,17 +113,20 @@ def rounding_noise(bench: Bench) -> float | None:
     return rounding.weigh(experiment, None, (bench.clean - bench.corrupt)[:, 0].mean())
 
 
-def _random(graph: Graph, size: int, rng: np.random.Generator) -> Mask:
-    """No edge dangles: most that are drawn at random would, and the control could then not fail."""
-    return graph.best(rng.random(len(graph)), size)
-
-
 def _each(bench: Bench, values: Values) -> dict[str, np.ndarray]:
     gap = (bench.clean - bench.corrupt)[:, 0]
     kept = contributions((values - bench.corrupt)[:, 0], per=gap if abs(gap.mean()) > NO_GAP else 0.0)
     return {"faithfulness": kept, "kl": values[:, 1].copy()}
 
 
-def _row(bench: Bench, values: Values) -> Row:
-    kept, kl = map(estimate, _each(bench, values).values())
+def _row(bench: Bench, *draws: Values) -> Row:
+    each = [_each(bench, values) for values in draws]
+    kept, kl = (_over_both(np.array([one[name] for one in each])) for name in ("faithfulness", "kl"))
     return as_columns("faithfulness", kept) | as_columns("kl", Estimate(*np.maximum([*vars(kl).values()], 0).tolist()))
+
+
+def _over_both(values: Float[np.ndarray, "draw example"]) -> Estimate:
+    """The halves of the intervals over examples and over draws, added in squares."""
+    found = [estimate(values.mean(axis)) for axis in range(1 + (len(values) > 1))]
+    mean, half = found[0].value, float(np.linalg.norm([one.high - one.value for one in found]))
+    return Estimate(mean, mean - half, mean + half)

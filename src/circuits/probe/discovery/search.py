@@ -1,6 +1,6 @@
 """From the whole graph to a small circuit. Gradients propose, and exact runs decide as much as can be afforded.
 
-What can be afforded depends only on the model's size, and never on the clock: a seed always gives the same circuit.
+What can be afforded depends only on the model's size, and never on the clock, so that a search repeats.
 """
 
 from collections.abc import Callable

@@ -10,8 +10,9 @@ from circuits.probe.induction.result import Verdict
 from circuits.probe.model.wiring import Wiring
 from circuits.probe.tasks.sequences import generator
 
+_OWN = "The commands `text` and `profile` also take `heads` of your choice."
 _NOTES = {
-    "absent": "The model shows no induction, so no heads were measured. Name some with `heads`.",
+    "absent": f"The model shows no induction, so no heads were measured. {_OWN}",
     "unconfirmed": "The verdict is unconfirmed: these heads are only its candidates.",
 }
 
@@ -32,7 +33,7 @@ class Subjects:
     @property
     def notes(self) -> tuple[str, ...]:
         if self.verdict == "unconfirmed" and not self.nodes:
-            return ("The verdict found no induction heads, so none was measured. Name some with `heads`.",)
+            return (f"The verdict found no induction heads, so none was measured. {_OWN}",)
         return (_NOTES[self.verdict],) if self.verdict in _NOTES else ()
 
     def controls(self, wiring: Wiring, seed: int, draws: int) -> list[tuple[AnyNode, ...]]:

@@ -44,6 +44,7 @@ class Table:
     rows: list[Row]
     bad: dict[int, BadRow]
     notes: list[str] = field(default_factory=list)
+    columns: layouts.Columns | None = None  # As they were given.
 
 
 Pairs = files.PathLike | Iterable[Mapping[str, Any]] | Mapping[str, Any] | Table
@@ -52,7 +53,7 @@ Pairs = files.PathLike | Iterable[Mapping[str, Any]] | Mapping[str, Any] | Table
 def read(pairs: Pairs, columns: layouts.Columns | None = None) -> Table:
     if isinstance(pairs, Table):
         return pairs
-    columns = layouts.checked(columns)
+    given, columns = columns, layouts.checked(columns)
     found = records.read(pairs, columns)
     bad = {record.number: BadRow(record.problem) for record in found if record.problem}
     if len(bad) == len(found):
@@ -74,7 +75,7 @@ def read(pairs: Pairs, columns: layouts.Columns | None = None) -> Table:
             )
         except BadRow as error:
             bad[record.number] = error.with_traceback(None)
-    return Table(rows, bad, notes)
+    return Table(rows, bad, notes, given or None)
 
 
 def complaint(bad: Mapping[int, BadRow], total: int, fate: str) -> str:

@@ -115,7 +115,8 @@ class Task:
         named = set.intersection(*(set(one.names) for one in examples))
         spelled, bos = tuple(_spelled(*row, vocabulary.spell) for row in rows), vocabulary.spell([vocabulary.start])[0]
         as_text = [["".join(own).removeprefix(bos).strip() for own in row.values()] for row in spelled]
-        options = {"verbatim": bool(verbatim), "columns": columns and dict(columns), "skip_bad": bool(skip_bad)}
+        columns = table.columns and dict(table.columns)
+        options = {"verbatim": bool(verbatim), "columns": columns, "skip_bad": bool(skip_bad)}
         return amended(
             task,
             rows=tuple(one.number for one in examples),

@@ -2,13 +2,15 @@
 
 import csv
 import json
+import re
+import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from circuits.errors import CircuitsError, require
+from circuits.errors import CircuitsError, CircuitsWarning, require
 from circuits.store import files
 
 Row = tuple[int, str]  # Its number, as a spreadsheet or an editor shows it, and its text.
@@ -36,16 +38,40 @@ def text_column(names: Iterable[Any], column: str | None) -> Any:
     return None
 
 
-def texts_in(value: Any, where: str, column: str | None) -> Iterator[str]:
+class Column:
+    """The text column of one source. If it had to be guessed, that is said once."""
+
+    def __init__(self, wanted: str | None, source: str) -> None:
+        self.wanted, self.source, self.seen = wanted, source, False
+        self._announced: set[Any] = set()
+
+    def take(self, name: Any, among: Iterable[Any]) -> Any:
+        self.seen = True
+        guessed = self.wanted is None and str(name).strip().lower() != "text"
+        if guessed and name not in self._announced and any(str(one).strip() for one in among if one != name):
+            self._announced.add(name)
+            message = f"{self.source} has no column named text, so its text is taken from {str(name)[:30]!r}"
+            warnings.warn(message, CircuitsWarning, stacklevel=2)
+        return name
+
+
+def texts_in(value: Any, where: str, column: Column) -> Iterator[str]:
     """Of a string, a record with a text column, or a list of those. A missing value is an empty text."""
-    if isinstance(value, Mapping) and value:
-        name, lists = text_column(value, column), [key for key, own in value.items() if isinstance(own, list)]
-        if name is None and not (len(lists) == 1 and any(isinstance(one, Mapping) for one in value[lists[0]][:1])):
-            raise NoTextColumn(where, value, column)
-        yield from texts_in(value[lists[0] if name is None else name], where, column)
+    if isinstance(value, Mapping) and all(str(key).isdigit() for key in value):  # As pandas writes a column.
+        value = list(value.values())
+    if isinstance(value, Mapping):
+        lists = [key for key, own in value.items() if isinstance(own, list)]
+        if (name := text_column(value, column.wanted)) is not None:
+            yield from texts_in(value[column.take(name, value)], where, column)
+        elif len(lists) == 1 and any(isinstance(one, Mapping) for one in value[lists[0]][:1]):
+            if any(isinstance(own, str) and " " in own for own in value.values()):  # That may be the text as well.
+                column.take(lists[0], value)
+            yield from texts_in(value[lists[0]], where, column)
+        elif not column.seen:  # Once it has been seen, a record may lack it.
+            raise NoTextColumn(where, value, column.wanted)
     elif isinstance(value, list | tuple):
         yield from (text for item in value for text in texts_in(item, where, column))
-    elif value is None or isinstance(value, Mapping) or (isinstance(value, float) and value != value):
+    elif value is None or (isinstance(value, float) and value != value):
         yield ""
     else:
         require(isinstance(value, str), f"{where} holds a value of type {type(value).__name__}, which is not text")
@@ -53,7 +79,7 @@ def texts_in(value: Any, where: str, column: str | None) -> Iterator[str]:
 
 
 def rows(path: Path, column: str | None) -> Iterator[Row]:
-    return (_table if path.suffix.lower() in TABLES else _json)(path, _lines(path), column)
+    return (_table if path.suffix.lower() in TABLES else _json)(path, _lines(path), Column(column, str(path)))
 
 
 def _lines(path: Path) -> Iterator[str]:
@@ -62,7 +88,7 @@ def _lines(path: Path) -> Iterator[str]:
         yield line
 
 
-def _json(path: Path, lines: Iterator[str], column: str | None) -> Iterator[Row]:
+def _json(path: Path, lines: Iterator[str], column: Column) -> Iterator[Row]:
     """JSON Lines, or one document if its first line is no whole value."""
     filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
     for index, (number, line) in enumerate(filled):
@@ -71,26 +97,21 @@ def _json(path: Path, lines: Iterator[str], column: str | None) -> Iterator[Row]
         except (ValueError, RecursionError) as error:
             if index:
                 raise CircuitsError(f"line {number} of {path} is not valid JSON") from error
-            yield from enumerate(texts_in(_document(path), str(path), column), 1)
+            yield from enumerate(texts_in(files.read_any_json(path, MAX_MB), str(path), column), 1)
             return
         yield from enumerate(texts_in(value, f"line {number} of {path}", column), number)
 
 
-def _document(path: Path) -> Any:
-    text = files.read_text(path, MAX_MB)
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise CircuitsError(f"{path} is not valid JSON: {error}") from error
-
-
-def _table(path: Path, lines: Iterator[str], column: str | None) -> Iterator[Row]:
+def _table(path: Path, lines: Iterator[str], column: Column) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_MB * 10**6))
     opening = list(islice(lines, _TITLE_LINES))
     if not any(line.strip() for line in opening):
         return
-    start, separator, header = _header(path, opening, column)
-    at, padded = header.index(text_column(header, column)), f"{separator} " in opening[start]
+    start, separator, header = _header(path, opening, column.wanted)
+    at, padded = (
+        header.index(column.take(text_column(header, column.wanted), header)),
+        f"{separator} " in opening[start],
+    )
     sample = opening[start + 1 :] + list(islice(lines, _SAMPLE_LINES))
     # Spreadsheets quote what needs it. Scripts and editors write cells as they are, where no comma forces them to.
     literal = separator in ("\t", _NO_SEPARATOR) and not _well_quoted(sample, separator)
@@ -117,11 +138,24 @@ def _table(path: Path, lines: Iterator[str], column: str | None) -> Iterator[Row
 def _header(path: Path, lines: list[str], column: str | None) -> tuple[int, str, list[str]]:
     """The first line that names the column, unless it is a title and the next one does so too."""
     splits = [(start, *_split(line, column)) for start, line in enumerate(lines) if line.strip(f"{SEPARATORS} \n")]
+    above = None  # A line that may be the header, and has no text column. Below it, such a name may be a value.
     for own, following in zip(splits, [*splits[1:], None], strict=True):
-        if text_column(own[2], column) is not None:
+        if text_column(own[2], column) is None:
+            above = above or (own[2] if _names(own[2], lines[own[0]].count(f"{own[1]} ")) else None)
+        elif column or not above or (_names(own[2], spaced=True) and text_column(own[2], "text") is not None):
             titled = following and following[2][1:] and text_column(following[2], column) is not None
             return following if following and titled and not "".join(own[2][1:]).strip() else own
-    raise NoTextColumn(str(path), next((cells for *_, cells in splits if "".join(cells[1:])), lines[0].split()), column)
+    widest = next((cells for *_, cells in splits if "".join(cells[1:])), lines[0].split())
+    raise NoTextColumn(str(path), above or widest, column)
+
+
+def _names(cells: list[str], spaced: object) -> bool:
+    """Whether these are several names. With spaces after its commas, a line of longer ones is a title."""
+    filled, name = (
+        [cell.strip() for cell in cells if cell.strip()],
+        r"[^\W\d][\w.:-]*" + r"( [\w.]+){,2}" * (not spaced),
+    )
+    return len(filled) > 1 and all(re.fullmatch(name, cell) for cell in filled)
 
 
 def _split(line: str, column: str | None) -> tuple[str, list[str]]:

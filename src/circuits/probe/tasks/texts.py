@@ -5,7 +5,6 @@ import os
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,7 +31,7 @@ class Piece(NamedTuple):
 def pieces(text: Text, column: str | None = None) -> Iterator[Piece]:
     """Each string, plain file or row is one document. Those of nothing but white space are left out."""
     require(column is None or isinstance(column, str), f"column must be a name, not {column!r}")
-    found = _pieces(text, "text", column)
+    found = _pieces(text, "text", text_tables.Column(column, "the table"))
     require(first := next(found, None), "the text is empty")
     return chain(filter(None, [first]), found)
 
@@ -68,20 +67,21 @@ def _held(stream: Iterable[Piece]) -> list[str]:
     return held
 
 
-def _pieces(source: Any, name: str, column: str | None) -> Iterator[Piece]:
+def _pieces(source: Any, name: str, column: text_tables.Column) -> Iterator[Piece]:
     if isinstance(source, os.PathLike):
         path = Path(source)
-        stream = _folder(path, column) if path.is_dir() else _file(path, column)
+        stream = (_folder if path.is_dir() else _file)(path, column.wanted)
         require(first := next(stream, None), f"{path} {'is empty' if path.stat().st_size == 0 else 'holds no text'}")
         yield from chain(filter(None, [first]), stream)
     elif isinstance(source, io.TextIOBase):
-        yield from _document(str(getattr(source, "name", name)), iter(partial(source.read, _BLOCK), ""))
+        parts = files.parts_of(source, name := str(getattr(source, "name", name)), _BLOCK)
+        yield from _document(name, chain([next(parts, "").removeprefix("\ufeff")], parts))
     elif hasattr(source, "columns") and hasattr(source, "itertuples"):
-        if (found := text_tables.text_column(source.columns, column)) is None:
-            raise text_tables.NoTextColumn("the table", source.columns, column)
-        yield from _pieces(source[found].dropna().astype(str), name, column)
+        if (found := text_tables.text_column(source.columns, column.wanted)) is None:
+            raise text_tables.NoTextColumn("the table", source.columns, column.wanted)
+        yield from _pieces(source[column.take(found, source.columns)].dropna().astype(str), name, column)
     elif isinstance(source, Iterable) and not isinstance(source, str | bytes | Mapping):
-        for number, item in enumerate(source, 1):
+        for number, item in enumerate(source.dropna() if hasattr(source, "dropna") else source, 1):
             yield from _pieces(item, f"{name} {number}", column)
     else:
         if isinstance(source, str) and len(source) < _LONGEST_NAME and re.search(r"[./\\]\w", source):
@@ -104,7 +104,7 @@ def _document(name: str, blocks: Iterable[str]) -> Iterator[Piece]:
     opens = True
     for block in blocks:
         require(not re.search("[\ud800-\udfff]", block), f"{name} holds half of a character (a lone surrogate)")
-        if not (opens and block.isspace()):
+        if block.strip() or not opens:
             yield Piece(printable(name), block, opens)
             opens = False
 
@@ -117,16 +117,20 @@ def _file(path: Path, column: str | None) -> Iterator[Piece]:
 
 def _folder(folder: Path, column: str | None) -> Iterator[Piece]:
     """Every file below it, by name, except hidden ones and Python's caches."""
-    refusals: list[CircuitsError] = []
+    refusals, read = list[CircuitsError](), False
     try:
         for parent, folders, names in os.walk(folder):
             folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__pycache__")
             for path in (Path(parent, name) for name in sorted(names) if not name.startswith(".")):
                 try:
-                    yield from _file(path, column) if path.is_file() else ()
+                    for piece in _file(path, column) if path.is_file() else ():
+                        read = True
+                        yield piece
                 except CircuitsError as error:
                     refusals.append(error)
+        if refusals and not read:
+            raise CircuitsError(f"{folder} holds no text that can be read: {refusals[0]}")
     finally:
-        if refusals:
+        if refusals and read:
             count = f"{len(refusals):,} file{'s' * (len(refusals) > 1)} in {folder}"
             warnings.warn(f"skipped what cannot be read of {count}: {refusals[0]}", CircuitsWarning, stacklevel=2)

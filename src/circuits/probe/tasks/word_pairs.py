@@ -1,26 +1,30 @@
 """The user's own pairs of words, from a file, a table, a dict or a list."""
 
 import csv
+import json
 import os
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from circuits.errors import require, several
-from circuits.probe.tasks.text_tables import SEPARATORS
+from circuits.probe.tasks.text_tables import JSON, SEPARATORS
 from circuits.store import files
 
 Pairs = files.PathLike | Mapping[Any, Any] | Iterable[Any]
 MAX_MB = 5
 _HEADING = re.compile(
-    r"[a-z]{1,2}|(word|token|term|lang|language|source|target|first|second|original|translation|synonym|variant|from|"
-    r"left|right|src|tgt|english|french|german|spanish|italian|portuguese|dutch|russian|chinese|japanese)([ _]?\w)?"
+    r"[abxy]|en|eng|fr|fra|de|deu|es|spa|it|ita|pt|nl|ru|zh|ja|to|"
+    r"(word|token|term|lang|language|source|target|first|second|original|translation|synonym|variant|from|src|tgt|"
+    r"english|french|german|spanish|italian|portuguese|dutch|russian|chinese|japanese)([ _]?\w)?"
 )
 
 
 def read(pairs: Pairs) -> list[tuple[Any, Any]]:
     if isinstance(pairs, str | os.PathLike):
-        rows: Iterable[Any] = _file(pairs)
+        rows: Iterable[Any] = _json(pairs) if Path(pairs).suffix.lower() in JSON else _file(pairs)
     elif hasattr(pairs, "itertuples"):
         rows = pairs.dropna().itertuples(index=False, name=None)  # type: ignore[union-attr]
     else:
@@ -33,7 +37,22 @@ def read(pairs: Pairs) -> list[tuple[Any, Any]]:
     return found
 
 
-def _file(path: files.PathLike) -> list[list[str]]:
+def _json(path: files.PathLike) -> Iterable[Any]:
+    """One list or object, or a pair on each line."""
+    lines = [line for line in files.read_text(path, MAX_MB).split("\n") if line.strip()]
+    with suppress(ValueError, RecursionError):
+        if lines[1:]:
+            return list(map(json.loads, lines))
+    content = files.read_any_json(path, MAX_MB)
+    return content.items() if isinstance(content, Mapping) else several(content)
+
+
+def _is_header(cells: list[str]) -> bool:
+    words = [cell.lower() for cell in cells]
+    return "english" in words or (words[0] != words[1] and all(map(_HEADING.fullmatch, words)))
+
+
+def _file(path: files.PathLike) -> list[list[Any]]:
     """Two words a row, apart by whichever separator most rows have. A title, a usual header and further
     columns of numbers are passed over."""
     lines = files.read_text(path, MAX_MB).split("\n")
@@ -48,8 +67,9 @@ def _file(path: files.PathLike) -> list[list[str]]:
     rows = [(number, own) for number, line in enumerate(lines, 1) if (own := split(line, separator))]
     pairs = [index for index, (_, own) in enumerate(rows) if len(own) == 2]
     require(pairs, f"{path} must have two words in each row, such as dog,chien")
-    headers = [index for index in pairs[:2] if all(_HEADING.fullmatch(cell.lower()) for cell in rows[index][1])]
+    headers = [index for index in pairs[:2] if _is_header(rows[index][1])]
     rows = rows[headers[0] + 1 if headers else pairs[0] :]
     for number, own in rows:
         require(len(own) == 2, f"row {number} of {path} has {len(own)} cell{'s' * (len(own) > 1)}, and a pair has 2")
-    return [own for _, own in rows]
+    ids = all(re.fullmatch("[0-9]{1,9}", cell) for _, own in rows for cell in own)
+    return [[int(cell) if ids else cell for cell in own] for _, own in rows]

@@ -6,9 +6,9 @@ function drawPattern(element, view, index) {
   const positions = [...Array(view.size).keys()], head = data.heads[index], [trace] = view.figure.data;
   const z = positions.map((query) => positions.map((key) => (key <= query ? view.bytes.charCodeAt(at++) / 255 : null)));
   const colorscale = [trace.colorscale[0], [1, data.colours[head.label]]];
-  // On a phone the scale goes above the picture, which needs the width.
+  // On a phone the scale goes above the picture, which needs the width. At y = 1, plotly would push the title out.
   const narrow = element.clientWidth < 500, { layout } = view.figure;
-  const colorbar = narrow ? { orientation: "h", thickness: 8, outlinewidth: 0, y: 1, yanchor: "bottom" } : trace.colorbar;
+  const colorbar = narrow ? { orientation: "h", thickness: 8, outlinewidth: 0, y: 0.999, yanchor: "bottom" } : trace.colorbar;
   return draw(element, { data: [{ ...trace, z, colorscale, colorbar }], layout }, {
     height: Math.min(element.clientWidth, 760) + (narrow ? 70 : -30),
     margin: { ...layout.margin, t: narrow ? 72 : 30 },

@@ -12,6 +12,7 @@ from jaxtyping import Float
 from circuits.probe.attention.kinds import scored
 from circuits.probe.attention.scores import HeadScores
 from circuits.probe.discovery.result import Circuit, Faithfulness
+from circuits.probe.induction.profiles import LOOSE, Profiles
 from circuits.probe.induction.result import Verdict
 from circuits.probe.induction.text_result import TextStudy
 from circuits.probe.patching.effects import Attribution, Effect, Sweep
@@ -145,6 +146,8 @@ def _attribution(result: Attribution) -> Measures:
 
 @measures.register
 def _faithfulness(result: Faithfulness) -> Measures:
+    for prompts in () if result.conditions else ("clean", "corrupt"):
+        yield Key(OVERALL, f"{prompts} prompts", result.metric, result.metric), _exact(getattr(result, prompts))
     for name, unit in (("faithfulness", "share"), ("kl", "nats")) if result.conditions else ():
         own = estimate_in(result.conditions["circuit"], name)
         yield Key(OVERALL, "the circuit", name, unit), Measure(own, result.per_example.get(name))
@@ -162,6 +165,19 @@ def _circuit(result: Circuit) -> Measures:
     for edge in result.edges:
         name = f"{edge.sender} → {edge.receiver}" + f" ({edge.into})" * (edge.into != "in")
         yield Key(EDGES, name, "score", "faithfulness"), _exact(result.scores[edge])
+
+
+@measures.register
+def _profiles(result: Profiles) -> Measures:
+    for column, words in (("match_length", "heads that need a match of"), ("prefers", "heads that prefer the")):
+        for value, count in sorted(Counter(row[column] for row in result.heads if row[column]).items()):
+            yield Key(ROLES, f"{words} {value}", "count", "heads"), _exact(count)
+    for column in ("induction", *LOOSE.values()):
+        if rows := [row for row in result.heads if not np.isnan(row[column])]:
+            best = max(rows, key=lambda row: row["induction"])
+            own = Measure(estimate_in(best, column), which=best["head"])
+            yield Key(ROLES, f"best head: {column.replace('_', ' ')}", column, "share"), own
+    yield from measures.dispatch(object)(result)
 
 
 @measures.register

@@ -13,7 +13,7 @@ from circuits.studies.comparison.result import Comparison, Row
 
 _SAME_QUESTION = ("metric", "direction", "site", "method", "into")
 _SAME_EXAMPLES = ("sequences_sha256", "task_sha256", "prompts_sha256", "text_sha256")
-_NO_MATTER = ("memory_mb", "seed", "n_sequences", "metric")
+_NO_MATTER = ("seed", "n_sequences", "metric")
 _ROUNDING = 1e-5  # Of a number's size. A smaller change is never clear, however steady.
 _MISSING = Measure(Estimate(np.nan, np.nan, np.nan))
 
@@ -32,10 +32,11 @@ def between(a: Any, b: Any) -> Comparison:
     rows = [_row(key, first.get(key), second.get(key), same) for key in first | second]
     rows = [row for row in rows if not (np.isnan(row["a"]) and np.isnan(row["b"]))]
     rows = [row for row in rows if row["measure"] != "count" or row["a"] or row["b"]]
-    require(rows, "these results are of single heads, and the models differ in shape: compare their verdicts")
+    require(rows or not by_role, "these results are of single heads, and the shapes differ: compare their verdicts")
+    require(rows, "these results hold no numbers to compare")
     paired = any(row["paired"] for row in rows)
 
-    notes = _other_options(a.provenance, b.provenance)
+    notes = _other_options(a.provenance, b.provenance, _NO_MATTER + ("memory_mb",) * (kinds[0] != "Circuit"))
     firsts = [one.provenance.get("first_token", {}).get("text") for one in (a, b)]
     if all(firsts) and firsts[0] != firsts[1]:
         notes.append(f"They have different first tokens, {firsts[0]!r} and {firsts[1]!r}, which alone can move scores.")
@@ -100,9 +101,9 @@ def _same_examples(a: dict[str, Any], b: dict[str, Any]) -> bool:
     return same and a.get("held_out_rows") == b.get("held_out_rows")
 
 
-def _other_options(a: dict[str, Any], b: dict[str, Any]) -> list[str]:
+def _other_options(a: dict[str, Any], b: dict[str, Any], ignored: tuple[str, ...]) -> list[str]:
     own, other = ({"dtype": one.get("dtype"), **one.get("options", {})} for one in (a, b))
-    differing = [name for name in own if name in other and name not in _NO_MATTER and own[name] != other[name]]
+    differing = [name for name in own if name in other and name not in ignored and own[name] != other[name]]
     return [f"They were made with different options: {', '.join(differing)}."] * bool(differing)
 
 

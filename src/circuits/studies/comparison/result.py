@@ -54,8 +54,9 @@ class Comparison(Result):
         groups: dict[tuple[str, str], list[Row]] = {}
         for row in self.changes:
             groups.setdefault((row["section"], row["unit"]), []).append(row)
+        whole = {"overall": 2 * most + 1}  # Its rows belong together, so a few more are shown before any is cut.
         return {
-            key: (sorted(rows, key=_smallness)[:most] if len(rows) > most else rows, len(rows))
+            key: (sorted(rows, key=_smallness)[:most] if len(rows) > whole.get(key[0], most) else rows, len(rows))
             for key, rows in groups.items()
         }
 
@@ -72,20 +73,21 @@ class Comparison(Result):
     def _summary(self) -> str:
         rows = [row for (section, _), (own, _) in self._groups(4).items() if section != "roles" for row in own]
         lines = [
-            f"  {_named(row):<40}{shown(row['a'], 'z.3g'):>8}{shown(row['b'], 'z.3g'):>8}   {change_in(row):+z.3g}"
+            f"  {_named(row):<40} {shown(row['a'], 'z.3g'):>9} {shown(row['b'], 'z.3g'):>9}   {change_in(row):+z.3g}"
             for row in rows[:16]
         ]
+        lines += [f"  to_frame() has all {len(self.changes):,} rows."] * (len(lines) < len(self.changes))
         return "\n".join([self.summary, *lines, *(f"  {note}" for note in self.notes)])
 
 
 def label(row: Row) -> str:
-    plain = row["measure"] in ("count", "effect", "score", row["unit"]) or row["section"] == "roles"
+    plain = row["measure"] in ("count", "score", row["unit"]) or row["section"] in ("roles", "edges")
     plain |= row["section"] == "heads" and not row["measure"].startswith("L")
     return row["name"] + f": {row['measure'].replace('_', ' ')}" * (not plain)
 
 
 def _named(row: Row) -> str:
-    return label(row) + f": {row['unit']}" * (row["section"] == "heads")
+    return label(row) + f": {row['unit']}" * (row["section"] == "heads" or row["measure"] == row["unit"])
 
 
 def change_in(row: Row) -> Estimate:

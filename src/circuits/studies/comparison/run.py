@@ -12,8 +12,8 @@ from circuits.probe.induction.result import Verdict
 from circuits.probe.induction.verdict import SEQUENCES, argue
 from circuits.probe.model.access import opened
 from circuits.probe.model.vocabulary import Vocabulary
-from circuits.probe.patching.patch import patch_heads
-from circuits.probe.tasks.pairs import Pairs
+from circuits.probe.patching.patch import MetricLike, patch_heads
+from circuits.probe.tasks.pairs import Pairs, read
 from circuits.probe.tasks.task import Task
 from circuits.provenance import recorded
 from circuits.store.manifest import split_revision
@@ -33,11 +33,15 @@ def compare(
     seed: int = 0,
     n_sequences: int = SEQUENCES,
     search: bool = True,
+    metric: MetricLike = None,
+    verbatim: bool = False,
+    skip_bad: bool = False,
 ) -> Comparison:
     """What changed from `a` to `b`: two models, `"name@revision"`s, results of one kind, or files of those.
 
-    Models are compared by their verdicts and head scores, or with a `task` by each head's effect on it. A model
-    beside a saved verdict is tested with that verdict's seed and sequences.
+    Models are compared by their verdicts and head scores, or with a `task` by each head's effect on it, in
+    that `metric`. `verbatim` and `skip_bad` are those of `Task.from_prompts`. A model beside a saved verdict is tested
+    with that verdict's seed and sequences.
 
     Head by head means something only where one model was made from the other, as a fine-tune or a checkpoint is.
     """
@@ -53,24 +57,46 @@ def compare(
         seed, n_sequences = known.provenance["seed"], known.provenance["sequences"]
     loaded: list[Any] = [None if result else _loaded(one) for one, result in zip((a, b), results, strict=True)]
     if task is not None:
-        require(
-            not isinstance(task, Task) or _agree(*loaded),
-            "a Task is token ids, and these tokenizers differ: give its file",
-        )
-        return between(
-            *(patch_heads(one, task if isinstance(task, Task) else Task.from_prompts(one, task)) for one in loaded)
-        )
+        tasks = _tasks(*loaded, pairs=task, verbatim=verbatim, skip_bad=skip_bad)
+        found = between(*(patch_heads(*own, metric=metric) for own in zip(loaded, tasks, strict=True)))
+        start, shared = _first_token(loaded[0]), tasks[0] is tasks[1]
+        return _started(found, start, loaded[1]) if shared and tasks[0].clean[0, 0] == start[0] else found
     if known or (tokens := _shared_tokens(*loaded)) is None:
         each = zip(loaded, results, strict=True)
         return between(*(result or _verdict(one, seed, n_sequences, search) for one, result in each))
-    (start, text), own = _first_token(loaded[0]), _first_token(loaded[1])
     # Many heads rest on the first token, so another one there would pass for a change of the weights.
-    same: dict[str, Any] = {"ordinary": tokens} | (
-        {"start": start} if _first_token(loaded[1], start) == (start, text) else {}
-    )
+    start = _first_token(loaded[0])
+    shared = _first_token(loaded[1], start[0]) == start
+    same: dict[str, Any] = {"ordinary": tokens} | ({"start": start[0]} if shared else {})
     found = between(*(_verdict(one, seed, n_sequences, search, **same) for one in loaded))
-    note = f"Both start with {text!r}. The second model's own first token is {own[1]!r}."
-    return replace(found, notes=(*found.notes, note)) if "start" in same and own[0] != start else found
+    return _started(found, start, loaded[1]) if shared else found
+
+
+def _started(found: Comparison, start: tuple[int, str], second: Any) -> Comparison:
+    own = _first_token(second)
+    note = f"Both start with {start[1]!r}. The second model's own first token is {own[1]!r}."
+    return found if own == start else replace(found, notes=(*found.notes, note))
+
+
+def _tasks(a: Any, b: Any, *, pairs: Task | Pairs, **options: Any) -> tuple[Task, Task]:
+    """The first model's token ids serve both, BOS included, if they mean the same to the second."""
+    agree = _shared_tokens(a, b) is not None
+    if isinstance(pairs, Task):
+        require(agree, "a Task is token ids, and these tokenizers differ: give its file")
+        return pairs, pairs
+    own = Task.from_prompts(a, table := read(pairs), **options)
+    answers = (token for both in own._answers for side in both for answer in side for token in answer)
+    arrays = (one for one in (own.clean, own.corrupt, own.answers, own.wrong_answers) if one is not None)
+    used = {*answers, *(token for one in arrays for token in one.unique().tolist())}
+    if agree and _spellings(a, used) == _spellings(b, used):
+        return own, own
+    return own, Task.from_prompts(b, table, **options)
+
+
+def _spellings(model: Any, tokens: set[int]) -> list[str]:
+    with opened(model) as wiring:
+        vocabulary = Vocabulary(wiring)
+        return [vocabulary.spell([token])[0] for token in sorted(tokens) if token < vocabulary.size]
 
 
 def _loaded(model: Any) -> Any:
@@ -97,10 +123,6 @@ def _shared_tokens(a: Any, b: Any) -> np.ndarray | None:
     return np.array(shared) if len(shared) >= _SHARED * max(len(own), len(other)) else None
 
 
-def _agree(a: Any, b: Any) -> bool:
-    return _shared_tokens(a, b) is not None
-
-
 def _first_token(model: Any, token: int | None = None) -> tuple[int, str]:
     """Its own or this one, and what that stands for."""
     with opened(model) as wiring:
@@ -114,4 +136,6 @@ def _verdict(model: Any, seed: int, n_sequences: int, search: bool, **tokens: An
     with opened(model) as wiring:
         vocabulary = Vocabulary(wiring)
         vars(vocabulary).update(tokens)
-        return argue(vocabulary, seed, n_sequences, search)
+        verdict = argue(vocabulary, seed, n_sequences, search)
+    verdict.provenance["options"] = {"seed": seed, "n_sequences": n_sequences, "search": search}
+    return verdict
