@@ -153,7 +153,7 @@ def verdict(bridge, reference):
         patch.multiple(candidates, by_function=lambda *_: (heads, ()), controls=lambda *_: controls, feeders=feeders),
         patch("circuits.probe.induction.checks.ABOVE_CHANCE", 0),
     ):
-        checks = {check.name: check for check in circuits.confirm(bridge, n_sequences=6).checks}
+        checks = {check.name: check for check in circuits.confirm(bridge, n_sequences=6, search=False).checks}
         with opened(bridge) as wiring:
             vocabulary = Vocabulary(wiring)
             probes = sequences.repeated(vocabulary, sequences.generator(0, "test"), 6)

@@ -104,7 +104,8 @@ def _require_same_model(graph: Graph, content: Mapping[str, Any]) -> None:
     for name, size in own.items() if isinstance(config, Mapping) else ():
         theirs = config.get(name, size)  # type: ignore[union-attr]
         require(
-            theirs == size, f"the graph is of another model: its {name} is {str(theirs)[:20]}, and this one's {size}"
+            str(theirs) == str(size),
+            f"the graph is of another model: its {name} is {str(theirs)[:20]}, and this one's {size}",
         )
     for name, node in nodes.items() if isinstance(nodes, Mapping) else ():
         neurons = node.get("neurons") if isinstance(node, Mapping) and node.get("in_graph") else None
