@@ -81,20 +81,21 @@ def _sequence(result: ToyRun) -> go.Figure:
     key = int(result._patterns[1, query].argmax())
     before = int(result._patterns[0, key].argmax())
     stories = (
-        f"Layer 0: position {key} (token {tokens[key]}) looks back<br>and notes that it follows token {tokens[before]}",
-        f"Layer 1: position {query} (token {tokens[query]}) looks for<br>"
+        f"Layer 0: position {key} (token {tokens[key]}) looks back and notes that it follows token {tokens[before]}",
+        f"Layer 1: position {query} (token {tokens[query]}) looks for "
         f"that note, and predicts token {result._predictions[query]}",
     )
-    figure = make_subplots(1, 2, subplot_titles=stories, horizontal_spacing=0.1)
+    figure = make_subplots(1, 2, subplot_titles=[theme.wrapped(story, 25) for story in stories], horizontal_spacing=0.1)
     for layer, (row, column) in enumerate(((key, before), (query, key))):
         figure.add_trace(pattern_trace(result._patterns[layer], KINDS[_KINDS[layer]].colour), 1, layer + 1)
         ring = {"symbol": "circle-open", "size": 26, "color": theme.INK, "line": {"width": 2}}
         figure.add_scatter(
             x=[str(column)], y=[str(row)], mode="markers", marker=ring, hoverinfo="skip", row=1, col=layer + 1
         )
-    label_patterns(figure, tokens).update_annotations(font_size=13)
+    label_patterns(figure, tokens).update_annotations(font_size=12)
+    figure.update_yaxes(constraintoward="top")
     figure.update_xaxes(range=[-0.5, len(tokens) - 0.5]).update_yaxes(autorange=False, range=[len(tokens) - 0.5, -0.5])
-    return theme.styled(figure, "One sequence through both layers", 540, showlegend=False, margin_t=90)
+    return theme.styled(figure, "One sequence through both layers", 570, showlegend=False, margin_t=120)
 
 
 @figures.register
