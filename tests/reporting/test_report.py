@@ -99,7 +99,7 @@ def test_the_graph_shows_more_edges_and_brings_a_nodes_own_forward(visit, circui
 def test_a_passage_alone_shows_its_title(visit, tmp_path):
     study = circuits.study_text(reading(induction_model(50, 64)), " A B C A B C", "L1H0")
     export.save(tmp_path / "alone.html", study.plot("passage"))
-    with visit(tmp_path / "alone.html", 375) as page:
+    with visit(tmp_path / "alone.html", 375, ".colorbar") as page:
         assert page.locator(".gtitle").bounding_box()["y"] >= page.locator("svg").first.bounding_box()["y"]
 
 
