@@ -28,12 +28,11 @@ def _figures(result: Comparison) -> Figures:
 
 def _changes(result: Comparison) -> go.Figure:
     """Where some changes have intervals, the others are left to the table, unless they are a circuit's edges."""
-    groups = result._groups(_MOST_ROWS)
-    tested = {key: own for key, own in groups.items() if not np.isnan(theme.column(own[0], "low")).all()}
-    if tested and result.compared != "Circuit":
-        groups = tested
-    groups = dict(list(groups.items())[:_MOST_PANELS])
-    left_out = len(result._groups(_MOST_ROWS)) - len(groups)
+    every = result._groups(_MOST_ROWS)
+    tested = {key: own for key, own in every.items() if not np.isnan(theme.column(own[0], "low")).all()}
+    wanted = tested if tested and result.compared != "Circuit" else every
+    groups = dict(list(wanted.items())[:_MOST_PANELS])
+    left_out = len(every) - len(groups)
     sizes = [len(rows) for rows, _ in groups.values()]
     height = _LINE * sum(sizes) + _GAP * (len(sizes) - 1)
     figure = make_subplots(len(groups), 1, row_heights=sizes, vertical_spacing=_GAP / height if sizes[1:] else 0)

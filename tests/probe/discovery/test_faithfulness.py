@@ -95,7 +95,7 @@ def test_what_is_no_circuit_of_this_model_is_refused(given, message, toy, repeat
 def test_a_circuit_of_another_shape_of_model_is_refused(toy, repeats, tmp_path):
     circuit = circuits.discover(toy)
     for given in (circuit, circuits.save_result(circuit, tmp_path / "toy.json")):
-        with pytest.raises(CircuitsError, match="of (a model of )?another"):
+        with pytest.raises(CircuitsError, match="another model"):
             circuits.faithfulness(planted("zoo").model, repeats, given)
 
 

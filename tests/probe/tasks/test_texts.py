@@ -79,6 +79,7 @@ def test_what_a_notebook_has():
     frame = pd.DataFrame({"id": [1, 2, 3], "Text": [ONE, None, TWO]})
     for source in (
         frame,
+        frame["Text"],
         frame["Text"].astype("string"),
         iter(frame.to_dict("records")),
         {"text": [ONE, TWO]},

@@ -13,12 +13,11 @@ import numpy as np
 from circuits.errors import CircuitsError, require
 from circuits.probe.discovery.graph import Edge, Graph, Mask
 from circuits.probe.heads import EMBED, LOGITS, AnyNode, Head, Node, listed, parse_node
-from circuits.probe.tasks.text_tables import SEPARATORS, TABLES
+from circuits.probe.tasks.text_tables import SEPARATORS, TABLES, TITLE_LINES
 from circuits.results import plain
 from circuits.store import files
 
 MAX_MB = 250  # The whole graph of a model of 32 layers of 32 heads takes 110.
-_TITLE_LINES = 100
 _THEIR_EDGE = re.compile(r"\s*(\S+?)\s*->\s*([^\s<]+)\s*(?:<(\w)>)?\s*")
 _THEIR_HEAD = re.compile(r"a(\d{1,9})\.h(\d{1,9})")
 _INPUTS = {"query": "q", "key": "k", "value": "v", "": "in", "none": "in", "nan": "in"}
@@ -74,7 +73,7 @@ def read(graph: Graph, given: Any) -> tuple[Mask, tuple[str, ...]]:
 def _table(path: files.PathLike) -> list[dict[str, str]]:
     """As `--csv` writes it, from the line that names the columns on."""
     lines = files.read_text(path, MAX_MB).split("\n")
-    for start, line in enumerate(lines[:_TITLE_LINES]):
+    for start, line in enumerate(lines[:TITLE_LINES]):
         for separator in SEPARATORS:
             if {"sender", "receiver"} <= {name.strip(' "').lower() for name in line.split(separator)}:
                 rows = (line for line in lines[start:] if line.strip(f'{separator} "'))
@@ -98,7 +97,7 @@ def _keeping(graph: Graph, nodes: list[AnyNode]) -> tuple[Mask, tuple[str, ...]]
 
 def _require_same_model(graph: Graph, content: Mapping[str, Any]) -> None:
     shape = plain(graph.shape)
-    require(content.get("shape", shape) == shape, "this circuit is of a model of another shape")
+    require(content.get("shape", shape) == shape, "this circuit is of another model, whose shape differs")
     config, nodes = content.get("cfg"), content.get("nodes")
     own = {"n_layers": len(graph.shape.heads), "n_heads": max(graph.shape.heads), "d_model": graph.shape.d_model}
     for name, size in own.items() if isinstance(config, Mapping) else ():

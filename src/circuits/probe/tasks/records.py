@@ -12,10 +12,10 @@ from typing import Any
 
 from circuits.errors import CircuitsError, require
 from circuits.probe.tasks import layouts
+from circuits.probe.tasks.text_tables import HEADER_CHARACTERS, SEPARATORS, TITLE_LINES
 from circuits.store import files
 
 MAX_MB, MAX_ROWS = 20, 100_000
-_SEPARATORS, _TITLE_LINES, _HEADER_CHARACTERS = ",\t;|", 100, 20_000
 _NUMBERS_AS_TEXT: dict[str, Any] = {"parse_int": str, "parse_float": str, "parse_constant": lambda _: None}
 
 
@@ -109,10 +109,10 @@ def _flat(item: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tuple[st
 def _table(text: str, path: str, columns: layouts.Columns) -> Iterator[Record]:
     """The header is the first line that names the columns, and it shows which separator the file uses."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_MB * 10**6))
-    lines, refusals = text.split("\n", _TITLE_LINES), []
-    for start, line in enumerate(lines[:_TITLE_LINES]):
-        for separator in _SEPARATORS:
-            header = next(csv.reader([line[:_HEADER_CHARACTERS]], delimiter=separator, skipinitialspace=True), [])
+    lines, refusals = text.split("\n", TITLE_LINES), []
+    for start, line in enumerate(lines[:TITLE_LINES]):
+        for separator in SEPARATORS:
+            header = next(csv.reader([line[:HEADER_CHARACTERS]], delimiter=separator, skipinitialspace=True), [])
             try:
                 layouts.resolve(header, columns, path)
             except CircuitsError as error:

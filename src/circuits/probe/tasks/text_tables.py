@@ -18,7 +18,9 @@ TABLES, JSON = (".csv", ".tsv"), (".json", ".jsonl", ".ndjson")
 MAX_MB = 100  # Of one row, or of one JSON document.
 SEPARATORS = ",\t;|"
 _USUAL = ("content", "contents", "body", "document", "article", "story", "passage", "sentence", "code")
-_TITLE_LINES, _SAMPLE_LINES, _HEADER_CHARACTERS = 100, 1000, 20_000
+TITLE_LINES, HEADER_CHARACTERS, _SAMPLE_LINES = 100, 20_000, 1000
+_WORD = r"[^\W\d][\w.:-]*"
+_WORDS = _WORD + r"( [\w.]+){,2}"
 _NO_SEPARATOR = "\0"  # In a table of one column, a comma is text.
 
 
@@ -104,14 +106,12 @@ def _json(path: Path, lines: Iterator[str], column: Column) -> Iterator[Row]:
 
 def _table(path: Path, lines: Iterator[str], column: Column) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_MB * 10**6))
-    opening = list(islice(lines, _TITLE_LINES))
+    opening = list(islice(lines, TITLE_LINES))
     if not any(line.strip() for line in opening):
         return
     start, separator, header = _header(path, opening, column.wanted)
-    at, padded = (
-        header.index(column.take(text_column(header, column.wanted), header)),
-        f"{separator} " in opening[start],
-    )
+    at = header.index(column.take(text_column(header, column.wanted), header))
+    padded = f"{separator} " in opening[start]
     sample = opening[start + 1 :] + list(islice(lines, _SAMPLE_LINES))
     # Spreadsheets quote what needs it. Scripts and editors write cells as they are, where no comma forces them to.
     literal = separator in ("\t", _NO_SEPARATOR) and not _well_quoted(sample, separator)
@@ -139,29 +139,27 @@ def _header(path: Path, lines: list[str], column: str | None) -> tuple[int, str,
     """The first line that names the column, unless it is a title and the next one does so too."""
     splits = [(start, *_split(line, column)) for start, line in enumerate(lines) if line.strip(f"{SEPARATORS} \n")]
     above = None  # A line that may be the header, and has no text column. Below it, such a name may be a value.
-    for own, following in zip(splits, [*splits[1:], None], strict=True):
-        if text_column(own[2], column) is None:
-            above = above or (own[2] if _names(own[2], lines[own[0]].count(f"{own[1]} ")) else None)
-        elif column or not above or (_names(own[2], spaced=True) and text_column(own[2], "text") is not None):
+    for (start, separator, cells), following in zip(splits, [*splits[1:], None], strict=True):
+        if text_column(cells, column) is None:
+            # With spaces after its commas, a line of longer names is a title.
+            if not above and _are_names(cells, _WORD if f"{separator} " in lines[start] else _WORDS):
+                above = cells
+        elif column or not above or (_are_names(cells, _WORD) and text_column(cells, "text") is not None):
             titled = following and following[2][1:] and text_column(following[2], column) is not None
-            return following if following and titled and not "".join(own[2][1:]).strip() else own
-    widest = next((cells for *_, cells in splits if "".join(cells[1:])), lines[0].split())
-    raise NoTextColumn(str(path), above or widest, column)
+            return following if following and titled and not "".join(cells[1:]).strip() else (start, separator, cells)
+    first = next((cells for *_, cells in splits if "".join(cells[1:])), lines[0].split())
+    raise NoTextColumn(str(path), above or first, column)
 
 
-def _names(cells: list[str], spaced: object) -> bool:
-    """Whether these are several names. With spaces after its commas, a line of longer ones is a title."""
-    filled, name = (
-        [cell.strip() for cell in cells if cell.strip()],
-        r"[^\W\d][\w.:-]*" + r"( [\w.]+){,2}" * (not spaced),
-    )
-    return len(filled) > 1 and all(re.fullmatch(name, cell) for cell in filled)
+def _are_names(cells: list[str], pattern: str) -> bool:
+    filled = [cell.strip() for cell in cells if cell.strip()]
+    return len(filled) > 1 and all(re.fullmatch(pattern, cell) for cell in filled)
 
 
 def _split(line: str, column: str | None) -> tuple[str, list[str]]:
     """By the separator that shows the column, or else by the one that gives most cells."""
     splits = (
-        (one, next(csv.reader([line[:_HEADER_CHARACTERS]], delimiter=one, skipinitialspace=True)))
+        (one, next(csv.reader([line[:HEADER_CHARACTERS]], delimiter=one, skipinitialspace=True)))
         for one in _NO_SEPARATOR + SEPARATORS
     )
     return max(splits, key=lambda split: (text_column(split[1], column) is not None, len(split[1])))
