@@ -7,8 +7,8 @@ from circuits.handbuilt import planted, random_planted
 from circuits.studies import sampling
 
 # A weak copier, and noise, can pass for backups; a head serves few tokens; a backup hides behind another route,
-# or behind a suppressor.
-HARD = (376, 86, 428, 691, 58)
+# or behind a suppressor; noise through an unread MLP breaks a tie.
+HARD = (376, 86, 428, 691, 58, 732)
 
 
 @pytest.mark.parametrize("seed", [*HARD, *range(2000, 2024)])

@@ -66,6 +66,10 @@ def backups(search: Search, scored: bool = True) -> Iterator[tuple[Mask, Scores]
                 # work against the answer. What only lifts the circuit a little takes over nothing.
                 outside = set(graph.inner(whole)) - set(graph.inner(mended))
                 mended, lost = graph.connected(whole & ~graph.touching(outside)), kept(known) - kept(own)
+                # New nodes must make up a part themselves. Where two signals tie, even noise adds a little.
+                among_known = mended & ~graph.touching(set(graph.inner(mended)) - set(graph.inner(known)))
+                if kept(mended) - kept(among_known) < FOR_SEVERAL * lost:
+                    mended = graph.connected(among_known)
                 several = sum(not (graph.touching([node]) & ~knocked).any() for node in graph.inner(known)) > 1
                 if kept(mended) - kept(own) < (FOR_SEVERAL if several else FOR_ONE) * lost:
                     continue
