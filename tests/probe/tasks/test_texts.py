@@ -52,6 +52,11 @@ def test_a_typed_table_keeps_its_quotes_and_a_column_can_be_named(tmp_path):
     assert read(written(tmp_path, "a.tsv", 'review\ttext\n"Hi," she said\tx\n'), "Review") == ['"Hi," she said']
 
 
+def test_a_typed_quote_is_kept_however_late_it_comes(tmp_path):
+    path = written(tmp_path, "a.tsv", "id\ttext\n" + "1\tx\n" * 5000 + '2\t"Hi," she said\nID\tText\n')
+    assert read(path)[-2:] == ["x", '"Hi," she said']
+
+
 @pytest.mark.parametrize(
     "name, content, taken",
     [

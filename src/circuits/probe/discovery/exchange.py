@@ -1,10 +1,10 @@
 """Circuits as others give them, and EAP-IG's graph file (Hanna et al. 2024), which the MIB benchmark also takes."""
 
-import csv
+import io
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 from circuits.errors import CircuitsError, require
 from circuits.probe.discovery.graph import Edge, Graph, Mask
 from circuits.probe.heads import EMBED, LOGITS, AnyNode, Head, Node, listed, parse_node
-from circuits.probe.tasks.text_tables import SEPARATORS, TABLES, TITLE_LINES
+from circuits.probe.tasks import tables
 from circuits.results import plain
 from circuits.store import files
 
@@ -49,7 +49,7 @@ def write(path: files.PathLike, graph: Graph, scores: Mapping[Edge, float]) -> N
 def read(graph: Graph, given: Any) -> tuple[Mask, tuple[str, ...]]:
     """A file, its content, edges, or nodes to keep. Gives the circuit, and notes on how it was read."""
     if isinstance(given, os.PathLike) or (isinstance(given, str) and not _is_node(given)):
-        given = _table(given) if Path(given).suffix.lower() in TABLES else files.read_any_json(given, MAX_MB)
+        given = _table(given) if Path(given).suffix.lower() in tables.SUFFIXES else files.read_any_json(given, MAX_MB)
     if isinstance(given, Mapping):
         require("edges" in given, "a graph file holds `edges`, as EAP-IG and `circuits discover --json` write them")
         _require_same_model(graph, given)
@@ -70,18 +70,15 @@ def read(graph: Graph, given: Any) -> tuple[Mask, tuple[str, ...]]:
     return graph.mask(graph.find(*_edge(item)) for item in items), ()
 
 
-def _table(path: files.PathLike) -> list[dict[str, str]]:
-    """As `--csv` writes it, from the line that names the columns on."""
-    lines = files.read_text(path, MAX_MB).split("\n")
-    for start, line in enumerate(lines[:TITLE_LINES]):
-        for separator in SEPARATORS:
-            if {"sender", "receiver"} <= {name.strip(' "').lower() for name in line.split(separator)}:
-                rows = (line for line in lines[start:] if line.strip(f'{separator} "'))
-                try:
-                    return list(csv.DictReader(rows, delimiter=separator, skipinitialspace=True))
-                except csv.Error as error:
-                    raise CircuitsError(f"cannot read {path}: {error}") from error
-    raise CircuitsError(f"{path} has no header with the columns sender, receiver and into")
+def _table(path: files.PathLike) -> Iterator[dict[str, str]]:
+    """As `--csv` writes it."""
+    table = tables.Table(io.StringIO(files.read_text(path, MAX_MB)))
+    named = (one for one in table.headers() if {"sender", "receiver"} <= {name.strip().lower() for name in one.names})
+    if (header := next(named, None)) is None:
+        raise CircuitsError(f"{path} has no header with the columns sender, receiver and into")
+    for row in table.rows(header):
+        require(not row.problem, f"row {row.number} of {path} has {row.problem}")
+        yield dict(zip(header.names, row.cells, strict=False))
 
 
 def _keeping(graph: Graph, nodes: list[AnyNode]) -> tuple[Mask, tuple[str, ...]]:

@@ -1,6 +1,7 @@
 """Which of a file's columns hold the prompts and the answers."""
 
 import re
+import shlex
 import warnings
 from collections.abc import Iterable, Mapping
 
@@ -29,6 +30,10 @@ _GUESSES = {
 def key(name: object) -> str:
     """Letter case, spaces, hyphens and underscores do not count."""
     return re.sub(r"[\s_-]+", "", str(name)).lower()
+
+
+def is_known(name: str) -> bool:
+    return any(key(name) == key(usual) for names in _KNOWN.values() for usual in names)
 
 
 def checked(columns: object) -> dict[str, str | None]:
@@ -86,13 +91,14 @@ def mention_unused(found: Iterable[str], chosen: Mapping[str, str], columns: Col
 
 
 def _advice(missing: list[str], left: list[str]) -> str:
-    guessed = {}
+    guessed, left = {}, [name for name in left if name.isprintable() and len(name) < 60]
     for role in (role for role in _GUESSES if role in missing):
-        name = next((name for name in left if re.search(_GUESSES[role], name.lower()) and len(name) < 60), "NAME")
+        name = next((name for name in left if re.search(_GUESSES[role], name.lower())), "NAME")
         left = [other for other in left if other != name]
         guessed[role + "_id" * (role == "answer" and name.lower().endswith(("idx", "_id", "ids")))] = name
     ordered = {ours: guessed[ours] for ours in OURS if ours in guessed}
-    return f"columns={ordered} or {' '.join(f'--column {ours}={theirs}' for ours, theirs in ordered.items())}"
+    flags = shlex.join(word for ours, theirs in ordered.items() for word in ("--column", f"{ours}={theirs}"))
+    return f"columns={ordered} or {flags}"
 
 
 def _shown(names: Iterable[object]) -> str:

@@ -1,18 +1,15 @@
 """A table, a JSON file, a DataFrame or a list of dicts, as numbered records."""
 
-import csv
 import io
 import json
 import re
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 from circuits.errors import CircuitsError, require
-from circuits.probe.tasks import layouts
-from circuits.probe.tasks.text_tables import HEADER_CHARACTERS, SEPARATORS, TITLE_LINES
+from circuits.probe.tasks import layouts, tables
 from circuits.store import files
 
 MAX_MB, MAX_ROWS = 20, 100_000
@@ -108,44 +105,18 @@ def _flat(item: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tuple[st
 
 def _table(text: str, path: str, columns: layouts.Columns) -> Iterator[Record]:
     """The header is the first line that names the columns, and it shows which separator the file uses."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_MB * 10**6))
-    lines, refusals = text.split("\n", TITLE_LINES), []
-    for start, line in enumerate(lines[:TITLE_LINES]):
-        for separator in SEPARATORS:
-            header = next(csv.reader([line[:HEADER_CHARACTERS]], delimiter=separator, skipinitialspace=True), [])
-            try:
-                layouts.resolve(header, columns, path)
-            except CircuitsError as error:
-                names = sum(bool(re.fullmatch(r"[^\W\d][\w.]*", name.strip())) for name in header)
-                refusals.append((names == len([name for name in header if name.strip()]) > 1, len(header) > 1, error))
-            else:
-                body = "\n".join(lines[start + 1 :])
-                return _rows(body, start + 2, header, separator, padded=f"{separator} " in line)
-    raise max(refusals, key=lambda refusal: refusal[:2])[2]  # About the line that is most like a header.
-
-
-def _well_quoted(tab_separated: str, padded: bool) -> bool:
-    reader = csv.reader(io.StringIO(tab_separated), delimiter="\t", skipinitialspace=padded, strict=True)
-    try:
-        deque(islice(filter(None, reader), 2 * MAX_ROWS), maxlen=0)
-    except csv.Error:
-        return False
-    return True
-
-
-def _rows(body: str, first: int, header: list[str], separator: str, padded: bool) -> Iterator[Record]:
-    width = max(index for index, name in enumerate(header) if name.strip()) + 1
-    heading = [name.strip().lower() for name in header[:width]]  # Files that were joined repeat it.
-    # Spreadsheets quote what needs it. Scripts and editors write tab-separated cells as they are, quotes and all.
-    literal = separator == "\t" and not _well_quoted(body, padded)
-    quoting = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
-    reader = csv.reader(io.StringIO(body), delimiter=separator, skipinitialspace=padded, quoting=quoting, strict=True)  # type: ignore[arg-type]
-    number = first - 1
-    try:
-        for number, cells in enumerate(reader, first):
-            if any(cell.strip() for cell in cells[width:]):
-                yield Record(number, problem=f"more cells than the header (quote a cell that holds {separator!r})")
-            elif "".join(cells).strip() and [cell.strip().lower() for cell in cells[:width]] != heading:
-                yield Record(number, tuple(zip(header, [*cells, *[""] * (width - len(cells))], strict=False)))
-    except csv.Error as error:
-        yield Record(number + 1, problem=f"cannot be read, usually for a stray quotation mark ({error})")
+    table, refusals = tables.Table(io.StringIO(text)), []
+    for header in table.headers():
+        try:
+            layouts.resolve(header.names, columns, path)
+        except CircuitsError as error:
+            filled = [name.strip() for name in header.names if name.strip()]
+            named = len(filled) > 1 and all(re.fullmatch(r"[^\W\d][\w.]*", name) for name in filled)
+            refusals.append(((sum(map(layouts.is_known, filled)), named, len(header.names) > 1), error))
+        else:
+            return (
+                Record(row.number, tuple(zip(header.names, row.cells, strict=False)), row.problem)
+                for row in table.rows(header)
+            )
+    require(refusals, f"{path} has no header row")
+    raise max(refusals, key=lambda refusal: refusal[0])[1]  # About the line that is most like a header.

@@ -1,27 +1,24 @@
 """The text column of a table or of JSON, read row by row."""
 
-import csv
 import json
 import re
 import warnings
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain, islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
 from circuits.errors import CircuitsError, CircuitsWarning, require
+from circuits.probe.tasks import tables
+from circuits.probe.tasks.tables import Header
 from circuits.store import files
 
 Row = tuple[int, str]  # Its number, as a spreadsheet or an editor shows it, and its text.
-TABLES, JSON = (".csv", ".tsv"), (".json", ".jsonl", ".ndjson")
-MAX_MB = 100  # Of one row, or of one JSON document.
-SEPARATORS = ",\t;|"
+JSON = (".json", ".jsonl", ".ndjson")
+MAX_MB = tables.MAX_CELL // 10**6  # Of one row, or of one JSON document.
 _USUAL = ("content", "contents", "body", "document", "article", "story", "passage", "sentence", "code")
-TITLE_LINES, HEADER_CHARACTERS, _SAMPLE_LINES = 100, 20_000, 1000
 _WORD = r"[^\W\d][\w.:-]*"
 _WORDS = _WORD + r"( [\w.]+){,2}"
-_NO_SEPARATOR = "\0"  # In a table of one column, a comma is text.
 
 
 class NoTextColumn(CircuitsError):
@@ -81,7 +78,7 @@ def texts_in(value: Any, where: str, column: Column) -> Iterator[str]:
 
 
 def rows(path: Path, column: str | None) -> Iterator[Row]:
-    return (_table if path.suffix.lower() in TABLES else _json)(path, _lines(path), Column(column, str(path)))
+    return (_table if path.suffix.lower() in tables.SUFFIXES else _json)(path, _lines(path), Column(column, str(path)))
 
 
 def _lines(path: Path) -> Iterator[str]:
@@ -105,71 +102,39 @@ def _json(path: Path, lines: Iterator[str], column: Column) -> Iterator[Row]:
 
 
 def _table(path: Path, lines: Iterator[str], column: Column) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_MB * 10**6))
-    opening = list(islice(lines, TITLE_LINES))
-    if not any(line.strip() for line in opening):
+    table = tables.Table(lines)
+    if not (headers := _likeliest(table, column.wanted)):
         return
-    start, separator, header = _header(path, opening, column.wanted)
-    at = header.index(column.take(text_column(header, column.wanted), header))
-    padded = f"{separator} " in opening[start]
-    sample = opening[start + 1 :] + list(islice(lines, _SAMPLE_LINES))
-    # Spreadsheets quote what needs it. Scripts and editors write cells as they are, where no comma forces them to.
-    literal = separator in ("\t", _NO_SEPARATOR) and not _well_quoted(sample, separator)
-    reader = csv.reader(
-        chain(sample, lines),
-        delimiter=separator,
-        skipinitialspace=padded,
-        quoting=csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL,
-        strict=True,
-    )
-    number, width = start + 1, max(index for index, name in enumerate(header) if name.strip()) + 1
-    try:
-        for number, cells in enumerate(reader, start + 2):
-            require(
-                not "".join(cells[width:]).strip(),
-                f"row {number} of {path} has more cells than the header: quote a cell that holds {separator!r}",
-            )
-            if len(cells) > at and cells != header:  # Files that were joined repeat it.
-                yield number, cells[at]
-    except csv.Error as error:
-        raise CircuitsError(f"row {number + 1} of {path} has a stray quotation mark") from error
+    header = _header(path, headers, column.wanted)
+    at = header.names.index(column.take(text_column(header.names, column.wanted), header.names))
+    for row in table.rows(header):
+        require(not row.problem, f"row {row.number} of {path} has {row.problem}")
+        yield row.number, row.cells[at]
 
 
-def _header(path: Path, lines: list[str], column: str | None) -> tuple[int, str, list[str]]:
+def _likeliest(table: tables.Table, column: str | None) -> list[Header]:
+    """Each line by the separator that shows the column, or else by the one that gives most cells."""
+    return [
+        max(ways, key=lambda one: (text_column(one.names, column) is not None, len(one.names)))
+        for _, ways in groupby(table.headers(tables.NO_SEPARATOR + tables.SEPARATORS), lambda one: one.index)
+    ]
+
+
+def _header(path: Path, lines: list[Header], column: str | None) -> Header:
     """The first line that names the column, unless it is a title and the next one does so too."""
-    splits = [(start, *_split(line, column)) for start, line in enumerate(lines) if line.strip(f"{SEPARATORS} \n")]
     above = None  # A line that may be the header, and has no text column. Below it, such a name may be a value.
-    for (start, separator, cells), following in zip(splits, [*splits[1:], None], strict=True):
-        if text_column(cells, column) is None:
+    for line, following in zip(lines, [*lines[1:], None], strict=True):
+        if text_column(line.names, column) is None:
             # With spaces after its commas, a line of longer names is a title.
-            if not above and _are_names(cells, _WORD if f"{separator} " in lines[start] else _WORDS):
-                above = cells
-        elif column or not above or (_are_names(cells, _WORD) and text_column(cells, "text") is not None):
-            titled = following and following[2][1:] and text_column(following[2], column) is not None
-            return following if following and titled and not "".join(cells[1:]).strip() else (start, separator, cells)
-    first = next((cells for *_, cells in splits if "".join(cells[1:])), lines[0].split())
+            if not above and _are_names(line.names, _WORD if line.padded else _WORDS):
+                above = line.names
+        elif column or not above or (_are_names(line.names, _WORD) and text_column(line.names, "text") is not None):
+            titled = following and following.names[1:] and text_column(following.names, column) is not None
+            return following if following and titled and not "".join(line.names[1:]).strip() else line
+    first = next((line.names for line in lines if "".join(line.names[1:])), lines[0].names)
     raise NoTextColumn(str(path), above or first, column)
 
 
 def _are_names(cells: list[str], pattern: str) -> bool:
     filled = [cell.strip() for cell in cells if cell.strip()]
     return len(filled) > 1 and all(re.fullmatch(pattern, cell) for cell in filled)
-
-
-def _split(line: str, column: str | None) -> tuple[str, list[str]]:
-    """By the separator that shows the column, or else by the one that gives most cells."""
-    splits = (
-        (one, next(csv.reader([line[:HEADER_CHARACTERS]], delimiter=one, skipinitialspace=True)))
-        for one in _NO_SEPARATOR + SEPARATORS
-    )
-    return max(splits, key=lambda split: (text_column(split[1], column) is not None, len(split[1])))
-
-
-def _well_quoted(sample: list[str], separator: str) -> bool:
-    """A long sample may end inside a cell."""
-    reader = csv.reader(sample, delimiter=separator, strict=True)
-    try:
-        deque(reader, maxlen=0)
-    except csv.Error:
-        return reader.line_num == len(sample) >= _SAMPLE_LINES
-    return True

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from circuits.errors import CircuitsError, CircuitsWarning, require
-from circuits.probe.tasks import text_tables
+from circuits.probe.tasks import tables, text_tables
 from circuits.results import printable
 from circuits.store import files
 
@@ -43,12 +43,14 @@ def check_files(paths: Iterable[Path], column: str | None = None) -> None:
             pieces(path, column)
 
 
-def documents(text: Whole) -> list[str]:
-    """Held whole. A file that is named like a table, and has no text column, is read as it is."""
+def documents(text: Whole, column: str | None = None) -> list[str]:
+    """Held whole. A file that is named like a table, and has no text column, is read as it is, unless one was named."""
     require(isinstance(text, str | os.PathLike), f"text must be the text itself or a Path, not a {type(text).__name__}")
     try:
-        return _held(pieces(text))
+        return _held(pieces(text, column))
     except text_tables.NoTextColumn:
+        if column is not None:
+            raise
         warnings.warn(f"{text} has no column named text, so all of it is read as text", CircuitsWarning, stacklevel=3)
         return _held(_document(str(text), files.read_parts(text, _BLOCK)))
 
@@ -110,7 +112,7 @@ def _document(name: str, blocks: Iterable[str]) -> Iterator[Piece]:
 
 
 def _file(path: Path, column: str | None) -> Iterator[Piece]:
-    if path.suffix.lower() not in text_tables.TABLES + text_tables.JSON:
+    if path.suffix.lower() not in tables.SUFFIXES + text_tables.JSON:
         return _document(str(path), files.read_parts(path, _BLOCK))
     return (piece for number, text in text_tables.rows(path, column) for piece in _string(f"{path}:{number}", text))
 

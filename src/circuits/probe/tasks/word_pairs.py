@@ -1,6 +1,5 @@
 """The user's own pairs of words, from a file, a table, a dict or a list."""
 
-import csv
 import json
 import os
 import re
@@ -10,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from circuits.errors import require, several
-from circuits.probe.tasks.text_tables import JSON, SEPARATORS
+from circuits.probe.tasks import tables
+from circuits.probe.tasks.text_tables import JSON
 from circuits.store import files
 
 Pairs = files.PathLike | Mapping[Any, Any] | Iterable[Any]
@@ -59,11 +59,10 @@ def _file(path: files.PathLike) -> list[list[Any]]:
     require("".join(lines).strip(), f"{path} is empty")
 
     def split(line: str, separator: str) -> list[str]:
-        cells = next(csv.reader([line[:1000].strip()], delimiter=separator, skipinitialspace=True), [])
-        cells = [cell.strip() for cell in cells if cell.strip()]
+        cells = [cell.strip() for cell in tables.split(line.strip(), separator) if cell.strip()]
         return cells if len(cells) <= 2 else [cell for cell in cells if not re.fullmatch(r"-?[\d.]+", cell)]
 
-    separator = max(SEPARATORS + " ", key=lambda one: sum(len(split(line, one)) == 2 for line in lines[:1000]))
+    separator = max(tables.SEPARATORS + " ", key=lambda one: sum(len(split(line, one)) == 2 for line in lines[:1000]))
     rows = [(number, own) for number, line in enumerate(lines, 1) if (own := split(line, separator))]
     pairs = [index for index, (_, own) in enumerate(rows) if len(own) == 2]
     require(pairs, f"{path} must have two words in each row, such as dog,chien")
