@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import fields, is_dataclass
 from functools import singledispatch
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -24,6 +24,8 @@ def versions(packages: Iterable[str] = ("torch", "transformer-lens", "transforme
 
 class Result:
     """Numbers and their provenance, never a model. Subclasses are frozen dataclasses."""
+
+    _ALWAYS: ClassVar[tuple[str, ...]] = ()  # The columns of a table without rows.
 
     def _rows(self) -> list[dict[str, Any]]:
         raise NotImplementedError
@@ -54,14 +56,14 @@ class Result:
         )
 
     def to_frame(self) -> pd.DataFrame:
-        return _frame(self._rows())
+        return _frame(self._rows(), self._ALWAYS)
 
     def _other_rows(self) -> list[dict[str, Any]]:
         """Rows that do not belong in the grid of `to_frame`."""
         return []
 
     def _whole_frame(self) -> pd.DataFrame:
-        return _frame(self._rows() + self._other_rows())
+        return _frame(self._rows() + self._other_rows(), self._ALWAYS)
 
     def plot(self, kind: str | None = None) -> Figure:
         """A plotly figure. Where a result has several, `kind` names one; a wrong name lists them."""
@@ -79,10 +81,11 @@ def printable(value: Any) -> Any:
     return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
 
 
-def _frame(rows: list[dict[str, Any]]) -> pd.DataFrame:
+def _frame(rows: list[dict[str, Any]], always: tuple[str, ...]) -> pd.DataFrame:
     import pandas as pd
 
-    return pd.DataFrame([{name: printable(cell) for name, cell in row.items()} for row in rows])
+    cells = [{name: printable(cell) for name, cell in row.items()} for row in rows]
+    return pd.DataFrame(cells, columns=None if rows else always)
 
 
 def with_nan(value: Any, nullable: Collection[str] = ()) -> Any:

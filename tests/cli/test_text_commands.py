@@ -21,6 +21,22 @@ def test_text(cli, worded, tmp_path):
     assert "nan" not in shown and "nan" not in cli.text("text", worded, book)
 
 
+def test_the_report_takes_a_column(cli, worded, tmp_path):
+    (rows := tmp_path / "rows.csv").write_text(f"id;my review\n1;{TEXT}")
+    arguments = ("report", worded, "-o", tmp_path / "r.html", "--sequences", 4, "--column")
+    found = cli.json(*arguments, "My review", "--text", rows)
+    assert found["text"] == circuits.report(worded, text=TEXT, n_sequences=4).to_dict()["text"]
+    assert "--column 'My review'" in found["command"]
+    assert "no single column 'body'" in cli.error(*arguments, "body", "--text", rows)
+    assert "no text was given" in cli.error(*arguments, "body")
+
+
+def test_a_table_without_rows_has_a_header(cli, worded, tmp_path):
+    for command, column in (("discover", "sender"), ("profile", "match_length")):
+        cli.text(command, worded, "--csv", tmp_path / "t.csv")
+        assert pd.read_csv(tmp_path / "t.csv")[column].empty
+
+
 @pytest.mark.parametrize("command", [("text",), ("heads", "--text"), ("profile", "--pairs")])
 def test_a_bad_file_is_refused_before_the_model_is_loaded(cli, command, tmp_path):
     for content, message in ((b"", "is empty"), (b"\x7fELF\x00", "not UTF-8"), ("é".encode("latin-1"), "not UTF-8")):

@@ -9,6 +9,7 @@ from typer import Argument, Option
 import circuits
 from circuits.cli import session, views
 from circuits.cli.options import (
+    Column,
     Csv,
     Device,
     DeviceMap,
@@ -35,6 +36,7 @@ def report(
     ],
     output: Annotated[Path, Option("--output", "-o", help="The HTML file to write.", metavar="FILE")],
     text: Text = None,
+    column: Column = None,
     early: Annotated[int, Option(min=1, help="The early token of the in-context score.")] = 50,
     late: Annotated[int, Option(min=2, help="The late token of the in-context score.")] = 500,
     sequences: Sequences = 16,
@@ -51,7 +53,7 @@ def report(
         from circuits.probe.discovery.result import Circuit
         from circuits.reporting import discovery
 
-        _check(text)
+        _check(text, column)
         result: Any = as_result(model)
         if isinstance(result, Circuit):
             require(text is None, "a text needs the model itself, and not a saved result")
@@ -61,7 +63,14 @@ def report(
         else:
             loaded = session.load(model, revision, device, device_map, dtype)
             result = circuits.report(
-                loaded, seed=seed, text=text, n_sequences=sequences, early=early, late=late, search=search
+                loaded,
+                seed=seed,
+                text=text,
+                n_sequences=sequences,
+                early=early,
+                late=late,
+                search=search,
+                column=column,
             )
             options = {
                 "revision": revision,
@@ -70,7 +79,7 @@ def report(
                 "seed": seed,
                 "sequences": sequences,
             }
-            options |= {"text": text, "early": early, "late": late} if text else {}  # type: ignore[dict-item]
+            options |= {"text": text, "column": column, "early": early, "late": late} if text else {}  # type: ignore[dict-item]
             options |= {} if search else {"search": False}
             (result := replace(result, command=command_line(["report", model], options))).save(output)
     view: Any = views.circuit if isinstance(result, Circuit) else views.report
@@ -119,7 +128,7 @@ def heads(
     session.finish(result, as_json, views.heads, csv, plot)
 
 
-def _check(text: Path | None) -> None:
+def _check(text: Path | None, column: str | None = None) -> None:
     """Before the model is loaded. A pipe can be read only once."""
     if text and (text.is_file() or not text.exists()):
-        texts.documents(text)
+        texts.documents(text, column)

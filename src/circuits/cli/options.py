@@ -30,4 +30,5 @@ Plot = Annotated[
     Path | None, Option(help="Also write the figure: .html, or with Kaleido .pdf, .svg or .png.", metavar="FILE")
 ]
 Text = Annotated[Path | None, Option(help="Your own text, in UTF-8.", metavar="FILE")]
+Column = Annotated[str | None, Option(help="The column of a table that holds the text.", show_default="text")]
 Search = Annotated[bool, Option(help="Search for the circuit if the usual shape fails a check. That can take minutes.")]

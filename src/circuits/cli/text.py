@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 import circuits
 from circuits.cli import session
-from circuits.cli.options import Csv, Device, DeviceMap, Dtype, Json, Model, Plot, Revision, Seed, Sequences
+from circuits.cli.options import Column, Csv, Device, DeviceMap, Dtype, Json, Model, Plot, Revision, Seed, Sequences
 from circuits.cli.tables import View, cell, ranged, table
 from circuits.probe.tasks import texts, word_pairs
 
@@ -34,7 +34,7 @@ def text(
     method: Annotated[str, Option(help="What an ablated head gives: mean or zero.")] = "mean",
     context: Annotated[int | None, Option(min=2, help="Tokens in a window.", show_default="at most 1024")] = None,
     max_tokens: Annotated[int | None, Option(min=1, help="Read no more than this.", show_default="all")] = None,
-    column: Annotated[str | None, Option(help="The column that holds the text.", show_default="text")] = None,
+    column: Column = None,
     draws: Annotated[int, Option(min=0, max=100, help="Random sets of heads to compare with.")] = 3,
     csv: Annotated[Path | None, Option(help="Also write every token's values to this file.", metavar="FILE")] = None,
     plot: Plot = None,

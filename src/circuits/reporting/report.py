@@ -90,14 +90,16 @@ def report(
     early: int = in_context.EARLY,
     late: int = in_context.LATE,
     search: bool = True,
+    column: str | None = None,
 ) -> Report:
     """`confirm`, and every head's attention on a repeated sequence and on the start of `text`.
 
     With `text`, a string or a `Path`, it also has `study_text` on its first 4,096 tokens, and if it reaches token
-    `late` its in-context score. Given a report, a verdict or the file of one, it measures nothing.
+    `late` its in-context score. In a table, `column` holds the text. Given a report, a verdict or the file of one, it
+    measures nothing.
     """
     if (saved := as_result(model)) is None:
-        return _measured(model, text, seed, n_sequences, early, late, search)
+        return _measured(model, text, seed, n_sequences, early, late, search, column)
     require(
         isinstance(saved, Report | Verdict), f"a report is of a model or a verdict, not of a {type(saved).__name__}"
     )
@@ -113,13 +115,21 @@ def report(
 
 @recorded
 def _measured(
-    model: Any, text: texts.Whole | None, seed: int, n_sequences: int, early: int, late: int, search: bool
+    model: Any,
+    text: texts.Whole | None,
+    seed: int,
+    n_sequences: int,
+    early: int,
+    late: int,
+    search: bool,
+    column: str | None,
 ) -> Report:
     seed = require_seed(seed)
     n_sequences = require_count("the number of sequences", n_sequences, 4, 10_000)
     early = require_count("early", early)
     late = require_count("late", late, early + 1)
-    documents = [] if text is None else texts.documents(text)
+    require(column is None or text is not None, "column names the column of a text, and no text was given")
+    documents = [] if text is None else texts.documents(text, column)
     text = "\n\n".join(documents) or None
     with opened(model) as wiring:
         vocabulary = Vocabulary(wiring)
@@ -142,12 +152,13 @@ def _measured(
                 vocabulary, cut, Subjects.of(verdict), seed, context=context, max_tokens=STUDIED_TOKENS
             )
 
-    options = {"seed": seed, "n_sequences": n_sequences} | ({"early": early, "late": late} if text else {})
-    options |= {} if search else {"search": False}
+    options: dict[str, Any] = {"seed": seed, "n_sequences": n_sequences}
+    options |= {"early": early, "late": late} if text else {}
+    options |= ({} if search else {"search": False}) | ({} if column is None else {"column": column})
     if isinstance(model, str | os.PathLike):
         command = command_line(["report", os.fspath(model)], {**options, "text": text and "TEXT_FILE"})
     else:
-        arguments = "".join(f", {name}={value}" for name, value in options.items()) + ", text=text" * bool(text)
+        arguments = "".join(f", {name}={value!r}" for name, value in options.items()) + ", text=text" * bool(text)
         command = f'circuits.report(model{arguments}).save("report.html")'
     return Report(verdict, score, command, tuple(views), note, study, dict(verdict.provenance))
 

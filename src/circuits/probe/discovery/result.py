@@ -90,6 +90,7 @@ class Circuit(Faithfulness):
     curve: tuple[Row, ...]
     labels: dict[str, str]
     _shape: Shape = field(repr=False)
+    _ALWAYS = (*Edge._fields, "score")
 
     @property
     def nodes(self) -> tuple[str, ...]:

@@ -40,6 +40,7 @@ class Profiles(Result):
     heads: tuple[Row, ...]
     notes: tuple[str, ...]
     provenance: dict[str, Any]
+    _ALWAYS = ("head", "induction", "match_length", *LOOSE.values(), "prefers")
 
     @classmethod
     def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
@@ -55,8 +56,7 @@ class Profiles(Result):
     def _summary(self) -> str:
         lines = [f"Profiles of {len(self.heads)} head{'s' * (len(self.heads) != 1)} of {self.provenance['model']}"]
         if self.heads:
-            columns = ["head", "induction", "match_length", *LOOSE.values(), "prefers"]
-            table = self.to_frame()[columns].astype({"match_length": "Int64"}).dropna(axis=1, how="all")
+            table = self.to_frame()[list(self._ALWAYS)].astype({"match_length": "Int64"}).dropna(axis=1, how="all")
             lines.append(table.round(2).astype(object).fillna("-").to_string(index=False, max_rows=40))
         return "\n".join([*lines, *self.notes])
 
