@@ -130,6 +130,8 @@ def test_heads_that_share_a_small_vocabulary_in_a_short_context():
         'en, fr\n"dog", "chien"\ncat, chat,\n',
         ",en,fr\n0,dog,chien\n1,cat,chat\n",
         "dog  chien\ncat chat\n",
+        "My words\nid;English;part of speech;French;notes\n1;dog;noun;chien;\n2;cat;noun;chat;seen twice\n",
+        "word, translation, as collected\nen,fr\ndog,chien\ncat,chat\n",
     ],
 )
 def test_files_of_pairs(content, tmp_path):
@@ -155,7 +157,10 @@ def test_short_words_ids_and_json_are_pairs(name, content, pairs, tmp_path):
 def test_bad_pairs(tmp_path):
     model = blind_to()
     (tmp_path / "pairs.csv").write_text("qa,qa-o\nqb\n")
+    (tmp_path / "three.csv").write_text("english,french,german\ndog,chien,Hund\nto,a,zu\ncat,chat,Katze\n")
     for pairs, message in (
+        (tmp_path / "three.csv", "two words in each row"),
+        ([], "no pairs"),
         (tmp_path / "pairs.csv", "row 2 .* has 1 cell"),
         (["qa"], "two words"),
         ([("x", "y")], "0 of the"),

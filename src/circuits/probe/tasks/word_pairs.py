@@ -1,5 +1,6 @@
 """The user's own pairs of words, from a file, a table, a dict or a list."""
 
+import io
 import json
 import os
 import re
@@ -14,7 +15,9 @@ from circuits.probe.tasks.text_tables import JSON
 from circuits.store import files
 
 Pairs = files.PathLike | Mapping[Any, Any] | Iterable[Any]
+Rows = list[tuple[int, list[str]]]  # Each with its number.
 MAX_MB = 5
+_NUMBER = re.compile(r"-?[\d.]+")
 _HEADING = re.compile(
     r"[abxy]|en|eng|fr|fra|de|deu|es|spa|it|ita|pt|nl|ru|zh|ja|to|"
     r"(word|token|term|lang|language|source|target|first|second|original|translation|synonym|variant|from|src|tgt|"
@@ -34,6 +37,7 @@ def read(pairs: Pairs) -> list[tuple[Any, Any]]:
         own = several(row.values() if isinstance(row, Mapping) else row)
         require(len(own) == 2, f"a pair is two words, such as ('dog', 'chien'), not {str(row)[:60]}")
         found.append((own[0], own[1]))
+    require(found, "there are no pairs of words")
     return found
 
 
@@ -53,22 +57,47 @@ def _is_header(cells: list[str]) -> bool:
 
 
 def _file(path: files.PathLike) -> list[list[Any]]:
+    text = files.read_text(path, MAX_MB)
+    require(text.strip(), f"{path} is empty")
+    rows = _among_others(path, tables.Table(io.StringIO(text))) or _alone(path, text.split("\n"))
+    for number, own in rows:
+        require(len(own) == 2, f"row {number} of {path} has {len(own)} cell{'s' * (len(own) != 1)}, and a pair has 2")
+    ids = all(re.fullmatch("[0-9]{1,9}", cell) for _, own in rows for cell in own)
+    return [[int(cell) if ids else cell for cell in own] for _, own in rows]
+
+
+def _among_others(path: files.PathLike, table: tables.Table) -> Rows:
+    """Of a table that has further columns, if its header shows which two hold the words."""
+    for header in table.headers():
+        names = [name.strip().lower() for name in header.names]
+        chosen = [index for index, name in enumerate(names) if _HEADING.fullmatch(name)]
+        if len(chosen) == 2 and len(_filled(names)) > 2 and not any(map(_NUMBER.fullmatch, names)):
+            rows = []
+            for row in table.rows(header):
+                require(not row.problem, f"row {row.number} of {path} has {row.problem}")
+                rows.append((row.number, _filled(row.cells[index] for index in chosen)))
+            titled = rows and len(rows[0][1]) == 2 and _is_header(rows[0][1])
+            return rows[1:] if titled else rows
+        if len(_filled(names)) > 2 and not header.padded:  # Below this line, such names are words.
+            break
+    return []
+
+
+def _alone(path: files.PathLike, lines: list[str]) -> Rows:
     """Two words a row, apart by whichever separator most rows have. A title, a usual header and further
     columns of numbers are passed over."""
-    lines = files.read_text(path, MAX_MB).split("\n")
-    require("".join(lines).strip(), f"{path} is empty")
 
     def split(line: str, separator: str) -> list[str]:
-        cells = [cell.strip() for cell in tables.split(line.strip(), separator) if cell.strip()]
-        return cells if len(cells) <= 2 else [cell for cell in cells if not re.fullmatch(r"-?[\d.]+", cell)]
+        cells = _filled(tables.split(line.strip(), separator))
+        return cells if len(cells) <= 2 else [cell for cell in cells if not _NUMBER.fullmatch(cell)]
 
     separator = max(tables.SEPARATORS + " ", key=lambda one: sum(len(split(line, one)) == 2 for line in lines[:1000]))
     rows = [(number, own) for number, line in enumerate(lines, 1) if (own := split(line, separator))]
     pairs = [index for index, (_, own) in enumerate(rows) if len(own) == 2]
-    require(pairs, f"{path} must have two words in each row, such as dog,chien")
+    require(pairs, f"{path} must have two words in each row, such as dog,chien, or columns named word and translation")
     headers = [index for index in pairs[:2] if _is_header(rows[index][1])]
-    rows = rows[headers[0] + 1 if headers else pairs[0] :]
-    for number, own in rows:
-        require(len(own) == 2, f"row {number} of {path} has {len(own)} cell{'s' * (len(own) > 1)}, and a pair has 2")
-    ids = all(re.fullmatch("[0-9]{1,9}", cell) for _, own in rows for cell in own)
-    return [[int(cell) if ids else cell for cell in own] for _, own in rows]
+    return rows[headers[0] + 1 if headers else pairs[0] :]
+
+
+def _filled(cells: Iterable[str]) -> list[str]:
+    return [cell.strip() for cell in cells if cell.strip()]
