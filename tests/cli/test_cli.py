@@ -1,3 +1,4 @@
+import gc
 import os
 import socket
 import subprocess
@@ -131,3 +132,9 @@ def test_a_failed_run_leaves_the_old_file_whole(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", full)
     assert "No space left" in cli.error("report", "toy", "-o", tmp_path / "r.html")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_program_that_calls_the_command_line_still_collects_its_garbage(cli):
+    before = gc.get_threshold(), gc.get_freeze_count()
+    cli.text("--help")
+    assert (gc.get_threshold(), gc.get_freeze_count()) == before and before[0][0] < 200_000

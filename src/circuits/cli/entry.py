@@ -1,5 +1,6 @@
 """The commands as one program, and its exit status."""
 
+import atexit
 import gc
 import io
 import os
@@ -30,8 +31,10 @@ for command in (
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """0 when the analysis ran, whatever it found; 2 with one line for bad input; 130 after Ctrl-C."""
-    # Importing torch and transformers makes millions of objects, and sweeping them over and over takes seconds.
-    gc.set_threshold(200_000, 50, 50)
+    if arguments is None:  # The process is ours.
+        # Importing torch and transformers makes millions of objects, and sweeping them over and over takes seconds.
+        gc.set_threshold(200_000, 50, 50)
+        atexit.register(gc.freeze)  # Spares the interpreter the same sweep on its way out.
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # It was closed before the program started.
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
@@ -49,5 +52,3 @@ def main(arguments: Sequence[str] | None = None) -> int:
         message = error.format_message() if isinstance(error, typer.TyperException) else str(error)
         print("error:", " ".join(message.splitlines()), file=sys.stderr)
         return 2
-    finally:
-        gc.freeze()  # Spares the interpreter the same sweep on its way out.
