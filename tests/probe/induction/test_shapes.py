@@ -55,6 +55,8 @@ DECOYS = [Cast(rules.previous_token(T, "unread"), None), Cast(rules.duplicate_to
 DUPLICATE = Cast(rules.duplicate_token(T, Copy("position", "earlier_position")), None, "duplicate_token_heads")
 BY_QUERY = Cast(rules.one_past_earlier(T), None, "induction_heads")
 STAGED = finder(copies=Copy("token", "staging"))
+TWO_BACK = Cast(rules.offset(T, 2, Copy("token", "two_back")), None, "positional_heads")
+STRICT = finder(Match("previous", "two_back", 20.0), Match("position", "position", 50.0 * (np.indices((T, T))[1] == 0)))
 SHAPES = {
     "a head before the keys": [[feeder("staging"), *DECOYS], [relay("staging", "previous")], [finder()]],
     "an MLP before the keys": [[feeder("staging"), *DECOYS, relay("staging", "previous", mlp=True)], [finder()]],
@@ -73,11 +75,17 @@ SHAPES = {
         [Cast(Head([Match("staging", "position", 20.0)], Copy("token", "token", 20.0)), None, "induction_heads")],
     ],
     "faint feeders": [faint_feeders(4), [finder()]],
+    "two tokens must match": [[feeder(), TWO_BACK], [STRICT]],
+    "two tokens must match, one by an MLP": [
+        [feeder("staging"), TWO_BACK, relay("staging", "previous", mlp=True)],
+        [STRICT],
+    ],
 }
 
 
 def grow(name, disguise=None):
     blocks = BLOCKS | {"unread": V} | ({"earlier_position": T} if "both" in name else {})
+    blocks |= {"two_back": V} if "two tokens" in name else {}
     design = Design(name, blocks, SHAPES[name], "both" if "both" in name else "key")
     return grown(name, design, None if disguise is None else np.random.default_rng(disguise))
 
@@ -93,6 +101,34 @@ def test_it_is_confirmed_with_exactly_its_nodes(name, disguise):
     assert all(node in verdict.summary for node in verdict.relays) and verdict.plot().data
     if name == "faint heads":
         assert not verdict.scores.heads("induction")
+
+
+@pytest.mark.parametrize(
+    "name, queries",
+    [
+        ("an MLP before the keys", []),
+        ("two tokens must match", [("L0H0", ())]),
+        ("two tokens must match, one by an MLP", [("L0H0", ("MLP0",))]),
+    ],
+)
+def test_a_feeder_has_an_edge_to_the_queries_only_if_they_read_it(name, queries):
+    edges = circuits.confirm(grow(name).model).edges
+    assert [(edge.sender, edge.through) for edge in edges if edge.into == "query"] == queries
+
+
+@pytest.mark.parametrize("team, route, relays", [([BY_QUERY], "both", ()), ([], "key", ("L0H1",))])
+def test_a_wide_circuit_names_only_routes_that_carry_something(team, route, relays, monkeypatch):
+    """The search returns every edge, as it nearly does in a real model."""
+    blocks = BLOCKS | {"earlier_position": T}
+    model = grown("", Design("", blocks, [[feeder(), DUPLICATE], [finder(), *team]]), None).model
+
+    def everything(self):
+        self.best = self.graph.everything()
+        return True
+
+    monkeypatch.setattr(search.Search, "smallest", everything)
+    verdict = circuits.confirm(model)
+    assert (verdict.verdict, verdict.route, verdict.relays) == ("confirmed", route, relays)
 
 
 def test_the_paths_through_relays_are_those_of_plain_hooks():

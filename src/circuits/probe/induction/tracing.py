@@ -5,7 +5,7 @@ have a path into their keys or queries, and look back. Relays are all other node
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from jaxtyping import Float
@@ -17,8 +17,9 @@ from circuits.probe.discovery.search import Search
 from circuits.probe.engine.experiment import Experiment, Outcome
 from circuits.probe.engine.part import Watch
 from circuits.probe.engine.patches import Patch
+from circuits.probe.engine.paths import path
 from circuits.probe.heads import AnyNode, Head, in_order, parse_head
-from circuits.probe.induction import candidates
+from circuits.probe.induction import candidates, checks
 from circuits.probe.model.access import differentiable
 from circuits.probe.model.vocabulary import Vocabulary
 from circuits.probe.model.wiring import Wiring
@@ -30,6 +31,7 @@ from circuits.probe.tasks.task import amended
 SEQUENCES = 16
 _SMALL_SEQUENCES = 96  # For the roles in a small model. A head may serve only a few tokens in a hundred.
 ABOVE_NULL, FAINTEST = 1.2, 0.002  # A faint pattern gets this multiple of its null's attention, and this much more.
+ROUTE_SHARE = 0.1  # Of the log-probability that both routes carry together.
 _PATTERNS = {"key": "previous_token", "query": "duplicate_token"}
 
 
@@ -71,16 +73,17 @@ def trace(vocabulary: Vocabulary, scores: HeadScores, probes: Probes, rng: np.ra
         if not search.smallest():
             return None
         graph, circuit, small = search.graph, search.best, search.small
+        trimmed = small or search.trimmable(circuit)  # Otherwise, that a head is in it does not show that it is needed.
         for new, _ in backups(search, scored=False):
             circuit = circuit | new
     del search
 
-    needed = {node for node in graph.inner(circuit) if isinstance(node, Head)}
+    found = {node for node in graph.inner(circuit) if isinstance(node, Head)}
     # The search drops a head that serves a few tokens in a hundred, so others are looked at too.
     others = wiring.heads if small else map(parse_head, scores.heads("induction"))
     probes = repeated(vocabulary, rng, _SMALL_SEQUENCES) if small else probes
-    looking = _attending(wiring, probes, tuple(sorted({*needed, *others})))
-    heads, suppressors = _by_sign(wiring, probes, looking, needed)
+    looking = _attending(wiring, probes, tuple(sorted({*found, *others})))
+    heads, suppressors = _by_sign(wiring, probes, looking, found if trimmed else set())
     if not heads:
         return None
     upstream = {into: graph.upstream(circuit, heads, into) for into in "kqv"}
@@ -97,7 +100,45 @@ def trace(vocabulary: Vocabulary, scores: HeadScores, probes: Probes, rng: np.ra
         feeders[route] = tuple(head for head in plain[route] + faint if head not in feeders.get("key", ()))
     linked = set().union(*upstream.values(), graph.downstream(circuit, heads))
     relays = linked - {*heads, *suppressors, *feeders["key"], *feeders["query"]}
-    return Roles(graph, circuit, heads, suppressors, feeders, tuple(sorted(relays, key=in_order)))
+    roles = Roles(graph, circuit, heads, suppressors, feeders, tuple(sorted(relays, key=in_order)))
+    roles = _without_idle_route(wiring, repeated(vocabulary, rng, SEQUENCES), roles)
+    return _with_queries(wiring, repeated(vocabulary, rng, candidates.SEQUENCES), roles)
+
+
+def _without_idle_route(wiring: Wiring, probes: Probes, roles: Roles) -> Roles:
+    """In a circuit of many edges, heads of both patterns have some path to the induction heads. A route must carry a
+    part of the behaviour, alone or once the other is cut. The feeders of one that does not are only relays."""
+    if not all(roles.feeders.values()):
+        return roles
+    senders = {site: roles.feeders[route] for route, site in candidates.ROUTES.items()} | {"kq": roles.senders}
+    cuts = {
+        into: path(wiring, own, roles.heads, into, roles.relaying(own, roles.heads, into))
+        for into, own in senders.items()
+    }
+    outcome = Experiment(wiring, probes.task(probes.unrepeated), LOGPROB, "noise", score_source=False).run(
+        cuts, "Testing each route"
+    )
+    lost = {into: -outcome.effect(into).mean() for into in cuts}
+    carried = {"key": max(lost["k"], lost["kq"] - lost["q"]), "query": max(lost["q"], lost["kq"] - lost["k"])}
+    idle = min(carried, key=carried.__getitem__)
+    if carried[idle] >= ROUTE_SHARE * lost["kq"]:
+        return roles
+    relays = tuple(sorted({*roles.relays, *roles.feeders[idle]}, key=in_order))
+    return replace(roles, feeders=roles.feeders | {idle: ()}, relays=relays)
+
+
+def _with_queries(wiring: Wiring, probes: Probes, roles: Roles) -> Roles:
+    """A head that matches several tokens also reads its feeders in its queries. The search cannot see those edges,
+    since the second copy is the same in both of its prompts. They are added if they carry most of its attention."""
+    graph, circuit, feeders = roles.graph, roles.circuit.copy(), roles.feeders["key"]
+    for relays in dict.fromkeys([(), roles.relaying(feeders, roles.heads, "k")]) if feeders else ():
+        amounts, attended = candidates.carried(wiring, probes, "query", feeders, roles.heads, relays)
+        for column, head in enumerate(roles.heads):
+            for feeder in set(feeders) - graph.upstream(circuit, (head,), "q"):
+                if amounts[feeder][column] > checks.MOST * attended[column]:
+                    last = roles.relaying((feeder,), (head,), "k") if relays else (feeder,)
+                    circuit[[graph.find(node, head, "q") for node in last if node.layer < head.layer]] = True
+    return replace(roles, circuit=circuit)
 
 
 def attention(
