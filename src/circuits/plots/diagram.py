@@ -78,9 +78,9 @@ def diagram(verdict: Verdict) -> go.Figure:
         titles = ("candidate<br>feeders", "candidate<br>heads", titles[2])
     for column, title in enumerate(titles):
         figure.add_annotation(x=column, y=1, yref="paper", yanchor="top", text=f"<b>{title}</b>", showarrow=False)
-    if feeders:
-        inputs = {edge.into for edge in verdict.edges}
-        into = "<br>and ".join(word for one, word in _INPUTS.items() if one in inputs)
+    inputs = [word for one, word in _INPUTS.items() if any(edge.into == one for edge in verdict.edges)]
+    if inputs:
+        into = "<br>and ".join(inputs)
         figure.add_annotation(
             x=0, y=0, yref="paper", text=f"<i>into their {into}</i>", showarrow=False, font_color=feeders[0].colour
         )
@@ -100,16 +100,19 @@ def diagram(verdict: Verdict) -> go.Figure:
             x=1, y=0, yref="paper", text="<i>suppressors</i>", showarrow=False, font_color=theme.SUPPRESSOR
         )
     figure.update_xaxes(visible=False, range=[-0.45, 2.38], fixedrange=True)
-    figure.update_yaxes(visible=False, range=[rows / 2 + 0.6, -rows / 2 - 1.3], fixedrange=True)
+    below = 0.6 * max(1, len(inputs))
+    figure.update_yaxes(visible=False, range=[rows / 2 + below, -rows / 2 - 1.3], fixedrange=True)
     title = f"Induction in {verdict.provenance['model']}: {verdict.verdict}"
-    return theme.styled(figure, title, height=140 + 32 * rows, showlegend=False)
+    return theme.styled(figure, title, height=round(121 + 32 * (rows + below)), showlegend=False)
 
 
 def _edges(figure: go.Figure, verdict: Verdict, placed: list[_Place]) -> None:
-    """Widths are relative within each half. A node of several heads gets their mean effect."""
+    """Widths are relative within each half. A node of several heads gets their mean effect. Paths into a head's keys
+    and queries share a line, which shows the larger."""
     home = {head: place for place in placed for head in place[0].heads}
     effects: dict[tuple[_Place, _Place], float] = defaultdict(float)
-    for edge in verdict.edges:
+    larger = {(edge.sender, edge.receiver): edge for edge in sorted(verdict.edges, key=lambda edge: abs(edge.effect))}
+    for edge in larger.values():
         ends = home[edge.sender], home[edge.receiver]
         effects[ends] += edge.effect / (len(ends[0][0].heads) * len(ends[1][0].heads))
     along = np.linspace(0, 1, 21)

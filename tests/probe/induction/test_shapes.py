@@ -91,7 +91,8 @@ def grow(name, disguise=None):
 
 
 @pytest.mark.parametrize(
-    ("name", "disguise"), [*((name, 0) for name in SHAPES), *((name, None) for name in list(SHAPES)[:8])]
+    ("name", "disguise"),
+    [*((name, None) for name in list(SHAPES)[:8]), *(pytest.param(name, 0, marks=pytest.mark.slow) for name in SHAPES)],
 )
 def test_it_is_confirmed_with_exactly_its_nodes(name, disguise):
     plant = grow(name, disguise)
@@ -112,8 +113,10 @@ def test_it_is_confirmed_with_exactly_its_nodes(name, disguise):
     ],
 )
 def test_a_feeder_has_an_edge_to_the_queries_only_if_they_read_it(name, queries):
-    edges = circuits.confirm(grow(name).model).edges
-    assert [(edge.sender, edge.through) for edge in edges if edge.into == "query"] == queries
+    verdict = circuits.confirm(grow(name).model)
+    assert [(edge.sender, edge.through) for edge in verdict.edges if edge.into == "query"] == queries
+    (line,) = (trace.hovertext for trace in verdict.plot().data if trace.hovertext.startswith("L0H0 to"))
+    assert float(line.split("<br>")[1].split()[0]) == pytest.approx(1, abs=0.02)
 
 
 @pytest.mark.parametrize("team, route, relays", [([BY_QUERY], "both", ()), ([], "key", ("L0H1",))])
