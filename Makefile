@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 # Two processes of one thread each: most tests are too small to keep two threads busy.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: demo test test-notebooks bench families notebooks pictures
+.PHONY: demo test test-slow test-notebooks bench families notebooks pictures
 
 demo: .venv/core.installed
 	$(BIN)/circuits toy
@@ -16,7 +16,10 @@ test: .venv/dev.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
-	$(PYTEST) -m "not notebook"
+	$(PYTEST) -m "not slow and not notebook"
+
+test-slow: .venv/dev.installed
+	$(PYTEST) -m slow
 
 test-notebooks: .venv/dev.installed
 	$(PYTEST) -m notebook

@@ -15,8 +15,10 @@ settings.load_profile("quick")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """In parallel runs, tests that share a slow fixture stay in one process."""
+    """In parallel runs, tests that share a slow fixture stay in one process. Downloads and browsers are `slow`."""
     for item in items:
+        if item.get_closest_marker("pretrained") or "browser" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
         for name in {"trained", "gpt2", "selftest", "browser"} & set(item.fixturenames):
             item.add_marker(pytest.mark.xdist_group(name))
 

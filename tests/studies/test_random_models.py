@@ -11,6 +11,7 @@ from circuits.studies import sampling
 HARD = (376, 86, 428, 691, 58, 732)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [*HARD, *range(2000, 2024)])
 def test_the_verdict_and_the_search_are_right(seed):
     row = sampling.mark_both(random_planted(seed), seed)

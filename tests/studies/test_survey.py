@@ -110,6 +110,7 @@ def test_after_a_kill_nothing_finished_is_redone(names, serial, tmp_path, measur
     assert 0 < len(measured) == len(names) - len(finished)
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_gives_the_same_though_a_worker_dies(names, serial, cli):
     distributed = pytest.importorskip("distributed")
     options = dict(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
