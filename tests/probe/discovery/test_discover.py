@@ -11,7 +11,7 @@ from families import tiny
 import circuits
 from circuits import CircuitsWarning
 from circuits.handbuilt import Copy, Head, Match, build, induction_model, planted, rules
-from circuits.probe.discovery import search
+from circuits.probe.discovery import holding, search
 from circuits.probe.discovery.bench import Bench
 from circuits.probe.discovery.learning import Learner
 from circuits.probe.tasks.task import subset
@@ -106,7 +106,18 @@ def test_the_figures_are_from_examples_that_the_search_never_ran(llama, monkeypa
 def test_too_few_examples_and_repeated_ones_are_not_held_out(toy):
     task = part_of(circuits.induction_task(toy), [0, 1, 2, 3] * 8)
     circuit = circuits.discover(toy, task)
-    assert circuit.provenance["held_out"] == 0 and "only 4 different prompts, none is held out" in repr(circuit)
+    assert circuit.provenance["held_out"] == 0 and "only 4 different pairs" in repr(circuit)
+
+
+def test_a_pair_and_its_reverse_stay_on_one_side(toy):
+    task = circuits.induction_task(toy, n_sequences=16)
+    clean, corrupt = torch.cat([task.clean, task.corrupt]), torch.cat([task.corrupt, task.clean])
+    mirrored = circuits.Task(clean, corrupt, task.positions.repeat(2, 1), task.answers.repeat(2, 1))
+    for seed in range(5):
+        held = holding.split(mirrored, np.random.default_rng(seed))[1].rows
+        assert len(held) == 8 and {(row + 16) % 32 for row in held} == set(held)
+    shuffled = circuits.Task(task.clean, task.clean.roll(1, 0), task.positions, task.answers)
+    assert len(holding.split(shuffled, np.random.default_rng(0))[1]) == 4
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gemma2"])

@@ -4,7 +4,6 @@ import warnings
 from contextlib import suppress
 
 import numpy as np
-import torch
 
 from circuits.errors import CircuitsError, CircuitsWarning, require_count, require_seed
 from circuits.probe.attention.scores import score_probes
@@ -12,6 +11,7 @@ from circuits.probe.discovery import judging
 from circuits.probe.discovery.backups import backups
 from circuits.probe.discovery.bench import Bench
 from circuits.probe.discovery.graph import Edge, Graph, Mask, Scores
+from circuits.probe.discovery.holding import split
 from circuits.probe.discovery.result import Circuit, Row
 from circuits.probe.discovery.search import Search
 from circuits.probe.model.access import differentiable, opened
@@ -21,11 +21,10 @@ from circuits.probe.model.wiring import Wiring
 from circuits.probe.patching.effects import NO_GAP
 from circuits.probe.patching.patch import MetricLike
 from circuits.probe.tasks.sequences import generator, repeated
-from circuits.probe.tasks.task import Task, subset, up_to_last
+from circuits.probe.tasks.task import Task
 from circuits.provenance import recorded
 
 SEQUENCES = 32
-HELD_SHARE, FEWEST_HELD, MOST_HELD, MOST_SEARCHED = 1 / 4, 3, 512, 256
 _CURVE_POINTS, _CURVE_STEP = 8, 1.4
 _ABOVE_GUESSING, _SMALL_SHARE = 1.0, 0.02  # In nats; and of the metric's size.
 
@@ -55,7 +54,7 @@ def discover(
             probes = repeated(Vocabulary(wiring), generator(seed, "test"), SEQUENCES)
             task = probes.task(probes.unrepeated)
         chosen, rng = judging.prepared(wiring, task, metric), generator(seed, "search")
-        searched, held, notes = _split(task, rng)
+        searched, held, notes = split(task, rng)
         search = Search(wiring, searched, chosen, rng, memory_mb)
         graph, status, interrupted, noise = search.graph, "not_found", False, None
         bench = search.bench if held is None else Bench(wiring, held, chosen, memory_mb)
@@ -111,27 +110,6 @@ def discover(
     if status != "found" or interrupted:
         warnings.warn(circuit.summary, CircuitsWarning, stacklevel=3)
     return circuit
-
-
-def _split(task: Task, rng: np.random.Generator) -> tuple[Task, Task | None, tuple[str, ...]]:
-    """The examples to search and to hold out, and notes. Pairs with the same clean prompt stay on one side."""
-    kinds = task.clean.where(up_to_last(task), -1).unique(dim=0, return_inverse=True)[1].numpy()
-    count = int(kinds.max()) + 1
-    held = rng.permutation(count)[kinds] < (wanted := int(HELD_SHARE * count)) * (wanted >= FEWEST_HELD)
-    sides = (rng.permutation(np.flatnonzero(side))[:most] for side, most in ((~held, MOST_SEARCHED), (held, MOST_HELD)))
-    searched, unseen = (
-        subset(task, torch.from_numpy(np.sort(side)), task.clean.shape[1], task.clean.device) for side in sides
-    )
-    if not held.any():
-        few = f"With only {count} different prompt{'s' * (count > 1)}, none is held out"
-        return searched, None, (f"{few}: these figures are from the search's own examples, and flatter the circuit.",)
-    unused = len(task) - len(searched) - len(unseen)
-    more = f", and {unused:,} were not needed" * bool(unused)
-    return (
-        searched,
-        unseen,
-        (f"The search saw {len(searched)} pairs. The figures are from {len(unseen)} others{more}.",),
-    )
 
 
 def _does_the_task(bench: Bench) -> bool:
