@@ -170,3 +170,9 @@ def test_what_cannot_be_compared(pair, task):
             circuits.compare(sweep, other)
     with pytest.raises(CircuitsError, match="tokenizers differ"):
         circuits.compare(pair[0], "toy", task)
+
+
+def test_the_figure_shows_what_changed_and_not_rounding():
+    before, after = (circuits.profile_heads(planted(name).model) for name in ("order_2", "backup"))
+    axes = circuits.compare(before, after).plot().select_xaxes()
+    assert [axis.title.text for axis in axes] == ["change in heads", "change in match length"]

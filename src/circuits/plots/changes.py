@@ -11,7 +11,7 @@ from circuits.plots import theme
 from circuits.plots.figures import Figures, figures
 from circuits.probe.heads import parse_head
 from circuits.probe.stats import shown
-from circuits.studies.comparison.result import Comparison, Row, change_in, label
+from circuits.studies.comparison.result import Comparison, Row, change_in, label, past_rounding
 
 _MOST_ROWS, _MOST_PANELS, _LINE, _GAP = 6, 5, 28, 78
 
@@ -27,11 +27,12 @@ def _figures(result: Comparison) -> Figures:
 
 
 def _changes(result: Comparison) -> go.Figure:
-    """Where some changes have intervals, the others are left to the table, unless they are a circuit's edges."""
+    """What did not change is left to the table. Changes with intervals come first, except among a circuit's."""
     every = result._groups(_MOST_ROWS)
-    tested = {key: own for key, own in every.items() if not np.isnan(theme.column(own[0], "low")).all()}
-    wanted = tested if tested and result.compared != "Circuit" else every
-    groups = dict(list(wanted.items())[:_MOST_PANELS])
+    tested = {key for key, (rows, _) in every.items() if not np.isnan(theme.column(rows, "low")).all()}
+    wanted = [key for key, (rows, _) in every.items() if any(map(_moved, rows))] or list(every)
+    wanted.sort(key=lambda key: key not in tested and result.compared != "Circuit")
+    groups = {key: every[key] for key in wanted[:_MOST_PANELS]}
     left_out = len(every) - len(groups)
     sizes = [len(rows) for rows, _ in groups.values()]
     height = _LINE * sum(sizes) + _GAP * (len(sizes) - 1)
@@ -45,6 +46,7 @@ def _changes(result: Comparison) -> go.Figure:
             y=list(range(len(rows))),
             error_x=theme.error_bars(changes, theme.column(rows, "low"), theme.column(rows, "high")),
             mode="markers",
+            cliponaxis=False,
             marker={
                 "size": 9,
                 "color": [theme.VERMILION if row["clear"] else "white" for row in rows],
@@ -64,13 +66,20 @@ def _changes(result: Comparison) -> go.Figure:
         figure.update_xaxes(
             title=f"change in {theme.literal(theme.words(unit))}{cut}",
             title_font_size=12,
-            rangemode="tozero",
+            autorangeoptions_include=[0] if any(map(_moved, rows)) else [-1, 1],
             nticks=5,
             row=at,
         )
-    below = f"From {result.names[0]} to {result.names[1]}." + " Filled: the interval leaves out zero." * bool(tested)
+    below = f"From {result.names[0]} to {result.names[1]}." + " Filled: the interval leaves out zero." * bool(
+        tested & set(groups)
+    )
     below += f" The table has {left_out} more kind{'s' * (left_out > 1)} of number." * bool(left_out)
     return theme.styled(figure, "What changed", height + 130, below, showlegend=False)
+
+
+def _moved(row: Row) -> bool:
+    """An edge has also moved if only one side has it."""
+    return (row["section"] == "edges" and np.isnan(row["change"])) or past_rounding(row["a"], row["b"])
 
 
 def _map(result: Comparison, rows: list[Row]) -> go.Figure:

@@ -9,12 +9,11 @@ from circuits.probe.heads import parse_head
 from circuits.probe.stats import Estimate, estimate
 from circuits.results import Result, versions
 from circuits.studies.comparison.measures import EDGES, HEADS, Key, Measure, measures, members
-from circuits.studies.comparison.result import Comparison, Row
+from circuits.studies.comparison.result import Comparison, Row, past_rounding
 
 _SAME_QUESTION = ("metric", "direction", "site", "method", "into")
 _SAME_EXAMPLES = ("sequences_sha256", "task_sha256", "prompts_sha256", "text_sha256")
 _NO_MATTER = ("seed", "n_sequences", "metric")
-_ROUNDING = 1e-5  # Of a number's size. A smaller change is never clear, however steady.
 _MISSING = Measure(Estimate(np.nan, np.nan, np.nan))
 
 
@@ -72,14 +71,13 @@ def _row(key: Key, a: Measure | None, b: Measure | None, same: bool) -> Row:
         half = float(
             np.hypot(*(np.maximum(one.high - one.value, one.value - one.low) for one in (a.estimate, b.estimate)))
         )
-    size = max(1, abs(a.estimate.value), abs(b.estimate.value))
     return key._asdict() | {
         "a": a.estimate.value,
         "b": b.estimate.value,
         "change": change,
         "low": change - half,
         "high": change + half,
-        "clear": bool(abs(change) > half and abs(change) > _ROUNDING * size),
+        "clear": bool(abs(change) > half and past_rounding(a.estimate.value, b.estimate.value)),
         "paired": bool(paired),
         "a_head": a.which,
         "b_head": b.which,

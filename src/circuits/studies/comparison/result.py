@@ -9,6 +9,7 @@ from circuits.probe.stats import Estimate, shown
 from circuits.results import Result, with_nan
 
 Row = dict[str, Any]
+_ROUNDING = 1e-5  # Of a number's size. A smaller change is never clear, however steady.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -88,6 +89,10 @@ def label(row: Row) -> str:
 
 def _named(row: Row) -> str:
     return label(row) + f": {row['unit']}" * (row["section"] == "heads" or row["measure"] == row["unit"])
+
+
+def past_rounding(a: float, b: float) -> bool:
+    return bool(abs(b - a) > _ROUNDING * max(1, abs(a), abs(b)))
 
 
 def change_in(row: Row) -> Estimate:
