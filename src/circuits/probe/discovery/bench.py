@@ -25,7 +25,7 @@ from circuits.probe.model.finite import NotFinite
 from circuits.probe.model.readout import Readout
 from circuits.probe.model.wiring import Wiring
 from circuits.probe.tasks import batching
-from circuits.probe.tasks.metrics import METRICS, Metric, all_logits
+from circuits.probe.tasks.metrics import Metric, all_logits, divergence
 from circuits.probe.tasks.task import Task, subset, up_to_last
 from circuits.probe.tasks.unfolding import unfolding
 
@@ -158,13 +158,11 @@ def _with_kl(wiring: Wiring, task: Task, metric: Metric) -> tuple[Task, Metric]:
             values = own.score(readout.picked(read.logits, own.wants(part)), part, clean)
         except RuntimeError:  # A caller's function may leave torch. Gradients then come from the KL alone.
             values = own.score(readout.picked(read.logits.detach(), own.wants(part)), part, clean)
+        each = divergence(read, clean)
         if unfolded:
-            first = part._extras["first"]
-            values, read, clean = (
-                unfolded.folded(values.cpu()),
-                *(Readout(one.logits[first, :1]) for one in (read, clean)),
-            )
-        kl = METRICS["kl"].score(read, part, clean)
+            values, kl = unfolded.folded(values.cpu()), unfolded.rows.along_right(each.cpu()).to(each)
+        else:
+            kl = each.mean(-1)
         return torch.stack([values.to(kl), kl], dim=-1)
 
     return task, Metric(metric.name, all_logits, score, against_clean=True)

@@ -45,6 +45,12 @@ class Unfolded:
         )
         return torch.zeros_like(peak).index_add(0, self.owner, (each - peak[self.owner]).exp()).log() + peak
 
+    def along_right(self, values: Float[Tensor, "row step"]) -> Float[Tensor, "example"]:
+        """Summed over the tokens of a right answer, and averaged over each example's right answers."""
+        right, examples = self.side == RIGHT, values.new_zeros(int(self.owner[-1]) + 1)
+        sums = (values * ((self.tokens >= 0) & right[:, None]).sum(-1)).sum(-1)
+        return examples.index_add(0, self.owner, sums) / examples.index_add(0, self.owner, right.sum(-1).to(values))
+
 
 def unfold(examples: Sequence[Answers]) -> Unfolded:
     rows: list[tuple[int, Tokens, list[tuple[Tokens, int]]]] = []

@@ -50,11 +50,11 @@ def _both(task: Task, normalised: bool = False) -> Wanted:
     return Wanted(task.positions, torch.stack([task.answers, task.wrong_answers], dim=-1), normalised)
 
 
-def _kl(read: Readout, _task: Task, clean: Readout | None) -> Float[Tensor, "example"]:
+def divergence(read: Readout, clean: Readout | None) -> Float[Tensor, "example n"]:
     assert clean is not None
     reference = clean.logits.log_softmax(-1)
     gap = (reference - read.logits.log_softmax(-1)).where(reference > -torch.inf, 0)  # A banned token adds nothing.
-    return (reference.exp() * gap).sum(-1).mean(-1)
+    return (reference.exp() * gap).sum(-1)
 
 
 METRICS = {
@@ -79,7 +79,7 @@ METRICS = {
             lambda read, task, _: hits(read, task).mean(-1),
             of_totals=lambda right, _: right.exp().round().clamp(max=1),
         ),
-        Metric("kl", all_logits, _kl, against_clean=True),
+        Metric("kl", all_logits, lambda read, _task, clean: divergence(read, clean).mean(-1), against_clean=True),
     )
 }
 
