@@ -65,6 +65,8 @@ def test_files(toy, repeats, tmp_path):
     assert written["nodes"] == {name: {"in_graph": True} for name in ("input", "a0.h0", "a1.h0", "logits")}
     (tmp_path / "list.json").write_text(json.dumps(TOY))
     (tmp_path / "ours.csv").write_text("My edges\n" + circuit.to_frame().to_csv(sep=";") + ";;;;\n")
+    marked = [*(f"{','.join(edge)},TRUE" for edge in TOY), "embed,logits,in,FALSE"]
+    (tmp_path / "whole.csv").write_text("\n".join(["sender,receiver,into,In_graph", *marked]))
     for given in (circuit, str(tmp_path / "ours.json"), *tmp_path.iterdir()):
         assert circuits.faithfulness(toy, repeats, given).size == 4
 

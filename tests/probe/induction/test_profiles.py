@@ -4,6 +4,7 @@ from dataclasses import replace
 from string import ascii_lowercase
 
 import numpy as np
+import pandas as pd
 import pytest
 from families import reading, tokenizer_of
 
@@ -143,6 +144,9 @@ def test_files_of_pairs(content, tmp_path):
     "name, content, pairs",
     [
         ("a.csv", "dog,chien\nof,de\nI,je", [("dog", "chien"), ("of", "de"), ("I", "je")]),
+        ("a.csv", "dog,perro\nto,a\ncat,gato", [("dog", "perro"), ("to", "a"), ("cat", "gato")]),
+        ("a.csv", "dog,chien\nEnglish,anglais", [("dog", "chien"), ("English", "anglais")]),
+        ("a.jsonl", '{"n": 1, "en": "a", "fr": "un"}\n{"fr": "de", "en": "of"}', [("a", "un"), ("of", "de")]),
         ("a.csv", "English,Swedish\ndog,hund", [("dog", "hund")]),
         ("a.csv", "a,b\n1,2\n3,4", [(1, 2), (3, 4)]),
         ("a.jsonl", '["dog", "chien"]\n{"en": "cat", "fr": "chat"}\n', [("dog", "chien"), ("cat", "chat")]),
@@ -152,6 +156,14 @@ def test_files_of_pairs(content, tmp_path):
 def test_short_words_ids_and_json_are_pairs(name, content, pairs, tmp_path):
     (tmp_path / name).write_text(content)
     assert word_pairs.read(tmp_path / name) == pairs
+
+
+def test_a_frame_with_further_columns_and_a_title_that_may_be_a_pair(tmp_path):
+    frame = pd.DataFrame({"n": [1, None], "English": ["dog", "cat"], "French": ["chien", "chat"]})
+    assert word_pairs.read(frame) == [("dog", "chien"), ("cat", "chat")]
+    (tmp_path / "a.csv").write_text("Source,Wikipedia\nen,fr\ndog,chien")
+    with pytest.warns(CircuitsWarning, match="row 2 .* its header"):
+        assert word_pairs.read(tmp_path / "a.csv") == [("dog", "chien")]
 
 
 def test_bad_pairs(tmp_path):

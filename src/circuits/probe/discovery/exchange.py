@@ -20,6 +20,7 @@ from circuits.store import files
 MAX_MB = 250  # The whole graph of a model of 32 layers of 32 heads takes 110.
 _THEIR_EDGE = re.compile(r"\s*(\S+?)\s*->\s*([^\s<]+)\s*(?:<(\w)>)?\s*")
 _THEIR_HEAD = re.compile(r"a(\d{1,9})\.h(\d{1,9})")
+_YES, _NO = ("true", "yes", "1", "1.0"), ("false", "no", "0", "0.0")
 _INPUTS = {"query": "q", "key": "k", "value": "v", "": "in", "none": "in", "nan": "in"}
 
 
@@ -67,7 +68,7 @@ def read(graph: Graph, given: Any) -> tuple[Mask, tuple[str, ...]]:
     items = listed(items) if items else []
     if any(map(_is_node, items)):
         return _keeping(graph, [_node(item) for item in items])
-    return graph.mask(graph.find(*_edge(item)) for item in items), ()
+    return graph.mask(graph.find(*_edge(item)) for item in items if not _left_out(item)), ()
 
 
 def _table(path: files.PathLike) -> Iterator[dict[str, str]]:
@@ -112,6 +113,14 @@ def _in_graph(name: str, edge: Any) -> bool:
     chosen = edge.get("in_graph") if isinstance(edge, Mapping) else None
     require(chosen in (True, False), f"the edge {name[:60]} does not say whether it is `in_graph`")
     return bool(chosen)
+
+
+def _left_out(item: Any) -> bool:
+    """A table of a whole graph says which rows are in the circuit."""
+    row = {str(key).strip().lower(): value for key, value in item.items()} if isinstance(item, Mapping) else {}
+    word = str(row.get("in_graph", True)).strip().lower()
+    require(word in _YES + _NO, f"in_graph is true or false, not {word[:20]!r}")
+    return word in _NO
 
 
 def _edge(item: Any) -> tuple[AnyNode, AnyNode, str]:

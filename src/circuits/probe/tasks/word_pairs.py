@@ -4,12 +4,13 @@ import io
 import json
 import os
 import re
+import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from circuits.errors import require, several
+from circuits.errors import CircuitsWarning, require, several
 from circuits.probe.tasks import tables
 from circuits.probe.tasks.text_tables import JSON
 from circuits.store import files
@@ -29,12 +30,15 @@ def read(pairs: Pairs) -> list[tuple[Any, Any]]:
     if isinstance(pairs, str | os.PathLike):
         rows: Iterable[Any] = _json(pairs) if Path(pairs).suffix.lower() in JSON else _file(pairs)
     elif hasattr(pairs, "itertuples"):
-        rows = pairs.dropna().itertuples(index=False, name=None)  # type: ignore[union-attr]
+        rows = pairs.iloc[:, _two(pairs.columns) or slice(None)].dropna().itertuples(index=False, name=None)  # type: ignore[union-attr]
     else:
         rows = pairs.items() if isinstance(pairs, Mapping) else several(pairs)
-    found = []
+    found, keys = [], list[Any]()
     for row in rows:
-        own = several(row.values() if isinstance(row, Mapping) else row)
+        if isinstance(row, Mapping):  # In the first record's order, whatever their own.
+            keys = keys if keys and set(keys) <= set(row) else [list(row)[at] for at in _two(row) or range(len(row))]
+            row = [row[key] for key in keys]
+        own = several(row)
         require(len(own) == 2, f"a pair is two words, such as ('dog', 'chien'), not {str(row)[:60]}")
         found.append((own[0], own[1]))
     require(found, "there are no pairs of words")
@@ -49,6 +53,12 @@ def _json(path: files.PathLike) -> Iterable[Any]:
             return list(map(json.loads, lines))
     content = files.read_any_json(path, MAX_MB)
     return content.items() if isinstance(content, Mapping) else several(content)
+
+
+def _two(names: Iterable[Any]) -> list[int]:
+    """The places of the two columns that are named for words, if there are just two."""
+    chosen = [index for index, name in enumerate(names) if _HEADING.fullmatch(str(name).strip().lower())]
+    return chosen if len(chosen) == 2 else []
 
 
 def _is_header(cells: list[str]) -> bool:
@@ -69,16 +79,15 @@ def _file(path: files.PathLike) -> list[list[Any]]:
 def _among_others(path: files.PathLike, table: tables.Table) -> Rows:
     """Of a table that has further columns, if its header shows which two hold the words."""
     for header in table.headers():
-        names = [name.strip().lower() for name in header.names]
-        chosen = [index for index, name in enumerate(names) if _HEADING.fullmatch(name)]
-        if len(chosen) == 2 and len(_filled(names)) > 2 and not any(map(_NUMBER.fullmatch, names)):
+        names, chosen = _filled(header.names), _two(header.names)
+        if chosen and len(names) > 2 and not any(map(_NUMBER.fullmatch, names)):
             rows = []
             for row in table.rows(header):
                 require(not row.problem, f"row {row.number} of {path} has {row.problem}")
                 rows.append((row.number, _filled(row.cells[index] for index in chosen)))
             titled = rows and len(rows[0][1]) == 2 and _is_header(rows[0][1])
             return rows[1:] if titled else rows
-        if len(_filled(names)) > 2 and not header.padded:  # Below this line, such names are words.
+        if len(names) > 2 and not header.padded:  # Below this line, such names are words.
             break
     return []
 
@@ -95,8 +104,14 @@ def _alone(path: files.PathLike, lines: list[str]) -> Rows:
     rows = [(number, own) for number, line in enumerate(lines, 1) if (own := split(line, separator))]
     pairs = [index for index, (_, own) in enumerate(rows) if len(own) == 2]
     require(pairs, f"{path} must have two words in each row, such as dog,chien, or columns named word and translation")
-    headers = [index for index in pairs[:2] if _is_header(rows[index][1])]
-    return rows[headers[0] + 1 if headers else pairs[0] :]
+    first, second = (rows[index][1] for index in (pairs * 2)[:2])
+    if _is_header(first):
+        return rows[pairs[0] + 1 :]
+    if _is_header(second) and (" " in "".join(first) or (_two(second) and min(map(len, second)) > 1)):
+        message = f"row {rows[pairs[1]][0]} of {path} is taken for its header, and what is above it for a title"
+        warnings.warn(message, CircuitsWarning, stacklevel=2)
+        return rows[pairs[1] + 1 :]
+    return rows[pairs[0] :]
 
 
 def _filled(cells: Iterable[str]) -> list[str]:
