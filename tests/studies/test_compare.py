@@ -66,6 +66,7 @@ def test_profiles_of_different_shapes_are_compared_by_role():
     found = circuits.compare(a, b)
     changes = rows(found, "roles")["change"]
     assert found.by_role and [changes[f"heads that need a match of {n}", "count"] for n in (1, 2)] == [-1, 1]
+    assert "heads that need a match of 2" in repr(found) and "without an interval, 2 changed" in found.summary
 
 
 def test_results_without_a_circuit_or_heads(pair):
@@ -175,4 +176,50 @@ def test_what_cannot_be_compared(pair, task):
 def test_the_figure_shows_what_changed_and_not_rounding():
     before, after = (circuits.profile_heads(planted(name).model) for name in ("order_2", "backup"))
     axes = circuits.compare(before, after).plot().select_xaxes()
-    assert [axis.title.text for axis in axes] == ["change in heads", "change in match length"]
+    assert [axis.title.text for axis in axes] == ["change in heads"]
+
+
+def test_what_differs_beside_the_model_is_said(pair, task, worded):
+    model, reader = pair[0], circuits.load(worded)
+    rows = [{"clean": "A B", "corrupt": "C B", "answer": " C"}] * 2
+    texts = [circuits.study_text(reader, text, head, draws=0) for text, head in ((TEXT, "L2H0"), (TEXT[2:], "L2H1"))]
+    for results, note in (
+        ((circuits.ablate(model, task, "L2H0"), circuits.patch_path(model, task, "L0H1", "L2H0")), "interventions"),
+        (
+            (circuits.ablate(reader, circuits.Task.from_prompts(reader, rows, verbatim=one), "L2H0") for one in (0, 1)),
+            "options: verbatim",
+        ),
+        ([circuits.ablate(model, task, "L2H0", metric=lambda logits, _: logits[:, 0, 0])] * 2, "without a name"),
+        ((circuits.attention(reader, "L0H0", text) for text in ("A B C", "C B A")), "examples are not the same"),
+        ([circuits.reach(model, [16], n_sequences=2)] * 2, "do not hold each example's values"),
+        (texts, "per token"),
+    ):
+        assert note in " ".join(circuits.compare(*results).notes)
+    assert circuits.compare(*texts).members["ablated_heads"] == {"lost": ["L2H0"], "gained": ["L2H1"], "kept": []}
+    alone = circuits.Task(task.clean, task.corrupt, task.positions, task.answers)
+    with pytest.raises(CircuitsError, match="differ in their baseline"):
+        circuits.compare(*(circuits.logit_attribution(model, one) for one in (task, alone)))
+    with pytest.raises(CircuitsError, match="a metric needs a task"):
+        circuits.compare(*pair, metric="logprob")
+
+
+def test_a_model_that_does_not_do_the_task_has_not_lost_its_edges(toy):
+    found = circuits.compare(circuits.discover(toy), circuits.discover(induction_model(sharpness=1e-3)))
+    assert "from found to no_behaviour" in found.summary and "B does not do the task" in repr(found)
+    assert [row["name"] for row in found.changes] == ["clean prompts", "corrupt prompts"] and not found.members
+
+
+def test_another_width_is_another_shape():
+    assert circuits.compare(*(circuits.score_heads(induction_model(size)) for size in (64, 65))).by_role
+
+
+def test_the_options_recorded_are_those_that_ran(toy):
+    saved = circuits.confirm(toy, seed=3, n_sequences=5, search=False)
+    options = circuits.compare(saved, toy, seed=7, search=False).provenance["options"]
+    assert (options["seed"], options["n_sequences"]) == (3, 5)
+
+
+def test_the_in_context_scores_paired_differences_are_compared(pair):
+    a, b = (circuits.in_context_score(one, TEXT, heads="L2H0", early=5, late=12) for one in pair)
+    row = rows(circuits.compare(a, b), "overall").loc["difference", "score"]
+    assert row["change"] == b.difference.value - a.difference.value

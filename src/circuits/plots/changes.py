@@ -11,7 +11,7 @@ from circuits.plots import theme
 from circuits.plots.figures import Figures, figures
 from circuits.probe.heads import parse_head
 from circuits.probe.stats import shown
-from circuits.studies.comparison.result import Comparison, Row, change_in, label, past_rounding
+from circuits.studies.comparison.result import Comparison, Row, change_in, has_moved, label
 
 _MOST_ROWS, _MOST_PANELS, _LINE, _GAP = 6, 5, 28, 78
 
@@ -30,7 +30,7 @@ def _changes(result: Comparison) -> go.Figure:
     """What did not change is left to the table. Changes with intervals come first, except among a circuit's."""
     every = result._groups(_MOST_ROWS)
     tested = {key for key, (rows, _) in every.items() if not np.isnan(theme.column(rows, "low")).all()}
-    wanted = [key for key, (rows, _) in every.items() if any(map(_moved, rows))] or list(every)
+    wanted = [key for key, (rows, _) in every.items() if any(map(has_moved, rows))] or list(every)
     wanted.sort(key=lambda key: key not in tested and result.compared != "Circuit")
     groups = {key: every[key] for key in wanted[:_MOST_PANELS]}
     left_out = len(every) - len(groups)
@@ -66,7 +66,7 @@ def _changes(result: Comparison) -> go.Figure:
         figure.update_xaxes(
             title=f"change in {theme.literal(theme.words(unit))}{cut}",
             title_font_size=12,
-            autorangeoptions_include=[0] if any(map(_moved, rows)) else [-1, 1],
+            autorangeoptions_include=[0] if any(map(has_moved, rows)) else [-1, 1],
             nticks=5,
             row=at,
         )
@@ -75,11 +75,6 @@ def _changes(result: Comparison) -> go.Figure:
     )
     below += f" The table has {left_out} more kind{'s' * (left_out > 1)} of number." * bool(left_out)
     return theme.styled(figure, "What changed", height + 130, below, showlegend=False)
-
-
-def _moved(row: Row) -> bool:
-    """An edge has also moved if only one side has it."""
-    return (row["section"] == "edges" and np.isnan(row["change"])) or past_rounding(row["a"], row["b"])
 
 
 def _map(result: Comparison, rows: list[Row]) -> go.Figure:

@@ -204,7 +204,7 @@ def _notes(
 ) -> tuple[str, ...]:
     fewer = min(map(len, controls), default=len(nodes))
     notes = {
-        f"Only the first {text.text_tokens:,} tokens of the text were read.": text.cut,
+        f"The text was read only up to token {text.text_tokens:,}.": text.cut,
         "One window gives no intervals: use more text, or a shorter context.": len(text) == 1,
         "There are no other heads to compare with.": nodes and draws and not controls,
         f"The random sets have only {fewer}, not {len(nodes)}: there are too few others.": fewer < len(nodes),

@@ -104,6 +104,7 @@ class Wiring:
             "compatibility_mode": bool(getattr(self.bridge, "compatibility_mode", False)),
             "hooks": self.hooked_places,
             "shape": [self.n_layers, self.n_heads],
+            "d_model": self.d_model,
             "layers_without_attention": [at for at, layer in enumerate(self.layers) if not layer.heads],
             **settings,
             "versions": versions(),

@@ -190,7 +190,10 @@ def logit_attribution(model: ModelLike, task: Task) -> Attribution:
         heads, others = direct_logits(wiring, task)
         experiment = Experiment(wiring, task, choose_metric(None, task), "noise", score_source=False)
         noise = rounding.weigh(experiment, None, np.nanmax(np.abs(heads.mean(-1))))
-        return Attribution(heads, wiring.provenance(examples=len(task), rounding_noise=noise), others)
+        baseline = "the average token" if task.wrong_answers is None else "the wrong answer"
+        return Attribution(
+            heads, wiring.provenance(examples=len(task), baseline=baseline, rounding_noise=noise), others
+        )
 
 
 def _receivers(wiring: Wiring, receivers: Heads, into: str, through_mlps: bool) -> tuple[tuple[AnyNode, ...], str]:

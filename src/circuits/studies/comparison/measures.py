@@ -12,6 +12,7 @@ from jaxtyping import Float
 from circuits.probe.attention.kinds import scored
 from circuits.probe.attention.scores import HeadScores
 from circuits.probe.discovery.result import Circuit, Faithfulness
+from circuits.probe.induction.in_context import InContext
 from circuits.probe.induction.profiles import LOOSE, Profiles
 from circuits.probe.induction.result import Verdict
 from circuits.probe.induction.text_result import TextStudy
@@ -28,6 +29,7 @@ _CHECKS = {
     "composition": "removed with their path",
     "copying": "logits that they add",
 }
+_NO_MEASURES = ("low", "high", "distance", "sequences")
 _CIRCUIT_SCORES = ("induction", "previous_token", "duplicate_token")
 
 
@@ -68,7 +70,7 @@ def measures(result: Result) -> Measures:
         section = HEADS if first in ("head", "sender") else OVERALL
         for column, value in row.items():
             number = isinstance(value, int | float) and not isinstance(value, bool)
-            if number and column not in (first, *naming, "low", "high") and not column.endswith(("_low", "_high")):
+            if number and column not in (first, *naming, *_NO_MEASURES) and not column.endswith(("_low", "_high")):
                 ends = (row.get(f"{column}_{end}", row.get(end, np.nan)) for end in ("low", "high"))
                 own = HEADS if column[0] == "L" else section
                 yield (
@@ -146,7 +148,7 @@ def _attribution(result: Attribution) -> Measures:
 
 @measures.register
 def _faithfulness(result: Faithfulness) -> Measures:
-    for prompts in () if result.conditions else ("clean", "corrupt"):
+    for prompts in ("clean", "corrupt"):
         yield Key(OVERALL, f"{prompts} prompts", result.metric, result.metric), _exact(getattr(result, prompts))
     for name, unit in (("faithfulness", "share"), ("kl", "nats")) if result.conditions else ():
         own = estimate_in(result.conditions["circuit"], name)
@@ -188,6 +190,13 @@ def _text(result: TextStudy) -> Measures:
             yield Key(OVERALL, f"{row['kind']} tokens", name, "nats"), Measure(estimate_in(row, name), each)
 
 
+@measures.register
+def _in_context(result: InContext) -> Measures:
+    for name in ("intact", "without_heads", "random_heads", "difference", "random_difference"):
+        if (own := getattr(result, name)) is not None:
+            yield Key(OVERALL, name.replace("_", " "), "score", "nats"), Measure(own)
+
+
 def members(result: Any) -> dict[str, list[str]]:
     """The sets that a head, a node or an edge can enter or leave."""
     if isinstance(result, Verdict):
@@ -197,4 +206,4 @@ def members(result: Any) -> dict[str, list[str]]:
     if isinstance(result, Circuit):
         edges = [key.name for key, _ in measures(result) if key.section == EDGES]
         return {"nodes": list(result.nodes), "edges": edges}
-    return {}
+    return {"ablated_heads": list(result.heads)} if isinstance(result, TextStudy | InContext) else {}

@@ -5,45 +5,39 @@ from typing import Any
 import numpy as np
 
 from circuits.errors import require
-from circuits.probe.heads import parse_head
 from circuits.probe.stats import Estimate, estimate
 from circuits.results import Result, versions
+from circuits.studies.comparison import likeness
 from circuits.studies.comparison.measures import EDGES, HEADS, Key, Measure, measures, members
 from circuits.studies.comparison.result import Comparison, Row, past_rounding
 
-_SAME_QUESTION = ("metric", "direction", "site", "method", "into")
-_SAME_EXAMPLES = ("sequences_sha256", "task_sha256", "prompts_sha256", "text_sha256")
-_NO_MATTER = ("seed", "n_sequences", "metric")
 _MISSING = Measure(Estimate(np.nan, np.nan, np.nan))
 
 
 def between(a: Any, b: Any) -> Comparison:
-    kinds = [type(one).__name__ for one in (a, b)]
-    require(kinds[0] == kinds[1], f"results of different kinds cannot be compared: a {kinds[0]} and a {kinds[1]}")
-    require(kinds[0] not in ("Comparison", "Survey", "SelfTest"), f"a {kinds[0]} is itself of several models")
-    for name in _SAME_QUESTION:
-        own, other = (getattr(one, name, None) for one in (a, b))
-        require(own == other, f"the two results differ in their {name}: {own} and {other}")
-    by_role, same = _shape(a) != _shape(b), _same_examples(a.provenance, b.provenance)
+    likeness.require_one_question(a, b)
+    by_role, same = not likeness.same_shape(a, b), likeness.same_examples(a, b)
     first, second = (
         {key: own for key, own in measures(one) if not (by_role and key.section in (HEADS, EDGES))} for one in (a, b)
     )
-    rows = [_row(key, first.get(key), second.get(key), same) for key in first | second]
+    rows = [_row(key, first.get(key), second.get(key), bool(same)) for key in first | second]
     rows = [row for row in rows if not (np.isnan(row["a"]) and np.isnan(row["b"]))]
     rows = [row for row in rows if row["measure"] != "count" or row["a"] or row["b"]]
+    own, other = _outcome(a), _outcome(b)
+    if unsearched := "no_behaviour" in (own, other):
+        rows = [row for row in rows if row["name"].endswith("prompts")]
     require(rows or not by_role, "these results are of single heads, and the shapes differ: compare their verdicts")
     require(rows, "these results hold no numbers to compare")
     paired = any(row["paired"] for row in rows)
 
-    notes = _other_options(a.provenance, b.provenance, _NO_MATTER + ("memory_mb",) * (kinds[0] != "Circuit"))
-    firsts = [one.provenance.get("first_token", {}).get("text") for one in (a, b)]
-    if all(firsts) and firsts[0] != firsts[1]:
-        notes.append(f"They have different first tokens, {firsts[0]!r} and {firsts[1]!r}, which alone can move scores.")
+    notes = list(likeness.caveats(a, b))
     if by_role:
         notes.append("The models differ in shape, so they are compared by role, and not head by head.")
+    why = "The examples are not the same" if same is False else "These results do not hold each example's values"
     if not paired and not all(np.isnan(row["low"]) for row in rows):
-        why = "These results do not hold each example's values" if same else "The examples are not the same"
         notes.append(f"{why}, so the intervals are not paired, and are wider.")
+    elif same is False:
+        notes.append(f"{why}.")
     before, after = members(a), members(b)
     moved = {
         name: {
@@ -52,11 +46,11 @@ def between(a: Any, b: Any) -> Comparison:
             "kept": [one for one in before[name] if one in set(after[name])],
         }
         for name in before
-        if not by_role and (before[name] or after[name])
+        if not (by_role or unsearched) and (before[name] or after[name])
     }
-    verdicts = (_verdict(a), _verdict(b)) if hasattr(a, "verdict") else None
+    kind, verdicts = type(a).__name__, (own, other) if own and other else None
     provenance = {"a": a.provenance, "b": b.provenance, "versions": versions(())}
-    return Comparison(_names(a, b), kinds[0], paired, by_role, verdicts, tuple(rows), moved, tuple(notes), provenance)
+    return Comparison(_names(a, b), kind, paired, by_role, verdicts, tuple(rows), moved, tuple(notes), provenance)
 
 
 def _row(key: Key, a: Measure | None, b: Measure | None, same: bool) -> Row:
@@ -84,29 +78,10 @@ def _row(key: Key, a: Measure | None, b: Measure | None, same: bool) -> Row:
     }
 
 
-def _shape(result: Any) -> list[int] | None:
-    """Earlier releases did not note it."""
-    if "shape" in result.provenance:
-        return result.provenance["shape"]
-    last = (getattr(result, "scores", result) if hasattr(result, "verdict") else result)._rows()[-1:]
-    if hasattr(result, "effects"):
-        return list(result.effects.shape)
-    return [count + 1 for count in parse_head(last[0]["head"])] if last and "head" in last[0] else None
-
-
-def _same_examples(a: dict[str, Any], b: dict[str, Any]) -> bool:
-    same = any(a.get(key) and a.get(key) == b.get(key) for key in _SAME_EXAMPLES)
-    return same and a.get("held_out_rows") == b.get("held_out_rows")
-
-
-def _other_options(a: dict[str, Any], b: dict[str, Any], ignored: tuple[str, ...]) -> list[str]:
-    own, other = ({"dtype": one.get("dtype"), **one.get("options", {})} for one in (a, b))
-    differing = [name for name in own if name in other and name not in ignored and own[name] != other[name]]
-    return [f"They were made with different options: {', '.join(differing)}."] * bool(differing)
-
-
-def _verdict(result: Any) -> str:
-    return result.verdict + f" (by {result.route})" * bool(result.route)
+def _outcome(result: Any) -> str | None:
+    if hasattr(result, "verdict"):
+        return result.verdict + f" (by {result.route})" * bool(result.route)
+    return ("interrupted" if result.interrupted else result.status) if hasattr(result, "status") else None
 
 
 def _names(a: Result, b: Result) -> tuple[str, str]:

@@ -34,21 +34,23 @@ class Comparison(Result):
     def summary(self) -> str:
         parts = [f"From {self.names[0]} to {self.names[1]}:"]
         if self.verdicts:
-            before, after = self.verdicts
+            (before, after), what = (
+                self.verdicts,
+                "the search's status" if self.compared == "Circuit" else "the verdict",
+            )
             parts.append(
-                f"the verdict stays {after}, and"
-                if before == after
-                else f"the verdict goes from {before} to {after}, and"
+                f"{what} stays {after}, and" if before == after else f"{what} goes from {before} to {after}, and"
             )
         tested = [row for row in self.changes if not np.isnan(row["low"])]
+        others = [row for row in self.changes if np.isnan(row["low"])]
+        moved = sum(map(has_moved, others))
         if not tested:
-            moved = sum(bool(np.nan_to_num(row["change"])) for row in self.changes)
-            return " ".join([*parts, f"{moved:,} of {len(self.changes):,} numbers differ. None has an interval."])
+            return " ".join([*parts, f"{moved:,} of {len(others):,} numbers differ. None has an interval."])
         clear = sum(row["clear"] for row in tested)
-        chance = f" Chance alone would give about {len(tested) / 20:,.0f}." * (clear > 0 and len(tested) >= 20)
-        return " ".join(
-            [*parts, f"{clear:,} of {len(tested):,} numbers have a change whose 95% interval leaves out zero.{chance}"]
-        )
+        parts.append(f"{clear:,} of {len(tested):,} numbers have a change whose 95% interval leaves out zero.")
+        parts += [f"Chance alone would give about {len(tested) / 20:,.0f}."] * (clear > 0 and len(tested) >= 20)
+        parts += [f"Of the {len(others):,} without an interval, {moved:,} changed."] * bool(moved)
+        return " ".join(parts)
 
     def _groups(self, most: int) -> dict[tuple[str, str], tuple[list[Row], int]]:
         """By section and unit: the rows to show, and how many there are. Too many are cut to the largest changes."""
@@ -72,7 +74,8 @@ class Comparison(Result):
         return {"changes": with_nan(content["changes"], ("a_head", "b_head"))}
 
     def _summary(self) -> str:
-        rows = [row for (section, _), (own, _) in self._groups(4).items() if section != "roles" for row in own]
+        groups = [own for (section, _), (own, _) in self._groups(4).items() if self.by_role or section != "roles"]
+        rows = [row for own in sorted(groups, key=lambda own: not any(map(has_moved, own))) for row in own]
         lines = [
             f"  {_named(row):<40} {shown(row['a'], 'z.3g'):>9} {shown(row['b'], 'z.3g'):>9}   {change_in(row):+z.3g}"
             for row in rows[:16]
@@ -93,6 +96,11 @@ def _named(row: Row) -> str:
 
 def past_rounding(a: float, b: float) -> bool:
     return bool(abs(b - a) > _ROUNDING * max(1, abs(a), abs(b)))
+
+
+def has_moved(row: Row) -> bool:
+    """An edge has also moved if only one side has it."""
+    return bool(row["section"] == "edges" and np.isnan(row["change"])) or past_rounding(row["a"], row["b"])
 
 
 def change_in(row: Row) -> Estimate:

@@ -21,6 +21,7 @@ from circuits.store.saved import as_result
 from circuits.studies.comparison.pairing import between
 from circuits.studies.comparison.result import Comparison
 
+_UNNAMED = ("<lambda>", "custom")
 _SHARED = 0.9  # Of each model's ordinary tokens, for both to be probed with the same ones.
 
 
@@ -47,18 +48,22 @@ def compare(
     """
     seed, n_sequences = require_seed(seed), require_count("the number of sequences", n_sequences, 4, 10_000)
     results = [getattr(one, "circuit", one) for one in map(as_result, (a, b))]  # A report stands for its verdict.
+    require(task is not None or metric is None, "a metric needs a task")
     if all(results):
         require(task is None, "results are compared as they are, without a task")
-        return between(*results)
+        found = between(*results)
+        unnamed = ("The metric is a function without a name: see that both used the same one.",)
+        return replace(found, notes=found.notes + unnamed * (getattr(results[0], "metric", "") in _UNNAMED))
     if known := results[0] or results[1]:
         require(
             isinstance(known, Verdict) and task is None, "a model is compared with a model, or with a saved verdict"
         )
-        seed, n_sequences = known.provenance["seed"], known.provenance["sequences"]
+        if (own := (known.provenance["seed"], known.provenance["sequences"])) != (seed, n_sequences):
+            return compare(results[0] or a, results[1] or b, seed=own[0], n_sequences=own[1], search=search)
     loaded: list[Any] = [None if result else _loaded(one) for one, result in zip((a, b), results, strict=True)]
     if task is not None:
         tasks = _tasks(*loaded, pairs=task, verbatim=verbatim, skip_bad=skip_bad)
-        found = between(*(patch_heads(*own, metric=metric) for own in zip(loaded, tasks, strict=True)))
+        found = between(*(patch_heads(*side, metric=metric) for side in zip(loaded, tasks, strict=True)))
         start, shared = _first_token(loaded[0]), tasks[0] is tasks[1]
         return _started(found, start, loaded[1]) if shared and tasks[0].clean[0, 0] == start[0] else found
     if known or (tokens := _shared_tokens(*loaded)) is None:
