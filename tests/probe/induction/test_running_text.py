@@ -124,7 +124,7 @@ def test_a_model_without_induction_still_gets_its_losses():
 
 def test_an_endless_stream_is_read_up_to_max_tokens_or_the_memory(model, monkeypatch):
     study = circuits.study_text(model, itertools.repeat({"id": 1, "text": prose(30)}), "L1H1", max_tokens=70)
-    assert (len(study.to_frame()), study.provenance["windows"]) == (70, 3) and "first 70 tokens" in study.notes[0]
+    assert (len(study.to_frame()), study.provenance["windows"]) == (70, 3) and "up to token 70" in study.notes[0]
     assert not circuits.study_text(model, [prose(35)] * 2, "L1H1", max_tokens=70).notes
     monkeypatch.setattr(memory, "free_bytes", lambda device: 10**7)
     with pytest.raises(CircuitsError, match="see max_tokens"):

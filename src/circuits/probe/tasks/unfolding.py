@@ -48,6 +48,7 @@ def unfolding(task: Task, metric: Metric) -> Unfolding | None:
     for row, tail in enumerate(rows.tails):
         for ids in prompts if tail else ():
             ids[row, own[row] : own[row] + len(tail)] = torch.tensor(tail)
+    first = torch.cat([torch.tensor([True]), rows.owner.diff() > 0])
     inner = amended(
         inner,
         clean=prompts[0],
@@ -56,7 +57,7 @@ def unfolding(task: Task, metric: Metric) -> Unfolding | None:
         answers=rows.tokens[..., 0].clamp(min=0),
         wrong_answers=None,
         _answers=(),
-        _extras=inner._extras | {"tokens": rows.tokens, "prompt_length": own},
+        _extras=inner._extras | {"tokens": rows.tokens, "prompt_length": own, "first": first},
     )
     by_top = metric.name == "accuracy"
     # In a difference between single tokens, the softmax's denominator cancels.
