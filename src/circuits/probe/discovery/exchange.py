@@ -77,8 +77,7 @@ def _table(path: files.PathLike) -> Iterator[dict[str, str]]:
     named = (one for one in table.headers() if {"sender", "receiver"} <= {name.strip().lower() for name in one.names})
     if (header := next(named, None)) is None:
         raise CircuitsError(f"{path} has no header with the columns sender, receiver and into")
-    for row in table.rows(header):
-        require(not row.problem, f"row {row.number} of {path} has {row.problem}")
+    for row in table.sound_rows(header, path):
         yield dict(zip(header.names, row.cells, strict=False))
 
 
@@ -115,9 +114,13 @@ def _in_graph(name: str, edge: Any) -> bool:
     return bool(chosen)
 
 
+def _by_column(row: Mapping[Any, Any]) -> dict[str, Any]:
+    return {str(key).strip().lower(): value for key, value in row.items()}
+
+
 def _left_out(item: Any) -> bool:
     """A table of a whole graph says which rows are in the circuit."""
-    row = {str(key).strip().lower(): value for key, value in item.items()} if isinstance(item, Mapping) else {}
+    row = _by_column(item) if isinstance(item, Mapping) else {}
     word = str(row.get("in_graph", True)).strip().lower()
     require(word in _YES + _NO, f"in_graph is true or false, not {word[:20]!r}")
     return word in _NO
@@ -128,8 +131,7 @@ def _edge(item: Any) -> tuple[AnyNode, AnyNode, str]:
     if isinstance(item, str) and (match := _THEIR_EDGE.fullmatch(item[:100])):
         parts = match.groups()
     elif isinstance(item, Mapping):
-        row = {str(key).strip().lower(): value for key, value in item.items()}
-        parts = [row.get(key) for key in Edge._fields]
+        parts = list(map(_by_column(item).get, Edge._fields))
     require(
         isinstance(parts, tuple | list) and len(parts) >= 2 and None not in parts[:2],
         f'an edge is (sender, receiver, into), such as ("L4H11", "L5H5", "k"), not {str(item)[:80]}',

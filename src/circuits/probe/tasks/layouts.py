@@ -32,8 +32,9 @@ def key(name: object) -> str:
     return re.sub(r"[\s_-]+", "", str(name)).lower()
 
 
-def is_known(name: str) -> bool:
-    return any(key(name) == key(usual) for names in _KNOWN.values() for usual in names)
+def count_known(names: Iterable[str]) -> int:
+    known = {key(usual) for own in _KNOWN.values() for usual in own}
+    return sum(key(name) in known for name in names)
 
 
 def checked(columns: object) -> dict[str, str | None]:

@@ -110,9 +110,8 @@ def _table(text: str, path: str, columns: layouts.Columns) -> Iterator[Record]:
         try:
             layouts.resolve(header.names, columns, path)
         except CircuitsError as error:
-            filled = [name.strip() for name in header.names if name.strip()]
-            named = len(filled) > 1 and all(re.fullmatch(r"[^\W\d][\w.]*", name) for name in filled)
-            refusals.append(((sum(map(layouts.is_known, filled)), named, len(header.names) > 1), error))
+            named = tables.are_names(header.names, r"[^\W\d][\w.]*")
+            refusals.append(((layouts.count_known(header.names), named, len(header.names) > 1), error))
         else:
             return (
                 Record(row.number, tuple(zip(header.names, row.cells, strict=False)), row.problem)

@@ -1,11 +1,14 @@
 """Tables as people save or type them: any usual separator, titles above the header, empty rows, files joined."""
 
 import csv
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import NamedTuple
+
+from circuits.errors import require
 
 SUFFIXES, SEPARATORS = (".csv", ".tsv"), ",\t;|"
 NO_SEPARATOR = "\0"  # In a table of one column, a comma is text.
@@ -62,6 +65,21 @@ class Table:
                     yield Row(number, cells[:width] + [""] * (width - len(cells)))
         except csv.Error:
             yield Row(number + 1, [], "a stray quotation mark")
+
+    def sound_rows(self, header: Header, source: object) -> Iterator[Row]:
+        """A row with a problem is refused."""
+        for row in self.rows(header):
+            require(not row.problem, f"row {row.number} of {source} has {row.problem}")
+            yield row
+
+
+def filled(cells: Iterable[str]) -> list[str]:
+    return [cell.strip() for cell in cells if cell.strip()]
+
+
+def are_names(cells: list[str], pattern: str) -> bool:
+    names = filled(cells)
+    return len(names) > 1 and all(re.fullmatch(pattern, name) for name in names)
 
 
 def split(line: str, separator: str) -> list[str]:

@@ -1,7 +1,6 @@
 """The text column of a table or of JSON, read row by row."""
 
 import json
-import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby, islice
@@ -107,8 +106,7 @@ def _table(path: Path, lines: Iterator[str], column: Column) -> Iterator[Row]:
         return
     header = _header(path, headers, column.wanted)
     at = header.names.index(column.take(text_column(header.names, column.wanted), header.names))
-    for row in table.rows(header):
-        require(not row.problem, f"row {row.number} of {path} has {row.problem}")
+    for row in table.sound_rows(header, path):
         yield row.number, row.cells[at]
 
 
@@ -126,15 +124,12 @@ def _header(path: Path, lines: list[Header], column: str | None) -> Header:
     for line, following in zip(lines, [*lines[1:], None], strict=True):
         if text_column(line.names, column) is None:
             # With spaces after its commas, a line of longer names is a title.
-            if not above and _are_names(line.names, _WORD if line.padded else _WORDS):
+            if not above and tables.are_names(line.names, _WORD if line.padded else _WORDS):
                 above = line.names
-        elif column or not above or (_are_names(line.names, _WORD) and text_column(line.names, "text") is not None):
+        elif (
+            column or not above or (tables.are_names(line.names, _WORD) and text_column(line.names, "text") is not None)
+        ):
             titled = following and following.names[1:] and text_column(following.names, column) is not None
             return following if following and titled and not "".join(line.names[1:]).strip() else line
     first = next((line.names for line in lines if "".join(line.names[1:])), lines[0].names)
     raise NoTextColumn(str(path), above or first, column)
-
-
-def _are_names(cells: list[str], pattern: str) -> bool:
-    filled = [cell.strip() for cell in cells if cell.strip()]
-    return len(filled) > 1 and all(re.fullmatch(pattern, cell) for cell in filled)

@@ -79,12 +79,12 @@ def _file(path: files.PathLike) -> list[list[Any]]:
 def _among_others(path: files.PathLike, table: tables.Table) -> Rows:
     """Of a table that has further columns, if its header shows which two hold the words."""
     for header in table.headers():
-        names, chosen = _filled(header.names), _two(header.names)
+        names, chosen = tables.filled(header.names), _two(header.names)
         if chosen and len(names) > 2 and not any(map(_NUMBER.fullmatch, names)):
-            rows = []
-            for row in table.rows(header):
-                require(not row.problem, f"row {row.number} of {path} has {row.problem}")
-                rows.append((row.number, _filled(row.cells[index] for index in chosen)))
+            rows = [
+                (row.number, tables.filled(row.cells[index] for index in chosen))
+                for row in table.sound_rows(header, path)
+            ]
             titled = rows and len(rows[0][1]) == 2 and _is_header(rows[0][1])
             return rows[1:] if titled else rows
         if len(names) > 2 and not header.padded:  # Below this line, such names are words.
@@ -97,7 +97,7 @@ def _alone(path: files.PathLike, lines: list[str]) -> Rows:
     columns of numbers are passed over."""
 
     def split(line: str, separator: str) -> list[str]:
-        cells = _filled(tables.split(line.strip(), separator))
+        cells = tables.filled(tables.split(line.strip(), separator))
         return cells if len(cells) <= 2 else [cell for cell in cells if not _NUMBER.fullmatch(cell)]
 
     separator = max(tables.SEPARATORS + " ", key=lambda one: sum(len(split(line, one)) == 2 for line in lines[:1000]))
@@ -112,7 +112,3 @@ def _alone(path: files.PathLike, lines: list[str]) -> Rows:
         warnings.warn(message, CircuitsWarning, stacklevel=2)
         return rows[pairs[1] + 1 :]
     return rows[pairs[0] :]
-
-
-def _filled(cells: Iterable[str]) -> list[str]:
-    return [cell.strip() for cell in cells if cell.strip()]
