@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import fields, is_dataclass
 from functools import singledispatch
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any, ClassVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
+
+from circuits.errors import CircuitsError, one_line
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -56,7 +60,8 @@ class Result:
         )
 
     def to_frame(self) -> pd.DataFrame:
-        return _frame(self._rows(), self._ALWAYS)
+        with self._blaming_its_file():
+            return _frame(self._rows(), self._ALWAYS)
 
     def _other_rows(self) -> list[dict[str, Any]]:
         """Rows that do not belong in the grid of `to_frame`."""
@@ -70,10 +75,30 @@ class Result:
         # The one import against the grain, and only on demand: results stay free of plotly.
         from circuits.plots.figures import figure
 
-        return figure(self, kind)
+        with self._blaming_its_file():
+            return figure(self, kind)
+
+    def _blaming_its_file(self) -> AbstractContextManager[None]:
+        """A loaded result may lack a key that only one of its uses needs. A fresh result has no such excuse."""
+        return reporting_damage(LOADED_FROM[self]) if self in LOADED_FROM else nullcontext()
 
     def __repr__(self) -> str:
         return self._summary()
+
+
+LOADED_FROM: WeakKeyDictionary[Result, str] = WeakKeyDictionary()
+
+
+@contextmanager
+def reporting_damage(path: str) -> Iterator[None]:
+    """Turns the errors that a missing or misshapen value causes into one line about the result's file."""
+    try:
+        yield
+    except CircuitsError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
+        cause = f"it lacks {error}" if type(error) is KeyError else one_line(error)
+        raise CircuitsError(f"the result in {path} is damaged: {cause}") from error
 
 
 def printable(value: Any) -> Any:

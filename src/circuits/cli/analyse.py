@@ -1,6 +1,7 @@
 """Commands that study one model."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,6 +17,7 @@ from circuits.cli.options import (
     Dtype,
     Json,
     Model,
+    Overwrite,
     Plot,
     Revision,
     Search,
@@ -41,6 +43,7 @@ def report(
     late: Annotated[int, Option(min=2, help="The late token of the in-context score.")] = 500,
     sequences: Sequences = 16,
     search: Search = True,
+    overwrite: Overwrite = False,
     revision: Revision = None,
     device: Device = None,
     device_map: DeviceMap = None,
@@ -49,7 +52,8 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write the circuit, its evidence and every head to one HTML file that opens offline."""
-    with session.working(page=output, inputs=(text, Path(model) if Path(model).is_file() else None)):
+    out = session.Outputs(overwrite, page=output)
+    with session.working(out, inputs=(text, Path(model) if Path(model).is_file() else None)):
         from circuits.probe.discovery.result import Circuit
         from circuits.reporting import discovery
 
@@ -57,13 +61,11 @@ def report(
         result: Any = as_result(model)
         if isinstance(result, Circuit):
             require(text is None, "a text needs the model itself, and not a saved result")
-            discovery.save(output, result, command_line(["report", model], {}, "circuit.html"))
         elif result:
-            (result := circuits.report(result, text=text)).save(output)
+            result = circuits.report(result, text=text)
         else:
-            loaded = session.load(model, revision, device, device_map, dtype)
             result = circuits.report(
-                loaded,
+                session.load(model, revision, device, device_map, dtype),
                 seed=seed,
                 text=text,
                 n_sequences=sequences,
@@ -72,19 +74,20 @@ def report(
                 search=search,
                 column=column,
             )
-            options = {
-                "revision": revision,
-                "dtype": dtype,
-                "device-map": device_map,
-                "seed": seed,
-                "sequences": sequences,
-            }
-            options |= {"text": text, "column": column, "early": early, "late": late} if text else {}  # type: ignore[dict-item]
-            options |= {} if search else {"search": False}
-            (result := replace(result, command=command_line(["report", model], options))).save(output)
-    view: Any = views.circuit if isinstance(result, Circuit) else views.report
-    session.finish(result, as_json, view)
-    session.wrote(output)
+            options: dict[str, object] = {"revision": revision, "dtype": dtype, "device-map": device_map}
+            options |= {"seed": seed, "sequences": sequences}
+            if text:
+                options |= {"text": text, "column": column, "early": early, "late": late}
+            if not search:
+                options["search"] = False
+            result = replace(result, command=command_line(["report", model], options))
+    if isinstance(result, Circuit):
+        command = command_line(["report", model], {}, "circuit.html")
+        session.finish(
+            result, as_json, views.circuit, out, save_page=partial(discovery.save, circuit=result, command=command)
+        )
+    else:
+        session.finish(result, as_json, views.report, out, save_page=result.save)
 
 
 def confirm(
@@ -92,6 +95,7 @@ def confirm(
     sequences: Sequences = 16,
     search: Search = True,
     plot: Plot = None,
+    overwrite: Overwrite = False,
     revision: Revision = None,
     device: Device = None,
     device_map: DeviceMap = None,
@@ -100,11 +104,12 @@ def confirm(
     as_json: Json = False,
 ) -> None:
     """Find a model's induction circuit, and test it causally."""
-    with session.working(plot=plot):
+    out = session.Outputs(overwrite, plot=plot)
+    with session.working(out):
         result = circuits.confirm(
             session.load(model, revision, device, device_map, dtype), seed=seed, n_sequences=sequences, search=search
         )
-    session.finish(result, as_json, views.verdict, plot=plot)
+    session.finish(result, as_json, views.verdict, out)
 
 
 def heads(
@@ -113,6 +118,7 @@ def heads(
     sequences: Sequences = 8,
     csv: Csv = None,
     plot: Plot = None,
+    overwrite: Overwrite = False,
     revision: Revision = None,
     device: Device = None,
     device_map: DeviceMap = None,
@@ -121,11 +127,12 @@ def heads(
     as_json: Json = False,
 ) -> None:
     """Score and label every attention head."""
-    with session.working(csv, plot, inputs=(text,)):
+    out = session.Outputs(overwrite, csv, plot)
+    with session.working(out, inputs=(text,)):
         _check(text)
         loaded = session.load(model, revision, device, device_map, dtype)
         result = circuits.score_heads(loaded, seed=seed, text=text, n_sequences=sequences)
-    session.finish(result, as_json, views.heads, csv, plot)
+    session.finish(result, as_json, views.heads, out)
 
 
 def _check(text: Path | None, column: str | None = None) -> None:

@@ -10,7 +10,7 @@ from typer import Argument, Exit, Option
 
 import circuits
 from circuits.cli import session, views
-from circuits.cli.options import Device, DeviceMap, Dtype, Json, Plot, Seed, Sequences
+from circuits.cli.options import Device, DeviceMap, Dtype, Json, Overwrite, Plot, Seed, Sequences
 from circuits.errors import CircuitsError, one_line
 from circuits.store import files
 
@@ -23,11 +23,13 @@ def toy(
     bos: Annotated[bool, Option(help="Open each sequence with a BOS.")] = True,
     replacement: Annotated[bool, Option("--replacement", help="Draw tokens with replacement.")] = False,
     plot: Plot = None,
+    overwrite: Overwrite = False,
     seed: Seed = 0,
     as_json: Json = False,
 ) -> None:
     """Run the hand-weighted two-layer circuit on 200 repeated sequences."""
-    with session.working(plot=plot):
+    out = session.Outputs(overwrite, plot=plot)
+    with session.working(out):
         result = circuits.handbuilt.run_toy(
             vocab_size=vocab_size,
             length=length,
@@ -37,7 +39,7 @@ def toy(
             replacement=replacement,
             seed=seed,
         )
-    session.finish(result, as_json, views.toy, plot=plot, kinds=("accuracy", "sequence", "weights"))
+    session.finish(result, as_json, views.toy, out, kinds=("accuracy", "sequence", "weights"))
 
 
 def selftest(
@@ -59,16 +61,19 @@ def train(
     layers: Annotated[int, Option(help="One layer does not learn induction at this size.")] = 2,
     heads: Annotated[int, Option(help="Heads in each layer.")] = 1,
     period: Annotated[int | None, Option(help="Always repeat at this distance, which teaches a shortcut.")] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace a model that is in the folder.")] = False,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace a model, or a training.json or training.html, that is in the folder.")
+    ] = False,
     seed: Seed = 0,
     as_json: Json = False,
 ) -> None:
     """Train a small model, and watch its induction circuit form. Ctrl-C keeps what was trained."""
-    with session.working():
+    out = session.Outputs(overwrite, plot=files.make_folder(output) / "training.html")
+    with session.working(out):
         result = circuits.train(
             output, steps=steps, layers=layers, heads=heads, period=period, seed=seed, overwrite=overwrite
         )
-    session.finish(result, as_json, views.training, plot=output / "training.html")
+    session.finish(result, as_json, views.training, out)
     if result.interrupted:
         raise Exit(130)
 
@@ -86,6 +91,7 @@ def survey(
     ] = None,
     scheduler: Annotated[str | None, Option(help="Run on the Dask cluster at this address.", metavar="ADDRESS")] = None,
     sequences: Sequences = 16,
+    overwrite: Overwrite = False,
     revision: Annotated[str | None, Option(help="For the models that name none.")] = None,
     device: Device = None,
     device_map: DeviceMap = None,
@@ -95,8 +101,11 @@ def survey(
 ) -> None:
     """Give scores and a verdict for many models or checkpoints."""
     names = [name if "@" in name or not revision else f"{name}@{revision}" for name in models]
-    table, page = (output and files.make_folder(output) / name for name in ("survey.csv", "survey.html"))
-    with session.working(table, page), _cluster(scheduler) as executor:
+    out = session.Outputs()
+    if output:
+        folder = files.make_folder(output)
+        out = session.Outputs(overwrite, csv=folder / "survey.csv", plot=folder / "survey.html")
+    with session.working(out), _cluster(scheduler) as executor:
         result = circuits.run_survey(
             names,
             output,
@@ -107,7 +116,7 @@ def survey(
             dtype=dtype,
             device_map=device_map,
         )
-    session.finish(result, as_json, views.survey, table, page)
+    session.finish(result, as_json, views.survey, out)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The command that finds a task's circuit."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -7,7 +8,7 @@ from typer import Argument, Exit, Option
 
 import circuits
 from circuits.cli import session, views
-from circuits.cli.options import Csv, Device, DeviceMap, Dtype, Json, Model, Plot, Revision, Seed
+from circuits.cli.options import Csv, Device, DeviceMap, Dtype, Json, Model, Overwrite, Plot, Revision, Seed
 from circuits.cli.pairs import Columns, Metric, SkipBad, Verbatim, working
 from circuits.reporting.command import command_line
 
@@ -35,6 +36,7 @@ def discover(
     ] = None,
     csv: Csv = None,
     plot: Plot = None,
+    overwrite: Overwrite = False,
     revision: Revision = None,
     device: Device = None,
     device_map: DeviceMap = None,
@@ -43,23 +45,29 @@ def discover(
     as_json: Json = False,
 ) -> None:
     """Find the circuit of edges that does a task. Ctrl-C keeps the best one so far."""
-    with working(locals()) as (loaded, task):
+    out = session.Outputs(overwrite, csv, plot, page=output, export=export)
+    with working(locals(), out) as (loaded, task):
         result = circuits.discover(loaded, task, edges, seed, metric=metric, memory_mb=memory_mb)
-        if output:
-            from circuits.reporting import discovery
 
-            options: dict[str, object] = {
-                "edges": edges,
-                "metric": metric,
-                "column": columns,
-                "skip-bad": skip_bad or None,
-            }
-            options |= {"verbatim": verbatim or None, "memory-mb": memory_mb, "revision": revision, "dtype": dtype}
-            words = ["discover", model, *[str(pairs)] * bool(pairs)]
-            discovery.save(output, result, command_line(words, options | {"seed": seed}, "circuit.html"))
-        if export and result.edges:
-            result.export(export)
-    session.finish(result, as_json, views.circuit, csv, plot)
-    session.wrote(output, export if result.edges else None)
+    def save_page(path: Path, overwrite: bool) -> None:
+        from circuits.reporting import discovery
+
+        options = {
+            "edges": edges,
+            "metric": metric,
+            "column": columns,
+            "skip-bad": skip_bad or None,
+            "verbatim": verbatim or None,
+            "memory-mb": memory_mb,
+            "revision": revision,
+            "dtype": dtype,
+            "seed": seed,
+        }
+        words = ["discover", model, str(pairs)] if pairs else ["discover", model]
+        discovery.save(path, result, command_line(words, options, "circuit.html"), overwrite)
+
+    if not result.edges:
+        out = replace(out, export=None)
+    session.finish(result, as_json, views.circuit, out, save_page=save_page)
     if result.interrupted:
         raise Exit(130)

@@ -32,3 +32,4 @@ Plot = Annotated[
 Text = Annotated[Path | None, Option(help="Your own text, in UTF-8.", metavar="FILE")]
 Column = Annotated[str | None, Option(help="The column of a table that holds the text.", show_default="text")]
 Search = Annotated[bool, Option(help="Search for the circuit if the usual shape fails a check. That can take minutes.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Let an output replace a file that circuits did not write.")]

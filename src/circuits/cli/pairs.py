@@ -39,10 +39,9 @@ def table_of(pairs: Path | None, columns: list[str] | None) -> Table | None:
 
 
 @contextmanager
-def working(given: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
-    """The model and the task, from a command's arguments. Without a file of pairs, the task is None."""
-    csv, plot, page, export = map(given.get, ("csv", "plot", "output", "export"))
-    with session.working(csv, plot, page, export, inputs=(given["pairs"],)):
+def working(given: dict[str, Any], out: session.Outputs) -> Iterator[tuple[Any, Any]]:
+    """Yields the model and the task that a command's arguments name. Without a file of pairs, the task is None."""
+    with session.working(out, inputs=(given["pairs"],)):
         table = table_of(given["pairs"], given["columns"])
         model = session.load(*(given[name] for name in ("model", "revision", "device", "device_map", "dtype")))
         options = {name: given[name] for name in ("verbatim", "skip_bad")}

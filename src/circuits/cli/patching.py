@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 import circuits
 from circuits.cli import session, views
-from circuits.cli.options import Csv, Device, DeviceMap, Dtype, Json, Model, Plot, Revision
+from circuits.cli.options import Csv, Device, DeviceMap, Dtype, Json, Model, Overwrite, Plot, Revision
 from circuits.cli.pairs import Columns, Metric, Pairs, SkipBad, Verbatim, working
 
 Direction = Annotated[Literal["denoise", "noise"], Option(help="denoise puts clean activations into the corrupt run.")]
@@ -36,14 +36,14 @@ def _words(texts: list[str]) -> list[str]:
 
 
 @contextmanager
-def _working(given: dict[str, Any]) -> Iterator[tuple[Any, Any, dict[str, Any]]]:
+def _working(given: dict[str, Any], out: session.Outputs) -> Iterator[tuple[Any, Any, dict[str, Any]]]:
     """The model, the task and the options that all of these commands share."""
     options = {name: given[name] for name in ("direction", "metric", "memory_mb")}
     if given["positions"] is not None:
         options["positions"] = [
             int(word) if re.fullmatch(r"-?[0-9]{1,9}", word) else word for word in _words([given["positions"]])
         ]
-    with working(given) as (model, task):
+    with working(given, out) as (model, task):
         yield model, task, options
 
 
@@ -67,6 +67,7 @@ def patch(
     memory_mb: Memory = None,
     csv: Csv = None,
     plot: Plot = None,
+    overwrite: Overwrite = False,
     revision: Revision = None,
     device: Device = None,
     device_map: DeviceMap = None,
@@ -75,9 +76,10 @@ def patch(
     as_json: Json = False,
 ) -> None:
     """Patch every head on your own pairs of prompts."""
-    with _working(locals()) as (loaded, task, options):
+    out = session.Outputs(overwrite, csv, plot)
+    with _working(locals(), out) as (loaded, task, options):
         result = circuits.patch_heads(loaded, task, top=top, site=site, method=method, **options)
-    session.finish(result, as_json, views.sweep, csv, plot)
+    session.finish(result, as_json, views.sweep, out)
 
 
 def ablate(
@@ -94,6 +96,7 @@ def ablate(
     memory_mb: Memory = None,
     csv: Csv = None,
     plot: Plot = None,
+    overwrite: Overwrite = False,
     revision: Revision = None,
     device: Device = None,
     device_map: DeviceMap = None,
@@ -102,9 +105,10 @@ def ablate(
     as_json: Json = False,
 ) -> None:
     """Ablate some heads or MLPs together, on your own pairs of prompts."""
-    with _working(locals()) as (loaded, task, options):
+    out = session.Outputs(overwrite, csv, plot)
+    with _working(locals(), out) as (loaded, task, options):
         result = circuits.ablate(loaded, task, _words(nodes), method=method, **options)
-    session.finish(result, as_json, views.effect, csv, plot)
+    session.finish(result, as_json, views.effect, out)
 
 
 def path(
@@ -126,6 +130,7 @@ def path(
     memory_mb: Memory = None,
     csv: Csv = None,
     plot: Plot = None,
+    overwrite: Overwrite = False,
     revision: Revision = None,
     device: Device = None,
     device_map: DeviceMap = None,
@@ -134,11 +139,12 @@ def path(
     as_json: Json = False,
 ) -> None:
     """Patch the paths into some heads, MLPs or the logits, on your own pairs of prompts."""
-    with _working(locals()) as (loaded, task, options):
+    out = session.Outputs(overwrite, csv, plot)
+    with _working(locals(), out) as (loaded, task, options):
         options |= {"receivers": _words(receivers), "into": into, "through_mlps": through_mlps}
         if senders:
             result: Any = circuits.patch_path(loaded, task, _words(senders), **options)
         else:
             result = circuits.patch_senders(loaded, task, **options)
     view: Any = views.effect if senders else views.sweep
-    session.finish(result, as_json, view, csv, plot)
+    session.finish(result, as_json, view, out)

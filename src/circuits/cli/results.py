@@ -10,7 +10,7 @@ from typer import Argument
 
 import circuits
 from circuits.cli import session
-from circuits.cli.options import Csv, Device, DeviceMap, Dtype, Json, Plot, Search, Seed, Sequences
+from circuits.cli.options import Csv, Device, DeviceMap, Dtype, Json, Overwrite, Plot, Search, Seed, Sequences
 from circuits.cli.pairs import Columns, Metric, SkipBad, Verbatim, table_of
 from circuits.cli.tables import View, cell, span, table
 from circuits.store.manifest import split_revision
@@ -37,6 +37,7 @@ def compare(
     search: Search = True,
     csv: Csv = None,
     plot: Plot = None,
+    overwrite: Overwrite = False,
     device: Device = None,
     device_map: DeviceMap = None,
     dtype: Dtype = None,
@@ -44,7 +45,8 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Show what changed between two models, checkpoints or saved results."""
-    with session.working(csv, plot, inputs=(pairs, *(Path(one) for one in (a, b) if Path(one).is_file()))):
+    out = session.Outputs(overwrite, csv, plot)
+    with session.working(out, inputs=(pairs, *(Path(one) for one in (a, b) if Path(one).is_file()))):
         task = table_of(pairs, columns)
         sides: list[Any] = [as_result(one) for one in (a, b)]
         for index, name in enumerate((a, b)):
@@ -60,7 +62,7 @@ def compare(
             verbatim=verbatim,
             skip_bad=skip_bad,
         )
-    session.finish(result, as_json, _view, csv, plot)
+    session.finish(result, as_json, _view, out)
 
 
 def _view(result: Comparison) -> View:

@@ -1,6 +1,7 @@
 """Commands about long contexts."""
 
 import re
+import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,9 +9,9 @@ from typer import Argument, Option
 
 import circuits
 from circuits.cli import session, views
-from circuits.cli.options import Csv, Device, DeviceMap, Dtype, Json, Model, Plot, Revision, Seed
+from circuits.cli.options import Csv, Device, DeviceMap, Dtype, Json, Model, Overwrite, Plot, Revision, Seed
 from circuits.cost.table import parse_length
-from circuits.errors import require
+from circuits.errors import CircuitsError, CircuitsWarning, require
 
 Lengths = Annotated[str | None, Option(help="Lengths in tokens, such as 512,2k,8k.", metavar="N,N")]
 
@@ -28,6 +29,15 @@ def _lengths(text: str | None) -> list[int] | None:
     leading_zero = any(part.startswith("0") for part in parts)
     require(not thousands and not leading_zero, f"commas separate lengths: write 8192 or 8k, not {text!r}")
     return [parse_length(part) for part in parts]
+
+
+def _timing() -> Any:
+    """The timed curves, or None if they are refused. They are an extra, and must not cost the table."""
+    try:
+        return circuits.limits.time_attention()
+    except CircuitsError as error:
+        warnings.warn(f"nothing was timed: {error}", CircuitsWarning, stacklevel=1)
+        return None
 
 
 def cost(
@@ -53,6 +63,7 @@ def cost(
     revision: Revision = None,
     csv: Csv = None,
     plot: Plot = None,
+    overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Count the FLOPs and memory of attention as the context grows."""
@@ -70,14 +81,15 @@ def cost(
         model is not None or {"layers", "width", "heads"} <= set(sizes),
         "give a model, or --layers, --width and --heads",
     )
-    with session.working(csv, plot, inputs=(Path(model) if model and Path(model).is_file() else None,)):
+    out = session.Outputs(overwrite, csv, plot)
+    with session.working(out, inputs=(Path(model) if model and Path(model).is_file() else None,)):
         source = circuits.cost.from_sizes(**sizes) if model is None else model
         result = circuits.cost.estimate(
             source, context, lengths=_lengths(lengths), causal=causal, dtype=dtype, revision=revision
         )
-        timing = circuits.limits.time_attention() if measure else None
+        timing = _timing() if measure else None
     measured = {"measured": timing.to_dict()} if timing else {}
-    session.finish(result, as_json, lambda table: views.cost(table, timing), csv, plot, (None,), **measured)
+    session.finish(result, as_json, lambda table: views.cost(table, timing), out, (None,), None, **measured)
 
 
 def reach(
@@ -88,6 +100,7 @@ def reach(
     ] = None,
     csv: Csv = None,
     plot: Plot = None,
+    overwrite: Overwrite = False,
     revision: Revision = None,
     device: Device = None,
     device_map: DeviceMap = None,
@@ -97,8 +110,9 @@ def reach(
 ) -> None:
     """Measure induction as the two copies move apart, by default up to the model's whole context."""
     wanted = _lengths(lengths)
-    with session.working(csv, plot):
+    out = session.Outputs(overwrite, csv, plot)
+    with session.working(out):
         result = circuits.reach(
             session.load(model, revision, device, device_map, dtype), wanted, n_sequences=sequences, seed=seed
         )
-    session.finish(result, as_json, views.reach, csv, plot)
+    session.finish(result, as_json, views.reach, out)

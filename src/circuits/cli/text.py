@@ -11,7 +11,20 @@ from typer import Argument, Option
 
 import circuits
 from circuits.cli import session
-from circuits.cli.options import Column, Csv, Device, DeviceMap, Dtype, Json, Model, Plot, Revision, Seed, Sequences
+from circuits.cli.options import (
+    Column,
+    Csv,
+    Device,
+    DeviceMap,
+    Dtype,
+    Json,
+    Model,
+    Overwrite,
+    Plot,
+    Revision,
+    Seed,
+    Sequences,
+)
 from circuits.cli.tables import View, cell, ranged, table
 from circuits.probe.tasks import texts, word_pairs
 
@@ -38,6 +51,7 @@ def text(
     draws: Annotated[int, Option(min=0, max=100, help="Random sets of heads to compare with.")] = 3,
     csv: Annotated[Path | None, Option(help="Also write every token's values to this file.", metavar="FILE")] = None,
     plot: Plot = None,
+    overwrite: Overwrite = False,
     revision: Revision = None,
     device: Device = None,
     device_map: DeviceMap = None,
@@ -46,13 +60,14 @@ def text(
     as_json: Json = False,
 ) -> None:
     """Measure where the induction heads help on your own text, and where they mislead."""
-    with session.working(csv, plot, inputs=tuple(files)):
+    out = session.Outputs(overwrite, csv, plot)
+    with session.working(out, inputs=tuple(files)):
         texts.check_files(files, column)
         loaded = session.load(model, revision, device, device_map, dtype)
         result = circuits.study_text(
             loaded, files, _listed(heads), method, context, max_tokens, column=column, draws=draws, seed=seed
         )
-    session.finish(result, as_json, _study, csv, plot, ("kinds", "passage", "distance", "match", "position"))
+    session.finish(result, as_json, _study, out, ("kinds", "passage", "distance", "match", "position"))
 
 
 def profile(
@@ -64,6 +79,7 @@ def profile(
     sequences: Sequences = 32,
     csv: Csv = None,
     plot: Plot = None,
+    overwrite: Overwrite = False,
     revision: Revision = None,
     device: Device = None,
     device_map: DeviceMap = None,
@@ -72,11 +88,12 @@ def profile(
     as_json: Json = False,
 ) -> None:
     """Say what each induction head matches: how many tokens, how loosely, and which occurrence."""
-    with session.working(csv, plot, inputs=(pairs,)):
+    out = session.Outputs(overwrite, csv, plot)
+    with session.working(out, inputs=(pairs,)):
         words = None if pairs is None else word_pairs.read(pairs)
         loaded = session.load(model, revision, device, device_map, dtype)
         result = circuits.profile_heads(loaded, _listed(heads), pairs=words, seed=seed, n_sequences=sequences)
-    session.finish(result, as_json, _profiles, csv, plot, ("match", "loose", "prefers"))
+    session.finish(result, as_json, _profiles, out, ("match", "loose", "prefers"))
 
 
 def _listed(heads: list[str] | None) -> list[str] | None:

@@ -8,30 +8,33 @@ import plotly.graph_objects as go
 from circuits.errors import CircuitsError, one_line, require
 from circuits.store import files, outputs
 
-_WIDTH, _PIXELS_PER_POINT = 760, 3
+_WIDTH = 760
+_PIXELS_PER_POINT = 3
 
 
-def check(path: files.PathLike) -> None:
-    """Before any time is spent on the figure."""
-    outputs.check(path, *outputs.PAGES, *outputs.IMAGES)
-    if (suffix := Path(path).suffix.lower()) in outputs.IMAGES:
-        require(
-            find_spec("kaleido") and find_spec("choreographer"),
-            f"{suffix} needs Kaleido: pip install 'kaleido>=1.1', or write .html",
-        )
-        from choreographer.browsers import Chromium
-
-        require(
-            Chromium.find_browser(skip_local=False),
-            f"{suffix} needs Chrome or Chromium: install one, or run kaleido_get_chrome",
-        )
-
-
-def save(path: files.PathLike, *figures: go.Figure) -> None:
-    """A page holds all of the figures, and opens offline. An image holds the first, without its controls."""
-    check(path)
+def check(path: files.PathLike, overwrite: bool = False) -> None:
+    """Refuses a figure that could not be written, before any time is spent on it."""
     suffix = Path(path).suffix.lower()
-    files.write(path, _image(figures[0], suffix[1:]) if suffix in outputs.IMAGES else _page(figures))
+    if suffix not in outputs.IMAGE.suffixes:
+        outputs.check(path, outputs.PAGE, overwrite, also=outputs.IMAGE.suffixes)
+        return
+    outputs.check(path, outputs.IMAGE, overwrite)
+    needs_kaleido = f"{suffix} needs Kaleido 1.3 or later: pip install 'kaleido>=1.3', or write .html"
+    require(find_spec("kaleido") and find_spec("choreographer"), needs_kaleido)
+    from choreographer.browsers import Chromium
+
+    require(hasattr(Chromium, "find_browser"), needs_kaleido)
+    require(
+        Chromium.find_browser(skip_local=False),
+        f"{suffix} needs Chrome or Chromium: install one, or run kaleido_get_chrome",
+    )
+
+
+def save(path: files.PathLike, *figures: go.Figure, overwrite: bool = False) -> None:
+    """Writes a page with all of the figures, which opens offline; or an image of the first, without its controls."""
+    check(path, overwrite)
+    suffix = Path(path).suffix.lower()
+    files.write(path, _image(figures[0], suffix[1:]) if suffix in outputs.IMAGE.suffixes else _page(figures))
 
 
 def _image(figure: go.Figure, kind: str) -> bytes:
@@ -51,10 +54,13 @@ def _image(figure: go.Figure, kind: str) -> bytes:
 
 
 def _page(figures: tuple[go.Figure, ...]) -> str:
-    config = {"displaylogo": False, "toImageButtonOptions": {"format": "svg"}}
-    parts = (one.to_html(full_html=False, include_plotlyjs=not i, config=config) for i, one in enumerate(figures))
+    config = {"displaylogo": False, "showSendToCloud": False, "toImageButtonOptions": {"format": "svg"}}
+    parts = [
+        figure.to_html(full_html=False, include_plotlyjs=index == 0, config=config)
+        for index, figure in enumerate(figures)
+    ]
     return (
         '<!doctype html><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
-        '<title>circuits</title><link rel="icon" href="data:,">'
+        f"<title>circuits</title>{outputs.PAGE_MARK}"
         f'<body style="max-width: 60rem; margin: auto">{"".join(parts)}</body>'
     )

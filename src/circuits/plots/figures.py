@@ -8,10 +8,13 @@ import plotly.graph_objects as go
 
 from circuits.errors import require_choice
 from circuits.results import Result
+from circuits.sharing import with_base_names
 
 Figures = dict[str, Callable[[], go.Figure]]
 # Each registers its results when it is imported. The first is the only one that needs no torch.
 _MODULES = ("scaling", "heads", "evidence", "toy", "trends", "faithfulness", "text", "profiles", "changes")
+# These would send a figure, and any text in it, to Plotly's servers. The layout goes wherever the figure is shown.
+_UPLOAD_BUTTONS = ("sendChartToCloud", "sendDataToCloud", "editInChartStudio")
 
 
 @singledispatch
@@ -24,7 +27,7 @@ def figure(result: Result, kind: str | None = None) -> go.Figure:
     for module in _MODULES:
         if type(result) not in figures.registry:
             import_module(f"{__package__}.{module}")
-    makers = figures(result)
+    makers = figures(with_base_names(result))
     kind = next(iter(makers)) if kind is None else kind
     require_choice("the kind of figure", kind, makers)
-    return makers[kind]()
+    return makers[kind]().update_layout(modebar_remove=_UPLOAD_BUTTONS)

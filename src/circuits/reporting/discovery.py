@@ -2,12 +2,22 @@
 
 from circuits.probe.discovery.result import Circuit
 from circuits.reporting.pages import bare, render
+from circuits.sharing import command_with_base_names, with_base_names
 from circuits.store import files, outputs
 
 
-def save(path: files.PathLike, circuit: Circuit, command: str) -> None:
-    outputs.check(path, *outputs.PAGES)
-    kinds = ("graph",) * bool(circuit.edges) + ("evidence", "curve") * bool(circuit.conditions)
-    drawn = {kind: bare(circuit.plot(kind), top=76 if kind == "graph" else 6) for kind in kinds}
-    page = render("circuit.html", circuit=circuit, about=circuit.provenance, command=command, data={"figures": drawn})
+def save(path: files.PathLike, circuit: Circuit, command: str, overwrite: bool = False) -> None:
+    """Writes the page of the circuit's graph and evidence. `command` is the one that makes it again."""
+    outputs.check(path, outputs.PAGE, overwrite)
+    with circuit._blaming_its_file():
+        page = _page(with_base_names(circuit), command_with_base_names(command))
     files.write(path, page)
+
+
+def _page(circuit: Circuit, command: str) -> str:
+    drawn = {}
+    if circuit.edges:
+        drawn["graph"] = bare(circuit.plot("graph"), top=76)
+    if circuit.conditions:
+        drawn |= {kind: bare(circuit.plot(kind)) for kind in ("evidence", "curve")}
+    return render("circuit.html", circuit=circuit, about=circuit.provenance, command=command, data={"figures": drawn})

@@ -14,7 +14,10 @@ def render(template: str, **context: Any) -> str:
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "page"), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    return pages.get_template(template).render(font=theme.FONT, plotly=get_plotlyjs(), **context)
+    try:
+        return pages.get_template(template).render(font=theme.FONT, plotly=get_plotlyjs(), **context)
+    except jinja2.UndefinedError as error:  # As Python would report a value that is missing.
+        raise LookupError(error.message) from error
 
 
 def bare(figure: go.Figure, top: int = 6) -> Any:

@@ -27,6 +27,7 @@ from circuits.reporting import report_page
 from circuits.reporting.command import command_line
 from circuits.reporting.views import View, view
 from circuits.results import Result
+from circuits.sharing import with_base_names
 from circuits.store import files, outputs
 from circuits.store.saved import as_result
 
@@ -48,10 +49,12 @@ class Report(Result):
     def heads(self) -> HeadScores:
         return self.circuit.scores
 
-    def save(self, path: files.PathLike) -> Path:
-        """Writes the page. An existing file is replaced only by a whole new one."""
-        outputs.check(path, *outputs.PAGES)
-        files.write(path, report_page.page(self))
+    def save(self, path: files.PathLike, *, overwrite: bool = False) -> Path:
+        """Writes the page. A file that is no earlier page of this package is replaced only with `overwrite`."""
+        outputs.check(path, outputs.PAGE, overwrite)
+        with self._blaming_its_file(), self.circuit._blaming_its_file():
+            page = report_page.page(with_base_names(self))
+        files.write(path, page)
         return Path(path)
 
     def _rows(self) -> list[dict[str, Any]]:

@@ -5,12 +5,20 @@ from __future__ import annotations
 import io
 import json
 import os
+import platform
+import re
 import shutil
+import stat
+import time
 import uuid
+import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import psutil
 
 from circuits.errors import CircuitsError, require
 
@@ -18,6 +26,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 PathLike = str | os.PathLike[str]
+_SECONDS_IN_A_DAY = 24 * 60 * 60
 
 
 def read_parts(path: PathLike, size: int, lines: bool = False) -> Iterator[str]:
@@ -82,41 +91,47 @@ def check_writable(path: PathLike) -> None:
     path = Path(path)
     require(not path.is_dir(), f"cannot write {path}: it is a folder")
     require(path.parent.is_dir(), f"cannot write {path}: there is no folder {path.parent}")
-    trial = _beside(path)
+    require(not path.exists() or path.is_file(), f"cannot write {path}: it is not a regular file")
+    require_not_read_only(path)
     try:
-        trial.touch()
-        trial.unlink()
+        with _draft(path.resolve().parent):
+            pass
     except OSError as error:
         raise CircuitsError(f"cannot write {path}: {error.strerror}") from error
+
+
+def require_not_read_only(path: Path) -> None:
+    """Refuses a read-only file. A rename would replace it all the same, and root may write to anything."""
+    if path.is_file():
+        has_write_bit = path.stat().st_mode & (stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH)
+        require(has_write_bit and os.access(path, os.W_OK), f"cannot write {path}: it is read-only")
 
 
 def make_folder(path: PathLike) -> Path:
     path = Path(path)
     try:
         path.mkdir(parents=True, exist_ok=True)
+        with _draft(path):
+            return path
     except OSError as error:
-        raise CircuitsError(f"cannot make the folder {path}: {error.strerror}") from error
-    check_writable(path / "trial")
-    return path
+        raise CircuitsError(f"cannot write in the folder {path}: {error.strerror}") from error
 
 
 def write(path: PathLike, content: str | bytes) -> None:
-    """Atomic: the file is the old one or the new one, even after a kill. A file that is replaced keeps its mode."""
+    """Writes a file atomically: after a kill it is the old one or the new one. A replaced file keeps its mode."""
     check_writable(path)
     target = Path(path).resolve()
-    draft = _beside(target)
     try:
-        with open(draft, "wb") as file:
-            if target.exists():
-                shutil.copymode(target, draft)
-            file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
+        with _draft(target.parent) as draft:
+            with open(draft, "wb") as file:
+                if target.exists():
+                    shutil.copymode(target, draft)
+                file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
     except OSError as error:
         raise CircuitsError(f"cannot write {path}: {error.strerror}") from error
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def write_json(path: PathLike, content: dict[str, Any]) -> None:
@@ -124,14 +139,48 @@ def write_json(path: PathLike, content: dict[str, Any]) -> None:
 
 
 def write_csv(path: PathLike, frame: pd.DataFrame) -> None:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """Writes a table. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 
     def as_text(cell: object) -> object:
         return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
 
-    write(path, frame.map(as_text).to_csv(index=False, sep="\t" if Path(path).suffix.lower() == ".tsv" else ","))
+    separator = "\t" if Path(path).suffix.lower() == ".tsv" else ","
+    # Python's writer quotes a cell for the characters of the line ending, so a cell with "\r" needs both in it.
+    write(path, frame.map(as_text).to_csv(index=False, sep=separator, lineterminator="\r\n"))
 
 
-def _beside(path: Path) -> Path:
-    require(not path.exists() or path.is_file(), f"cannot write {path}: it is not a regular file")
-    return path.with_name(f".{uuid.uuid4().hex}.part")
+@contextmanager
+def _draft(folder: Path) -> Iterator[Path]:
+    """Yields a new empty file in the folder, and removes it afterwards unless it was renamed.
+
+    Its name holds the host and the process, so that a later run can remove the drafts that a killed one left.
+    """
+    for old in folder.glob(".*.part"):
+        if _was_abandoned(old):
+            with suppress(OSError):  # Another user's, or another process was quicker.
+                old.unlink()
+    draft = folder / f".{uuid.uuid4().hex}.{_host()}.{os.getpid()}.part"
+    draft.touch()
+    try:
+        yield draft
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _was_abandoned(draft: Path) -> bool:
+    """Whether this is a draft of ours whose writer is gone. One from another host gets a day to finish."""
+    match = re.fullmatch(r"\.[0-9a-f]{32}(?:\.([0-9a-f]{8})\.([0-9]{1,9}))?\.part", draft.name)
+    if not match:
+        return False
+    host, process = match.groups()
+    if host is None:
+        return True
+    if host == _host():
+        return not psutil.pid_exists(int(process))
+    with suppress(FileNotFoundError):
+        return time.time() - draft.stat().st_mtime > _SECONDS_IN_A_DAY
+    return False
+
+
+def _host() -> str:
+    return f"{zlib.crc32(platform.node().encode()):08x}"

@@ -39,7 +39,7 @@ def finish(folder: Path) -> None:
         with suppress(FileNotFoundError):  # That step is done already.
             for parts in json.loads((ready / _STALE).read_text()):
                 if (path := folder.joinpath(*parts)).resolve().parent.is_relative_to(folder.resolve()):
-                    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+                    _remove(path, folder)
             (ready / _STALE).unlink()
         for path in sorted(path for path in ready.rglob("*") if path.is_file()):
             (target := folder / path.relative_to(ready)).parent.mkdir(parents=True, exist_ok=True)
@@ -50,6 +50,17 @@ def finish(folder: Path) -> None:
     except (OSError, ValueError) as error:
         raise CircuitsError(f"the saving of {folder} was cut short, and cannot be finished: {error}") from error
     shutil.rmtree(ready, ignore_errors=True)
+
+
+def _remove(path: Path, folder: Path) -> None:
+    """Removes a stale file or folder, and the folders between it and `folder` that this leaves empty."""
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+    for parent in path.relative_to(folder).parents[:-1]:
+        with suppress(OSError):  # It holds more.
+            (folder / parent).rmdir()
 
 
 @contextmanager

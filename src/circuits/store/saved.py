@@ -6,12 +6,14 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from circuits.errors import CircuitsError, one_line, require
-from circuits.results import FORMAT, VERSION, Result, plain
+from circuits.errors import require
+from circuits.results import FORMAT, LOADED_FROM, VERSION, Result, plain, reporting_damage
 from circuits.store import files, outputs
 from circuits.store.decoding import decoded
 
 MAX_MB = 1000
+SURVEY_ENTRY = "induction-circuits/survey-entry"
+_TRAINING = "induction-circuits/training"
 # A file can name only these, so loading runs no code of its choosing. Each is imported when it is needed. The keys
 # tell it from those below it in the output of releases that wrote no `format`.
 _KINDS = {
@@ -40,13 +42,16 @@ _KINDS = {
 }
 
 
-def save_result(result: Result, path: files.PathLike) -> Path:
-    """Writes any result as JSON, from which `load_result` makes it again, figures included."""
+def save_result(result: Result, path: files.PathLike, *, overwrite: bool = False) -> Path:
+    """Writes any result as JSON, from which `load_result` makes it again, figures included.
+
+    A file that is no earlier saved result is replaced only with `overwrite`.
+    """
     require(
         type(result).__name__ in _KINDS and isinstance(result, Result),
         f"a {type(result).__name__} is no result (models are saved by circuits.save)",
     )
-    outputs.check(path, ".json")
+    outputs.check(path, outputs.RESULT, overwrite)
     text = json.dumps(result.to_dict() | plain(result._bulk()), allow_nan=False) + "\n"
     require(len(text) <= MAX_MB * 10**6, f"this result would be larger than the limit of {MAX_MB:,} MB")
     files.write(path, text)
@@ -54,24 +59,48 @@ def save_result(result: Result, path: files.PathLike) -> Path:
 
 
 def load_result(path: files.PathLike) -> Any:
-    """What `save_result` wrote, or a command printed with `--json`. No model is loaded."""
+    """Loads what `save_result` wrote, what a command printed with `--json`, a run's history or a survey's entry.
+
+    No model is loaded.
+    """
     content = files.read_json(path, MAX_MB)
-    if content.get("format") == FORMAT:
-        files.require_version(content, path, VERSION)
-        name = str(content.get("result"))
-    else:
-        name = next((name for name, (_, *keys) in _KINDS.items() if keys and content.keys() >= set(keys)), "")
-        require(name and ("provenance" in content or name == "Report"), f"{path} is no saved result")
-        content = _completed(content)
-    require(name in _KINDS, f"{path} holds a result of a kind that this release does not know: {name[:40]}")
-    kind = getattr(import_module(f"circuits.{_KINDS[name][0]}"), name)
-    try:
-        result = decoded(kind, content)
+    with reporting_damage(str(path)):
+        name, complete = _kind_of(content, path)
+        require(name in _KINDS, f"{path} holds a result of a kind that this release does not know: {name[:40]}")
+        if content.get("format") == SURVEY_ENTRY:
+            content = _as_survey(content)
+        elif not complete:
+            content = _completed(content)
+        kind = getattr(import_module(f"circuits.{_KINDS[name][0]}"), name)
+        result = decoded(kind, content, complete)
         repr(result), result.to_dict()
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
-        cause = f"it lacks {error}" if type(error) is KeyError else one_line(error)
-        raise CircuitsError(f"the result in {path} is damaged: {cause}") from error
+    LOADED_FROM[result] = str(path)
     return result
+
+
+def _kind_of(content: dict[str, Any], path: files.PathLike) -> tuple[str, bool]:
+    """The name of the result's class, and whether its writer gave every field."""
+    if content.get("format") in (FORMAT, SURVEY_ENTRY, _TRAINING):
+        files.require_version(content, path, VERSION)
+        others = {SURVEY_ENTRY: "Survey", _TRAINING: "TrainingRun"}
+        return others.get(content["format"]) or str(content["result"]), True
+    if content.get("result") in list(_KINDS):
+        raise KeyError("format")
+    name = next((name for name, (_, *keys) in _KINDS.items() if keys and content.keys() >= set(keys)), "")
+    require(name and ("provenance" in content or name == "Report"), f"{path} is no saved result")
+    return name, False
+
+
+def _as_survey(entry: dict[str, Any]) -> dict[str, Any]:
+    """A survey's entry as the survey of that one model."""
+    settings, row = entry["settings"], entry["result"]
+    provenance = {
+        "seed": settings["seed"],
+        "sequences": settings["n_sequences"],
+        "dtype": settings["dtype"],
+        "versions": row["circuit"]["provenance"]["versions"],
+    }
+    return {"models": [{"model": settings["model"], "revision": settings["revision"], **row}], "provenance": provenance}
 
 
 def _completed(content: dict[str, Any]) -> dict[str, Any]:

@@ -11,11 +11,14 @@ from transformer_lens.model_bridge import TransformerBridge
 
 from circuits import modes
 from circuits.errors import CircuitsError, one_line, require
-from circuits.store import files, folders, manifest
+from circuits.store import files, folders, manifest, outputs
 from circuits.store.manifest import CHECKPOINTS, MANIFEST, Sizes
 from circuits.store.native import blank, mlp_weights
 
 WEIGHTS = "weights.safetensors"
+HISTORY = "training.json"
+FIGURE = "training.html"
+RUN_FILES = {HISTORY: outputs.TRAINING_HISTORY, FIGURE: outputs.PAGE}
 # The format stores sizes only, so a model that differs from ours in any of these cannot be saved in it.
 _FIXED_SETTINGS = (
     *("attn_only", "normalization_type", "positional_embedding_type", "attention_dir", "attn_scale"),
@@ -24,18 +27,30 @@ _FIXED_SETTINGS = (
 
 
 def claim(folder: files.PathLike, overwrite: bool) -> Path:
-    """Makes the folder, unless that would put a model where there already is one."""
+    """Makes the folder for a model. One that already holds a model is refused, unless `overwrite` is given."""
     folders.finish(folder := Path(folder))
     require(not (folder / "config.json").exists(), f"{folder} holds a transformers model: choose another folder")
     require(
         overwrite or not any((folder / name).exists() for name in (MANIFEST, WEIGHTS, CHECKPOINTS)),
         f"{folder} already holds a model: choose another folder, or ask to overwrite it",
     )
+    for path in (folder / MANIFEST, folder / WEIGHTS, *files_of_old_run(folder)):
+        files.require_not_read_only(path)
     return files.make_folder(folder)
 
 
+def files_of_old_run(folder: Path) -> list[Path]:
+    """The checkpoints, history and figure that an earlier run left. They go when its model is replaced."""
+    checkpoints = [path.parent for path in folder.glob(f"{CHECKPOINTS}/*/{MANIFEST}")]
+    found = [checkpoint / name for checkpoint in checkpoints for name in (MANIFEST, WEIGHTS)]
+    return found + [folder / name for name, kind in RUN_FILES.items() if outputs.is_earlier_output(folder / name, kind)]
+
+
 def save(model: TransformerBridge, folder: files.PathLike, *, overwrite: bool = False) -> None:
-    """Writes a hand-built or trained model to a folder, which then loads wherever a model is taken."""
+    """Writes a hand-built or trained model to a folder, which then loads wherever a model is taken.
+
+    With `overwrite` it replaces the model that is there, and that model's checkpoints and history go too.
+    """
     require(not isinstance(model, str | os.PathLike), "this is a model's name: save what circuits.load returns")
     refusal = "only hand-built and trained models are saved this way"
     require(
@@ -56,7 +71,8 @@ def save(model: TransformerBridge, folder: files.PathLike, *, overwrite: bool = 
         f"{refusal}, and this one has other norms, positions or activations",
     )
 
-    with folders.replacing(claim(folder, overwrite)) as draft:
+    folder = claim(folder, overwrite)
+    with folders.replacing(folder, files_of_old_run(folder)) as draft:
         write(model, sizes, draft)
 
 

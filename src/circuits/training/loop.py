@@ -23,12 +23,12 @@ from circuits.probe.attention.scores import score_probes
 from circuits.probe.model.access import opened
 from circuits.probe.model.vocabulary import Vocabulary
 from circuits.results import Result, plain, versions
-from circuits.store import files, folders, manifest, storage
+from circuits.store import files, folders, manifest, outputs, storage
 from circuits.store.manifest import Sizes
 from circuits.store.native import blank
 from circuits.training import data
 
-FORMAT, VERSION, HISTORY, FIGURE = "induction-circuits/training", 1, "training.json", "training.html"
+FORMAT, VERSION = "induction-circuits/training", 1
 _HISTORY_BYTES = 20_000  # For each head.
 STEPS, WIDTH, BATCH, LEARNING_RATE, WEIGHT_DECAY = 800, 64, 32, 3e-3, 0.01
 RECORDS, CHECKPOINTS, HELD_OUT = 40, 10, 128
@@ -85,6 +85,8 @@ def train(
     if period is not None:
         period = require_count("period", period, 2, data.PASSAGE[1])
     path = storage.claim(folder, overwrite)
+    files.check_writable(path / storage.HISTORY)
+    outputs.require_replaceable(path / storage.HISTORY, outputs.TRAINING_HISTORY, overwrite)
     sizes = Sizes(layers, heads, WIDTH, WIDTH // heads, data.VOCABULARY, data.CONTEXT)
     model, rng = _initial(sizes, str(folder), seed), np.random.default_rng(seed)
     held_out = data.batch(rng, HELD_OUT, period)
@@ -181,10 +183,9 @@ def _store(
     """Only now is an older run replaced, and as a whole. Checkpoints that find no room are left out."""
 
     def write_history() -> None:
-        files.write_json(draft / HISTORY, {"format": FORMAT, "version": VERSION, **plain(run)})
+        files.write_json(draft / storage.HISTORY, {"format": FORMAT, "version": VERSION, **plain(run)})
 
-    stale = [old.parent for old in folder.glob(f"{manifest.CHECKPOINTS}/*/{manifest.MANIFEST}")]
-    with folders.replacing(folder, [*stale, *[folder / FIGURE] * (folder / HISTORY).exists()]) as draft:
+    with folders.replacing(folder, storage.files_of_old_run(folder)) as draft:
         storage.write(model, sizes, draft)
         write_history()
         for index, (name, snapshot) in enumerate(snapshots.items()):

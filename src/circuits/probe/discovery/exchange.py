@@ -15,7 +15,7 @@ from circuits.probe.discovery.graph import Edge, Graph, Mask
 from circuits.probe.heads import EMBED, LOGITS, AnyNode, Head, Node, listed, parse_node
 from circuits.probe.tasks import tables
 from circuits.results import plain
-from circuits.store import files
+from circuits.store import files, outputs
 
 MAX_MB = 250  # The whole graph of a model of 32 layers of 32 heads takes 110.
 _THEIR_EDGE = re.compile(r"\s*(\S+?)\s*->\s*([^\s<]+)\s*(?:<(\w)>)?\s*")
@@ -29,6 +29,7 @@ def write(path: files.PathLike, graph: Graph, scores: Mapping[Edge, float]) -> N
     shape, theirs = graph.shape, {str(node): _their_name(node) for node in graph.nodes}
     used = {name for edge in scores for name in edge[:2]} | {str(LOGITS)}
     content = {
+        **outputs.GRAPH_MARK,
         "cfg": {
             "n_layers": len(shape.heads),
             "n_heads": max(shape.heads),

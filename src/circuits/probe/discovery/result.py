@@ -109,10 +109,13 @@ class Circuit(Faithfulness):
             return "The search was interrupted" + (f". So far, {super().summary}" if self.edges else " at its start.")
         return "No faithful circuit was found. At best, " * (self.status == "not_found") + super().summary
 
-    def export(self, path: files.PathLike) -> None:
-        """Writes EAP-IG's graph file. The backups are not in its circuit."""
+    def export(self, path: files.PathLike, *, overwrite: bool = False) -> None:
+        """Writes EAP-IG's graph file, whose circuit leaves out the backups.
+
+        A file that is no earlier export of this package is replaced only with `overwrite`.
+        """
         require(self.edges, f"there is no circuit to export: {self.summary}")
-        outputs.check(path, ".json")
+        outputs.check(path, outputs.GRAPH, overwrite)
         exchange.write(path, Graph(self._shape), {edge: self.scores[edge] for edge in self.edges})
 
     def _among(self, edges: tuple[Edge, ...]) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ function makeScalable(element) {
 function draw(element, figure, layout = {}) {
   const fresh = !element.data;
   element.style.height = `${layout.height ?? figure.layout.height}px`;
-  const config = { responsive: true, displayModeBar: false, showTips: false };
+  const config = { responsive: true, displayModeBar: false, showSendToCloud: false, showTips: false };
   const drawn = Plotly.react(element, figure.data, { ...figure.layout, ...layout }, config);
   if (fresh) element.on("plotly_afterplot", () => makeScalable(element));
   return drawn.then(() => makeScalable(element));

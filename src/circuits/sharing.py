@@ -1,0 +1,61 @@
+"""A result as pages and figures show it. Those are made to be shared, so they name no folder of this machine."""
+
+import os
+import re
+import shlex
+from collections import Counter
+from dataclasses import fields, is_dataclass, replace
+from itertools import pairwise
+from pathlib import PureWindowsPath
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_KEYS_WITH_PATHS = ("model", "adapters", "names", "document", "folder")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+def base_name(name: str) -> str:
+    """A path without its folders. A model's name on the hub, such as "EleutherAI/pythia-70m", stays whole."""
+    location = re.split(r"@| \(|:\d", name, maxsplit=1)[0]  # A revision, a side or a row may follow.
+    if _HUB_NAME.fullmatch(location) and not os.path.exists(location):
+        return name
+    return PureWindowsPath(name).name or name  # It knows both kinds of slash.
+
+
+def with_base_names(result: T) -> T:
+    """A copy of the result in which each path is its base name. Paths that end alike are numbered."""
+    shown: dict[str, str] = {}
+    namesakes: Counter[str] = Counter()
+
+    def shorten(path: str) -> str:
+        if path not in shown:
+            name = base_name(path)
+            namesakes[name] += 1
+            shown[path] = name if namesakes[name] == 1 else f"{name} ({namesakes[name]})"
+        return shown[path]
+
+    def copied(value: Any, key: object = None) -> Any:
+        if isinstance(value, str):
+            if key == "command":
+                return command_with_base_names(value)
+            return shorten(value) if key in _KEYS_WITH_PATHS else value
+        if type(value) is dict:
+            return {name: copied(item, name) for name, item in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(copied(item, key) for item in value)
+        if is_dataclass(value) and not isinstance(value, type):
+            return replace(value, **{f.name: copied(getattr(value, f.name), f.name) for f in fields(value)})
+        return value
+
+    return copied(result)
+
+
+def command_with_base_names(command: str) -> str:
+    """A command line in which each path is its base name. A line of Python holds no path, and stays as it is."""
+    if not command.startswith("circuits "):
+        return command
+    words = shlex.split(command)
+    shown = words[:1]
+    for before, word in pairwise(words):
+        shown.append(word if before in ("--column", "--revision") else base_name(word))
+    return shlex.join(shown)
