@@ -1,5 +1,7 @@
 """The public loader: everything that the probe loads, and the name `toy`."""
 
+from typing import Any
+
 import torch
 from transformer_lens.model_bridge import TransformerBridge
 
@@ -20,6 +22,7 @@ def load(
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     device_map: DeviceMap | None = None,
+    tokenizer: Any = None,
 ) -> TransformerBridge:
     """A bridge from a hub name, a folder, a transformers or peft model, a bridge, or `"toy"`.
 
@@ -27,8 +30,12 @@ def load(
     copied, and stays on its device. A bridge is returned as it is. A folder named toy is `"./toy"`.
 
     `device_map` spreads the layers over devices and the disk, as in transformers: `"auto"`, or a dict.
+    `tokenizer` is one of transformers', a name or a folder, for a model whose own cannot be found.
     """
     if isinstance(model, str) and model == TOY:
         require(revision is None, f"the toy has no revision {revision!r}")
+        require(tokenizer is None, loading.TOKEN_IDS_ONLY)
         return loading.small(induction_model(), device, dtype, device_map)
-    return loading.load(model, revision=revision, device=device, dtype=dtype, device_map=device_map)
+    return loading.load(
+        model, revision=revision, device=device, dtype=dtype, device_map=device_map, tokenizer=tokenizer
+    )

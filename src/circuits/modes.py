@@ -2,20 +2,50 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
+_REDUCED_PRECISIONS = ("tf32", "bf16")
+
 
 @contextmanager
 def ordinary() -> Iterator[None]:
-    """No gradients, no autocast, and tensors that can later be written to and differentiated."""
+    """Torch's own defaults, without gradients: no autocast, new tensors in float32 on the CPU, and tensors that can
+    later be written to and differentiated."""
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
             stack.enter_context(torch.autocast(device, enabled=False))
+        if torch.get_default_dtype() != torch.float32:
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(torch.float32)
+        if torch.get_default_device().type != "cpu":
+            stack.enter_context(torch.device("cpu"))
         yield
+
+
+def has_reduced_products(device: torch.device) -> bool:
+    """Whether the caller lets float32 matrix products on this device run in TF32 or bfloat16."""
+    return getattr(_products(device.type), "fp32_precision", None) in _REDUCED_PRECISIONS
+
+
+@contextmanager
+def full_products() -> Iterator[None]:
+    """Float32 matrix products keep all their bits inside the block, for checks that rounding would fail."""
+    with ExitStack() as stack:
+        for device in ("cpu", "cuda"):
+            if has_reduced_products(torch.device(device)):
+                products = _products(device)
+                stack.callback(setattr, products, "fp32_precision", products.fp32_precision)
+                products.fp32_precision = "ieee"
+        yield
+
+
+def _products(device: str) -> Any:
+    return torch.backends.cuda.matmul if device == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
 
 
 def alias(tensor: Tensor) -> Tensor:

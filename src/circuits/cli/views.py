@@ -245,6 +245,7 @@ def reach(result: Reach) -> View:
         for r in result.lengths
     ]
     yield table(("length", "distance", "sequences", "accuracy", *strongest), rows, left=0)
+    yield from result.provenance["slow_paths"]
 
 
 def cost(result: Cost, timing: Curves | None) -> View:

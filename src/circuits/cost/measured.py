@@ -40,7 +40,9 @@ def architecture(values: Mapping[str, Any], text: Mapping[str, Any], name: str) 
             return _measure(config, name)
     except CircuitsError:
         raise
-    except Exception as error:
+    except MemoryError as error:
+        raise CircuitsError(f"memory ran out while transformers built {name}") from error
+    except Exception as error:  # A config can be wrong in more ways than transformers has exception types.
         raise CircuitsError(
             f"transformers cannot build {name}: {one_line(error)}; give its sizes explicitly"
         ) from error

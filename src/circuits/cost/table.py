@@ -162,7 +162,8 @@ def _architecture(model: files.PathLike | Mapping[str, Any] | Architecture, revi
         return PRESETS.get(name.lower()) or from_config(files.read_json(name), name)
     if manifest.is_saved(name):
         return attention_only(manifest.read(manifest.locate(name, revision)), name)
-    return from_config(files.read_json(hub.locate(name, revision).base().file), name)
+    base, _ = hub.locate(name, revision).base_and_adapters()
+    return from_config(files.read_json(base.folder / hub.CONFIG), name)
 
 
 def _row(model: Architecture, T: int, causal: bool, size: int) -> dict[str, Any]:

@@ -40,7 +40,7 @@ def time_attention(lengths: Iterable[int] = (256, 512, 1024, 2048, 4096)) -> Cur
         "fused": partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True),
     }
     seconds = {name: np.zeros(len(T)) for name in kernels}
-    with progress.step("Timing attention", len(T)) as advance, modes.ordinary():
+    with progress.step("Timing attention", len(T)) as advance, modes.ordinary(), memory.reported("timing attention"):
         for index, length in enumerate(T):
             qkv = torch.randn(3, 1, HEADS, length, HEAD_DIM, generator=torch.Generator().manual_seed(0))
             for name, kernel in kernels.items():

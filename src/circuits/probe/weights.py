@@ -140,7 +140,7 @@ def ov_copying(model: ModelLike, *, n_tokens: int = 2000, seed: int = 0) -> OVCo
         eigenvalues, top1 = np.full((2, wiring.n_layers, wiring.n_heads), np.nan)
         with progress.step("Reading OV circuits", len(wiring.everywhere("z"))) as advance:
             for _, layer in wiring.everywhere("z"):
-                values, outputs = folding.reader(wiring, "v", layer), folding.writer(wiring, layer)
+                values, outputs = folding.reader(wiring, "v", layer), _writer(wiring, layer)
                 circuits = (outputs @ loop @ values.mT).cpu()
                 # LAPACK ends the whole process on such input.
                 require(circuits.isfinite().all(), f"the OV circuits of layer {layer} are not finite")
@@ -181,14 +181,22 @@ def _scores(wiring: Wiring, into: str, receiver_layers: Iterable[int]) -> np.nda
     for layer in sorted(receiver_layers):
         for _, earlier in wiring.everywhere("z"):
             if earlier < layer and earlier not in written:
-                written[earlier] = _shrunk(folding.writer(wiring, earlier), folding.reader(wiring, "v", earlier))
-        partner = folding.writer(wiring, layer) if into == "v" else folding.reader(wiring, "qk".strip(into), layer)
+                written[earlier] = _shrunk(_writer(wiring, earlier), folding.reader(wiring, "v", earlier))
+        partner = _writer(wiring, layer) if into == "v" else folding.reader(wiring, "qk".strip(into), layer)
         read = _shrunk(folding.reader(wiring, into, layer), partner)
         for earlier, sent in written.items():
             pairs = _pairs(sent, read).cpu().numpy()
             require(np.isfinite(pairs).all(), f"the weights of layer {earlier} or {layer} are not finite")
             scores[earlier, : len(sent), layer, : len(read)] = pairs
     return scores
+
+
+def _writer(wiring: Wiring, layer: int) -> Float[Tensor, "head d_head d_model"]:
+    """W_O. A head inside `circuits.ablated` writes nothing that depends on its input, so its rows are zero."""
+    W_O = folding.writer(wiring, layer)
+    for ablation in wiring.ablations:
+        W_O[[node.head for node in ablation.nodes if isinstance(node, Head) and node.layer == layer]] = 0
+    return W_O
 
 
 def _shrunk(

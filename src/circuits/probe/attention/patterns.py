@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from circuits import memory
 from circuits.errors import require, require_seed, several
 from circuits.probe.heads import Head, HeadLike
-from circuits.probe.model import footprint, stream
+from circuits.probe.model import footprint, stream, trials
 from circuits.probe.model.access import opened
 from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
@@ -94,6 +94,7 @@ def repeated_ids(vocabulary: Vocabulary, seed: int) -> list[int]:
     return sequences.repeated(vocabulary, sequences.generator(seed, "show"), 1, SHOWN_SEGMENT).tokens[0].tolist()
 
 
+@memory.retried_in_smaller_batches
 def look(vocabulary: Vocabulary, heads: Iterable[Head], *prompts: list[int]) -> Attention:
     wiring, heads, longest = vocabulary.wiring, list(heads), max(prompts, key=len)
     sizes, size = np.array([len(ids) for ids in prompts]), len(longest)
@@ -113,8 +114,9 @@ def look(vocabulary: Vocabulary, heads: Iterable[Head], *prompts: list[int]) -> 
             for row, own in zip(rows, pattern[:, head.head].float().cpu().numpy(), strict=True):
                 each[str(head)][row] = own[: sizes[row], : sizes[row]].copy()
 
+    trials.cover(wiring, size)
     budget = footprint.budget(wiring)
-    for rows in stream.by_length(sizes, lambda length: budget // footprint.run_bytes(wiring, length)):
+    for rows in stream.by_length(wiring, sizes, lambda length: budget // footprint.run_bytes(wiring, length)):
         tokens = pad_sequence([torch.tensor(prompts[row]) for row in rows], batch_first=True)
         wiring.run(
             tokens, [(("pattern", layer), partial(keep, rows, layer)) for layer in {head.layer for head in heads}]

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float
 from torch.nn.utils.rnn import pad_sequence
 
-from circuits import progress
+from circuits import memory, progress
 from circuits.errors import CircuitsWarning, UnknownName, require, require_choice, require_count, require_seed
 from circuits.probe.attention import kinds
 from circuits.probe.attention.kinds import KINDS
@@ -91,6 +91,7 @@ def score_heads(
     return scores
 
 
+@memory.retried_in_smaller_batches
 def score_probes(vocabulary: Vocabulary, seed: int, count: int = SEQUENCES) -> HeadScores:
     wiring = vocabulary.wiring
     probes = sequences.repeated(vocabulary, sequences.generator(seed, "score"), count, SEGMENT)
@@ -105,6 +106,7 @@ def score_probes(vocabulary: Vocabulary, seed: int, count: int = SEQUENCES) -> H
     return _scores(tally, null, wiring.provenance(seed=seed, first_token=first, **probes.settings()))
 
 
+@memory.retried_in_smaller_batches
 def score_text(vocabulary: Vocabulary, text: str, chunk: int = stream.CHUNK) -> HeadScores:
     """A text has no independent sequences, so its intervals are over consecutive stretches of it."""
     wiring = vocabulary.wiring

@@ -68,7 +68,8 @@ class Tally:
         return (self.offset_sums[:, :-1] / self.offset_sums[:, -1:].clamp(min=1)).cpu().numpy()
 
     def run(self, advance: Callable[[float], None], copying: bool, chunk: int = stream.CHUNK) -> "Tally":
-        for rows in stream.batches(*self.corpus.tokens.shape):
+        for indices in stream.batches(self.wiring, (self.corpus.group >= 0).sum(1).numpy()):
+            rows = torch.from_numpy(indices)
             real = self.corpus.group[rows] >= 0
             length = int(real.sum(1).max())
             tokens, group, repeats_of = (

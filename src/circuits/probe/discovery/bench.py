@@ -14,6 +14,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from circuits import memory
 from circuits.probe.discovery import gating
 from circuits.probe.discovery.graph import Mask
 from circuits.probe.engine.experiment import checked
@@ -156,7 +157,9 @@ def _with_kl(wiring: Wiring, task: Task, metric: Metric) -> tuple[Task, Metric]:
         assert clean is not None
         try:
             values = own.score(readout.picked(read.logits, own.wants(part)), part, clean)
-        except RuntimeError:  # A caller's function may leave torch. Gradients then come from the KL alone.
+        except RuntimeError as error:  # A caller's function may leave torch. Gradients then come from the KL alone.
+            if memory.ran_out(error):
+                raise
             values = own.score(readout.picked(read.logits.detach(), own.wants(part)), part, clean)
         each = divergence(read, clean)
         if unfolded:

@@ -5,7 +5,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from circuits.errors import CircuitsError, CircuitsWarning, require_count, require_seed
+from circuits import memory
+from circuits.errors import CircuitsWarning, require_count, require_seed
 from circuits.probe.attention.scores import score_probes
 from circuits.probe.discovery import judging
 from circuits.probe.discovery.backups import backups
@@ -20,7 +21,7 @@ from circuits.probe.model.vocabulary import Vocabulary
 from circuits.probe.model.wiring import Wiring
 from circuits.probe.patching.effects import NO_GAP
 from circuits.probe.patching.patch import MetricLike
-from circuits.probe.tasks.sequences import generator, repeated
+from circuits.probe.tasks.sequences import TooSmallToProbe, generator, repeated
 from circuits.probe.tasks.task import Task
 from circuits.provenance import recorded
 
@@ -30,6 +31,7 @@ _ABOVE_GUESSING, _SMALL_SHARE = 1.0, 0.02  # In nats; and of the metric's size.
 
 
 @recorded
+@memory.retried_in_smaller_batches
 def discover(
     model: ModelLike,
     task: Task | None = None,
@@ -73,12 +75,15 @@ def discover(
                     search.at_most(edges)
                 status = "found" if edges is not None or search.smallest() else "not_found"
                 effects = search.effects(search.best, search.best)
-                for new, scores in backups(search) if status == "found" else ():
-                    standby, effects = standby | new, effects + scores
+                with memory.optional("The search for backups") as no_backups:
+                    for new, scores in backups(search) if status == "found" else ():
+                        standby, effects = standby | new, effects + scores
                 search.bench.forget()
                 controls = generator(seed, "control")
                 conditions, curve, each = judging.judged(bench, search.best, _curve(search, effects), controls)
-                labels = _labels(wiring, seed)
+                with memory.optional("The labelling of heads") as no_labels:
+                    labels = _labels(wiring, seed)
+                notes = (*notes, *no_backups, *no_labels)
         except KeyboardInterrupt:
             interrupted, effects = True, effects if effects.any() else search.promise * search.best
             if search.best.any() and not conditions:
@@ -148,6 +153,6 @@ def _ranked(graph: Graph, edges: Mask, effects: Scores) -> tuple[Edge, ...]:
 
 
 def _labels(wiring: Wiring, seed: int) -> dict[str, str]:
-    with suppress(CircuitsError):  # A model can be too small for the probe, and still do a task.
+    with suppress(TooSmallToProbe):  # It can still do a task.
         return {row["head"]: row["label"] for row in score_probes(Vocabulary(wiring), seed)._rows()}
     return {}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from circuits import progress
+from circuits import memory, progress
 from circuits.errors import CircuitsWarning, require, require_seed
 from circuits.probe.discovery import exchange, gating
 from circuits.probe.discovery.bench import Bench, Values
@@ -22,13 +22,14 @@ from circuits.probe.patching.effects import NO_GAP
 from circuits.probe.patching.patch import MetricLike, gap_is_small
 from circuits.probe.stats import Estimate, as_columns, contributions, estimate
 from circuits.probe.tasks.metrics import Metric, choose_metric
-from circuits.probe.tasks.task import Task, require_fit, warn_of_padding
+from circuits.probe.tasks.task import Task, require_usable
 from circuits.provenance import recorded
 
 DRAWS = 3
 
 
 @recorded
+@memory.retried_in_smaller_batches
 def faithfulness(
     model: ModelLike,
     task: Task,
@@ -64,8 +65,7 @@ def faithfulness(
 
 def prepared(wiring: Wiring, task: Task, metric: MetricLike) -> Metric:
     """Refuses a task or a model that will not do."""
-    require_fit(task, wiring)
-    warn_of_padding(task, wiring)
+    require_usable(task, wiring)
     chosen = choose_metric(metric, task)
     gating.require_possible(wiring)
     return chosen

@@ -97,6 +97,7 @@ class Experiment:
         picked = 0 if wanted.columns is None else wanted.columns[0].numel() * self.wiring.d_model * 4
         return picked + copies * footprint.logits_bytes(self.wiring, wanted.positions.shape[-1])
 
+    @memory.retried_in_smaller_batches
     def _run(self, interventions: Mapping[Name, Intervention], description: str, fast: bool) -> Outcome[Name]:
         wiring, reads = self.wiring, readings(self.wiring, interventions.values(), fast)
         budget, logits, outcome = footprint.budget(wiring, self.memory_mb), self._logits_bytes(fast), None
@@ -178,6 +179,7 @@ def _batches(part: Part, interventions: Mapping[Name, Intervention], room: int) 
         most = room
         if part.wiring.device.type == "cpu":
             most = min(room, _CPU_ROWS // max(1, *(rows[name] for name in names)))
+        most = memory.batch_size(min(most, len(names)) * len(part.task)) // len(part.task)
         for chosen in np.array_split(np.arange(len(names)), -(-len(names) // max(1, most))):
             yield [names[index] for index in chosen], site is None
 

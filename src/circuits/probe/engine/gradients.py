@@ -34,6 +34,7 @@ class Screen:
     promise: Float[np.ndarray, "layer head"]
 
 
+@memory.retried_in_smaller_batches
 def screen(experiment: Experiment, site: str, fill: Fill) -> Screen:
     wiring, metric = experiment.wiring, experiment.metric
     require(metric.name != "accuracy", "accuracy has no gradient to screen heads with: use top with another metric")

@@ -1,4 +1,4 @@
-"""In 16 bits, how much of a measured effect is rounding."""
+"""In 16 bits or TF32, how much of a measured effect is rounding."""
 
 import warnings
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from circuits import memory, modes
 from circuits.errors import CircuitsWarning
 from circuits.probe.engine.experiment import Experiment, Outcome
 from circuits.probe.model.precision import NARROW, in_float32
@@ -24,22 +25,27 @@ def weigh(
 ) -> float | None:
     """Runs some examples again in float32, and warns unless `effect` is well above the difference.
 
-    Returns that difference, as the root of its mean square over examples; None in 32 bits and up.
+    Returns that difference, as the root of its mean square over examples; None in full float32 and up.
     `reduce` makes one number per example of the metric's values.
     """
     wiring, task = experiment.wiring, experiment.task
-    if wiring.dtype not in NARROW:
+    tf32 = wiring.dtype == torch.float32 and modes.has_reduced_products(wiring.device)
+    if wiring.dtype not in NARROW and not tf32:
         return None
     outcome = outcome or experiment.run({})
     chosen = np.unique(np.linspace(0, len(task) - 1, EXAMPLES).astype(int))
     some = subset(task, torch.from_numpy(chosen), task.clean.shape[1], task.clean.device)
-    with in_float32(wiring.modules):
+    with memory.optional("The measure of rounding") as missing, in_float32(wiring.modules), modes.full_products():
         exact: Outcome = replace(experiment, task=some, watch=None).run({}, "Measuring rounding", shortcuts=False)
+    if missing:
+        warnings.warn(missing[0], CircuitsWarning, stacklevel=6)
+        return None
     pairs = ((outcome.base.values, exact.base.values), (outcome.source, exact.source))
     noise = float(np.sqrt(np.nanmean([(reduce(own[chosen]) - reduce(wide)) ** 2 for own, wide in pairs])))
     if abs(effect) < WELL_ABOVE * noise:
+        precision = "TF32" if tf32 else str(wiring.dtype).removeprefix("torch.")
         warnings.warn(
-            f"rounding in {str(wiring.dtype).removeprefix('torch.')} moves {experiment.metric.name} by about "
+            f"rounding in {precision} moves {experiment.metric.name} by about "
             f"{noise:.2g}, "
             f"and the largest effect, {abs(effect):.2g}, is not well above that: use float32",
             CircuitsWarning,

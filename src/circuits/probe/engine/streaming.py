@@ -37,8 +37,9 @@ class Streaming:
     def batches(self, lengths: Int[np.ndarray, "sequence"]) -> list[Int[np.ndarray, "index"]]:
         """Sequences of like length. One is run even past the budget, but not past the memory that is free."""
         footprint.require_room(self.wiring, self._bytes(longest := int(lengths.max())), longest)
-        budget = footprint.budget(self.wiring) if trials.causal(self.wiring) else 0
-        return list(stream.by_length(lengths, lambda length: budget // self._bytes(length)))
+        trials.cover(self.wiring, longest)
+        budget = footprint.budget(self.wiring)
+        return list(stream.by_length(self.wiring, lengths, lambda length: budget // self._bytes(length)))
 
     def intact(self, tokens: Int[Tensor, "batch pos"], hooks: Hooks) -> Float[Tensor, "batch pos-1"]:
         """The loss of each token but the first."""
@@ -88,8 +89,7 @@ class Streaming:
         return torch.cat(parts, 1)
 
     def _chunked(self, length: int, chunk: int | None = None) -> bool:
-        """A caller's hook may count on seeing every position at once."""
-        return length > (chunk or stream.CHUNK) and not self.wiring.watched and stream.can_chunk(self.wiring, length)
+        return length > (chunk or stream.CHUNK) and stream.can_chunk(self.wiring, length)
 
     def _losses(self, tokens: Int[Tensor, "batch pos"], final: Stream) -> Float[Tensor, "batch pos-1"]:
         answers = tokens[:, 1:].to(self.wiring.device)
@@ -109,16 +109,14 @@ def _resumed(first: int, entering: Stream, span: slice) -> list[tuple[Site, Hook
 
 
 @trials.remembered
+@trials.false_if_the_model_raises
 def _resumes_in_chunks(wiring: Wiring) -> bool:
     """From each of two layers on, in chunks, the stream must end as it does in one whole run."""
     tokens, firsts = trials.sample_tokens(wiring), {1, wiring.n_layers - 1}
     record, recorders = wiring.recording(("resid", first) for first in firsts)
-    try:
-        whole = wiring.final_stream(tokens, recorders)
-        resumed = (
-            Streaming(wiring).final_stream(tokens, partial(_resumed, at, record["resid", at]), first=at, chunk=3)
-            for at in firsts
-        )
-        return all(trials.agree(wiring, whole, one) for one in resumed)
-    except trials.FAILURES:
-        return False
+    whole = wiring.final_stream(tokens, recorders)
+    for first in firsts:
+        entering = partial(_resumed, first, record["resid", first])
+        if not trials.agree(wiring, whole, Streaming(wiring).final_stream(tokens, entering, first=first, chunk=3)):
+            return False
+    return True

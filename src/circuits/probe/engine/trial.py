@@ -18,11 +18,21 @@ _SOME_LOGITS = Metric(
 
 
 def shortcuts_allowed(wiring: Wiring) -> bool:
-    """A caller's hooks may read or edit anything, so under them every run is whole, and has one copy."""
-    return not wiring.watched and shortcuts.possible(wiring) and trials.causal(wiring) and _shortcuts_hold(wiring)
+    """Whether runs may leave out what cannot change or matter. If not, the result's provenance will say why."""
+    if wiring.watched:
+        reason = "the model carries hooks, which may read or edit anything"
+    elif not shortcuts.possible(wiring):
+        reason = "a layer takes an earlier one's keys"
+    elif not (trials.causal(wiring) and _shortcuts_hold(wiring)):
+        reason = "a trial of the shortcuts did not give the model's own numbers"
+    else:
+        return True
+    wiring.slow_paths.add(f"Every patched run was a whole pass: {reason}.")
+    return False
 
 
 @trials.remembered
+@trials.false_if_the_model_raises
 def _shortcuts_hold(wiring: Wiring) -> bool:
     """Patches in the first, a middle and the last layer must give the same logits with the shortcuts as without."""
     patches = [Patch("resid", ((layer, min(2, wiring.n_ctx - 1)),)) for layer in {0, wiring.n_layers - 1}]
@@ -32,10 +42,7 @@ def _shortcuts_hold(wiring: Wiring) -> bool:
         part = sample_part(wiring, patches, fast)
         return torch.cat([part.patched([patch])[0].values for patch in patches]).nan_to_num(neginf=0)
 
-    try:
-        return trials.agree(wiring, logits(fast=False), logits(fast=True))
-    except trials.FAILURES:
-        return False
+    return trials.agree(wiring, logits(fast=False), logits(fast=True))
 
 
 def sample_part(wiring: Wiring, interventions: Sequence[Intervention], fast: bool, score_source: bool = False) -> Part:

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from circuits import progress
+from circuits import memory, progress
 from circuits.errors import require, require_count, require_seed, several
 from circuits.probe.heads import Head
 from circuits.probe.model import footprint, stream
@@ -52,7 +52,8 @@ class Reach(Result):
 
     def _summary(self) -> str:
         table = self.to_frame()[["length", "distance", "accuracy", *self._strongest(5)]]
-        return f"Reach of {self.provenance['model']}\n{table.round(2).to_string(index=False, na_rep='–')}"
+        lines = [f"Reach of {self.provenance['model']}", table.round(2).to_string(index=False, na_rep="–")]
+        return "\n".join([*lines, *self.provenance.get("slow_paths", ())])
 
 
 @recorded
@@ -104,11 +105,13 @@ def far_apart(
     return torch.tensor(rows), segment
 
 
+@memory.retried_in_smaller_batches
 def _row(
     wiring: Wiring, tokens: Int[Tensor, "count length"], segment: int, advance: Callable[[float], None]
 ) -> dict[str, Any]:
     count, length = tokens.shape
-    parts = [measure(wiring, tokens[rows], segment, advance) for rows in stream.batches(count, length)]
+    batches = stream.batches(wiring, np.full(count, length))
+    parts = [measure(wiring, tokens[torch.from_numpy(rows)], segment, advance) for rows in batches]
     hits, scores = (torch.cat(column).numpy() for column in zip(*parts, strict=True))
     distance, accuracy = length - 1 - segment, proportion(hits)
     return {

@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from circuits import progress
+from circuits import memory, progress
 from circuits.errors import require, require_choice, require_count, require_seed
 from circuits.probe.attention.scores import score_probes
 from circuits.probe.engine import rounding
@@ -77,6 +77,7 @@ def study_text(
         return measure(vocabulary, cut, subjects, seed, method, draws, context=context, max_tokens=max_tokens)
 
 
+@memory.retried_in_smaller_batches
 def measure(
     vocabulary: Vocabulary,
     text: Windows,

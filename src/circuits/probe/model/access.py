@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from weakref import WeakKeyDictionary
 
-from circuits import modes
+from circuits import memory, modes
 from circuits.probe.model import callers, loading, storing
 from circuits.probe.model.allocator import reusing_memory
 from circuits.probe.model.finite import require_finite_weights
@@ -19,7 +19,7 @@ _locks: WeakKeyDictionary[object, threading.RLock] = WeakKeyDictionary()
 @contextmanager
 def opened(model: loading.ModelLike) -> Iterator[Wiring]:
     """Any model, in eval mode and without gradients for the length of the block. Other threads wait their turn."""
-    with modes.ordinary(), reusing_memory(), ExitStack() as stack:
+    with modes.ordinary(), reusing_memory(), memory.reported("the model ran"), ExitStack() as stack:
         bridge = loading.for_analysis(model)
         stack.enter_context(_locks.setdefault(bridge, threading.RLock()))
         for module in callers.modules_of(bridge):

@@ -12,6 +12,7 @@ from math import isnan, prod
 from typing import Any
 
 import torch
+from jaxtyping import Float
 from torch import Tensor, nn
 
 from circuits.probe.model import callers, trials
@@ -158,13 +159,17 @@ def _nudged(wiring: Wiring, record: Record) -> tuple[Record, Record]:
 
 
 def _multiples(wiring: Wiring, pairs: dict[Any, tuple[Tensor, Tensor]]) -> dict[Any, float]:
-    """The factor of each pair that has one. All are looked at together, so that the device is waited for once."""
-    pairs = {key: pair for key, pair in pairs.items() if pair[0].shape == pair[1].shape}
-    made, given = (
-        torch.stack([one.flatten(0, -2).float() for one in side]).cpu() for side in zip(*pairs.values(), strict=True)
-    )
-    fitted = ((made.double() * given).sum((1, 2)) / given.double().square().sum((1, 2))).float()
-    factors = torch.full_like(fitted, torch.nan)
-    for candidate in (fitted, torch.zeros_like(fitted), torch.ones_like(fitted)):  # A later one is preferred.
-        factors = candidate.where(trials.agreeing(wiring, made, candidate[:, None, None] * given).all(1), factors)
-    return {key: factor for key, factor in zip(pairs, factors.tolist(), strict=True) if not isnan(factor)}
+    """The factor of each pair that has one. All are fetched together, so that the device is waited for once."""
+    factors = {key: _factor(wiring, made, given) for key, (made, given) in pairs.items() if made.shape == given.shape}
+    fetched = torch.stack(list(factors.values())).tolist()
+    return {key: factor for key, factor in zip(factors, fetched, strict=True) if not isnan(factor)}
+
+
+def _factor(wiring: Wiring, made: Tensor, given: Tensor) -> Float[Tensor, ""]:
+    """The number by which `given` becomes `made`, or NaN. Exactly 1 or 0 is preferred to a fitted one."""
+    made, given = made.float(), given.float()
+    fitted = (made * given).sum() / given.square().sum()
+    factor = torch.full_like(fitted, torch.nan)
+    for candidate in (fitted, torch.zeros_like(fitted), torch.ones_like(fitted)):
+        factor = candidate.where(trials.agreeing(wiring, made, candidate * given).all(), factor)
+    return factor

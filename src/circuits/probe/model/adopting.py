@@ -3,7 +3,6 @@
 import copy
 import threading
 import warnings
-from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -16,9 +15,8 @@ from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.utilities.multi_gpu import maybe_cast_floating_buffers
 
 from circuits import memory, modes
-from circuits.errors import CircuitsError, CircuitsWarning, require
-from circuits.probe.model import bridging, callers, lora, storing
-from circuits.store import hub
+from circuits.errors import CircuitsWarning, require
+from circuits.probe.model import bridging, callers, lasting, lora, storing, tokenizers
 
 _kept: WeakKeyDictionary[nn.Module, tuple[int, TransformerBridge]] = WeakKeyDictionary()
 _ONE_AT_A_TIME = threading.Lock()
@@ -34,6 +32,11 @@ def unwrapped(model: Any) -> Any:
             model is not given,
             "a model is a hub name, a folder, a transformers model or a TransformerBridge, not a "
             f"{type(model).__name__}",
+        )
+        wrappers = set(given.modules()) - set(model.modules())
+        require(
+            not any(map(callers.hooks_on, wrappers)),
+            f"your hook on the {type(given).__name__} would take no part: hook the model inside it",
         )
     return model
 
@@ -62,6 +65,7 @@ def adopt(
     device: torch.device | None,
     dtype: torch.dtype | None,
     device_map: str | dict[str, Any] | None,
+    tokenizer: Any = None,
     share: bool = False,
 ) -> TransformerBridge:
     """In float32 unless asked otherwise. A model that is quantised, offloaded or on several devices stays as it is."""
@@ -84,7 +88,13 @@ def adopt(
             nn.Module.to(twin, device or model.device)
         if dtype != model.dtype:
             maybe_cast_floating_buffers(twin, dtype)
-        return bridging.bridged(twin, _tokenizer(model.name_or_path), name, bridging.Origin(), device_map)
+        lasting.unhook(twin)
+        found = tokenizers.of_loaded_model(model.name_or_path) if tokenizer is None else tokenizers.Found(tokenizer)
+        origin, attention = bridging.Origin(no_tokenizer=found.reason), model.config._attn_implementation
+        bridge = bridging.bridged(twin, found.tokenizer, name, origin, device_map, attention)
+    for ablation in lasting.active_on(model.modules()):
+        ablation.hook_bridge(bridge)
+    return bridge
 
 
 def _twin(model: Any, device: torch.device | None, dtype: torch.dtype, share: bool) -> Any:
@@ -112,13 +122,6 @@ def _twin(model: Any, device: torch.device | None, dtype: torch.dtype, share: bo
     for key in [key for key in vars(twin) if callable(getattr(nn.Module, key, None)) and key != "forward"]:
         del vars(twin)[key]
     return twin
-
-
-def _tokenizer(name: str) -> Any:
-    """The model was given, not its old address: if that is gone, it works in token ids."""
-    with suppress(CircuitsError, OSError, ValueError):
-        return bridging.tokenizer_of(hub.locate(name)) if name else None
-    return None
 
 
 def _state(model: nn.Module) -> int:

@@ -3,90 +3,153 @@
 import copy
 import os
 import threading
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 from unittest.mock import patch
-from weakref import WeakKeyDictionary
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_ARCHITECTURES
 from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.model_bridge.sources import build_bridge_from_module, detect_tokenizer_bos_eos
 from transformers.models.auto import modeling_auto
 
-from circuits.errors import CircuitsError, CircuitsWarning, require
-from circuits.probe.model import callers, layers, lora, placing, storing
+from circuits import memory, modes
+from circuits.errors import CircuitsError, require
+from circuits.probe.model import alibi, callers, layers, lora, placing, storing
 from circuits.probe.model.hooks import idle, overridden
 from circuits.probe.model.precision import NARROW, in_float32
 from circuits.store import hub
 
 _ONE_AT_A_TIME = threading.RLock()  # Loading changes transformers' logging, and torch's random state.
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json", "spiece.model")
+_MOST_ERROR = 1e-3  # Of the logits' spread.
 
 
 @dataclass(frozen=True)
 class Origin:
-    """What a bridge was made from. It keeps only the name itself."""
+    """What a bridge was made from, which it does not record itself. `no_tokenizer` says why it has none."""
 
     revision: str | None = None
     commit: str | None = None
     adapters: tuple[str, ...] = ()
     base_commit: str | None = None
+    no_tokenizer: str | None = None
 
 
-origins: WeakKeyDictionary[TransformerBridge, Origin] = WeakKeyDictionary()
+def origin_of(bridge: TransformerBridge) -> Origin:
+    return vars(bridge).get("_origin", Origin())
+
+
+def set_origin(bridge: TransformerBridge, origin: Origin) -> None:
+    """Keeps it on the bridge itself, so that a copy has it too."""
+    vars(bridge)["_origin"] = origin
 
 
 def bridged(
-    model: Any, tokenizer: Any, name: str, origin: Origin, device_map: str | dict[str, Any] | None = None
+    model: Any,
+    tokenizer: Any,
+    name: str,
+    origin: Origin,
+    device_map: str | dict[str, Any] | None = None,
+    chosen_attention: str | None = None,
 ) -> TransformerBridge:
-    """Call inside `guarded`. Adapters are merged, unless the weights are quantised or already offloaded."""
+    """Rewires a private copy of a model into a bridge, and refuses it unless it gives the model's own logits.
+
+    Call it inside `guarded`. Adapters are merged, unless the weights are quantised or already offloaded.
+    `chosen_attention` is the implementation with which the caller runs this model, if they have loaded it.
+    """
     architecture = architecture_of(type(model), name)
     origin = replace(origin, adapters=origin.adapters or lora.active(model))
-    with torch.random.fork_rng(devices=[]):
-        model.eval().set_attn_implementation("eager")
-        if model.dtype == torch.float64:  # The grouped kernels have no float64.
+    with torch.random.fork_rng(devices=[]), modes.full_products():
+        if model.eval().dtype == torch.float64:  # The grouped kernels have no float64.
             model.set_experts_implementation("eager")
-        watched = {module: path for path, module in model.named_modules() if callers.hooks_on(module)}
-        with idle(watched) as unused:
-            own = _sample_logits(model)
+        customised = {module: path for path, module in model.named_modules() if _is_customised(module)}
+        with idle(customised) as unused:
+            expected = _default_logits(model)
+        customised = {module: path for module, path in customised.items() if module not in unused}
         if not storing.quantisation(model) and not storing.is_offloaded(model):
+            _require_no_hooks_among(lora.inner_modules(model), customised)
             lora.merge(model)
         if device_map is not None:
             placing.dispatch(model, device_map)
-        config = copy.deepcopy(model.config)
-        # Some adapters ask for the libraries that prepare pictures, which are never needed here.
-        with patch.object(SUPPORTED_ARCHITECTURES[architecture], "required_libraries", []):
-            bridge = build_bridge_from_module(model, architecture, hf_config=config, model_name=name)
-        for entries, forward in storing.delegations(bridge):
-            entries["forward"] = forward
+        bridge = _built(model, architecture, name)
+        if layers.config_of(bridge).get("alibi") and alibi.is_counted_twice(bridge):
+            require(
+                chosen_attention != "eager",
+                f"in eager attention, {name} adds ALiBi's bias twice: load it without attn_implementation",
+            )
+            alibi.count_once(bridge)
+        _keep_hooks(bridge, customised)
         layers.describe(bridge)
         # The bridge recomputes attention, and ignores some settings of some families.
-        with idle(watched) as bypassed:
-            ours = _sample_logits(bridge)
-    own, ours = own.cpu(), ours.cpu()
-    finite = own.isfinite()
-    error = float((own - ours)[finite].norm() / (own[finite] - own[finite].mean()).norm())
-    if lost := ", ".join(path or "the model" for module, path in watched.items() if module in bypassed - unused):
-        message = (
-            f"TransformerLens bypasses {lost}, so your hook there takes no part: hook the bridge from circuits.load"
-        )
-        require(not error > 1e-3, message)
-        warnings.warn(message, CircuitsWarning, stacklevel=2)
-    require(not error > 1e-3, f"TransformerLens does not reproduce {name}: its logits differ by {error:.1%}")
+        error = _relative_error(expected, _sample_logits(bridge))
+    require(not error > _MOST_ERROR, f"TransformerLens does not reproduce {name}: its logits differ by {error:.1%}")
     if tokenizer is not None:
-        # Attached afterwards: the builder would fetch it again from another revision, and invent a BOS for it.
-        bridge.tokenizer = tokenizer
-        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token or tokenizer.unk_token
-        bridge.cfg.tokenizer_prepends_bos, bridge.cfg.tokenizer_appends_eos = detect_tokenizer_bos_eos(tokenizer)
-        bridge.cfg.default_prepend_bos &= tokenizer.bos_token is not None
-    origins[bridge] = origin
+        set_tokenizer(bridge, tokenizer)
+    set_origin(bridge, origin)
     return bridge
+
+
+def set_tokenizer(bridge: TransformerBridge, tokenizer: Any) -> None:
+    """Attaches a tokenizer, so that the bridge opens text with a BOS exactly when the tokenizer has one, as tasks do.
+
+    The bridge's builder would fetch it again from another revision, and invent a BOS for it.
+    """
+    bridge.tokenizer = tokenizer
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token or tokenizer.unk_token
+    bridge.cfg.tokenizer_prepends_bos, bridge.cfg.tokenizer_appends_eos = detect_tokenizer_bos_eos(tokenizer)
+    bridge.cfg.default_prepend_bos = tokenizer.bos_token is not None
+
+
+def _built(model: Any, architecture: str, name: str) -> TransformerBridge:
+    config = copy.deepcopy(model.config)
+    # Some adapters ask for the libraries that prepare pictures, which are never needed here.
+    with patch.object(SUPPORTED_ARCHITECTURES[architecture], "required_libraries", []):
+        bridge = build_bridge_from_module(model, architecture, hf_config=config, model_name=name)
+    for entries, forward in storing.delegations(bridge):
+        entries["forward"] = forward
+    return bridge
+
+
+def _is_customised(module: nn.Module) -> bool:
+    """Whether the caller has hooked the module, or has replaced its `forward`."""
+    forward = getattr(module, "_old_forward", module.forward)  # accelerate wraps it, to place the weights.
+    replaced = "forward" in vars(module) and getattr(forward, "__func__", None) is not type(module).forward
+    return replaced or bool(callers.hooks_on(module))
+
+
+def _keep_hooks(bridge: TransformerBridge, customised: dict[nn.Module, str]) -> None:
+    """Carries hooks over from modules that the bridge never calls to what stands in for them, or refuses them."""
+    if not customised:
+        return
+    components = {module._modules.get("_original_component"): module for module in callers.modules_of(bridge)}
+    stand_ins = {module: components[module] for module in customised if module in components}
+    with idle([*customised, *stand_ins.values()]) as bypassed:
+        _sample_logits(bridge)
+    for module, stand_in in stand_ins.items():
+        if module in bypassed and stand_in not in bypassed and callers.hooks_on(module):
+            callers.carry_over(module, stand_in)
+    _require_no_hooks_among(filter(_is_customised, bypassed), customised)
+
+
+def _require_no_hooks_among(bypassed: Iterable[nn.Module], customised: dict[nn.Module, str]) -> None:
+    lost = sorted(customised[module] or "the model" for module in bypassed if module in customised)
+    require(
+        not lost,
+        f"TransformerLens bypasses {', '.join(lost[:3])}, so your hook or forward there would take no part: remove "
+        "it, and hook the bridge from circuits.load",
+    )
+
+
+def _default_logits(model: Any) -> Tensor:
+    """The logits under transformers' default attention. The model is left in eager attention, which has patterns."""
+    model.config._attn_implementation = model.get_correct_attn_implementation(None)
+    logits = _sample_logits(model)
+    model.config._attn_implementation = "eager"
+    return logits
 
 
 def _sample_logits(model: Any) -> Tensor:
@@ -97,7 +160,12 @@ def _sample_logits(model: Any) -> Tensor:
     device = storing.device_of(plain.modules(), torch.device("cpu"))
     with in_float32(plain.modules()) if narrow else nullcontext():
         output = model(torch.arange(length, device=device)[None] % config.vocab_size, use_cache=False)
-    return getattr(output, "logits", output).float()
+    return getattr(output, "logits", output).float().cpu()
+
+
+def _relative_error(expected: Tensor, found: Tensor) -> float:
+    finite = expected.isfinite()
+    return float((expected - found)[finite].norm() / (expected[finite] - expected[finite].mean()).norm())
 
 
 def architecture_of(kind: type, name: str) -> str:
@@ -124,16 +192,6 @@ def require_decoder(name: str, config: Any) -> None:
     )
 
 
-def tokenizer_of(source: hub.Source) -> Any:
-    """Without its files, transformers would make one up of nothing but special tokens."""
-    if not any(map(source.has, ("tokenizer_config.json", *_TOKENIZER_FILES))):
-        return None
-    tokenizer = transformers.AutoTokenizer.from_pretrained(
-        source.name, revision=source.revision, local_files_only=source.cached_only, trust_remote_code=False
-    )
-    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
-
-
 @contextmanager
 def guarded(name: str) -> Iterator[None]:
     """Files can be broken in more ways than the libraries have exception types; each becomes one line."""
@@ -146,7 +204,8 @@ def guarded(name: str) -> Iterator[None]:
         # For a repository with only .bin weights, transformers would ask the hub to open a pull request.
         stack.enter_context(overridden(os.environ, "DISABLE_SAFETENSORS_CONVERSION", "1"))
         try:
-            yield
+            with memory.reported(f"{name} was loaded"):
+                yield
         except CircuitsError:
             raise
         except Exception as error:

@@ -2,17 +2,18 @@
 
 import os
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from transformer_lens.model_bridge import TransformerBridge
 
 from circuits.errors import require
-from circuits.probe.model import adopting, bridging, reading
+from circuits.probe.model import adopting, bridging, reading, tokenizers
 from circuits.probe.model.placing import DeviceMap, choose_device, choose_device_map, choose_dtype, place
 from circuits.store import manifest, storage
 
 ModelLike: TypeAlias = str | os.PathLike[str] | torch.nn.Module
+TOKEN_IDS_ONLY = "a hand-built or trained model works in token ids, and takes no tokenizer"
 
 
 def for_analysis(model: ModelLike) -> TransformerBridge:
@@ -28,17 +29,22 @@ def load(
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     device_map: DeviceMap | None = None,
+    tokenizer: Any = None,
 ) -> TransformerBridge:
     require(device is None or device_map is None, "give a device or a device map, not both")
     spread = None if device_map is None else choose_device_map(device_map)
+    if tokenizer is not None:
+        with bridging.guarded("the tokenizer"):
+            tokenizer = tokenizers.given(tokenizer)
     if isinstance(model, str | os.PathLike):
         name = os.path.expanduser(model)
         if manifest.is_saved(name):
+            require(tokenizer is None, TOKEN_IDS_ONLY)
             bridge = small(storage.restore(manifest.locate(name, revision), name), device, dtype, device_map)
-            bridging.origins[bridge] = bridging.Origin(revision)
+            bridging.set_origin(bridge, bridging.Origin(revision))
             return bridge
         require(name != "toy" or Path(name).is_dir(), 'the toy is built, not read: pass circuits.load("toy")')
-        return reading.read(name, revision, choose_dtype(dtype), spread or {"": choose_device(device)})
+        return reading.read(name, revision, choose_dtype(dtype), spread or {"": choose_device(device)}, tokenizer)
     require(revision is None, "a revision goes with a model's name, not with a model that is already loaded")
     if isinstance(model, TransformerBridge):
         weight = next(model.parameters())
@@ -48,9 +54,10 @@ def load(
             f"this bridge is {weight.dtype} on {weight.device}: move it with its own .to()",
         )
         require(device_map is None, "a bridge stays where it is: give the device map with the model's name")
+        require(tokenizer is None, "a bridge keeps its own tokenizer: give one with the model that it was made from")
         return model
     chosen = None if device is None else choose_device(device), None if dtype is None else choose_dtype(dtype)
-    return adopting.adopt(adopting.unwrapped(model), *chosen, spread)
+    return adopting.adopt(adopting.unwrapped(model), *chosen, spread, tokenizer)
 
 
 def small(

@@ -1,31 +1,66 @@
 """Adapters of peft, merged into the weights of a model that is ours to change."""
 
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from circuits.errors import CircuitsError, require
 from circuits.store.hub import Source
 
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_TEXT_MODEL_KEY = re.compile(r"base_model\.model\.(lm_head|model\.(layers|embed_tokens|norm))\.")
 
 
-def attached(model: nn.Module, adapter: Source) -> nn.Module:
-    try:
-        import peft
-    except ImportError as error:
-        raise CircuitsError(f"{adapter.name} is an adapter: install this package with its extra [peft]") from error
-    require(any(map(adapter.fetch, _WEIGHTS)), f"the adapter {adapter.name} has no {_WEIGHTS[0]}")
-    folder = str(adapter.file.parent)
-    config = peft.PeftConfig.from_pretrained(folder)
+def attached(model: Any, adapter: Source) -> nn.Module:
+    """The model as a `PeftModel` with this adapter. One whose weights do not fit its text model is refused."""
+    shapes = _shapes(adapter)
+    import peft
+
+    _add_tokens(model, shapes)
+    config = peft.PeftConfig.from_pretrained(str(adapter.folder))
     config.inference_mode = True
     adapted = peft.PeftModel(model, config)
-    report = adapted.load_adapter(folder, "default", torch_device="cpu")
-    for keys, how in ((report.missing_keys, "lacks"), (report.unexpected_keys, "has no place for")):
+    report = adapted.load_adapter(str(adapter.folder), "default", torch_device="cpu")
+    # An adapter may name modules that a tower has too. No text goes through those.
+    text_modules = (model.get_decoder(), model.get_output_embeddings())
+    text_weights = {id(weight) for module in text_modules for weight in module.parameters()}
+    towers = {name for name, weight in adapted.named_parameters() if id(weight) not in text_weights}
+    has_tower = model.config.get_text_config() is not model.config
+    missing = [key for key in report.missing_keys if not (has_tower and key in towers)]
+    for keys, how in ((missing, "lacks"), (report.unexpected_keys, "has no place for")):
         require(not keys, f"the adapter {adapter.name} {how} {len(keys)} of its weights: {', '.join(keys[:2])}")
     return adapted
+
+
+def is_for_text_model(adapter: Source) -> bool:
+    """Whether it was trained on a text model alone, and not on one inside a model with a tower."""
+    return all(_TEXT_MODEL_KEY.match(key) for key in _shapes(adapter))
+
+
+def _shapes(adapter: Source) -> dict[str, tuple[int, ...]]:
+    """The shape of each of the adapter's tensors."""
+    try:
+        from peft.utils import load_peft_weights
+    except ImportError as error:
+        raise CircuitsError(f"{adapter.name} is an adapter: install this package with its extra [peft]") from error
+    adapter.require_one_of(_WEIGHTS)
+    any(map(adapter.fetch, _WEIGHTS))
+    return {key: tuple(tensor.shape) for key, tensor in load_peft_weights(str(adapter.folder), "cpu").items()}
+
+
+def _add_tokens(model: Any, shapes: dict[str, tuple[int, ...]]) -> None:
+    """Resizes the vocabulary to that of the adapter's own embedding, if it has saved one."""
+    embedding = model.get_input_embeddings()
+    name = next(name for name, module in model.named_modules() if module is embedding).rpartition(".")[2]
+    for key, shape in shapes.items():
+        if re.search(rf"\.{name}(\.token_adapter)?(\.base_layer)?\.weight$", key) and shape[0] != len(embedding.weight):
+            with torch.random.fork_rng(devices=[]):
+                model.resize_token_embeddings(shape[0], mean_resizing=False)
+            return
 
 
 def inner(model: nn.Module) -> nn.Module:
@@ -41,9 +76,17 @@ def inner(model: nn.Module) -> nn.Module:
 
 
 def active(model: nn.Module) -> tuple[str, ...]:
-    """The names of the adapters that take part in a run."""
-    layers = (layer for _, layer in _layers(model) if not layer.disable_adapters)
-    return tuple(dict.fromkeys(name for layer in layers for name in layer.active_adapters))
+    """The names of the adapters that take part in a run. A layer with a merged adapter runs no other."""
+    names: list[str] = []
+    for _, layer in _layers(model):
+        if not layer.disable_adapters:
+            names += getattr(layer, "merged_adapters", None) or layer.active_adapters
+    return tuple(dict.fromkeys(names))
+
+
+def inner_modules(model: nn.Module) -> list[nn.Module]:
+    """The modules that merging removes or changes."""
+    return [module for _, layer in _layers(model) for module in layer.modules()]
 
 
 def unmerged(module: nn.Module | None) -> list[nn.Module]:
@@ -53,21 +96,31 @@ def unmerged(module: nn.Module | None) -> list[nn.Module]:
 
 
 def merge(model: nn.Module) -> None:
+    """Replaces each of peft's layers by a plain one that computes the same."""
     for name, layer in list(_layers(model)):
         if hasattr(layer, "get_base_layer"):
-            base = layer.get_base_layer()
-            for key, weight in list(base.named_parameters(recurse=False)):  # It may be the caller's memory, or tied.
-                setattr(base, key, nn.Parameter(weight.detach().clone(), weight.requires_grad))
-            if layer.disable_adapters and layer.merged:
-                layer.unmerge()
-            while layer is not base and not layer.disable_adapters:  # Adapters of bare parameters are nested.
-                layer.merge(adapter_names=[one for one in layer.active_adapters if one not in layer.merged_adapters])
-                layer = layer.base_layer
+            plain = _merged(layer)
         elif layer.disable_adapters or not layer.active_adapters:
-            base = layer.original_module
+            plain = layer.original_module
         else:
-            base = layer.unload_and_optionally_merge_module(True, True, None)
-        model.set_submodule(name, base)
+            plain = layer.unload_and_optionally_merge_module(True, True, None)
+        model.set_submodule(name, plain)
+
+
+def _merged(outermost: Any) -> nn.Module:
+    base = outermost.get_base_layer()
+    for key, weight in list(base.named_parameters(recurse=False)):  # It may be the caller's memory, or tied.
+        setattr(base, key, nn.Parameter(weight.detach().clone(), weight.requires_grad))
+    if any(getattr(outermost, "lora_bias", {}).values()) and base.bias is None:
+        base.bias = nn.Parameter(base.weight.new_zeros(outermost.out_features))
+    layer = outermost
+    while hasattr(layer, "get_base_layer"):  # Adapters of bare parameters are nested.
+        if layer.disable_adapters and layer.merged:
+            layer.unmerge()
+        elif not layer.disable_adapters and not layer.merged:
+            layer.merge(adapter_names=list(layer.active_adapters))
+        layer = layer.base_layer
+    return layer
 
 
 def _layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:

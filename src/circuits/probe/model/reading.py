@@ -6,16 +6,20 @@ tokenizer for a folder that has none, and ignores a folder's revision.
 
 import re
 import tempfile
+from collections import ChainMap
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
 from transformer_lens.model_bridge import TransformerBridge
+from transformers.modeling_utils import load_state_dict
 
-from circuits.errors import require
-from circuits.probe.model import bridging, lora
+from circuits import memory
+from circuits.errors import CircuitsError, require
+from circuits.probe.model import bridging, lora, tokenizers
 from circuits.store import files, hub
 from circuits.store.manifest import MAX_LAYERS
 
@@ -23,48 +27,122 @@ from circuits.store.manifest import MAX_LAYERS
 _RECOMPUTED = re.compile(
     r"(attn|attention)\.(bias|masked_bias|causal_mask|mask)$|inv_freq$|position_ids$|_cached$|embed_positions(\.weights)?$"
 )
+# Where a text model's weights lie in the checkpoint of a model that also has a tower.
+_TEXT_WEIGHTS = {r"^(model\.language_model|language_model\.model)\.": "model.", r"^language_model\.lm_head": "lm_head"}
 
 
-def read(name: str, revision: str | None, dtype: torch.dtype, device_map: str | dict[str, Any]) -> TransformerBridge:
+def read(
+    name: str, revision: str | None, dtype: torch.dtype, device_map: str | dict[str, Any], tokenizer: Any = None
+) -> TransformerBridge:
+    """The model of this name or folder, with each of its adapters merged in once."""
     source = hub.locate(name, revision)
-    base = source.base()
-    _require_transformers_format(base)
     with bridging.guarded(name):
-        config = transformers.AutoConfig.from_pretrained(base.file.parent, trust_remote_code=False)
+        base, adapters = source.base_and_adapters()
+        _require_transformers_format(base)
+        config = transformers.AutoConfig.from_pretrained(base.folder, trust_remote_code=False)
         bridging.require_decoder(name, config)
-        kind = _model_class(config)
-        bridging.architecture_of(kind, name)
-        spill = tempfile.TemporaryDirectory(prefix="circuits-")
+        bridging.architecture_of(_model_class(config), name)
+        base.require_one_of((*hub.WEIGHTS, *filter(None, [getattr(config, "transformers_weights", None)])))
+        _require_one_set_of_weights(base)
+
+        options: dict[str, Any] = {"dtype": dtype, "device_map": None if adapters else device_map}
+        if adapters and config.get_text_config() is not config and lora.is_for_text_model(adapters[-1]):
+            config = config.get_text_config()
+            options |= {"config": config, "key_mapping": _TEXT_WEIGHTS}
+        model = _whole_model(base, _model_class(config), options)
+        for index, adapter in enumerate(adapters):  # They are merged on the CPU, and the model is placed afterwards.
+            if index:
+                lora.merge(model)
+            model = lora.inner(lora.attached(model, adapter))
+
+        found = tokenizers.Found(tokenizer)
+        for place in dict.fromkeys([*reversed(adapters), base]):
+            if found.tokenizer is None:
+                found = tokenizers.of_source(place)
+        origin = bridging.Origin(
+            revision,
+            source.commit,
+            adapters=tuple(adapter.name for adapter in adapters),
+            base_commit=base.commit if adapters else None,
+            no_tokenizer=found.reason,
+        )
+        return bridging.bridged(model, found.tokenizer, name, origin, device_map if adapters else None)
+
+
+def _whole_model(source: hub.Source, kind: Any, options: dict[str, Any]) -> Any:
+    """The model without any adapter. One with weights that are missing, or that go unused, is refused."""
+    spill = tempfile.TemporaryDirectory(prefix="circuits-")
+    if source.has(hub.ADAPTER):
+        # transformers would apply it, and report on its weights and not on the base's. Here it finds none.
+        options = options | {"adapter_kwargs": {"subfolder": "no-adapter"}}
+    try:
         model, report = kind.from_pretrained(
-            base.name,
-            revision=base.revision,
-            local_files_only=base.cached_only,
-            dtype=dtype,
-            device_map=device_map if base is source else None,  # An adapter is merged on the CPU first.
+            source.name,
+            revision=source.revision,
+            local_files_only=source.cached_only,
             offload_folder=spill.name,
             attn_implementation="eager",
             output_loading_info=True,
             ignore_mismatched_sizes=True,
+            **options,
         )
-        vars(model)["_offload_folder"] = spill  # It is removed when the model goes.
-        lost = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
-        require(not lost, f"{name} lacks {len(lost)} of the weights that its config describes: {', '.join(lost[:3])}")
-        unused = sorted(_that_matter(model, report["unexpected_keys"]))
-        require(
-            not unused,
-            f"{name} holds {len(unused)} tensors that its config leaves unused, so the model would not be the one "
-            f"that was saved: {', '.join(unused[:3])}",
+    except OSError as error:
+        if not source.cached_only or memory.ran_out(error):
+            raise
+        raise CircuitsError(f"cannot get {source.name}: it is only partly cached, and {source.hub_trouble}") from error
+    vars(model)["_offload_folder"] = spill  # It is removed when the model goes.
+    lost = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
+    require(
+        not lost, f"{source.name} lacks {len(lost)} of the weights that its config describes: {', '.join(lost[:3])}"
+    )
+    unused = sorted(_that_matter(model, report["unexpected_keys"]))
+    require(
+        not unused,
+        f"{source.name} holds {len(unused)} tensors that its config leaves unused, so the model would not be the one "
+        f"that was saved: {', '.join(unused[:3])}",
+    )
+    return model
+
+
+def _require_one_set_of_weights(source: hub.Source) -> None:
+    """Refuses a folder in which transformers might read an earlier save, and pass over a later one."""
+    if source.commit is not None:
+        return
+    complete = [source.folder / file for file in hub.WEIGHTS if _is_complete(source.folder / file)]
+    for other in complete[1:]:
+        taken = complete[0]
+        # Repositories often hold the same weights in both formats, and a later save is usually the safetensors.
+        converted = "safetensors" in taken.name and "safetensors" not in other.name
+        if converted and (other.stat().st_mtime <= taken.stat().st_mtime or _same_weights(taken, other)):
+            continue
+        raise CircuitsError(
+            f"{source.name} holds two sets of weights, {taken.name} and {other.name}, and one may be stale: "
+            "remove the one that is not wanted"
         )
-        origin, tokenizer = bridging.Origin(revision, source.commit), bridging.tokenizer_of(source)
-        if base is not source:
-            model = lora.inner(lora.attached(model, source))
-            origin = bridging.Origin(revision, source.commit, (name,), base.commit)
-            tokenizer = bridging.tokenizer_of(base) if tokenizer is None else tokenizer
-        return bridging.bridged(model, tokenizer, name, origin, None if base is source else device_map)
+
+
+def _shards(path: Path) -> list[Path]:
+    """The files that an index lists. Any other file of weights is its own only shard."""
+    if path.suffix != ".json":
+        return [path]
+    return sorted({path.parent / name for name in files.read_json(path)["weight_map"].values()})
+
+
+def _is_complete(path: Path) -> bool:
+    return path.is_file() and all(shard.is_file() for shard in _shards(path))
+
+
+def _same_weights(first: Path, second: Path) -> bool:
+    """Whether the tensors that both hold under one name are equal, up to the rounding of 16 bits."""
+    a, b = (ChainMap(*(load_state_dict(str(shard)) for shard in _shards(path))) for path in (first, second))
+    return all(
+        a[key].shape == b[key].shape and torch.allclose(a[key].float(), b[key].float(), rtol=2**-7, atol=1e-6)
+        for key in a.keys() & b.keys()
+    )
 
 
 def _require_transformers_format(source: hub.Source) -> None:
-    config = files.read_json(source.file)
+    config = files.read_json(source.folder / hub.CONFIG)
     for own in (config, config.get("text_config")):
         layers = (
             [own.get(key) for key in ("num_hidden_layers", "n_layer", "n_layers", "num_layers")]

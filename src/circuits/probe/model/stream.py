@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Int
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from circuits import memory
 from circuits.probe.model import callers, footprint, trials
 from circuits.probe.model.wiring import Wiring
 
@@ -33,25 +34,32 @@ def chunks(wiring: Wiring, length: int, size: int = CHUNK) -> Iterator[tuple[sli
 
 
 def can_chunk(wiring: Wiring, length: int) -> bool:
-    """LongRoPE changes its frequencies past a certain length, which would leave the cached keys on the old ones."""
-    rope = wiring.config.get("rope_parameters") or {}
-    switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else length
-    return length <= switch and _cache_holds(wiring)
+    """Whether a sequence of this length can run in chunks. If not, the result's provenance will say why."""
+    if wiring.has_unknown_hooks:
+        reason = "the model carries hooks, which may count on seeing every position"
+    elif wiring.rope_switch and length > wiring.rope_switch:
+        reason = "LongRoPE would leave the cached keys on other frequencies"
+    elif not wiring.config:
+        reason = "the model has no KV cache"
+    elif not _cache_holds(wiring):
+        reason = "a trial of chunks did not give the numbers of a whole run"
+    else:
+        return True
+    wiring.slow_paths.add(f"Long sequences ran whole, in memory that grows with the square of their length: {reason}.")
+    return False
 
 
 @trials.remembered
+@trials.false_if_the_model_raises
 def _cache_holds(wiring: Wiring) -> bool:
-    """Native models accept a cache and ignore it, and some recurrent layers take only one token at a time."""
+    """Whether chunks give a whole run's numbers. Some recurrent layers take only one token at a time."""
     tokens = trials.sample_tokens(wiring)
-    try:
-        with callers.suspended(wiring.bridge):
-            cache, keys = _empty_cache(wiring), []
-            hooks = [(site, lambda pattern: keys.append(pattern.shape[-1])) for site in wiring.everywhere("pattern")]
-            parts = [wiring.final_stream(part, hooks, cache=cache) for part in tokens.split(3, dim=1)]
-            whole = wiring.final_stream(tokens)
-        return set(keys[-len(hooks) :]) == {tokens.shape[1]} and trials.agree(wiring, whole, torch.cat(parts, dim=1))
-    except trials.FAILURES:
-        return False
+    cache, keys = _empty_cache(wiring), []
+    hooks = [(site, lambda pattern: keys.append(pattern.shape[-1])) for site in wiring.everywhere("pattern")]
+    with callers.suspended(wiring.bridge):
+        parts = [wiring.final_stream(part, hooks, cache=cache) for part in tokens.split(3, dim=1)]
+        whole = wiring.final_stream(tokens)
+    return set(keys[-len(hooks) :]) == {tokens.shape[1]} and trials.agree(wiring, whole, torch.cat(parts, dim=1))
 
 
 def _empty_cache(wiring: Wiring) -> Any:
@@ -64,29 +72,41 @@ def _empty_cache(wiring: Wiring) -> Any:
 
 
 def by_length(
-    own: Int[np.ndarray, "example"], most: Callable[[int], int], mixed: bool = False
+    wiring: Wiring, lengths: Int[np.ndarray, "example"], most: Callable[[int], int], mixed: bool = False
 ) -> Iterator[Int[np.ndarray, "index"]]:
-    """The longest first, in equal batches of at most `most(length)`. Each keeps the examples' order.
+    """Yields batches of like length, the longest first, of at most `most(length)` examples in their own order.
 
-    If `mixed`, examples of like length are dealt out in turn, so that each of their batches is a fair sample.
+    No row is padded where that would change its numbers. If `mixed`, examples of like length are dealt out in turn,
+    so that each of their batches is a fair sample.
     """
-    left = np.argsort(-own, kind="stable")
+    left = np.argsort(-lengths, kind="stable")
     while len(left):
-        longest = int(own[left[0]])
-        alike = int((longest - own[left] <= max(_PADDING, _PADDING_SHARE * longest)).sum())
-        count = -(-alike // max(1, most(longest)))
+        longest = int(lengths[left[0]])
+        alike = int((lengths[left] >= _shortest_beside(wiring, longest)).sum())
+        count = -(-alike // memory.batch_size(min(alike, most(longest))))
         dealt = [left[first:alike:count] for first in range(count)] if mixed else np.array_split(left[:alike], count)
         yield from map(np.sort, dealt)
         left = left[alike:]
 
 
-def batches(count: int, length: int) -> list[slice]:
-    size = max(1, BATCH_TOKENS // length)
-    return [slice(start, start + size) for start in range(0, count, size)]
+def _shortest_beside(wiring: Wiring, longest: int) -> float:
+    """The length of the shortest row that may be padded to `longest`."""
+    if not trials.causal(wiring):
+        return longest
+    shortest = longest - max(_PADDING, _PADDING_SHARE * longest)
+    if wiring.rope_switch and longest > wiring.rope_switch:
+        return max(shortest, wiring.rope_switch + 1)
+    return shortest
+
+
+def batches(wiring: Wiring, lengths: Int[np.ndarray, "example"]) -> Iterator[Int[np.ndarray, "index"]]:
+    """Yields batches of about `BATCH_TOKENS` tokens."""
+    return by_length(wiring, lengths, lambda length: BATCH_TOKENS // length)
 
 
 def require_room(wiring: Wiring, length: int, per_pair: int = 0, extra: int = 0) -> None:
     """For a batch of such sequences, with `per_pair` more bytes for each query and key, and `extra` for each."""
+    trials.cover(wiring, length)
     queries = min(length, CHUNK) if length > CHUNK and can_chunk(wiring, length) else length
     cache = sum(footprint.site_bytes(wiring, site, length) for site in wiring.everywhere("k", "v"))
     each = cache + footprint.run_bytes(wiring, length, queries) + per_pair * queries * length + extra

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from jaxtyping import Int
 
-from circuits.errors import require
-from circuits.probe.model import matrices, spelling
+from circuits.errors import CircuitsError, require
+from circuits.probe.model import bridging, matrices, spelling
 from circuits.probe.model.wiring import Wiring
 
 # The embeddings of tokens that training never saw stay bunched at the centre of all embeddings. A token
@@ -26,7 +26,8 @@ class Vocabulary:
         if self.tokenizer is not None:
             self.size = min(self.size, len(self.tokenizer))
         own_bos = getattr(self.tokenizer, "bos_token_id", None)
-        self.has_bos = bool(self._valid([own_bos]))
+        # Text gets a BOS as it does in the bridge's own `model(text)`.
+        self.has_bos = bool(self._valid([own_bos]) and wiring.bridge.cfg.default_prepend_bos)
         # Probes always open with this token, since models treat position 0 unlike any other.
         self.start = self._valid([own_bos, wiring.config.get("bos_token_id"), 0])[0]
 
@@ -47,13 +48,14 @@ class Vocabulary:
 
     def pieces(self, text: str) -> list[int]:
         """The text's own tokens, with nothing added."""
-        require(self.tokenizer is not None, f"{self.wiring.name} has no tokenizer, so it cannot read text")
+        if self.tokenizer is None:
+            raise CircuitsError(self._why_no_text())
         ids = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         require(max(ids, default=0) < self.wiring.d_vocab, f"the text has a token that {self.wiring.name} cannot embed")
         return ids
 
     def encode(self, text: str) -> list[int]:
-        """With exactly one BOS where the tokenizer has one, and none where it has not."""
+        """The text's tokens after exactly one BOS, unless the model is given none."""
         ids = self.pieces(text)
         return [self.start, *ids] if self.has_bos and ids[:1] != [self.start] else ids
 
@@ -80,8 +82,21 @@ class Vocabulary:
             return tuple(str(int(token)) for token in ids)
         return spelling.joined([self._bytes(int(token)) for token in ids])
 
+    def special_ids(self, kind: str) -> list[int]:
+        """The ids that the tokenizer or the config gives to a `kind` of token, such as "pad"."""
+        name = f"{kind}_token_id"
+        return self._valid([getattr(self.tokenizer, name, None), self.wiring.config.get(name)])
+
     def describe_first(self, token: int) -> dict[str, Any]:
         return {"id": int(token), "text": self.spell([token])[0]}
+
+    def _why_no_text(self) -> str:
+        message = f"{self.wiring.name} has no tokenizer, so it cannot read text"
+        if reason := bridging.origin_of(self.wiring.bridge).no_tokenizer:
+            message += f": {reason}"
+        if self.wiring.config:
+            message += ". Give it one with circuits.load(model, tokenizer=...)"
+        return message
 
     def _valid(self, candidates: Iterable[Any]) -> list[int]:
         flat = [token for item in candidates for token in (item if isinstance(item, list) else [item])]

@@ -15,9 +15,10 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformer_lens.model_bridge import TransformerBridge
 
+from circuits import modes
 from circuits.errors import CircuitsError, require
-from circuits.probe.heads import EMBED, AnyNode, Head, HeadLike, Node, depth, listed, parse_heads, parse_node
-from circuits.probe.model import bridging, callers, layers, lora, storing
+from circuits.probe.heads import EMBED, AnyNode, Head, HeadLike, Node, depth, listed, names, parse_heads, parse_node
+from circuits.probe.model import alibi, bridging, callers, lasting, layers, lora, storing
 from circuits.probe.model.finite import Totals
 from circuits.probe.model.hooks import Hook, bare, hooked, wrapped
 from circuits.results import versions
@@ -29,6 +30,15 @@ Record = dict[Site, Tensor]
 def output_of(node: AnyNode) -> Site:
     """The embedding's is the stream before the first layer, learned positions included."""
     return ("z", node.layer) if isinstance(node, Head) else ("resid", 0) if node == EMBED else ("mlp", node.layer)
+
+
+def _rope_switch(config: dict[str, Any]) -> int | None:
+    """The length past which LongRoPE changes its frequencies, at every position of every row of the batch."""
+    rope = config.get("rope_parameters") or {}
+    for parameters in (rope, *rope.values()):  # Some models give them by type of layer.
+        if isinstance(parameters, dict) and parameters.get("rope_type") == "longrope":
+            return parameters["original_max_position_embeddings"]
+    return None
 
 
 class Wiring:
@@ -54,7 +64,15 @@ class Wiring:
         self.quantisation = storing.quantisation(bridge.original_model)
         self.hooked_places = callers.hooked_places(bridge)
         self.watched = bool(self.hooked_places) or callers.has_forks(bridge)
+        self.ablations = lasting.active_on(self.modules)
+        self.has_unknown_hooks = callers.has_forks(bridge) or any(map(callers.hooks_on, self.modules))
+        self.has_unknown_hooks |= callers.has_global_hooks()
+        self.rope_switch = _rope_switch(self.config)
         self.known: dict[object, Any] = {}  # What `trials` has found out in this call.
+        self.trial_length = 8  # The tokens that those checks run on.
+        self.slow_paths: set[str] = set()  # Sentences on the faster ways that this call could not take.
+        if self.config.get("alibi"):
+            alibi.require_counted_once(bridge)
 
     def parse(self, heads: HeadLike | Iterable[HeadLike]) -> tuple[Head, ...]:
         parsed = parse_heads(heads, self.n_layers, self.n_heads)
@@ -87,8 +105,7 @@ class Wiring:
         return [(site, at) for site in sites for at, layer in enumerate(self.layers) if site in layer.points]
 
     def provenance(self, **settings: Any) -> dict[str, Any]:
-        origin, model = bridging.origins.get(self.bridge, bridging.Origin()), self.bridge.original_model
-        products = torch.backends.cuda.matmul if self.device.type == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+        origin, model = bridging.origin_of(self.bridge), self.bridge.original_model
         spread = getattr(model, "hf_device_map", None) if storing.is_spread(model) else None
         return {
             "model": self.name,
@@ -100,9 +117,13 @@ class Wiring:
             "device_map": spread and {module: str(place) for module, place in spread.items()},
             "dtype": str(self.dtype).removeprefix("torch."),
             "quantisation": self.quantisation,
-            "tf32": getattr(products, "fp32_precision", None) in ("tf32", "bf16"),
+            "tf32": modes.has_reduced_products(self.device),
             "compatibility_mode": bool(getattr(self.bridge, "compatibility_mode", False)),
             "hooks": self.hooked_places,
+            "ablated": [
+                {"nodes": list(names(ablation.nodes)), "method": ablation.method} for ablation in self.ablations
+            ],
+            "slow_paths": sorted(self.slow_paths),
             "shape": [self.n_layers, self.n_heads],
             "d_model": self.d_model,
             "layers_without_attention": [at for at, layer in enumerate(self.layers) if not layer.heads],

@@ -8,6 +8,7 @@ from einops import einsum
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from circuits import memory
 from circuits.errors import require
 from circuits.probe.engine.experiment import Experiment, Outcome
 from circuits.probe.heads import Head
@@ -18,6 +19,7 @@ from circuits.probe.tasks.metrics import choose_metric
 from circuits.probe.tasks.task import Task
 
 
+@memory.retried_in_smaller_batches
 def direct_logits(
     wiring: Wiring, task: Task
 ) -> tuple[Float[np.ndarray, "layer head example"], dict[str, Float[np.ndarray, "example"]]]:

@@ -32,7 +32,7 @@ from circuits.probe.patching.effects import SITE_NAMES, Attribution, Effect, Swe
 from circuits.probe.tasks.metrics import METRICS, Metric, MetricFunction, choose_metric
 from circuits.probe.tasks.positions import Positions, restricted
 from circuits.probe.tasks.positions import chosen as chosen_positions
-from circuits.probe.tasks.task import Task, read_positions, require_fit, warn_of_padding
+from circuits.probe.tasks.task import Task, read_positions, require_usable
 from circuits.provenance import recorded
 
 SITES = (*HEAD_SITES, "resid", "mlp")
@@ -185,8 +185,7 @@ def logit_attribution(model: ModelLike, task: Task) -> Attribution:
     """On the clean prompts, what each head adds directly to the answer's logit: over the wrong answer's where the
     task has one, else over the average token's. The embedding and the MLPs are the result's `others`."""
     with opened(model) as wiring:
-        require_fit(task, wiring)
-        warn_of_padding(task, wiring)
+        require_usable(task, wiring)
         heads, others = direct_logits(wiring, task)
         experiment = Experiment(wiring, task, choose_metric(None, task), "noise", score_source=False)
         noise = rounding.weigh(experiment, None, np.nanmax(np.abs(heads.mean(-1))))
@@ -207,8 +206,7 @@ def _receivers(wiring: Wiring, receivers: Heads, into: str, through_mlps: bool) 
 def _experiment(
     wiring: Wiring, task: Task, metric: MetricLike, direction: str, memory_mb: int | None, positions: Positions
 ) -> Experiment:
-    require_fit(task, wiring)
-    warn_of_padding(task, wiring)
+    require_usable(task, wiring)
     return Experiment(wiring, restricted(task, positions), choose_metric(metric, task), direction, memory_mb)
 
 

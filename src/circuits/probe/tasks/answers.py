@@ -61,7 +61,8 @@ def unfold(examples: Sequence[Answers]) -> Unfolded:
         ):
             if (tail := answer[0][:-1]) not in home:
                 rows.append((owner, tail, []))
-                home = {tail[:end]: rows[-1][2] for end in range(len(tail) + 1)} | home
+                for end in range(len(tail) + 1):
+                    home.setdefault(tail[:end], rows[-1][2])
             home[tail].append(answer)
     shape = len(rows), max(len(tail) for _, tail, _ in rows) + 1, max(len(held) for *_, held in rows)
     memory.require_room(8 * 4 * int(np.prod(shape)), "these answers")

@@ -19,12 +19,16 @@ def parts(
     One example is run even past the budget, but not past the memory that is free: that is refused at once.
     With `sample`, each part is a fair sample of at most so many examples of its length.
     """
-    width = int(task.positions.max()) + 1 if trials.causal(wiring) else task.clean.shape[1]
-    footprint.require_room(wiring, bytes_for(width), width)
-    own = lengths(task).numpy() if trials.causal(wiring) else np.full(len(task), width)
+    if task._padded_here or trials.causal(wiring):
+        own = lengths(task).numpy()
+    else:  # A caller's hook may read the tokens after the last position.
+        own = np.full(len(task), task.clean.shape[1])
+    footprint.require_room(wiring, bytes_for(int(own.max())), int(own.max()))
+
+    def most(length: int) -> int:
+        return min(budget // bytes_for(length), sample or budget)
+
     return (
         (indices, subset(task, torch.from_numpy(indices), int(own[indices].max()), wiring.device))
-        for indices in stream.by_length(
-            own, lambda length: min(budget // bytes_for(length), sample or budget), bool(sample)
-        )
+        for indices in stream.by_length(wiring, own, most, mixed=bool(sample))
     )

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from circuits import memory
 from circuits.probe.model import footprint, readout, stream
 from circuits.probe.model.wiring import Wiring
 from circuits.probe.tasks import answers
@@ -31,6 +32,7 @@ def starts_a_word(prompt: str, answer: str) -> bool:
     return bool(letter and _SPACED_SCRIPT.match(answer))
 
 
+@memory.retried_in_smaller_batches
 def likelihood(wiring: Wiring, prompts: Sequence[list[int]], examples: Sequence[Answers]) -> float:
     """The mean log-probability of the right answers."""
     rows = answers.unfold([Answers(example.right, ()) for example in examples])
@@ -45,7 +47,7 @@ def likelihood(wiring: Wiring, prompts: Sequence[list[int]], examples: Sequence[
 
     lengths, budget = np.array([len(tokens) for tokens in whole]), footprint.budget(wiring)
     footprint.require_room(wiring, bytes_for(int(lengths.max())), int(lengths.max()))
-    for chosen in stream.by_length(lengths, lambda length: budget // bytes_for(length)):
+    for chosen in stream.by_length(wiring, lengths, lambda length: budget // bytes_for(length)):
         tokens = rows.tokens[chosen].to(wiring.device)
         wanted = readout.Wanted(positions[chosen], tokens.clamp(min=0), normalised=True)
         read = readout.read(wiring, pad_sequence([whole[row] for row in chosen], batch_first=True), (), wanted)

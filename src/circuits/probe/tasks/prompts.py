@@ -6,6 +6,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache
 
+import jinja2
+
 from circuits.errors import CircuitsError, CircuitsWarning, one_line, require
 from circuits.probe.model.vocabulary import Vocabulary
 from circuits.probe.tasks import joining, pairs
@@ -147,7 +149,7 @@ class _Encoder:
             return tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=not begun, continue_final_message=begun
             )
-        except Exception as error:  # Templates raise whatever they like.
+        except (jinja2.TemplateError, ValueError, TypeError, LookupError) as error:
             raise BadRow(f"the chat template refuses these messages: {one_line(error)}") from error
 
     def _answers(self, given: tuple[pairs.Answer, ...], prompt: str, spaced: bool | None) -> tuple[Tokens, ...]:

@@ -17,13 +17,17 @@ from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.readout import Readout
 from circuits.probe.model.vocabulary import BANNED, Vocabulary
 from circuits.probe.tasks.metrics import Metric, answer_logprobs
-from circuits.probe.tasks.task import Task
+from circuits.probe.tasks.task import Task, amended
 from circuits.provenance import sha256
 
 SEGMENT = 20
 
 # Each use has a random stream of its own: heads are never tested on the sequences that chose them.
 PURPOSES = ("score", "choose", "test", "control", "show", "reach", "search", "profile")
+
+
+class TooSmallToProbe(CircuitsError):
+    """The model's context or vocabulary cannot hold a repeated sequence."""
 
 
 def logprobs(read: Readout) -> Float[Tensor, "example n"]:
@@ -65,7 +69,8 @@ class Probes:
 
     def task(self, against: Int[Tensor, "example pos"]) -> Task:
         answers = self.tokens.take_along_dim(self.targets, dim=1)
-        return Task(clean=self.tokens, corrupt=against, positions=self.second[:, None] + self.steps, answers=answers)
+        task = Task(clean=self.tokens, corrupt=against, positions=self.second[:, None] + self.steps, answers=answers)
+        return amended(task, _padded_here=True)
 
     def settings(self) -> dict[str, object]:
         distances = self.second - self.first
@@ -115,6 +120,6 @@ def _fit(wish: int, n_tokens: int, n_ctx: int) -> tuple[int, int, int]:
         before, between = segment // 4, max(2, segment * 3 // 5)
         if before + between + 2 * segment <= min(n_tokens, n_ctx - 1):
             return segment, before, between
-    raise CircuitsError(
+    raise TooSmallToProbe(
         f"a probe needs a context of 7 and 6 ordinary tokens; this model has a context of {n_ctx} and {n_tokens} tokens"
     )

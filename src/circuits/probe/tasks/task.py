@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import copy
 import hashlib
-import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, InitVar, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,13 +14,14 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from circuits import memory
-from circuits.errors import CircuitsError, CircuitsWarning, require
+from circuits import memory, modes
+from circuits.errors import CircuitsError, require
+from circuits.probe.model import trials
 from circuits.probe.model.access import opened
 from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
 from circuits.probe.model.wiring import Wiring
-from circuits.probe.tasks import prompts
+from circuits.probe.tasks import padding, prompts
 from circuits.probe.tasks.answers import Answers
 from circuits.probe.tasks.pairs import Pairs, read
 from circuits.provenance import sha256
@@ -37,6 +37,9 @@ class Task:
     given per example, [example, n]; negative ones count from the end. Pad shorter examples on the right,
     with any token: nothing after an example's last position is read.
 
+    With a tokenizer's padded batch, give its `attention_mask`, which holds for both prompts. Padding on either side is
+    then left out, and negative positions count from each row's own end.
+
     `rows` numbers the examples, also in the parts that a metric function gets: from 0, or as in the task's file.
     """
 
@@ -45,6 +48,8 @@ class Task:
     positions: Int[Tensor, "*example n"]
     answers: Int[Tensor, "example n"]
     wrong_answers: Int[Tensor, "example n"] | None = None
+    _: KW_ONLY
+    attention_mask: InitVar[Any] = None
     rows: tuple[int, ...] = field(default=(), init=False)
     # Of a task made from text: its tokens as text, what was decided on the way, and answers that are no single token.
     _spelled: tuple[dict[str, Any], ...] = field(default=(), init=False)
@@ -52,9 +57,10 @@ class Task:
     _answers: tuple[Answers, ...] = field(default=(), init=False)
     _names: dict[str, Int[Tensor, "example"]] = field(default_factory=dict, init=False)
     _made: dict[str, Any] = field(default_factory=dict, init=False)
+    _padded_here: bool = field(default=False, init=False)  # All after an example's last position is our padding.
     _extras: dict[str, Tensor] = field(default_factory=dict, init=False)  # By example, so that parts keep them.
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, attention_mask: Any) -> None:
         for name in _PER_EXAMPLE:
             if name != "wrong_answers" or self.wrong_answers is not None:
                 object.__setattr__(self, name, token_ids(name, getattr(self, name)))
@@ -70,6 +76,10 @@ class Task:
             self.positions.min() >= -length and self.positions.max() < length,
             f"positions must lie inside the prompts, from 0 to {length - 1}",
         )
+        if attention_mask is not None:
+            mask = token_ids("attention_mask", np.array(torch.as_tensor(attention_mask).cpu(), int))
+            clean, corrupt, positions = padding.moved_to_the_right(self.clean, self.corrupt, self.positions, mask)
+            vars(self).update(clean=clean, corrupt=corrupt, positions=positions, _padded_here=True)
         object.__setattr__(self, "positions", self.positions % length)
         object.__setattr__(self, "rows", tuple(range(examples)))
         shape = [examples, self.positions.shape[-1]]
@@ -80,6 +90,7 @@ class Task:
                 )
 
     @classmethod
+    @modes.ordinary()
     def from_prompts(
         cls,
         model: ModelLike,
@@ -121,6 +132,7 @@ class Task:
             task,
             rows=tuple(one.number for one in examples),
             _made={"prompts_sha256": sha256(as_text), "task_options": options},
+            _padded_here=True,
             _spelled=spelled,
             _notes=tuple(notes),
             _answers=() if all(one.plain for one in answers) else answers,
@@ -204,6 +216,7 @@ def require_fit(task: Task, wiring: Wiring) -> None:
     )
     length = int(task.positions.max()) + 1
     require(length <= wiring.n_ctx, f"the prompts have {length} tokens, past the model's context of {wiring.n_ctx}")
+    trials.cover(wiring, task.clean.shape[1])
     for name in ("clean", "corrupt", "answers", "wrong_answers"):
         ids = getattr(task, name)
         require(
@@ -216,21 +229,12 @@ def require_fit(task: Task, wiring: Wiring) -> None:
     )
 
 
-def warn_of_padding(task: Task, wiring: Wiring) -> None:
-    """Token ids come with no mask, so the model reads padding like any other token."""
-    pads = [getattr(wiring.bridge.tokenizer, "pad_token_id", None), wiring.config.get("pad_token_id")]
-    if task._spelled or not (pads := [pad for pad in pads if isinstance(pad, int)]):
-        return
-    padding = torch.isin(task.clean, torch.tensor(pads))
-    ends = padding.flip(1).cumprod(1).flip(1).bool()
-    ends[:, 0] = False
-    for rows, message in (
-        (ends.gather(1, read_positions(task)).any(1), "is read in its padding: give each example its own positions"),
-        (padding[:, :2].sum(1) == 2, "is padded on the left, and the model attends to that: pad on the right"),
-    ):
-        if rows.any():
-            where = f"row {task.rows[int(rows.int().argmax())]} ({int(rows.sum())} of {len(task)} are like it)"
-            warnings.warn(f"{where} {message}", CircuitsWarning, stacklevel=5)
+def require_usable(task: Task, wiring: Wiring) -> None:
+    """Refuses a caller's task that does not fit the model, or in which the model would read padding as text."""
+    require_fit(task, wiring)
+    if not task._padded_here:
+        for tokens in (task.clean, task.corrupt):
+            padding.require_none_read(wiring, tokens, lengths(task), task.rows)
 
 
 def token_ids(name: str, values: Any) -> Tensor:

@@ -1,0 +1,58 @@
+"""Padding in a task of token ids. The model gets no mask, so it must never read any."""
+
+from collections.abc import Sequence
+
+from jaxtyping import Int
+from torch import Tensor
+
+from circuits.errors import require
+from circuits.probe.model.vocabulary import Vocabulary
+from circuits.probe.model.wiring import Wiring
+
+Prompts = Int[Tensor, "example pos"]
+
+
+def moved_to_the_right(
+    clean: Prompts, corrupt: Prompts, positions: Int[Tensor, "*example n"], attention_mask: Int[Tensor, "example pos"]
+) -> tuple[Prompts, Prompts, Int[Tensor, "example n"]]:
+    """Both prompts with their padding after their tokens, and each example's positions among those tokens."""
+    require(
+        attention_mask.shape == clean.shape,
+        f"attention_mask must have the prompts' shape {list(clean.shape)}, not {list(attention_mask.shape)}",
+    )
+    is_token, positions = attention_mask != 0, positions.expand(len(clean), -1)
+    from_end = positions + is_token.sum(1, keepdim=True)
+    from_start = (is_token.cumsum(1) - 1).where(is_token, -1).gather(1, positions.clamp(min=0))
+    positions = from_start.where(positions >= 0, from_end)
+    outside = (positions < 0).any(1)
+    require(not outside.any(), f"a position of row {int(outside.int().argmax())} lies in its padding")
+    order = (~is_token).int().argsort(dim=1, stable=True)
+    return clean.gather(1, order), corrupt.gather(1, order), positions
+
+
+def require_none_read(wiring: Wiring, prompts: Prompts, lengths: Int[Tensor, "example"], rows: Sequence[int]) -> None:
+    """Refuses prompts that open with padding, or whose `lengths`, up to their last position, reach into it.
+
+    The padding token is often also the BOS or the EOS. One of those, in the same place in every row, is no padding.
+    """
+    vocabulary = Vocabulary(wiring)
+    ends = vocabulary.special_ids("eos")
+    for token in {*vocabulary.special_ids("pad"), *ends, *vocabulary.special_ids("unk")}:
+        is_pad = prompts == token
+        leading = is_pad.cumprod(1).sum(1)
+        padding_starts = prompts.shape[1] - is_pad.flip(1).cumprod(1).sum(1)
+        trailing = (lengths - padding_starts.clamp(min=1)).clamp(min=0)
+        for counts, has_a_use, side in (
+            (leading, token == vocabulary.start, "left"),
+            (trailing, token in ends, "right"),
+        ):
+            # A lone unknown token may be just that. Only where a tokenizer has no other is it used for padding.
+            is_unknown = token in vocabulary.special_ids("unk") and token not in (*ends, vocabulary.start)
+            allowed = 1 if is_unknown or (has_a_use and counts.min() >= 1) else 0
+            padded = counts > allowed
+            require(
+                not padded.any(),
+                f"row {rows[int(padded.int().argmax())]} ({int(padded.sum())} of {len(rows)} are like it) is padded on "
+                f"the {side} with id {token}, which the model would read as text: give Task the batch's "
+                "attention_mask (all ones, if this is no padding)",
+            )
