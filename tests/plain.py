@@ -60,12 +60,17 @@ def sweep(model, task, site="z", direction="denoise"):
     base, other = (task.corrupt, task.clean) if direction == "denoise" else (task.clean, task.corrupt)
     layers, unpatched = [], metric(model(base), task)
     for layer in range(model.cfg.n_layers):
-        source = activation(model, other, name(site, layer))
+        at = name(site, layer)
+        if site in "qk" and model.cfg.architecture == "Olmo2ForCausalLM":  # Its norm spans all heads.
+            at, width = f"blocks.{layer}.attn.{site}_norm.hook_out", model.cfg.d_head
+            source = activation(model, other, at).unflatten(-1, (-1, width))
+        else:
+            source = activation(model, other, at)
         if site in ("resid", "mlp"):
             hooks = [setter((slice(None), p), source, (*base.shape, -1)) for p in range(base.shape[1])]
         else:
-            hooks = [setter(column(head), source) for head in range(source.shape[2])]
-        runs = (model.run_with_hooks(base, fwd_hooks=[(name(site, layer), hook)]) for hook in hooks)
+            hooks = [setter(column(head), source, source.shape) for head in range(source.shape[2])]
+        runs = (model.run_with_hooks(base, fwd_hooks=[(at, hook)]) for hook in hooks)
         layers.append([(metric(logits, task) - unpatched).numpy() for logits in runs])
     return np.array(layers)
 

@@ -7,6 +7,12 @@ import numpy as np
 import pytest
 
 import circuits
+from circuits.probe.discovery import gating
+from circuits.probe.engine import streaming
+from circuits.probe.engine.trial import shortcuts_allowed
+from circuits.probe.model import stream
+from circuits.probe.model.access import opened
+from circuits.probe.model.vocabulary import Vocabulary
 
 pytestmark = pytest.mark.pretrained
 INDUCTION = {"L5H1", "L5H5", "L6H9", "L7H2", "L7H10"}
@@ -103,3 +109,21 @@ def test_gpt2s_heads_help_on_repeats_in_code(gpt2, report):
 
 def test_gpt2s_tokens_are_shown_as_typed(gpt2):
     assert "".join(circuits.attention(gpt2, "L0H0", "It’s 東京 😀").tokens[1:]) == "It’s 東京 😀"  # noqa: RUF001
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gpt2",
+        "distilbert/distilgpt2",
+        "EleutherAI/pythia-70m",
+        "HuggingFaceTB/SmolLM2-135M",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+    ],
+)
+def test_no_trial_fails_on_a_real_models_rounding(name, dtype):
+    with opened(circuits.load(name, dtype=dtype)) as wiring:
+        assert stream.can_chunk(wiring, 1000) and shortcuts_allowed(wiring) and streaming._resumes_in_chunks(wiring)
+        assert gating.obstacle(wiring) is None and gating._slices_hold(wiring) and not wiring.slow_paths
+        assert wiring.bridge.to_tokens("A B")[0].tolist() == Vocabulary(wiring).encode("A B")

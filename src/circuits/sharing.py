@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 _KEYS_WITH_PATHS = ("model", "adapters", "names", "document", "folder")
+_ABSOLUTE_FOLDERS = re.compile(r"(?<!\S)(?:~|[A-Za-z]:)?[/\\](?:[^/\\\n:,]+[/\\])+")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -38,6 +39,8 @@ def with_base_names(result: T) -> T:
         if isinstance(value, str):
             if key == "command":
                 return command_with_base_names(value)
+            if key == "notes":  # One may quote an error that names the model.
+                return _ABSOLUTE_FOLDERS.sub("", value)
             return shorten(value) if key in _KEYS_WITH_PATHS else value
         if type(value) is dict:
             return {name: copied(item, name) for name, item in value.items()}

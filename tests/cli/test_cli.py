@@ -130,7 +130,8 @@ def test_a_failed_run_leaves_the_old_file_whole(cli, tmp_path, monkeypatch):
 
     (tmp_path / "r.html").write_text("old")
     monkeypatch.setattr(os, "fsync", full)
-    assert "No space left" in cli.error("report", "toy", "-o", tmp_path / "r.html")
+    code, out, err = cli.run("report", "toy", "-o", tmp_path / "r.html", "--overwrite", "--json")
+    assert (code, json.loads(out)["circuit"]["verdict"]) == (2, "confirmed") and "No space left" in err
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 

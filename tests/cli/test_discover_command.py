@@ -21,7 +21,8 @@ def test_a_file_of_pairs_on_a_model_that_does_not_do_it(cli, worded, tmp_path):
     pairs.write_text("clean;corrupt;next\nA B;A B;C\n")
     arguments = ["discover", str(worded), str(pairs), "--column", "answer=next"]
     assert "does not do this task" in cli.text(*arguments, "-o", page, "--export", tmp_path / "graph.json")
-    assert shlex.join(arguments).replace("'", "&#39;") in page.read_text() and not (tmp_path / "graph.json").exists()
+    shown = shlex.join(["discover", worded.name, pairs.name, *arguments[3:]])
+    assert shown.replace("'", "&#39;") in page.read_text() and not (tmp_path / "graph.json").exists()
     assert "already reads" in cli.error(*arguments, "--export", pairs)
 
 

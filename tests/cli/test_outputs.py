@@ -133,10 +133,23 @@ def test_a_folder_whose_name_is_not_utf8(cli, run, tmp_path):
     assert "caf\\udce9" in (folder / "s/survey.csv").read_text() and (folder / "r.html").exists()
 
 
-def test_an_output_that_the_next_run_would_read_gets_a_warning(cli, worded, tmp_path):
+def test_our_own_outputs_in_a_folder_are_not_read_as_text(cli, worded, tmp_path):
     (tmp_path / "a.txt").write_text(" A B A B")
-    code, _, said = cli.run("text", worded, tmp_path, "--heads", "L1H0", "--plot", tmp_path / "t.html")
-    assert code == 0 and "t.html is inside a folder that was read" in said
+    arguments = (
+        "text",
+        worded,
+        tmp_path,
+        "--heads",
+        "L1H0",
+        "--plot",
+        tmp_path / "t.html",
+        "--csv",
+        tmp_path / "t.csv",
+    )
+    first = cli.json(*arguments)
+    (tmp_path / "printed.json").write_text(json.dumps(first))
+    circuits.discover(circuits.load("toy")).export(tmp_path / "graph.json")
+    assert cli.json(*arguments) == first and first["provenance"]["documents"] == 1
 
 
 def test_a_text_whose_name_is_not_utf8(cli, worded, tmp_path):

@@ -22,15 +22,13 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.server.requests.append(f"{self.command} {self.path}")
-        parts, headers, body, status = (
-            self.path.split("?")[0].strip("/").split("/"),
-            {},
-            b"{}",
-            self.server.fault or 404,
-        )
-        if not self.server.fault and parts[0] == "lab" and parts[2] == "resolve":
+        parts = self.path.split("?")[0].strip("/").split("/")
+        fault = None if parts[-1] == self.server.spared else self.server.fault
+        status, headers, body = fault or 404, self.server.fault_headers if fault else {}, b"{}"
+        if not fault and parts[0] == "lab" and parts[2] == "resolve":
             commits = {
-                hashlib.sha1(str(one).encode()).hexdigest(): one for one in (self.server.root / parts[1]).glob("*")
+                hashlib.sha1(f"{one}{self.server.pushes}".encode()).hexdigest(): one
+                for one in (self.server.root / parts[1]).glob("*")
             }
             found = [commit for commit, folder in commits.items() if parts[3] in (commit, folder.name)]
             headers["X-Error-Code"] = "EntryNotFound" if found else "RevisionNotFound" if commits else "RepoNotFound"
@@ -39,7 +37,7 @@ class Handler(BaseHTTPRequestHandler):
                 if file.is_file():
                     status, body = 200, file.read_bytes()
                     headers = {"X-Repo-Commit": found[0], "ETag": f'"{hashlib.sha256(body).hexdigest()}"'}
-        elif not self.server.fault and "tree" in parts:
+        elif not fault and "tree" in parts:
             status, headers, body = (404, {"X-Error-Code": "EntryNotFound"}, body) if parts[6:] else (200, {}, b"[]")
         self.send_response(status)
         for name, value in {**headers, "Content-Length": len(body)}.items():
@@ -58,6 +56,7 @@ class Handler(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.root, server.fault, server.requests = tmp_path / "hub", None, []
+        server.fault_headers, server.spared, server.pushes = {}, None, 0
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         monkeypatch.setattr(constants, "ENDPOINT", address)
@@ -125,3 +124,51 @@ def test_each_fault_says_what_happened_and_a_cached_model_loads_without_retries(
     assert circuits.load("lab/model").tokenizer is not None and len(hub.requests) <= 1
     with pytest.raises(CircuitsError, match=f"not cached, and .*{message}"):
         circuits.load("lab/other")
+
+
+@pytest.mark.parametrize(
+    "status, headers, message",
+    [
+        (401, {"X-Error-Code": "RepoNotFound"}, "check the name, and if it is private run `hf auth login`"),
+        (401, {"X-Error-Message": "Invalid credentials in Authorization header"}, "rejects your token"),
+        (403, {}, "refuses access .*token may read it"),
+        (401, {"X-Error-Code": "GatedRepo"}, "gated: accept its terms"),
+        (403, {"X-Error-Code": "GatedRepo"}, "gated: accept its terms"),
+        (200, {"Content-Type": "text/html"}, "a login page or a proxy answers"),
+        (429, {}, "limiting requests .*wait"),
+    ],
+)
+@pytest.mark.parametrize("reached", ["nothing", "the config once", "all but the weights"])
+def test_each_status_says_what_happened_and_what_to_do(hub, status, headers, message, reached):
+    if reached == "the config once":
+        circuits.cost.estimate("lab/model")
+    hub.fault, hub.fault_headers = status, headers
+    hub.spared = "config.json" if reached == "all but the weights" else None
+    with pytest.raises(CircuitsError, match=message) as caught:
+        circuits.load("lab/model")
+    assert "\n" not in str(caught.value)
+
+
+def test_a_loaded_model_gets_its_own_revisions_tokenizer_or_none(hub):
+    tiny("llama").save_pretrained(hub.root / "model/v1")
+    for revision, bos in (("main", True), ("v1", False)):
+        word_tokenizer(bos).save_pretrained(hub.root / "model" / revision)
+    model = tf.AutoModelForCausalLM.from_pretrained("lab/model", revision="v1")
+    assert circuits.load(model).tokenizer.bos_token is None
+    circuits.load("lab/model")
+    with pytest.raises(CircuitsError, match="which revision it is.*tokenizer="):
+        circuits.attention(model, "L0H0", "A B")
+    given = word_tokenizer(bos=False)
+    for tokenizer in (given, hub.root / "model/v1"):
+        assert circuits.attention(circuits.load(model, tokenizer=tokenizer), "L0H0", "A B").tokens == ("A", " B")
+    assert given.pad_token is None
+
+
+def test_a_survey_notices_a_branch_that_has_moved(hub, tmp_path):
+    def weights():
+        return circuits.run_survey(["lab/model"], tmp_path / "out", n_sequences=4).models[0]["weights_sha256"]
+
+    before = weights()
+    tiny("llama", seed=1).save_pretrained(hub.root / "model/main")
+    hub.pushes += 1
+    assert weights() != before

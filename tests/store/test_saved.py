@@ -147,3 +147,40 @@ def test_a_page_is_drawn_again_without_the_model(cli, tmp_path, monkeypatch):
         cli.text("report", STORED / f"{name}.json", "-o", tmp_path / "page.html")
         assert words in (tmp_path / "page.html").read_text()
     assert "not of a Sweep" in cli.error("report", STORED / "result-v1/Sweep.json", "-o", tmp_path / "page.html")
+
+
+def without_each_key(content):
+    """Yields copies that each lack one key: at any depth, but of a list only in its first item."""
+    items = (
+        content.items() if isinstance(content, dict) else enumerate(content[:1]) if isinstance(content, list) else ()
+    )
+    for key, value in items:
+        if isinstance(content, dict):
+            yield (key,), {name: kept for name, kept in content.items() if name != key}
+        for path, changed in without_each_key(value):
+            yield (key, *path), content | {key: changed} if isinstance(content, dict) else [changed, *content[1:]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", sorted(STORED.glob("result-v1/*.json")), ids=lambda path: path.stem)
+def test_a_result_that_lacks_any_key_works_or_gets_one_line(path, tmp_path, cli):
+    whole, outcomes = circuits.load_result(path), set()
+    for _, content in without_each_key(json.loads(path.read_text())):
+        (damaged := tmp_path / "r.json").write_text(json.dumps(content))
+        for use in (lambda r: r.to_frame(), lambda r: r.plot(), lambda r: repr(circuits.compare(r, whole))):
+            try:
+                use(circuits.load_result(damaged))
+                outcomes.add("works")
+            except CircuitsError:
+                outcomes.add("refused")
+        if path.stem in ("Report", "Verdict", "Circuit") and len(_) < 3:
+            assert cli.run("report", damaged, "-o", tmp_path / "r.html")[0] in (0, 2)
+    assert "refused" in outcomes
+
+
+@pytest.mark.parametrize("name, key", [("Verdict", "induction_heads"), ("Verdict", "route"), ("Sweep", "method")])
+def test_a_missing_field_is_never_given_its_default(name, key, tmp_path):
+    content = json.loads((STORED / f"result-v1/{name}.json").read_text())
+    (tmp_path / "r.json").write_text(json.dumps({name: kept for name, kept in content.items() if name != key}))
+    with pytest.raises(CircuitsError, match=f"damaged: it lacks '{key}'"):
+        circuits.load_result(tmp_path / "r.json")

@@ -1,6 +1,7 @@
 import copy
 import json
 import shutil
+from functools import partial
 
 import pandas as pd
 import pytest
@@ -11,7 +12,7 @@ from scipy import stats
 
 import circuits
 from circuits import CircuitsError
-from circuits.handbuilt import induction_model, planted
+from circuits.handbuilt import Copy, Mlp, build, induction_model, planted, rules
 
 pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
 
@@ -223,3 +224,36 @@ def test_the_in_context_scores_paired_differences_are_compared(pair):
     a, b = (circuits.in_context_score(one, TEXT, heads="L2H0", early=5, late=12) for one in pair)
     row = rows(circuits.compare(a, b), "overall").loc["difference", "score"]
     assert row["change"] == b.difference.value - a.difference.value
+
+
+def test_what_was_measured_by_different_methods_has_no_difference(worded, task):
+    model, text = circuits.load(worded), "A" + " B C" * 20
+
+    def compared(analysis, *options):
+        found = circuits.compare(*(analysis(**given) for given in options))
+        return {row["measure"] for row in found.changes}, " ".join(found.notes)
+
+    ablate, study = (
+        partial(circuits.ablate, model, task, heads="L0H0"),
+        partial(circuits.study_text, model, text, "L1H0"),
+    )
+    for other in ({"method": "zero"}, {"positions": -1}):
+        measures, notes = compared(ablate, {}, other)
+        assert measures == {"logit_diff"} and "different methods" in notes
+    assert "effect" in compared(ablate, {}, {"heads": ["L1H1", "MLP0"]})[0]
+    assert compared(study, {}, {"method": "zero"})[0] == {"loss"}
+    for analysis, other in (
+        (study, {"context": 16}),
+        (partial(circuits.score_heads, model), {"text": text}),
+        (partial(circuits.in_context_score, model, text, heads="L1H0", early=5, late=20), {"late": 30}),
+    ):
+        with pytest.raises(CircuitsError, match="measured by different methods"):
+            compared(analysis, {}, other)
+
+
+def test_checks_along_relays_are_not_set_against_direct_ones(toy):
+    blocks = {"token": 32, "position": 32, "previous": 32, "staging": 32}
+    layers = [[rules.previous_token(32, "staging"), Mlp(Copy("staging", "previous"))], [rules.induction()]]
+    found = circuits.compare(circuits.confirm(toy), circuits.confirm(build(blocks, layers)))
+    checks = {row["name"] for row in found.changes if row["section"] == "overall"}
+    assert checks == {"behaviour", "necessity", "sufficiency", "copying"} and "composition" in " ".join(found.notes)

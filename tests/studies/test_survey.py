@@ -9,7 +9,10 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import peft
 import pytest
+from families import tiny
+from transformers import AutoModelForCausalLM
 
 import circuits
 from circuits.studies.survey import jobs as survey
@@ -85,18 +88,38 @@ def test_only_results_of_the_same_settings_and_model_are_reused(tmp_path, measur
     assert len(measured) == 6
 
 
-def test_format_version_1_opens(request, tmp_path, measured):
-    shutil.copytree(request.config.rootpath / "tests/stored" / "survey-v1", tmp_path / "out")
-    (row,) = circuits.run_survey(["toy"], tmp_path / "out").models
-    assert (row["verdict"], row["circuit"]["route"], len(row["heads"]), measured) == ("confirmed", "key", 2, [])
-
-
-def test_an_unconfirmed_verdict_that_had_no_search_is_measured_again(request, tmp_path, measured):
+def test_an_entry_of_an_earlier_method_opens_and_is_kept_but_not_reused(request, tmp_path, measured):
     shutil.copytree(request.config.rootpath / "tests/stored" / "survey-v1", tmp_path / "out")
     (entry,) = tmp_path.glob("out/results/*.json")
-    entry.write_text(entry.read_text().replace('"confirmed"', '"unconfirmed"'))
-    (row,) = circuits.run_survey(["toy"], tmp_path / "out").models
-    assert (row["verdict"], row["circuit"]["relays"], len(measured)) == ("confirmed", [], 1)
+    stored = entry.read_text()
+    (row,) = (survey := circuits.load_result(entry)).models
+    assert json.loads(stored)["result"].items() <= row.items() and row["model"] == "toy" and survey.plot().data
+    circuits.run_survey(["toy"], tmp_path / "out")
+    assert len(measured) == 1 and entry.read_text() == stored
+
+
+def test_an_adapters_result_is_not_reused_after_its_base_was_replaced(tmp_path, measured):
+    tiny("llama").save_pretrained(base := tmp_path / "base")
+    config = peft.LoraConfig(r=2, target_modules=["v_proj"])
+    peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).save_pretrained(tmp_path / "adapter")
+
+    def weights():
+        return circuits.run_survey([tmp_path / "adapter"], tmp_path / "out").models[0]["weights_sha256"]
+
+    assert weights() == (first := weights()) and len(measured) == 1
+    tiny("llama", seed=1).save_pretrained(base)
+    assert weights() != first
+
+
+@pytest.mark.parametrize("method", [{}, {"method": 1}])
+def test_an_older_workers_verdict_is_an_error_and_is_not_stored(method, tmp_path):
+    class OlderWorker(ThreadPoolExecutor):
+        def submit(self, examine, job):
+            return super().submit(lambda: {k: v for k, v in examine(job).items() if k != "method"} | method)
+
+    with OlderWorker() as executor:
+        (row,) = circuits.run_survey(["toy"], tmp_path, executor=executor).models
+    assert "another version" in row["error"] and not list(tmp_path.glob("results/*.json"))
 
 
 def test_after_a_kill_nothing_finished_is_redone(names, serial, tmp_path, measured):

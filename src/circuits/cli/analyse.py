@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeGuard
 
 from typer import Argument, Option
 
@@ -26,7 +26,7 @@ from circuits.cli.options import (
     Text,
 )
 from circuits.errors import require
-from circuits.probe.tasks import texts
+from circuits.probe.tasks.files import texts
 from circuits.reporting.command import command_line
 from circuits.store.saved import as_result
 
@@ -57,7 +57,8 @@ def report(
         from circuits.probe.discovery.result import Circuit
         from circuits.reporting import discovery
 
-        _check(text, column)
+        if _can_be_read_twice(text):
+            texts.documents(text, column)
         result: Any = as_result(model)
         if isinstance(result, Circuit):
             require(text is None, "a text needs the model itself, and not a saved result")
@@ -129,13 +130,13 @@ def heads(
     """Score and label every attention head."""
     out = session.Outputs(overwrite, csv, plot)
     with session.working(out, inputs=(text,)):
-        _check(text)
+        if _can_be_read_twice(text):
+            texts.whole(text)
         loaded = session.load(model, revision, device, device_map, dtype)
         result = circuits.score_heads(loaded, seed=seed, text=text, n_sequences=sequences)
     session.finish(result, as_json, views.heads, out)
 
 
-def _check(text: Path | None, column: str | None = None) -> None:
-    """Before the model is loaded. A pipe can be read only once."""
-    if text and (text.is_file() or not text.exists()):
-        texts.documents(text, column)
+def _can_be_read_twice(text: Path | None) -> TypeGuard[Path]:
+    """Whether a text can be checked before the model is loaded. A pipe cannot."""
+    return text is not None and (text.is_file() or text.is_dir() or not text.exists())

@@ -29,7 +29,7 @@ Csv = Annotated[Path | None, Option(help="Also write the table to this file.", m
 Plot = Annotated[
     Path | None, Option(help="Also write the figure: .html, or with Kaleido .pdf, .svg or .png.", metavar="FILE")
 ]
-Text = Annotated[Path | None, Option(help="Your own text, in UTF-8.", metavar="FILE")]
+Text = Annotated[Path | None, Option(help="Your own text: plain, or a table with a text column.", metavar="FILE")]
 Column = Annotated[str | None, Option(help="The column of a table that holds the text.", show_default="text")]
 Search = Annotated[bool, Option(help="Search for the circuit if the usual shape fails a check. That can take minutes.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Let an output replace a file that circuits did not write.")]

@@ -10,11 +10,11 @@ from typer import Argument, Option
 import circuits
 from circuits.cli import session
 from circuits.errors import require
-from circuits.probe.tasks.pairs import Table, read, settle
+from circuits.probe.tasks.files.pairs import Table, read, settle
 
 Pairs = Annotated[
     Path,
-    Argument(help="CSV, TSV, JSON or JSON Lines: clean, corrupt, answer and optionally wrong_answer.", metavar="PAIRS"),
+    Argument(help="A table, JSON or Parquet: clean, corrupt, answer and optionally wrong_answer.", metavar="PAIRS"),
 ]
 Columns = Annotated[
     list[str] | None,

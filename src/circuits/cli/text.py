@@ -26,7 +26,7 @@ from circuits.cli.options import (
     Sequences,
 )
 from circuits.cli.tables import View, cell, ranged, table
-from circuits.probe.tasks import texts, word_pairs
+from circuits.probe.tasks.files import texts, word_pairs
 
 if TYPE_CHECKING:
     from circuits.probe.induction.profiles import Profiles
@@ -41,7 +41,7 @@ Heads = Annotated[
 def text(
     model: Model,
     files: Annotated[
-        list[Path], Argument(help="UTF-8 text, folders, or CSV or JSON Lines with a text column.", metavar="FILE...")
+        list[Path], Argument(help="Plain text, folders, or tables with a text column.", metavar="FILE...")
     ],
     heads: Heads = None,
     method: Annotated[str, Option(help="What an ablated head gives: mean or zero.")] = "mean",

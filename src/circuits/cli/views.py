@@ -158,6 +158,7 @@ def sweep(result: Sweep) -> View:
     ]
     axis = "layer, position" if result.axis == "position" else "sender" if result.others else result.axis
     yield table((axis, "effect", "95% interval", "share of the gap", *["estimate"] * estimated), rows)
+    yield from result.notes
 
 
 def toy(result: ToyRun) -> View:
@@ -229,6 +230,9 @@ def survey(result: Survey) -> View:
     ]
     yield table(("model", "verdict", "route", "accuracy", "best\ninduction", "best previous\ntoken"), rows, left=3)
     yield from (f"{label(row)}: {row['error']}" for row in result.models if "error" in row)
+    for row in result.models:
+        if "error" not in row and row["circuit"]["provenance"].get("search_missing"):
+            yield f"{label(row)}: {row['circuit']['notes'][-1]}"
 
 
 def reach(result: Reach) -> View:

@@ -129,9 +129,8 @@ def _patterns(result: Attention, heads: list[str]) -> go.Figure:
     figure.update_traces(showscale=True, colorbar=theme.colour_bar("attention"), selector=0)
     which = ", ".join(heads) + (" (the first of those asked for)" if len(result.patterns) > len(heads) > 1 else "")
     side = int(np.clip(200 + 14 * len(result.tokens), 380, 900 // columns + 50))
-    return theme.styled(
-        label_patterns(figure, result.tokens), f"Attention of {which} in {result.provenance['model']}", side * rows
-    )
+    title = f"Attention of {which} in {result.provenance['model']}"
+    return theme.styled(label_patterns(figure, result.tokens), title, side * rows, below=result._mean_of.capitalize())
 
 
 def _with_others(result: Sweep | Attribution, values: np.ndarray, column: str, title: str, unit: str) -> go.Figure:
@@ -166,11 +165,14 @@ def sweep(result: Sweep) -> Figures:
         figure = theme.signed_grid(
             values, _cells(result._rows(), values.shape, _hover), result._title(), unit, result.axis
         )
-        if result.axis == "position" and len({len(pair["clean"]) for pair in result.tokens}) == 1:
+        if result.axis == "position" and result.tokens:
+            averaged = np.arange(len(result.tokens))[result._averaged]
+            shown = max(averaged, key=lambda example: len(result.tokens[example]["clean"]))
+            title = f"position (tokens of {'the first pair' if shown == 0 else f'row {result.rows[shown]}'})"
+            if len(averaged) < len(result.tokens):
+                title += f"<br>mean of the {len(averaged)} of {len(result.tokens)} pairs of that length"
             figure.update_traces(x=list(map(str, range(values.shape[1]))))
-            figure.update_xaxes(
-                theme.token_axis(result.tokens[0]["clean"]), title="position (tokens of the first pair)", tickangle=-90
-            )
+            figure.update_xaxes(theme.token_axis(result.tokens[shown]["clean"]), title=title, tickangle=-90)
         return figure if result.axis == "position" else _marked(figure, result)
 
     makers: Figures = {

@@ -1,13 +1,17 @@
 """The report: a verdict, every head's attention, and what the heads do on a text. `report_page.py` draws it."""
 
 import os
-from dataclasses import dataclass, field
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from circuits.errors import require, require_count, require_seed
+from circuits import memory
+from circuits.errors import CircuitsError, CircuitsWarning, require, require_count, require_seed
 from circuits.plots import evidence
 from circuits.plots.figures import Figures, figures
 from circuits.probe.attention import patterns
@@ -21,7 +25,8 @@ from circuits.probe.induction.verdict import SEQUENCES, argue
 from circuits.probe.model.access import opened
 from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
-from circuits.probe.tasks import texts, windows
+from circuits.probe.tasks import windows
+from circuits.probe.tasks.files import texts
 from circuits.provenance import recorded
 from circuits.reporting import report_page
 from circuits.reporting.command import command_line
@@ -111,7 +116,8 @@ def report(
         return saved
     require(saved.scores._rows(), "this verdict was printed without its head scores, which a report needs")
     about = saved.provenance
-    options = {"revision": about.get("revision"), "seed": about["seed"], "sequences": about["sequences"]}
+    with saved._blaming_its_file():
+        options = {"revision": about.get("revision"), "seed": about["seed"], "sequences": about["sequences"]}
     options |= {} if about.get("options", {}).get("search", True) else {"search": False}
     return Report(saved, None, command_line(["report", about["model"]], options), provenance=dict(about))
 
@@ -132,28 +138,36 @@ def _measured(
     early = require_count("early", early)
     late = require_count("late", late, early + 1)
     require(column is None or text is not None, "column names the column of a text, and no text was given")
-    documents = [] if text is None else texts.documents(text, column)
+    left_out = texts.LeftOut()
+    documents = [] if text is None else texts.documents(text, column, left_out)
+    left_out.warn()
     text = "\n\n".join(documents) or None
     with opened(model) as wiring:
         vocabulary = Vocabulary(wiring)
-        views = [view(vocabulary, "A repeated random sequence", patterns.repeated_ids(vocabulary, seed))]
-        if (text or vocabulary.tokenizer is not None) and (ids := vocabulary.encode(text or SAMPLE)):
-            views.append(view(vocabulary, "Your text" if text else "Natural text", ids))
+        ids = vocabulary.encode(text or SAMPLE) if text or vocabulary.tokenizer is not None else []
+        verdict = argue(vocabulary, seed, n_sequences, search)
 
-        verdict, score, note = argue(vocabulary, seed, n_sequences, search), None, None
-        if text is not None and late < wiring.n_ctx and (passages := in_context.whole_passages(vocabulary, text, late)):
-            score = in_context.measure(
-                vocabulary, passages[: in_context.MAX_PASSAGES], Subjects.of(verdict), seed, early
-            )
-        elif text is not None:
+        # All that follows is extra: if a step is refused, the report says so and keeps the verdict.
+        views, score, study, note, missing = [], None, None, None, list[str]()
+        with _extra("The attention patterns", missing):
+            views.append(view(vocabulary, "A repeated random sequence", patterns.repeated_ids(vocabulary, seed)))
+            if ids:
+                views.append(view(vocabulary, "Your text" if text else "Natural text", ids))
+        if text and late < wiring.n_ctx and (passages := in_context.whole_passages(vocabulary, text, late)):
+            with _extra("The in-context score", missing):
+                passages = passages[: in_context.MAX_PASSAGES]
+                score = in_context.measure(vocabulary, passages, Subjects.of(verdict), seed, early)
+        elif text:
             note = f"There is no in-context score: it needs a text, and a context, of more than {late} tokens."
-        study = None
-        if text and views[-1].total > 1:
-            context = min(wiring.n_ctx, int(np.clip(views[-1].total // FEWEST_WINDOWS + 2, *CONTEXTS)))
-            cut = windows.cut(vocabulary, texts.pieces(documents), context, STUDIED_TOKENS)
-            study = running_text.measure(
-                vocabulary, cut, Subjects.of(verdict), seed, context=context, max_tokens=STUDIED_TOKENS
-            )
+        if text and len(ids) > 1:
+            with _extra("The study of the text", missing):
+                context = min(wiring.n_ctx, int(np.clip(len(ids) // FEWEST_WINDOWS + 2, *CONTEXTS)))
+                cut = windows.cut(vocabulary, texts.of_documents(documents), context, STUDIED_TOKENS)
+                settings = {"context": context, "max_tokens": STUDIED_TOKENS}
+                study = running_text.measure(
+                    vocabulary, cut, left_out, Subjects.of(verdict), seed, "mean", running_text.DRAWS, **settings
+                )
+        verdict = replace(verdict, notes=(*verdict.notes, *missing))
 
     options: dict[str, Any] = {"seed": seed, "n_sequences": n_sequences}
     options |= {"early": early, "late": late} if text else {}
@@ -164,6 +178,17 @@ def _measured(
         arguments = "".join(f", {name}={value!r}" for name, value in options.items()) + ", text=text" * bool(text)
         command = f'circuits.report(model{arguments}).save("report.html")'
     return Report(verdict, score, command, tuple(views), note, study, dict(verdict.provenance))
+
+
+@contextmanager
+def _extra(step: str, missing: list[str]) -> Iterator[None]:
+    """A step that the report can do without. If it is refused, `missing` gains the reason."""
+    try:
+        with memory.reported("it ran"):
+            yield
+    except CircuitsError as error:
+        missing.append(f"{step} could not be made: {error}.")
+        warnings.warn(missing[-1], CircuitsWarning, stacklevel=3)
 
 
 @figures.register

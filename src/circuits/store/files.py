@@ -1,8 +1,7 @@
-"""Reading users' files, and writing ours so that a failure leaves the old one whole."""
+"""Reading JSON objects, and writing files so that a failure leaves the old one whole."""
 
 from __future__ import annotations
 
-import io
 import json
 import os
 import platform
@@ -29,43 +28,27 @@ PathLike = str | os.PathLike[str]
 _SECONDS_IN_A_DAY = 24 * 60 * 60
 
 
-def read_parts(path: PathLike, size: int, lines: bool = False) -> Iterator[str]:
-    """Of at most `size` characters. With `lines`, each also ends where a line does."""
-    try:
-        with open(path, encoding="utf-8-sig") as file:
-            yield from parts_of(file, str(path), size, lines)
-    except OSError as error:
-        raise CircuitsError(f"cannot read {path}: {error.strerror}") from error
-
-
-def parts_of(file: io.TextIOBase, name: str, size: int, lines: bool = False) -> Iterator[str]:
-    refusal = f"{name} is not UTF-8 text: save it as UTF-8"
-    try:
-        while part := file.readline(size) if lines else file.read(size):
-            require("\0" not in part, refusal)
-            yield part
-    except UnicodeDecodeError as error:
-        raise CircuitsError(refusal) from error
-
-
-def read_text(path: PathLike, limit_mb: int) -> str:
+def _read_text(path: PathLike, limit_mb: int) -> str:
     limit, too_large = limit_mb * 10**6, f"{path} is larger than the limit of {limit_mb:,} MB"
     require(not os.path.isfile(path) or os.path.getsize(path) <= limit, too_large)
-    parts = list(islice(read_parts(path, 10**6), limit_mb + 1))
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            parts = list(islice(iter(lambda: file.read(10**6), ""), limit_mb + 1))
+    except OSError as error:
+        raise CircuitsError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise CircuitsError(f"{path} is not UTF-8 text: save it as UTF-8") from error
     require(len(parts) <= limit_mb, too_large)
     return "".join(parts)
 
 
-def read_any_json(path: PathLike, limit_mb: int) -> Any:
-    text = read_text(path, limit_mb)
+def read_json(path: PathLike, limit_mb: int = 50) -> dict[str, Any]:
+    """One JSON object, such as a config or a stored result. Users' data is read through `probe/tasks/files`."""
+    text = _read_text(path, limit_mb)
     try:
-        return json.loads(text)
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise CircuitsError(f"{path} is not valid JSON: {error}") from error
-
-
-def read_json(path: PathLike, limit_mb: int = 50) -> dict[str, Any]:
-    content = read_any_json(path, limit_mb)
     require(isinstance(content, dict), f"{path} must hold one JSON object")
     return content
 
@@ -114,7 +97,7 @@ def make_folder(path: PathLike) -> Path:
         with _draft(path):
             return path
     except OSError as error:
-        raise CircuitsError(f"cannot write in the folder {path}: {error.strerror}") from error
+        raise CircuitsError(f"cannot make the folder {path}, or write in it: {error.strerror}") from error
 
 
 def write(path: PathLike, content: str | bytes) -> None:

@@ -146,12 +146,13 @@ def test_answers_that_are_sets_or_several_tokens(metric, worded):
     assert found.faithfulness == pytest.approx(1 - expected.recovered, abs=1e-3)
 
     def kl(row, typed=""):
-        """Of the next token, once both prompts go on with this."""
-        pair = {**row, "clean": row["clean"] + typed, "corrupt": row["corrupt"] + typed}
+        """Of the next token alone, once both prompts go on with this."""
+        pair = {"clean": row["clean"] + typed, "corrupt": row["corrupt"] + typed, "answer": "A"}
         return circuits.ablate(model, circuits.Task.from_prompts(model, [pair]), others, metric="kl").effect
 
-    later = 0 if metric == "kl" else kl(rows[0], " the") / 2 + kl(rows[1], " B")
-    assert found.kl == pytest.approx((kl(rows[0]) + kl(rows[1]) + later) / 2, rel=1e-3)
+    along = (kl(rows[0]) + kl(rows[1]) + kl(rows[0], " the") / 2 + kl(rows[1], " B")) / 2
+    assert found.kl == pytest.approx(along, rel=1e-3)
+    assert circuits.ablate(model, task, others, metric="kl").effect == pytest.approx(along, rel=1e-3)
 
 
 def test_it_warns_where_there_is_no_gap(task):

@@ -10,8 +10,9 @@ from numpy.testing import assert_allclose
 
 import circuits
 from circuits.probe.engine.trial import shortcuts_allowed
-from circuits.probe.model import readout, shortcuts
+from circuits.probe.model import readout, shortcuts, trials
 from circuits.probe.model.access import opened
+from circuits.probe.model.wiring import Wiring
 
 pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
 MIXERS = {
@@ -54,10 +55,9 @@ def test_running_out_of_memory_in_the_trial_is_not_remembered(task, monkeypatch,
     model = circuits.load(tiny("gpt2"))
     with monkeypatch.context() as patch:
         patch.setattr(shortcuts, "planned", failing)
-        assert not allowed(model)
-        slowly = circuits.patch_heads(model, task).effects
-    assert allowed(model)
-    assert_allclose(circuits.patch_heads(model, task).effects, slowly, atol=1e-5)
+        with pytest.raises(circuits.CircuitsError, match="memory ran out"):
+            circuits.patch_heads(model, task)
+    assert allowed(model) and circuits.patch_heads(model, task).provenance["slow_paths"] == []
 
 
 @pytest.mark.parametrize("metric", ["logprob", "accuracy"])
@@ -73,3 +73,18 @@ def test_the_softmax_in_stretches_is_the_whole_softmax(task, monkeypatch, metric
         logprobs = logits.log_softmax(-1).gather(-1, answers[..., None])[..., 0]
         expected = logprobs if metric == "logprob" else (logits.argmax(-1) == answers).float()
         assert_allclose(values, expected.mean(1), atol=1e-5)
+
+
+@pytest.mark.parametrize("error, chunked", [(3e-4, True), (0.05, False)])
+def test_a_trial_tells_rounding_from_a_fault_and_the_result_says_when_it_ran_whole(error, chunked, monkeypatch):
+    """The model is said to amplify rounding as SmolLM2 does, whose real trial is among the slow tests."""
+    model = circuits.load(tiny("llama", max_position_embeddings=300))
+    final_stream = Wiring.final_stream
+
+    def inexact(self, *arguments, cache=None, **options):
+        return final_stream(self, *arguments, cache=cache, **options) * (1 if cache is None else 1 + error)
+
+    monkeypatch.setattr(Wiring, "final_stream", inexact)
+    monkeypatch.setattr(trials, "_amplified_rounding", lambda wiring: 1e-4)
+    found = circuits.reach(model, [300], n_sequences=1)
+    assert (found.provenance["slow_paths"] == []) == chunked != ("ran whole" in repr(found))

@@ -11,7 +11,7 @@ from families import reading, tokenizer_of
 import circuits
 from circuits import CircuitsError, CircuitsWarning
 from circuits.handbuilt import Copy, Head, Match, build, induction_model, planted, random_planted, rules
-from circuits.probe.tasks import word_pairs
+from circuits.probe.tasks.files import word_pairs
 
 T, STEMS = 64, [f"q{letter}" for letter in ascii_lowercase[:20]]
 FORMS = {"plain": " {}".format, "case": lambda stem: f" {stem.title()}", "space": str, "pairs": " {}-o".format}
@@ -128,11 +128,11 @@ def test_heads_that_share_a_small_vocabulary_in_a_short_context():
         "dog,chien\ncat,chat\n",
         "\ufeffMy words\r\n\r\nEnglish;French\r\ndog;chien\r\n;\r\ncat;chat",
         "word\ttranslation\ndog\tchien\ncat\tchat\n",
-        'en, fr\n"dog", "chien"\ncat, chat,\n',
+        'Word, Translation\n"dog", "chien"\ncat, chat,\n',
         ",en,fr\n0,dog,chien\n1,cat,chat\n",
         "dog  chien\ncat chat\n",
         "My words\nid;English;part of speech;French;notes\n1;dog;noun;chien;\n2;cat;noun;chat;seen twice\n",
-        "word, translation, as collected\nen,fr\ndog,chien\ncat,chat\n",
+        "word, translation, as collected\nenglish,french\ndog,chien\ncat,chat\n",
     ],
 )
 def test_files_of_pairs(content, tmp_path):
@@ -144,6 +144,10 @@ def test_files_of_pairs(content, tmp_path):
     "name, content, pairs",
     [
         ("a.csv", "dog,chien\nof,de\nI,je", [("dog", "chien"), ("of", "de"), ("I", "je")]),
+        ("a.csv", "word,term\nbig,large", [("word", "term"), ("big", "large")]),
+        ("a.csv", "to,a\nof,de", [("to", "a"), ("of", "de")]),
+        ("a.csv", "English,anglais\nof,de", [("English", "anglais"), ("of", "de")]),
+        ("a.txt", "first premier\nsecond deuxième\n", [("first", "premier"), ("second", "deuxième")]),
         ("a.csv", "dog,perro\nto,a\ncat,gato", [("dog", "perro"), ("to", "a"), ("cat", "gato")]),
         ("a.csv", "dog,chien\nEnglish,anglais", [("dog", "chien"), ("English", "anglais")]),
         ("a.jsonl", '{"n": 1, "en": "a", "fr": "un"}\n{"fr": "de", "en": "of"}', [("a", "un"), ("of", "de")]),
@@ -161,9 +165,12 @@ def test_short_words_ids_and_json_are_pairs(name, content, pairs, tmp_path):
 def test_a_frame_with_further_columns_and_a_title_that_may_be_a_pair(tmp_path):
     frame = pd.DataFrame({"n": [1, None], "English": ["dog", "cat"], "French": ["chien", "chat"]})
     assert word_pairs.read(frame) == [("dog", "chien"), ("cat", "chat")]
-    (tmp_path / "a.csv").write_text("Source,Wikipedia\nen,fr\ndog,chien")
-    with pytest.warns(CircuitsWarning, match="row 2 .* its header"):
-        assert word_pairs.read(tmp_path / "a.csv") == [("dog", "chien")]
+    for content in ("Source,Wikipedia\nenglish,french\ndog,chien", "de,en\nof,in", "word1,word2\ndog,chien"):
+        (tmp_path / "a.csv").write_text(content)
+        with pytest.raises(CircuitsError, match="may be a header .*or a pair.* word,translation"):
+            word_pairs.read(tmp_path / "a.csv")
+    (tmp_path / "a.csv").write_text("word,translation\nde,en\nof,in")
+    assert word_pairs.read(tmp_path / "a.csv") == [("de", "en"), ("of", "in")]
 
 
 def test_bad_pairs(tmp_path):

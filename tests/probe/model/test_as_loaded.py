@@ -359,7 +359,7 @@ def test_an_adapter_on_tied_embeddings(task):
     assert_allclose(circuits.load(model)(task.clean).detach(), model(task.clean).logits.detach(), atol=1e-4)
 
 
-def test_the_callers_hooks_keep_their_state_and_one_that_is_bypassed_is_named(task):
+def test_the_callers_hooks_keep_their_state(task):
     class Steer:
         strength = 1
 
@@ -374,12 +374,6 @@ def test_the_callers_hooks_keep_their_state_and_one_that_is_bypassed_is_named(ta
         steer.strength = 5
         expected = plain.metric(model(task.clean).logits, task).detach()
         assert_allclose(circuits.patch_heads(model, task).clean, expected, atol=1e-4)
-    model.model.layers[1].self_attn.register_forward_hook(steer)
-    with pytest.raises(CircuitsError, match="bypasses model.layers.1.self_attn"):
-        circuits.load(model)
-    steer.strength = 1
-    with pytest.warns(CircuitsWarning, match="takes no part"):
-        circuits.load(model)
 
 
 @pytest.mark.parametrize("name", ["Qwen3_5ForCausalLM", "Lfm2ForCausalLM", "MixtralForCausalLM", "GPT2LMHeadModel"])

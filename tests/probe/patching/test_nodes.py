@@ -188,7 +188,7 @@ def test_sweeps_take_a_method_and_positions(llama, task, method):
 
 def test_an_mlp_is_named_as_one(llama, task):
     sweep = circuits.patch_heads(llama, task, site="mlp", positions=[-1])
-    assert "MLP0@12" in repr(sweep) and "L0P" not in repr(sweep) and np.isfinite(sweep.effects[0]).sum() == 2
+    assert "MLP0@12" in repr(sweep) and "L0P" not in repr(sweep) and np.isfinite(sweep.effects[0]).sum() == 1
     senders = circuits.patch_senders(llama, task, "logits")
     assert [row["head"] for row in senders.to_dict()["others"]] == ["embed", "MLP0", "MLP1", "MLP2"]
     assert (
@@ -224,11 +224,8 @@ def test_attention_takes_a_task_and_long_prompts(task):
     reference = Reference(tiny("llama", max_position_embeddings=400))
     found, expected = circuits.attention(reference.model, "L1H2", task), reference.patterns(task.clean)[1][:, 2]
     assert_allclose(found.per_example["L1H2"][0], expected[0, :9, :9], atol=1e-5)
-    assert_allclose(
-        found.patterns["L1H2"][[4, 11]],
-        torch.stack([expected[:, 4].mean(0), expected[1:, 11].mean(0)])[:, :13],
-        atol=1e-5,
-    )
+    assert_allclose(found.patterns["L1H2"], expected[1:, :13, :13].mean(0), atol=1e-5)
+    assert "2 of 3 prompts" in repr(found) and "2 of 3 prompts" in found.plot().layout.title.subtitle.text
     tokens = torch.arange(400)[None] % 96
     assert_allclose(
         circuits.attention(reference.model, "L1H2", tokens).patterns["L1H2"],

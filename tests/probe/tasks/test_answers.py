@@ -1,7 +1,5 @@
 """Sets, answers of several tokens, and where an answer joins its prompt."""
 
-from dataclasses import replace
-
 import numpy as np
 import plain
 import pytest
@@ -159,12 +157,3 @@ def test_after_a_digit_the_likelier_reading_is_taken_and_said(pieces, favoured, 
         task = Task.from_prompts(pieces, rows)
     assert [row["answer"] for row in task._spelled] == [[expected], [expected], [" 45"], [" 45"], [" 45"], ["45"]]
     assert "after a digit" in circuits.ablate(pieces, task, "L0H0").to_dict()["notes"][0]
-
-
-def test_padding_that_is_read_is_warned_of(llama, task):
-    padded = task.clean.clone()
-    padded[1, 10:] = 0
-    with pytest.warns(CircuitsWarning, match="row 1 .* is read in its padding"):
-        circuits.ablate(llama, Task(padded, task.corrupt, [-1], task.answers[:, :1]), "L0H0")
-    with pytest.warns(CircuitsWarning, match="row 1 .* is padded on the left"):
-        circuits.logit_attribution(llama, replace(task, clean=padded.flip(1)))

@@ -1,10 +1,13 @@
 """Files as circuit researchers keep them."""
 
+import ast
 import json
+import re
 import warnings
 
 import pandas as pd
 import pytest
+from families import byte_tokenizer, reading, tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -229,3 +232,65 @@ def test_any_bytes_give_a_task_or_one_short_error(model, tmp_path_factory, conte
         assert len(str(error).encode(errors="strict")) < 1200 and "\n" not in str(error)
     else:
         assert len(task) == len(task.rows) > 0 and repr(task)
+
+
+def advice(message):
+    """The mappings that an error offers."""
+    return [ast.literal_eval(text) for text in re.findall(r"columns=(\{.*?\})", message)]
+
+
+@pytest.mark.parametrize("saved", [json.dumps, lambda rows: pd.DataFrame(rows).to_csv()])
+def test_two_answers_in_every_row_are_asked_about_and_either_advice_works(read, saved):
+    text = saved([{"clean": "A B", "corrupt": "B A", "answers": [" Mary", " John"]}] * 2)
+    with pytest.raises(CircuitsError, match="every row has two answers") as caught:
+        read(text)
+    as_pair, as_set = (read(text, columns=columns)._spelled[0] for columns in advice(str(caught.value)))
+    assert (as_pair["answer"], as_pair["wrong_answer"]) == ([" Mary"], [" John"])
+    assert as_set["answers"] == [" Mary", " John"]
+
+
+@pytest.mark.parametrize("name", ["incorrect", "counterfactual_answer", "Target False", "flip.wrong"])
+def test_a_column_like_a_wrong_answer_is_asked_about_whatever_else_is_mapped(read, name):
+    text, mapped = f"prompt,corrupt,answer,{name}\nA B,B A,Mary,John", {"clean": "prompt"}
+    with pytest.raises(CircuitsError, match="may hold wrong answers") as caught:
+        read(text, columns=mapped)
+    with warnings.catch_warnings(action="ignore"):
+        taken, left = (read(text, columns=mapped | columns) for columns in advice(str(caught.value)))
+    assert taken.wrong_answers.tolist() == [[19]] and left.wrong_answers is None
+
+
+@pytest.mark.parametrize(
+    "more, offered",
+    [
+        ({"idx": [0, 1]}, {"answer": "NAME"}),
+        ({"answer_idx": [1, 0], "choices": [["A", "B"]] * 2}, {"answer": "NAME"}),
+        ({"answerKey": ["B", "A"]}, {"answer": "NAME"}),
+        ({"target": [{"str": "Mary", "id": "Q1"}] * 2}, {"answer": "NAME"}),
+        ({"label": [1, 0], "target": ["Mary", "John"]}, {"answer": "target"}),
+        ({"target_new": ["Mary"] * 2, "target_true": ["John"] * 2}, {"answer": "NAME"}),
+        ({"country_idx": [88, 30]}, {"answer_id": "country_idx"}),
+    ],
+)
+def test_only_a_column_that_holds_answers_is_offered(read, more, offered):
+    with pytest.raises(CircuitsError) as caught:
+        read(pd.DataFrame({"clean": CLEAN, "corrupt": CORRUPT, **more}).to_json(orient="records"))
+    assert advice(str(caught.value)) == [offered]
+
+
+@pytest.mark.parametrize("skip_bad", [False, True])
+def test_another_tokenizers_ids_are_never_skipped(read, skip_bad):
+    with pytest.raises(CircuitsError, match="row 3.* another tokenizer's") as caught:
+        read("clean,corrupt,answer_id\nA,B,5\nA,C,5335", skip_bad=skip_bad)
+    assert "skip" not in str(caught.value)
+
+
+@pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
+@pytest.mark.parametrize("after_clean, after_corrupt", [(" ", ""), ("", " "), ("  ", "\t")])
+def test_a_stray_space_after_one_prompt_changes_nothing(after_clean, after_corrupt):
+    model = reading(tiny("gpt2", vocab_size=300), byte_tokenizer())
+
+    def answer(clean, corrupt):
+        return Task.from_prompts(model, [dict(clean=clean, corrupt=corrupt, answer="33")])._spelled[0]["answer"]
+
+    assert answer("in 17" + after_clean, "in 18" + after_corrupt) == answer("in 17", "in 18") == ["3", "3"]
+    assert answer("in 17 ", "in 18 ") == [" ", "3", "3"]

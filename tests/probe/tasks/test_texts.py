@@ -1,18 +1,21 @@
 import io
 import json
+import re
 from pathlib import Path
 
 import pandas as pd
 import pytest
-from families import byte_tokenizer, reading, tiny
+from families import byte_tokenizer, reading, tiny, tokenizer_of
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Regex, pre_tokenizers
 
 import circuits
 from circuits import CircuitsError, CircuitsWarning
 from circuits.probe.model.vocabulary import Vocabulary
 from circuits.probe.model.wiring import Wiring
-from circuits.probe.tasks import texts, windows
+from circuits.probe.tasks import windows
+from circuits.probe.tasks.files import texts
 
 ONE, TWO = '"Hi," she said; so\nthey left.', "Zoë, NA"
 QUOTED = '"""Hi,"" she said; so\nthey left."'
@@ -42,7 +45,6 @@ def written(folder, name, content):
     return folder / name
 
 
-@pytest.mark.filterwarnings("ignore:.*no column named text")
 @pytest.mark.parametrize("name", FILES)
 def test_tables_as_they_are_saved(name, tmp_path):
     assert read(written(tmp_path, name, FILES[name])) == [ONE, TWO]
@@ -58,16 +60,18 @@ def test_a_typed_quote_is_kept_however_late_it_comes(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name, content, taken",
+    "name, content",
     [
-        ("a.csv", "review,code\nhello there,en\nbye,en", "'code'"),
-        ("a.jsonl", '{"prompt": "long prose", "spans": [{"text": "en"}]}\n' * 2, "'spans'"),
+        ("a.csv", "review,code\nhello there,en\nbye,en"),
+        ("a.csv", "code,description\nA1,Apple\nB2,Pear"),
+        ("a.csv", "title,body\nA title,Some words"),
+        ("a.jsonl", '{"prompt": "long prose", "spans": [{"text": "en"}]}\n' * 2),
+        ("a.txt", '{"id": 1, "api_key": "sk-1", "review": "Very good"}\n' * 2),
     ],
 )
-def test_a_column_that_was_guessed_is_named_once(name, content, taken, tmp_path):
-    with pytest.warns(CircuitsWarning, match=f"taken from {taken}") as caught:
-        assert read(written(tmp_path, name, content)) == ["en", "en"]
-    assert len(caught) == 1
+def test_a_column_that_is_in_doubt_is_asked_for(name, content, tmp_path):
+    with pytest.raises(CircuitsError, match="no single column of text.*--column"):
+        read(written(tmp_path, name, content))
 
 
 def test_an_open_file_is_read_as_its_path_is(tmp_path):
@@ -103,8 +107,9 @@ def test_a_folder_is_its_text_files_in_order(tmp_path):
         "logo.png": b"\x89",
     }.items():
         written(tmp_path, name, content)
-    with pytest.warns(CircuitsWarning, match="1 file in .*logo.png is not UTF-8"):
-        assert read(tmp_path) == [ONE, TWO]
+    left_out = texts.LeftOut()
+    assert [piece.text for piece in texts.pieces(tmp_path, None, left_out)] == [ONE, TWO]
+    assert (left_out.files, left_out.first_file) == (1, "logo.png is not UTF-8 text: save it as UTF-8")
 
 
 @pytest.mark.parametrize(
@@ -162,14 +167,16 @@ def test_a_path_is_a_file_wherever_text_is_taken(worded, tmp_path):
     assert logits[0] == logits[1]
 
 
-def test_a_files_name_is_text_and_a_short_text_labels_no_head(tmp_path, monkeypatch):
+def test_a_files_name_is_refused_and_a_short_text_labels_no_head(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = reading(circuits.handbuilt.induction_model(50, 64))
     written(Path(), "notes/book.txt", "A")
-    with pytest.warns(CircuitsWarning) as caught:
-        circuits.attention(model, "L0H0", "notes/book.txt")
+    for name in ("notes/book.txt", "notes", ["notes/book.txt"], "misspelt.txt"):
+        with pytest.raises(CircuitsError, match="pass a pathlib.Path"):
+            circuits.study_text(model, name, "L1H0")
+    assert read(io.StringIO("notes/book.txt")) == ["notes/book.txt"] and read(["notes", "."]) == ["notes", "."]
+    with pytest.warns(CircuitsWarning, match="too short"):
         short = circuits.score_heads(model, text=" A B C A B C")
-    assert "pass a pathlib.Path" in str(caught[0].message) and "too short" in str(caught[1].message)
     assert set(short["label"].flat) == {"other"} and short["induction"][1, 0] > 0.99 and "too short" in repr(short)
     distinct = " A B C Mary John gave to NA 007 Zoë the said" + "".join(f" w{index}" for index in range(9))
     with pytest.warns(CircuitsWarning, match="2 of its tokens have come before"):
@@ -177,8 +184,61 @@ def test_a_files_name_is_text_and_a_short_text_labels_no_head(tmp_path, monkeypa
     assert circuits.score_heads(model, text=distinct * 2).heads("induction") == ("L1H0",)
 
 
-def test_a_text_that_is_held_whole_has_a_limit_and_any_name(tmp_path):
+def test_a_text_that_is_held_whole_has_a_limit_and_is_never_raw_records(tmp_path):
     with pytest.raises(CircuitsError, match="limit of 1,000,000 characters"):
         texts.documents(written(tmp_path, "a.txt", "x" * (10**6 + 1)))
-    with pytest.warns(CircuitsWarning, match="all of it is read as text"):
-        assert texts.documents(written(tmp_path, "a.csv", "a,b\n1,2")) == ["a,b\n1,2"]
+    with pytest.raises(CircuitsError, match="among 'a', 'b': call the one to read `text`"):
+        texts.whole(written(tmp_path, "a.csv", "a,b\n1,2"))
+
+
+@pytest.mark.parametrize("run", ["0123456789" * 2000, "東京都" * 3000, "t" * 7001 + " the" * 2000])
+@pytest.mark.parametrize("size", [997, 4096])
+def test_a_run_without_spaces_has_the_tokens_of_the_whole(run, size):
+    """This tokenizer takes characters three at a time from the start of a word, so a cut shifts all later tokens."""
+    pattern = Regex(r" ?\S{1,3}")
+    words = dict.fromkeys(word for start in range(3) for word in re.findall(r" ?\S{1,3}", run[start:]))
+    tokenizer = tokenizer_of(["<s>", "<unk>", *words, *(set("0123456789東京都") - set(words))])
+    tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Split(pattern, "isolated")
+    vocabulary = Vocabulary(Wiring(reading(tiny("gpt2"), tokenizer)))
+    pieces = (texts.Piece("a", run[at : at + size], not at) for at in range(0, len(run), size))
+    assert windows.cut(vocabulary, pieces, 10**6).ids.tolist() == vocabulary.encode(run)
+
+
+def test_rows_that_give_no_text_are_counted_and_cost_no_others(worded, tmp_path):
+    lines = [json.dumps({"text": " A B"}), json.dumps({"txt": " A C"}), '{"text": ', *[json.dumps({"text": " B"})] * 50]
+    written(tmp_path, "texts/a.jsonl", "\n".join(lines))
+    written(tmp_path, "texts/b.csv", 'id,text\n1,"A B\n' + "2,B C\n" * 5)
+    with pytest.warns(CircuitsWarning, match="3 rows were left out. The first: row 2 of a.jsonl has no text"):
+        study = circuits.study_text(worded, tmp_path / "texts", "L1H0", draws=0)
+    assert (study.provenance["documents"], study.provenance["left_out"]) == (56, {"rows": 3, "files": 0})
+    assert "3 rows were left out" in repr(study)
+
+
+CHAT = [{"role": "user", "content": "A B"}, {"role": "assistant", "content": [{"type": "text", "text": "A B C"}]}]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": CHAT},
+        {"id": "a-1", "conversations": [{"from": "human", "value": "A B"}, {"from": "gpt", "value": "A B C"}]},
+        {"text": ["A B", "A B C"], "id": 1},
+    ],
+)
+def test_a_conversation_or_a_list_is_one_document(record, tmp_path):
+    frame = pd.DataFrame([record] * 2)
+    if "messages" not in record:  # A column of Parquet holds one type.
+        frame.to_parquet(tmp_path / "a.parquet")
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    frame.to_json(tmp_path / "a.jsonl", orient="records", lines=True)
+    for source in (frame, [record] * 2, *tmp_path.iterdir()):
+        assert read(source) == ["A B\nA B C"] * 2
+    assert read(written(tmp_path, "one.jsonl", json.dumps(record))) == ["A B\nA B C"]
+
+
+@pytest.mark.parametrize("opening", ["[", '{"text": ', '{"a": ['])
+@pytest.mark.parametrize("depth", [600, 100_000])
+def test_deep_nesting_gets_one_line(opening, depth, tmp_path):
+    closing = {"[": "]", '{"text": ': "}", '{"a": [': "]}"}[opening]
+    with pytest.raises(CircuitsError):
+        read(written(tmp_path, "a.json", opening * depth + '"A"' + closing * depth))

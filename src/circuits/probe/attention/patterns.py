@@ -1,6 +1,5 @@
 """Attention patterns themselves, on prompts or a repeated sequence, to look at."""
 
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -19,8 +18,9 @@ from circuits.probe.model import footprint, stream, trials
 from circuits.probe.model.access import opened
 from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
-from circuits.probe.tasks import sequences, texts
-from circuits.probe.tasks.task import Task, lengths, token_ids
+from circuits.probe.tasks import positions, sequences
+from circuits.probe.tasks.files import sources, texts
+from circuits.probe.tasks.task import Task, lengths, require_usable, token_ids
 from circuits.provenance import recorded, sha256
 from circuits.results import Result
 
@@ -29,8 +29,8 @@ SHOWN_SEGMENT = 10
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Attention(Result):
-    """`patterns["L5H1"][query, key]`. Of several prompts it is the mean over those that reach that query, and
-    `tokens` are the longest one's."""
+    """`patterns["L5H1"][query, key]`. Of several prompts it is the mean over those of the commonest length, since
+    positions of others do not line up with theirs. `tokens` are the first of those, and `per_example` has all."""
 
     tokens: tuple[str, ...]
     patterns: dict[str, Float32[np.ndarray, "query key"]]
@@ -60,7 +60,17 @@ class Attention(Result):
         ]
 
     def _summary(self) -> str:
-        return f"Attention of {', '.join(self.patterns)} in {self.provenance['model']} on {len(self.tokens)} tokens"
+        summary = f"Attention of {', '.join(self.patterns)} in {self.provenance['model']} on {len(self.tokens)} tokens"
+        return f"{summary}: {self._mean_of}" if self._mean_of else summary
+
+    @property
+    def _mean_of(self) -> str:
+        """Words on the prompts in the mean, if there are several."""
+        count = self.provenance.get("examples", 1)
+        averaged = len(self.provenance.get("averaged_examples", range(count)))
+        if averaged < count:
+            return f"the mean of the {averaged} of {count} prompts that have this length"
+        return f"the mean of {count} prompts" if count > 1 else ""
 
 
 @recorded
@@ -78,9 +88,10 @@ def attention(
         if text is None:
             prompts = [repeated_ids(vocabulary, seed)]
         elif isinstance(text, Task):
+            require_usable(text, wiring)
             prompts = [ids[:length] for ids, length in zip(text.clean.tolist(), lengths(text).tolist(), strict=True)]
-        elif (each := several(text)) and all(isinstance(one, str | os.PathLike) for one in each):
-            prompts = [vocabulary.encode(document) for one in each for document in texts.documents(one)]
+        elif each := _texts_in(text):
+            prompts = [vocabulary.encode(document) for item in each for document in texts.documents_by_default(item)]
         else:
             given = token_ids("token ids", text).squeeze(0)
             require(
@@ -88,6 +99,12 @@ def attention(
             )
             prompts = [given.flatten().tolist()]
         return look(vocabulary, wiring.parse(heads), *prompts)
+
+
+def _texts_in(given: Any) -> list[Any]:
+    """One text or several, as a list. It is empty if these are token ids."""
+    items = [given] if sources.is_file(given) else several(given)
+    return items if all(isinstance(item, str) or sources.is_file(item) for item in items) else []
 
 
 def repeated_ids(vocabulary: Vocabulary, seed: int) -> list[int]:
@@ -121,9 +138,12 @@ def look(vocabulary: Vocabulary, heads: Iterable[Head], *prompts: list[int]) -> 
         wiring.run(
             tokens, [(("pattern", layer), partial(keep, rows, layer)) for layer in {head.layer for head in heads}]
         )
-    reaching = (sizes[:, None] > np.arange(size)).sum(0).astype(np.float32)[:, None]
-    patterns = {head: sum(np.pad(one, (0, size - len(one))) for one in own) / reaching for head, own in each.items()}
+    averaged = positions.of_commonest_length(sizes).tolist()
+    patterns = {head: np.mean([found[index] for index in averaged], axis=0) for head, found in each.items()}
     provenance = wiring.provenance(
-        first_token=vocabulary.describe_first(longest[0]), examples=len(prompts), text_sha256=sha256(prompts)
+        first_token=vocabulary.describe_first(prompts[averaged[0]][0]),
+        examples=len(prompts),
+        averaged_examples=averaged,
+        text_sha256=sha256(prompts),
     )
-    return Attention(vocabulary.spell(longest), patterns, provenance, each)
+    return Attention(vocabulary.spell(prompts[averaged[0]]), patterns, provenance, each)

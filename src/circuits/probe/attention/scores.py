@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -20,8 +20,9 @@ from circuits.probe.model import folding, stream
 from circuits.probe.model.access import opened
 from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
-from circuits.probe.tasks import sequences, texts
+from circuits.probe.tasks import sequences
 from circuits.probe.tasks.corpora import Corpus
+from circuits.probe.tasks.files import texts
 from circuits.provenance import recorded, sha256
 from circuits.results import Result, with_nan
 
@@ -82,13 +83,14 @@ def score_heads(
     """
     seed = require_seed(seed)
     n_sequences = require_count("the number of sequences", n_sequences, 2, 10_000)
-    words = None if text is None else texts.whole(text)
+    left_out = texts.LeftOut()
+    words = None if text is None else texts.whole(text, left_out)
     with opened(model) as wiring:
         vocabulary = Vocabulary(wiring)
         scores = score_probes(vocabulary, seed, n_sequences) if words is None else score_text(vocabulary, words)
     for note in scores.notes:
         warnings.warn(note, CircuitsWarning, stacklevel=3)
-    return scores
+    return replace(scores, notes=scores.notes + left_out.notes())
 
 
 @memory.retried_in_smaller_batches

@@ -25,7 +25,7 @@ from circuits.probe.model import footprint, readout, trials
 from circuits.probe.model.finite import NotFinite
 from circuits.probe.model.readout import Readout
 from circuits.probe.model.wiring import Wiring
-from circuits.probe.tasks import batching
+from circuits.probe.tasks import answers, batching
 from circuits.probe.tasks.metrics import Metric, all_logits, divergence
 from circuits.probe.tasks.task import Task, subset, up_to_last
 from circuits.probe.tasks.unfolding import unfolding
@@ -163,7 +163,8 @@ def _with_kl(wiring: Wiring, task: Task, metric: Metric) -> tuple[Task, Metric]:
             values = own.score(readout.picked(read.logits.detach(), own.wants(part)), part, clean)
         each = divergence(read, clean)
         if unfolded:
-            values, kl = unfolded.folded(values.cpu()), unfolded.rows.along_right(each.cpu()).to(each)
+            values = unfolded.folded(values.cpu())
+            kl = unfolded.rows.mean_over_right(answers.along(each.cpu(), unfolded.rows.tokens)).to(each)
         else:
             kl = each.mean(-1)
         return torch.stack([values.to(kl), kl], dim=-1)

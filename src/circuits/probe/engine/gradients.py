@@ -11,6 +11,7 @@ from torch import Tensor
 from circuits import memory, progress
 from circuits.errors import require
 from circuits.probe.engine.experiment import Experiment, Outcome
+from circuits.probe.engine.interventions import Together
 from circuits.probe.engine.part import scene_of
 from circuits.probe.engine.patches import Fill, Patch
 from circuits.probe.engine.trial import shortcuts_allowed
@@ -42,14 +43,15 @@ def screen(experiment: Experiment, site: str, fill: Fill) -> Screen:
         not (metric.against_clean and experiment.direction == "noise"),
         "the KL has no gradient at the clean run, where it is smallest: use top with the direction denoise",
     )
-    sites, examples = wiring.everywhere(site), len(experiment.task)
+    sites = [(wiring.layers[at].site_of_one_head(site), at) for _, at in wiring.everywhere(site)]
+    examples = len(experiment.task)
     weights = dict.fromkeys(("clean", "corrupt"), torch.ones(examples))
     if unfolded := experiment.unfolded():  # The chain rule, from each answer's log-probability to the metric.
         experiment = unfolded[0]
         outcome: Outcome = experiment.run({}, "Weighing the answers")
         values = (outcome.base.values, outcome.source)[:: 1 if experiment.direction == "noise" else -1]
         weights = dict(zip(weights, map(unfolded[1].slopes, values), strict=True))
-    patch = Patch(site, tuple((layer, None) for _, layer in sites), fill)
+    patch = Together(tuple(Patch(name, ((layer, None),), fill) for name, layer in sites))
     means = experiment.means(patch.reads())
     offloaded = sum(weight.nbytes for weight in wiring.bridge.parameters() if weight.is_meta)
     memory.require_room(offloaded, "gradients through the offloaded layers", wiring.device)

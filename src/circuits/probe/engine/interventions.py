@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from circuits.probe.model.wiring import Record, Site, Wiring
@@ -28,6 +28,7 @@ class Scene:
     differs: Bool[Tensor, "example pos"]  # Where the base and the source run can differ.
     matters: Bool[Tensor, "example pos"]  # What is not padding.
     chosen: Bool[Tensor, "example pos"]  # Where the caller wants it to act.
+    columns: Int[Tensor, "example pos"] | None = None  # Of a sweep by position, if they are not the positions.
     notes: dict[Any, Any] = field(default_factory=dict)
 
 

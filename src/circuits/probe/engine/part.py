@@ -53,7 +53,7 @@ def scene_of(wiring: Wiring, task: Task, records: Mapping[str, Record]) -> Scene
     differs, matters = (task.clean != task.corrupt).cumsum(1) > 0, up_to_last(task)
     if not trials.causal(wiring):
         differs, matters = differs.any().expand_as(differs), torch.ones_like(matters)
-    return Scene(wiring, records, differs, matters, positions.chosen(task))
+    return Scene(wiring, records, differs, matters, positions.chosen(task), positions.columns(task))
 
 
 class Part:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from circuits.probe.engine.interventions import Edit, Intervention, Reading, Scene, Together
 from circuits.probe.heads import AnyNode, Head
-from circuits.probe.model.layers import HEAD_SITES
+from circuits.probe.model.layers import PER_HEAD_SITES
 from circuits.probe.model.wiring import output_of
 
 Fill = Literal["resample", "zero", "mean", "position_mean"]
@@ -21,7 +21,8 @@ FILLS = get_args(Fill)
 
 @dataclass(frozen=True)
 class Patch(Intervention):
-    """Cells are (layer, head) for `z`, `q`, `k` and `v`, and (layer, position) for `resid` and `mlp`.
+    """Cells are (layer, head) for `z`, `q`, `k` and `v`, and (layer, column) for `resid` and `mlp`. A column is a
+    position, unless the scene says which positions of the rows belong together.
 
     With None in second place, a cell is the whole of its layer.
     """
@@ -39,18 +40,23 @@ class Patch(Intervention):
 
     def changes(self, scene: Scene) -> Bool[Tensor, "example pos"]:
         changed = scene.chosen & (scene.differs | (self.fill != "resample"))
-        if self.site in HEAD_SITES:
+        if self.site in PER_HEAD_SITES:
             return changed
-        return changed & self._among([index for _, index in self.cells], changed.shape[1], changed.device)
+        return changed & self._in_columns([column for _, column in self.cells], scene)
 
     def _replace(self, layer: int, value: Tensor, scene: Scene) -> Tensor:
         indices = [index for at, index in self.cells if at == layer]
-        if self.site in HEAD_SITES:
+        if self.site in PER_HEAD_SITES:
             cells = scene.chosen[..., None] & self._among(indices, value.shape[2], value.device)
         else:
-            cells = scene.chosen & self._among(indices, value.shape[1], value.device)
+            cells = scene.chosen & self._in_columns(indices, scene)
         fill = 0 if self.fill == "zero" else scene.records[_TAKEN_FROM[self.fill]][self.site, layer]
         return value.where(~cells[..., None], fill)
+
+    def _in_columns(self, columns: list[int | None], scene: Scene) -> Bool[Tensor, "*example pos"]:
+        if scene.columns is None or None in columns:
+            return self._among(columns, scene.chosen.shape[1], scene.chosen.device)
+        return torch.isin(scene.columns, scene.columns.new_tensor(columns))
 
     @staticmethod
     def _among(indices: list[int | None], size: int, device: torch.device) -> Bool[Tensor, "size"]:

@@ -89,7 +89,13 @@ class Streaming:
         return torch.cat(parts, 1)
 
     def _chunked(self, length: int, chunk: int | None = None) -> bool:
-        return length > (chunk or stream.CHUNK) and stream.can_chunk(self.wiring, length)
+        """A caller's hook that collects a text's activations gets each window whole."""
+        if length <= (chunk or stream.CHUNK):
+            return False
+        if self.wiring.has_unknown_hooks:
+            self.wiring.slow_paths.add("Each window ran whole: the model carries hooks.")
+            return False
+        return stream.can_chunk(self.wiring, length)
 
     def _losses(self, tokens: Int[Tensor, "batch pos"], final: Stream) -> Float[Tensor, "batch pos-1"]:
         answers = tokens[:, 1:].to(self.wiring.device)

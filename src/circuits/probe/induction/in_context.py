@@ -19,7 +19,7 @@ from circuits.probe.model.access import opened
 from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
 from circuits.probe.stats import Estimate, estimate
-from circuits.probe.tasks import texts
+from circuits.probe.tasks.files import texts
 from circuits.probe.tasks.metrics import Metric, answer_logprobs
 from circuits.probe.tasks.sequences import generator, repeated
 from circuits.probe.tasks.task import Task

@@ -18,7 +18,8 @@ from circuits.probe.model.access import opened
 from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
 from circuits.probe.stats import Estimate, as_columns, estimate, proportion
-from circuits.probe.tasks import twins, variations, word_pairs
+from circuits.probe.tasks import twins, variations
+from circuits.probe.tasks.files import word_pairs
 from circuits.probe.tasks.sequences import generator, repeated
 from circuits.probe.tasks.variations import Variation
 from circuits.provenance import recorded

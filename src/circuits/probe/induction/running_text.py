@@ -31,7 +31,8 @@ from circuits.probe.model.hooks import Hook
 from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
 from circuits.probe.model.wiring import Record, Site, Wiring, output_of
-from circuits.probe.tasks import texts, windows
+from circuits.probe.tasks import windows
+from circuits.probe.tasks.files import texts
 from circuits.probe.tasks.metrics import METRICS
 from circuits.probe.tasks.task import Task
 from circuits.probe.tasks.windows import Windows
@@ -55,16 +56,17 @@ def study_text(
 ) -> TextStudy:
     """The rise in each token's loss when `heads` give their "mean" over this text, or "zero", at every position.
 
-    `text` is a string, a `Path` (a file, a folder, or a table or JSON Lines with a text `column`), or any iterable of
-    strings, paths or records. Each document is cut into windows of `context` tokens, by default 1,024 or the model's
-    own if that is less. The heads are the verdict's unless given, and `draws` random sets are ablated beside them.
+    `text` is a string, a `Path` or an open file (plain text, a folder, or a table with a text `column`), or any
+    iterable of those or of records. Each document is cut into windows of `context` tokens, by default 1,024 or the
+    model's own if that is less. The heads are the verdict's unless given, and `draws` random sets are ablated too.
 
     An effect is the total one: it includes whatever later layers do to make up for the heads.
     """
     seed, draws = require_seed(seed), require_count("draws", draws, 0, 100)
     require_choice("method", method, ("mean", "zero"))
     max_tokens = None if max_tokens is None else require_count("max_tokens", max_tokens)
-    pieces = texts.pieces(text, column)
+    left_out = texts.LeftOut()
+    pieces = texts.pieces(text, column, left_out)
     with opened(model) as wiring:
         vocabulary, nodes = Vocabulary(wiring), None if heads is None else wiring.nodes(heads)
         context = require_count("context", min(CONTEXT, wiring.n_ctx) if context is None else context, 2, wiring.n_ctx)
@@ -74,13 +76,15 @@ def study_text(
             subjects = Subjects.of(argue(vocabulary, seed))
         else:
             subjects = Subjects(nodes, score_probes(vocabulary, seed))
-        return measure(vocabulary, cut, subjects, seed, method, draws, context=context, max_tokens=max_tokens)
+        left_out.warn()
+        return measure(vocabulary, cut, left_out, subjects, seed, method, draws, context=context, max_tokens=max_tokens)
 
 
 @memory.retried_in_smaller_batches
 def measure(
     vocabulary: Vocabulary,
     text: Windows,
+    left_out: texts.LeftOut,
     subjects: Subjects,
     seed: int,
     method: str = "mean",
@@ -117,6 +121,7 @@ def measure(
         **settings,
         verdict=subjects.verdict,
         documents=len(text.names),
+        left_out={"rows": left_out.rows, "files": left_out.files},
         windows=len(text),
         text_tokens=text.text_tokens,
         text_sha256=text.sha256(),
@@ -124,7 +129,7 @@ def measure(
         rounding_noise=_rounding(wiring, text, np.nan_to_num([row["effect"] for row in kinds])) if nodes else None,
     )
     distance, match, position = (table.by(column) for column in ("distance", "match", "position"))
-    notes = subjects.notes + _notes(text, nodes, controls, draws)
+    notes = subjects.notes + left_out.notes() + _notes(text, nodes, controls, draws)
     random_heads, shown = tuple(map(names, controls)), passages.strongest(table)
     return TextStudy(names(nodes), random_heads, kinds, distance, match, position, shown, notes, provenance, table)
 

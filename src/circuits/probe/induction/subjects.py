@@ -23,18 +23,23 @@ class Subjects:
     scores: HeadScores
     verdict: str | None = None  # Where they are a verdict's.
     spared: tuple[Head, ...] = ()
+    search_missing: bool = False
 
     @classmethod
     def of(cls, verdict: Verdict) -> "Subjects":
         feeders = verdict.previous_token_heads + verdict.positional_heads + verdict.duplicate_token_heads
         others = (*verdict.suppressor_heads, *feeders, *(name for name in verdict.relays if name[0] == "L"))
-        return cls(_parsed(verdict.induction_heads), verdict.scores, verdict.verdict, _parsed(others))
+        search_missing = verdict.provenance.get("search_missing", False)
+        return cls(_parsed(verdict.induction_heads), verdict.scores, verdict.verdict, _parsed(others), search_missing)
 
     @property
     def notes(self) -> tuple[str, ...]:
+        notes = [_NOTES[self.verdict]] if self.verdict in _NOTES else []
         if self.verdict == "unconfirmed" and not self.nodes:
-            return (f"The verdict found no induction heads, so none was measured. {_OWN}",)
-        return (_NOTES[self.verdict],) if self.verdict in _NOTES else ()
+            notes = [f"The verdict found no induction heads, so none was measured. {_OWN}"]
+        if self.search_missing:
+            notes.append("The verdict's search for other shapes of circuit is missing for lack of memory.")
+        return tuple(notes)
 
     def controls(self, wiring: Wiring, seed: int, draws: int) -> list[tuple[AnyNode, ...]]:
         """Random sets of as many other heads and MLPs. None has a part in induction that is known."""

@@ -1,12 +1,14 @@
 """Does this model have an induction circuit? The argument, from top to bottom, is `argue`."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 from jaxtyping import Float
 
-from circuits.errors import require_count, require_seed
+from circuits import memory
+from circuits.errors import CircuitsWarning, require_count, require_seed
 from circuits.probe import weights
 from circuits.probe.attention.scores import HeadScores, score_probes
 from circuits.probe.discovery import gating
@@ -101,16 +103,27 @@ def argue(vocabulary: Vocabulary, seed: int, n_sequences: int = SEQUENCES, searc
     failed = verdict.verdict != "confirmed"
     if not search or not (failed or is_small(wiring)):
         return verdict
-    if obstacle := gating.obstacle(wiring):
-        return _noted(verdict, f"No other shape of circuit could be searched for: {obstacle}.") if failed else verdict
-    searching = repeated(vocabulary, generator(seed, "search"), tracing.SEQUENCES)
-    roles = tracing.trace(vocabulary, scores, searching, generator(seed, "search", 1))
+    with memory.optional("The search for other shapes of circuit") as missing:
+        return _after_search(vocabulary, case, verdict)
+    warnings.warn(missing[0], CircuitsWarning, stacklevel=4)
+    verdict.provenance["search_missing"] = True
+    return _noted(verdict, missing[0])
+
+
+@memory.retried_in_smaller_batches
+def _after_search(vocabulary: Vocabulary, case: _Case, direct: Verdict) -> Verdict:
+    """The verdict on what a search finds, where that is better than the `direct` one on the usual shape."""
+    failed = direct.verdict != "confirmed"
+    if obstacle := gating.obstacle(case.wiring):
+        return _noted(direct, f"No other shape of circuit could be searched for: {obstacle}.") if failed else direct
+    searching = repeated(vocabulary, generator(case.seed, "search"), tracing.SEQUENCES)
+    roles = tracing.trace(vocabulary, direct.scores, searching, generator(case.seed, "search", 1))
     if roles is None:
-        return _noted(verdict, "A search found no circuit with induction heads in it.") if failed else verdict
-    if not failed and _same(verdict, roles):
-        return verdict
+        return _noted(direct, "A search found no circuit with induction heads in it.") if failed else direct
+    if not failed and _same(direct, roles):
+        return direct
     found = _along(case, roles)
-    return found if failed or found.verdict == "confirmed" else verdict
+    return found if failed or found.verdict == "confirmed" else direct
 
 
 def _directly(case: _Case, heads: tuple[Head, ...], suppressors: tuple[Head, ...], restoring: Outcome[str]) -> Verdict:
@@ -156,9 +169,10 @@ def _directly(case: _Case, heads: tuple[Head, ...], suppressors: tuple[Head, ...
     verdict = _concluded(
         case, heads, suppressors, {route: feeders.heads}, route, necessity, sufficiency, composition, copying
     )
-    return replace(
-        verdict, edges=tuple(edges), weight_evidence=weights.evidence(wiring, feeders.heads, heads, ROUTES[route])
-    )
+    verdict = replace(verdict, edges=tuple(edges))
+    with memory.optional("The evidence from the weights") as missing:
+        return replace(verdict, weight_evidence=weights.evidence(wiring, feeders.heads, heads, ROUTES[route]))
+    return _noted(verdict, missing[0])
 
 
 def _along(case: _Case, roles: tracing.Roles) -> Verdict:

@@ -87,6 +87,7 @@ def bridged(
         # The bridge recomputes attention, and ignores some settings of some families.
         error = _relative_error(expected, _sample_logits(bridge))
     require(not error > _MOST_ERROR, f"TransformerLens does not reproduce {name}: its logits differ by {error:.1%}")
+    bridge.cfg.default_prepend_bos = True  # Also for a tokenizer that the caller attaches later.
     if tokenizer is not None:
         set_tokenizer(bridge, tokenizer)
     set_origin(bridge, origin)

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from circuits.probe.model.hooks import overridden
 
@@ -43,6 +45,29 @@ def hooks_on(module: nn.Module) -> list[Any]:
     """The hooks of the caller's own making. Those of `circuits.ablated` are not among them."""
     hooks = [vars(module)[table][key] for table in TABLES for key in _callers(module, table)]
     return [hook for hook in hooks if not hasattr(hook, "ablation")]
+
+
+@contextmanager
+def noting_edits(bridge: Any) -> Iterator[list[Any]]:
+    """Yields a list that gains each of the caller's hooks which returns a value, or writes to what it is given."""
+    editing: list[Any] = []
+
+    def spy(hook: Any, module: nn.Module, *given: Any) -> Any:
+        tensors = [leaf for leaf in tree_leaves(given) if isinstance(leaf, Tensor)]
+        versions = [tensor._version for tensor in tensors]
+        returned = hook(module, *given)
+        if returned is not None or versions != [tensor._version for tensor in tensors]:
+            editing.append(hook)
+        return returned
+
+    with ExitStack() as stack:
+        for module in modules_of(bridge):
+            for name in TABLES:
+                table = vars(module)[name]
+                for key in _callers(module, name):
+                    if not hasattr(table[key], "ablation"):
+                        stack.enter_context(overridden(table, key, partial(spy, table[key])))
+        yield editing
 
 
 def carry_over(module: nn.Module, stand_in: nn.Module) -> None:

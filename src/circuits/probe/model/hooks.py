@@ -50,7 +50,7 @@ def idle(modules: Iterable[nn.Module]) -> Iterator[set[nn.Module]]:
 
 
 @contextmanager
-def overridden(entries: MutableMapping[str, Any], name: str, value: Any) -> Iterator[None]:
+def overridden(entries: MutableMapping[Any, Any], name: Any, value: Any) -> Iterator[None]:
     """For all threads."""
     before = {name: entries[name]} if name in entries else {}
     try:

@@ -20,6 +20,9 @@ from circuits.probe.model.hooks import hooked, idle
 # Head sites are [batch, pos, head, width], `pattern` is [batch, head, query, key], and the others are
 # [batch, pos, d_model]. With grouped queries, `k` and `v` have one entry per group.
 HEAD_SITES = ("z", "q", "k", "v")
+# A layer has these only if one norm spans all of its heads, as in OLMo 2. A head's own query or key comes after it.
+AFTER_SHARED_NORM = {"q": "q_normed", "k": "k_normed"}
+PER_HEAD_SITES = (*HEAD_SITES, *AFTER_SHARED_NORM.values())
 # In the order in which a block computes them, each with the hook points that may hold it.
 _PATHS = {
     "resid": ("hook_in",),
@@ -27,6 +30,8 @@ _PATHS = {
     "q": ("attn.q.hook_out", "attn.hook_q"),
     "k": ("attn.k.hook_out", "attn.hook_k"),
     "v": ("attn.v.hook_out", "attn.hook_v", "attn.v_norm.hook_in"),
+    "q_normed": ("attn.q_norm.hook_out",),
+    "k_normed": ("attn.k_norm.hook_out",),
     "pattern": ("attn.hook_pattern",),
     "z": ("attn.o.hook_in",),
     "written": ("ln1_post.hook_out", "attn.o.hook_out", "attn.hook_out"),
@@ -72,6 +77,11 @@ class Layer:
     mixes: bool  # Something other than attention, such as a convolution, reads other positions.
     widest: int  # The most numbers that any of its modules gives for one token.
     scratch: int = 0  # The largest tensor, in bytes, that a mixer makes for one chunk of one example.
+
+    def site_of_one_head(self, site: str) -> str:
+        """Where a head's query, key, value or output can be changed without reaching the other heads."""
+        normed = AFTER_SHARED_NORM.get(site, site)
+        return normed if normed in self.points else site
 
     @property
     def projected(self) -> bool:
@@ -191,7 +201,7 @@ class _Watcher:
             paths["k"] = _KEYS_ALONE
         each = {site: self.seen[path].numel() // (_BATCH * length) for site, path in paths.items()}
         points = {site: Point(path, each[site]) for site, path in paths.items() if each[site] == self.d_model}
-        points = {site: point for site, point in points.items() if site not in (*HEAD_SITES, "pattern")}
+        points = {site: point for site, point in points.items() if site not in (*PER_HEAD_SITES, "pattern")}
         if "mlp" not in points and getattr(self.block._modules.get("mlp"), "original_component", None) is not None:
             points["mlp"] = Point("mlp.hook_out", self.d_model)  # It did not fire, which a hook there will report.
         if heads:
@@ -202,6 +212,9 @@ class _Watcher:
                 heads_first = getattr(point_at(self.block, paths[site]), "pos_dim", None) == 2
                 count = heads if site == "q" else each[site] // widths[site]
                 points[site] = Point(paths[site], widths[site], count, heads_first, gated and site == "q")
+            for site, normed in AFTER_SHARED_NORM.items():
+                if site in points and normed in paths and self.seen[paths[normed]].shape[-1] > points[site].width:
+                    points[normed] = Point(paths[normed], points[site].width, points[site].count)
         return points
 
 

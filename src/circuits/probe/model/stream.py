@@ -35,8 +35,8 @@ def chunks(wiring: Wiring, length: int, size: int = CHUNK) -> Iterator[tuple[sli
 
 def can_chunk(wiring: Wiring, length: int) -> bool:
     """Whether a sequence of this length can run in chunks. If not, the result's provenance will say why."""
-    if wiring.has_unknown_hooks:
-        reason = "the model carries hooks, which may count on seeing every position"
+    if trials.hooks_edit(wiring):
+        reason = "a hook edits the model's activations, and may count positions"
     elif wiring.rope_switch and length > wiring.rope_switch:
         reason = "LongRoPE would leave the cached keys on other frequencies"
     elif not wiring.config:
@@ -106,7 +106,8 @@ def batches(wiring: Wiring, lengths: Int[np.ndarray, "example"]) -> Iterator[Int
 
 def require_room(wiring: Wiring, length: int, per_pair: int = 0, extra: int = 0) -> None:
     """For a batch of such sequences, with `per_pair` more bytes for each query and key, and `extra` for each."""
-    trials.cover(wiring, length)
+    if trials.hooks_edit(wiring):
+        trials.cover(wiring, length)
     queries = min(length, CHUNK) if length > CHUNK and can_chunk(wiring, length) else length
     cache = sum(footprint.site_bytes(wiring, site, length) for site in wiring.everywhere("k", "v"))
     each = cache + footprint.run_bytes(wiring, length, queries) + per_pair * queries * length + extra

@@ -85,6 +85,16 @@ def cover(wiring: Wiring, length: int) -> None:
         wiring.known.clear()
 
 
+@once
+def hooks_edit(wiring: Wiring) -> bool:
+    """Whether the caller has a hook that does more than look. Such a hook may count positions from the first."""
+    if not wiring.has_unknown_hooks or callers.has_global_hooks():
+        return wiring.has_unknown_hooks
+    with callers.noting_edits(wiring.bridge) as editing:
+        wiring.run(sample_tokens(wiring))
+    return bool(editing)
+
+
 def sample_tokens(wiring: Wiring) -> Int[Tensor, "1 pos"]:
     return torch.arange(1, min(wiring.trial_length, wiring.n_ctx) + 1)[None] % wiring.d_vocab
 

@@ -34,18 +34,25 @@ class _Effects(Result):
     tokens: tuple[dict[str, Any], ...]
     notes: tuple[str, ...]
 
+    @property
+    def _averaged(self) -> list[int] | slice:
+        """The examples in the means: all, unless a sweep by position could align only some."""
+        return self.provenance.get("averaged_examples") or slice(None)
+
     def _recovered(self, per_example: np.ndarray | None = None) -> Interval:
-        gap = (self.clean - self.corrupt) * (1 if self.direction == "denoise" else -1)
-        return interval(
-            self.per_example if per_example is None else per_example, per=gap if abs(gap.mean()) > NO_GAP else 0.0
-        )
+        gap = (self.clean - self.corrupt)[self._averaged] * (1 if self.direction == "denoise" else -1)
+        effects = (self.per_example if per_example is None else per_example)[..., self._averaged]
+        return interval(effects, per=gap if abs(gap.mean()) > NO_GAP else 0.0)
 
     def _columns(self, per_example: np.ndarray) -> dict[str, np.ndarray]:
         names = ("effect", "low", "high", "recovered", "recovered_low", "recovered_high")
-        return dict(zip(names, (*interval(per_example), *self._recovered(per_example)), strict=True))
+        return dict(
+            zip(names, (*interval(per_example[..., self._averaged]), *self._recovered(per_example)), strict=True)
+        )
 
     def _header(self) -> str:
-        return f"{self.metric}: clean {self.clean.mean():.3f}, corrupt {self.corrupt.mean():.3f}"
+        clean, corrupt = self.clean[self._averaged].mean(), self.corrupt[self._averaged].mean()
+        return f"{self.metric}: clean {clean:.3f}, corrupt {corrupt:.3f}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -98,7 +105,7 @@ class Sweep(_Effects):
     @property
     def effects(self) -> Float[np.ndarray, "layer column"]:
         """The mean over examples; NaN where nothing was measured."""
-        return self.per_example.mean(-1)
+        return self.per_example[..., self._averaged].mean(-1)
 
     @property
     def recovered(self) -> Float[np.ndarray, "layer column"]:
@@ -148,7 +155,7 @@ class Sweep(_Effects):
             f"  {name:<10}{row['effect']:+9.3f}{shown(row['recovered'], '+z.0%'):>7}" for name, row in self._largest(8)
         ]
         header = f"  {self._header()}; the largest effects, and their share of the gap:"
-        return "\n".join([self._title(), header, *lines])
+        return "\n".join([self._title(), header, *lines, *(f"  {note}" for note in self.notes)])
 
     def _title(self) -> str:
         how = self.direction if self.method == "resample" else f"{self.direction}, {self.method}"

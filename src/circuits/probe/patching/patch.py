@@ -10,7 +10,8 @@ CPU, and half of what is free on a GPU.
 """
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -27,12 +28,12 @@ from circuits.probe.model.layers import HEAD_SITES
 from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
 from circuits.probe.model.wiring import Wiring
+from circuits.probe.patching import screening
 from circuits.probe.patching.attribution import direct_logits
 from circuits.probe.patching.effects import SITE_NAMES, Attribution, Effect, Sweep
 from circuits.probe.tasks.metrics import METRICS, Metric, MetricFunction, choose_metric
-from circuits.probe.tasks.positions import Positions, restricted
-from circuits.probe.tasks.positions import chosen as chosen_positions
-from circuits.probe.tasks.task import Task, read_positions, require_usable
+from circuits.probe.tasks.positions import Positions, in_columns, of_commonest_length, restricted
+from circuits.probe.tasks.task import Task, lengths, require_usable
 from circuits.provenance import recorded
 
 SITES = (*HEAD_SITES, "resid", "mlp")
@@ -57,9 +58,12 @@ def patch_heads(
     """Patches one head at a time: its output "z", or its "q", "k" or "v". The sites "resid" (a
     layer's input) and "mlp" (its MLP's output) are patched by layer and position.
 
-    With `top`, gradients at both runs screen all heads, and only that many are measured. The screen is linear, so it
-    can miss a head whose effect passes through a saturated softmax. A head that another backs up shows little
-    either way.
+    With `top`, gradients at both runs screen all heads, and that many are measured; up to twice as many, where others
+    could still be among the ten largest. The screen is linear, so it can miss a head whose effect passes through a
+    saturated softmax. A head that another backs up shows little either way.
+
+    A sweep by position has a column for each of `positions`, wherever that lies in each row. Without them, its means
+    are over the rows of the commonest length.
     """
     require_choice("site", site, SITES)
     require_choice("method", method, FILLS)
@@ -68,38 +72,56 @@ def patch_heads(
         require(site in HEAD_SITES, f"top screens heads, and the site {site} is patched by position")
     with opened(model) as wiring:
         experiment = _experiment(wiring, task, metric, direction, memory_mb, positions)
-        points = {layer: wiring.layers[layer].points[site] for _, layer in wiring.everywhere(site)}
-        require(points, f"{wiring.name} has no {SITE_NAMES[site]} that can be patched")
-        axis, widths = "head", {layer: point.count or task.clean.shape[1] for layer, point in points.items()}
-        if site not in HEAD_SITES:
-            axis = "position"
-            if len(read_positions(task).amax(-1).unique()) > 1:
-                message = (
-                    "the prompts differ in length: positions count from the left, and past its end a prompt adds 0"
-                )
-                warnings.warn(message, CircuitsWarning, stacklevel=3)
-        elif any(width < wiring.layers[layer].heads for layer, width in widths.items()):
-            axis = "group"
-        cells = [(layer, column) for layer, width in widths.items() for column in range(width)]
-        if axis == "position":
-            wanted = chosen_positions(experiment.task).any(0).tolist()
-            cells = [cell for cell in cells if wanted[cell[1]]]
-            require(cells, "all of these positions come after the last one that the task reads")
-        estimates = None
-        if top is not None:
-            screen = gradients.screen(experiment, site, method)
-            estimates, cells = screen.estimates, sorted(cells, key=lambda cell: -screen.promise[cell])[:top]
-        patches = {cell: Patch(site, (cell,), method) for cell in cells}
-        return _sweep(
-            experiment,
-            patches,
-            max(widths.values()),
-            positions,
-            site=site,
-            axis=axis,
-            method=method,
-            estimates=estimates,
-        )
+        require(wiring.everywhere(site), f"{wiring.name} has no {SITE_NAMES[site]} that can be patched")
+        if site in HEAD_SITES:
+            return _sweep_heads(experiment, site, method, positions, top)
+        return _sweep_positions(experiment, site, method, positions)
+
+
+def _sweep_heads(experiment: Experiment, site: str, method: Fill, positions: Positions, top: int | None) -> Sweep:
+    layers = {at: experiment.wiring.layers[at] for _, at in experiment.wiring.everywhere(site)}
+    counts = {at: layer.points[site].count for at, layer in layers.items()}
+    axis = "group" if any(counts[at] < layer.heads for at, layer in layers.items()) else "head"
+    patches = {
+        (at, head): Patch(layer.site_of_one_head(site), ((at, head),), method)
+        for at, layer in layers.items()
+        for head in range(counts[at])
+    }
+    if top is None:
+        outcome, estimates = experiment.run(patches), None
+    else:
+        screen = gradients.screen(experiment, site, method)
+        outcome, estimates = screening.measure_best(experiment, patches, screen.promise, top), screen.estimates
+    width = max(counts.values())
+    return _sweep(experiment, outcome, width, positions, site=site, axis=axis, method=method, estimates=estimates)
+
+
+def _sweep_positions(experiment: Experiment, site: str, method: Fill, positions: Positions) -> Sweep:
+    task, width = experiment.task, experiment.task.clean.shape[1]
+    columns, row_lengths = list(range(width)), lengths(task).numpy()
+    if positions is not None:
+        experiment = replace(experiment, task=in_columns(task, positions))
+        columns = [column for column in experiment.task._extras["columns"].unique().tolist() if column >= 0]
+    layers = [at for _, at in experiment.wiring.everywhere(site)]
+    outcome = experiment.run(
+        {(at, column): Patch(site, ((at, column),), method) for at in layers for column in columns}
+    )
+    sweep = _sweep(experiment, outcome, width, positions, site=site, axis="position", method=method)
+    if len(set(row_lengths)) == 1:
+        return sweep
+    if positions is not None:
+        note = "Each column is one of the given positions in every row, numbered by its place in the longest."
+        return replace(sweep, notes=(*sweep.notes, note))
+    if task._padded_here:
+        sweep.per_example[:, np.arange(width)[:, None] >= row_lengths] = np.nan
+    averaged = of_commonest_length(row_lengths)
+    sweep.provenance["averaged_examples"] = averaged.tolist()
+    note = (
+        f"The prompts differ in length, so the means are over the {len(averaged):,} of {len(task):,} that have "
+        f"{row_lengths[averaged[0]]} tokens. To average all, give positions that count from the end, or their names."
+    )
+    warnings.warn(note, CircuitsWarning, stacklevel=4)
+    return replace(sweep, notes=(*sweep.notes, note))
 
 
 @recorded
@@ -177,7 +199,7 @@ def patch_senders(
             for node in senders
             if (cut := path(wiring, (node,), chosen, into, wiring.mlps * bool(through_mlps))).reached
         }
-        return _sweep(experiment, paths, wiring.n_heads, positions, site=f"paths {target}", axis="head")
+        return _sweep(experiment, experiment.run(paths), wiring.n_heads, positions, site=f"paths {target}", axis="head")
 
 
 @recorded
@@ -215,11 +237,9 @@ def _effect(experiment: Experiment, intervention: Intervention, description: str
     return Effect(outcome.effect(description), **_common(experiment, outcome, positions), intervention=description)
 
 
-def _sweep(
-    experiment: Experiment, cells: Mapping[Any, Intervention], width: int, positions: Positions, **fields: Any
-) -> Sweep:
-    """Cells are (layer, column), or other nodes."""
-    outcome = experiment.run(cells)
+def _sweep(experiment: Experiment, outcome: Outcome[Any], width: int, positions: Positions, **fields: Any) -> Sweep:
+    """The outcome's runs are named by their cell (layer, column), or by a node that is no head."""
+    cells = outcome.patched
     per_example = np.full((experiment.wiring.n_layers, width, len(experiment.task)), np.nan)
     others = {str(cell): outcome.effect(cell) for cell in cells if isinstance(cell, Node)}
     for cell in (cell for cell in cells if not isinstance(cell, Node)):

@@ -17,7 +17,7 @@ from circuits.probe.model.access import opened
 from circuits.probe.model.loading import ModelLike
 from circuits.probe.model.vocabulary import Vocabulary
 from circuits.probe.model.wiring import Record, Site, Wiring, output_of
-from circuits.probe.tasks import texts
+from circuits.probe.tasks.files import texts
 from circuits.probe.tasks.task import Task, amended, require_usable
 
 Model = TypeVar("Model", bound=ModelLike)

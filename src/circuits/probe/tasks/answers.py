@@ -45,11 +45,10 @@ class Unfolded:
         )
         return torch.zeros_like(peak).index_add(0, self.owner, (each - peak[self.owner]).exp()).log() + peak
 
-    def along_right(self, values: Float[Tensor, "row step"]) -> Float[Tensor, "example"]:
-        """Summed over the tokens of a right answer, and averaged over each example's right answers."""
+    def mean_over_right(self, values: Float[Tensor, "row answer"]) -> Float[Tensor, "example"]:
         right, examples = self.side == RIGHT, values.new_zeros(int(self.owner[-1]) + 1)
-        sums = (values * ((self.tokens >= 0) & right[:, None]).sum(-1)).sum(-1)
-        return examples.index_add(0, self.owner, sums) / examples.index_add(0, self.owner, right.sum(-1).to(values))
+        sums = examples.index_add(0, self.owner, values.where(right, 0).sum(-1))
+        return sums / examples.index_add(0, self.owner, right.sum(-1).to(values))
 
 
 def unfold(examples: Sequence[Answers]) -> Unfolded:
@@ -84,6 +83,11 @@ def summed(
 ) -> Float[Tensor, "row answer"]:
     """A banned member of a set adds nothing to it."""
     return logprobs.clamp(min=-BANNED).where(tokens >= 0, 0).sum(1)
+
+
+def along(values: Float[Tensor, "row step"], tokens: Int[Tensor, "row step answer"]) -> Float[Tensor, "row answer"]:
+    """The sum of the values over each answer's tokens."""
+    return values[..., None].where(tokens >= 0, 0).sum(1)
 
 
 def greedy(top: Int[Tensor, "row step"], tokens: Int[Tensor, "row step answer"]) -> Bool[Tensor, "row answer"]:

@@ -10,9 +10,10 @@ import jinja2
 
 from circuits.errors import CircuitsError, CircuitsWarning, one_line, require
 from circuits.probe.model.vocabulary import Vocabulary
-from circuits.probe.tasks import joining, pairs
+from circuits.probe.tasks import joining
 from circuits.probe.tasks.answers import Answers, Tokens
-from circuits.probe.tasks.pairs import BadRow
+from circuits.probe.tasks.files import pairs
+from circuits.probe.tasks.files.pairs import BadRow
 
 _AROUND = " \t\xa0"
 _CONTEXT = 40  # Characters at a prompt's end that are tokenised together with an answer.
@@ -34,6 +35,7 @@ def encode(
     vocabulary: Vocabulary, table: pairs.Table, verbatim: bool, skip_bad: bool
 ) -> tuple[list[tuple[Example, Answers]], list[str]]:
     """The usable rows, each with its answers, and notes on what was decided."""
+    _require_own_ids(vocabulary, table.rows)
     encoder, bad, examples = _Encoder(vocabulary, verbatim), dict(table.bad), []
     for row in table.rows:
         try:
@@ -52,6 +54,18 @@ def encode(
         warnings.warn(notes[-1], CircuitsWarning, stacklevel=3)
     chosen = [(example, example.readings[spaced.get(example.ending, True)]) for example in examples]
     return chosen, [*table.notes, *skipped, *notes]
+
+
+def _require_own_ids(vocabulary: Vocabulary, rows: list[pairs.Row]) -> None:
+    """Refuses a file with an id past the vocabulary. Its other ids exist here too, but stand for other words."""
+    size = vocabulary.wiring.d_vocab
+    for row in rows:
+        for answer in (*row.right, *row.wrong):
+            require(
+                not isinstance(answer, int) or answer < size,
+                f"row {row.number}: the id {answer} is outside the vocabulary, 0 to {size - 1}, so this file's ids are "
+                "another tokenizer's: give its answers as text",
+            )
 
 
 def _likelier(vocabulary: Vocabulary, alike: list[Example]) -> tuple[bool, str]:
@@ -82,7 +96,8 @@ class _Encoder:
         try:
             text, clean, corrupt = self._prompts(row)
             chat, ending = not isinstance(row.clean, str), None if self.verbatim else joining.open_ending(text)
-            typed_space = isinstance(row.clean, str) and row.clean.endswith(" ")
+            # A space after one prompt alone is a stray one.
+            typed_space = all(isinstance(prompt, str) and prompt.endswith(" ") for prompt in (row.clean, row.corrupt))
             readings = {
                 spaced: Answers(
                     *(
@@ -157,11 +172,8 @@ class _Encoder:
         found: list[Tokens] = []
         for answer in given:
             if isinstance(answer, int):
-                size = self.vocabulary.wiring.d_vocab
-                if not 0 <= answer < size:
-                    raise BadRow(
-                        f"the id {answer} is outside the vocabulary, 0 to {size - 1}", "an id is outside the vocabulary"
-                    )
+                if answer < 0:
+                    raise BadRow(f"the id {answer} is negative", "an id is negative")
                 found.append((answer,))
                 continue
             text = answer if self.verbatim else answer.strip(_AROUND)

@@ -23,7 +23,7 @@ from circuits.probe.model.vocabulary import Vocabulary
 from circuits.probe.model.wiring import Wiring
 from circuits.probe.tasks import padding, prompts
 from circuits.probe.tasks.answers import Answers
-from circuits.probe.tasks.pairs import Pairs, read
+from circuits.probe.tasks.files.pairs import Pairs, read
 from circuits.provenance import sha256
 
 _PER_EXAMPLE = ("clean", "corrupt", "positions", "answers", "wrong_answers")
@@ -100,14 +100,15 @@ class Task:
         columns: Mapping[str, str | None] | None = None,
         skip_bad: bool = False,
     ) -> Task:
-        """From a CSV, TSV, JSON or JSON Lines file, a DataFrame or dicts, with `clean`, `corrupt`, `answer` (or
+        """From a file (a table, JSON or Parquet), a DataFrame or dicts, with `clean`, `corrupt`, `answer` (or
         `answer_id`) and optionally `wrong_answer` (or `wrong_answer_id`). `columns` maps those names to the file's.
 
         A prompt is text or a list of chat messages. An answer is text of any length, an id, or a list of them.
         Spaces after a prompt are dropped, and an answer that starts a new word gets its leading space; `verbatim`
         turns that off. Bad rows are an error, or with `skip_bad` are dropped with a warning.
 
-        Where answers are sets or several tokens, `answers` holds the first token of the first.
+        Where answers are sets or several tokens, `answers` holds the first token of the first. Every metric sees
+        all of them.
         """
         table = read(pairs, columns)
         with opened(model) as wiring:
@@ -131,7 +132,11 @@ class Task:
         return amended(
             task,
             rows=tuple(one.number for one in examples),
-            _made={"prompts_sha256": sha256(as_text), "task_options": options},
+            _made={
+                "single_tokens": all(answer.plain for answer in answers),
+                "prompts_sha256": sha256(as_text),
+                "task_options": options,
+            },
             _padded_here=True,
             _spelled=spelled,
             _notes=tuple(notes),

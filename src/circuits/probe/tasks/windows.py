@@ -1,10 +1,12 @@
 """Running text as token ids, in windows: BOS and the next `context` − 1 tokens of one document."""
 
 import hashlib
+import re
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,10 +17,14 @@ from torch.nn.utils.rnn import pad_sequence
 from circuits import memory, progress
 from circuits.errors import require
 from circuits.probe.model.vocabulary import Vocabulary
-from circuits.probe.tasks.texts import Piece
+from circuits.probe.tasks.files.texts import Piece
 
 BYTES_PER_TOKEN = 200  # The table, its DataFrame, and what is made on the way to its sums.
-_SEAM, _ASK_EVERY = 100, 10**5
+_BYTES_PER_CHARACTER = 300  # While a tokenizer works on it.
+_ASK_EVERY = 10**5  # Tokens, between two checks of the free memory.
+_MARGIN = 100  # Characters on each side of a cut, which the tokenizer sees too.
+_MOST_TRIES = 8
+_WORD_END = re.compile(r"(?<=\w)\W|(?<=\S)\s")
 
 
 @dataclass(frozen=True)
@@ -80,7 +86,10 @@ def cut(vocabulary: Vocabulary, pieces: Iterable[Piece], context: int, max_token
 
 
 def _tokenised(vocabulary: Vocabulary, pieces: Iterable[Piece]) -> Iterator[tuple[str, bool, list[int]]]:
-    """The tokens that each document has as a whole, a stretch at a time."""
+    """Yields the tokens that each document has as a whole, a stretch at a time, with its name and whether it opens.
+
+    Text is held back until it has a place that no token spans. In a run without one, that may be to its end.
+    """
     count = 0
 
     def numbered(piece: Piece) -> tuple[int, str]:
@@ -88,13 +97,16 @@ def _tokenised(vocabulary: Vocabulary, pieces: Iterable[Piece]) -> Iterator[tupl
         count += piece.opens
         return count, piece.name
 
-    for (_, name), own in groupby(pieces, numbered):
-        before, held = "", ""  # The end of what was given out, so that the rest does not seem to start a text.
-        for piece in own:
-            if len(held) > 3 * _SEAM:
-                seam = _seam(vocabulary, held)
-                yield name, not before, _after(vocabulary, before, held[:seam])
-                before, held = held[seam - _SEAM : seam], held[seam:]
+    for (_, name), document in groupby(pieces, numbered):
+        before, held = "", ""  # `before` ends what was given out, so that the rest does not seem to start a text.
+        next_try = 3 * _MARGIN
+        for piece in document:
+            if len(held) > next_try:
+                memory.require_room(_BYTES_PER_CHARACTER * 2 * len(held), f"tokenising {name}")
+                if seam := _seam(vocabulary, before, held):
+                    yield name, not before, seam.tokens
+                    before, held = held[seam.at - _MARGIN : seam.at], held[seam.at :]
+                next_try = 3 * _MARGIN if seam else 2 * len(held)
             held += piece.text
         yield name, not before, _after(vocabulary, before, held)
 
@@ -103,13 +115,17 @@ def _after(vocabulary: Vocabulary, before: str, text: str) -> list[int]:
     return vocabulary.pieces(before + text)[len(vocabulary.pieces(before)) if before else 0 :]
 
 
-def _seam(vocabulary: Vocabulary, text: str) -> int:
-    """A place near the end that no token spans: at the end of a word if there is one."""
+class _Seam(NamedTuple):
+    at: int
+    tokens: list[int]  # Of the text before it.
 
-    def holds(at: int) -> bool:
-        own = vocabulary.pieces(text[at - _SEAM : at])
-        return vocabulary.pieces(text[at - _SEAM : at + _SEAM])[: len(own)] == own
 
-    places = range(len(text) - _SEAM, max(_SEAM, len(text) - 20 * _SEAM), -1)
-    ranked = sorted(places, key=lambda at: (not text[at].isspace(), text[at - 1].isspace(), text[at].isalnum()))
-    return next(filter(holds, ranked), ranked[0])
+def _seam(vocabulary: Vocabulary, before: str, text: str) -> _Seam | None:
+    """The end of a late word at which the text, cut in two, gives the tokens that it gives whole."""
+    word_ends = [match.start() for match in _WORD_END.finditer(text, _MARGIN, len(text) - _MARGIN)]
+    whole = _after(vocabulary, before, text) if word_ends else []
+    for at in reversed(word_ends[-_MOST_TRIES:]):
+        first = _after(vocabulary, before, text[:at])
+        if first + _after(vocabulary, text[at - _MARGIN : at], text[at:]) == whole:
+            return _Seam(at, first)
+    return None

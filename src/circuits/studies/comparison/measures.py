@@ -136,7 +136,7 @@ def _effect(result: Effect) -> Measures:
 @measures.register
 def _sweep(result: Sweep) -> Measures:
     yield from _runs(result)
-    cells = {result._name(*at): result.per_example[at] for at in np.ndindex(result.effects.shape)}
+    cells = {result._name(*at): result.per_example[at][result._averaged] for at in np.ndindex(result.effects.shape)}
     yield from _cells(cells, result._others, result.metric)
 
 

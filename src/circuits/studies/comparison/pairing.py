@@ -7,20 +7,27 @@ import numpy as np
 from circuits.errors import require
 from circuits.probe.stats import Estimate, estimate
 from circuits.results import Result, versions
-from circuits.studies.comparison import likeness
-from circuits.studies.comparison.measures import EDGES, HEADS, Key, Measure, measures, members
+from circuits.studies.comparison import likeness, methods
+from circuits.studies.comparison.measures import EDGES, HEADS, OVERALL, Key, Measure, measures, members
 from circuits.studies.comparison.result import Comparison, Row, past_rounding
 
 _MISSING = Measure(Estimate(np.nan, np.nan, np.nan))
 
 
 def between(a: Any, b: Any) -> Comparison:
+    with a._blaming_its_file(), b._blaming_its_file():
+        return _between(a, b)
+
+
+def _between(a: Any, b: Any) -> Comparison:
     likeness.require_one_question(a, b)
     by_role, same = not likeness.same_shape(a, b), likeness.same_examples(a, b)
     first, second = (
         {key: own for key, own in measures(one) if not (by_role and key.section in (HEADS, EDGES))} for one in (a, b)
     )
-    rows = [_row(key, first.get(key), second.get(key), bool(same)) for key in first | second]
+    unlike = {key: ways for key in first | second if (ways := methods.differing_method(a, b, key))}
+    rows = [_row(key, first.get(key), second.get(key), bool(same)) for key in first | second if key not in unlike]
+    require(rows or not unlike, f"the two results were measured by different methods: {_ways(unlike)}")
     rows = [row for row in rows if not (np.isnan(row["a"]) and np.isnan(row["b"]))]
     rows = [row for row in rows if row["measure"] != "count" or row["a"] or row["b"]]
     own, other = _outcome(a), _outcome(b)
@@ -31,6 +38,11 @@ def between(a: Any, b: Any) -> Comparison:
     paired = any(row["paired"] for row in rows)
 
     notes = list(likeness.caveats(a, b))
+    if unlike:
+        names = dict.fromkeys(
+            f"{key.name} ({key.measure})" if key.section == OVERALL else key.section for key in unlike
+        )
+        notes.append(f"Measured by different methods ({_ways(unlike)}), and so not compared: {', '.join(names)}.")
     if by_role:
         notes.append("The models differ in shape, so they are compared by role, and not head by head.")
     why = "The examples are not the same" if same is False else "These results do not hold each example's values"
@@ -51,6 +63,10 @@ def between(a: Any, b: Any) -> Comparison:
     kind, verdicts = type(a).__name__, (own, other) if own and other else None
     provenance = {"a": a.provenance, "b": b.provenance, "versions": versions(())}
     return Comparison(_names(a, b), kind, paired, by_role, verdicts, tuple(rows), moved, tuple(notes), provenance)
+
+
+def _ways(unlike: dict[Key, str]) -> str:
+    return "; ".join(dict.fromkeys(unlike.values()))
 
 
 def _row(key: Key, a: Measure | None, b: Measure | None, same: bool) -> Row:

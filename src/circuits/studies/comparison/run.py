@@ -13,7 +13,7 @@ from circuits.probe.induction.verdict import SEQUENCES, argue
 from circuits.probe.model.access import opened
 from circuits.probe.model.vocabulary import Vocabulary
 from circuits.probe.patching.patch import MetricLike, patch_heads
-from circuits.probe.tasks.pairs import Pairs, read
+from circuits.probe.tasks.files.pairs import Pairs, read
 from circuits.probe.tasks.task import Task
 from circuits.provenance import recorded
 from circuits.store.manifest import split_revision
@@ -58,8 +58,10 @@ def compare(
         require(
             isinstance(known, Verdict) and task is None, "a model is compared with a model, or with a saved verdict"
         )
-        if (own := (known.provenance["seed"], known.provenance["sequences"])) != (seed, n_sequences):
-            return compare(results[0] or a, results[1] or b, seed=own[0], n_sequences=own[1], search=search)
+        with known._blaming_its_file():
+            its_seed, its_sequences = known.provenance["seed"], known.provenance["sequences"]
+        if (its_seed, its_sequences) != (seed, n_sequences):
+            return compare(results[0] or a, results[1] or b, seed=its_seed, n_sequences=its_sequences, search=search)
     loaded: list[Any] = [None if result else _loaded(one) for one, result in zip((a, b), results, strict=True)]
     if task is not None:
         tasks = _tasks(*loaded, pairs=task, verbatim=verbatim, skip_bad=skip_bad)

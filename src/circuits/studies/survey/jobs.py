@@ -15,16 +15,16 @@ from circuits.errors import CircuitsError, one_line
 from circuits.probe.induction import verdict
 from circuits.probe.model import storing
 from circuits.results import plain
-from circuits.store import manifest
+from circuits.store import hub, manifest
 
 # Raised when a change of method makes stored results incomparable with new ones. They still open, but are not reused.
-METHOD = 1
+METHOD = 2
 _ONE_MODEL = threading.Lock()  # A worker with many threads still holds one model.
 
 
 @dataclass(frozen=True)
 class Job:
-    """Everything that decides a result. `files` notices a local model that has been replaced."""
+    """Everything that decides a result. `files` notices a model, or an adapter's base, that has been replaced."""
 
     model: str
     revision: str | None
@@ -40,25 +40,43 @@ class Job:
 
 def job_for(name: str, seed: int, n_sequences: int, dtype: str, device: str | None, device_map: str | None) -> Job:
     model, revision = manifest.split_revision(name)
-    location, stamps, folder = model, [], Path(model).expanduser()
-    if model != models.TOY and folder.is_dir():
-        location = str(folder.resolve())
-        inside = folder / manifest.CHECKPOINTS / revision if revision else folder
-        own = (path for path in sorted(inside.glob("*")) if path.suffix in (".json", ".safetensors", ".bin", ".model"))
-        stamps = [[path.name, path.stat().st_size, path.stat().st_mtime_ns] for path in own if path.is_file()]
-    return Job(model, revision, location, stamps, seed, n_sequences, dtype, device, device_map)
+    folder = Path(model).expanduser()
+    location = str(folder.resolve()) if model != models.TOY and folder.is_dir() else model
+    return Job(
+        model, revision, location, _stamps(location, revision), seed, n_sequences, dtype, device, device_map, METHOD
+    )
+
+
+def _stamps(location: str, revision: str | None) -> list[list[Any]]:
+    """The size and time of each file that the model is made from, or a repository's commit."""
+    if location == models.TOY:
+        return []
+    try:
+        if manifest.is_saved(location):
+            return _file_stamps(manifest.locate(location, revision))
+        base, adapters = hub.locate(location, revision).base_and_adapters()
+    except CircuitsError:  # The worker will say why, unless it can reach what this process cannot.
+        return []
+    stamps: list[list[Any]] = []
+    for source in dict.fromkeys([*adapters, base]):
+        stamps += [[source.name, source.commit]] if source.commit else _file_stamps(source.folder)
+    return stamps
+
+
+def _file_stamps(folder: Path) -> list[list[Any]]:
+    paths = (path for path in sorted(folder.glob("*")) if path.suffix in (".json", ".safetensors", ".bin", ".model"))
+    return [[path.name, path.stat().st_size, path.stat().st_mtime_ns] for path in paths if path.is_file()]
 
 
 def examine(job: Job) -> dict[str, Any]:
+    """One model's row, or its `error`. The row's `method` is that of the process which made it."""
     with _ONE_MODEL:
         try:
-            return _probe(job)
-        except Exception as error:
-            return {
-                "error": str(error)
-                if isinstance(error, CircuitsError)
-                else f"{type(error).__name__}: {one_line(error)}"
-            }
+            return _probe(job) | {"method": METHOD}
+        except CircuitsError as error:
+            return {"error": str(error)}
+        except Exception as error:  # One model's failure must not cost the others' results. It is named for what it is.
+            return {"error": f"{type(error).__name__}: {one_line(error)}"}
         finally:
             gc.collect()  # A bridge is full of cycles, and would otherwise stay until well into the next model.
 

@@ -4,6 +4,7 @@ A worker gets a name and returns plain data. Only the caller writes, so workers 
 """
 
 import os
+import warnings
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor, as_completed
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 
 from circuits import progress
-from circuits.errors import CircuitsError, one_line, require, require_count, require_seed, several
+from circuits.errors import CircuitsError, CircuitsWarning, one_line, require, require_count, require_seed, several
 from circuits.probe.induction import verdict
 from circuits.probe.model.placing import choose_device, choose_device_map, choose_dtype
 from circuits.provenance import recorded
@@ -61,14 +62,26 @@ def run_survey(
     waiting = {index: job for index, job in enumerate(jobs) if index not in rows}
     with progress.step("Surveying", len(waiting)) as advance:
         for index, row in _finished(waiting, executor):
+            if "error" not in row and row.pop("method", None) != jobs[index].method:
+                row = {"error": "the worker has another version of induction-circuits: install this one there"}
             rows[index] = row
-            if store and "error" not in row:
-                store.write(jobs[index], row)
+            if store and _is_final(row):
+                try:
+                    store.write(jobs[index], row)
+                except CircuitsError as error:
+                    warnings.warn(
+                        f"a result was not stored, and is only returned: {error}", CircuitsWarning, stacklevel=3
+                    )
             advance(1)
 
     ordered = [{"model": job.model, "revision": job.revision, **rows[index]} for index, job in enumerate(jobs)]
     flag_same_weights(ordered)
     return Survey(tuple(ordered), {"seed": seed, "sequences": n_sequences, "dtype": precision, "versions": versions()})
+
+
+def _is_final(row: dict[str, Any]) -> bool:
+    """Whether another try could give no more. A failure, or a verdict that lacks its search, is tried again."""
+    return "error" not in row and not row["circuit"]["provenance"].get("search_missing")
 
 
 def _finished(jobs: dict[int, Job], executor: Executor | None) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -9,9 +9,10 @@ from typing import Any
 
 from circuits.errors import CircuitsError
 from circuits.store import files
+from circuits.store.saved import SURVEY_ENTRY
 from circuits.studies.survey.jobs import Job
 
-FORMAT, VERSION = "induction-circuits/survey-entry", 1
+VERSION = 1
 _ROW: dict[str, Any] = {"verdict": str, "weights_sha256": str, "induction_heads": list, "heads": list, "circuit": dict}
 _ROW |= {
     "accuracy": float | int,
@@ -31,24 +32,21 @@ class Store:
             entry = files.read_json(path := self._path(job))
         except CircuitsError:
             return None
-        if entry.get("format") != FORMAT or not isinstance(entry.get("version"), int):
+        if entry.get("format") != SURVEY_ENTRY or not isinstance(entry.get("version"), int):
             return None
         files.require_version(entry, path, VERSION)
         row = entry.get("result")
         if not isinstance(row, dict) or not all(isinstance(row.get(key, ...), kind) for key, kind in _ROW.items()):
             return None
-        # An unconfirmed verdict without `relays` was reached without a search, which may now confirm it.
-        return None if row.get("verdict") == "unconfirmed" and "relays" not in row.get("circuit", {}) else row
+        return row
 
     def write(self, job: Job, row: dict[str, Any]) -> None:
         files.write_json(
-            self._path(job), {"format": FORMAT, "version": VERSION, "settings": asdict(job), "result": row}
+            self._path(job), {"format": SURVEY_ENTRY, "version": VERSION, "settings": asdict(job), "result": row}
         )
 
     def _path(self, job: Job) -> Path:
-        settings = {
-            key: value for key, value in asdict(job).items() if key != "model" and (value or key != "device_map")
-        }
+        settings = {key: value for key, value in asdict(job).items() if key != "model"}
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
         readable = re.sub(r"[^A-Za-z0-9]+", "-", f"{Path(job.location).name} {job.revision or ''}").strip("-")
         return self.folder / f"{readable[-80:]}-{digest}.json"

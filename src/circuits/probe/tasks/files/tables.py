@@ -5,16 +5,17 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, count, islice
 from typing import NamedTuple
 
-from circuits.errors import require
-
-SUFFIXES, SEPARATORS = (".csv", ".tsv"), ",\t;|"
+SUFFIXES = (".csv", ".tsv")
+SEPARATORS = ",\t;|"
 NO_SEPARATOR = "\0"  # In a table of one column, a comma is text.
 MAX_CELL = 10**8
-_TITLE_LINES, _HEADER_CHARACTERS = 100, 20_000
-_SAMPLE_LINES, _SAMPLE_CHARACTERS = 200_000, 20 * 10**6
+_TITLE_LINES = 100
+_HEADER_CHARACTERS = 20_000
+_SAMPLE_LINES = 200_000
+_SAMPLE_CHARACTERS = 20 * 10**6
 
 
 @dataclass(frozen=True)
@@ -43,34 +44,54 @@ class Table:
         self._lines = iter(lines)
         self._opening = list(islice(self._lines, _TITLE_LINES))
 
+    @property
+    def is_empty(self) -> bool:
+        return len(self._opening) < _TITLE_LINES and not "".join(self._opening).strip()
+
     def headers(self, separators: str = SEPARATORS) -> Iterator[Header]:
+        """Yields each of the first lines, split by each separator."""
         for index, line in enumerate(self._opening):
             for separator in separators if line.strip(f"{SEPARATORS} \n") else ():
-                yield Header(index, separator, split(line, separator), f"{separator} " in line)
+                yield Header(index, separator, split(line, separator), f"{separator} " in line or separator == " ")
 
     def rows(self, header: Header) -> Iterator[Row]:
+        """Yields the rows below the header, except empty ones and repeats of the header."""
         lines: Iterator[str] = chain(self._opening[header.index + 1 :], self._lines)
         literal = False
         # Spreadsheets quote what needs it. Scripts and editors write cells as they are, where no comma forces them to.
-        if header.separator in ("\t", NO_SEPARATOR):
+        if header.separator in ("\t", " ", NO_SEPARATOR):
             sample, whole = _sample(lines)
             literal, lines = not _well_quoted(sample, whole, header), chain(sample, lines)
         width = max(index for index, name in enumerate(header.names) if name.strip()) + 1
-        heading, number = _folded(header.names[:width]), header.index + 1
-        try:
-            for number, cells in enumerate(_reader(lines, header, literal), header.index + 2):
-                if "".join(cells[width:]).strip():
-                    yield Row(number, [], f"more cells than the header (quote a cell that holds {header.separator!r})")
-                elif "".join(cells).strip() and _folded(cells[:width]) != heading:
-                    yield Row(number, cells[:width] + [""] * (width - len(cells)))
-        except csv.Error:
-            yield Row(number + 1, [], "a stray quotation mark")
+        heading = _folded(header.names[:width])
+        for number, cells in zip(count(header.index + 2), _split_rows(lines, header, literal), strict=False):
+            if cells is None:
+                yield Row(number, [], "a stray quotation mark")
+            elif "".join(cells[width:]).strip():
+                yield Row(number, [], f"more cells than the header (quote a cell that holds {header.separator!r})")
+            elif "".join(cells).strip() and _folded(cells[:width]) != heading:
+                yield Row(number, cells[:width] + [""] * (width - len(cells)))
 
-    def sound_rows(self, header: Header, source: object) -> Iterator[Row]:
-        """A row with a problem is refused."""
-        for row in self.rows(header):
-            require(not row.problem, f"row {row.number} of {source} has {row.problem}")
-            yield row
+
+def _split_rows(lines: Iterator[str], header: Header, literal: bool) -> Iterator[list[str] | None]:
+    """Yields each row's cells, or None for a line with a stray quote. The lines that it swallowed are read again."""
+    waiting: deque[str] = deque()
+    in_this_row: list[str] = []
+
+    def next_line() -> str:
+        in_this_row.append(waiting.popleft() if waiting else next(lines, ""))
+        return in_this_row[-1]
+
+    while True:
+        try:
+            for cells in _reader(iter(next_line, ""), header, literal):
+                in_this_row.clear()
+                yield cells
+            return
+        except csv.Error:
+            waiting.extendleft(filter(None, reversed(in_this_row[1:])))
+            in_this_row.clear()
+            yield None
 
 
 def filled(cells: Iterable[str]) -> list[str]:

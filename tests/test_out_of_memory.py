@@ -1,0 +1,85 @@
+"""A lack of memory gets a smaller batch, then a true message, and costs nothing that was finished."""
+
+import pytest
+import torch
+from analyses import ANALYSES, TEXT
+from families import reading, tiny
+from numpy.testing import assert_allclose
+
+import circuits
+from circuits import CircuitsError, CircuitsWarning, memory
+from circuits.probe.discovery import finding
+from circuits.probe.induction import running_text, tracing
+from circuits.probe.model import bridging
+from circuits.probe.model.wiring import Wiring
+
+pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
+ERRORS = [torch.OutOfMemoryError("CUDA out of memory"), MemoryError(), RuntimeError("can't allocate memory: 9 bytes")]
+
+
+def limit_tokens(monkeypatch, most, error=ERRORS[0]):
+    """Runs of more tokens, unless they are one sequence, run out of memory. Gives the shapes of those that did."""
+    failed, run = [], Wiring.run
+
+    def limited(self, tokens, *arguments, **options):
+        if tokens.numel() > most and (len(tokens) > 1 or not most):
+            failed.append(tuple(tokens.shape))
+            raise error
+        return run(self, tokens, *arguments, **options)
+
+    monkeypatch.setattr(Wiring, "run", limited)
+    return failed
+
+
+def refuse(*_, **__):
+    memory.require_room(10**18, "this step")
+
+
+@pytest.mark.parametrize("name", ["patch_heads", "top", "logit_attribution", "score_heads", "confirm", "study_text"])
+def test_smaller_batches_give_the_same_numbers(name, worded, task, monkeypatch):
+    model = circuits.load(worded)
+    expected = ANALYSES[name](model, task).to_frame().select_dtypes("number")
+    failed = limit_tokens(monkeypatch, 32)
+    assert_allclose(ANALYSES[name](model, task).to_frame().select_dtypes("number"), expected, atol=1e-4)
+    assert failed or name == "logit_attribution"
+
+
+@pytest.mark.parametrize("error", ERRORS, ids=lambda error: type(error).__name__)
+@pytest.mark.parametrize("name", ANALYSES)
+def test_when_nothing_fits_the_message_blames_memory(name, error, worded, task, monkeypatch):
+    model = circuits.load(worded)
+    limit_tokens(monkeypatch, 0, error)
+    with pytest.raises(CircuitsError, match="^memory ran out"):
+        ANALYSES[name](model, task)
+
+
+def test_a_lack_of_memory_in_loading_is_no_fault_of_the_model(worded, monkeypatch):
+    def failing(*_):
+        raise ERRORS[2]
+
+    monkeypatch.setattr(bridging, "_sample_logits", failing)
+    with pytest.raises(CircuitsError, match="^memory ran out while .* was loaded"):
+        circuits.load(worded)
+
+
+def test_a_refused_search_costs_no_check(toy, tmp_path, monkeypatch):
+    expected, model = circuits.confirm(toy, search=False), reading(circuits.handbuilt.induction_model(50, 64))
+    with monkeypatch.context() as patch:
+        patch.setattr(tracing, "trace", refuse)
+        with pytest.warns(CircuitsWarning, match="search .* is missing for lack of memory"):
+            verdict = circuits.confirm(toy)
+        study = circuits.study_text(model, TEXT)
+        (row,) = circuits.run_survey(["toy"], tmp_path).models
+    assert verdict.checks == expected.checks and "lack of memory" in repr(verdict)
+    assert study.heads == ("L1H0",) and "lack of memory" in repr(study)
+    assert row["verdict"] == "confirmed" and "lack of memory" in row["circuit"]["notes"][-1]
+    assert not list(tmp_path.glob("results/*.json"))  # So that the next run tries the search again.
+
+
+def test_a_refused_extra_costs_no_report_and_no_circuit(toy, tmp_path, monkeypatch):
+    monkeypatch.setattr(running_text, "measure", refuse)
+    report = circuits.report(reading(tiny("gpt2")), text=TEXT, n_sequences=4, early=5, late=20)
+    assert report.in_context and "study of the text could not be made" in report.save(tmp_path / "r.html").read_text()
+    monkeypatch.setattr(finding, "backups", refuse)
+    circuit = circuits.discover(toy)
+    assert len(circuit.edges) == 4 and "search for backups is missing" in repr(circuit)
