@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections import Counter
+from collections import defaultdict
 from dataclasses import fields, is_dataclass, replace
 from itertools import pairwise
 from pathlib import PureWindowsPath
@@ -25,15 +25,14 @@ def base_name(name: str) -> str:
 
 def with_base_names(result: T) -> T:
     """A copy of the result in which each path is its base name. Paths that end alike are numbered."""
-    shown: dict[str, str] = {}
-    namesakes: Counter[str] = Counter()
+    places: dict[str, list[str]] = defaultdict(list)  # What each base name stands for.
 
     def shorten(path: str) -> str:
-        if path not in shown:
-            name = base_name(path)
-            namesakes[name] += 1
-            shown[path] = name if namesakes[name] == 1 else f"{name} ({namesakes[name]})"
-        return shown[path]
+        name, place = base_name(path), os.path.realpath(os.path.expanduser(path))
+        if place not in places[name]:
+            places[name].append(place)
+        number = places[name].index(place) + 1
+        return name if number == 1 else f"{name} ({number})"
 
     def copied(value: Any, key: object = None) -> Any:
         if isinstance(value, str):

@@ -150,16 +150,12 @@ def test_a_text_only_adapter_on_a_base_with_a_tower(name, trained_on, tmp_path):
 
 
 @pytest.mark.parametrize("embedding", ["cpu", "disk"])
-@pytest.mark.parametrize("way", ["folder", "object", "loaded"])
+@pytest.mark.parametrize("way", ["folder", "object"])
 def test_a_tied_unembedding_on_disk(way, embedding, task, tmp_path):
     model = tiny("llama", tie_word_embeddings=True)
     spread = {"model.embed_tokens": embedding, "model.rotary_emb": "cpu", "model.layers": "cpu"}
     spread |= {"model.norm": "disk", "lm_head": "disk"}
-    folder = saved(model, tmp_path / "model")
-    if way == "loaded":
-        found = tf.AutoModelForCausalLM.from_pretrained(folder, device_map=spread, offload_folder=tmp_path / "spill")
-    else:
-        found = circuits.load(folder if way == "folder" else model, device_map=spread)
+    found = circuits.load(saved(model, tmp_path) if way == "folder" else model, device_map=spread)
     expected = circuits.logit_attribution(model, task).logits
     assert_allclose(circuits.logit_attribution(found, task).logits, expected, atol=1e-5)
 

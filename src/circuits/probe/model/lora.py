@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from circuits.errors import CircuitsError, require
 from circuits.store.hub import Source
@@ -17,10 +17,10 @@ _TEXT_MODEL_KEY = re.compile(r"base_model\.model\.(lm_head|model\.(layers|embed_
 
 def attached(model: Any, adapter: Source) -> nn.Module:
     """The model as a `PeftModel` with this adapter. One whose weights do not fit its text model is refused."""
-    shapes = _shapes(adapter)
+    tensors = _tensors(adapter)
     import peft
 
-    _add_tokens(model, shapes)
+    _add_tokens(model, tensors)
     config = peft.PeftConfig.from_pretrained(str(adapter.folder))
     config.inference_mode = True
     adapted = peft.PeftModel(model, config)
@@ -31,36 +31,41 @@ def attached(model: Any, adapter: Source) -> nn.Module:
     towers = {name for name, weight in adapted.named_parameters() if id(weight) not in text_weights}
     has_tower = model.config.get_text_config() is not model.config
     missing = [key for key in report.missing_keys if not (has_tower and key in towers)]
-    for keys, how in ((missing, "lacks"), (report.unexpected_keys, "has no place for")):
+    # peft saves an embedding, or what is tied to it, under a second name too.
+    unplaced = [key for key in report.unexpected_keys if key not in tensors or not _holds(adapted, tensors[key])]
+    for keys, how in ((missing, "lacks"), (unplaced, "has no place for")):
         require(not keys, f"the adapter {adapter.name} {how} {len(keys)} of its weights: {', '.join(keys[:2])}")
     return adapted
 
 
 def is_for_text_model(adapter: Source) -> bool:
     """Whether it was trained on a text model alone, and not on one inside a model with a tower."""
-    return all(_TEXT_MODEL_KEY.match(key) for key in _shapes(adapter))
+    return all(_TEXT_MODEL_KEY.match(key) for key in _tensors(adapter))
 
 
-def _shapes(adapter: Source) -> dict[str, tuple[int, ...]]:
-    """The shape of each of the adapter's tensors."""
+def _holds(model: nn.Module, tensor: Tensor) -> bool:
+    return any(weight.shape == tensor.shape and torch.equal(weight, tensor.to(weight)) for weight in model.parameters())
+
+
+def _tensors(adapter: Source) -> dict[str, Tensor]:
     try:
         from peft.utils import load_peft_weights
     except ImportError as error:
         raise CircuitsError(f"{adapter.name} is an adapter: install this package with its extra [peft]") from error
     adapter.require_one_of(_WEIGHTS)
     any(map(adapter.fetch, _WEIGHTS))
-    return {key: tuple(tensor.shape) for key, tensor in load_peft_weights(str(adapter.folder), "cpu").items()}
+    return load_peft_weights(str(adapter.folder), "cpu")
 
 
-def _add_tokens(model: Any, shapes: dict[str, tuple[int, ...]]) -> None:
+def _add_tokens(model: Any, tensors: dict[str, Tensor]) -> None:
     """Resizes the vocabulary to that of the adapter's own embedding, if it has saved one."""
     embedding = model.get_input_embeddings()
     name = next(name for name, module in model.named_modules() if module is embedding).rpartition(".")[2]
-    for key, shape in shapes.items():
-        if re.search(rf"\.{name}(\.token_adapter)?(\.base_layer)?\.weight$", key) and shape[0] != len(embedding.weight):
-            with torch.random.fork_rng(devices=[]):
-                model.resize_token_embeddings(shape[0], mean_resizing=False)
-            return
+    is_embedding = re.compile(rf"\.{name}(\.token_adapter)?(\.base_layer)?\.weight$").search
+    size = next((len(tensor) for key, tensor in tensors.items() if is_embedding(key)), len(embedding.weight))
+    if size != len(embedding.weight):
+        with torch.random.fork_rng(devices=[]):
+            model.resize_token_embeddings(size, mean_resizing=False)
 
 
 def inner(model: nn.Module) -> nn.Module:

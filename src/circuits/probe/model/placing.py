@@ -75,6 +75,17 @@ def _one_place(place: object) -> str | int:
     return (device.index or 0) if device.type == "cuda" else device.type
 
 
+def with_tied_together(device_map: dict[str, Any], tied: Mapping[str, str]) -> dict[str, Any]:
+    """The map, with each weight that is `tied` to another put where that one is. A checkpoint holds only the other."""
+
+    def place_of(weight: str) -> Any:
+        owners = [module for module in device_map if module == "" or f"{weight}.".startswith(f"{module}.")]
+        return device_map[max(owners, key=len)] if owners else None
+
+    apart = {alias: place_of(weight) for alias, weight in tied.items() if place_of(alias) != place_of(weight)}
+    return device_map | {alias.rpartition(".")[0]: place for alias, place in apart.items() if place is not None}
+
+
 def dispatch(model: Any, device_map: str | dict[str, Any]) -> None:
     if isinstance(device_map, str):
         whole = list(model._no_split_modules or ())

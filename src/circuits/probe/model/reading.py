@@ -19,7 +19,7 @@ from transformers.modeling_utils import load_state_dict
 
 from circuits import memory
 from circuits.errors import CircuitsError, require
-from circuits.probe.model import bridging, lora, tokenizers
+from circuits.probe.model import bridging, lora, placing, tokenizers
 from circuits.store import files, hub
 from circuits.store.manifest import MAX_LAYERS
 
@@ -45,6 +45,8 @@ def read(
         base.require_one_of((*hub.WEIGHTS, *filter(None, [getattr(config, "transformers_weights", None)])))
         _require_one_set_of_weights(base)
 
+        if isinstance(device_map, dict) and getattr(config.get_text_config(), "tie_word_embeddings", False):
+            device_map = placing.with_tied_together(device_map, _model_class(config)._tied_weights_keys or {})
         options: dict[str, Any] = {"dtype": dtype, "device_map": None if adapters else device_map}
         if adapters and config.get_text_config() is not config and lora.is_for_text_model(adapters[-1]):
             config = config.get_text_config()
