@@ -78,15 +78,26 @@ class Result:
         with self._blaming_its_file():
             return figure(self, kind)
 
+    def _came_from(self, path: str) -> None:
+        """Notes the file that this result, and those inside it, were loaded from."""
+        _LOADED_FROM[self] = path
+        for value in vars(self).values():
+            if isinstance(value, Result):
+                value._came_from(path)
+
+    @property
+    def _file(self) -> str | None:
+        return _LOADED_FROM.get(self)
+
     def _blaming_its_file(self) -> AbstractContextManager[None]:
         """A loaded result may lack a key that only one of its uses needs. A fresh result has no such excuse."""
-        return reporting_damage(LOADED_FROM[self]) if self in LOADED_FROM else nullcontext()
+        return reporting_damage(self._file) if self._file else nullcontext()
 
     def __repr__(self) -> str:
         return self._summary()
 
 
-LOADED_FROM: WeakKeyDictionary[Result, str] = WeakKeyDictionary()
+_LOADED_FROM: WeakKeyDictionary[Result, str] = WeakKeyDictionary()
 
 
 @contextmanager

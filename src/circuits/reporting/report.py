@@ -57,7 +57,7 @@ class Report(Result):
     def save(self, path: files.PathLike, *, overwrite: bool = False) -> Path:
         """Writes the page. A file that is no earlier page of this package is replaced only with `overwrite`."""
         outputs.check(path, outputs.PAGE, overwrite)
-        with self._blaming_its_file(), self.circuit._blaming_its_file():
+        with self._blaming_its_file():
             page = report_page.page(with_base_names(self))
         files.write(path, page)
         return Path(path)
@@ -115,11 +115,14 @@ def report(
     if isinstance(saved, Report):
         return saved
     require(saved.scores._rows(), "this verdict was printed without its head scores, which a report needs")
-    about = saved.provenance
     with saved._blaming_its_file():
+        about = saved.provenance
         options = {"revision": about.get("revision"), "seed": about["seed"], "sequences": about["sequences"]}
-    options |= {} if about.get("options", {}).get("search", True) else {"search": False}
-    return Report(saved, None, command_line(["report", about["model"]], options), provenance=dict(about))
+        options |= {} if about.get("options", {}).get("search", True) else {"search": False}
+        made = Report(saved, None, command_line(["report", about["model"]], options), provenance=dict(about))
+    if saved._file:
+        made._came_from(saved._file)
+    return made
 
 
 @recorded

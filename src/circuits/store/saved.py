@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from circuits.errors import require
-from circuits.results import FORMAT, LOADED_FROM, VERSION, Result, plain, reporting_damage
+from circuits.results import FORMAT, VERSION, Result, plain, reporting_damage
 from circuits.store import files, outputs
 from circuits.store.decoding import decoded
 
@@ -74,7 +74,7 @@ def load_result(path: files.PathLike) -> Any:
         kind = getattr(import_module(f"circuits.{_KINDS[name][0]}"), name)
         result = decoded(kind, content, complete)
         repr(result), result.to_dict()
-    LOADED_FROM[result] = str(path)
+    result._came_from(str(path))
     return result
 
 

@@ -6,6 +6,7 @@ import os
 import pickle
 import warnings
 
+import numpy as np
 import peft
 import plain
 import pytest
@@ -16,6 +17,7 @@ from analyses import ANALYSES
 from families import randomised, tiny, word_tokenizer
 from numpy.testing import assert_allclose
 from shrunk import shrunk
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformer_lens.model_bridge import TransformerBridge
 
 import circuits
@@ -300,20 +302,32 @@ def test_the_callers_own_bridge_decides_on_the_bos(worded):
 # Torch's settings
 
 
-@pytest.mark.parametrize("precision", ["high", "medium"])
-def test_reduced_products_refuse_nothing_and_their_rounding_is_measured(precision, task):
-    """Only a CPU with bfloat16 or TF32 instructions rounds at all."""
-    sizes = dict(hidden_size=128, intermediate_size=128)
-    exact = circuits.patch_senders(tiny("llama", **sizes), task, "L2H1")
-    torch.set_float32_matmul_precision(precision)
+class Tf32(TorchDispatchMode):
+    """Keeps ten bits of each factor of a matrix product while torch allows that, as a recent GPU does."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        is_product = op.overloadpacket.__name__ in ("mm", "bmm", "addmm", "baddbmm")
+        if is_product and torch.backends.mkldnn.matmul.fp32_precision == "tf32" and args[-1].dtype == torch.float32:
+            args = (*args[:-2], *((factor.view(torch.int32) & -(2**13)).view(torch.float32) for factor in args[-2:]))
+        return op(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2"])
+def test_tf32_refuses_nothing_and_its_rounding_is_measured(family, task):
+    exact = circuits.patch_senders(tiny(family), task, "L2H1")
+    torch.set_float32_matmul_precision("high")
     try:
-        found = circuits.patch_senders(tiny("llama", **sizes), task, "L2H1")
-        assert torch.get_float32_matmul_precision() == precision
+        with Tf32():
+            model = circuits.load(tiny(family))
+            found = circuits.patch_senders(model, task, "L2H1")
+            circuits.composition(model), circuits.faithfulness(model, task, ["L0H0"])
+        assert torch.get_float32_matmul_precision() == "high"
     finally:
         torch.set_float32_matmul_precision("highest")
-    noise = ((found.clean - exact.clean) ** 2 + (found.corrupt - exact.corrupt) ** 2).mean() ** 0.5 / 2**0.5
-    assert found.provenance["rounding_noise"] == pytest.approx(noise, rel=0.01, abs=1e-4)
+    noise = np.sqrt(np.mean([(found.clean - exact.clean) ** 2, (found.corrupt - exact.corrupt) ** 2]))
+    assert found.provenance["rounding_noise"] == pytest.approx(noise, rel=0.05) and noise > 1e-4
     assert found.provenance["tf32"] and found.provenance["slow_paths"] == []
+    assert_allclose(found.effects, exact.effects, atol=0.05)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])

@@ -63,7 +63,7 @@ def _options(result: Any) -> dict[str, Any]:
 
 
 def _shape(result: Any) -> list[int] | None:
-    if "shape" in result.provenance:
+    if "shape" in result.provenance or type(result).__name__ == "TextStudy":
         return result.provenance["shape"]
     last = (getattr(result, "scores", result) if hasattr(result, "verdict") else result)._rows()[-1:]
     if hasattr(result, "effects"):
