@@ -44,6 +44,13 @@ def full_products() -> Iterator[None]:
         yield
 
 
+def rounding_of_products(device: torch.device) -> float:
+    """The relative error of a float32 matrix product there. A driver can force TF32, whatever torch is told."""
+    matrix = torch.randn(128, 128, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+    exact = matrix.double() @ matrix.double()
+    return float(((matrix.to(device) @ matrix.to(device)).cpu() - exact).norm() / exact.norm())
+
+
 def _products(device: str) -> Any:
     return torch.backends.cuda.matmul if device == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
 

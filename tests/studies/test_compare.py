@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import torch
 from analyses import TEXT
-from families import reading, tiny, word_tokenizer
+from families import byte_tokenizer, reading, tiny, word_tokenizer
 from scipy import stats
 
 import circuits
@@ -249,6 +249,12 @@ def test_what_was_measured_by_different_methods_has_no_difference(worded, task):
     ):
         with pytest.raises(CircuitsError, match="measured by different methods"):
             compared(analysis, {}, other)
+
+
+def test_losses_under_different_tokenizers_are_not_compared(worded):
+    models = circuits.load(worded), reading(tiny("gpt2", vocab_size=300), byte_tokenizer())
+    with pytest.raises(CircuitsError, match="different methods: tokenizer"):
+        circuits.compare(*(circuits.study_text(model, " A B A B", "L1H0", draws=0) for model in models))
 
 
 def test_checks_along_relays_are_not_set_against_direct_ones(toy):

@@ -172,7 +172,8 @@ def sweep(result: Sweep) -> Figures:
             if len(averaged) < len(result.tokens):
                 title += f"<br>mean of the {len(averaged)} of {len(result.tokens)} pairs of that length"
             figure.update_traces(x=list(map(str, range(values.shape[1]))))
-            figure.update_xaxes(theme.token_axis(result.tokens[shown]["clean"]), title=title, tickangle=-90)
+            tokens = result.tokens[shown]["clean"]
+            figure.update_xaxes(theme.token_axis(tokens), title=title, tickangle=-90, range=[-0.5, len(tokens) - 0.5])
         return figure if result.axis == "position" else _marked(figure, result)
 
     makers: Figures = {

@@ -95,9 +95,10 @@ def _is_row(names: Iterable[Any]) -> bool:
 
 def _edges_of_object(graph: Graph, content: Mapping[Any, Any]) -> list[Any]:
     """The edges of a graph file, of a saved circuit, or of ACDC's dict from each edge to whether it is present."""
-    if content and all(isinstance(present, bool) for present in content.values()):
-        require(any(content.values()), _NONE_CHOSEN)
-        return [edge for edge, present in content.items() if present]
+    presence = {edge: getattr(value, "present", value) for edge, value in content.items()}
+    if presence and all(isinstance(present, bool) for present in presence.values()):
+        require(any(presence.values()), _NONE_CHOSEN)
+        return [edge for edge, present in presence.items() if present]
     require(
         isinstance(content.get("edges"), Mapping | list | tuple),
         "a graph file holds `edges`, as EAP-IG and `circuits discover --json` write them",

@@ -139,6 +139,7 @@ def measure(
             span=span,
             passages=len(passages),
             text_sha256=sha256(tokens),
+            tokenizer_sha256=vocabulary.sha256(),
             rounding_noise=noise,
         ),
         estimate(effect) if heads else None,

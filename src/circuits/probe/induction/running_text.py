@@ -125,6 +125,7 @@ def measure(
         windows=len(text),
         text_tokens=text.text_tokens,
         text_sha256=text.sha256(),
+        tokenizer_sha256=vocabulary.sha256(),
         first_token=vocabulary.describe_first(int(text.ids[0])),
         rounding_noise=_rounding(wiring, text, np.nan_to_num([row["effect"] for row in kinds])) if nodes else None,
     )

@@ -86,7 +86,11 @@ def bridged(
         layers.describe(bridge)
         # The bridge recomputes attention, and ignores some settings of some families.
         error = _relative_error(expected, _sample_logits(bridge))
-    require(not error > _MOST_ERROR, f"TransformerLens does not reproduce {name}: its logits differ by {error:.1%}")
+        rounding = modes.rounding_of_products(storing.device_of(model.modules(), torch.device("cpu")))
+    require(
+        not error > max(_MOST_ERROR, 16 * rounding),
+        f"TransformerLens does not reproduce {name}: its logits differ by {error:.1%}",
+    )
     bridge.cfg.default_prepend_bos = True  # Also for a tokenizer that the caller attaches later.
     if tokenizer is not None:
         set_tokenizer(bridge, tokenizer)

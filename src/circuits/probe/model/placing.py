@@ -34,9 +34,7 @@ def choose_device(device: str | torch.device | None) -> torch.device:
     except RuntimeError as error:
         raise CircuitsError(f"device must be cpu, cuda, cuda:N or mps, not {device!r}") from error
     if chosen.type == "mps":
-        warnings.warn(
-            "MPS has given wrong results with TransformerLens: check them on the CPU", CircuitsWarning, stacklevel=2
-        )
+        warnings.warn("MPS is untested here: check its results on the CPU", CircuitsWarning, stacklevel=2)
     present = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
     require((chosen.index or 0) < present.get(chosen.type, 0), f"the device {device} is not available on this machine")
     return chosen

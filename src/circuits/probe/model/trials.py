@@ -103,7 +103,7 @@ def agreeing(
     wiring: Wiring, a: Float[Tensor, "*any width"], b: Float[Tensor, "*any width"], tolerance: float = 0.0
 ) -> Bool[Tensor, "*any"]:
     """Which vectors are equal up to the rounding of a few operations, or up to this share of their length."""
-    tolerance = max(tolerance, _LEAST_TOLERANCE, 8 * torch.finfo(wiring.dtype).eps)
+    tolerance = max(tolerance, _LEAST_TOLERANCE, 8 * torch.finfo(wiring.dtype).eps, 16 * _product_error(wiring))
     return (a.float() - b.float()).norm(dim=-1) <= tolerance * a.float().norm(dim=-1) + 1e-6
 
 
@@ -115,6 +115,11 @@ def agree(wiring: Wiring, a: Tensor, b: Tensor) -> bool:
         return True
     tolerance = min(_GREATEST_TOLERANCE, _ROUNDING_MARGIN * _amplified_rounding(wiring))
     return bool(agreeing(wiring, a, b, tolerance).all())
+
+
+@once
+def _product_error(wiring: Wiring) -> float:
+    return modes.rounding_of_products(wiring.device)
 
 
 @once

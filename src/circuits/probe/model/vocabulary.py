@@ -11,6 +11,7 @@ from jaxtyping import Int
 from circuits.errors import CircuitsError, require
 from circuits.probe.model import bridging, matrices, spelling
 from circuits.probe.model.wiring import Wiring
+from circuits.provenance import sha256
 
 # The embeddings of tokens that training never saw stay bunched at the centre of all embeddings. A token
 # counts as one of them when it is nearer the centre than this share of the median distance.
@@ -86,6 +87,10 @@ class Vocabulary:
         """The ids that the tokenizer or the config gives to a `kind` of token, such as "pad"."""
         name = f"{kind}_token_id"
         return self._valid([getattr(self.tokenizer, name, None), self.wiring.config.get(name)])
+
+    def sha256(self) -> str:
+        """A hash of the tokenizer's pieces without its added tokens, which a fine-tune may have changed."""
+        return sha256(sorted(self.tokenizer.get_vocab().keys() - self.tokenizer.get_added_vocab().keys()))
 
     def describe_first(self, token: int) -> dict[str, Any]:
         return {"id": int(token), "text": self.spell([token])[0]}

@@ -15,7 +15,7 @@ from circuits.probe.tasks.answers import Answers, Tokens
 from circuits.probe.tasks.files import pairs
 from circuits.probe.tasks.files.pairs import BadRow
 
-_AROUND = " \t\xa0"
+_AROUND = " \t\xa0\u200b\ufeff"  # Spaces, and the invisible ones that pasting leaves.
 _CONTEXT = 40  # Characters at a prompt's end that are tokenised together with an answer.
 
 

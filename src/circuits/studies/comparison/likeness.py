@@ -44,8 +44,6 @@ def caveats(a: Any, b: Any) -> Iterator[str]:
     firsts = [token and token["text"] for token in _noted(a, b, "first_token")]
     if all(firsts) and firsts[0] != firsts[1]:
         yield f"They have different first tokens, {firsts[0]!r} and {firsts[1]!r}, which alone can move scores."
-    if kind in ("TextStudy", "InContext") and not same_examples(a, b):
-        yield "Losses are per token, so they compare only between models that cut a text into the same tokens."
     for name, one in zip("AB", (a, b), strict=True):
         if getattr(one, "status", None) == "no_behaviour":
             yield f"{name} does not do the task and was not searched, so there are no circuits to compare."

@@ -21,6 +21,11 @@ _OPTIONS_OF_AN_EFFECT = ("method", "positions", "into", "through_mlps")
 def differing_method(a: Any, b: Any, key: Key) -> str | None:
     """The ways in which the two results measured this number differently, if there are any."""
     first, second = _method(a, key), _method(b, key)
+    if isinstance(a, TextStudy | InContext) and not ("tokenizer" in first and "tokenizer" in second):
+        # Without that record, only the same tokens or the same model show that the tokenizer is the same.
+        shared = [name for name in ("text_sha256", "model") if a.provenance.get(name) == b.provenance.get(name)]
+        if not shared:
+            return "tokenizer"
     return ", ".join(name for name in first if name in second and first[name] != second[name]) or None
 
 
@@ -28,6 +33,8 @@ def _method(result: Any, key: Key) -> dict[str, Any]:
     """How the result measured this number. What an earlier release did not record is left out."""
     about, method = result.provenance, dict[str, Any]()
     options = about.get("options", {})
+    if "tokenizer_sha256" in about:  # A loss is per token.
+        method["tokenizer"] = about["tokenizer_sha256"]
     if isinstance(result, Effect | Sweep):
         if not key.name.endswith(" prompts"):
             method |= {name: options[name] for name in _OPTIONS_OF_AN_EFFECT if name in options}

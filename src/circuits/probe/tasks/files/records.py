@@ -94,7 +94,7 @@ def _lines(source: Source, layout: Layout) -> Iterator[str]:
     for line in source.parts(layout.max_mb * 10**6 + 1, lines=True):
         size = len(line) if layout.streamed else size + len(line)
         _require_within_limit(size, f"a line of {source.name}" if layout.streamed else source.name, layout)
-        yield line
+        yield line.removeprefix("\ufeff")  # Files that were joined each bring their byte order mark.
 
 
 def _of_table(lines: Iterator[str], name: str, layout: Layout) -> Iterator[Record]:
