@@ -128,6 +128,7 @@ def test_heads_that_share_a_small_vocabulary_in_a_short_context():
         "dog,chien\ncat,chat\n",
         "\ufeffMy words\r\n\r\nEnglish;French\r\ndog;chien\r\n;\r\ncat;chat",
         "word\ttranslation\ndog\tchien\ncat\tchat\n",
+        "Translation,Word\nchien,dog\nchat,cat\n",
         'Word, Translation\n"dog", "chien"\ncat, chat,\n',
         ",en,fr\n0,dog,chien\n1,cat,chat\n",
         "dog  chien\ncat chat\n",

@@ -22,6 +22,9 @@ _NONE_CHOSEN = (
     "no edge of this graph is marked in_graph, so it holds scores and no circuit: choose its edges, as with EAP-IG's "
     "apply_topn, and pass those"
 )
+_EMBEDDING_IMPLIED = (
+    "This list of Edge Pruning's names no embedding, so every node in it reads the embedding, as it did there."
+)
 
 
 def write(path: files.PathLike, graph: Graph, scores: Mapping[Edge, float]) -> None:
@@ -57,12 +60,9 @@ def read(graph: Graph, given: Any) -> tuple[Mask, tuple[str, ...]]:
     edges = [edge for item in chosen for edge in edge_names.edges(item, len(graph.shape.heads))]
     mask = graph.mask(graph.find(sender, receiver, into or "in") for sender, receiver, into in edges)
     if _lacks_embedding_nodes(chosen, edges):
-        note = (
-            "This list of Edge Pruning's names no embedding, so every node in it reads the embedding, as it did there."
-        )
-        return mask | ((graph.sender == 0) & np.isin(graph.receiver, [*graph.sender[mask], *graph.receiver[mask]])), (
-            note,
-        )
+        used_nodes = [*graph.sender[mask], *graph.receiver[mask]]
+        from_embedding = (graph.sender == 0) & np.isin(graph.receiver, used_nodes)
+        return mask | from_embedding, (_EMBEDDING_IMPLIED,)
     return mask, ()
 
 
@@ -79,6 +79,7 @@ def _items(given: Any) -> list[Any]:
     name = sources.name_of(given)
     for record in found:
         require(not record.problem, f"row {record.number} of {name}: {record.problem}")
+    require(found or not sources.is_file(given), f"{name} is empty: it names no edge and no node")
     return [record.value for record in found]
 
 

@@ -18,7 +18,7 @@ from circuits.store import files
 
 Pairs = files.PathLike | IO[Any] | Mapping[Any, Any] | Iterable[Any]
 MAX_MB = 5
-_OUR_NAMES = ["translation", "word"]
+_OUR_NAMES = ["word", "translation"]
 _NUMBER = re.compile(r"-?[\d.]+")
 _MAY_BE_A_HEADER = re.compile(r"source target|src tgt|([^\W\d]+)1 \1[2]")
 _SHAPE = "must have two words in each row, such as dog,chien, or columns named word and translation"
@@ -64,9 +64,10 @@ def _columns(rows: list[Mapping[Any, Any]], source: str) -> list[Any]:
     if not rows:
         return []
     names = list(rows[0])
+    if _word_columns(names):
+        return _word_columns(names)
     if len(names) > 2:
-        of_words = [name for name in names if any(_is_word(row.get(name)) for row in rows)]
-        names = _word_columns(names) or of_words
+        names = [name for name in names if any(_is_word(row.get(name)) for row in rows)]
     require(len(names) == 2, f"{source} {_SHAPE}")
     return names
 
@@ -80,6 +81,7 @@ def _word_columns(names: Iterable[Any]) -> list[Any]:
     names = list(names)
     ours = [name for name in names if key(name) in _OUR_NAMES]
     languages = [name for name in names if key(name) in _languages().values()]
+    ours.sort(key=lambda name: _OUR_NAMES.index(key(name)))
     for chosen in (ours, languages):
         if len({key(name) for name in chosen}) == len(chosen) == 2:
             return chosen
