@@ -45,8 +45,7 @@ def weigh(
     if abs(effect) < WELL_ABOVE * noise:
         precision = "TF32" if tf32 else str(wiring.dtype).removeprefix("torch.")
         warnings.warn(
-            f"rounding in {precision} moves {experiment.metric.name} by about "
-            f"{noise:.2g}, "
+            f"rounding in {precision} moves {experiment.metric.name} by about {noise:.2g}, "
             f"and the largest effect, {abs(effect):.2g}, is not well above that: use float32",
             CircuitsWarning,
             stacklevel=6,

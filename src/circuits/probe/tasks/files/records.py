@@ -22,6 +22,7 @@ JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 SUFFIXES = (*tables.SUFFIXES, *JSON_SUFFIXES, ".parquet")
 _STARTS_AS_JSON = re.compile(r'\s*(\[\s*[{\[\]"]|\{\s*")')
 _HAS_A_JSON_LINE = re.compile(r'^\{ *"[^"\n]{1,99}" *:', re.MULTILINE)
+_NO_SPACE = re.compile(r"\S")
 _PARQUET_BATCH = 256
 
 
@@ -203,9 +204,10 @@ def _is_json_lines(lines: list[str]) -> bool:
 
 def _documents(text: str, name: str, decoder: json.JSONDecoder) -> list[Any]:
     """The JSON values of a text: usually one, but tools such as jq write several, each over many lines."""
-    found, position, content = [], 0, re.compile(r"\S")
+    found = []
+    position = 0
     try:
-        while start := content.search(text, position):
+        while start := _NO_SPACE.search(text, position):
             value, position = decoder.raw_decode(text, start.start())
             found.append(value)
     except RecursionError as error:

@@ -97,7 +97,8 @@ def opened(given: Any) -> Iterator[Source]:
         seekable = file if isinstance(file, io.BufferedIOBase) and file.seekable() else None
         for opening, decompress in _DECOMPRESSORS.items():
             if re.match(opening, stream.peek(_OPENING_BYTES)):
-                stream, size, seekable = _buffered(decompress(stream)), None, None
+                stream = _buffered(decompress(stream))
+                size = seekable = None
         source = Source(name, suffix, stream, size, seekable)
         _require_readable(source)
         yield source

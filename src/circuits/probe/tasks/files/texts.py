@@ -155,7 +155,9 @@ class _Reader:
 
     def folder(self, folder: Path) -> Iterator[Piece]:
         """Yields every file below it by name, except hidden ones, Python's caches and this package's own outputs."""
-        reader, found_text, refusal = _Reader(self.column, self.left_out, in_a_folder=True), False, None
+        reader = _Reader(self.column, self.left_out, in_a_folder=True)
+        found_text = False
+        refusal = None
         for parent, folders, names in os.walk(folder):
             folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__pycache__")
             for path in (Path(parent, name) for name in sorted(names) if not name.startswith(".")):
