@@ -44,6 +44,13 @@ def test_smaller_batches_give_the_same_numbers(name, worded, task, monkeypatch):
     assert failed or name == "logit_attribution"
 
 
+def test_a_circuit_is_judged_in_smaller_batches(llama, task, monkeypatch):
+    expected = circuits.faithfulness(llama, task, ["L1H1"]).kl.mean
+    failed = limit_tokens(monkeypatch, 32)
+    assert circuits.faithfulness(llama, task, ["L1H1"]).kl.mean == pytest.approx(expected, abs=1e-4)
+    assert failed
+
+
 @pytest.mark.parametrize("error", ERRORS, ids=lambda error: type(error).__name__)
 @pytest.mark.parametrize("name", ANALYSES)
 def test_when_nothing_fits_the_message_blames_memory(name, error, worded, task, monkeypatch):

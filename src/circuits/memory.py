@@ -35,6 +35,10 @@ class NotEnoughMemory(CircuitsError):
     """A step was refused for its size, or ran out of memory."""
 
 
+class _FailedAllocation(NotEnoughMemory):
+    """Memory ran out in a step that was not yet tried in smaller batches."""
+
+
 def require_room(need: int, what: str, device: torch.device = CPU, most: int | None = None) -> None:
     """Refuses `what` unless `need` bytes are free. `most` is a limit that holds however much is free."""
     free, where = free_bytes(device), "" if device.type == "cpu" else f" on {device}"
@@ -62,7 +66,7 @@ def reported(doing: str) -> Iterator[None]:
     except (MemoryError, RuntimeError, OSError) as error:
         if not ran_out(error):
             raise
-        raise NotEnoughMemory(f"memory ran out while {doing}: {one_line(error)}") from error
+        raise _FailedAllocation(f"memory ran out while {doing}: {one_line(error)}") from error
 
 
 @contextmanager
@@ -111,11 +115,11 @@ def retried_in_smaller_batches(work: Callable[P, R]) -> Callable[P, R]:
                 batches.largest = 0
                 try:
                     return work(*args, **kwargs)
-                except (MemoryError, RuntimeError, OSError) as error:
+                except (MemoryError, RuntimeError, OSError, _FailedAllocation) as error:
                     if not ran_out(error):
                         raise
                     if batches.largest <= 1:
-                        message = f"memory ran out, even in the smallest batch: {one_line(error)}"
+                        message = f"memory ran out, even in the smallest batch: {one_line(error.__cause__ or error)}"
                         raise NotEnoughMemory(message) from error
                 batches.limit = batches.largest // 2
                 gc.collect()

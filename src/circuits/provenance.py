@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Set
 from functools import wraps
+from types import CodeType
 from typing import Any, ParamSpec, TypeVar
 
 from circuits.results import plain
@@ -36,11 +37,19 @@ def recorded(analysis: Callable[P, R]) -> Callable[P, R]:
         given = {name: list(value) if isinstance(value, Iterator) else value for name, value in given.items()}
         result: Any = analysis(**bound.arguments | given)  # type: ignore[call-arg]
         about = given.pop("task")._provenance() if hasattr(given.get("task"), "_provenance") else {}
+        if code := getattr(given.get("metric"), "__code__", None):
+            about["metric_sha256"] = _code_sha256(code)
         given |= {name: [given[name]] for name in _ONE_OR_SEVERAL if isinstance(given.get(name), str | int)}
         result.provenance.update({"options": _described(given), **about} | result.provenance)
         return result
 
     return recording
+
+
+def _code_sha256(code: CodeType) -> str:
+    """A hash of a function's operations, names and constants, which tells two metrics of one name apart."""
+    constants = [_code_sha256(value) if isinstance(value, CodeType) else value for value in code.co_consts]
+    return sha256(code.co_code.hex(), code.co_names, constants)
 
 
 def _described(value: Any) -> Any:

@@ -1,4 +1,5 @@
 import gc
+import json
 import os
 import socket
 import subprocess

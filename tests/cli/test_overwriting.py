@@ -110,6 +110,13 @@ def test_a_model_saved_over_a_run_leaves_nothing_of_that_run_and_all_of_the_user
     assert left == ["checkpoints", "circuits.json", "notes.txt", "step1", "weights.safetensors"]
 
 
+def test_a_model_saved_without_overwrite_removes_nothing(toy, tmp_path):
+    history = tmp_path / "training.json"
+    history.write_text('{"format": "induction-circuits/training"}')
+    circuits.save(toy, tmp_path)
+    assert history.exists()
+
+
 @pytest.mark.parametrize("error", [CircuitsError("no browser"), OSError(28, "No space left on device")])
 def test_a_figure_that_fails_costs_no_result(cli, error, tmp_path, monkeypatch):
     def failing(*_, **__):

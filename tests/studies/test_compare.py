@@ -193,7 +193,7 @@ def test_what_differs_beside_the_model_is_said(pair, task, worded):
         ([circuits.ablate(model, task, "L2H0", metric=lambda logits, _: logits[:, 0, 0])] * 2, "without a name"),
         ((circuits.attention(reader, "L0H0", text) for text in ("A B C", "C B A")), "examples are not the same"),
         ([circuits.reach(model, [16], n_sequences=2)] * 2, "do not hold each example's values"),
-        (texts, "per token"),
+        (texts, "options: heads"),
     ):
         assert note in " ".join(circuits.compare(*results).notes)
     assert circuits.compare(*texts).members["ablated_heads"] == {"lost": ["L2H0"], "gained": ["L2H1"], "kept": []}
@@ -242,6 +242,10 @@ def test_what_was_measured_by_different_methods_has_no_difference(worded, task):
         assert measures == {"logit_diff"} and "different methods" in notes
     assert "effect" in compared(ablate, {}, {"heads": ["L1H1", "MLP0"]})[0]
     assert compared(study, {}, {"method": "zero"})[0] == {"loss"}
+    first, again = ({"metric": lambda logits, _: logits[:, 0, 0]} for _ in range(2))
+    assert "effect" in compared(ablate, first, again)[0]
+    with pytest.raises(CircuitsError, match="code of the metric"):
+        compared(ablate, first, {"metric": lambda logits, _: logits[:, 0, 1]})
     for analysis, other in (
         (study, {"context": 16}),
         (partial(circuits.score_heads, model), {"text": text}),
@@ -263,3 +267,14 @@ def test_checks_along_relays_are_not_set_against_direct_ones(toy):
     found = circuits.compare(circuits.confirm(toy), circuits.confirm(build(blocks, layers)))
     checks = {row["name"] for row in found.changes if row["section"] == "overall"}
     assert checks == {"behaviour", "necessity", "sufficiency", "copying"} and "composition" in " ".join(found.notes)
+
+
+def test_the_first_releases_mean_over_prompts_of_different_lengths_has_no_difference(worded):
+    model = circuits.load(worded)
+    rows = [{"clean": "A B" + " C" * count, "corrupt": "C B" + " C" * count, "answer": " A"} for count in (1, 1, 3)]
+    task = circuits.Task.from_prompts(model, rows)
+    earlier, now = (circuits.attention(model, "L0H0", task) for _ in range(2))
+    assert circuits.compare(earlier, now).changes
+    del earlier.provenance["slow_paths"]
+    with pytest.raises(CircuitsError, match="alignment"):
+        circuits.compare(earlier, now)

@@ -72,7 +72,7 @@ def save(model: TransformerBridge, folder: files.PathLike, *, overwrite: bool = 
     )
 
     folder = claim(folder, overwrite)
-    with folders.replacing(folder, files_of_old_run(folder)) as draft:
+    with folders.replacing(folder, files_of_old_run(folder) if overwrite else []) as draft:
         write(model, sizes, draft)
 
 

@@ -90,3 +90,9 @@ def test_an_empty_file_is_not_judged_as_the_empty_circuit(name, content, tmp_pat
     with pytest.raises(CircuitsError, match="is empty"):
         edges(tmp_path / name)
     assert edges([]) == set()
+
+
+def test_an_edge_that_is_marked_absent_is_left_out():
+    absent = ("blocks.3.hook_resid_post", ALL, "blocks.0.hook_resid_pre", ALL)
+    assert edges([*((edge, True) for edge in ACDC), (absent, False)]) == OURS
+    assert edges([("embed", "m0", True), ("m0", "logits", False)]) == {("embed", "MLP0", "in")}

@@ -68,7 +68,7 @@ def test_mps_is_never_chosen_and_warns_when_asked_for(monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert choose_device(None).type == "cpu"
-    with pytest.warns(circuits.CircuitsWarning, match="wrong results"):
+    with pytest.warns(circuits.CircuitsWarning, match="MPS is untested"):
         assert choose_device("mps").type == "mps"
 
 

@@ -259,6 +259,69 @@ def test_a_hook_that_cannot_be_carried_over_is_refused():
             circuits.load(model)
 
 
+@pytest.mark.parametrize("path", ["lm_head", ""])
+def test_a_hook_on_the_logits_takes_part_or_is_refused_if_it_counts_positions(path):
+    def scaling(start):
+        def hook(_module, _inputs, output):
+            getattr(output, "logits", output)[:, start:] *= 3
+
+        return hook
+
+    model, task = tiny("llama"), long_task()
+    with model.get_submodule(path).register_forward_hook(scaling(0)):
+        expected = plain.metric(model(task.clean).logits, task).detach()
+        assert_allclose(circuits.patch_heads(model, task).clean, expected, atol=1e-3)
+    model.get_submodule(path).register_forward_hook(scaling(14))
+    with pytest.raises(CircuitsError, match="edits the logits by their position"):
+        circuits.patch_heads(model, task)
+
+
+def test_a_subclass_of_an_attention_that_the_bridge_would_bypass_is_refused():
+    model = tiny("llama")
+    attention = model.model.layers[1].self_attn
+
+    class Edited(type(attention)):
+        def forward(self, *args, **kwargs):
+            return late_zeros(0, 0, super().forward(*args, **kwargs))
+
+    attention.__class__ = Edited
+    with pytest.raises(CircuitsError, match="would take no part"):
+        circuits.load(model)
+
+
+def adapter_folder(tmp_path, **options):
+    tiny("llama").save_pretrained(tmp_path / "base")
+    base = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    model = peft.get_peft_model(
+        base, peft.LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False, **options)
+    )
+    model.save_pretrained(tmp_path / "adapter")
+    return model
+
+
+def test_an_adapter_that_replicates_layers_loads(tmp_path, task):
+    model = adapter_folder(tmp_path, layer_replication=[(0, 2), (1, 2)])
+    expected = model(task.clean, use_cache=False).logits
+    assert torch.allclose(circuits.load(tmp_path / "adapter")(task.clean), expected, atol=1e-4)
+
+
+def test_a_stale_adapter_beside_a_newer_one_is_refused(tmp_path):
+    model = adapter_folder(tmp_path)
+    os.utime(tmp_path / "adapter/adapter_model.safetensors", (1, 1))
+    model.base_model.model.model.layers[0].self_attn.v_proj.lora_A["default"].weight.data += 1
+    model.save_pretrained(tmp_path / "adapter", safe_serialization=False)
+    with pytest.raises(CircuitsError, match="two sets of weights"):
+        circuits.load(tmp_path / "adapter")
+
+
+def test_a_model_from_a_subfolder_does_not_get_the_tokenizer_above_it(tmp_path):
+    for folder, bos in ((tmp_path, True), (tmp_path / "v1", False)):
+        tiny("llama").save_pretrained(folder)
+        word_tokenizer(bos).save_pretrained(folder)
+    with pytest.raises(CircuitsError, match="which subfolder.*tokenizer="):
+        circuits.attention(tf.AutoModelForCausalLM.from_pretrained(tmp_path, subfolder="v1"), "L0H0", "A B")
+
+
 # Attention and tokens as the model has them by default
 
 

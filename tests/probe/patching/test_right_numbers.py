@@ -58,9 +58,31 @@ def test_a_padded_batch_is_refused_without_its_mask_and_right_with_it(worded, si
         assert value == pytest.approx((logits[18] - logits[19]).item(), abs=1e-4)
 
 
-def test_one_bos_or_eos_in_every_row_is_no_padding_and_a_mask_checks_positions(llama):
+@pytest.mark.parametrize(
+    "rows, side",
+    [
+        ([[0, 5, 6, 0], [0, 7, 8, 0]], "right"),  # As `pad_to_multiple_of` pads rows of one length.
+        ([[0, 0, 5, 6], [0, 7, 8, 9]], "left"),
+    ],
+)
+def test_padding_that_is_even_or_follows_the_bos_is_refused(llama, rows, side):
+    with pytest.raises(CircuitsError, match=f"padded on the {side}"):
+        circuits.ablate(llama, Task(rows, rows, [-1], [[1], [2]]), "L0H0")
+
+
+def test_after_left_padding_an_intervention_counts_from_the_end(llama):
+    tokens = torch.tensor([[4, 5, 6, 7], [0, 7, 8, 9]])
+    task = Task(tokens, tokens.flip(0), [3], [[1], [2]], attention_mask=tokens > 0)
+    with pytest.raises(CircuitsError, match="count from the end"):
+        circuits.ablate(llama, task, "embed", method="zero", positions=[2])
+    alone = Task(tokens[1:, 1:], tokens[1:, 1:], [-1], [[2]])
+    found, expected = (circuits.ablate(llama, part, "embed", method="zero", positions=[-2]) for part in (task, alone))
+    assert found.per_example[1] == pytest.approx(expected.per_example[0], abs=1e-4) != 0
+
+
+def test_a_bos_in_every_row_is_no_padding_and_a_mask_checks_positions(llama):
     tokens = torch.tensor([[0, 5, 6, 0], [0, 7, 8, 0]])
-    assert len(circuits.ablate(llama, Task(tokens, tokens, [-1], [[1], [2]]), "L0H0").clean) == 2
+    assert len(circuits.ablate(llama, Task(tokens, tokens, [2], [[1], [2]]), "L0H0").clean) == 2
     masked = Task(tokens, tokens, [2], [[1], [2]], attention_mask=[[1, 1, 1, 1], [0, 1, 1, 1]])
     assert masked.positions.tolist() == [[2], [1]] and masked.clean[1, :3].tolist() == [7, 8, 0]
     with pytest.raises(CircuitsError, match="row 1 lies in its padding"):

@@ -54,7 +54,7 @@ def read(graph: Graph, given: Any) -> tuple[Mask, tuple[str, ...]]:
     elif items and any(map(edge_names.is_node, listed(items))):
         return _keeping(graph, [edge_names.node(item) for item in listed(items)])
     items = [_by_column(item) if isinstance(item, Mapping) else item for item in items]
-    chosen = [item for item in items if not isinstance(item, Mapping) or _is_in_graph(item)]
+    chosen = [item for item in items if _is_in_graph(item)]
     require(chosen or not items, _NONE_CHOSEN)
 
     edges = [edge for item in chosen for edge in edge_names.edges(item, len(graph.shape.heads))]
@@ -170,8 +170,12 @@ def _by_column(row: Mapping[Any, Any]) -> dict[str, Any]:
     return {key(name): value for name, value in row.items()}
 
 
-def _is_in_graph(row: Mapping[str, Any]) -> bool:
-    """A table of a whole graph says which of its rows are in the circuit."""
+def _is_in_graph(row: Any) -> bool:
+    """A list of a whole graph says which of its rows are in the circuit: in a column, or after each edge."""
+    if not isinstance(row, Mapping):
+        last = row[-1] if isinstance(row, list | tuple) and row else None
+        present = getattr(last, "present", last)
+        return bool(present) if isinstance(present, bool | np.bool_) else True
     word = str(row.get("ingraph", True)).strip().lower()
     require(word in _YES + _NO, f"in_graph is true or false, not {word[:20]!r}")
     return word in _YES

@@ -123,7 +123,14 @@ def _is_customised(module: nn.Module) -> bool:
     """Whether the caller has hooked the module, or has replaced its `forward`."""
     forward = getattr(module, "_old_forward", module.forward)  # accelerate wraps it, to place the weights.
     replaced = "forward" in vars(module) and getattr(forward, "__func__", None) is not type(module).forward
-    return replaced or bool(callers.hooks_on(module))
+    return replaced or _has_foreign_forward(type(module)) or bool(callers.hooks_on(module))
+
+
+def _has_foreign_forward(kind: type[nn.Module]) -> bool:
+    """Whether a class of transformers' has been patched with another `forward`, or subclassed with one."""
+    is_theirs = any(base.__module__.startswith("transformers.models.") for base in kind.__mro__)
+    written_in = getattr(kind.forward, "__globals__", {}).get("__name__", "")
+    return is_theirs and not written_in.startswith(("transformers.", "torch."))
 
 
 def _keep_hooks(bridge: TransformerBridge, customised: dict[nn.Module, str]) -> None:
@@ -151,10 +158,19 @@ def _require_no_hooks_among(bypassed: Iterable[nn.Module], customised: dict[nn.M
 
 def _default_logits(model: Any) -> Tensor:
     """The logits under transformers' default attention. The model is left in eager attention, which has patterns."""
-    model.config._attn_implementation = model.get_correct_attn_implementation(None)
+    _set_attention(model, model.get_correct_attn_implementation(None))
     logits = _sample_logits(model)
-    model.config._attn_implementation = "eager"
+    _set_attention(model, "eager")
     return logits
+
+
+def _set_attention(model: Any, implementation: str) -> None:
+    """Layers that an adapter has replicated each hold a copy of the config."""
+    model.config._attn_implementation = implementation
+    text_config = model.config.get_text_config()
+    for module in model.modules():
+        if type(getattr(module, "config", None)) is type(text_config):
+            module.config._attn_implementation = implementation
 
 
 def _sample_logits(model: Any) -> Tensor:

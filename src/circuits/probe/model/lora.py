@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from circuits.errors import CircuitsError, require
 from circuits.store.hub import Source
 
-_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _TEXT_MODEL_KEY = re.compile(r"base_model\.model\.(lm_head|model\.(layers|embed_tokens|norm))\.")
 
 
@@ -52,8 +52,8 @@ def _tensors(adapter: Source) -> dict[str, Tensor]:
         from peft.utils import load_peft_weights
     except ImportError as error:
         raise CircuitsError(f"{adapter.name} is an adapter: install this package with its extra [peft]") from error
-    adapter.require_one_of(_WEIGHTS)
-    any(map(adapter.fetch, _WEIGHTS))
+    adapter.require_one_of(WEIGHTS)
+    any(map(adapter.fetch, WEIGHTS))
     return load_peft_weights(str(adapter.folder), "cpu")
 
 

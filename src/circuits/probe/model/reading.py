@@ -7,7 +7,7 @@ tokenizer for a folder that has none, and ignores a folder's revision.
 import re
 import tempfile
 from collections import ChainMap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +53,7 @@ def read(
             options |= {"config": config, "key_mapping": _TEXT_WEIGHTS}
         model = _whole_model(base, _model_class(config), options)
         for index, adapter in enumerate(adapters):  # They are merged on the CPU, and the model is placed afterwards.
+            _require_one_set_of_weights(adapter, lora.WEIGHTS)
             if index:
                 lora.merge(model)
             model = lora.inner(lora.attached(model, adapter))
@@ -106,11 +107,11 @@ def _whole_model(source: hub.Source, kind: Any, options: dict[str, Any]) -> Any:
     return model
 
 
-def _require_one_set_of_weights(source: hub.Source) -> None:
+def _require_one_set_of_weights(source: hub.Source, names: Sequence[str] = hub.WEIGHTS) -> None:
     """Refuses a folder in which transformers might read an earlier save, and pass over a later one."""
     if source.commit is not None:
         return
-    complete = [source.folder / file for file in hub.WEIGHTS if _is_complete(source.folder / file)]
+    complete = [source.folder / file for file in names if _is_complete(source.folder / file)]
     for other in complete[1:]:
         taken = complete[0]
         # Repositories often hold the same weights in both formats, and a later save is usually the safetensors.

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import transformers
@@ -40,7 +41,7 @@ def of_source(source: hub.Source) -> Found:
 def of_loaded_model(name: str) -> Found:
     """The tokenizer of a transformers model whose `name_or_path` this is.
 
-    The model does not record its revision. It is one of those in the hub's cache, so their tokenizers must agree.
+    The model records neither its revision nor its subfolder, so the tokenizers of all that it may be must agree.
     """
     if not name:
         return Found()
@@ -49,10 +50,13 @@ def of_loaded_model(name: str) -> Found:
         if not revisions:
             return Found(reason="it is in no folder and not in the hub's cache, so its revision is not known")
         first, *others = (of_source(hub.locate(name, revision)) for revision in revisions)
+        subfolders = [of_source(hub.locate(str(config.parent), None)) for config in Path(name).glob("*/config.json")]
     except (CircuitsError, OSError, ValueError) as error:  # The model itself is here, and works in token ids.
         return Found(reason=one_line(error))
     if any(_behaviour(other.tokenizer) != _behaviour(first.tokenizer) for other in others):
         return Found(reason="it does not say which revision it is, and the cached ones have different tokenizers")
+    if any(other.tokenizer and _behaviour(other.tokenizer) != _behaviour(first.tokenizer) for other in subfolders):
+        return Found(reason="it does not say which subfolder it is from, and they have different tokenizers")
     return first
 
 

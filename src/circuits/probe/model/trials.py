@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from circuits import memory, modes
+from circuits.errors import require
 from circuits.probe.model import callers
 from circuits.probe.model.hooks import hooked, wrapped
 from circuits.probe.model.precision import NARROW, in_float32
@@ -83,6 +84,29 @@ def cover(wiring: Wiring, length: int) -> None:
     if wiring.has_unknown_hooks and length > wiring.trial_length:
         wiring.trial_length = length
         wiring.known.clear()
+    require(
+        _logits_can_be_picked(wiring),
+        "your hook on the unembedding or on the whole model edits the logits by their position, and here they are "
+        "computed only where they are read: hook an earlier module, or put the edit in a metric",
+    )
+
+
+@once
+@false_if_the_model_raises
+def _logits_can_be_picked(wiring: Wiring) -> bool:
+    """Whether the logits of some positions are the same when those alone reach the unembedding."""
+    late_modules = (wiring.bridge, wiring.bridge.original_model, *wiring.bridge.unembed.modules())
+    if not (any(map(callers.hooks_on, late_modules)) and hooks_edit(wiring)):
+        return True
+    tokens = sample_tokens(wiring)
+    memory.require_room(16 * tokens.shape[1] * wiring.d_vocab, "checking your hook on the logits", wiring.device)
+    whole = wiring.run(tokens, read=lambda stream: stream).nan_to_num(neginf=0)
+    backwards = torch.arange(tokens.shape[1]).flip(0)
+    for positions in (backwards, backwards[:1]):
+        picked = wiring.run(tokens, read=positions[None]).nan_to_num(neginf=0)
+        if not agreeing(wiring, whole[:, positions], picked).all():
+            return False
+    return True
 
 
 @once

@@ -110,6 +110,7 @@ def _sweep_positions(experiment: Experiment, site: str, method: Fill, positions:
     if len(set(row_lengths)) == 1:
         return sweep
     if positions is not None:
+        sweep.provenance["aligned_by_positions"] = True
         note = "Each column is one of the given positions in every row, numbered by its place in the longest."
         return replace(sweep, notes=(*sweep.notes, note))
     if task._padded_here:

@@ -33,23 +33,26 @@ def moved_to_the_right(
 def require_none_read(wiring: Wiring, prompts: Prompts, lengths: Int[Tensor, "example"], rows: Sequence[int]) -> None:
     """Refuses prompts that open with padding, or whose `lengths`, up to their last position, reach into it.
 
-    The padding token is often also the BOS or the EOS. One of those, in the same place in every row, is no padding.
+    Any special token may have been used to pad, and so may id 0. A BOS that opens every row is no padding, nor is an
+    EOS that the tokenizer appends. A single unknown token or 0 may be text.
     """
     vocabulary = Vocabulary(wiring)
     ends = vocabulary.special_ids("eos")
-    for token in {*vocabulary.special_ids("pad"), *ends, *vocabulary.special_ids("unk")}:
+    special = {*vocabulary.special_ids("pad"), *vocabulary.special_ids("bos"), *ends}
+    unknown = {*vocabulary.special_ids("unk"), 0} - {*ends, vocabulary.start}
+    appends_eos = bool(getattr(wiring.bridge.cfg, "tokenizer_appends_eos", False))
+    opens_with_bos = bool((prompts[:, 0] == vocabulary.start).all())
+    for token in special | unknown:
         is_pad = prompts == token
         leading = is_pad.cumprod(1).sum(1)
+        if opens_with_bos:
+            leading = is_pad[:, 1:].cumprod(1).sum(1).minimum(lengths - 1)
         padding_starts = prompts.shape[1] - is_pad.flip(1).cumprod(1).sum(1)
         trailing = (lengths - padding_starts.clamp(min=1)).clamp(min=0)
-        for counts, has_a_use, side in (
-            (leading, token == vocabulary.start, "left"),
-            (trailing, token in ends, "right"),
-        ):
-            # A lone unknown token may be just that. Only where a tokenizer has no other is it used for padding.
-            is_unknown = token in vocabulary.special_ids("unk") and token not in (*ends, vocabulary.start)
-            allowed = 1 if is_unknown or (has_a_use and counts.min() >= 1) else 0
-            padded = counts > allowed
+        if appends_eos and token in ends and trailing.min() >= 1:
+            trailing -= 1
+        for counts, side in ((leading, "left"), (trailing, "right")):
+            padded = counts > (1 if token in unknown else 0)
             require(
                 not padded.any(),
                 f"row {rows[int(padded.int().argmax())]} ({int(padded.sum())} of {len(rows)} are like it) is padded on "

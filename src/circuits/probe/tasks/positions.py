@@ -80,6 +80,10 @@ def _places(task: Task, positions: Positions) -> Int[Tensor, "example n"]:
         places.ndim == 1 or places.shape[:-1] == (len(task),),
         f"positions must have shape [n] or [{len(task)}, n], not {list(places.shape)}",
     )
+    require(
+        not task._made.get("padding_moved") or (places < 0).all(),
+        "this task's batch was padded on the left, so a position may count its padding or not: count from the end",
+    )
     places = places.expand(len(task), -1)
     places = places.where(places >= 0, places + lengths(task)[:, None])
     ends = lengths(task)[:, None] if task._padded_here else task.clean.shape[1]

@@ -80,6 +80,8 @@ class Task:
             mask = token_ids("attention_mask", np.array(torch.as_tensor(attention_mask).cpu(), int))
             clean, corrupt, positions = padding.moved_to_the_right(self.clean, self.corrupt, self.positions, mask)
             vars(self).update(clean=clean, corrupt=corrupt, positions=positions, _padded_here=True)
+            if ((mask != 0).int().diff(dim=1) > 0).any():
+                self._made["padding_moved"] = True
         object.__setattr__(self, "positions", self.positions % length)
         object.__setattr__(self, "rows", tuple(range(examples)))
         shape = [examples, self.positions.shape[-1]]

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from circuits.cost.table import Cost
+from circuits.probe.attention.patterns import Attention
 from circuits.probe.attention.scores import HeadScores
 from circuits.probe.discovery.result import Faithfulness
 from circuits.probe.induction.in_context import InContext
@@ -35,6 +36,8 @@ def _method(result: Any, key: Key) -> dict[str, Any]:
     options = about.get("options", {})
     if "tokenizer_sha256" in about:  # A loss is per token.
         method["tokenizer"] = about["tokenizer_sha256"]
+    if "metric_sha256" in about:
+        method["code of the metric"] = about["metric_sha256"]
     if isinstance(result, Effect | Sweep):
         if not key.name.endswith(" prompts"):
             method |= {name: options[name] for name in _OPTIONS_OF_AN_EFFECT if name in options}
@@ -42,9 +45,12 @@ def _method(result: Any, key: Key) -> dict[str, Any]:
                 method["intervention"] = _kind_of_intervention(result.intervention)
             elif result.axis == "position":
                 method["aligned rows"] = about.get("averaged_examples")
+                method |= _alignment(result, "aligned_by_positions" in about)
             if key.section == ROLES:  # The highest and lowest effects are of the heads that were measured.
                 method["top"] = options.get("top")
         method |= _reading_of_answers(result)
+    elif isinstance(result, Attention):
+        method |= _alignment(result, len(about.get("averaged_examples", ())) < about.get("examples", 1))
     elif isinstance(result, Faithfulness):
         method |= _reading_of_answers(result)
     elif isinstance(result, TextStudy):
@@ -69,12 +75,24 @@ def _kind_of_intervention(description: str) -> tuple[str, ...]:
     return tuple(word for word in description.split() if not re.fullmatch(r"L\d+H\d+|MLP\d+|embed|logits", word))
 
 
+def _is_of_first_release(result: Any) -> bool:
+    """Told by a key that 0.1 did not record. The recorded version is stale in a checkout that was only pulled."""
+    return "slow_paths" not in result.provenance
+
+
+def _alignment(result: Any, lengths_differ: bool) -> dict[str, Any]:
+    """Release 0.1 averaged prompts of different lengths index by index."""
+    if _is_of_first_release(result):
+        return {"alignment": "by index"}
+    return {"alignment": "aligned"} if lengths_differ else {}
+
+
 def _reading_of_answers(result: Any) -> dict[str, Any]:
     """Release 0.1 took the KL, and the user's own metric, at the first token of a longer answer."""
     if result.metric in METRICS and result.metric != "kl":
         return {}
     about = result.provenance
-    if about["versions"]["induction-circuits"].startswith("0.1."):
+    if _is_of_first_release(result):
         return {"tokens of an answer": "the first"}
     return {"tokens of an answer": "the first" if about.get("single_tokens", True) else "all"}
 

@@ -12,10 +12,10 @@ from typing import Any
 MAX_CHARACTERS = 10**6  # Of a cell that is parsed, and of a prompt.
 _MOST_DEPTH = 3
 _MOST_ITEMS = 8  # Of a list, that are columns of their own.
-_WRITTEN_OUT = re.compile(r"""\s*(\[\s*[^\]\s].*\]|\{\s*["'].*\})\s*""", re.DOTALL)
+_WRITTEN_OUT = re.compile(r"""\s*(\[\s*[^\]\s].*\]|\{\s*["'].*\}|\(\s*["'].*\))\s*""", re.DOTALL)
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-# The keys of a message's speaker and words: in chat templates, and in ShareGPT's files.
-_MESSAGE_KEYS = (("role", "content"), ("from", "value"))
+# The keys of a message's speaker and words: in chat templates, in ShareGPT's files and in OpenAssistant's.
+_MESSAGE_KEYS = (("role", "content"), ("from", "value"), ("role", "text"))
 
 
 @lru_cache(maxsize=4096)
@@ -37,12 +37,16 @@ def parsed(cell: Any) -> Any:
     text = cell.strip()
     if re.fullmatch(rf"\[\s*((?:{_QUOTED})\s*){{2,}}\]", text):  # NumPy writes no commas.
         text = f"[{','.join(re.findall(_QUOTED, text))}]"
+    # Nor does it write any between dicts or lists.
+    text = re.sub(rf"({_QUOTED})|([}}\]])\s+(?=[{{\[])", lambda match: match[1] or f"{match[2]},", text)
     for parse in (json.loads, ast.literal_eval):
         # Python's parser reports deep nesting as a MemoryError.
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             with warnings.catch_warnings(action="ignore"):
                 value = parse(text)
-            if isinstance(value, list):
+            if isinstance(value, set):
+                value = sorted(value)
+            if isinstance(value, list | tuple):
                 return [str(item) if type(item) is int else item for item in value]
             if isinstance(value, dict):
                 return value
@@ -50,12 +54,15 @@ def parsed(cell: Any) -> Any:
 
 
 def is_conversation(value: Any) -> bool:
-    """Whether it is a list of chat messages."""
-    return isinstance(value, list | tuple) and bool(value) and all(_words_key(message) for message in value)
+    """Whether it is a list of chat messages. Some may have no words, as a call of a tool has none."""
+    if not isinstance(value, list | tuple):
+        return False
+    have_speakers = all(isinstance(turn, Mapping) and ("role" in turn or "from" in turn) for turn in value)
+    return have_speakers and any(map(_words_key, value))
 
 
 def words_of(message: Mapping[str, Any]) -> Any:
-    return message[_words_key(message) or "content"]
+    return message.get(_words_key(message) or "content")
 
 
 def _words_key(message: Any) -> str | None:

@@ -31,13 +31,15 @@ class Record:
     """A row's cells by column name, or whatever else stood in a list; or a `problem` that kept it from being read.
 
     `number` is the row as a spreadsheet shows it, the line of a JSON Lines file, or the place in a list, from 1.
-    `beside` is what a JSON object holds next to its list of records.
+    `beside` is what a JSON object holds next to its list of records. In a cell `from_table`, a list may have been
+    written out as text.
     """
 
     number: int
     value: Any = None
     problem: str | None = None
     beside: Mapping[str, Any] = field(default_factory=dict)
+    from_table: bool = False
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ def _of_table(lines: Iterator[str], name: str, layout: Layout) -> Iterator[Recor
     header = layout.find_header(table, name)
     names = _distinct(header.names)
     for row in table.rows(header):
-        yield Record(row.number, dict(zip(names, row.cells, strict=False)), row.problem)
+        yield Record(row.number, dict(zip(names, row.cells, strict=False)), row.problem, from_table=True)
 
 
 def _distinct(names: Iterable[Any]) -> list[str]:
@@ -125,7 +127,7 @@ def _of_frame(frame: Any, layout: Layout) -> Iterator[Record]:
     for number, values in enumerate(frame.itertuples(index=False, name=None), 1):
         values = [None if value is pd.NA or value is pd.NaT else _plain(value, layout) for value in values]
         if any(value is not None for value in values):
-            yield Record(number, dict(zip(names, values, strict=True)))
+            yield Record(number, dict(zip(names, values, strict=True)), from_table=True)
 
 
 def _of_parquet(source: Source, layout: Layout) -> Iterator[Record]:
@@ -222,6 +224,8 @@ def _of_document(content: Any, layout: Layout) -> Iterator[Record]:
     rows, beside = [content], {}
     if isinstance(content, Mapping):
         tables_inside = [key for key, value in content.items() if _is_list_of_records(value)]
+        if len(tables_inside) > 1:  # The others may list authors, say.
+            tables_inside = [key for key in tables_inside if layout.is_record(list(map(str, content[key][0])))]
         if len(tables_inside) == 1 and not layout.is_record(list(map(str, content))):
             rows = content[tables_inside[0]]
             beside = {key: value for key, value in content.items() if key != tables_inside[0]}
@@ -229,6 +233,8 @@ def _of_document(content: Any, layout: Layout) -> Iterator[Record]:
             rows = [dict(zip(content["columns"], row, strict=False)) for row in content["data"]]
         else:
             rows = _rows_of_columns(content) or rows
+    elif cells.is_conversation(content) and not layout.is_record(list(map(str, content[0]))):
+        rows = [content]
     elif isinstance(content, Iterable) and not isinstance(content, str):
         rows = content  # type: ignore[assignment]
     return (Record(number, row, beside=beside) for number, row in enumerate(rows, 1))

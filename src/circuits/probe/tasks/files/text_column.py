@@ -1,8 +1,11 @@
 """Which column of a table holds the text, and the text of each record."""
 
+import csv
+import io
+import re
 from collections.abc import Iterable, Mapping
 from functools import partial
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 from circuits.errors import CircuitsError, require
@@ -11,6 +14,7 @@ from circuits.probe.tasks.files.cells import key
 
 MAX_MB = tables.MAX_CELL // 10**6  # Of one row, or of one JSON document.
 SAMPLE_ROWS = 100  # That are looked at, if the first record has no column `text`.
+_ROWS_TO_TELL = 20  # A table from plain text.
 _USUAL = (
     *("content", "contents", "body", "document", "article", "story", "passage", "sentence", "code"),
     *("messages", "conversation", "conversations"),
@@ -34,6 +38,27 @@ def layout(column: str | None) -> records.Layout:
         return _named(names, (column or "text").partition(".")[0]) is not None
 
     return records.Layout(partial(_find_header, column), is_record, MAX_MB, streamed=True)
+
+
+def opens_as_table(opening: str, separator: str, column: str | None) -> bool:
+    """Whether a file whose name does not tell opens with a header, and so is no plain text.
+
+    A header names the `column`, or stands above rows of its own width. Prose has spaces after its commas.
+    """
+    first_line = re.split("[\r\n]", opening, maxsplit=1)[0]
+    names = tables.split(first_line, separator)
+    if len(names) < 2 or first_line.startswith("|"):  # A table in Markdown is text.
+        return False
+    shows_column = key(column or "text") in map(key, names)
+    is_padded = f"{separator} " in first_line
+    if shows_column and (column or (not is_padded and tables.are_names(names, _WORDS))):
+        return True
+    if not tables.are_names(names, _WORDS) or (is_padded and not shows_column):
+        return False
+    lines = io.StringIO(opening, newline=None)
+    rows = list(islice(filter(None, csv.reader(lines, delimiter=separator, skipinitialspace=True)), _ROWS_TO_TELL))
+    whole_rows = rows[1:-1] or rows[1:]  # The opening may end inside the last.
+    return bool(whole_rows) and all(len(row) == len(names) for row in whole_rows)
 
 
 def is_certain(record: Mapping[Any, Any], column: str | None) -> bool:
@@ -66,7 +91,7 @@ def cell_of(record: Mapping[Any, Any], name: str) -> Any:
     return None if found is None else flat[found]
 
 
-def text_of(cell: Any) -> str:
+def text_of(cell: Any, from_table: bool) -> str:
     """A cell as one document. The turns of a conversation, or the strings of a list, stand on a line each."""
     if cells.is_empty(cell):
         return ""
@@ -74,12 +99,19 @@ def text_of(cell: Any) -> str:
     if cells.is_conversation(items):
         return "\n".join(_words(cells.words_of(message)) for message in items)
     if isinstance(cell, str):
-        is_list_of_strings = isinstance(items, list) and all(isinstance(item, str) for item in items)
-        return "\n".join(items) if is_list_of_strings and cell.rstrip()[-2] in "'\"" else cell
-    items = items if isinstance(items, list | tuple) else [items]
-    for item in items:
+        is_written_list = from_table and isinstance(items, list) and re.match(r"""[\s\[]*\[\s*(None, )*['"]""", cell)
+        if not is_written_list or not all(isinstance(item, str | None) for item in _leaves(items)):
+            return cell
+    strings = _leaves(items)
+    for item in strings:
         require(isinstance(item, str | None), f"a value of type {type(item).__name__}, which is not text")
-    return "\n".join(filter(None, items))
+    return "\n".join(filter(None, strings))
+
+
+def _leaves(value: Any) -> list[Any]:
+    """The items of a list, and of the lists in it."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return [leaf for item in items for leaf in (item if isinstance(item, list | tuple) else [item])]
 
 
 def _words(content: Any) -> str:

@@ -195,7 +195,7 @@ class _Reader:
         where = f"row {record.number} of {os.path.basename(source)}"  # A note may come to stand in a page.
         try:
             require(not record.problem, str(record.problem))
-            found = list(_of_string("it", text_column.text_of(cell)))
+            found = list(_of_string("it", text_column.text_of(cell, record.from_table)))
         except CircuitsError as error:
             unit = "line" if "JSON" in str(error) else "row"
             require(self.in_a_folder, f"{unit} {record.number} of {source}: {error}")
@@ -220,13 +220,12 @@ class _Reader:
         with suppress(ValueError, RecursionError):
             if first_line.startswith("{") and json.loads(first_line):
                 return True
-        if not source.suffix and re.match(r'(\[\s*)?\{\s*"[^"\n]+"\s*:', opening):
+        json_opening = re.match(r'(\[\s*)?\{\s*"[^"\n]+"\s*:', opening)
+        if json_opening and (json_opening[1] or not source.suffix):
             return True
         if self.column and not source.suffix and not self.in_a_folder:
             return True
-        headers = [tables.split(first_line, separator) for separator in tables.SEPARATORS]
-        wanted = cells.key(self.column or "text")
-        return any(tables.are_names(names, r"\w+") and wanted in map(cells.key, names) for names in headers)
+        return any(text_column.opens_as_table(opening, separator, self.column) for separator in tables.SEPARATORS)
 
 
 def _at_least_one(found: Iterator[Piece], refusal: str) -> Iterator[Piece]:
@@ -254,8 +253,12 @@ def _of_string(name: str, text: str) -> Iterator[Piece]:
 def _of_blocks(name: str, blocks: Iterable[str]) -> Iterator[Piece]:
     """Yields one document. One of nothing but white space is none."""
     opens = True
+    blank = ""
     for block in blocks:
         require(not re.search("[\ud800-\udfff]", block), f"{name} holds half of a character (a lone surrogate)")
-        if block.strip() or not opens:
-            yield Piece(printable(name), block, opens)
+        if opens and not block.strip() and len(blank) < MAX_CHARACTERS:
+            blank += block
+        else:
+            yield Piece(printable(name), blank + block, opens)
             opens = False
+            blank = ""

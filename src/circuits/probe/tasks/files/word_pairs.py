@@ -33,8 +33,7 @@ def read(pairs: Pairs) -> list[tuple[Any, Any]]:
         found = [records.Record(1, pairs)]
     for record in found:
         require(not record.problem, f"row {record.number} of {source}: {record.problem}")
-    is_a_dictionary = len(found) == 1 and isinstance(found[0].value, Mapping) and not _word_columns(found[0].value)
-    if is_a_dictionary and (isinstance(pairs, Mapping) or source.lower().endswith((".json", ".json.gz"))):
+    if len(found) == 1 and _is_dictionary(found[0]):
         return list(found[0].value.items())
 
     names = _columns([record.value for record in found if isinstance(record.value, Mapping)], source)
@@ -57,6 +56,13 @@ def read(pairs: Pairs) -> list[tuple[Any, Any]]:
     if is_file and all(re.fullmatch("[0-9]{1,9}", str(word)) for pair in words for word in pair):
         return [(int(first), int(second)) for first, second in words]
     return words
+
+
+def _is_dictionary(only: records.Record) -> bool:
+    """Whether the only record maps each word to its translation, and is no row of a table."""
+    if only.from_table or not isinstance(only.value, Mapping):
+        return False
+    return len(only.value) > 2 or not _word_columns(only.value)
 
 
 def _columns(rows: list[Mapping[Any, Any]], source: str) -> list[Any]:
@@ -133,12 +139,13 @@ def _split_alike(table: tables.Table) -> list[tables.Header]:
 
 
 def _stands_above_numbers(line: tables.Header, below: list[tables.Header]) -> bool:
-    """Whether a column holds numbers in every row but this one, as token ids or a row's index do."""
+    """Whether it names columns of numbers: two of token ids, or an index beside the words."""
+    named = 0
     for column, cell in enumerate(line.names):
         cells_below = [row.names[column].strip() if column < len(row.names) else "" for row in below]
         if cells_below and all(map(_NUMBER.fullmatch, cells_below)) and not _NUMBER.fullmatch(cell.strip()):
-            return True
-    return False
+            named += 1
+    return named >= (2 if len(line.names) == 2 else 1)
 
 
 def _require_no_doubt(line: tables.Header, source: str) -> None:
