@@ -45,9 +45,9 @@ def test_smaller_batches_give_the_same_numbers(name, worded, task, monkeypatch):
 
 
 def test_a_circuit_is_judged_in_smaller_batches(llama, task, monkeypatch):
-    expected = circuits.faithfulness(llama, task, ["L1H1"]).kl.mean
+    expected = circuits.faithfulness(llama, task, ["L1H1"]).kl
     failed = limit_tokens(monkeypatch, 32)
-    assert circuits.faithfulness(llama, task, ["L1H1"]).kl.mean == pytest.approx(expected, abs=1e-4)
+    assert circuits.faithfulness(llama, task, ["L1H1"]).kl == pytest.approx(expected, abs=1e-4)
     assert failed
 
 

@@ -92,7 +92,6 @@ def cover(wiring: Wiring, length: int) -> None:
 
 
 @once
-@false_if_the_model_raises
 def _logits_can_be_picked(wiring: Wiring) -> bool:
     """Whether the logits of some positions are the same when those alone reach the unembedding."""
     late_modules = (wiring.bridge, wiring.bridge.original_model, *wiring.bridge.unembed.modules())

@@ -33,16 +33,18 @@ def moved_to_the_right(
 def require_none_read(wiring: Wiring, prompts: Prompts, lengths: Int[Tensor, "example"], rows: Sequence[int]) -> None:
     """Refuses prompts that open with padding, or whose `lengths`, up to their last position, reach into it.
 
-    Any special token may have been used to pad, and so may id 0. A BOS that opens every row is no padding, nor is an
-    EOS that the tokenizer appends. A single unknown token or 0 may be text.
+    A BOS that opens every row is no padding, nor is an EOS that the tokenizer appends. The BOS, the unknown token and
+    id 0 are seldom used to pad, so only a run of them counts.
     """
     vocabulary = Vocabulary(wiring)
     ends = vocabulary.special_ids("eos")
-    special = {*vocabulary.special_ids("pad"), *vocabulary.special_ids("bos"), *ends}
-    unknown = {*vocabulary.special_ids("unk"), 0} - {*ends, vocabulary.start}
+    usual_pads = {*vocabulary.special_ids("pad"), *ends}
+    rare_pads = {*vocabulary.special_ids("unk"), *vocabulary.special_ids("bos"), 0} - usual_pads
+    if set(vocabulary.special_ids("unk")).isdisjoint({*ends, vocabulary.start}):
+        rare_pads |= set(vocabulary.special_ids("unk"))  # Also where it stands in for a missing pad token.
     appends_eos = bool(getattr(wiring.bridge.cfg, "tokenizer_appends_eos", False))
     opens_with_bos = bool((prompts[:, 0] == vocabulary.start).all())
-    for token in special | unknown:
+    for token in usual_pads | rare_pads:
         is_pad = prompts == token
         leading = is_pad.cumprod(1).sum(1)
         if opens_with_bos:
@@ -52,7 +54,7 @@ def require_none_read(wiring: Wiring, prompts: Prompts, lengths: Int[Tensor, "ex
         if appends_eos and token in ends and trailing.min() >= 1:
             trailing -= 1
         for counts, side in ((leading, "left"), (trailing, "right")):
-            padded = counts > (1 if token in unknown else 0)
+            padded = counts > (1 if token in rare_pads else 0)
             require(
                 not padded.any(),
                 f"row {rows[int(padded.int().argmax())]} ({int(padded.sum())} of {len(rows)} are like it) is padded on "

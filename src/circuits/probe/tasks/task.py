@@ -77,10 +77,10 @@ class Task:
             f"positions must lie inside the prompts, from 0 to {length - 1}",
         )
         if attention_mask is not None:
-            mask = token_ids("attention_mask", np.array(torch.as_tensor(attention_mask).cpu(), int))
+            mask = token_ids("attention_mask", torch.as_tensor(attention_mask).long())
             clean, corrupt, positions = padding.moved_to_the_right(self.clean, self.corrupt, self.positions, mask)
             vars(self).update(clean=clean, corrupt=corrupt, positions=positions, _padded_here=True)
-            if ((mask != 0).int().diff(dim=1) > 0).any():
+            if (mask.diff(dim=1) > 0).any():
                 self._made["padding_moved"] = True
         object.__setattr__(self, "positions", self.positions % length)
         object.__setattr__(self, "rows", tuple(range(examples)))
