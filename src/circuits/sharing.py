@@ -13,12 +13,15 @@ T = TypeVar("T")
 _KEYS_WITH_PATHS = ("model", "adapters", "names", "document", "folder")
 _ABSOLUTE_FOLDERS = re.compile(r"(?<!\S)(?:~|[A-Za-z]:)?[/\\](?:[^/\\\n:,]+[/\\])+")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+# A name such as "tuned w/ LoRA": it does not open as a path does, and has what a path seldom has.
+_LABEL = re.compile(r"(?![/\\~.]|[A-Za-z]:).*([<>]|/ )")
 
 
 def base_name(name: str) -> str:
-    """A path without its folders. A model's name on the hub, such as "EleutherAI/pythia-70m", stays whole."""
+    """A path without its folders. A label stays whole, and so does a hub name such as "EleutherAI/pythia-70m"."""
     location = re.split(r"@| \(|:\d", name, maxsplit=1)[0]  # A revision, a side or a row may follow.
-    if _HUB_NAME.fullmatch(location) and not os.path.exists(location):
+    may_be_no_path = _HUB_NAME.fullmatch(location) or _LABEL.match(location)
+    if may_be_no_path and not os.path.exists(location):
         return name
     return PureWindowsPath(name).name or name  # It knows both kinds of slash.
 

@@ -79,3 +79,8 @@ def test_no_upload_button_is_drawn_in_a_page_or_by_plotly_itself(browser, cli, t
         offered[path.stem] = any("Share" in title or "Studio" in title for title in titles)
         page.close()
     assert offered == {"ours": False, "notebook": False, "control": True}
+
+
+def test_a_label_with_a_slash_is_no_path():
+    assert base_name("tuned w/ LoRA") == "tuned w/ LoRA"
+    assert base_name("/home/me/w/ LoRA/m") == base_name("client/runs/m") == "m"

@@ -38,10 +38,9 @@ def require_none_read(wiring: Wiring, prompts: Prompts, lengths: Int[Tensor, "ex
     """
     vocabulary = Vocabulary(wiring)
     ends = vocabulary.special_ids("eos")
-    usual_pads = {*vocabulary.special_ids("pad"), *ends}
-    rare_pads = {*vocabulary.special_ids("unk"), *vocabulary.special_ids("bos"), 0} - usual_pads
-    if set(vocabulary.special_ids("unk")).isdisjoint({*ends, vocabulary.start}):
-        rare_pads |= set(vocabulary.special_ids("unk"))  # Also where it stands in for a missing pad token.
+    unknown = set(vocabulary.special_ids("unk"))  # It also stands in for a missing pad token.
+    usual_pads = {*ends, *(set(vocabulary.special_ids("pad")) - unknown)}
+    rare_pads = {*unknown, *vocabulary.special_ids("bos"), 0} - usual_pads
     appends_eos = bool(getattr(wiring.bridge.cfg, "tokenizer_appends_eos", False))
     opens_with_bos = bool((prompts[:, 0] == vocabulary.start).all())
     for token in usual_pads | rare_pads:
