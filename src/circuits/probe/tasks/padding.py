@@ -40,7 +40,9 @@ def require_none_read(wiring: Wiring, prompts: Prompts, lengths: Int[Tensor, "ex
     ends = vocabulary.special_ids("eos")
     unknown = set(vocabulary.special_ids("unk"))  # It also stands in for a missing pad token.
     usual_pads = {*ends, *(set(vocabulary.special_ids("pad")) - unknown)}
-    rare_pads = {*unknown, *vocabulary.special_ids("bos"), 0} - usual_pads
+    rare_pads = {*unknown, *vocabulary.special_ids("bos")} - usual_pads
+    if vocabulary.tokenizer is not None:  # Without one, as in a hand-built model, a run of zeros is ordinary.
+        rare_pads |= {0} - usual_pads
     appends_eos = bool(getattr(wiring.bridge.cfg, "tokenizer_appends_eos", False))
     opens_with_bos = bool((prompts[:, 0] == vocabulary.start).all())
     for token in usual_pads | rare_pads:
