@@ -11,15 +11,16 @@ from gated import Gated
 from numpy.testing import assert_allclose
 
 import circuits
-from circuits.probe.discovery import gating
-from circuits.probe.discovery.bench import Bench
-from circuits.probe.heads import Head, parse_head
+from circuits.probe.discovery import model_graph
+from circuits.probe.discovery.circuit_runner import CircuitRunner
 from circuits.probe.induction import candidates
-from circuits.probe.induction.reach import far_apart, measure
-from circuits.probe.model import stream
-from circuits.probe.model.access import opened
-from circuits.probe.model.vocabulary import Vocabulary
-from circuits.probe.tasks import sequences
+from circuits.probe.induction.reach import measure
+from circuits.probe.model.anatomy.vocabulary import Vocabulary
+from circuits.probe.model.running import kv_cache_chunks
+from circuits.probe.model.running.access import open_model
+from circuits.probe.nodes import Head, parse_head
+from circuits.probe.tasks.generated import repeated_sequences
+from circuits.probe.tasks.generated.repeated_sequences import draw_far_apart
 from circuits.probe.tasks.metrics import METRICS
 
 
@@ -76,10 +77,12 @@ def sweeps(bridge, reference):
 
 
 def scores(bridge, reference):
-    with opened(bridge) as wiring:
-        probes = sequences.repeated(Vocabulary(wiring), sequences.generator(0, "score"), 3, 32)
-        tokens, segment = far_apart(Vocabulary(wiring), np.random.default_rng(0), 2, 36)
-        chunked = [measure(wiring, tokens, segment, lambda _: None, chunk) for chunk in (36, 7)]
+    with open_model(bridge) as adapter:
+        probes = repeated_sequences.draw_repeated(
+            Vocabulary(adapter), repeated_sequences.random_generator(0, "score"), 3, 32
+        )
+        tokens, segment = draw_far_apart(Vocabulary(adapter), np.random.default_rng(0), 2, 36)
+        chunked = [measure(adapter, tokens, segment, lambda _: None, chunk) for chunk in (36, 7)]
 
     def attention(patterns, queries, keys):
         """Over the queries from which the key can be seen at all."""
@@ -138,25 +141,30 @@ def verdict(bridge, reference):
     """
     early, late = min(reference.heads), max(reference.heads)
     heads, senders = (Head(late, 1), Head(late, 2)), (Head(early, 3), Head(sorted(reference.heads)[-2], 0))
-    controls, own_task = [(Head(early, 1), Head(late, 0)), (Head(late, 0), Head(late, 3))], sequences.Probes.task
+    controls, own_task = (
+        [(Head(early, 1), Head(late, 0)), (Head(late, 0), Head(late, 3))],
+        repeated_sequences.RepeatedSequences.task,
+    )
 
     def task_of(probes, against):
         task = own_task(probes, against)
         return replace(task, answers=plain.at_positions(reference.logits(probes.tokens), task).argmax(-1))
 
-    def feeders(wiring, probes, route, *_):
-        return candidates.Feeders(senders * (route == "key" and not candidates.obstacle(wiring, heads, "qkv")), {})
+    def feeders(adapter, probes, route, *_):
+        return candidates.Feeders(
+            senders * (route == "key" and not candidates.why_path_unsupported(adapter, heads, "qkv")), {}
+        )
 
     near = property(lambda probes: probes.second[:, None] + probes.steps - 2)  # A key that every window holds.
     with (
-        patch.multiple(sequences.Probes, targets=near, task=task_of),
+        patch.multiple(repeated_sequences.RepeatedSequences, targets=near, task=task_of),
         patch.multiple(candidates, by_function=lambda *_: (heads, ()), controls=lambda *_: controls, feeders=feeders),
-        patch("circuits.probe.induction.checks.ABOVE_CHANCE", 0),
+        patch("circuits.probe.induction.five_checks.ABOVE_CHANCE", 0),
     ):
         checks = {check.name: check for check in circuits.confirm(bridge, n_sequences=6, search=False).checks}
-        with opened(bridge) as wiring:
-            vocabulary = Vocabulary(wiring)
-            probes = sequences.repeated(vocabulary, sequences.generator(0, "test"), 6)
+        with open_model(bridge) as adapter:
+            vocabulary = Vocabulary(adapter)
+            probes = repeated_sequences.draw_repeated(vocabulary, repeated_sequences.random_generator(0, "test"), 6)
         task, targets = probes.task(probes.donor), probes.targets
     clean, donor, unrepeated = probes.tokens, probes.donor, probes.unrepeated
 
@@ -206,15 +214,15 @@ def gates(model, reference):
     """Random gates on all edges, and a random half of them as a circuit."""
     task, rng = example_task(), np.random.default_rng(0)
     oracle = Gated(reference, task.clean, task.corrupt)
-    with opened(model) as wiring:
-        gating.require_possible(wiring)
-        bench = Bench(wiring, task, METRICS["logit_diff"], None)
-        graph, ((examples, _),) = bench.graph, bench.parts
+    with open_model(model) as adapter:
+        model_graph.require_possible(adapter)
+        runner = CircuitRunner(adapter, task, METRICS["logit_diff"], None)
+        graph, ((examples, _),) = runner.graph, runner.parts
         for circuit, soft in ((graph.everything(), True), (graph.connected(rng.random(len(graph)) < 0.5), False)):
             values = torch.tensor(rng.random(len(graph)) ** 0.3 if soft else circuit * 1.0, dtype=torch.float32)
             by_edge = {graph.edge(index): float(value) for index, value in enumerate(values)}
             logits = oracle.logits(lambda *edge, by_edge=by_edge: by_edge.get(edge, 0.0))
-            found = bench.measure(0, gating.gates(wiring, circuit, values[circuit])).numpy()
+            found = runner.measure(0, model_graph.gates_for(adapter, circuit, values[circuit])).numpy()
             own, clean = (
                 plain.at_positions(one, task).log_softmax(-1) for one in (logits, reference.logits(task.clean))
             )
@@ -229,7 +237,7 @@ def text(bridge, reference, length=40, context=18, chunk=7):
     words = "".join(np.random.default_rng(0).choice([" A", " B", " C", " to", " the"], length))
     ids = tokenizer(words).input_ids
     windows = [torch.tensor([[0, *ids[at : at + context - 1]]]) for at in range(0, length, context - 1)]
-    with patch.object(stream, "CHUNK", chunk), patch.object(type(bridge), "tokenizer", tokenizer):
+    with patch.object(kv_cache_chunks, "CHUNK", chunk), patch.object(type(bridge), "tokenizer", tokenizer):
         study = circuits.study_text(bridge, words, [(layer, 1) for layer in layers], context=context, draws=1)
 
     def losses(heads):

@@ -7,7 +7,7 @@ from hypothesis import settings
 
 import circuits
 from circuits.cli import main
-from circuits.probe.model.wiring import Wiring
+from circuits.probe.model.bridge.adapter import Adapter
 
 settings.register_profile("quick", max_examples=20, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -67,13 +67,13 @@ def task():
 @pytest.fixture
 def runs(monkeypatch):
     """The shape of every batch of tokens that is run."""
-    shapes, run = [], Wiring.run
+    shapes, run = [], Adapter.run
 
     def noted(self, tokens, *arguments, **options):
         shapes.append(tuple(tokens.shape))
         return run(self, tokens, *arguments, **options)
 
-    monkeypatch.setattr(Wiring, "run", noted)
+    monkeypatch.setattr(Adapter, "run", noted)
     return shapes
 
 

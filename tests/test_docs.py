@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from circuits.probe.attention.kinds import KINDS
+from circuits.probe.attention.head_kinds import KINDS
 
 
 @pytest.fixture

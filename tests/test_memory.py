@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_leaves
 
 import circuits
 from circuits import CircuitsError, Task, memory
-from circuits.probe.model import footprint
-from circuits.probe.model.access import opened
+from circuits.probe.model.running import memory_estimates
+from circuits.probe.model.running.access import open_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
 MB = 10**6
@@ -86,11 +86,15 @@ def test_a_gpu_is_asked_by_its_number_and_torchs_cache_is_free(monkeypatch, toy)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: ([10, 40_000][device.index] * MB, 80_000 * MB))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: [0, 9_000][device.index] * MB)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: [0, 5_000][device.index] * MB)
-    with opened(toy) as wiring:
-        assert footprint.budget(wiring) == 256 * MB
-        wiring.device = torch.device("cuda:1")
-        wiring.devices = {wiring.device}
-        assert [footprint.budget(wiring, wish) for wish in (None, 100, 10**6)] == [22_000 * MB, 100 * MB, 22_000 * MB]
+    with open_model(toy) as adapter:
+        assert memory_estimates.budget(adapter) == 256 * MB
+        adapter.device = torch.device("cuda:1")
+        adapter.devices = {adapter.device}
+        assert [memory_estimates.budget(adapter, wish) for wish in (None, 100, 10**6)] == [
+            22_000 * MB,
+            100 * MB,
+            22_000 * MB,
+        ]
     with pytest.raises(CircuitsError, match="about 2.00 GB, and 0.01 GB is free on cuda:0"):
         memory.require_room(2000 * MB, "it", torch.device("cuda:0"))
 

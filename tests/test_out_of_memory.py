@@ -8,10 +8,10 @@ from numpy.testing import assert_allclose
 
 import circuits
 from circuits import CircuitsError, CircuitsWarning, memory
-from circuits.probe.discovery import finding
-from circuits.probe.induction import running_text, tracing
-from circuits.probe.model import bridging
-from circuits.probe.model.wiring import Wiring
+from circuits.probe.discovery import discover
+from circuits.probe.induction import role_tracing, running_text
+from circuits.probe.model.bridge.adapter import Adapter
+from circuits.probe.model.loading import build_bridge
 
 pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
 ERRORS = [torch.OutOfMemoryError("CUDA out of memory"), MemoryError(), RuntimeError("can't allocate memory: 9 bytes")]
@@ -19,7 +19,7 @@ ERRORS = [torch.OutOfMemoryError("CUDA out of memory"), MemoryError(), RuntimeEr
 
 def limit_tokens(monkeypatch, most, error=ERRORS[0]):
     """Runs of more tokens, unless they are one sequence, run out of memory. Gives the shapes of those that did."""
-    failed, run = [], Wiring.run
+    failed, run = [], Adapter.run
 
     def limited(self, tokens, *arguments, **options):
         if tokens.numel() > most and (len(tokens) > 1 or not most):
@@ -27,7 +27,7 @@ def limit_tokens(monkeypatch, most, error=ERRORS[0]):
             raise error
         return run(self, tokens, *arguments, **options)
 
-    monkeypatch.setattr(Wiring, "run", limited)
+    monkeypatch.setattr(Adapter, "run", limited)
     return failed
 
 
@@ -64,7 +64,7 @@ def test_a_lack_of_memory_in_loading_is_no_fault_of_the_model(worded, monkeypatc
     def failing(*_):
         raise ERRORS[2]
 
-    monkeypatch.setattr(bridging, "_sample_logits", failing)
+    monkeypatch.setattr(build_bridge, "_sample_logits", failing)
     with pytest.raises(CircuitsError, match="^memory ran out while .* was loaded"):
         circuits.load(worded)
 
@@ -72,7 +72,7 @@ def test_a_lack_of_memory_in_loading_is_no_fault_of_the_model(worded, monkeypatc
 def test_a_refused_search_costs_no_check(toy, tmp_path, monkeypatch):
     expected, model = circuits.confirm(toy, search=False), reading(circuits.handbuilt.induction_model(50, 64))
     with monkeypatch.context() as patch:
-        patch.setattr(tracing, "trace", refuse)
+        patch.setattr(role_tracing, "trace", refuse)
         with pytest.warns(CircuitsWarning, match="search .* is missing for lack of memory"):
             verdict = circuits.confirm(toy)
         study = circuits.study_text(model, TEXT)
@@ -87,6 +87,6 @@ def test_a_refused_extra_costs_no_report_and_no_circuit(toy, tmp_path, monkeypat
     monkeypatch.setattr(running_text, "measure", refuse)
     report = circuits.report(reading(tiny("gpt2")), text=TEXT, n_sequences=4, early=5, late=20)
     assert report.in_context and "study of the text could not be made" in report.save(tmp_path / "r.html").read_text()
-    monkeypatch.setattr(finding, "backups", refuse)
+    monkeypatch.setattr(discover, "backups", refuse)
     circuit = circuits.discover(toy)
     assert len(circuit.edges) == 4 and "search for backups is missing" in repr(circuit)

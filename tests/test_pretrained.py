@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import circuits
-from circuits.probe.discovery import gating
-from circuits.probe.engine import streaming
-from circuits.probe.engine.trial import shortcuts_allowed
-from circuits.probe.model import stream
-from circuits.probe.model.access import opened
-from circuits.probe.model.vocabulary import Vocabulary
+from circuits.probe.discovery import model_graph
+from circuits.probe.engine import token_losses
+from circuits.probe.engine.shortcut_check import shortcuts_allowed
+from circuits.probe.model.anatomy.vocabulary import Vocabulary
+from circuits.probe.model.running import kv_cache_chunks
+from circuits.probe.model.running.access import open_model
 
 pytestmark = pytest.mark.pretrained
 INDUCTION = {"L5H1", "L5H5", "L6H9", "L7H2", "L7H10"}
@@ -123,7 +123,15 @@ def test_gpt2s_tokens_are_shown_as_typed(gpt2):
     ],
 )
 def test_no_trial_fails_on_a_real_models_rounding(name, dtype):
-    with opened(circuits.load(name, dtype=dtype)) as wiring:
-        assert stream.can_chunk(wiring, 1000) and shortcuts_allowed(wiring) and streaming._resumes_in_chunks(wiring)
-        assert gating.obstacle(wiring) is None and gating._slices_hold(wiring) and not wiring.slow_paths
-        assert wiring.bridge.to_tokens("A B")[0].tolist() == Vocabulary(wiring).encode("A B")
+    with open_model(circuits.load(name, dtype=dtype)) as adapter:
+        assert (
+            kv_cache_chunks.can_chunk(adapter, 1000)
+            and shortcuts_allowed(adapter)
+            and token_losses._resumes_in_chunks(adapter)
+        )
+        assert (
+            model_graph.why_edges_unsupported(adapter) is None
+            and model_graph._slices_hold(adapter)
+            and not adapter.slow_paths
+        )
+        assert adapter.bridge.to_tokens("A B")[0].tolist() == Vocabulary(adapter).encode("A B")

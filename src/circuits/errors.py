@@ -40,7 +40,7 @@ def require_seed(seed: object) -> int:
     return require_count("seed", seed, 0, 2**63 - 1)
 
 
-def several(values: Any) -> list[Any]:
+def as_list(values: Any) -> list[Any]:
     """Where a list is expected, one bare value stands for a list of itself."""
     values = values.tolist() if hasattr(values, "tolist") else values
     return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]

@@ -49,7 +49,7 @@ def require_room(need: int, what: str, device: torch.device = CPU, most: int | N
         raise NotEnoughMemory(f"{sizes}, but the limit for it is {_shown(most)}")
 
 
-def ran_out(error: BaseException) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     """Whether the error is a lack of memory, which says nothing about the model."""
     if isinstance(error, NotEnoughMemory | MemoryError | torch.OutOfMemoryError):
         return True
@@ -59,12 +59,12 @@ def ran_out(error: BaseException) -> bool:
 
 
 @contextmanager
-def reported(doing: str) -> Iterator[None]:
+def reporting_out_of_memory(doing: str) -> Iterator[None]:
     """Turns a failed allocation inside the block into a `NotEnoughMemory`."""
     try:
         yield
     except (MemoryError, RuntimeError, OSError) as error:
-        if not ran_out(error):
+        if not is_out_of_memory(error):
             raise
         raise _FailedAllocation(f"memory ran out while {doing}: {one_line(error)}") from error
 
@@ -74,7 +74,7 @@ def optional(step: str) -> Iterator[list[str]]:
     """For a step that a result can do without. If memory is short, the block ends, and the list gains a note."""
     notes: list[str] = []
     try:
-        with reported("it ran"):
+        with reporting_out_of_memory("it ran"):
             yield notes
     except NotEnoughMemory as error:
         notes.append(f"{step} is missing for lack of memory: {error}.")
@@ -116,7 +116,7 @@ def retried_in_smaller_batches(work: Callable[P, R]) -> Callable[P, R]:
                 try:
                     return work(*args, **kwargs)
                 except (MemoryError, RuntimeError, OSError, _FailedAllocation) as error:
-                    if not ran_out(error):
+                    if not is_out_of_memory(error):
                         raise
                     if batches.largest <= 1:
                         message = f"memory ran out, even in the smallest batch: {one_line(error.__cause__ or error)}"

@@ -9,7 +9,7 @@ from functools import wraps
 from types import CodeType
 from typing import Any, ParamSpec, TypeVar
 
-from circuits.results import plain
+from circuits.results import to_json_value
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -22,7 +22,7 @@ def sha256(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(_described(parts)).encode()).hexdigest()
 
 
-def recorded(analysis: Callable[P, R]) -> Callable[P, R]:
+def records_options(analysis: Callable[P, R]) -> Callable[P, R]:
     """Its result's provenance gains `options`, defaults included, and what a task says of itself."""
     signature = inspect.signature(analysis)
 
@@ -36,7 +36,7 @@ def recorded(analysis: Callable[P, R]) -> Callable[P, R]:
         given = {name: value for name, value in bound.arguments.items() if name not in _NO_OPTIONS}
         given = {name: list(value) if isinstance(value, Iterator) else value for name, value in given.items()}
         result: Any = analysis(**bound.arguments | given)  # type: ignore[call-arg]
-        about = given.pop("task")._provenance() if hasattr(given.get("task"), "_provenance") else {}
+        about = given.pop("task").provenance if hasattr(given.get("task"), "provenance") else {}
         if code := getattr(given.get("metric"), "__code__", None):
             about["metric_sha256"] = _code_sha256(code)
         given |= {name: [given[name]] for name in _ONE_OR_SEVERAL if isinstance(given.get(name), str | int)}
@@ -62,7 +62,7 @@ def _described(value: Any) -> Any:
     if hasattr(value, "itertuples"):
         return _described(value.to_dict("records"))
     if isinstance(value, str | int | float | None):
-        return plain(value)
+        return to_json_value(value)
     if isinstance(value, os.PathLike) or type(value).__module__ == "torch":  # A device or a dtype.
         return str(value)
     return getattr(value, "__name__", type(value).__name__)

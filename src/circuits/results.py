@@ -55,7 +55,7 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints, and `load_result` reads."""
-        return plain(
+        return to_json_value(
             {"format": FORMAT, "version": VERSION, "result": type(self).__name__, **self._content(), **self._also()}
         )
 
@@ -73,7 +73,7 @@ class Result:
     def plot(self, kind: str | None = None) -> Figure:
         """A plotly figure. Where a result has several, `kind` names one; a wrong name lists them."""
         # The one import against the grain, and only on demand: results stay free of plotly.
-        from circuits.plots.figures import figure
+        from circuits.plots.registry import figure
 
         with self._blaming_its_file():
             return figure(self, kind)
@@ -124,25 +124,29 @@ def _frame(rows: list[dict[str, Any]], always: tuple[str, ...]) -> pd.DataFrame:
     return pd.DataFrame(cells, columns=None if rows else always)
 
 
-def with_nan(value: Any, nullable: Collection[str] = ()) -> Any:
+def null_to_nan(value: Any, nullable: Collection[str] = ()) -> Any:
     """JSON rows as they were: null was NaN, except under the keys that are `nullable`."""
     if isinstance(value, dict):
-        return {key: own if key in nullable else with_nan(own, nullable) for key, own in value.items()}
+        return {key: own if key in nullable else null_to_nan(own, nullable) for key, own in value.items()}
     return (
-        [with_nan(own, nullable) for own in value] if isinstance(value, list) else math.nan if value is None else value
+        [null_to_nan(own, nullable) for own in value]
+        if isinstance(value, list)
+        else math.nan
+        if value is None
+        else value
     )
 
 
 @singledispatch
-def plain(value: Any) -> Any:
+def to_json_value(value: Any) -> Any:
     """`value` as the lists, dicts and numbers of strict JSON: NaN and infinity become None."""
     if is_dataclass(value):
-        return {field.name: plain(getattr(value, field.name)) for field in fields(value)}
+        return {field.name: to_json_value(getattr(value, field.name)) for field in fields(value)}
     return value
 
 
-plain.register(Result, lambda result: plain(result._content()))
-plain.register(np.ndarray | np.generic, lambda array: plain(array.tolist()))
-plain.register(Mapping, lambda mapping: {str(key): plain(item) for key, item in mapping.items()})
-plain.register(list | tuple, lambda items: [plain(item) for item in items])
-plain.register(float, lambda number: float(number) if math.isfinite(number) else None)
+to_json_value.register(Result, lambda result: to_json_value(result._content()))
+to_json_value.register(np.ndarray | np.generic, lambda array: to_json_value(array.tolist()))
+to_json_value.register(Mapping, lambda mapping: {str(key): to_json_value(item) for key, item in mapping.items()})
+to_json_value.register(list | tuple, lambda items: [to_json_value(item) for item in items])
+to_json_value.register(float, lambda number: float(number) if math.isfinite(number) else None)

@@ -47,9 +47,11 @@ def test_the_verdicts_search_can_be_turned_off(cli, tmp_path):
 
 
 def test_the_selftest_on_random_models(cli, monkeypatch):
-    monkeypatch.setattr("circuits.studies.groundtruth.PLANTED", ("toy",))
+    monkeypatch.setattr("circuits.studies.planted_selftest.PLANTED", ("toy",))
     found = cli.json("selftest", "--random", 2, "--seed", 5)
     assert [row["model"] for row in found["random"]] == ["random-5", "random-6"] and found["passed"]
     assert found["marks"] == {method: {"right": 2, "missed": 0, "wrong": 0} for method in ("verdict", "discover")}
-    monkeypatch.setattr("circuits.studies.sampling.found_by", lambda _, plant: plant.circuit | {"relays": ["MLP9"]})
+    monkeypatch.setattr(
+        "circuits.studies.random_selftest.found_by", lambda _, plant: plant.circuit | {"relays": ["MLP9"]}
+    )
     assert "random-5, verdict wrong" in cli.text("selftest", "--random", 1, "--seed", 5)

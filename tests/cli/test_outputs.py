@@ -14,8 +14,8 @@ from families import tiny, word_tokenizer
 
 import circuits
 from circuits import CircuitsError, CircuitsWarning
-from circuits.plots import export
-from circuits.store import files
+from circuits.plots import image_export
+from circuits.store import disk
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def test_a_plot_is_what_its_suffix_says(cli, name, start, tmp_path):
 
 
 def test_no_format_is_written_under_the_name_of_another(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "find_spec", lambda name: None)
+    monkeypatch.setattr(image_export, "find_spec", lambda name: None)
     assert "pip install 'kaleido" in cli.error("heads", "./no/model", "--plot", tmp_path / "h.pdf")
     for command, flag, name in (("heads", "--plot", "h.eps"), ("heads", "--csv", "h.xlsx"), ("report", "-o", "r.pdf")):
         assert "its name must end in" in cli.error(command, "./no/model", flag, tmp_path / name)
@@ -109,7 +109,7 @@ def test_a_full_disk_is_found_before_training_or_loses_only_checkpoints(tmp_path
     monkeypatch.setattr(os, "fsync", lambda file: full() if list(tmp_path.glob("*/checkpoints/step2")) else sync(file))
     with pytest.warns(CircuitsWarning, match="from step2 on are lost"):
         circuits.train(tmp_path, steps=2)
-    assert files.read_json(tmp_path / "training.json")["checkpoints"] == ["step0", "step1"]
+    assert disk.read_json(tmp_path / "training.json")["checkpoints"] == ["step0", "step1"]
     assert not torch.equal(circuits.load(tmp_path).W_E, circuits.load(tmp_path, revision="step1").W_E)
 
 
@@ -174,12 +174,12 @@ def test_absurd_sizes_are_refused_at_once(cli, run, worded, tmp_path):
         assert len(cli.error("cost", "--layers", 2, "--heads", 2, "--width", width, "--context", 8)) < 150
     sizes = dict(n_layers=10**6, n_heads=1, d_model=1, d_head=1, d_vocab=8, n_ctx=2)
     for layers, message in ((10**6, "1,000,000 layers"), (9000, "lacks blocks.8999")):
-        files.write_json(
-            run / "circuits.json", files.read_json(run / "circuits.json") | {"sizes": sizes | {"n_layers": layers}}
+        disk.write_json(
+            run / "circuits.json", disk.read_json(run / "circuits.json") | {"sizes": sizes | {"n_layers": layers}}
         )
         assert message in cli.error("heads", run)
     config = shutil.copytree(worded, tmp_path / "deep") / "config.json"
-    files.write_json(config, files.read_json(config) | {"n_layer": 10**6})
+    disk.write_json(config, disk.read_json(config) | {"n_layer": 10**6})
     assert "1,000,000 layers" in cli.error("heads", config.parent)
 
 

@@ -10,7 +10,7 @@ from shrunk import shrunk
 from torch.utils.flop_counter import FlopCounterMode
 
 from circuits import CircuitsError, cost
-from circuits.cost import configs, measured
+from circuits.cost import from_config, from_meta_model
 
 MIB = 2**20
 DENSE = dict(num_hidden_layers=32, hidden_size=4096, num_attention_heads=32, num_key_value_heads=8)
@@ -19,7 +19,7 @@ DENSE = dict(num_hidden_layers=32, hidden_size=4096, num_attention_heads=32, num
 @pytest.mark.parametrize("family", CONFIGS)
 def test_both_ways_of_reading_agree(family):
     values = tiny(family).config.to_dict()
-    assert measured.architecture(values, values, "it").layers == configs.from_config(values, "it").layers
+    assert from_meta_model.architecture(values, values, "it").layers == from_config.from_config(values, "it").layers
 
 
 @pytest.mark.parametrize(

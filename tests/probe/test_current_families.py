@@ -11,8 +11,8 @@ from shrunk import shrunk
 
 import circuits
 from circuits import CircuitsError
-from circuits.probe.engine.trial import shortcuts_allowed
-from circuits.probe.model.access import opened
+from circuits.probe.engine.shortcut_check import shortcuts_allowed
+from circuits.probe.model.running.access import open_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
 MODELS = {
@@ -65,8 +65,8 @@ def test_the_five_checks(current):
 
 
 def test_the_shortcuts_are_in_use_unless_layers_share_keys(current):
-    with opened(current[1]) as wiring:
-        assert shortcuts_allowed(wiring) == ("shared" not in current[0])
+    with open_model(current[1]) as adapter:
+        assert shortcuts_allowed(adapter) == ("shared" not in current[0])
 
 
 def test_it_loads_from_its_folder(current, task, tmp_path):

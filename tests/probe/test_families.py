@@ -10,15 +10,15 @@ from families import tiny
 from numpy.testing import assert_allclose
 
 import circuits
-from circuits.probe.attention.scores import SEGMENT, SEQUENCES
-from circuits.probe.attention.tally import Tally
-from circuits.probe.engine.trial import shortcuts_allowed
-from circuits.probe.induction.reach import far_apart, measure
-from circuits.probe.model import additivity
-from circuits.probe.model.access import opened
-from circuits.probe.model.vocabulary import Vocabulary
-from circuits.probe.tasks import sequences
-from circuits.probe.tasks.corpora import Corpus
+from circuits.probe.attention.attention_sums import AttentionSums, Corpus
+from circuits.probe.attention.head_scores import SEGMENT, SEQUENCES
+from circuits.probe.engine.shortcut_check import shortcuts_allowed
+from circuits.probe.induction.reach import measure
+from circuits.probe.model.anatomy import residual_sum
+from circuits.probe.model.anatomy.vocabulary import Vocabulary
+from circuits.probe.model.running.access import open_model
+from circuits.probe.tasks.generated import repeated_sequences
+from circuits.probe.tasks.generated.repeated_sequences import draw_far_apart
 
 pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
 
@@ -33,8 +33,8 @@ def test_loading_keeps_the_function_and_leaves_the_callers_model_alone(family, t
 
 
 def test_the_shortcuts_are_in_use(family, task, runs):
-    with opened(family[1]) as wiring:
-        assert additivity.gains(wiring) and shortcuts_allowed(wiring)
+    with open_model(family[1]) as adapter:
+        assert residual_sum.measure_multipliers(adapter) and shortcuts_allowed(adapter)
     circuits.patch_senders(family[1], task, "L2H0", metric="logprob")
     runs.clear()
     circuits.patch_heads(family[1], task)
@@ -44,14 +44,16 @@ def test_the_shortcuts_are_in_use(family, task, runs):
 def test_scores_are_transformers_own_attention(family):
     model, bridge = family
     scores = circuits.score_heads(bridge)
-    with opened(bridge) as wiring:
-        probes = sequences.repeated(Vocabulary(wiring), sequences.generator(0, "score"), SEQUENCES, SEGMENT)
+    with open_model(bridge) as adapter:
+        probes = repeated_sequences.draw_repeated(
+            Vocabulary(adapter), repeated_sequences.random_generator(0, "score"), SEQUENCES, SEGMENT
+        )
         patterns, nulls = (
             torch.stack(model(tokens, output_attentions=True).attentions, 1)
             for tokens in (probes.tokens, probes.unrepeated)
         )
     steps = torch.arange(probes.segment)
-    far = np.array([layer.sight.window is None for layer in wiring.layers])
+    far = np.array([layer.window.window is None for layer in adapter.layers])
     for column, source, shift in (
         ("induction", patterns, 1),
         ("duplicate_token", patterns, 0),
@@ -115,13 +117,13 @@ def test_attribution_is_what_the_head_adds_with_norms_frozen(family, task):
 
 
 def test_chunks_give_what_the_whole_sequence_gives(family):
-    with opened(family[1]) as wiring:
-        tokens, segment = far_apart(Vocabulary(wiring), np.random.default_rng(0), 2, 60)
+    with open_model(family[1]) as adapter:
+        tokens, segment = draw_far_apart(Vocabulary(adapter), np.random.default_rng(0), 2, 60)
         corpus = Corpus(tokens, torch.arange(2)[:, None].expand(2, 60), tokens)
-        whole, chunked = (Tally(wiring, corpus).run(lambda n: None, True, size) for size in (60, 7))
+        whole, chunked = (AttentionSums(adapter, corpus).run(lambda n: None, True, size) for size in (60, 7))
         for statistic in ("induction", "previous_token", "sink", "broad", "copying"):
             assert_allclose(chunked.mean(statistic), whole.mean(statistic), atol=1e-4)
-        for a, b in zip(*(measure(wiring, tokens, segment, lambda n: None, size) for size in (60, 7)), strict=True):
+        for a, b in zip(*(measure(adapter, tokens, segment, lambda n: None, size) for size in (60, 7)), strict=True):
             assert_allclose(a, b, atol=1e-4)
 
 

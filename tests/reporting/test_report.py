@@ -8,8 +8,8 @@ from families import HOSTILE, reading
 
 import circuits
 from circuits.handbuilt import Copy, build, induction_model, planted, rules
-from circuits.plots import export
-from circuits.reporting import discovery
+from circuits.plots import image_export
+from circuits.reporting import circuit_page
 
 
 def test_clicking_a_head_shows_its_scores_and_pattern(visit, tmp_path):
@@ -47,7 +47,7 @@ def test_hostile_tokens_and_names_stay_text(visit, worded, tmp_path):
         ticks = page.locator(".view").last.locator(".ytick text").all_text_contents()
         assert sorted(ticks) == sorted(shown)
         assert page.inner_text("h1").startswith(f"{name} shows no induction") and page.inner_text("pre") == name
-    export.save(tmp_path / "figure.html", circuits.attention(model, "L0H0", text).plot())
+    image_export.save(tmp_path / "figure.html", circuits.attention(model, "L0H0", text).plot())
     with visit(tmp_path / "figure.html") as page:
         assert [tick.strip() for tick in page.locator(".xtick text").all_text_contents()] == shown
         assert name.replace(" ", "") in page.text_content(".g-gtitle").replace(" ", "")
@@ -73,7 +73,7 @@ def circuit(llama):
 
 @pytest.mark.parametrize("width", [1280, 375])
 def test_the_graph_shows_more_edges_and_brings_a_nodes_own_forward(visit, circuit, width, tmp_path):
-    discovery.save(tmp_path / "c.html", circuit, "</script>")
+    circuit_page.save(tmp_path / "c.html", circuit, "</script>")
     count = """(veiled) => {
         const traces = document.querySelector("[data-figure=graph]").data, veil = traces.findIndex((one) => one.fill);
         const own = (veiled ? traces.slice(0, veil) : traces.slice(veil)).filter((one) => !one.name && !one.text);
@@ -98,7 +98,7 @@ def test_the_graph_shows_more_edges_and_brings_a_nodes_own_forward(visit, circui
 
 def test_a_passage_alone_shows_its_title(visit, tmp_path):
     study = circuits.study_text(reading(induction_model(50, 64)), " A B C A B C", "L1H0")
-    export.save(tmp_path / "alone.html", study.plot("passage"))
+    image_export.save(tmp_path / "alone.html", study.plot("passage"))
     with visit(tmp_path / "alone.html", 375, ".colorbar") as page:
         assert page.locator(".gtitle").bounding_box()["y"] >= page.locator("svg").first.bounding_box()["y"]
 

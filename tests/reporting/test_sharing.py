@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import circuits
-from circuits.sharing import base_name
+from circuits.base_names import base_name
 
 STORED = sorted((Path(__file__).parent.parent / "stored/result-v1").glob("*.json"))
 

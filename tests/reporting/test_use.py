@@ -10,8 +10,8 @@ import pytest
 from families import reading, tiny, tokenizer_of
 
 import circuits
-from circuits.plots import export
-from circuits.reporting import discovery
+from circuits.plots import image_export
+from circuits.reporting import circuit_page
 
 WORDS = ["<s>", "<unk>", *(f" {letter}" for letter in "abcdefghij"), " " + "verylongtoken" * 5, "=1+1", "\n"]
 TEXT = ("".join(WORDS[2:-2]) + "\n=1+1") * 12
@@ -29,7 +29,7 @@ def report():
 @pytest.fixture(scope="session")
 def pages(report, toy, tmp_path_factory):
     folder = tmp_path_factory.mktemp("pages")
-    discovery.save(folder / "circuit.html", circuits.discover(toy), "")
+    circuit_page.save(folder / "circuit.html", circuits.discover(toy), "")
     return {"report": report.save(folder / "report.html"), "circuit": folder / "circuit.html"}
 
 
@@ -75,7 +75,7 @@ def test_downloaded_files_hold_the_numbers_and_text_stays_text(visit, chromium, 
 @pytest.mark.parametrize("width", [1280, 375])
 def test_attention_pictures_are_named_and_their_labels_never_overlap(visit, pages, width, tmp_path):
     model = reading(tiny("gpt2"), tokenizer_of(WORDS))
-    export.save(tmp_path / "alone.html", circuits.attention(model, "L0H0", TEXT[:500]).plot())
+    image_export.save(tmp_path / "alone.html", circuits.attention(model, "L0H0", TEXT[:500]).plot())
     for path, selector in ((pages["report"], ".view"), (tmp_path / "alone.html", ".js-plotly-plot")):
         with visit(path, width) as page:
             for view in page.locator(selector).all():

@@ -9,7 +9,8 @@ from families import byte_tokenizer, reading, tiny
 
 import circuits
 from circuits.handbuilt import Copy, build, planted, rules
-from circuits.probe.induction import checks
+from circuits.probe.checks import Bar
+from circuits.probe.induction import five_checks
 
 
 def words(report, folder):
@@ -18,13 +19,13 @@ def words(report, folder):
 
 
 def test_a_failed_check_shows_the_end_that_decided(toy, tmp_path):
-    check = checks.behaviour(np.array([0.0, 0.1, 0.2, 0.3]), np.zeros(4), 50)
+    check = five_checks.behaviour(np.array([0.0, 0.1, 0.2, 0.3]), np.zeros(4), 50)
     assert check.value > 0.12 and check.status == "fail"
     verdict = circuits.confirm(planted("shortcut").model)
     page = words(circuits.report(replace(verdict, checks=(check, *verdict.checks[1:]))), tmp_path)
     assert "the unfavourable end of the 95% interval must clear the bar" in page
     assert "Accuracy, at the low end: 0%, not above 12%." in page
-    assert checks.Bar("", 0.4999, 0.5)._shown() == ("49.99%", "50.00%")
+    assert Bar("", 0.4999, 0.5)._shown() == ("49.99%", "50.00%")
 
 
 def test_candidates_are_called_candidates(cli, tmp_path):

@@ -12,7 +12,7 @@ from results import RESULTS
 import circuits
 from circuits import CircuitsError
 from circuits.results import Result
-from circuits.store import saved
+from circuits.store import saved_results
 
 pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
 STORED = Path(__file__).parent.parent / "stored"
@@ -73,7 +73,7 @@ def test_no_kind_of_result_is_left_out():
         getattr(circuits, name)
     circuits.handbuilt.run_toy, circuits.cost.estimate, circuits.limits.dilution  # noqa: B018
     stored = {json.loads(path.read_text())["result"] for path in STORED.glob("result-v1/*.json")}
-    assert below(Result) - {"_Effects"} == set(saved._KINDS) == stored
+    assert below(Result) - {"_Effects"} == set(saved_results._KINDS) == stored
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,7 @@ def test_what_is_no_result_is_refused(toy, tmp_path):
 
 def test_a_page_is_drawn_again_without_the_model(cli, tmp_path, monkeypatch):
     (tmp_path / "r.json").write_text(json.dumps(cli.json("report", "toy", "-o", tmp_path / "first.html")))
-    monkeypatch.setattr("circuits.probe.model.loading.for_analysis", None)
+    monkeypatch.setattr("circuits.probe.model.loading.any_model.for_analysis", None)
     cli.text("report", tmp_path / "r.json", "-o", tmp_path / "again.html")
     assert (tmp_path / "again.html").read_text() == (tmp_path / "first.html").read_text()
     for name, words in (

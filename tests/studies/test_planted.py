@@ -5,7 +5,7 @@ import torch
 
 import circuits
 from circuits.handbuilt import PLANTED, planted
-from circuits.studies.groundtruth import mark
+from circuits.studies.planted_selftest import mark
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from circuits.handbuilt import planted, random_planted
-from circuits.studies import sampling
+from circuits.studies import random_selftest
 
 # A weak copier, and noise, can pass for backups; a head serves few tokens; a backup hides behind another route,
 # or behind a suppressor; noise through an unread MLP breaks a tie.
@@ -14,7 +14,7 @@ HARD = (376, 86, 428, 691, 58, 732)
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [*HARD, *range(2000, 2024)])
 def test_the_verdict_and_the_search_are_right(seed):
-    row = sampling.mark_both(random_planted(seed), seed)
+    row = random_selftest.mark_both(random_planted(seed), seed)
     assert (row["found"], row["discover"]) == (row["truth"], "right"), row["description"]
 
 
@@ -31,7 +31,7 @@ def test_each_mark_can_be_given(monkeypatch):
     plant = planted("toy")
 
     def marks(**truth):
-        row = sampling.mark_both(replace(plant, circuit=plant.circuit | truth), 0)
+        row = random_selftest.mark_both(replace(plant, circuit=plant.circuit | truth), 0)
         return row["verdict"], row["discover"]
 
     assert [marks(), marks(relays=["MLP0"]), marks(previous_token_heads=[])] == [
@@ -39,6 +39,8 @@ def test_each_mark_can_be_given(monkeypatch):
         ("wrong", "missed"),
         ("wrong", "wrong"),
     ]
-    confirm = sampling.confirm
-    monkeypatch.setattr(sampling, "confirm", lambda *given, seed: replace(confirm(*given), verdict="unconfirmed"))
+    confirm = random_selftest.confirm
+    monkeypatch.setattr(
+        random_selftest, "confirm", lambda *given, seed: replace(confirm(*given), verdict="unconfirmed")
+    )
     assert marks() == ("missed", "right")

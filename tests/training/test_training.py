@@ -9,7 +9,7 @@ from families import tiny
 
 import circuits
 from circuits import CircuitsError
-from circuits.store import files, storage
+from circuits.store import disk, saved_models
 from circuits.training import data, loop
 
 
@@ -49,10 +49,10 @@ def test_ctrl_c_keeps_what_was_trained(tmp_path, monkeypatch, cli):
             raise KeyboardInterrupt
         return batch(*arguments)
 
-    save = storage.save
+    save = saved_models.save
     monkeypatch.setattr(data, "batch", interrupted)
     monkeypatch.setattr(
-        storage, "save", lambda *given, **more: signal.raise_signal(signal.SIGINT) or save(*given, **more)
+        saved_models, "save", lambda *given, **more: signal.raise_signal(signal.SIGINT) or save(*given, **more)
     )
     code, out, _ = cli.run("train", "-o", tmp_path / "cut", "--json")
     assert code == 130 and json.loads(out)["interrupted"] and json.loads(out)["history"][-1] == whole.history[-1]
@@ -100,7 +100,7 @@ def test_a_folder_that_cannot_be_read_whole_is_refused(trained, tmp_path, change
 
 
 def test_a_history_of_format_version_1_has_todays_keys(request, trained):
-    stored = files.read_stored(
+    stored = disk.read_stored(
         request.config.rootpath / "tests/stored/training-v1/training.json", loop.FORMAT, loop.VERSION
     )
     assert set(stored) - {"format", "version"} <= set(trained.to_dict())

@@ -9,7 +9,15 @@ from collections.abc import Sequence
 
 import typer
 
-from circuits.cli import analyse, develop, discovery, patching, results, scale, text
+from circuits.cli import (
+    compare_command,
+    discover_command,
+    induction_commands,
+    long_context_commands,
+    patching_commands,
+    small_model_commands,
+    text_commands,
+)
 from circuits.errors import CircuitsError
 
 app = typer.Typer(
@@ -20,11 +28,18 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    *(analyse.report, analyse.confirm, discovery.discover, text.text, text.profile, analyse.heads),
-    results.compare,
-    *(patching.patch, patching.ablate, patching.path),
-    *(develop.toy, develop.selftest, develop.train, develop.survey),
-    *(scale.cost, scale.reach),
+    *(
+        induction_commands.report,
+        induction_commands.confirm,
+        discover_command.discover,
+        text_commands.text,
+        text_commands.profile,
+        induction_commands.heads,
+    ),
+    compare_command.compare,
+    *(patching_commands.patch, patching_commands.ablate, patching_commands.path),
+    *(small_model_commands.toy, small_model_commands.selftest, small_model_commands.train, small_model_commands.survey),
+    *(long_context_commands.cost, long_context_commands.reach),
 ):
     app.command()(command)
 

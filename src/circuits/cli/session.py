@@ -16,7 +16,7 @@ import circuits
 from circuits import progress
 from circuits.errors import CircuitsWarning
 from circuits.results import Result
-from circuits.store import files, outputs
+from circuits.store import disk, outputs
 
 R = TypeVar("R", bound=Result)
 
@@ -85,7 +85,7 @@ def finish(
 
     def write_table(path: Path) -> None:
         outputs.check(path, outputs.TABLE, out.overwrite)
-        files.write_csv(path, result._whole_frame())
+        disk.write_csv(path, result._whole_frame())
 
     def write_graph(path: Path) -> None:
         result.export(path, overwrite=out.overwrite)  # type: ignore[attr-defined]
@@ -140,6 +140,6 @@ def _print(parts: Iterator[RenderableType]) -> None:
 
 def _figures() -> Any:
     """Plotly is slow to import."""
-    from circuits.plots import export
+    from circuits.plots import image_export
 
-    return export
+    return image_export

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from circuits.cost.attention_windows import AttentionWindow
 from circuits.cost.formulas import attention_pair_count
-from circuits.cost.windows import Sight
 from circuits.errors import require, require_count
 from circuits.store.manifest import MAX_LAYERS, Sizes
 
@@ -27,7 +27,7 @@ class Layer:
     heads: int
     head_width: int  # Of a key and a value together.
     cached: int  # Numbers per token.
-    sight: Sight = Sight()  # noqa: RUF009
+    sight: AttentionWindow = AttentionWindow()  # noqa: RUF009
     state: int | None = 0  # Numbers that a convolution or a linear recurrence keeps, however long the context.
 
     def pairs(self, T: int, causal: bool) -> int:
@@ -54,7 +54,7 @@ class Architecture:
     def classic(self) -> bool:
         """Plain multi-head attention and an MLP of 4 times the width, in every layer."""
         kinds = {(one.attention_weights, one.mlp_weights, one.cached, one.sight) for one in self.layers}
-        return kinds == {(4 * self.width**2, 8 * self.width**2, 2 * self.width, Sight())}
+        return kinds == {(4 * self.width**2, 8 * self.width**2, 2 * self.width, AttentionWindow())}
 
     def projection_flops(self, T: int) -> int | None:
         return total((layer.attention_weights for layer in self.layers), times=2 * T)
@@ -137,7 +137,7 @@ def from_sizes(
         heads,
         2 * head_dim,
         2 * kv_heads * head_dim,
-        Sight(window),
+        AttentionWindow(window),
     )
     return Architecture(name, width, (layer,) * layers, context)
 

@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Bool
 
-from circuits.handbuilt.kit import POSITION, TOKEN, Copy, Head, Match
+from circuits.handbuilt.builder import POSITION, TOKEN, Copy, Head, Match
 
 PREVIOUS, EARLIER = "previous", "earlier_position"
 SHARPNESS = 20.0

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
-from circuits.errors import require, require_count, several
+from circuits.errors import as_list, require, require_count
 from circuits.results import Result
 
 
 def counts(name: str, values: Iterable[int], low: int, high: int) -> Int[np.ndarray, "n"]:
-    checked = [require_count(name, value, low, high) for value in several(values)]
+    checked = [require_count(name, value, low, high) for value in as_list(values)]
     require(checked, "give at least one value")
     return np.unique(checked)
 

@@ -35,14 +35,14 @@ def dilution(lengths: Iterable[int] = (8, 16, 32, 64, 128, 256, 512), *, sharpne
     """
     import torch
 
-    from circuits import modes
+    from circuits import torch_modes
     from circuits.handbuilt import induction_model
 
     T = counts("a length", lengths, 3, 4096)
 
     def attention(length: int, gap: float) -> float:
         model, name = induction_model(2, length, sharpness=gap), "blocks.0.attn.hook_pattern"
-        with modes.ordinary():
+        with torch_modes.default_modes():
             _, cache = model.run_with_cache(torch.ones(1, length, dtype=torch.long), names_filter=name)
         return cache[name][0, 0, -1, -2].item()
 

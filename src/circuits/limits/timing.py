@@ -20,7 +20,7 @@ def time_attention(lengths: Iterable[int] = (256, 512, 1024, 2048, 4096)) -> Cur
     fused kernel. The prediction scales the time at the longest length by the FLOPs."""
     import torch
 
-    from circuits import memory, modes
+    from circuits import memory, torch_modes
 
     T = counts("a length", lengths, 2, 2**20)
     need = score_bytes(T.max(), HEADS, 4)
@@ -40,7 +40,11 @@ def time_attention(lengths: Iterable[int] = (256, 512, 1024, 2048, 4096)) -> Cur
         "fused": partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True),
     }
     seconds = {name: np.zeros(len(T)) for name in kernels}
-    with progress.step("Timing attention", len(T)) as advance, modes.ordinary(), memory.reported("timing attention"):
+    with (
+        progress.step("Timing attention", len(T)) as advance,
+        torch_modes.default_modes(),
+        memory.reporting_out_of_memory("timing attention"),
+    ):
         for index, length in enumerate(T):
             qkv = torch.randn(3, 1, HEADS, length, HEAD_DIM, generator=torch.Generator().manual_seed(0))
             for name, kernel in kernels.items():

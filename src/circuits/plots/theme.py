@@ -12,7 +12,7 @@ from jaxtyping import Float
 from plotly.colors import hex_to_rgb
 from rich.cells import cell_len, set_cell_size
 
-from circuits.probe.stats import Estimate, shown
+from circuits.probe.stats import Estimate, format_or_dash
 
 VERMILION, BLUE, GREEN, SKY, PURPLE, ORANGE = "#D55E00", "#0072B2", "#009E73", "#56B4E9", "#CC79A7", "#E69F00"
 INK, GREY, RULE = "#1F2328", "#8A8F98", "#E4E6EA"
@@ -100,7 +100,7 @@ def bars(rows: list[tuple[str, Estimate, str]], spec: str) -> go.Bar:
     names, estimates, colours = zip(*rows, strict=True)
     value, low, high = np.array([[one.value, one.low, one.high] for one in estimates]).T
     return go.Bar(
-        y=[f"{name}  <b>{shown(one.value, spec)}</b> " for name, one in zip(names, estimates, strict=True)],
+        y=[f"{name}  <b>{format_or_dash(one.value, spec)}</b> " for name, one in zip(names, estimates, strict=True)],
         x=value,
         orientation="h",
         marker_color=colours,

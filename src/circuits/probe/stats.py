@@ -39,7 +39,7 @@ class Estimate:
 
     def __format__(self, spec: str) -> str:
         ends = "" if np.isnan(self.low) else f" ({self.low:{spec}} to {self.high:{spec}})"
-        return shown(self.value, spec) + ends
+        return format_or_dash(self.value, spec) + ends
 
 
 def estimate(values: ArrayLike, per: ArrayLike = 1.0) -> Estimate:
@@ -50,7 +50,7 @@ def proportion(values: ArrayLike) -> Estimate:
     return Estimate(*map(float, np.clip(interval(values), 0, 1)))
 
 
-def estimate_in(row: Mapping[str, Any], name: str) -> Estimate:
+def estimate_from_row(row: Mapping[str, Any], name: str) -> Estimate:
     return Estimate(*(row[name + end] for end in _ENDS))
 
 
@@ -66,6 +66,6 @@ def contributions(values: ArrayLike, per: ArrayLike = 1.0) -> Float[np.ndarray, 
         return ratio + (top - ratio * bottom) * bottom.shape[-1] / bottom.sum(-1, keepdims=True)
 
 
-def shown(value: float, spec: str) -> str:
+def format_or_dash(value: float, spec: str) -> str:
     """What was not measured is a dash, never "nan"."""
     return "–" if np.isnan(value) else format(value, spec)

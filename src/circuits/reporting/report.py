@@ -11,30 +11,30 @@ from typing import Any
 import numpy as np
 
 from circuits import memory
+from circuits.base_names import with_base_names
 from circuits.errors import CircuitsError, CircuitsWarning, require, require_count, require_seed
-from circuits.plots import evidence
-from circuits.plots.figures import Figures, figures
+from circuits.plots import check_plots
+from circuits.plots.registry import Figures, figures
 from circuits.probe.attention import patterns
-from circuits.probe.attention.scores import HeadScores
+from circuits.probe.attention.head_scores import HeadScores
 from circuits.probe.induction import in_context, running_text
+from circuits.probe.induction.confirm import SEQUENCES, make_verdict
 from circuits.probe.induction.in_context import InContext
-from circuits.probe.induction.result import Verdict
-from circuits.probe.induction.subjects import Subjects
+from circuits.probe.induction.studied_heads import StudiedHeads
 from circuits.probe.induction.text_result import TextStudy
-from circuits.probe.induction.verdict import SEQUENCES, argue
-from circuits.probe.model.access import opened
-from circuits.probe.model.loading import ModelLike
-from circuits.probe.model.vocabulary import Vocabulary
-from circuits.probe.tasks import windows
+from circuits.probe.induction.verdict import Verdict
+from circuits.probe.model.anatomy.vocabulary import Vocabulary
+from circuits.probe.model.loading.any_model import ModelLike
+from circuits.probe.model.running.access import open_model
 from circuits.probe.tasks.files import texts
-from circuits.provenance import recorded
+from circuits.probe.tasks.text import windows
+from circuits.provenance import records_options
 from circuits.reporting import report_page
-from circuits.reporting.command import command_line
-from circuits.reporting.views import View, view
+from circuits.reporting.command_line import command_line
+from circuits.reporting.embedded_patterns import View, view
 from circuits.results import Result
-from circuits.sharing import with_base_names
-from circuits.store import files, outputs
-from circuits.store.saved import as_result
+from circuits.store import disk, outputs
+from circuits.store.saved_results import as_result
 
 SAMPLE = "Professor Vexley studied tidal orchids. Nobody knew tidal orchids as well as Professor Vexley."
 STUDIED_TOKENS, CONTEXTS, FEWEST_WINDOWS = 4096, (128, 512), 4
@@ -54,12 +54,12 @@ class Report(Result):
     def heads(self) -> HeadScores:
         return self.circuit.scores
 
-    def save(self, path: files.PathLike, *, overwrite: bool = False) -> Path:
+    def save(self, path: disk.PathLike, *, overwrite: bool = False) -> Path:
         """Writes the page. A file that is no earlier page of this package is replaced only with `overwrite`."""
         outputs.check(path, outputs.PAGE, overwrite)
         with self._blaming_its_file():
             page = report_page.page(with_base_names(self))
-        files.write(path, page)
+        disk.write(path, page)
         return Path(path)
 
     def _rows(self) -> list[dict[str, Any]]:
@@ -125,7 +125,7 @@ def report(
     return made
 
 
-@recorded
+@records_options
 def _measured(
     model: Any,
     text: texts.Whole | None,
@@ -145,10 +145,10 @@ def _measured(
     documents = [] if text is None else texts.documents(text, column, left_out)
     left_out.warn()
     text = "\n\n".join(documents) or None
-    with opened(model) as wiring:
-        vocabulary = Vocabulary(wiring)
+    with open_model(model) as adapter:
+        vocabulary = Vocabulary(adapter)
         ids = vocabulary.encode(text or SAMPLE) if text or vocabulary.tokenizer is not None else []
-        verdict = argue(vocabulary, seed, n_sequences, search)
+        verdict = make_verdict(vocabulary, seed, n_sequences, search)
 
         # All that follows is extra: if a step is refused, the report says so and keeps the verdict.
         views, score, study, note, missing = [], None, None, None, list[str]()
@@ -156,19 +156,19 @@ def _measured(
             views.append(view(vocabulary, "A repeated random sequence", patterns.repeated_ids(vocabulary, seed)))
             if ids:
                 views.append(view(vocabulary, "Your text" if text else "Natural text", ids))
-        if text and late < wiring.n_ctx and (passages := in_context.whole_passages(vocabulary, text, late)):
+        if text and late < adapter.n_ctx and (passages := in_context.whole_passages(vocabulary, text, late)):
             with _extra("The in-context score", missing):
                 passages = passages[: in_context.MAX_PASSAGES]
-                score = in_context.measure(vocabulary, passages, Subjects.of(verdict), seed, early)
+                score = in_context.measure(vocabulary, passages, StudiedHeads.of(verdict), seed, early)
         elif text:
             note = f"There is no in-context score: it needs a text, and a context, of more than {late} tokens."
         if text and len(ids) > 1:
             with _extra("The study of the text", missing):
-                context = min(wiring.n_ctx, int(np.clip(len(ids) // FEWEST_WINDOWS + 2, *CONTEXTS)))
+                context = min(adapter.n_ctx, int(np.clip(len(ids) // FEWEST_WINDOWS + 2, *CONTEXTS)))
                 cut = windows.cut(vocabulary, texts.of_documents(documents), context, STUDIED_TOKENS)
                 settings = {"context": context, "max_tokens": STUDIED_TOKENS}
                 study = running_text.measure(
-                    vocabulary, cut, left_out, Subjects.of(verdict), seed, "mean", running_text.DRAWS, **settings
+                    vocabulary, cut, left_out, StudiedHeads.of(verdict), seed, "mean", running_text.DRAWS, **settings
                 )
         verdict = replace(verdict, notes=(*verdict.notes, *missing))
 
@@ -187,7 +187,7 @@ def _measured(
 def _extra(step: str, missing: list[str]) -> Iterator[None]:
     """A step that the report can do without. If it is refused, `missing` gains the reason."""
     try:
-        with memory.reported("it ran"):
+        with memory.reporting_out_of_memory("it ran"):
             yield
     except CircuitsError as error:
         missing.append(f"{step} could not be made: {error}.")
@@ -196,4 +196,4 @@ def _extra(step: str, missing: list[str]) -> Iterator[None]:
 
 @figures.register
 def _figures(result: Report) -> Figures:
-    return evidence.verdict(result.circuit)
+    return check_plots.verdict(result.circuit)

@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import plotly.graph_objects as go
 
-from circuits.plots import evidence, theme
-from circuits.plots.heads import label_patterns, pattern_trace, score_name
-from circuits.probe.attention.kinds import ABSENT, KINDS, scored
-from circuits.probe.induction import recurrence
-from circuits.probe.induction.result import Verdict
+from circuits.plots import check_plots, theme
+from circuits.plots.head_maps import label_patterns, pattern_trace, score_name
+from circuits.probe.attention.head_kinds import ABSENT, KINDS, scored
+from circuits.probe.induction import token_repeats
+from circuits.probe.induction.questions import QUESTIONS
+from circuits.probe.induction.verdict import Verdict
 from circuits.probe.stats import as_columns
-from circuits.reporting.pages import bare, render
-from circuits.reporting.views import View
-from circuits.results import plain
+from circuits.reporting.embedded_patterns import View
+from circuits.reporting.templates import bare, render
+from circuits.results import to_json_value
 
 if TYPE_CHECKING:
     from circuits.reporting.report import Report
@@ -38,8 +39,10 @@ def page(report: Report) -> str:
         head: role[verdict.verdict != "confirmed"] for key, role in _ROLES.items() for head in getattr(verdict, key)
     }
     added = {head: as_columns("right_token", own) for head, own in verdict.checks[-1].measurements.items()}
-    rows = plain([{**row, "role": roles.get(row["head"], ""), **added.get(row["head"], {})} for row in scores._rows()])
-    drawn = {kind: bare(make()) for kind, make in evidence.verdict(verdict).items() if kind != "checks"}
+    rows = to_json_value(
+        [{**row, "role": roles.get(row["head"], ""), **added.get(row["head"], {})} for row in scores._rows()]
+    )
+    drawn = {kind: bare(make()) for kind, make in check_plots.verdict(verdict).items() if kind != "checks"}
     if report.in_context:
         drawn["in_context"] = bare(report.in_context.plot())
     if report.text:
@@ -67,9 +70,10 @@ def page(report: Report) -> str:
         data=data,
         numbers=_numbers(),
         counts=list(_counts(verdict, roles)),
+        questions=QUESTIONS,
         kinds=KINDS,
         absent=ABSENT,
-        token_kinds=recurrence.KINDS,
+        token_kinds=token_repeats.TOKEN_KINDS,
     )
 
 

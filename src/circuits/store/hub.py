@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from circuits.errors import CircuitsError, one_line, require
-from circuits.store import files
+from circuits.store import disk
 
 CONFIG = "config.json"
 ADAPTER = "adapter_config.json"
@@ -65,7 +65,7 @@ class Source:
         source, adapters = self, list[Source]()
         while source.fetch(ADAPTER):
             adapters.insert(0, source)
-            config = files.read_json(source.folder / ADAPTER)
+            config = disk.read_json(source.folder / ADAPTER)
             name = config.get("base_model_name_or_path")
             # As in transformers, a folder's own weights are its base, and a repository's are if it names itself.
             own_base = source.commit is None or name == source.name

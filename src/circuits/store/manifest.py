@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from circuits.errors import CircuitsError, one_line, require, require_count
-from circuits.store import files, folders
+from circuits.store import disk, folder_swap
 
 FORMAT, VERSION, MANIFEST = "induction-circuits/model", 2, "circuits.json"
 CHECKPOINTS = "checkpoints"
@@ -38,8 +38,8 @@ class Sizes:
         return self.n_layers * (layer + 2 * self.d_mlp * self.d_model) + (2 * self.d_vocab + self.n_ctx) * self.d_model
 
 
-def is_saved(folder: files.PathLike) -> bool:
-    folders.finish(Path(folder))
+def is_saved(folder: disk.PathLike) -> bool:
+    folder_swap.finish(Path(folder))
     return os.path.isfile(Path(folder) / MANIFEST)
 
 
@@ -51,7 +51,7 @@ def split_revision(name: str) -> tuple[str, str | None]:
     return model, revision or None
 
 
-def locate(folder: files.PathLike, revision: str | None) -> Path:
+def locate(folder: disk.PathLike, revision: str | None) -> Path:
     """The folder itself, or that of its checkpoint `revision`."""
     if revision is None:
         return Path(folder)
@@ -62,7 +62,7 @@ def locate(folder: files.PathLike, revision: str | None) -> Path:
 
 
 def read(folder: Path) -> Sizes:
-    content = files.read_stored(folder / MANIFEST, FORMAT, VERSION)
+    content = disk.read_stored(folder / MANIFEST, FORMAT, VERSION)
     try:
         return Sizes(**content["sizes"])
     except (KeyError, TypeError) as error:
@@ -72,4 +72,4 @@ def read(folder: Path) -> Sizes:
 def write(folder: Path, sizes: Sizes) -> None:
     """Version 2 adds MLPs. A model without them is written as version 1, which older releases open too."""
     listed = {name: size for name, size in asdict(sizes).items() if size}
-    files.write_json(folder / MANIFEST, {"format": FORMAT, "version": VERSION if sizes.d_mlp else 1, "sizes": listed})
+    disk.write_json(folder / MANIFEST, {"format": FORMAT, "version": VERSION if sizes.d_mlp else 1, "sizes": listed})

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from circuits.errors import require
-from circuits.store import files
+from circuits.store import disk
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ _MODEL_FILE = re.compile(
 )
 
 
-def check(path: files.PathLike, kind: Kind, overwrite: bool = False, also: tuple[str, ...] = ()) -> None:
+def check(path: disk.PathLike, kind: Kind, overwrite: bool = False, also: tuple[str, ...] = ()) -> None:
     """Refuses a path that cannot take an output of this kind.
 
     A suffix that names no known format is accepted. The refusal of another `also` lists these suffixes.
@@ -83,7 +83,7 @@ def check(path: files.PathLike, kind: Kind, overwrite: bool = False, also: tuple
         suffix in kind.suffixes or suffix not in _FORMATS,
         f"cannot write {path}: its name must end in {', '.join(kind.suffixes + also)}",
     )
-    files.check_writable(path)
+    disk.check_writable(path)
     require_replaceable(path, kind, overwrite)
 
 

@@ -16,16 +16,16 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
-from circuits import modes, progress
+from circuits import progress, torch_modes
 from circuits.errors import CircuitsError, CircuitsWarning, require_count, require_seed
-from circuits.probe.attention import kinds
-from circuits.probe.attention.scores import score_probes
-from circuits.probe.model.access import opened
-from circuits.probe.model.vocabulary import Vocabulary
-from circuits.results import Result, plain, versions
-from circuits.store import files, folders, manifest, outputs, storage
+from circuits.probe.attention import head_kinds
+from circuits.probe.attention.head_scores import score_on_repeats
+from circuits.probe.model.anatomy.vocabulary import Vocabulary
+from circuits.probe.model.running.access import open_model
+from circuits.results import Result, to_json_value, versions
+from circuits.store import disk, folder_swap, manifest, outputs, saved_models
 from circuits.store.manifest import Sizes
-from circuits.store.native import blank
+from circuits.store.native_model import blank
 from circuits.training import data
 
 FORMAT, VERSION = "induction-circuits/training", 1
@@ -62,9 +62,9 @@ class TrainingRun(Result):
         )
 
 
-@modes.ordinary()
+@torch_modes.default_modes()
 def train(
-    folder: files.PathLike,
+    folder: disk.PathLike,
     *,
     steps: int = STEPS,
     layers: int = 2,
@@ -84,9 +84,9 @@ def train(
     heads = require_count("heads", heads, 1, 16)
     if period is not None:
         period = require_count("period", period, 2, data.PASSAGE[1])
-    path = storage.claim(folder, overwrite)
-    files.check_writable(path / storage.HISTORY)
-    outputs.require_replaceable(path / storage.HISTORY, outputs.TRAINING_HISTORY, overwrite)
+    path = saved_models.claim(folder, overwrite)
+    disk.check_writable(path / saved_models.HISTORY)
+    outputs.require_replaceable(path / saved_models.HISTORY, outputs.TRAINING_HISTORY, overwrite)
     sizes = Sizes(layers, heads, WIDTH, WIDTH // heads, data.VOCABULARY, data.CONTEXT)
     model, rng = _initial(sizes, str(folder), seed), np.random.default_rng(seed)
     held_out = data.batch(rng, HELD_OUT, period)
@@ -96,7 +96,7 @@ def train(
     copies = 3 + steps // max(1, steps // CHECKPOINTS)
     room = copies * (4 * sum(map(torch.numel, model.parameters())) + 16_384) + _HISTORY_BYTES * (1 + layers * heads)
     try:
-        with folders.reserving(path, room), progress.step("Training", steps) as advance, torch.enable_grad():
+        with folder_swap.reserving(path, room), progress.step("Training", steps) as advance, torch.enable_grad():
             while step < steps:
                 tokens, _ = data.batch(rng, BATCH, period)
                 optimiser.zero_grad()
@@ -159,8 +159,8 @@ def _measure(
     tokens: Int[Tensor, "batch pos"],
     predictable: Bool[Tensor, "batch pos-1"],
 ) -> dict[str, Any]:
-    with opened(model) as wiring, progress.hidden():
-        logits, scores = model(tokens), score_probes(Vocabulary(wiring), seed)
+    with open_model(model) as adapter, progress.hidden():
+        logits, scores = model(tokens), score_on_repeats(Vocabulary(adapter), seed)
     losses, hits = _losses(logits, tokens), logits[:, :-1].argmax(-1) == tokens[:, 1:]
     return {
         "step": step,
@@ -169,7 +169,7 @@ def _measure(
         "induction": float(scores["induction"].max()),
         "previous_token": float(scores["previous_token"].max()),
         "in_context": (losses[:, data.LATE].mean() - losses[:, data.EARLY].mean()).item(),
-        "heads": {row["head"]: {score: row[score] for score in kinds.scored()} for row in scores._rows()},
+        "heads": {row["head"]: {score: row[score] for score in head_kinds.scored()} for row in scores._rows()},
     }
 
 
@@ -183,16 +183,16 @@ def _store(
     """Only now is an older run replaced, and as a whole. Checkpoints that find no room are left out."""
 
     def write_history() -> None:
-        files.write_json(draft / storage.HISTORY, {"format": FORMAT, "version": VERSION, **plain(run)})
+        disk.write_json(draft / saved_models.HISTORY, {"format": FORMAT, "version": VERSION, **to_json_value(run)})
 
-    with folders.replacing(folder, storage.files_of_old_run(folder)) as draft:
-        storage.write(model, sizes, draft)
+    with folder_swap.replacing(folder, saved_models.files_of_old_run(folder)) as draft:
+        saved_models.write(model, sizes, draft)
         write_history()
         for index, (name, snapshot) in enumerate(snapshots.items()):
             for parameter, value in zip(model.parameters(), snapshot, strict=True):
                 parameter.detach().copy_(value)
             try:
-                storage.write(model, sizes, files.make_folder(draft / manifest.CHECKPOINTS / name))
+                saved_models.write(model, sizes, disk.make_folder(draft / manifest.CHECKPOINTS / name))
             except CircuitsError as error:
                 shutil.rmtree(draft / manifest.CHECKPOINTS / name, ignore_errors=True)
                 warnings.warn(f"the checkpoints from {name} on are lost: {error}", CircuitsWarning, stacklevel=4)

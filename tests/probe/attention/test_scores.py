@@ -10,11 +10,10 @@ from torch.utils._pytree import tree_leaves
 
 import circuits
 from circuits.handbuilt import induction_model, planted
-from circuits.probe.attention.tally import Tally
-from circuits.probe.heads import parse_head, parse_heads
-from circuits.probe.model.access import opened
+from circuits.probe.attention.attention_sums import AttentionSums, Corpus
+from circuits.probe.model.running.access import open_model
+from circuits.probe.nodes import parse_head, parse_heads
 from circuits.probe.stats import estimate
-from circuits.probe.tasks.corpora import Corpus
 
 
 def test_the_toy_scores_have_their_closed_forms(toy):
@@ -112,8 +111,11 @@ def test_what_is_no_head(written):
 
 
 def test_a_misspelt_statistic_is_an_error(toy):
-    with opened(toy) as wiring, pytest.raises(circuits.CircuitsError, match="one of .*induction.*, not 'inductoin'"):
-        Tally(wiring, Corpus(*torch.zeros(3, 1, 8, dtype=torch.long))).mean("inductoin")
+    with (
+        open_model(toy) as adapter,
+        pytest.raises(circuits.CircuitsError, match="one of .*induction.*, not 'inductoin'"),
+    ):
+        AttentionSums(adapter, Corpus(*torch.zeros(3, 1, 8, dtype=torch.long))).mean("inductoin")
     for caught in (circuits.CircuitsError, KeyError):
         with pytest.raises(caught, match="^the column must be one of"):
             circuits.score_heads(toy)["inductoin"]
@@ -132,9 +134,9 @@ def test_scoring_waits_for_the_device_no_more_often_in_a_deeper_model():
             return function(*arguments, **options or {})
 
     def waits(layers):
-        with opened(tiny("llama", num_hidden_layers=layers)) as wiring:
+        with open_model(tiny("llama", num_hidden_layers=layers)) as adapter:
             tokens = torch.arange(40).repeat(2, 1) % 20
-            tally = Tally(wiring, Corpus(tokens, torch.zeros_like(tokens), tokens))
+            tally = AttentionSums(adapter, Corpus(tokens, torch.zeros_like(tokens), tokens))
             tally.run(lambda amount: None, copying=True)  # What the model allows is found out once.
             with Waits() as mode:
                 tally.run(lambda amount: None, copying=True)

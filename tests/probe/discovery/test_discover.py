@@ -11,9 +11,9 @@ from families import tiny
 import circuits
 from circuits import CircuitsWarning
 from circuits.handbuilt import Copy, Head, Match, build, induction_model, planted, rules
-from circuits.probe.discovery import holding, search
-from circuits.probe.discovery.bench import Bench
-from circuits.probe.discovery.learning import Learner
+from circuits.probe.discovery import holdout, search
+from circuits.probe.discovery.circuit_runner import CircuitRunner
+from circuits.probe.discovery.gate_learning import Learner
 from circuits.probe.tasks.task import subset
 
 
@@ -81,19 +81,19 @@ def test_small_probabilities_and_metrics_without_gradients():
 
 
 def test_ctrl_c_in_the_first_run(toy, monkeypatch):
-    monkeypatch.setattr(Bench, "run", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+    monkeypatch.setattr(CircuitRunner, "run", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
     with pytest.warns(CircuitsWarning, match="interrupted at its start"):
         assert circuits.discover(toy).to_dict()["edges"] == []
 
 
 def test_the_figures_are_from_examples_that_the_search_never_ran(llama, monkeypatch):
-    task, seen, measure = own_task(llama), set(), Bench.measure
+    task, seen, measure = own_task(llama), set(), CircuitRunner.measure
 
-    def noting(bench, index, *more):
-        seen.update(bench.parts[index][1].rows if torch.is_grad_enabled() else ())
-        return measure(bench, index, *more)
+    def noting(runner, index, *more):
+        seen.update(runner.parts[index][1].rows if torch.is_grad_enabled() else ())
+        return measure(runner, index, *more)
 
-    monkeypatch.setattr(Bench, "measure", noting)
+    monkeypatch.setattr(CircuitRunner, "measure", noting)
     circuit = circuits.discover(llama, task)
     held = circuit.provenance["held_out_rows"]
     assert len(held) == 6 and seen == set(range(24)) - set(held) and not dangling(circuit)
@@ -114,10 +114,10 @@ def test_a_pair_and_its_reverse_stay_on_one_side(toy):
     clean, corrupt = torch.cat([task.clean, task.corrupt]), torch.cat([task.corrupt, task.clean])
     mirrored = circuits.Task(clean, corrupt, task.positions.repeat(2, 1), task.answers.repeat(2, 1))
     for seed in range(5):
-        held = holding.split(mirrored, np.random.default_rng(seed))[1].rows
+        held = holdout.split(mirrored, np.random.default_rng(seed))[1].rows
         assert len(held) == 8 and {(row + 16) % 32 for row in held} == set(held)
     shuffled = circuits.Task(task.clean, task.clean.roll(1, 0), task.positions, task.answers)
-    assert len(holding.split(shuffled, np.random.default_rng(0))[1]) == 4
+    assert len(holdout.split(shuffled, np.random.default_rng(0))[1]) == 4
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gemma2"])
@@ -168,7 +168,7 @@ def test_a_model_that_does_not_do_the_task_is_not_searched(broken, monkeypatch, 
         task = circuits.Task(task.clean, task.corrupt, task.positions, task.answers.roll(1, 1), task.answers)
     elif broken == "no difference":
         task = circuits.Task(task.clean, task.clean, task.positions, task.answers)
-    monkeypatch.setattr(Bench, "measure", lambda *_: pytest.fail("it searched"))
+    monkeypatch.setattr(CircuitRunner, "measure", lambda *_: pytest.fail("it searched"))
     with pytest.warns(CircuitsWarning, match="does not do this task"):
         circuit = circuits.discover(model, task)
     assert (circuit.status, circuit.edges, circuit.to_dict()["faithfulness"]) == ("no_behaviour", (), None)

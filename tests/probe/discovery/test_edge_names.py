@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from circuits import CircuitsError
-from circuits.probe.discovery import exchange
-from circuits.probe.discovery.graph import Graph, Shape
+from circuits.probe.discovery import graph_files
+from circuits.probe.discovery.graph import Graph, ModelShape
 
-GRAPH = Graph(Shape((12,) * 4, (True,) * 4, (False,) * 4, 8))
+GRAPH = Graph(ModelShape((12,) * 4, (True,) * 4, (False,) * 4, 8))
 OURS = {("embed", "MLP0", "in"), ("MLP0", "L3H10", "v"), ("L3H10", "logits", "in")}
 AUTO_CIRCUIT = ["Resid Start->MLP 0", "MLP 0->A3.10.V", "A3.10->Resid End"]
 ALL, HEAD = (None,), (None, None, 10)
@@ -24,7 +24,7 @@ ACDC = [
 
 
 def edges(given):
-    return {tuple(GRAPH.edge(at)) for at in exchange.read(GRAPH, given)[0].nonzero()[0]}
+    return {tuple(GRAPH.edge(at)) for at in graph_files.read(GRAPH, given)[0].nonzero()[0]}
 
 
 def auto_circuit_edge(name, seq_idx=None):

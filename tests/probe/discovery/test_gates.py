@@ -11,11 +11,11 @@ from reference import Reference
 from shrunk import shrunk
 
 import circuits
-from circuits.probe.discovery import gating
-from circuits.probe.discovery.bench import Bench
+from circuits.probe.discovery import model_graph
+from circuits.probe.discovery.circuit_runner import CircuitRunner
 from circuits.probe.engine.experiment import Experiment
-from circuits.probe.heads import Head
-from circuits.probe.model.access import opened
+from circuits.probe.model.running.access import open_model
+from circuits.probe.nodes import Head
 from circuits.probe.tasks.metrics import METRICS
 
 pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
@@ -33,10 +33,10 @@ def test_an_mlp_whose_output_has_no_hook_is_a_node_too():
 
 def test_no_edges_give_the_corrupt_run_and_all_the_clean_one(family, task):
     """Through the gates themselves, side by side in one batch of the engine."""
-    with opened(family[1]) as wiring:
-        whole = gating.graph_of(wiring).everything()
-        both = {value: gating.gates(wiring, whole, torch.full((len(whole),), value)) for value in (0.0, 1.0)}
-        outcome = Experiment(wiring, task, LOGIT_DIFF, "denoise").run(both)
+    with open_model(family[1]) as adapter:
+        whole = model_graph.graph_of(adapter).everything()
+        both = {value: model_graph.gates_for(adapter, whole, torch.full((len(whole),), value)) for value in (0.0, 1.0)}
+        outcome = Experiment(adapter, task, LOGIT_DIFF, "denoise").run(both)
     with torch.no_grad():
         for value, tokens in ((0.0, task.corrupt), (1.0, task.clean)):
             comparisons.close(outcome[value].values, plain.metric(family[0](tokens).logits, task).numpy())
@@ -44,22 +44,22 @@ def test_no_edges_give_the_corrupt_run_and_all_the_clean_one(family, task):
 
 @pytest.mark.parametrize("into", "qkv")
 def test_one_cut_edge_into_a_head_is_a_path_patch(llama, task, into):
-    with opened(llama) as wiring:
-        bench = Bench(wiring, task, LOGIT_DIFF, None)
-        cut = ~bench.graph.mask([bench.graph.find(Head(0, 1), Head(2, 3), into)])
-        effect = (bench.run({0: cut})[0] - bench.clean)[:, 0]
+    with open_model(llama) as adapter:
+        runner = CircuitRunner(adapter, task, LOGIT_DIFF, None)
+        cut = ~runner.graph.mask([runner.graph.find(Head(0, 1), Head(2, 3), into)])
+        effect = (runner.run({0: cut})[0] - runner.clean)[:, 0]
     comparisons.close(effect, plain.path(llama, task, (0, 1), (2, 3), into))
 
 
 @pytest.mark.parametrize("name", ["llama", "olmo2", "neox"])
 def test_the_gradient_is_that_of_finite_differences(name, task):
-    with opened(circuits.load(tiny(name))) as wiring:
-        bench = Bench(wiring, task, LOGIT_DIFF, None, rows=100)
-        whole, generator = bench.graph.everything(), torch.Generator().manual_seed(0)
+    with open_model(circuits.load(tiny(name))) as adapter:
+        runner = CircuitRunner(adapter, task, LOGIT_DIFF, None, rows=100)
+        whole, generator = runner.graph.everything(), torch.Generator().manual_seed(0)
         values, direction = torch.rand(2, len(whole), generator=generator)
 
         def measured(values):
-            return bench.measure(0, gating.gates(wiring, whole, values)).sum()
+            return runner.measure(0, model_graph.gates_for(adapter, whole, values)).sum()
 
         with torch.enable_grad():
             (slope,) = torch.autograd.grad(measured(values.requires_grad_()), values)
@@ -71,8 +71,8 @@ def test_the_gradient_is_that_of_finite_differences(name, task):
 
 def test_slices_are_used_where_they_hold_and_not_under_a_norm_across_heads():
     for name, sliced in (("qwen3", True), ("olmo2", False)):
-        with opened(circuits.load(tiny(name))) as wiring:
-            assert gating.gates(wiring, gating.graph_of(wiring).everything()).sliced == sliced
+        with open_model(circuits.load(tiny(name))) as adapter:
+            assert model_graph.gates_for(adapter, model_graph.graph_of(adapter).everything()).sliced == sliced
 
 
 def test_parallel_blocks_have_no_edge_from_their_heads_to_their_mlp(task):

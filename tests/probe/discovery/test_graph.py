@@ -4,10 +4,10 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from circuits.probe.discovery.graph import Graph, Shape
-from circuits.probe.heads import parse_node
+from circuits.probe.discovery.graph import Graph, ModelShape
+from circuits.probe.nodes import parse_node
 
-SMALL = Graph(Shape([2, 0, 3], [True, True, False], [False] * 3, 8))
+SMALL = Graph(ModelShape([2, 0, 3], [True, True, False], [False] * 3, 8))
 
 
 def on_a_path(edges):
@@ -22,7 +22,7 @@ def edges_of(mask):
 
 
 def test_gpt2s_graph():
-    graph = Graph(Shape([12] * 12, [True] * 12, [False] * 12, 768))
+    graph = Graph(ModelShape([12] * 12, [True] * 12, [False] * 12, 768))
     assert (len(graph.nodes) - 1, len(graph.slots), len(graph)) == (157, 445, 32_491)
 
 

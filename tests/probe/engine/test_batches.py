@@ -12,8 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import circuits
 from circuits import Task
-from circuits.probe.model.access import opened
-from circuits.probe.model.stream import by_length
+from circuits.probe.model.running.access import open_model
+from circuits.probe.model.running.batching import by_length
 
 pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
 
@@ -78,8 +78,8 @@ def test_the_budget_sets_the_batch_and_not_the_answer(llama, runs):
 @given(st.lists(st.integers(1, 600), min_size=1, max_size=80), st.integers(0, 3000))
 def test_batches_hold_every_row_once_with_little_padding(llama, lengths, tokens):
     own = np.array(lengths)
-    with opened(llama) as wiring:
-        batches = list(by_length(wiring, own, lambda length: tokens // length))
+    with open_model(llama) as adapter:
+        batches = list(by_length(adapter, own, lambda length: tokens // length))
     assert sorted(np.concatenate(batches)) == list(range(len(own)))
     for batch in batches:
         assert len(batch) == 1 or len(batch) * own[batch].max() <= tokens

@@ -9,10 +9,11 @@ from families import tiny
 from numpy.testing import assert_allclose
 
 import circuits
-from circuits.probe.engine.trial import shortcuts_allowed
-from circuits.probe.model import readout, shortcuts, trials
-from circuits.probe.model.access import opened
-from circuits.probe.model.wiring import Wiring
+from circuits.probe.engine.shortcut_check import shortcuts_allowed
+from circuits.probe.model.bridge import capabilities
+from circuits.probe.model.bridge.adapter import Adapter
+from circuits.probe.model.running import readout, shortcuts
+from circuits.probe.model.running.access import open_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
 MIXERS = {
@@ -24,8 +25,8 @@ MIXERS = {
 
 
 def allowed(model):
-    with opened(model) as wiring:
-        return shortcuts_allowed(wiring)
+    with open_model(model) as adapter:
+        return shortcuts_allowed(adapter)
 
 
 @pytest.mark.parametrize("layer", range(3))
@@ -79,12 +80,12 @@ def test_the_softmax_in_stretches_is_the_whole_softmax(task, monkeypatch, metric
 def test_a_trial_tells_rounding_from_a_fault_and_the_result_says_when_it_ran_whole(error, chunked, monkeypatch):
     """The model is said to amplify rounding as SmolLM2 does, whose real trial is among the slow tests."""
     model = circuits.load(tiny("llama", max_position_embeddings=300))
-    final_stream = Wiring.final_stream
+    final_stream = Adapter.final_stream
 
     def inexact(self, *arguments, cache=None, **options):
         return final_stream(self, *arguments, cache=cache, **options) * (1 if cache is None else 1 + error)
 
-    monkeypatch.setattr(Wiring, "final_stream", inexact)
-    monkeypatch.setattr(trials, "_amplified_rounding", lambda wiring: 1e-4)
+    monkeypatch.setattr(Adapter, "final_stream", inexact)
+    monkeypatch.setattr(capabilities, "_amplified_rounding", lambda adapter: 1e-4)
     found = circuits.reach(model, [300], n_sequences=1)
     assert (found.provenance["slow_paths"] == []) == chunked != ("ran whole" in repr(found))

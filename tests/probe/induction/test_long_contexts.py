@@ -7,9 +7,9 @@ from families import tiny, word_tokenizer
 import circuits
 from circuits import CircuitsError
 from circuits.handbuilt import induction_model
-from circuits.probe.model import stream
-from circuits.probe.model.access import opened
-from circuits.probe.model.wiring import Wiring
+from circuits.probe.model.bridge.adapter import Adapter
+from circuits.probe.model.running import kv_cache_chunks
+from circuits.probe.model.running.access import open_model
 
 
 def test_a_blunt_toy_loses_attention_as_softmax_predicts():
@@ -45,12 +45,12 @@ def test_longrope_is_not_chunked_across_its_change_of_frequencies():
     rope = dict(
         rope_type="longrope", short_factor=[1.0] * 4, long_factor=[4.0] * 4, original_max_position_embeddings=32
     )
-    with opened(tiny("llama", rope_parameters=rope | dict(rope_theta=1e4, factor=3.0))) as wiring:
-        assert [len(list(stream.chunks(wiring, length, 16))) for length in (32, 33)] == [2, 1]
+    with open_model(tiny("llama", rope_parameters=rope | dict(rope_theta=1e4, factor=3.0))) as adapter:
+        assert [len(list(kv_cache_chunks.chunks(adapter, length, 16))) for length in (32, 33)] == [2, 1]
 
 
 def test_a_length_past_the_context_is_refused_before_it_runs(llama, monkeypatch):
-    monkeypatch.delattr(Wiring, "run")
+    monkeypatch.delattr(Adapter, "run")
     with pytest.raises(CircuitsError, match="97 is past the context .* 96"):
         circuits.reach(llama, [16, 97])
 

@@ -14,9 +14,9 @@ from test_memory import Peak
 import circuits
 from circuits import CircuitsError, CircuitsWarning, memory
 from circuits.handbuilt import induction_model, planted
-from circuits.probe.engine import streaming
-from circuits.probe.induction.recurrence import KINDS, recurrence
-from circuits.probe.model.access import opened
+from circuits.probe.engine import token_losses
+from circuits.probe.induction.token_repeats import TOKEN_KINDS, recurrence
+from circuits.probe.model.running.access import open_model
 
 
 def prose(count, seed=0):
@@ -36,13 +36,13 @@ def copier():
 def test_every_family_equals_plain_hooks_and_resumes_in_chunks(family):
     model, bridge = family
     comparisons.text(bridge, Reference(model))
-    with opened(bridge) as wiring:
-        assert streaming._resumes_in_chunks(wiring)
+    with open_model(bridge) as adapter:
+        assert token_losses._resumes_in_chunks(adapter)
 
 
 def test_a_resumption_that_is_wrong_is_noticed_and_not_used(monkeypatch):
-    model, resumed = tiny("llama"), streaming._resumed
-    monkeypatch.setattr(streaming, "_resumed", lambda first, stream, span: resumed(first, stream.flip(1), span))
+    model, resumed = tiny("llama"), token_losses._resumed
+    monkeypatch.setattr(token_losses, "_resumed", lambda first, stream, span: resumed(first, stream.flip(1), span))
     comparisons.text(circuits.load(model), Reference(model), length=34)
 
 
@@ -76,7 +76,7 @@ def test_kinds_distances_and_matches_follow_their_definitions(text):
             default=0,
         )
         kind = "repeat" if right else "misleading" if same else "new"
-        assert (list(KINDS)[found[0]], *found[1:]) == (kind, i - max(right or same, default=i), match)
+        assert (list(TOKEN_KINDS)[found[0]], *found[1:]) == (kind, i - max(right or same, default=i), match)
 
 
 def test_the_verdicts_head_helps_on_a_repeat_and_hurts_where_it_misleads(copier):
@@ -134,7 +134,7 @@ def test_an_endless_stream_is_read_up_to_max_tokens_or_the_memory(model, monkeyp
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_neither_logits_nor_patterns_are_held_for_a_whole_window_and_more_text_takes_no_more(family, monkeypatch):
     model, peaks = reading(tiny(family, vocab_size=20_000, max_position_embeddings=1200)), []
-    monkeypatch.setattr(streaming.footprint, "CPU_BUDGET", 1)
+    monkeypatch.setattr(token_losses.memory_estimates, "CPU_BUDGET", 1)
     for windows in (1, 3):
         with Peak() as peak:
             circuits.study_text(model, prose(1199 * windows), "L1H1", context=1200, draws=0)

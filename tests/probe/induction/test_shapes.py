@@ -6,14 +6,14 @@ import pytest
 
 import circuits
 from circuits.handbuilt import Copy, Head, Match, Mlp, rules
-from circuits.handbuilt.planting import Cast, Design, grown
+from circuits.handbuilt.planted_models import Cast, Design, grown
 from circuits.probe.discovery import search
-from circuits.probe.heads import Head as At
-from circuits.probe.induction import checks, tracing
-from circuits.probe.model.access import opened
-from circuits.probe.model.vocabulary import Vocabulary
-from circuits.probe.tasks import sequences
-from circuits.studies.sampling import found_by
+from circuits.probe.induction import five_checks, role_tracing
+from circuits.probe.model.anatomy.vocabulary import Vocabulary
+from circuits.probe.model.running.access import open_model
+from circuits.probe.nodes import Head as At
+from circuits.probe.tasks.generated import repeated_sequences
+from circuits.studies.random_selftest import found_by
 
 V = T = 64
 BLOCKS = {"previous": V, "staging": V}
@@ -137,8 +137,10 @@ def test_a_wide_circuit_names_only_routes_that_carry_something(team, route, rela
 def test_the_paths_through_relays_are_those_of_plain_hooks():
     """The relay is the feeder's only way to the keys, so cutting that path is resampling the feeder."""
     model = grow("a head before the keys").model
-    with opened(model) as wiring:
-        probes = sequences.repeated(Vocabulary(wiring), sequences.generator(0, "test"), 16)
+    with open_model(model) as adapter:
+        probes = repeated_sequences.draw_repeated(
+            Vocabulary(adapter), repeated_sequences.random_generator(0, "test"), 16
+        )
     task = probes.task(probes.donor)
     expected = plain.effect(model, task, task.clean, plain.resampling(model, task.corrupt, [(0, 0)])).mean()
     verdict = circuits.confirm(model)
@@ -152,23 +154,25 @@ def test_the_paths_through_relays_are_those_of_plain_hooks():
 @pytest.mark.parametrize("gain", [20.0, -20.0])
 def test_copying_through_a_relay_is_its_gain_and_fails_if_that_is_negative(gain):
     model = grown("", Design("", BLOCKS, [[feeder()], [STAGED], [relay("staging", "token", gain)]]), None).model
-    with opened(model) as wiring:
-        probes = sequences.repeated(Vocabulary(wiring), np.random.default_rng(0), 8)
-        check = checks.copying(wiring, probes, (At(1, 0),), (), (At(2, 0),))
+    with open_model(model) as adapter:
+        probes = repeated_sequences.draw_repeated(Vocabulary(adapter), np.random.default_rng(0), 8)
+        check = five_checks.copying(adapter, probes, (At(1, 0),), (), (At(2, 0),))
     # Without the repeat, the head spreads over tokens that are not the answer, and nearly all have an average logit.
     assert check.value == pytest.approx(gain, rel=0.01) and check.status == ("pass" if gain > 0 else "fail")
 
 
 def test_composition_fails_through_a_node_that_is_no_relay():
-    with opened(grow("a head before the keys").model) as wiring:
+    with open_model(grow("a head before the keys").model) as adapter:
         probes, senders, heads = (
-            sequences.repeated(Vocabulary(wiring), np.random.default_rng(0), 8),
+            repeated_sequences.draw_repeated(Vocabulary(adapter), np.random.default_rng(0), 8),
             (At(0, 0),),
             (At(2, 0),),
         )
         found = [
-            checks.composition(
-                "k", senders, checks.damage(wiring, probes, heads, checks.paths(wiring, senders, heads, "k", (node,)))
+            five_checks.composition(
+                "k",
+                senders,
+                five_checks.damage(adapter, probes, heads, five_checks.paths(adapter, senders, heads, "k", (node,))),
             )
             for node in (At(1, 0), At(1, 1))
         ]
@@ -179,5 +183,5 @@ def test_a_large_model_is_searched_only_after_a_failure(toy, monkeypatch):
     monkeypatch.setattr(search, "_WORK", 1)
     plant = grow("an MLP before the keys")
     assert found_by(circuits.confirm(plant.model), plant) == plant.circuit
-    monkeypatch.setattr(tracing, "trace", lambda *_: pytest.fail("it searched"))
+    monkeypatch.setattr(role_tracing, "trace", lambda *_: pytest.fail("it searched"))
     assert circuits.confirm(toy).verdict == "confirmed"

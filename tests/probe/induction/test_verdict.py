@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 import circuits
 from circuits.handbuilt import Copy, Head, Match, build, induction_model, planted, rules
-from circuits.probe.heads import Head as At
-from circuits.probe.induction import candidates, checks
-from circuits.probe.model.access import opened
-from circuits.probe.model.vocabulary import Vocabulary
-from circuits.probe.tasks import sequences
+from circuits.probe.induction import candidates, five_checks
+from circuits.probe.model.anatomy.vocabulary import Vocabulary
+from circuits.probe.model.running.access import open_model
+from circuits.probe.nodes import Head as At
+from circuits.probe.tasks.generated import repeated_sequences
 
 V = T = 64
 BLOCKS = {"token": V, "position": T, "previous": V}
@@ -22,8 +22,8 @@ def statuses(verdict):
     return {check.name: check.status for check in verdict.checks}
 
 
-def probes_of(wiring):
-    return sequences.repeated(Vocabulary(wiring), np.random.default_rng(0), 8)
+def probes_of(adapter):
+    return repeated_sequences.draw_repeated(Vocabulary(adapter), np.random.default_rng(0), 8)
 
 
 @pytest.mark.parametrize("sizes", [(64, 64), (8, 16), (12, 200), (300, 9)])
@@ -49,21 +49,23 @@ def test_behaviour_fails_when_the_slot_is_not_written():
 
 def test_necessity_fails_for_one_of_two_heads_that_back_each_other_up():
     model = build(BLOCKS, [[rules.previous_token(T)], [rules.induction(gain=10), rules.induction(gain=20)]])
-    with opened(model) as wiring:
+    with open_model(model) as adapter:
         heads = (At(1, 0),)
         assert (
-            checks.necessity(
-                checks.damage(wiring, probes_of(wiring), heads, checks.ablations(heads, [])), heads, []
+            five_checks.necessity(
+                five_checks.damage(adapter, probes_of(adapter), heads, five_checks.ablations(heads, [])), heads, []
             ).status
             == "fail"
         )
 
 
 def test_necessity_fails_when_the_controls_do_as_much_harm(toy):
-    with opened(toy) as wiring:
+    with open_model(toy) as adapter:
         heads, controls = (At(1, 0),), [(At(0, 0),)] * 10
-        check = checks.necessity(
-            checks.damage(wiring, probes_of(wiring), heads, checks.ablations(heads, controls)), heads, controls
+        check = five_checks.necessity(
+            five_checks.damage(adapter, probes_of(adapter), heads, five_checks.ablations(heads, controls)),
+            heads,
+            controls,
         )
     assert check.status == "fail" and check.low > 0.9
 
@@ -90,25 +92,25 @@ def test_composition_fails_when_the_path_is_indirect():
 
 
 def test_composition_fails_on_the_wrong_route(toy):
-    with opened(toy) as wiring:
+    with open_model(toy) as adapter:
         senders, heads = (At(0, 0),), (At(1, 0),)
-        outcome = checks.damage(wiring, probes_of(wiring), heads, checks.paths(wiring, senders, heads))
-    assert [checks.composition(into, senders, outcome).status for into in "kq"] == ["pass", "fail"]
+        outcome = five_checks.damage(adapter, probes_of(adapter), heads, five_checks.paths(adapter, senders, heads))
+    assert [five_checks.composition(into, senders, outcome).status for into in "kq"] == ["pass", "fail"]
 
 
 def test_composition_fails_when_the_queries_need_the_same_heads_as_much():
     both = rules.offset(T, 0, Copy("token", "current"))
     reader = Head([Match("current", "previous", 20.0, not_at_start=True)], Copy("token", "token", 20))
-    with opened(build({**BLOCKS, "current": V}, [[rules.previous_token(T), both], [reader]])) as wiring:
+    with open_model(build({**BLOCKS, "current": V}, [[rules.previous_token(T), both], [reader]])) as adapter:
         senders, heads = (At(0, 0), At(0, 1)), (At(1, 0),)
-        outcome = checks.damage(wiring, probes_of(wiring), heads, checks.paths(wiring, senders, heads))
-    check = checks.composition("k", senders, outcome)
+        outcome = five_checks.damage(adapter, probes_of(adapter), heads, five_checks.paths(adapter, senders, heads))
+    check = five_checks.composition("k", senders, outcome)
     assert check.status == "fail" and check.low > 0.9
 
 
 def test_copying_fails_for_a_suppressor():
-    with opened(planted("negative").model) as wiring:
-        check = checks.copying(wiring, probes_of(wiring), (At(1, 1),), ())
+    with open_model(planted("negative").model) as adapter:
+        check = five_checks.copying(adapter, probes_of(adapter), (At(1, 1),), ())
     assert check.status == "fail" and check.value == pytest.approx(-10 * 63 / 64, abs=1e-3)
 
 
@@ -140,9 +142,9 @@ def test_the_same_seed_gives_the_same_numbers(trained):
 
 
 def test_controls_are_other_heads_as_many_and_no_earlier(llama):
-    with opened(llama) as wiring:
+    with open_model(llama) as adapter:
         heads, spared = (At(1, 0), At(1, 1)), {At(1, 2)}
-        sets = candidates.controls(wiring, heads, spared, np.random.default_rng(0), 10)
+        sets = candidates.controls(adapter, heads, spared, np.random.default_rng(0), 10)
     assert len(sets) == 10 and len(set(sets)) > 3
     assert all(len(set(drawn) - {*heads, *spared}) == 2 and min(drawn).layer >= 1 for drawn in sets)
 
@@ -152,10 +154,10 @@ def test_probes_fit_any_model_and_their_controls_differ(vocab, context, seed):
     class Fake:
         ordinary, start = np.arange(1, vocab), 0
 
-        class wiring:
+        class adapter:
             n_ctx = context
 
-    probes = sequences.repeated(Fake, np.random.default_rng(seed), 6)
+    probes = repeated_sequences.draw_repeated(Fake, np.random.default_rng(seed), 6)
     n = probes.segment
     assert probes.tokens.shape[1] <= context and len(set((probes.second - probes.first).tolist())) > 1
     for row, (first, second) in enumerate(zip(probes.first, probes.second, strict=True)):

@@ -12,8 +12,8 @@ from shrunk import shrunk
 import circuits
 from circuits import CircuitsError, CircuitsWarning, Task
 from circuits.probe.engine.experiment import Outcome
-from circuits.probe.engine.part import Measured
-from circuits.probe.patching import screening
+from circuits.probe.engine.paired_runs import Measurement
+from circuits.probe.patching import top_heads
 
 pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
 ROWS = [
@@ -209,8 +209,8 @@ def test_the_screen_measures_more_heads_only_where_the_cut_off_is_in_doubt(hidde
 
     class Experiment:
         def run(self, patches):
-            runs = {cell: Measured(effects[[cell[1]]], None) for cell in patches}
-            return Outcome(Measured(np.zeros(1), None), np.zeros(1), runs)
+            runs = {cell: Measurement(effects[[cell[1]]], None) for cell in patches}
+            return Outcome(Measurement(np.zeros(1), None), np.zeros(1), runs)
 
-    outcome = screening.measure_best(Experiment(), dict.fromkeys(np.ndindex(scores.shape)), scores, 10)
+    outcome = top_heads.measure_best(Experiment(), dict.fromkeys(np.ndindex(scores.shape)), scores, 10)
     assert len(outcome.patched) == measured

@@ -144,7 +144,7 @@ def test_a_verbatim_continuation_is_no_new_word_and_shown_tokens_keep_their_spac
     for verbatim, answer in ((True, "is"), (False, " is")):
         (spelled,) = Task.from_prompts(
             pieces, [dict(clean="A Par", corrupt="B Par", answer="is")], verbatim=verbatim
-        )._spelled
+        ).token_texts
         assert (spelled["clean"], spelled["answer"]) == (["<s>", " A", " Par"], [answer])
 
 
@@ -155,5 +155,5 @@ def test_after_a_digit_the_likelier_reading_is_taken_and_said(pieces, favoured, 
     pieces.b_U.detach().zero_()[pieces.tokenizer.convert_tokens_to_ids(favoured)] = 30
     with pytest.warns(CircuitsWarning, match=rf"after a digit \(2 of 6 rows\), .* as '{expected}'"):
         task = Task.from_prompts(pieces, rows)
-    assert [row["answer"] for row in task._spelled] == [[expected], [expected], [" 45"], [" 45"], [" 45"], ["45"]]
+    assert [row["answer"] for row in task.token_texts] == [[expected], [expected], [" 45"], [" 45"], [" 45"], ["45"]]
     assert "after a digit" in circuits.ablate(pieces, task, "L0H0").to_dict()["notes"][0]

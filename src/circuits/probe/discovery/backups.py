@@ -11,7 +11,7 @@ import numpy as np
 from circuits import progress
 from circuits.probe.discovery.graph import Graph, Mask, Scores
 from circuits.probe.discovery.search import ENOUGH, Search
-from circuits.probe.heads import AnyNode, Head
+from circuits.probe.nodes import AnyNode, Head
 
 SURVIVES = 1 / 3  # The faithfulness that the model must keep.
 # Shares of what the circuit has lost: that backups make up, for one node and for several; and each part of them.
@@ -26,7 +26,7 @@ def backups(search: Search, scored: bool = True) -> Iterator[tuple[Mask, Scores]
     graph, known, every = search.graph, search.best, 1 if search.small else _EVERY
 
     def kept(circuit: Mask) -> float:
-        return min(1, search.bench.fit(graph.connected(circuit), every).faithfulness)
+        return min(1, search.runner.fit(graph.connected(circuit), every).faithfulness)
 
     def trimmed(circuit: Mask, goal: float, spared: Mask) -> Mask:
         return search.trimmed(circuit, lambda one: kept(one) >= goal, spared=spared)
@@ -106,7 +106,7 @@ def _proposed(search: Search, own: Mask, whole: Mask) -> tuple[Mask, Scores]:
     """The edges that help in the model that has lost the nodes, and of those the ones that help the circuit most."""
     graph, circuit = search.graph, whole
     for share in (_PROPOSED, _KEPT):
-        gains = search.slopes.effects(circuit, _BATCHES)
+        gains = search.gradients.effects(circuit, _BATCHES)
         most = int(own.sum()) + max(_FEWEST, round(share * own.sum()))
         circuit = graph.best(np.where(own, np.inf, np.where(gains > 0, gains, -np.inf)), most)
     return circuit & ~own, gains

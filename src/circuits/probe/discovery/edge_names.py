@@ -13,10 +13,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from circuits.errors import CircuitsError, require
-from circuits.probe.heads import EMBED, LOGITS, AnyNode, Head, Node, parse_node
+from circuits.probe.nodes import EMBED, LOGITS, AnyNode, Head, OtherNode, parse_node
 
 # Both prompts have the same positions, so an edge from their embedding carries no difference.
-POSITIONS = Node("positions", -1)
+POSITIONS = OtherNode("positions", -1)
 _WHOLE_NAMES = {
     **dict.fromkeys(("input", "tok_embeds", "token_embeds", "resid start", "hook_embed"), EMBED),
     **dict.fromkeys(("pos_embeds", "hook_pos_embed"), POSITIONS),
@@ -130,9 +130,9 @@ def _hook_end(name: str, layer: int, hook: str, numbers: list[str], n_layers: in
         if hook == "resid_post" and n_layers in (None, layer + 1):
             return End(LOGITS)
         if hook in ("mlp_in", "resid_mid"):
-            return End(Node("mlp", layer), "in")
+            return End(OtherNode("mlp", layer), "in")
         if hook == "mlp_out":
-            return End(Node("mlp", layer))
+            return End(OtherNode("mlp", layer))
     elif len(numbers) == 1:
         head = Head(layer, int(numbers[0][:9]))
         if hook == "result":

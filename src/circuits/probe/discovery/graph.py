@@ -2,28 +2,19 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
 
 from circuits.errors import require
-from circuits.probe.heads import EMBED, LOGITS, AnyNode, Head, Node
+from circuits.probe.nodes import EMBED, LOGITS, AnyNode, Edge, Head, OtherNode
 
 Mask = Bool[np.ndarray, "edge"]
 Scores = Float[np.ndarray, "edge"]
 
 
-class Edge(NamedTuple):
-    """`into` is "q", "k" or "v" for a head, and "in" otherwise."""
-
-    sender: str
-    receiver: str
-    into: str
-
-
 @dataclass(frozen=True)
-class Shape:
+class ModelShape:
     """By layer: its heads, whether it has an MLP, and whether that runs beside the heads and does not read them."""
 
     heads: Sequence[int]
@@ -35,7 +26,7 @@ class Shape:
 class Graph:
     """Nodes are in the model's order. For each edge, `sender` and `receiver` index them, and `slot` indexes `slots`."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: ModelShape) -> None:
         self.shape, self.nodes = shape, list[AnyNode]([EMBED])
         seen: dict[tuple[AnyNode, str], int] = {}  # How many nodes each input reads: always the first so many.
         for at, (count, mlp, parallel) in enumerate(zip(shape.heads, shape.mlps, shape.parallel, strict=True)):
@@ -43,8 +34,8 @@ class Graph:
             seen |= {(head, into): earlier for head in heads for into in "qkv"}
             self.nodes += heads
             if mlp:
-                seen[Node("mlp", at), "in"] = earlier if parallel else len(self.nodes)
-                self.nodes.append(Node("mlp", at))
+                seen[OtherNode("mlp", at), "in"] = earlier if parallel else len(self.nodes)
+                self.nodes.append(OtherNode("mlp", at))
         seen[LOGITS, "in"] = len(self.nodes)
         self.nodes.append(LOGITS)
         self.index, self.slots = {node: index for index, node in enumerate(self.nodes)}, list(seen)

@@ -11,14 +11,14 @@ from math import ceil, log
 import numpy as np
 
 from circuits import progress
-from circuits.probe.discovery import gating, trimming
-from circuits.probe.discovery.bench import Bench, Fit
+from circuits.probe.discovery import model_graph, trimming
+from circuits.probe.discovery.circuit_runner import CircuitRunner, CircuitScore
+from circuits.probe.discovery.edge_gradients import BATCH_ROWS, EdgeGradients
+from circuits.probe.discovery.gate_learning import METRIC_WEIGHT, Learner
 from circuits.probe.discovery.graph import Mask, Scores
-from circuits.probe.discovery.learning import METRIC_WEIGHT, Learner
-from circuits.probe.discovery.slopes import BATCH_ROWS, Slopes
-from circuits.probe.heads import EMBED, LOGITS
-from circuits.probe.model import trials
-from circuits.probe.model.wiring import Wiring
+from circuits.probe.model.bridge import capabilities
+from circuits.probe.model.bridge.adapter import Adapter
+from circuits.probe.nodes import EMBED, LOGITS
 from circuits.probe.tasks.metrics import Metric
 from circuits.probe.tasks.task import Task
 
@@ -38,46 +38,46 @@ class Goal:
     tolerance: float
     kl: float
 
-    def met(self, fit: Fit) -> bool:
+    def met(self, fit: CircuitScore) -> bool:
         return abs(fit.faithfulness - 1) <= self.tolerance and fit.kl < self.kl
 
 
 ENOUGH, UNCHANGED = Goal(0.03, 0.25), Goal(0.002, 0.002)
 
 
-@trials.once
-def affordable_runs(wiring: Wiring) -> float:
-    return _WORK / (_OVERHEAD + sum(weight.numel() for weight in wiring.bridge.parameters()))
+@capabilities.once_per_call
+def affordable_runs(adapter: Adapter) -> float:
+    return _WORK / (_OVERHEAD + adapter.n_weights)
 
 
-def is_small(wiring: Wiring) -> bool:
+def is_small(adapter: Adapter) -> bool:
     """Whether every head and MLP can have exact runs of its own."""
-    return len(wiring.senders()) <= min(_MOST_NODES, affordable_runs(wiring))
+    return len(adapter.senders()) <= min(_MOST_NODES, affordable_runs(adapter))
 
 
 class Search:
     """`best` is at every moment the best circuit so far, and `seen` holds the circuits on the way to it."""
 
     def __init__(
-        self, wiring: Wiring, task: Task, metric: Metric, rng: np.random.Generator, memory_mb: int | None = None
+        self, adapter: Adapter, task: Task, metric: Metric, rng: np.random.Generator, memory_mb: int | None = None
     ) -> None:
-        self.graph, self.small, self.rng = gating.graph_of(wiring), is_small(wiring), rng
-        self.bench = Bench(wiring, task, metric, memory_mb, _WHOLE_ROWS if self.small else BATCH_ROWS)
+        self.graph, self.small, self.rng = model_graph.graph_of(adapter), is_small(adapter), rng
+        self.runner = CircuitRunner(adapter, task, metric, memory_mb, _WHOLE_ROWS if self.small else BATCH_ROWS)
         self.best, self.seen = ~self.graph.everything(), list[Mask]()
-        self.promise: Scores = np.zeros(len(self.graph))
+        self.initial_scores: Scores = np.zeros(len(self.graph))
         self._tried: list[Mask] = []
         self._effects: dict[bytes, Scores] = {}
-        self.standing = self.promise  # The latest ranking of the edges.
+        self.ranking = self.initial_scores  # The latest ranking of the edges.
 
     def start(self) -> None:
         with progress.step("Running the task"):
-            self.bench.run({})
-        self.slopes = Slopes(self.bench, self.rng)
+            self.runner.run({})
+        self.gradients = EdgeGradients(self.runner, self.rng)
 
     def smallest(self) -> bool:
         """Whether some circuit meets the goal. If none does, `best` is the one that came nearest."""
         self._score()
-        self.best = self.graph.best(self.promise, min(FIRST_SIZE, len(self.graph) // 2))
+        self.best = self.graph.best(self.initial_scores, min(FIRST_SIZE, len(self.graph) // 2))
         circuit = self.trimmed(self.graph.everything(), self._meeting(ENOUGH), self._keep)
         if not self.trimmable(circuit):
             circuit = self._descend(circuit)
@@ -85,7 +85,7 @@ class Search:
         if circuit.all():
             self.best = min(
                 (one for one in self.seen + self._tried if not one.all()),
-                key=lambda one: _loss(self.bench.fit(one)),
+                key=lambda one: _loss(self.runner.fit(one)),
                 default=self.best,
             )
             return False
@@ -94,12 +94,12 @@ class Search:
 
     def at_most(self, size: int) -> None:
         self._score()
-        self.best = self.graph.best(self.promise, size)
+        self.best = self.graph.best(self.initial_scores, size)
         within = self.trimmed(self.graph.everything(), self._meeting(UNCHANGED), self.seen.append)
         if within.sum() <= size:
             self.best = within
             return
-        learner, sizes = Learner(self.slopes, self.promise, within), self._sizes(within, size)
+        learner, sizes = Learner(self.gradients, self.initial_scores, within), self._sizes(within, size)
         options = [learner.circuit(size), self.graph.mask([self.graph.find(EMBED, LOGITS, "in")])]
         settling = max(SETTLING, FEWEST_STEPS - STEPS * (len(sizes) - 1))
         with progress.step("Learning the gates", STEPS * (len(sizes) - 1) + settling) as advance:
@@ -111,11 +111,11 @@ class Search:
                 learner.step(size, pace)
                 self.best = learner.circuit(size)
                 advance(1)
-            options += learner.levelled(size)
+            options += learner.calibrated(size)
         if self.small:
             self.trimmed(within, self._meeting(ENOUGH), self.seen.append)
             options += [one for one in self.seen if one.sum() <= size]
-        self.best = min(filter(np.any, options), key=lambda one: _loss(self.bench.fit(one)))
+        self.best = min(filter(np.any, options), key=lambda one: _loss(self.runner.fit(one)))
 
     def trimmed(
         self, circuit: Mask, passes: trimming.Test, note: Callable[[Mask], object] = id, spared: Mask | None = None
@@ -125,7 +125,7 @@ class Search:
         with progress.step("Trimming by exact runs"):
             for way in (trimming.by_nodes, trimming.by_edges):
                 if self.small if way is trimming.by_nodes else self.trimmable(circuit & ~spared):
-                    for circuit in way(self.graph, circuit, self.promise, passes, spared):  # noqa: B020
+                    for circuit in way(self.graph, circuit, self.initial_scores, passes, spared):  # noqa: B020
                         note(circuit)
         return circuit
 
@@ -133,25 +133,27 @@ class Search:
         """The faithfulness that the circuit loses when each of these edges is cut: exact if affordable."""
         if not self.trimmable(edges):
             if (key := circuit.tobytes()) not in self._effects:
-                self._effects[key] = self.slopes.effects(circuit, SCORING_BATCHES // 2)
+                self._effects[key] = self.gradients.effects(circuit, SCORING_BATCHES // 2)
             return self._effects[key] * edges
-        effects, whole = np.zeros(len(circuit)), self.bench.fit(circuit).faithfulness
+        effects, whole = np.zeros(len(circuit)), self.runner.fit(circuit).faithfulness
         for edge in np.flatnonzero(edges).tolist():
             effects[edge] = (
-                whole - self.bench.fit(self.graph.connected(circuit & ~self.graph.mask([edge]))).faithfulness
+                whole - self.runner.fit(self.graph.connected(circuit & ~self.graph.mask([edge]))).faithfulness
             )
         return effects
 
     def _score(self) -> None:
         batches = 2 if self.small else SCORING_BATCHES
         with progress.step("Scoring edges", batches) as advance:
-            self.promise = self.standing = self.slopes.promise(self.graph.everything(), batches, advance)
+            self.initial_scores = self.ranking = self.gradients.initial_scores(
+                self.graph.everything(), batches, advance
+            )
 
     def _descend(self, within: Mask) -> Mask:
         """The smallest learned circuit that meets the goal. If there is none, learning starts again from higher up."""
         sizes = self._sizes(within, 1)
         with progress.step("Learning the gates") as advance:
-            while (found := self._stages(Learner(self.slopes, self.promise, within), sizes, advance)) is None:
+            while (found := self._stages(Learner(self.gradients, self.initial_scores, within), sizes, advance)) is None:
                 if sizes[0] == within.sum():
                     return within
                 sizes = self._sizes(within, sizes[0])
@@ -162,14 +164,14 @@ class Search:
         met, misses = None, 0
         for larger, smaller in pairwise(sizes):
             self._stage(learner, larger, smaller, advance)
-            fit = self.bench.fit(found := learner.circuit(smaller))
+            fit = self.runner.fit(found := learner.circuit(smaller))
             # While the KL is far below its limit, a smaller circuit will come, so a miss is not worth mending.
             close = fit.kl > _CLOSE * ENOUGH.kl or smaller == sizes[-1]
             for _ in range(_RETRIES * close):
                 if not ENOUGH.met(fit) and fit.kl < ENOUGH.kl / SHRINK:
-                    learner.insist(fit.faithfulness - 1)
+                    learner.raise_metric_weight(fit.faithfulness - 1)
                     self._stage(learner, smaller, smaller, advance, pace=0.5)
-                    fit = self.bench.fit(found := learner.circuit(smaller))
+                    fit = self.runner.fit(found := learner.circuit(smaller))
             self.seen.append(found)
             met, misses = (found, 0) if ENOUGH.met(fit) else (met, misses + close)
             self.best = found if met is None else met
@@ -182,7 +184,7 @@ class Search:
     ) -> None:
         for size in np.geomspace(larger, smaller, STEPS + 1)[1:]:
             learner.step(round(size), pace)
-            self.standing = learner.standing
+            self.ranking = learner.ranking
             advance(1)
 
     def _sizes(self, within: Mask, last: int) -> list[int]:
@@ -192,13 +194,13 @@ class Search:
 
     def trimmable(self, edges: Mask) -> bool:
         return edges.sum() <= max(
-            _FEW_EDGES, affordable_runs(self.bench.wiring) * (_EDGES_PER_RUN if self.small else 1)
+            _FEW_EDGES, affordable_runs(self.runner.adapter) * (_EDGES_PER_RUN if self.small else 1)
         )
 
     def _meeting(self, goal: Goal) -> trimming.Test:
         def passes(circuit: Mask) -> bool:
             self._tried.append(circuit)
-            return goal.met(self.bench.fit(circuit))
+            return goal.met(self.runner.fit(circuit))
 
         return passes
 
@@ -207,5 +209,5 @@ class Search:
         self.seen.append(circuit)
 
 
-def _loss(fit: Fit) -> float:
+def _loss(fit: CircuitScore) -> float:
     return fit.kl + METRIC_WEIGHT * (fit.faithfulness - 1) ** 2

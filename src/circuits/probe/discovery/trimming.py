@@ -9,16 +9,16 @@ from circuits.probe.discovery.graph import Graph, Mask, Scores
 Test = Callable[[Mask], bool]
 
 
-def by_nodes(graph: Graph, circuit: Mask, promise: Scores, passes: Test, spared: Mask) -> Iterator[Mask]:
+def by_nodes(graph: Graph, circuit: Mask, initial_scores: Scores, passes: Test, spared: Mask) -> Iterator[Mask]:
     """Ever smaller circuits that pass. The nodes of the `spared` edges stay."""
     kept = graph.inner(spared)
     nodes = [graph.touching([node]) for node in graph.inner(circuit) if node not in kept]
-    return _dropping(graph, circuit, sorted(nodes, key=lambda edges: promise[edges].sum()), passes)
+    return _dropping(graph, circuit, sorted(nodes, key=lambda edges: initial_scores[edges].sum()), passes)
 
 
-def by_edges(graph: Graph, circuit: Mask, promise: Scores, passes: Test, spared: Mask) -> Iterator[Mask]:
+def by_edges(graph: Graph, circuit: Mask, initial_scores: Scores, passes: Test, spared: Mask) -> Iterator[Mask]:
     edges = np.flatnonzero(circuit & ~spared)
-    return _dropping(graph, circuit, [graph.mask([edge]) for edge in edges[np.argsort(promise[edges])]], passes)
+    return _dropping(graph, circuit, [graph.mask([edge]) for edge in edges[np.argsort(initial_scores[edges])]], passes)
 
 
 def _dropping(graph: Graph, circuit: Mask, groups: list[Mask], passes: Test) -> Iterator[Mask]:

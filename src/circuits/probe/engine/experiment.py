@@ -17,18 +17,19 @@ from torch import Tensor
 
 from circuits import memory, progress
 from circuits.errors import CircuitsError, require_choice
-from circuits.probe.engine.batch import start
+from circuits.probe.engine.intervention_hooks import first_site
 from circuits.probe.engine.interventions import Intervention, Reading
-from circuits.probe.engine.means import Means
-from circuits.probe.engine.part import Measured, Part, Watch, readings
-from circuits.probe.engine.trial import shortcuts_allowed
-from circuits.probe.model import footprint, readout, trials
-from circuits.probe.model.finite import NotFinite
-from circuits.probe.model.wiring import Site, Wiring
+from circuits.probe.engine.mean_activations import Means
+from circuits.probe.engine.paired_runs import Measurement, PairedRuns, WatchedAttention, readings
+from circuits.probe.engine.shortcut_check import shortcuts_allowed
+from circuits.probe.model.bridge import capabilities
+from circuits.probe.model.bridge.adapter import Adapter, Site
+from circuits.probe.model.pytorch.finite import NotFinite
+from circuits.probe.model.running import memory_estimates, readout
 from circuits.probe.tasks import batching
 from circuits.probe.tasks.metrics import Metric
+from circuits.probe.tasks.multi_token_answers import Unfolding, unfolding
 from circuits.probe.tasks.task import Task, require_fit
-from circuits.probe.tasks.unfolding import Unfolding, unfolding
 
 Name = TypeVar("Name", bound=Hashable)
 BASES = {"denoise": "corrupt", "noise": "clean"}
@@ -40,11 +41,11 @@ _CPU_ROWS = 1600
 class Outcome(Generic[Name]):
     """All in the order of the task's examples. `outcome[name]` is the run under the intervention of that name."""
 
-    base: Measured[np.ndarray]
+    base: Measurement[np.ndarray]
     source: Float[np.ndarray, "example ..."]
-    patched: dict[Name, Measured[np.ndarray]]
+    patched: dict[Name, Measurement[np.ndarray]]
 
-    def __getitem__(self, name: Name) -> Measured[np.ndarray]:
+    def __getitem__(self, name: Name) -> Measurement[np.ndarray]:
         return self.patched[name]
 
     def effect(self, name: Name) -> Float[np.ndarray, "example ..."]:
@@ -58,17 +59,17 @@ class Experiment:
     Without `score_source`, the source prompts only lend their activations, and their metric is NaN.
     """
 
-    wiring: Wiring
+    adapter: Adapter
     task: Task
     metric: Metric
     direction: str
     memory_mb: int | None = None
-    watch: Watch | None = None
+    watch: WatchedAttention | None = None
     score_source: bool = True
 
     def __post_init__(self) -> None:
         require_choice("direction", self.direction, BASES)
-        require_fit(self.task, self.wiring)
+        require_fit(self.task, self.adapter)
 
     def run(
         self, interventions: Mapping[Name, Intervention], description: str = "Patching", shortcuts: bool = True
@@ -76,46 +77,48 @@ class Experiment:
         if unfolded := self.unfolded():
             outcome, fold = unfolded[0].run(interventions, description, shortcuts), unfolded[1].fold
             nothing = np.zeros((len(self.task), 0))
-            patched = {name: Measured(fold(run.values), nothing) for name, run in outcome.patched.items()}
-            return Outcome(Measured(fold(outcome.base.values), nothing), fold(outcome.source), patched)
+            patched = {name: Measurement(fold(run.values), nothing) for name, run in outcome.patched.items()}
+            return Outcome(Measurement(fold(outcome.base.values), nothing), fold(outcome.source), patched)
         for intervention in interventions.values():
-            intervention.require_possible(self.wiring)
-        if shortcuts and shortcuts_allowed(self.wiring):
+            intervention.require_possible(self.adapter)
+        if shortcuts and shortcuts_allowed(self.adapter):
             # The trial is short. A module that mixes distant positions shows only now, by the NaN that it reads.
             with suppress(NotFinite):
                 return self._run(interventions, description, fast=True)
         return self._run(interventions, description, fast=False)
 
     def _logits_bytes(self, fast: bool) -> int:
-        wanted, on_cpu = self.metric.wants(self.task), self.wiring.device.type == "cpu"
-        few = not (wanted.normalised or wanted.top) or (on_cpu and fast and trials.plain_logits(self.wiring))
+        wanted, on_cpu = self.metric.wants(self.task), self.adapter.device.type == "cpu"
+        few = not (wanted.normalised or wanted.top) or (
+            on_cpu and fast and capabilities.logits_are_uncapped(self.adapter)
+        )
         copies = (
             0
-            if fast and few and readout.few_logits(self.wiring) and wanted.columns is not None
+            if fast and few and readout.can_select_columns(self.adapter) and wanted.columns is not None
             else 2 + 3 * self.metric.against_clean
         )
-        picked = 0 if wanted.columns is None else wanted.columns[0].numel() * self.wiring.d_model * 4
-        return picked + copies * footprint.logits_bytes(self.wiring, wanted.positions.shape[-1])
+        picked = 0 if wanted.columns is None else wanted.columns[0].numel() * self.adapter.d_model * 4
+        return picked + copies * memory_estimates.logits_bytes(self.adapter, wanted.positions.shape[-1])
 
     @memory.retried_in_smaller_batches
     def _run(self, interventions: Mapping[Name, Intervention], description: str, fast: bool) -> Outcome[Name]:
-        wiring, reads = self.wiring, readings(self.wiring, interventions.values(), fast)
-        budget, logits, outcome = footprint.budget(wiring, self.memory_mb), self._logits_bytes(fast), None
+        adapter, reads = self.adapter, readings(self.adapter, interventions.values(), fast)
+        budget, logits, outcome = memory_estimates.budget(adapter, self.memory_mb), self._logits_bytes(fast), None
 
         def recorded(length: int) -> int:
-            return sum(footprint.site_bytes(wiring, site, length) for run, site in reads if run != "mean")
+            return sum(memory_estimates.site_bytes(adapter, site, length) for run, site in reads if run != "mean")
 
         def running(length: int) -> int:
-            own = max((one.bytes(wiring, length) for one in interventions.values()), default=0)
-            return footprint.run_bytes(wiring, length) + logits + own
+            own = max((one.bytes(adapter, length) for one in interventions.values()), default=0)
+            return memory_estimates.run_bytes(adapter, length) + logits + own
 
-        parts = batching.parts(wiring, self.task, lambda length: recorded(length) + running(length), budget)
+        parts = batching.parts(adapter, self.task, lambda length: recorded(length) + running(length), budget)
         means = self.means(reads)
         with progress.step(description, len(self.task) * (len(interventions) + 2)) as advance:
             for indices, task in parts:
-                watch = self.watch and Watch(self.watch.heads, self.watch.keys[indices].to(wiring.device))
-                part = Part(
-                    wiring,
+                watch = self.watch and WatchedAttention(self.watch.heads, self.watch.keys[indices].to(adapter.device))
+                part = PairedRuns(
+                    adapter,
                     task,
                     self.metric,
                     BASES[self.direction],
@@ -144,14 +147,18 @@ class Experiment:
 
     def means(self, reads: Iterable[Reading]) -> Means:
         source = "corrupt" if self.direction == "noise" else "clean"
-        return Means(self.wiring, self.task, source, list(reads), footprint.budget(self.wiring, self.memory_mb))
+        return Means(
+            self.adapter, self.task, source, list(reads), memory_estimates.budget(self.adapter, self.memory_mb)
+        )
 
     def unfolded(self) -> "tuple[Experiment, Unfolding] | None":
         """The same on one row for each answer's tail, if the task and the metric need that."""
         found = unfolding(self.task, self.metric)
         return None if found is None else (replace(self, task=found.task, metric=found.metric), found)
 
-    def _fill(self, whole: Measured[np.ndarray], indices: Int[np.ndarray, "index"], part: Measured[Tensor]) -> None:
+    def _fill(
+        self, whole: Measurement[np.ndarray], indices: Int[np.ndarray, "index"], part: Measurement[Tensor]
+    ) -> None:
         whole.values[indices] = self._checked(part.values, indices)
         whole.attention[indices] = part.attention.cpu().numpy()
         if np.isnan(whole.attention[indices]).any():
@@ -169,25 +176,27 @@ def checked(values: Float[Tensor, "example ..."], metric: str, rows: Sequence[in
     return array
 
 
-def _batches(part: Part, interventions: Mapping[Name, Intervention], room: int) -> Iterator[tuple[list[Name], bool]]:
+def _batches(
+    part: PairedRuns, interventions: Mapping[Name, Intervention], room: int
+) -> Iterator[tuple[list[Name], bool]]:
     """Names to run together, or that are idle: they change nothing that this part reads."""
     groups: dict[Site | None, list[Name]] = defaultdict(list)
     rows = {name: int(part.live(one).sum()) for name, one in interventions.items()}
     for name, one in interventions.items():
-        groups[start([one]) if rows[name] else None].append(name)
+        groups[first_site([one]) if rows[name] else None].append(name)
     for site, names in groups.items():
         most = room
-        if part.wiring.device.type == "cpu":
+        if part.adapter.device.type == "cpu":
             most = min(room, _CPU_ROWS // max(1, *(rows[name] for name in names)))
         most = memory.batch_size(min(most, len(names)) * len(part.task)) // len(part.task)
         for chosen in np.array_split(np.arange(len(names)), -(-len(names) // max(1, most))):
             yield [names[index] for index in chosen], site is None
 
 
-def _blank(interventions: Mapping[Name, Intervention], examples: int, like: Measured[Tensor]) -> Outcome[Name]:
+def _blank(interventions: Mapping[Name, Intervention], examples: int, like: Measurement[Tensor]) -> Outcome[Name]:
     """Allocated once: small results kept between large activations would stop the heap from being reused."""
     shapes = [(len(interventions) + 2, examples, *one.shape[1:]) for one in (like.values, like.attention)]
     # Whoever asked will arrange them, and find their intervals, in a few more arrays of this size.
     memory.require_room(6 * 8 * sum(int(np.prod(shape)) for shape in shapes), f"the results for {examples:,} examples")
-    base, source, *patched = map(Measured, *(np.full(shape, np.nan) for shape in shapes))
+    base, source, *patched = map(Measurement, *(np.full(shape, np.nan) for shape in shapes))
     return Outcome(base, source.values, dict(zip(interventions, patched, strict=True)))

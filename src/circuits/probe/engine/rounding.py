@@ -7,17 +7,17 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from circuits import memory, modes
+from circuits import memory, torch_modes
 from circuits.errors import CircuitsWarning
 from circuits.probe.engine.experiment import Experiment, Outcome
-from circuits.probe.model.precision import NARROW, in_float32
+from circuits.probe.model.pytorch.float32_pass import HALF_PRECISIONS, in_float32
 from circuits.probe.tasks.task import subset
 
 EXAMPLES = 16
 WELL_ABOVE = 10
 
 
-def weigh(
+def measure_noise(
     experiment: Experiment,
     outcome: Outcome | None,
     effect: float,
@@ -28,14 +28,18 @@ def weigh(
     Returns that difference, as the root of its mean square over examples; None in full float32 and up.
     `reduce` makes one number per example of the metric's values.
     """
-    wiring, task = experiment.wiring, experiment.task
-    tf32 = wiring.dtype == torch.float32 and modes.has_reduced_products(wiring.device)
-    if wiring.dtype not in NARROW and not tf32:
+    adapter, task = experiment.adapter, experiment.task
+    tf32 = adapter.dtype == torch.float32 and torch_modes.has_reduced_matmul(adapter.device)
+    if adapter.dtype not in HALF_PRECISIONS and not tf32:
         return None
     outcome = outcome or experiment.run({})
     chosen = np.unique(np.linspace(0, len(task) - 1, EXAMPLES).astype(int))
     some = subset(task, torch.from_numpy(chosen), task.clean.shape[1], task.clean.device)
-    with memory.optional("The measure of rounding") as missing, in_float32(wiring.modules), modes.full_products():
+    with (
+        memory.optional("The measure of rounding") as missing,
+        in_float32(adapter.modules),
+        torch_modes.full_precision_matmul(),
+    ):
         exact: Outcome = replace(experiment, task=some, watch=None).run({}, "Measuring rounding", shortcuts=False)
     if missing:
         warnings.warn(missing[0], CircuitsWarning, stacklevel=6)
@@ -43,7 +47,7 @@ def weigh(
     pairs = ((outcome.base.values, exact.base.values), (outcome.source, exact.source))
     noise = float(np.sqrt(np.nanmean([(reduce(own[chosen]) - reduce(wide)) ** 2 for own, wide in pairs])))
     if abs(effect) < WELL_ABOVE * noise:
-        precision = "TF32" if tf32 else str(wiring.dtype).removeprefix("torch.")
+        precision = "TF32" if tf32 else str(adapter.dtype).removeprefix("torch.")
         warnings.warn(
             f"rounding in {precision} moves {experiment.metric.name} by about {noise:.2g}, "
             f"and the largest effect, {abs(effect):.2g}, is not well above that: use float32",

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
-from circuits.probe.attention import kinds
-from circuits.probe.attention.scores import HeadScores
+from circuits.probe.attention import head_kinds
+from circuits.probe.attention.head_scores import HeadScores
+from circuits.probe.engine.activation_patching import Patch
 from circuits.probe.engine.experiment import Experiment
-from circuits.probe.engine.part import Watch
-from circuits.probe.engine.patches import Patch
-from circuits.probe.engine.paths import obstacle, path
-from circuits.probe.heads import AnyNode, Head, parse_head
-from circuits.probe.model.wiring import Wiring
+from circuits.probe.engine.paired_runs import WatchedAttention
+from circuits.probe.engine.path_patching import path_patch, why_path_unsupported
+from circuits.probe.model.bridge.adapter import Adapter
+from circuits.probe.nodes import AnyNode, Head, parse_head
 from circuits.probe.stats import estimate
+from circuits.probe.tasks.generated.repeated_sequences import LOGPROB, RepeatedSequences
 from circuits.probe.tasks.metrics import NO_METRIC
-from circuits.probe.tasks.sequences import LOGPROB, Probes
 
 SEQUENCES = 4
 NEGLIGIBLE = 0.02  # Share of the strongest copier's logits, or of the receivers' attention.
@@ -32,7 +32,9 @@ class Feeders:
     edges: dict[tuple[Head, Head], float]
 
 
-def by_function(wiring: Wiring, scores: HeadScores, probes: Probes) -> tuple[tuple[Head, ...], tuple[Head, ...]]:
+def by_function(
+    adapter: Adapter, scores: HeadScores, probes: RepeatedSequences
+) -> tuple[tuple[Head, ...], tuple[Head, ...]]:
     """Of the heads that attend like induction heads: those that raise the token, and those that lower it.
 
     Most write it straight to the logits. One that does not may still hand it to later layers, so it is
@@ -44,7 +46,7 @@ def by_function(wiring: Wiring, scores: HeadScores, probes: Probes) -> tuple[tup
     raising = {head for head in attending if low[head] > floor}
     lowering = tuple(head for head in attending if high[head] < -floor)
     if silent := [head for head in attending if head not in raising and head not in lowering]:
-        experiment = Experiment(wiring, probes.task(probes.unrepeated), LOGPROB, "denoise", score_source=False)
+        experiment = Experiment(adapter, probes.task(probes.unrepeated), LOGPROB, "denoise", score_source=False)
         outcome = experiment.run(
             {head: Patch("z", (head,)) for head in silent}, "Testing heads that do not copy directly"
         )
@@ -59,19 +61,19 @@ def senders(scores: HeadScores, route: str, receivers: tuple[Head, ...]) -> tupl
     rows = [
         row
         for row in sorted(scores._rows(), key=lambda row: -np.nan_to_num(row[score]))
-        if kinds.stands_out(row, score) or (route == "key" and row["offset"])
+        if head_kinds.stands_out(row, score) or (route == "key" and row["offset"])
     ]
     heads = [parse_head(row["head"]) for row in rows]
     return tuple(head for head in heads if head.layer < max(receivers).layer and head not in receivers)
 
 
 def feeders(
-    wiring: Wiring, probes: Probes, route: str, heads: tuple[Head, ...], receivers: tuple[Head, ...]
+    adapter: Adapter, probes: RepeatedSequences, route: str, heads: tuple[Head, ...], receivers: tuple[Head, ...]
 ) -> Feeders:
     """Keeps the senders whose direct path matters to the receivers' attention."""
-    if not heads or obstacle(wiring, receivers, "qkv"):
+    if not heads or why_path_unsupported(adapter, receivers, "qkv"):
         return Feeders((), {})
-    amounts, attended = carried(wiring, probes, route, heads, receivers)
+    amounts, attended = carried(adapter, probes, route, heads, receivers)
     kept = [head for head in heads if amounts[head].sum() > NEGLIGIBLE * attended.sum()]
     kept.sort(key=lambda head: -amounts[head].sum())
     edges = {
@@ -84,8 +86,8 @@ def feeders(
 
 
 def carried(
-    wiring: Wiring,
-    probes: Probes,
+    adapter: Adapter,
+    probes: RepeatedSequences,
     route: str,
     heads: tuple[Head, ...],
     receivers: tuple[Head, ...],
@@ -98,10 +100,12 @@ def carried(
     alone = [(head,) for head in heads]
     others = [tuple(other for other in heads if other != head) for head in heads]
     paths = {
-        group: path(wiring, group, receivers, ROUTES[route], relays) for group in (heads, *alone, *others) if group
+        group: path_patch(adapter, group, receivers, ROUTES[route], relays)
+        for group in (heads, *alone, *others)
+        if group
     }
-    watch = Watch(receivers, probes.targets)
-    experiment = Experiment(wiring, probes.task(probes.donor), NO_METRIC, "noise", watch=watch)
+    watch = WatchedAttention(receivers, probes.targets)
+    experiment = Experiment(adapter, probes.task(probes.donor), NO_METRIC, "noise", watch=watch)
     outcome = experiment.run(paths, "Finding who feeds them")
     left = {group: run.attention.mean(0) for group, run in {**outcome.patched, (): outcome.base}.items()}
     return {
@@ -111,7 +115,7 @@ def carried(
 
 
 def controls(
-    wiring: Wiring, heads: tuple[Head, ...], spared: Set[AnyNode], rng: np.random.Generator, draws: int
+    adapter: Adapter, heads: tuple[Head, ...], spared: Set[AnyNode], rng: np.random.Generator, draws: int
 ) -> list[tuple[Head, ...]]:
     """Random sets of as many other heads, from the layers that `heads` span, and later ones if those offer few.
 
@@ -119,8 +123,8 @@ def controls(
     smaller, and with none there are no sets.
     """
     pool: list[Head] = []
-    for layer in range(min(heads).layer, wiring.n_layers):
+    for layer in range(min(heads).layer, adapter.n_layers):
         if layer <= max(heads).layer or len(pool) < 2 * len(heads):
-            pool += sorted({head for head in wiring.heads if head.layer == layer} - spared - set(heads))
+            pool += sorted({head for head in adapter.heads if head.layer == layer} - spared - set(heads))
     drawn = (sorted(rng.permutation(len(pool))[: len(heads)]) for _ in range(draws if pool else 0))
     return [tuple(pool[index] for index in indices) for indices in drawn]

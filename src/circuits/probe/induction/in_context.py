@@ -8,22 +8,22 @@ import numpy as np
 import torch
 
 from circuits.errors import require, require_count, require_seed
-from circuits.probe.attention.scores import score_probes
+from circuits.probe.attention.head_scores import score_on_repeats
 from circuits.probe.engine import rounding
+from circuits.probe.engine.activation_patching import ablation
 from circuits.probe.engine.experiment import Experiment
-from circuits.probe.engine.patches import ablation
-from circuits.probe.heads import HeadLike, names
 from circuits.probe.induction import candidates
-from circuits.probe.induction.subjects import Subjects
-from circuits.probe.model.access import opened
-from circuits.probe.model.loading import ModelLike
-from circuits.probe.model.vocabulary import Vocabulary
+from circuits.probe.induction.studied_heads import StudiedHeads
+from circuits.probe.model.anatomy.vocabulary import Vocabulary
+from circuits.probe.model.loading.any_model import ModelLike
+from circuits.probe.model.running.access import open_model
+from circuits.probe.nodes import HeadLike, names
 from circuits.probe.stats import Estimate, estimate
 from circuits.probe.tasks.files import texts
+from circuits.probe.tasks.generated.repeated_sequences import draw_repeated, random_generator
 from circuits.probe.tasks.metrics import Metric, answer_logprobs
-from circuits.probe.tasks.sequences import generator, repeated
 from circuits.probe.tasks.task import Task
-from circuits.provenance import recorded, sha256
+from circuits.provenance import records_options, sha256
 from circuits.results import Result
 
 EARLY, LATE, SPAN, MAX_PASSAGES, DRAWS = 50, 500, 10, 8, 5
@@ -62,7 +62,7 @@ class InContext(Result):
         return "\n".join([f"{title}, over {about['passages']} passage(s) of the text", *lines])
 
 
-@recorded
+@records_options
 def in_context_score(
     model: ModelLike,
     text: texts.Whole,
@@ -85,17 +85,17 @@ def in_context_score(
     late = require_count("late", late, early + 1)
     span = require_count("span", span)
     max_passages = require_count("the number of passages", max_passages)
-    with opened(model) as wiring:
-        vocabulary = Vocabulary(wiring)
-        require(late < wiring.n_ctx, f"token {late} lies past the context of {wiring.name}, which is {wiring.n_ctx}")
+    with open_model(model) as adapter:
+        vocabulary = Vocabulary(adapter)
+        require(late < adapter.n_ctx, f"token {late} lies past the context of {adapter.name}, which is {adapter.n_ctx}")
         passages = whole_passages(vocabulary, text, late)[:max_passages]
         require(passages, f"the text has {len(vocabulary.encode(text))} tokens, and token {late} needs {late + 1}")
-        chosen = None if heads is None else wiring.nodes(heads)
-        scores = score_probes(vocabulary, seed)
+        chosen = None if heads is None else adapter.parse_nodes(heads)
+        scores = score_on_repeats(vocabulary, seed)
         if chosen is None:
-            choosing = repeated(vocabulary, generator(seed, "choose"), candidates.SEQUENCES)
-            chosen, _ = candidates.by_function(wiring, scores, choosing)
-        return measure(vocabulary, passages, Subjects(chosen, scores), seed, early, span)
+            choosing = draw_repeated(vocabulary, random_generator(seed, "choose"), candidates.SEQUENCES)
+            chosen, _ = candidates.by_function(adapter, scores, choosing)
+        return measure(vocabulary, passages, StudiedHeads(chosen, scores), seed, early, span)
 
 
 def whole_passages(vocabulary: Vocabulary, text: str, late: int = LATE) -> list[list[int]]:
@@ -105,18 +105,18 @@ def whole_passages(vocabulary: Vocabulary, text: str, late: int = LATE) -> list[
 def measure(
     vocabulary: Vocabulary,
     passages: list[list[int]],
-    subjects: Subjects,
+    subjects: StudiedHeads,
     seed: int,
     early: int = EARLY,
     span: int = SPAN,
 ) -> InContext:
-    wiring, tokens = vocabulary.wiring, torch.tensor(passages)
+    adapter, tokens = vocabulary.adapter, torch.tensor(passages)
     late, span = tokens.shape[1] - 1, min(span, early)
     positions = torch.cat([torch.arange(end - span, end) for end in (early, late)])
     heads = subjects.nodes
     removed = {"heads": heads} if heads else {}
-    controls = {f"control {draw}": group for draw, group in enumerate(subjects.controls(wiring, seed, DRAWS))}
-    experiment = Experiment(wiring, Task(tokens, tokens, positions, tokens[:, positions + 1]), _LOSSES, "noise")
+    controls = {f"control {draw}": group for draw, group in enumerate(subjects.controls(adapter, seed, DRAWS))}
+    experiment = Experiment(adapter, Task(tokens, tokens, positions, tokens[:, positions + 1]), _LOSSES, "noise")
     patches = {name: ablation(group, "mean") for name, group in (removed | controls).items()}
     outcome = experiment.run(patches, "Measuring in-context learning")
 
@@ -125,14 +125,14 @@ def measure(
 
     score = {name: late_minus_early(run.values) for name, run in {"intact": outcome.base, **outcome.patched}.items()}
     effect = score["heads"] - score["intact"] if heads else score["intact"]
-    noise = rounding.weigh(experiment, outcome, effect.mean(), late_minus_early)
+    noise = rounding.measure_noise(experiment, outcome, effect.mean(), late_minus_early)
     by_chance = np.mean([score[name] for name in controls], 0) if controls else None
     return InContext(
         estimate(score["intact"]),
         estimate(score["heads"]) if heads else None,
         None if by_chance is None else estimate(by_chance),
         names(heads),
-        wiring.provenance(
+        adapter.provenance(
             seed=seed,
             early=early,
             late=late,

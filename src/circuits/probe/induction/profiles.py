@@ -9,21 +9,21 @@ from jaxtyping import Float
 
 from circuits import progress
 from circuits.errors import require_count, require_seed
-from circuits.probe.attention.patterns import look
-from circuits.probe.heads import Head, HeadLike
-from circuits.probe.induction.subjects import Subjects
-from circuits.probe.induction.tracing import ABOVE_NULL, FAINTEST
-from circuits.probe.induction.verdict import argue
-from circuits.probe.model.access import opened
-from circuits.probe.model.loading import ModelLike
-from circuits.probe.model.vocabulary import Vocabulary
+from circuits.probe.attention.patterns import record_patterns
+from circuits.probe.induction.confirm import make_verdict
+from circuits.probe.induction.role_tracing import ABOVE_NULL, FAINTEST
+from circuits.probe.induction.studied_heads import StudiedHeads
+from circuits.probe.model.anatomy.vocabulary import Vocabulary
+from circuits.probe.model.loading.any_model import ModelLike
+from circuits.probe.model.running.access import open_model
+from circuits.probe.nodes import Head, HeadLike
 from circuits.probe.stats import Estimate, as_columns, estimate, proportion
-from circuits.probe.tasks import twins, variations
 from circuits.probe.tasks.files import word_pairs
-from circuits.probe.tasks.sequences import generator, repeated
-from circuits.probe.tasks.variations import Variation
-from circuits.provenance import recorded
-from circuits.results import Result, with_nan
+from circuits.probe.tasks.generated import case_variants, repeat_variations
+from circuits.probe.tasks.generated.repeat_variations import Variation
+from circuits.probe.tasks.generated.repeated_sequences import draw_repeated, random_generator
+from circuits.provenance import records_options
+from circuits.results import Result, null_to_nan
 
 Row = dict[str, Any]
 LENGTHS, SEGMENT, SEQUENCES = (1, 2, 4, 8, 16), 24, 32
@@ -45,7 +45,7 @@ class Profiles(Result):
 
     @classmethod
     def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
-        return {"heads": with_nan(content["heads"], ("match_length", "prefers"))}
+        return {"heads": null_to_nan(content["heads"], ("match_length", "prefers"))}
 
     def _rows(self) -> list[Row]:
         return [
@@ -62,7 +62,7 @@ class Profiles(Result):
         return "\n".join([*lines, *self.notes])
 
 
-@recorded
+@records_options
 def profile_heads(
     model: ModelLike,
     heads: HeadLike | Iterable[HeadLike] | None = None,
@@ -81,26 +81,31 @@ def profile_heads(
     """
     seed, count = require_seed(seed), require_count("the number of sequences", n_sequences, 4, 10_000)
     given = None if pairs is None else word_pairs.read(pairs)
-    with opened(model) as wiring:
-        vocabulary, chosen = Vocabulary(wiring), None if heads is None else wiring.parse(heads)
-        words = {"pairs": [] if given is None else twins.encoded(vocabulary, given), **twins.in_vocabulary(vocabulary)}
-        subjects = Subjects.of(argue(vocabulary, seed)) if chosen is None else None
+    with open_model(model) as adapter:
+        vocabulary, chosen = Vocabulary(adapter), None if heads is None else adapter.parse_heads(heads)
+        words = {
+            "pairs": [] if given is None else case_variants.encoded(vocabulary, given),
+            **case_variants.in_vocabulary(vocabulary),
+        }
+        subjects = StudiedHeads.of(make_verdict(vocabulary, seed)) if chosen is None else None
         chosen = chosen or tuple(node for node in subjects.nodes if isinstance(node, Head))  # type: ignore[union-attr]
-        probes = repeated(vocabulary, generator(seed, "profile"), count, SEGMENT)
+        probes = draw_repeated(vocabulary, random_generator(seed, "profile"), count, SEGMENT)
         lengths = [length for length in LENGTHS if length <= probes.segment]
         sets: dict[Any, Sequence[Variation | None]] = {
-            length: variations.partly(probes, length) for length in (0, *lengths, probes.segment)
+            length: repeat_variations.partly(probes, length) for length in (0, *lengths, probes.segment)
         }
         for index, name in enumerate(LOOSE, 1):
-            rng = generator(seed, "profile", index)
-            both = list(filter(None, (variations.loosely(vocabulary, rng, words[name]) for _ in range(count // 2))))
+            rng = random_generator(seed, "profile", index)
+            both = list(
+                filter(None, (repeat_variations.loosely(vocabulary, rng, words[name]) for _ in range(count // 2)))
+            )
             sets["exact", name], sets[name] = [one[0] for one in both], [one[1] for one in both]
-        rng = generator(seed, "profile", len(LOOSE) + 1)
-        sets["disagreeing"] = [variations.disagreeing(vocabulary, rng) for _ in range(count)]
-        rng = generator(seed, "profile", len(LOOSE) + 2)
+        rng = random_generator(seed, "profile", len(LOOSE) + 1)
+        sets["disagreeing"] = [repeat_variations.disagreeing(vocabulary, rng) for _ in range(count)]
+        rng = random_generator(seed, "profile", len(LOOSE) + 2)
         for length in lengths:
             sets["contested", length] = [
-                variations.contested(vocabulary, rng, length, LENGTHS[-1]) for _ in range(count // 2)
+                repeat_variations.contested(vocabulary, rng, length, LENGTHS[-1]) for _ in range(count // 2)
             ]
 
         found = {}
@@ -113,9 +118,9 @@ def profile_heads(
             _row(head, {key: own[index] for key, own in found.items()}, lengths, probes.segment)
             for index, head in enumerate(chosen)
         )
-        provenance = wiring.provenance(
+        provenance = adapter.provenance(
             seed=seed,
-            first_token=vocabulary.describe_first(vocabulary.start),
+            first_token=vocabulary.describe_first(vocabulary.first_token),
             **probes.settings(),
             verdict=subjects and subjects.verdict,
             word_pairs={name: len(own) for name, own in words.items()},
@@ -130,7 +135,7 @@ def _attention(
     found: list[list[np.ndarray]] = [[] for _ in heads]
     for start in range(0, len(probes), _AT_ONCE):
         some = probes[start : start + _AT_ONCE]
-        patterns = look(vocabulary, heads, *(one.tokens for one in some)).per_example
+        patterns = record_patterns(vocabulary, heads, *(one.tokens for one in some)).per_example
         for own, head in zip(found, heads, strict=True):
             cells = (pattern[one.queries, one.keys] for pattern, one in zip(patterns[str(head)], some, strict=True))
             own += (one if each else one.mean() for one in cells)
@@ -175,12 +180,12 @@ def _above(full: Float[np.ndarray, "sequence"], null: Float[np.ndarray, "sequenc
     return gain.low > FAINTEST or gain.value > _CLEAR
 
 
-def _notes(vocabulary: Vocabulary, rows: tuple[Row, ...], words: dict[str, twins.Twins]) -> list[str]:
+def _notes(vocabulary: Vocabulary, rows: tuple[Row, ...], words: dict[str, case_variants.WordPairs]) -> list[str]:
     notes = []
     if idle := [row["head"] for row in rows if not row["matches"]]:
         notes.append(f"No induction pattern, and so no profile: {', '.join(idle)}.")
     if vocabulary.tokenizer is None:
         notes.append("Without a tokenizer, letter case and spaces cannot be varied.")
-    elif few := [name for name in ("case", "space") if len(words[name]) < twins.FEWEST]:
+    elif few := [name for name in ("case", "space") if len(words[name]) < case_variants.FEWEST]:
         notes.append(f"The vocabulary has too few words that differ only in {' or only in '.join(few)}.")
     return notes

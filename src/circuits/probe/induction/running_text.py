@@ -14,34 +14,34 @@ from torch import Tensor
 
 from circuits import memory, progress
 from circuits.errors import require, require_choice, require_count, require_seed
-from circuits.probe.attention.scores import score_probes
+from circuits.probe.attention.head_scores import score_on_repeats
 from circuits.probe.engine import rounding
+from circuits.probe.engine.activation_patching import ablation
 from circuits.probe.engine.experiment import Experiment
-from circuits.probe.engine.patches import ablation
-from circuits.probe.engine.streaming import Streaming
-from circuits.probe.heads import AnyNode, Head, HeadLike, names
-from circuits.probe.induction import passages, token_table
-from circuits.probe.induction.subjects import Subjects
+from circuits.probe.engine.token_losses import Streaming
+from circuits.probe.induction import notable_passages, token_table
+from circuits.probe.induction.confirm import make_verdict
+from circuits.probe.induction.studied_heads import StudiedHeads
 from circuits.probe.induction.text_result import TextStudy
 from circuits.probe.induction.token_table import TokenTable
-from circuits.probe.induction.verdict import argue
-from circuits.probe.model import readout
-from circuits.probe.model.access import opened
-from circuits.probe.model.hooks import Hook
-from circuits.probe.model.loading import ModelLike
-from circuits.probe.model.vocabulary import Vocabulary
-from circuits.probe.model.wiring import Record, Site, Wiring, output_of
-from circuits.probe.tasks import windows
+from circuits.probe.model.anatomy.vocabulary import Vocabulary
+from circuits.probe.model.bridge.adapter import Activations, Adapter, Site, output_site
+from circuits.probe.model.loading.any_model import ModelLike
+from circuits.probe.model.pytorch.temporary_hooks import Hook
+from circuits.probe.model.running import readout
+from circuits.probe.model.running.access import open_model
+from circuits.probe.nodes import AnyNode, Head, HeadLike, names
 from circuits.probe.tasks.files import texts
 from circuits.probe.tasks.metrics import METRICS
 from circuits.probe.tasks.task import Task
-from circuits.probe.tasks.windows import Windows
-from circuits.provenance import recorded
+from circuits.probe.tasks.text import windows
+from circuits.probe.tasks.text.windows import Windows
+from circuits.provenance import records_options
 
 CONTEXT, DRAWS = 1024, 3
 
 
-@recorded
+@records_options
 def study_text(
     model: ModelLike,
     text: texts.Text,
@@ -67,15 +67,17 @@ def study_text(
     max_tokens = None if max_tokens is None else require_count("max_tokens", max_tokens)
     left_out = texts.LeftOut()
     pieces = texts.pieces(text, column, left_out)
-    with opened(model) as wiring:
-        vocabulary, nodes = Vocabulary(wiring), None if heads is None else wiring.nodes(heads)
-        context = require_count("context", min(CONTEXT, wiring.n_ctx) if context is None else context, 2, wiring.n_ctx)
+    with open_model(model) as adapter:
+        vocabulary, nodes = Vocabulary(adapter), None if heads is None else adapter.parse_nodes(heads)
+        context = require_count(
+            "context", min(CONTEXT, adapter.n_ctx) if context is None else context, 2, adapter.n_ctx
+        )
         cut = windows.cut(vocabulary, pieces, context, max_tokens)
-        Streaming(wiring).batches(cut.lengths)  # Refuses what cannot fit, before the verdict's time is spent.
+        Streaming(adapter).batches(cut.lengths)  # Refuses what cannot fit, before the verdict's time is spent.
         if nodes is None:
-            subjects = Subjects.of(argue(vocabulary, seed))
+            subjects = StudiedHeads.of(make_verdict(vocabulary, seed))
         else:
-            subjects = Subjects(nodes, score_probes(vocabulary, seed))
+            subjects = StudiedHeads(nodes, score_on_repeats(vocabulary, seed))
         left_out.warn()
         return measure(vocabulary, cut, left_out, subjects, seed, method, draws, context=context, max_tokens=max_tokens)
 
@@ -85,27 +87,27 @@ def measure(
     vocabulary: Vocabulary,
     text: Windows,
     left_out: texts.LeftOut,
-    subjects: Subjects,
+    subjects: StudiedHeads,
     seed: int,
     method: str = "mean",
     draws: int = DRAWS,
     **settings: int | None,
 ) -> TextStudy:
-    wiring, nodes = vocabulary.wiring, subjects.nodes
-    table, controls = token_table.blank(vocabulary, text), subjects.controls(wiring, seed, draws)
+    adapter, nodes = vocabulary.adapter, subjects.nodes
+    table, controls = token_table.blank(vocabulary, text), subjects.controls(adapter, seed, draws)
     sets = list(dict.fromkeys([nodes, *controls])) if nodes else []
-    batches = Streaming(wiring).batches(text.lengths)
+    batches = Streaming(adapter).batches(text.lengths)
     with progress.step("Running the text", len(text.ids) * (1 + len(sets))) as advance:
-        sites = {output_of(node) for own in sets for node in own if method == "mean"}
+        sites = {output_site(node) for own in sets for node in own if method == "mean"}
         means = _intact(
-            wiring, text, batches, table, [node for node in nodes if isinstance(node, Head)], sites, advance
+            adapter, text, batches, table, [node for node in nodes if isinstance(node, Head)], sites, advance
         )
         ablations = {own: ablation(own, "mean" if method == "mean" else "zero") for own in sets}
         table.random_effect[table.position > 0] = 0 if controls else np.nan
         for batch in batches if sets else ():
             at, real = _places(text, batch)
             predicted = at[:, 1:][real[:, 1:]]
-            for own, losses in Streaming(wiring).patched(text.padded(batch), ablations, {"mean": means}):
+            for own, losses in Streaming(adapter).patched(text.padded(batch), ablations, {"mean": means}):
                 rise = _finite(losses, real) - table.loss[predicted]
                 if own == nodes:
                     table.effect[predicted] = rise
@@ -114,7 +116,7 @@ def measure(
                 advance(int(real.sum()))
 
     kinds = table.by_kind()
-    provenance = wiring.provenance(
+    provenance = adapter.provenance(
         seed=seed,
         method=method,
         draws=draws,
@@ -127,28 +129,28 @@ def measure(
         text_sha256=text.sha256(),
         tokenizer_sha256=vocabulary.sha256(),
         first_token=vocabulary.describe_first(int(text.ids[0])),
-        rounding_noise=_rounding(wiring, text, np.nan_to_num([row["effect"] for row in kinds])) if nodes else None,
+        rounding_noise=_rounding(adapter, text, np.nan_to_num([row["effect"] for row in kinds])) if nodes else None,
     )
     distance, match, position = (table.by(column) for column in ("distance", "match", "position"))
     notes = subjects.notes + left_out.notes() + _notes(text, nodes, controls, draws)
-    random_heads, shown = tuple(map(names, controls)), passages.strongest(table)
+    random_heads, shown = tuple(map(names, controls)), notable_passages.strongest(table)
     return TextStudy(names(nodes), random_heads, kinds, distance, match, position, shown, notes, provenance, table)
 
 
 def _intact(
-    wiring: Wiring,
+    adapter: Adapter,
     text: Windows,
     batches: list[Int[np.ndarray, "index"]],
     table: TokenTable,
     heads: list[Head],
     sites: set[Site],
     advance: Callable[[float], None],
-) -> Record:
+) -> Activations:
     """Fills in the losses and the sources. Gives the mean at each site, over every position of every window."""
-    sums: Record = dict.fromkeys(sites, torch.tensor(0.0, dtype=torch.float64))
+    sums: Activations = dict.fromkeys(sites, torch.tensor(0.0, dtype=torch.float64))
     for batch in batches:
         at, real = _places(text, batch)
-        sight, counted = _Sight(wiring, heads, at.shape), torch.from_numpy(real).to(wiring.device)
+        sight, counted = _Sight(adapter, heads, at.shape), torch.from_numpy(real).to(adapter.device)
 
         def add(site: Site, rows: Bool[Tensor, "batch query"], value: Tensor) -> None:
             sums[site] = sums[site] + value[rows].float().sum(0).cpu().double()
@@ -157,20 +159,20 @@ def _intact(
             return [*((site, partial(add, site, counted[:, span])) for site in sites), *sight.hooks(span)]
 
         predicted = at[:, 1:][real[:, 1:]]
-        table.loss[predicted] = _finite(Streaming(wiring).intact(text.padded(batch), hooks), real)
+        table.loss[predicted] = _finite(Streaming(adapter).intact(text.padded(batch), hooks), real)
         for column, found in ((table.source, sight.source), (table.attention, sight.attention)) if heads else ():
             column[predicted] = found.cpu().numpy()[:, :-1][real[:, 1:]]
         advance(int(real.sum()))
-    return {site: (total / len(text.ids)).to(wiring.device, wiring.dtype)[None, None] for site, total in sums.items()}
+    return {site: (total / len(text.ids)).to(adapter.device, adapter.dtype)[None, None] for site, total in sums.items()}
 
 
 class _Sight:
     """For each query, the key that gets most of these heads' mean attention. Position 0 is where they rest."""
 
-    def __init__(self, wiring: Wiring, heads: list[Head], shape: tuple[int, ...]) -> None:
+    def __init__(self, adapter: Adapter, heads: list[Head], shape: tuple[int, ...]) -> None:
         self.heads, self.layers = heads, sorted({head.layer for head in heads})
-        self.source = torch.zeros(shape, dtype=torch.long, device=wiring.device)
-        self.attention = torch.zeros(shape, device=wiring.device)
+        self.source = torch.zeros(shape, dtype=torch.long, device=adapter.device)
+        self.attention = torch.zeros(shape, device=adapter.device)
 
     def hooks(self, span: slice) -> list[tuple[Site, Hook]]:
         self.total: Tensor | float = 0.0
@@ -200,10 +202,10 @@ def _finite(losses: Float[Tensor, "batch pos-1"], real: Bool[np.ndarray, "batch 
     return own
 
 
-def _rounding(wiring: Wiring, text: Windows, effects: Float[np.ndarray, "kind"]) -> float | None:
+def _rounding(adapter: Adapter, text: Windows, effects: Float[np.ndarray, "kind"]) -> float | None:
     tokens = text.padded([int(text.lengths.argmax())])[:, : readout.POSITIONS]
     task = Task(tokens, tokens, torch.arange(tokens.shape[1] - 1), tokens[:, 1:])
-    return rounding.weigh(Experiment(wiring, task, METRICS["logprob"], "noise"), None, np.abs(effects).max())
+    return rounding.measure_noise(Experiment(adapter, task, METRICS["logprob"], "noise"), None, np.abs(effects).max())
 
 
 def _notes(

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from circuits.errors import require
 from circuits.probe.induction.token_table import Row, TokenTable
-from circuits.probe.stats import estimate_in
-from circuits.results import Result, with_nan
+from circuits.probe.stats import estimate_from_row
+from circuits.results import Result, null_to_nan
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -71,12 +71,12 @@ class TextStudy(Result):
             ("source", "source_before", "source_token"),
             ("kinds", "by_distance", "by_match", "by_position", "passages"),
         )
-        return {name: with_nan(content[name], nullable) for name in rows} | {"_table": content.get("table")}
+        return {name: null_to_nan(content[name], nullable) for name in rows} | {"_table": content.get("table")}
 
     def _summary(self) -> str:
         lines = [self.summary]
         for row in (row for row in self.kinds if row["tokens"]):
-            effects = [f"effect {estimate_in(row, 'effect'):+z.2f}"] * bool(self.heads)
-            effects += [f"random {estimate_in(row, 'random_effect'):+z.2f}"] * bool(self.random_heads)
+            effects = [f"effect {estimate_from_row(row, 'effect'):+z.2f}"] * bool(self.heads)
+            effects += [f"random {estimate_from_row(row, 'random_effect'):+z.2f}"] * bool(self.random_heads)
             lines.append(", ".join([f"  {row['kind']:<11}{row['share']:>4.0%}", f"loss {row['loss']:.2f}", *effects]))
         return "\n".join([*lines, *(f"  {note}" for note in self.notes)])

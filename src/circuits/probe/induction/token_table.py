@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxtyping import Bool, Float, Float32, Int, Int32
 
-from circuits.probe.induction.recurrence import KINDS, NEW, recurrence
-from circuits.probe.model.vocabulary import Vocabulary
+from circuits.probe.induction.token_repeats import NEW, TOKEN_KINDS, recurrence
+from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.stats import Estimate, as_columns, contributions, interval
-from circuits.probe.tasks.windows import Windows
+from circuits.probe.tasks.text.windows import Windows
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -59,14 +59,14 @@ class TokenTable:
                 "position": self.position[kept],
                 "token": np.array(self.spellings, object)[self.spelled[kept]],
                 "token_id": self.token_id[kept],
-                "kind": np.array(list(KINDS), object)[self.kind[kept]],
+                "kind": np.array(list(TOKEN_KINDS), object)[self.kind[kept]],
                 **{name: pd.Series(getattr(self, name)[kept]).replace(0, np.nan).astype(float) for name in optional},
                 **numbers,
             }
         )
 
     def by_kind(self) -> tuple[Row, ...]:
-        return tuple({"kind": kind, **self._means(self.kind == code)} for code, kind in enumerate(KINDS))
+        return tuple({"kind": kind, **self._means(self.kind == code)} for code, kind in enumerate(TOKEN_KINDS))
 
     def by_window(self, kind: int, column: str) -> Float[np.ndarray, "window"]:
         """The part in the mean of that kind of each window that has any."""
@@ -77,7 +77,9 @@ class TokenTable:
     def by(self, column: str) -> tuple[Row, ...]:
         """In bins that double: 1, 2, 3 to 4, 5 to 8. A bin without tokens has no row."""
         values = getattr(self, column)
-        kinds = {kind: self.kind == code for code, kind in enumerate(KINDS) if code != NEW or column == "position"}
+        kinds = {
+            kind: self.kind == code for code, kind in enumerate(TOKEN_KINDS) if code != NEW or column == "position"
+        }
         kinds = ({"all": self.kind >= 0} if column == "position" else {}) | kinds
         most = int(values.max())
         bins = [(2**power // 2 + 1, min(most, 2**power)) for power in range((max(1, most) - 1).bit_length() + 1)]
@@ -127,5 +129,5 @@ def _spelled(vocabulary: Vocabulary, windows: Windows, span: slice) -> tuple[str
     """A character may begin in one window and end in the next."""
     ids, bos = windows.ids, int(vocabulary.has_bos)
     before, after = ids[max(0, span.start - _MOST_PARTS) : span.start], ids[span.stop + bos :][:_MOST_PARTS]
-    texts = vocabulary.spell([*before, *ids[span][bos:], *after])
-    return vocabulary.spell(ids[span][:bos]) + texts[len(before) : len(texts) - len(after)]
+    texts = vocabulary.token_texts([*before, *ids[span][bos:], *after])
+    return vocabulary.token_texts(ids[span][:bos]) + texts[len(before) : len(texts) - len(after)]

@@ -1,297 +1,96 @@
-"""Does this model have an induction circuit? The argument, from top to bottom, is `argue`."""
+"""The verdict, as it is given."""
 
-import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
-from circuits import memory
-from circuits.errors import CircuitsWarning, require_count, require_seed
-from circuits.probe import weights
-from circuits.probe.attention.scores import HeadScores, score_probes
-from circuits.probe.discovery import gating
-from circuits.probe.discovery.search import is_small
-from circuits.probe.engine import paths, rounding
-from circuits.probe.engine.experiment import Experiment, Outcome
-from circuits.probe.engine.patches import Patch
-from circuits.probe.heads import AnyNode, Head, names, parse_head
-from circuits.probe.induction import candidates, checks, tracing
-from circuits.probe.induction.candidates import ROUTES
-from circuits.probe.induction.checks import FAIL, NOT_APPLICABLE, PASS, Check
-from circuits.probe.induction.result import Edge, Verdict
-from circuits.probe.model import folding
-from circuits.probe.model.access import opened
-from circuits.probe.model.loading import ModelLike
-from circuits.probe.model.vocabulary import Vocabulary
-from circuits.probe.model.wiring import Wiring
-from circuits.probe.tasks.metrics import Metric, hits, likeliest
-from circuits.probe.tasks.sequences import Probes, generator, repeated
-from circuits.provenance import recorded
+from circuits.probe.attention.head_scores import HeadScores
+from circuits.probe.checks import FAIL, Check
+from circuits.results import Result, to_json_value
 
-SEQUENCES, DRAWS = 16, 10
-_FED_OTHERWISE = (
-    "No head feeds them directly. Earlier layers mix positions without attention and may do that work, but paths "
-    "from those layers are not tested."
-)
-_HITS = Metric("accuracy", likeliest, lambda read, task, _: hits(read, task))
-
-
-@recorded
-def confirm(model: ModelLike, *, seed: int = 0, n_sequences: int = SEQUENCES, search: bool = True) -> Verdict:
-    """Finds the heads of an induction circuit, then tests them causally on `n_sequences` other sequences.
-
-    If the usual shape fails a check, the circuit is searched for, unless `search` is off. On a model of GPT-2's size
-    that takes minutes. A very small model is always searched.
-
-    The checks concern sets of heads on repeated random tokens. They do not show that each head is needed,
-    nor what the heads do on natural text.
-    """
-    seed = require_seed(seed)
-    n_sequences = require_count("the number of sequences", n_sequences, 4, 10_000)
-    with opened(model) as wiring:
-        return argue(Vocabulary(wiring), seed, n_sequences, search)
+_GUIDES = {"key": ("previous-token",), "query": ("duplicate-token",), "both": ("previous-token", "duplicate-token")}
 
 
 @dataclass(frozen=True)
-class _Case:
-    """What both arguments start from. `intact` and `unrepeated` are accuracies on the `testing` sequences."""
+class PathEffect:
+    """Into a `key` or `query`, `effect` is attention to the right token; into the `output`, logits. It goes
+    `through` these relays."""
 
-    wiring: Wiring
-    seed: int
-    choosing: Probes
-    testing: Probes
-    intact: Float[np.ndarray, "example"]
-    unrepeated: Float[np.ndarray, "example"]
-    opening: Verdict  # With the first check.
-
-    def controls(self, heads: tuple[Head, ...], *spared: AnyNode) -> list[tuple[Head, ...]]:
-        feeding = (head for route in ROUTES for head in candidates.senders(self.opening.scores, route, heads))
-        return candidates.controls(self.wiring, heads, {*spared, *feeding}, generator(self.seed, "control"), DRAWS)
+    sender: str
+    receiver: str
+    into: str
+    effect: float
+    through: tuple[str, ...] = ()
 
 
-def argue(vocabulary: Vocabulary, seed: int, n_sequences: int = SEQUENCES, search: bool = True) -> Verdict:
-    wiring = vocabulary.wiring
-    choosing = repeated(vocabulary, generator(seed, "choose"), candidates.SEQUENCES)
-    testing = repeated(vocabulary, generator(seed, "test"), n_sequences)
+@dataclass(frozen=True, eq=False, repr=False)
+class Verdict(Result):
+    """`verdict` is `confirmed`, `unconfirmed` (it predicts repeats, and a check failed) or `absent`."""
 
-    # The candidates: heads that attend to the token after the earlier occurrence, and raise it.
-    scores = score_probes(vocabulary, seed)
-    heads, suppressors = candidates.by_function(wiring, scores, choosing)
+    verdict: str
+    checks: tuple[Check, ...]
+    scores: HeadScores
+    accuracy_by_position: Float[np.ndarray, "n"]
+    provenance: dict[str, Any]
+    route: str | None = None
+    induction_heads: tuple[str, ...] = ()
+    suppressor_heads: tuple[str, ...] = ()
+    previous_token_heads: tuple[str, ...] = ()
+    positional_heads: tuple[str, ...] = ()
+    duplicate_token_heads: tuple[str, ...] = ()
+    edges: tuple[PathEffect, ...] = ()
+    weight_evidence: dict[str, Any] | None = None
+    notes: tuple[str, ...] = ()
+    relays: tuple[str, ...] = ()
 
-    # 1. Behaviour. Without it there is nothing to explain. (The same runs serve check 3.)
-    experiment = _restoring(wiring, testing)
-    restoring = experiment.run({"restored": Patch("z", heads)} if heads else {}, "Testing the behaviour")
-    intact, unrepeated = restoring.source.mean(-1), restoring.base.values.mean(-1)
-    behaviour = checks.behaviour(intact, unrepeated, len(vocabulary.ordinary))
-    first = vocabulary.describe_first(vocabulary.start)
-    noise = rounding.weigh(experiment, restoring, (intact - unrepeated).mean(), lambda hits: hits.mean(-1))
-    provenance = wiring.provenance(
-        seed=seed, first_token=first, **testing.settings(), skipped=int(testing.steps[0]), rounding_noise=noise
-    )
-    notes = _window_notes(scores) + _mixer_notes(wiring)
-    verdict = Verdict("absent", (behaviour,), scores, restoring.source.mean(0), provenance, notes=notes)
-    if behaviour.status == FAIL:
-        return replace(verdict, checks=_stopped([behaviour], "There is no behaviour to explain."))
+    @property
+    def summary(self) -> str:
+        """The verdict in a sentence."""
+        model, accuracy = self.provenance["model"], self.checks[0].value
+        if self.verdict == "absent":
+            return f"{model} shows no induction: it predicts {accuracy:.0%} of a repeat, not far above chance."
+        if self.verdict == "unconfirmed":
+            failed = " and ".join(check.name for check in self.checks if check.status == FAIL)
+            return f"{model} predicts {accuracy:.0%} of a repeat, but no circuit is confirmed: {failed} failed."
+        count = len(self.induction_heads)
+        heads = f"{self.induction_heads[0]} finds" if count == 1 else f"{count} heads find"
+        sentence = f"{model} has an induction circuit: {heads} the token that came next last time"
+        if self.route is not None:
+            feeders = {"previous-token": self.previous_token_heads or self.positional_heads}
+            feeders["duplicate-token"] = self.duplicate_token_heads
+            guides = (
+                f"the {kind} head {_some(feeders[kind], 1)}{' feeding them' * (len(feeders[kind]) > 1)}"
+                for kind in _GUIDES[self.route]
+            )
+            sentence += f", guided by {' and by '.join(guides)}"
+        return f"{sentence}{f', and relayed by {_some(self.relays, 3)}' if self.relays else ''}."
 
-    # The other four checks, first on the usual shape.
-    case = _Case(wiring, seed, choosing, testing, intact, unrepeated, verdict)
-    verdict = _directly(case, heads, suppressors, restoring)
+    def _rows(self) -> list[dict[str, Any]]:
+        nested = ("measurements", "bars", "per_sequence")
+        return [{key: value for key, value in vars(check).items() if key not in nested} for check in self.checks]
 
-    # If that fails, along whatever a search finds. Where it is cheap, a search also looks for what was overlooked.
-    failed = verdict.verdict != "confirmed"
-    if not search or not (failed or is_small(wiring)):
-        return verdict
-    with memory.optional("The search for other shapes of circuit") as missing:
-        return _after_search(vocabulary, case, verdict)
-    warnings.warn(missing[0], CircuitsWarning, stacklevel=4)
-    verdict.provenance["search_missing"] = True
-    return _noted(verdict, missing[0])
+    def _content(self) -> dict[str, Any]:
+        return {
+            "summary": self.summary,
+            **{key: to_json_value(value) for key, value in vars(self).items() if key != "scores"},
+        }
 
+    @classmethod
+    def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+        """Earlier releases printed no scores."""
+        return {} if "scores" in content else {"scores": {"heads": [], "provenance": content["provenance"]}}
 
-@memory.retried_in_smaller_batches
-def _after_search(vocabulary: Vocabulary, case: _Case, direct: Verdict) -> Verdict:
-    """The verdict on what a search finds, where that is better than the `direct` one on the usual shape."""
-    failed = direct.verdict != "confirmed"
-    if obstacle := gating.obstacle(case.wiring):
-        return _noted(direct, f"No other shape of circuit could be searched for: {obstacle}.") if failed else direct
-    searching = repeated(vocabulary, generator(case.seed, "search"), tracing.SEQUENCES)
-    roles = tracing.trace(vocabulary, direct.scores, searching, generator(case.seed, "search", 1))
-    if roles is None:
-        return _noted(direct, "A search found no circuit with induction heads in it.") if failed else direct
-    if not failed and _same(direct, roles):
-        return direct
-    found = _along(case, roles)
-    return found if failed or found.verdict == "confirmed" else direct
+    def _also(self) -> dict[str, Any]:
+        return {"scores": self.scores}
 
-
-def _directly(case: _Case, heads: tuple[Head, ...], suppressors: tuple[Head, ...], restoring: Outcome[str]) -> Verdict:
-    """Feeders write straight into the heads' keys or queries, and the heads straight to the logits."""
-    wiring, scores, testing = case.wiring, case.opening.scores, case.testing
-    if not heads:
-        none = Check("necessity", FAIL, "No head both attends like an induction head and raises the token it finds.")
-        stopped = _stopped([*case.opening.checks, none], "There are no heads to test.")
-        return replace(case.opening, verdict="unconfirmed", checks=stopped, suppressor_heads=names(suppressors))
-
-    # Who tells them where to look: previous-token heads through keys, or duplicate-token heads through queries?
-    senders = {route: candidates.senders(scores, route, heads) for route in ROUTES}
-    route = "key"
-    feeders = candidates.feeders(wiring, case.choosing, route, senders[route], heads)
-
-    # 2. Necessity: without these heads the behaviour goes, and without as many others it stays.
-    controls = case.controls(heads, *suppressors)
-    cuts = checks.ablations(heads, controls) | checks.paths(wiring, feeders.heads, heads)
-    damaged = checks.damage(wiring, testing, heads, cuts)
-    necessity = checks.necessity(damaged, heads, controls)
-
-    # 3. Sufficiency: their outputs alone bring it back to a sequence that does not repeat.
-    sufficiency = checks.sufficiency(case.intact, case.unrepeated, restoring["restored"].values.mean(-1))
-
-    # 4. Composition: the path into their keys carries it, and not the other two. Failing that, their queries.
-    obstacle = paths.obstacle(wiring, heads, "qkv")
-    composition = (
-        checks.unsupported("composition", obstacle) if obstacle else checks.composition("k", feeders.heads, damaged)
-    )
-    if composition.status == FAIL:
-        by_query = candidates.feeders(wiring, case.choosing, "query", senders["query"], heads)
-        if by_query.heads:
-            cut = checks.damage(wiring, testing, heads, checks.paths(wiring, by_query.heads, heads))
-            other = checks.composition("q", by_query.heads, cut)
-            if other.status == PASS or not feeders.heads:
-                route, feeders, composition = "query", by_query, other
-
-    # 5. Copying: what they write raises the right token.
-    copying = _copying(case, heads, suppressors)
-
-    edges = [Edge(str(sender), str(to), route, effect) for (sender, to), effect in feeders.edges.items()]
-    edges += [Edge(head, "output", "output", logits.value) for head, logits in copying.measurements.items()]
-    verdict = _concluded(
-        case, heads, suppressors, {route: feeders.heads}, route, necessity, sufficiency, composition, copying
-    )
-    verdict = replace(verdict, edges=tuple(edges))
-    with memory.optional("The evidence from the weights") as missing:
-        return replace(verdict, weight_evidence=weights.evidence(wiring, feeders.heads, heads, ROUTES[route]))
-    return _noted(verdict, missing[0])
+    def _summary(self) -> str:
+        lines = [f"{self.verdict}: {self.summary}"]
+        lines += [f"  {check.name} [{check.status.replace('_', ' ')}]: {check.summary}" for check in self.checks]
+        return "\n".join([*lines, *(f"  {note}" for note in self.notes)])
 
 
-def _along(case: _Case, roles: tracing.Roles) -> Verdict:
-    """The same checks, with paths that go through the relays, into those inputs that the feeders reach."""
-    wiring, testing, heads = case.wiring, case.testing, roles.heads
-    into = "".join(site for site in "kq" if roles.feeding(site)) or "k"
-    before, after = roles.relaying(roles.senders, heads, "kqv"), roles.relaying(heads)
-
-    controls = case.controls(heads, *roles.suppressors, *roles.senders, *roles.relays)
-    cuts = checks.ablations(heads, controls) | checks.paths(wiring, roles.senders, heads, into, before)
-    damaged = checks.damage(wiring, testing, heads, cuts)
-    necessity = checks.necessity(damaged, heads, controls)
-    restoring = _restoring(wiring, testing, score_source=False).run({"restored": Patch("z", heads)}, "Restoring heads")
-    sufficiency = checks.sufficiency(case.intact, case.unrepeated, restoring["restored"].values.mean(-1))
-    null = tracing.attention(wiring, testing, heads, repeats=False).mean(-1)
-    composition = checks.composition(into, roles.senders, damaged, before, null)
-    copying = _copying(case, heads, roles.suppressors, after)
-
-    routes = [route for route, site in ROUTES.items() if set(roles.feeders[route]) & set(roles.feeding(site))]
-    routes = routes or [route for route in ROUTES if roles.feeders[route]]
-    route = "both" if routes[1:] else next(iter(routes), "key")
-    verdict = _concluded(
-        case, heads, roles.suppressors, roles.feeders, route, necessity, sufficiency, composition, copying
-    )
-    outputs = (
-        Edge(head, "output", "output", logits.value, names(roles.relaying((parse_head(head),))))
-        for head, logits in copying.measurements.items()
-    )
-    verdict = replace(verdict, relays=names(roles.relays), edges=(*_fed(case, roles), *outputs))
-    return _noted(verdict, "This circuit was found by a search, on other sequences than those that test it.")
-
-
-def _fed(case: _Case, roles: tracing.Roles) -> Iterator[Edge]:
-    for route, site in ROUTES.items():
-        if senders := roles.feeding(site):
-            relays = roles.relaying(senders, roles.heads, site)
-            amounts, _ = candidates.carried(case.wiring, case.choosing, route, senders, roles.heads, relays)
-            for column, head in enumerate(roles.heads):
-                outside = head not in roles.graph.inner(roles.circuit)
-                for sender in senders if outside else roles.feeding(site, (head,)):
-                    through = names(roles.relaying((sender,), (head,), site))
-                    if sender.layer < head.layer:
-                        yield Edge(str(sender), str(head), route, float(amounts[sender][column]), through)
-
-
-def _restoring(wiring: Wiring, probes: Probes, score_source: bool = True) -> Experiment:
-    return Experiment(wiring, probes.task(probes.unrepeated), _HITS, "denoise", score_source=score_source)
-
-
-def _copying(
-    case: _Case, heads: tuple[Head, ...], suppressors: tuple[Head, ...], relays: tuple[AnyNode, ...] = ()
-) -> Check:
-    if not relays and (obstacle := folding.obstacle(case.wiring)):
-        return checks.unsupported("copying", obstacle)
-    return checks.copying(case.wiring, case.testing, heads, suppressors, relays)
-
-
-def _concluded(
-    case: _Case,
-    heads: tuple[Head, ...],
-    suppressors: tuple[Head, ...],
-    feeders: dict[str, tuple[Head, ...]],
-    route: str,
-    *made: Check,
-) -> Verdict:
-    results = {check.name: check for check in (*case.opening.checks, *made)}
-    unfed = results["composition"].status == FAIL and not any(feeders.values())
-    if unfed and _mixers(case.wiring, before=max(heads).layer):
-        results["composition"] = Check("composition", NOT_APPLICABLE, _FED_OTHERWISE)
-    confirmed, by_key = all(check.status != FAIL for check in results.values()), feeders.get("key", ())
-    further_back = tuple(head for head in by_key if case.opening.scores["label"][head] == "positional")
-    return replace(
-        case.opening,
-        verdict="confirmed" if confirmed else "unconfirmed",
-        route=route if confirmed and results["composition"].status == PASS else None,
-        checks=tuple(results.values()),
-        induction_heads=names(heads),
-        suppressor_heads=names(suppressors),
-        previous_token_heads=names(head for head in by_key if head not in further_back),
-        positional_heads=names(further_back),
-        duplicate_token_heads=names(feeders.get("query", ())),
-    )
-
-
-def _same(verdict: Verdict, roles: tracing.Roles) -> bool:
-    feeders = verdict.previous_token_heads + verdict.positional_heads + verdict.duplicate_token_heads
-    named = (verdict.induction_heads, verdict.suppressor_heads, feeders, ())
-    found = (roles.heads, roles.suppressors, roles.senders, roles.relays)
-    return all(set(own) == set(names(other)) for own, other in zip(named, found, strict=True))
-
-
-def _noted(verdict: Verdict, note: str) -> Verdict:
-    return replace(verdict, notes=(*verdict.notes, note))
-
-
-def _stopped(done: list[Check], reason: str) -> tuple[Check, ...]:
-    return (*done, *(Check(name, NOT_APPLICABLE, reason) for name in list(checks.QUESTIONS)[len(done) :]))
-
-
-def _window_notes(scores: HeadScores) -> tuple[str, ...]:
-    layers = np.flatnonzero(scores["out_of_reach"].any(-1))
-    if not len(layers):
-        return ()
-    return (
-        f"Layers {', '.join(map(str, layers))} have a window shorter than the distance between the copies: "
-        "induction at shorter distances would not be seen there.",
-    )
-
-
-def _mixers(wiring: Wiring, before: int) -> list[int]:
-    return [at for at, layer in enumerate(wiring.layers[:before]) if layer.mixes]
-
-
-def _mixer_notes(wiring: Wiring) -> tuple[str, ...]:
-    if not (layers := _mixers(wiring, wiring.n_layers)):
-        return ()
-    return (
-        f"{'Layers' if layers[1:] else 'Layer'} {', '.join(map(str, layers))} can mix positions without attention, "
-        "by a "
-        "convolution or a linear recurrence. That may do the work of a previous-token or an induction head, and was "
-        "not tested.",
-    )
+def _some(names: tuple[str, ...], most: int) -> str:
+    shown = [*names[:most], *[f"{len(names) - most} more"] * (len(names) > most)]
+    return " and ".join(filter(None, (", ".join(shown[:-1]), shown[-1])))

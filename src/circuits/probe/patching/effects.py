@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from circuits.probe.stats import Estimate, Interval, interval, shown
+from circuits.probe.stats import Estimate, Interval, format_or_dash, interval
 from circuits.results import Result
 
 NO_GAP = 1e-6
@@ -152,7 +152,8 @@ class Sweep(_Effects):
 
     def _summary(self) -> str:
         lines = [
-            f"  {name:<10}{row['effect']:+9.3f}{shown(row['recovered'], '+z.0%'):>7}" for name, row in self._largest(8)
+            f"  {name:<10}{row['effect']:+9.3f}{format_or_dash(row['recovered'], '+z.0%'):>7}"
+            for name, row in self._largest(8)
         ]
         header = f"  {self._header()}; the largest effects, and their share of the gap:"
         return "\n".join([self._title(), header, *lines, *(f"  {note}" for note in self.notes)])

@@ -16,25 +16,25 @@ from typing import Any
 
 import numpy as np
 
-from circuits.errors import CircuitsWarning, require, require_choice, require_count, several
-from circuits.probe.engine import gradients, rounding
+from circuits.errors import CircuitsWarning, as_list, require, require_choice, require_count
+from circuits.probe.engine import attribution_patching, rounding
+from circuits.probe.engine.activation_patching import FILLS, Fill, Patch, ablation
 from circuits.probe.engine.experiment import Experiment, Outcome
 from circuits.probe.engine.interventions import Intervention
-from circuits.probe.engine.patches import FILLS, Fill, Patch, ablation
-from circuits.probe.engine.paths import obstacle, path
-from circuits.probe.heads import EMBED, LOGITS, AnyNode, Head, HeadLike, Node, names
-from circuits.probe.model.access import opened
-from circuits.probe.model.layers import HEAD_SITES
-from circuits.probe.model.loading import ModelLike
-from circuits.probe.model.vocabulary import Vocabulary
-from circuits.probe.model.wiring import Wiring
-from circuits.probe.patching import screening
-from circuits.probe.patching.attribution import direct_logits
+from circuits.probe.engine.path_patching import path_patch, why_path_unsupported
+from circuits.probe.model.anatomy.vocabulary import Vocabulary
+from circuits.probe.model.bridge.adapter import Adapter
+from circuits.probe.model.bridge.layers import HEAD_SITES
+from circuits.probe.model.loading.any_model import ModelLike
+from circuits.probe.model.running.access import open_model
+from circuits.probe.nodes import EMBED, LOGITS, AnyNode, Head, HeadLike, OtherNode, names
+from circuits.probe.patching import top_heads
+from circuits.probe.patching.direct_attribution import direct_logits
 from circuits.probe.patching.effects import SITE_NAMES, Attribution, Effect, Sweep
 from circuits.probe.tasks.metrics import METRICS, Metric, MetricFunction, choose_metric
 from circuits.probe.tasks.positions import Positions, in_columns, of_commonest_length, restricted
-from circuits.probe.tasks.task import Task, lengths, require_usable
-from circuits.provenance import recorded
+from circuits.probe.tasks.task import Task, example_lengths, require_usable
+from circuits.provenance import records_options
 
 SITES = (*HEAD_SITES, "resid", "mlp")
 Heads = HeadLike | Iterable[HeadLike]
@@ -42,7 +42,7 @@ MetricLike = str | MetricFunction | None
 _SMALL_GAP = 0.05  # Nats, logits or accuracy. For a metric of unknown scale, a share of its size.
 
 
-@recorded
+@records_options
 def patch_heads(
     model: ModelLike,
     task: Task,
@@ -70,39 +70,39 @@ def patch_heads(
     if top is not None:
         top = require_count("top", top)
         require(site in HEAD_SITES, f"top screens heads, and the site {site} is patched by position")
-    with opened(model) as wiring:
-        experiment = _experiment(wiring, task, metric, direction, memory_mb, positions)
-        require(wiring.everywhere(site), f"{wiring.name} has no {SITE_NAMES[site]} that can be patched")
+    with open_model(model) as adapter:
+        experiment = _experiment(adapter, task, metric, direction, memory_mb, positions)
+        require(adapter.sites(site), f"{adapter.name} has no {SITE_NAMES[site]} that can be patched")
         if site in HEAD_SITES:
             return _sweep_heads(experiment, site, method, positions, top)
         return _sweep_positions(experiment, site, method, positions)
 
 
 def _sweep_heads(experiment: Experiment, site: str, method: Fill, positions: Positions, top: int | None) -> Sweep:
-    layers = {at: experiment.wiring.layers[at] for _, at in experiment.wiring.everywhere(site)}
-    counts = {at: layer.points[site].count for at, layer in layers.items()}
+    layers = {at: experiment.adapter.layers[at] for _, at in experiment.adapter.sites(site)}
+    counts = {at: layer.layouts[site].count for at, layer in layers.items()}
     axis = "group" if any(counts[at] < layer.heads for at, layer in layers.items()) else "head"
     patches = {
-        (at, head): Patch(layer.site_of_one_head(site), ((at, head),), method)
+        (at, head): Patch(layer.per_head_site(site), ((at, head),), method)
         for at, layer in layers.items()
         for head in range(counts[at])
     }
     if top is None:
         outcome, estimates = experiment.run(patches), None
     else:
-        screen = gradients.screen(experiment, site, method)
-        outcome, estimates = screening.measure_best(experiment, patches, screen.promise, top), screen.estimates
+        screen = attribution_patching.screen(experiment, site, method)
+        outcome, estimates = top_heads.measure_best(experiment, patches, screen.promise, top), screen.estimates
     width = max(counts.values())
     return _sweep(experiment, outcome, width, positions, site=site, axis=axis, method=method, estimates=estimates)
 
 
 def _sweep_positions(experiment: Experiment, site: str, method: Fill, positions: Positions) -> Sweep:
     task, width = experiment.task, experiment.task.clean.shape[1]
-    columns, row_lengths = list(range(width)), lengths(task).numpy()
+    columns, row_lengths = list(range(width)), example_lengths(task).numpy()
     if positions is not None:
         experiment = replace(experiment, task=in_columns(task, positions))
         columns = [column for column in experiment.task._extras["columns"].unique().tolist() if column >= 0]
-    layers = [at for _, at in experiment.wiring.everywhere(site)]
+    layers = [at for _, at in experiment.adapter.sites(site)]
     outcome = experiment.run(
         {(at, column): Patch(site, ((at, column),), method) for at in layers for column in columns}
     )
@@ -125,7 +125,7 @@ def _sweep_positions(experiment: Experiment, site: str, method: Fill, positions:
     return replace(sweep, notes=(*sweep.notes, note))
 
 
-@recorded
+@records_options
 def ablate(
     model: ModelLike,
     task: Task,
@@ -139,15 +139,15 @@ def ablate(
 ) -> Effect:
     """Replaces the outputs of these heads, MLPs ("MLP4") or the embedding ("embed") together."""
     require_choice("method", method, FILLS)
-    with opened(model) as wiring:
-        chosen = wiring.nodes(heads)
-        experiment = _experiment(wiring, task, metric, direction, memory_mb, positions)
+    with open_model(model) as adapter:
+        chosen = adapter.parse_nodes(heads)
+        experiment = _experiment(adapter, task, metric, direction, memory_mb, positions)
         return _effect(
             experiment, ablation(chosen, method), f"{method} ablation of {' '.join(names(chosen))}", positions
         )
 
 
-@recorded
+@records_options
 def patch_path(
     model: ModelLike,
     task: Task,
@@ -167,15 +167,15 @@ def patch_path(
     The path is direct, through the residual stream alone. `through_mlps` lets MLPs carry it too, with all other heads
     frozen, as Wang et al. 2022 do. The receivers' outputs flow on, so a later receiver sees an earlier one's change.
     """
-    with opened(model) as wiring:
-        chosen, target = _receivers(wiring, receivers, into, through_mlps)
-        cut = path(wiring, wiring.nodes(senders), chosen, into, wiring.mlps * bool(through_mlps))
+    with open_model(model) as adapter:
+        chosen, target = _receivers(adapter, receivers, into, through_mlps)
+        cut = path_patch(adapter, adapter.parse_nodes(senders), chosen, into, adapter.mlps * bool(through_mlps))
         require(cut.reached, "there is no such path: a sender must come before a receiver")
-        experiment = _experiment(wiring, task, metric, direction, memory_mb, positions)
+        experiment = _experiment(adapter, task, metric, direction, memory_mb, positions)
         return _effect(experiment, cut, f"path from {' '.join(names(cut.senders))} {target}", positions)
 
 
-@recorded
+@records_options
 def patch_senders(
     model: ModelLike,
     task: Task,
@@ -190,47 +190,49 @@ def patch_senders(
 ) -> Sweep:
     """Who feeds these? `patch_path` from each node in turn that comes before one of them. The heads are the result's
     `effects`, and the embedding and the MLPs its `others`."""
-    with opened(model) as wiring:
-        chosen, target = _receivers(wiring, receivers, into, through_mlps)
-        experiment = _experiment(wiring, task, metric, direction, memory_mb, positions)
-        path(wiring, (EMBED,), chosen, into).require_possible(wiring)
-        senders = [node for node in wiring.senders() if not obstacle(wiring, (), into, [node])]
+    with open_model(model) as adapter:
+        chosen, target = _receivers(adapter, receivers, into, through_mlps)
+        experiment = _experiment(adapter, task, metric, direction, memory_mb, positions)
+        path_patch(adapter, (EMBED,), chosen, into).require_possible(adapter)
+        senders = [node for node in adapter.senders() if not why_path_unsupported(adapter, (), into, [node])]
         paths = {
             node: cut
             for node in senders
-            if (cut := path(wiring, (node,), chosen, into, wiring.mlps * bool(through_mlps))).reached
+            if (cut := path_patch(adapter, (node,), chosen, into, adapter.mlps * bool(through_mlps))).reached
         }
-        return _sweep(experiment, experiment.run(paths), wiring.n_heads, positions, site=f"paths {target}", axis="head")
-
-
-@recorded
-def logit_attribution(model: ModelLike, task: Task) -> Attribution:
-    """On the clean prompts, what each head adds directly to the answer's logit: over the wrong answer's where the
-    task has one, else over the average token's. The embedding and the MLPs are the result's `others`."""
-    with opened(model) as wiring:
-        require_usable(task, wiring)
-        heads, others = direct_logits(wiring, task)
-        experiment = Experiment(wiring, task, choose_metric(None, task), "noise", score_source=False)
-        noise = rounding.weigh(experiment, None, np.nanmax(np.abs(heads.mean(-1))))
-        baseline = "the average token" if task.wrong_answers is None else "the wrong answer"
-        return Attribution(
-            heads, wiring.provenance(examples=len(task), baseline=baseline, rounding_noise=noise), others
+        return _sweep(
+            experiment, experiment.run(paths), adapter.n_heads, positions, site=f"paths {target}", axis="head"
         )
 
 
-def _receivers(wiring: Wiring, receivers: Heads, into: str, through_mlps: bool) -> tuple[tuple[AnyNode, ...], str]:
+@records_options
+def logit_attribution(model: ModelLike, task: Task) -> Attribution:
+    """On the clean prompts, what each head adds directly to the answer's logit: over the wrong answer's where the
+    task has one, else over the average token's. The embedding and the MLPs are the result's `others`."""
+    with open_model(model) as adapter:
+        require_usable(task, adapter)
+        heads, others = direct_logits(adapter, task)
+        experiment = Experiment(adapter, task, choose_metric(None, task), "noise", score_source=False)
+        noise = rounding.measure_noise(experiment, None, np.nanmax(np.abs(heads.mean(-1))))
+        baseline = "the average token" if task.wrong_answers is None else "the wrong answer"
+        return Attribution(
+            heads, adapter.provenance(examples=len(task), baseline=baseline, rounding_noise=noise), others
+        )
+
+
+def _receivers(adapter: Adapter, receivers: Heads, into: str, through_mlps: bool) -> tuple[tuple[AnyNode, ...], str]:
     """And the words for them."""
-    chosen = wiring.nodes(receivers, LOGITS)
+    chosen = adapter.parse_nodes(receivers, LOGITS)
     heads = any(isinstance(node, Head) for node in chosen)
     require_choice("into", into, "qkv" if heads else (*"qkv", "in"))
     return chosen, f"into {f'{into} of ' * heads}{' '.join(names(chosen))}{' through MLPs' * bool(through_mlps)}"
 
 
 def _experiment(
-    wiring: Wiring, task: Task, metric: MetricLike, direction: str, memory_mb: int | None, positions: Positions
+    adapter: Adapter, task: Task, metric: MetricLike, direction: str, memory_mb: int | None, positions: Positions
 ) -> Experiment:
-    require_usable(task, wiring)
-    return Experiment(wiring, restricted(task, positions), choose_metric(metric, task), direction, memory_mb)
+    require_usable(task, adapter)
+    return Experiment(adapter, restricted(task, positions), choose_metric(metric, task), direction, memory_mb)
 
 
 def _effect(experiment: Experiment, intervention: Intervention, description: str, positions: Positions) -> Effect:
@@ -241,9 +243,9 @@ def _effect(experiment: Experiment, intervention: Intervention, description: str
 def _sweep(experiment: Experiment, outcome: Outcome[Any], width: int, positions: Positions, **fields: Any) -> Sweep:
     """The outcome's runs are named by their cell (layer, column), or by a node that is no head."""
     cells = outcome.patched
-    per_example = np.full((experiment.wiring.n_layers, width, len(experiment.task)), np.nan)
-    others = {str(cell): outcome.effect(cell) for cell in cells if isinstance(cell, Node)}
-    for cell in (cell for cell in cells if not isinstance(cell, Node)):
+    per_example = np.full((experiment.adapter.n_layers, width, len(experiment.task)), np.nan)
+    others = {str(cell): outcome.effect(cell) for cell in cells if isinstance(cell, OtherNode)}
+    for cell in (cell for cell in cells if not isinstance(cell, OtherNode)):
         per_example[cell] = outcome.effect(cell)
     return Sweep(per_example, **_common(experiment, outcome, positions), _others=others, **fields)
 
@@ -265,15 +267,17 @@ def _common(experiment: Experiment, outcome: Outcome[Any], positions: Positions)
             CircuitsWarning,
             stacklevel=5,
         )
-    noise = rounding.weigh(experiment, outcome, max(abs(outcome.effect(name).mean()) for name in outcome.patched))
+    noise = rounding.measure_noise(
+        experiment, outcome, max(abs(outcome.effect(name).mean()) for name in outcome.patched)
+    )
     task, where = (
         experiment.task,
         None
         if positions is None
-        else [one if isinstance(one, str) else np.array(one).tolist() for one in several(positions)],
+        else [one if isinstance(one, str) else np.array(one).tolist() for one in as_list(positions)],
     )
-    first = Vocabulary(experiment.wiring).describe_first(int(task.clean[0, 0]))
-    provenance = experiment.wiring.provenance(
+    first = Vocabulary(experiment.adapter).describe_first(int(task.clean[0, 0]))
+    provenance = experiment.adapter.provenance(
         first_token=first, examples=len(task), positions=where, rounding_noise=noise
     )
     fields = {
@@ -283,4 +287,4 @@ def _common(experiment: Experiment, outcome: Outcome[Any], positions: Positions)
         "direction": direction,
         "provenance": provenance,
     }
-    return fields | {"rows": task.rows, "tokens": task._spelled, "notes": task._notes}
+    return fields | {"rows": task.rows, "tokens": task.token_texts, "notes": task.notes}

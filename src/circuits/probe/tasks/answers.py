@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from circuits import memory
-from circuits.probe.model.vocabulary import BANNED
+from circuits.probe.model.anatomy.vocabulary import BANNED
 
 Tokens = tuple[int, ...]
 RIGHT, WRONG = 1, -1
@@ -31,7 +31,7 @@ class Answers(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Unfolded:
+class AnswerRows:
     owner: Int[Tensor, "row"]
     tails: list[Tokens]
     tokens: Int[Tensor, "row step answer"]  # -1 past an answer's end.
@@ -51,7 +51,7 @@ class Unfolded:
         return sums / examples.index_add(0, self.owner, right.sum(-1).to(values))
 
 
-def unfold(examples: Sequence[Answers]) -> Unfolded:
+def answer_rows(examples: Sequence[Answers]) -> AnswerRows:
     rows: list[tuple[int, Tokens, list[tuple[Tokens, int]]]] = []
     for owner, (right, wrong) in enumerate(examples):
         home: dict[Tokens, list[tuple[Tokens, int]]] = {}
@@ -70,7 +70,7 @@ def unfold(examples: Sequence[Answers]) -> Unfolded:
         for column, (ids, sign) in enumerate(held):
             tokens[row, : len(ids), column], side[row, column] = ids, sign
     owners, tails = torch.tensor([row[0] for row in rows]), [row[1] for row in rows]
-    return Unfolded(owners, tails, torch.from_numpy(tokens), torch.from_numpy(side))
+    return AnswerRows(owners, tails, torch.from_numpy(tokens), torch.from_numpy(side))
 
 
 def read_at(last: Int[Tensor, "row"], tails: Sequence[Tokens], steps: int) -> Int[Tensor, "row step"]:

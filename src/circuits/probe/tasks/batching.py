@@ -6,29 +6,31 @@ import numpy as np
 import torch
 from jaxtyping import Int
 
-from circuits.probe.model import footprint, stream, trials
-from circuits.probe.model.wiring import Wiring
-from circuits.probe.tasks.task import Task, lengths, subset
+from circuits.probe.model.bridge import capabilities
+from circuits.probe.model.bridge.adapter import Adapter
+from circuits.probe.model.running import memory_estimates
+from circuits.probe.model.running.batching import by_length
+from circuits.probe.tasks.task import Task, example_lengths, subset
 
 
 def parts(
-    wiring: Wiring, task: Task, bytes_for: Callable[[int], int], budget: int, sample: int | None = None
+    adapter: Adapter, task: Task, bytes_for: Callable[[int], int], budget: int, sample: int | None = None
 ) -> Iterator[tuple[Int[np.ndarray, "index"], Task]]:
     """Each part with the indices of its examples. `bytes_for` gives what one example of some length takes.
 
     One example is run even past the budget, but not past the memory that is free: that is refused at once.
     With `sample`, each part is a fair sample of at most so many examples of its length.
     """
-    if task._padded_here or trials.causal(wiring):
-        own = lengths(task).numpy()
+    if task._padded_here or capabilities.is_causal(adapter):
+        own = example_lengths(task).numpy()
     else:  # A caller's hook may read the tokens after the last position.
         own = np.full(len(task), task.clean.shape[1])
-    footprint.require_room(wiring, bytes_for(int(own.max())), int(own.max()))
+    memory_estimates.require_room(adapter, bytes_for(int(own.max())), int(own.max()))
 
     def most(length: int) -> int:
         return min(budget // bytes_for(length), sample or budget)
 
     return (
-        (indices, subset(task, torch.from_numpy(indices), int(own[indices].max()), wiring.device))
-        for indices in stream.by_length(wiring, own, most, mixed=bool(sample))
+        (indices, subset(task, torch.from_numpy(indices), int(own[indices].max()), adapter.device))
+        for indices in by_length(adapter, own, most, mixed=bool(sample))
     )

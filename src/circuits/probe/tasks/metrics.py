@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuits.errors import require, require_choice
-from circuits.probe.model.readout import Readout, Wanted
+from circuits.probe.model.running.readout import LogitRequest, Readout
 from circuits.probe.tasks.task import Task
 
 MetricFunction = Callable[[Float[Tensor, "example n vocab"], Task], Float[Tensor, "example"]]
@@ -23,34 +23,34 @@ class Metric:
     """
 
     name: str
-    wants: Callable[[Task], Wanted]
+    wants: Callable[[Task], LogitRequest]
     score: Callable[[Readout, Task, Readout | None], Float[Tensor, "example ..."]]
     against_clean: bool = False
     of_totals: Callable[[Tensor, Tensor], Tensor] | None = None
 
 
-def all_logits(task: Task) -> Wanted:
-    return Wanted(task.positions)
+def all_logits(task: Task) -> LogitRequest:
+    return LogitRequest(task.positions)
 
 
-def answer_logprobs(task: Task, top: bool = False) -> Wanted:
-    return Wanted(task.positions, task.answers[..., None], normalised=True, top=top)
+def answer_logprobs(task: Task, top: bool = False) -> LogitRequest:
+    return LogitRequest(task.positions, task.answers[..., None], normalised=True, top=top)
 
 
-def likeliest(task: Task) -> Wanted:
-    return Wanted(task.positions, task.answers[..., None], top=True)
+def top_token(task: Task) -> LogitRequest:
+    return LogitRequest(task.positions, task.answers[..., None], top=True)
 
 
 def hits(read: Readout, task: Task) -> Float[Tensor, "example n"]:
     return torch.eq(task.answers, read.top).float()  # type: ignore[arg-type]
 
 
-def _both(task: Task, normalised: bool = False) -> Wanted:
+def _both(task: Task, normalised: bool = False) -> LogitRequest:
     assert task.wrong_answers is not None
-    return Wanted(task.positions, torch.stack([task.answers, task.wrong_answers], dim=-1), normalised)
+    return LogitRequest(task.positions, torch.stack([task.answers, task.wrong_answers], dim=-1), normalised)
 
 
-def divergence(read: Readout, clean: Readout | None) -> Float[Tensor, "example n"]:
+def kl_from_clean(read: Readout, clean: Readout | None) -> Float[Tensor, "example n"]:
     assert clean is not None
     reference = clean.logits.log_softmax(-1)
     gap = (reference - read.logits.log_softmax(-1)).where(reference > -torch.inf, 0)  # A banned token adds nothing.
@@ -75,16 +75,18 @@ METRICS = {
         ),
         Metric(
             "accuracy",
-            likeliest,
+            top_token,
             lambda read, task, _: hits(read, task).mean(-1),
             of_totals=lambda right, _: right.exp().round().clamp(max=1),
         ),
-        Metric("kl", all_logits, lambda read, _task, clean: divergence(read, clean).mean(-1), against_clean=True),
+        Metric("kl", all_logits, lambda read, _task, clean: kl_from_clean(read, clean).mean(-1), against_clean=True),
     )
 }
 
 # For runs that only record or watch: no position is read.
-NO_METRIC = Metric("none", lambda task: Wanted(task.positions[..., :0]), lambda read, _task, _: read.logits.sum((1, 2)))
+NO_METRIC = Metric(
+    "none", lambda task: LogitRequest(task.positions[..., :0]), lambda read, _task, _: read.logits.sum((1, 2))
+)
 
 
 def choose_metric(metric: str | MetricFunction | None, task: Task) -> Metric:

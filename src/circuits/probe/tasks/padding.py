@@ -6,8 +6,8 @@ from jaxtyping import Int
 from torch import Tensor
 
 from circuits.errors import require
-from circuits.probe.model.vocabulary import Vocabulary
-from circuits.probe.model.wiring import Wiring
+from circuits.probe.model.anatomy.vocabulary import Vocabulary
+from circuits.probe.model.bridge.adapter import Adapter
 
 Prompts = Int[Tensor, "example pos"]
 
@@ -30,21 +30,21 @@ def moved_to_the_right(
     return clean.gather(1, order), corrupt.gather(1, order), positions
 
 
-def require_none_read(wiring: Wiring, prompts: Prompts, lengths: Int[Tensor, "example"], rows: Sequence[int]) -> None:
+def require_none_read(adapter: Adapter, prompts: Prompts, lengths: Int[Tensor, "example"], rows: Sequence[int]) -> None:
     """Refuses prompts that open with padding, or whose `lengths`, up to their last position, reach into it.
 
     A BOS that opens every row is no padding, nor is an EOS that the tokenizer appends. The BOS, the unknown token and
     id 0 are seldom used to pad, so only a run of them counts.
     """
-    vocabulary = Vocabulary(wiring)
+    vocabulary = Vocabulary(adapter)
     ends = vocabulary.special_ids("eos")
     unknown = set(vocabulary.special_ids("unk"))  # It also stands in for a missing pad token.
     usual_pads = {*ends, *(set(vocabulary.special_ids("pad")) - unknown)}
     rare_pads = {*unknown, *vocabulary.special_ids("bos")} - usual_pads
     if vocabulary.tokenizer is not None:  # Without one, as in a hand-built model, a run of zeros is ordinary.
         rare_pads |= {0} - usual_pads
-    appends_eos = bool(getattr(wiring.bridge.cfg, "tokenizer_appends_eos", False))
-    opens_with_bos = bool((prompts[:, 0] == vocabulary.start).all())
+    appends_eos = vocabulary.appends_eos
+    opens_with_bos = bool((prompts[:, 0] == vocabulary.first_token).all())
     for token in usual_pads | rare_pads:
         is_pad = prompts == token
         leading = is_pad.cumprod(1).sum(1)

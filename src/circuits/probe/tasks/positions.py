@@ -8,8 +8,8 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from circuits.errors import require, several
-from circuits.probe.tasks.task import Task, amended, lengths, token_ids
+from circuits.errors import as_list, require
+from circuits.probe.tasks.task import Task, amended, as_token_ids, example_lengths
 
 Positions = int | str | Iterable[Any] | None
 
@@ -24,7 +24,9 @@ def restricted(task: Task, positions: Positions) -> Task:
         return task
     places, width = _places(task, positions), task.clean.shape[1]
     mask = torch.zeros(len(task), width, dtype=torch.bool).scatter(1, places, True)
-    return amended(task, _extras=task._extras | {"chosen": mask & (torch.arange(width) < lengths(task)[:, None])})
+    return amended(
+        task, _extras=task._extras | {"chosen": mask & (torch.arange(width) < example_lengths(task)[:, None])}
+    )
 
 
 def in_columns(task: Task, positions: Positions) -> Task:
@@ -34,12 +36,12 @@ def in_columns(task: Task, positions: Positions) -> Task:
     """
     task = restricted(task, positions)
     places = _places(task, positions)
-    places = places[:, (places < lengths(task)[:, None]).any(0)].unique(dim=1)
+    places = places[:, (places < example_lengths(task)[:, None]).any(0)].unique(dim=1)
     require(places.numel(), "all of these positions come after the last one that the task reads")
-    _require_inside(task, places < lengths(task)[:, None])
+    _require_inside(task, places < example_lengths(task)[:, None])
     twice = (places.sort(1).values.diff(dim=1) == 0).any(1)
     require(not twice.any(), f"two of these positions are the same in row {task.rows[int(twice.int().argmax())]}")
-    numbers = places[int(lengths(task).argmax())].expand_as(places)
+    numbers = places[int(example_lengths(task).argmax())].expand_as(places)
     return amended(
         task, _extras=task._extras | {"columns": torch.full_like(task.clean, -1).scatter(1, places, numbers)}
     )
@@ -67,15 +69,15 @@ def _to_width(values: Tensor, task: Task, fill: int) -> Tensor:
 
 
 def _places(task: Task, positions: Positions) -> Int[Tensor, "example n"]:
-    given = several(positions)
+    given = as_list(positions)
     if any(isinstance(position, str) for position in given):
         each = [
-            _named(task, position) if isinstance(position, str) else token_ids("positions", [position] * len(task))
+            _named(task, position) if isinstance(position, str) else as_token_ids("positions", [position] * len(task))
             for position in given
         ]
         places = torch.stack(each, dim=1)
     else:
-        places = token_ids("positions", [several(row) if isinstance(row, Iterable) else row for row in given])
+        places = as_token_ids("positions", [as_list(row) if isinstance(row, Iterable) else row for row in given])
     require(
         places.ndim == 1 or places.shape[:-1] == (len(task),),
         f"positions must have shape [n] or [{len(task)}, n], not {list(places.shape)}",
@@ -85,8 +87,8 @@ def _places(task: Task, positions: Positions) -> Int[Tensor, "example n"]:
         "this task's batch was padded on the left, so a position may count its padding or not: count from the end",
     )
     places = places.expand(len(task), -1)
-    places = places.where(places >= 0, places + lengths(task)[:, None])
-    ends = lengths(task)[:, None] if task._padded_here else task.clean.shape[1]
+    places = places.where(places >= 0, places + example_lengths(task)[:, None])
+    ends = example_lengths(task)[:, None] if task._padded_here else task.clean.shape[1]
     _require_inside(task, (places >= 0) & (places < ends))
     return places
 

@@ -14,16 +14,17 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from circuits import memory, modes
+from circuits import memory, torch_modes
 from circuits.errors import CircuitsError, require
-from circuits.probe.model import trials
-from circuits.probe.model.access import opened
-from circuits.probe.model.loading import ModelLike
-from circuits.probe.model.vocabulary import Vocabulary
-from circuits.probe.model.wiring import Wiring
-from circuits.probe.tasks import padding, prompts
+from circuits.probe.model.anatomy.vocabulary import Vocabulary
+from circuits.probe.model.bridge import capabilities
+from circuits.probe.model.bridge.adapter import Adapter
+from circuits.probe.model.loading.any_model import ModelLike
+from circuits.probe.model.running.access import open_model
+from circuits.probe.tasks import padding
 from circuits.probe.tasks.answers import Answers
-from circuits.probe.tasks.files.pairs import Pairs, read
+from circuits.probe.tasks.files.prompt_pairs import Pairs, read
+from circuits.probe.tasks.text import encode_pairs
 from circuits.provenance import sha256
 
 _PER_EXAMPLE = ("clean", "corrupt", "positions", "answers", "wrong_answers")
@@ -52,9 +53,9 @@ class Task:
     attention_mask: InitVar[Any] = None
     rows: tuple[int, ...] = field(default=(), init=False)
     # Of a task made from text: its tokens as text, what was decided on the way, and answers that are no single token.
-    _spelled: tuple[dict[str, Any], ...] = field(default=(), init=False)
-    _notes: tuple[str, ...] = field(default=(), init=False)
-    _answers: tuple[Answers, ...] = field(default=(), init=False)
+    token_texts: tuple[dict[str, Any], ...] = field(default=(), init=False)
+    notes: tuple[str, ...] = field(default=(), init=False)
+    full_answers: tuple[Answers, ...] = field(default=(), init=False)
     _names: dict[str, Int[Tensor, "example"]] = field(default_factory=dict, init=False)
     _made: dict[str, Any] = field(default_factory=dict, init=False)
     _padded_here: bool = field(default=False, init=False)  # All after an example's last position is our padding.
@@ -63,7 +64,7 @@ class Task:
     def __post_init__(self, attention_mask: Any) -> None:
         for name in _PER_EXAMPLE:
             if name != "wrong_answers" or self.wrong_answers is not None:
-                object.__setattr__(self, name, token_ids(name, getattr(self, name)))
+                object.__setattr__(self, name, as_token_ids(name, getattr(self, name)))
         require(self.clean.ndim == self.corrupt.ndim == 2, "clean and corrupt must be token ids [example, pos]")
         (examples, length), (others, other_length) = self.clean.shape, self.corrupt.shape
         require(examples == others, f"there are {examples} clean prompts and {others} corrupt ones")
@@ -77,7 +78,7 @@ class Task:
             f"positions must lie inside the prompts, from 0 to {length - 1}",
         )
         if attention_mask is not None:
-            mask = token_ids("attention_mask", torch.as_tensor(attention_mask).long())
+            mask = as_token_ids("attention_mask", torch.as_tensor(attention_mask).long())
             clean, corrupt, positions = padding.moved_to_the_right(self.clean, self.corrupt, self.positions, mask)
             vars(self).update(clean=clean, corrupt=corrupt, positions=positions, _padded_here=True)
             if (mask.diff(dim=1) > 0).any():
@@ -92,7 +93,7 @@ class Task:
                 )
 
     @classmethod
-    @modes.ordinary()
+    @torch_modes.default_modes()
     def from_prompts(
         cls,
         model: ModelLike,
@@ -113,13 +114,13 @@ class Task:
         all of them.
         """
         table = read(pairs, columns)
-        with opened(model) as wiring:
-            vocabulary = Vocabulary(wiring)
-            rows, notes = prompts.encode(vocabulary, table, verbatim, skip_bad)
+        with open_model(model) as adapter:
+            vocabulary = Vocabulary(adapter)
+            rows, notes = encode_pairs.encode(vocabulary, table, verbatim, skip_bad)
         examples, answers = zip(*rows, strict=True)
         memory.require_room(6 * 8 * len(rows) * max(len(one.clean) for one in examples), "these prompts, padded")
         clean, corrupt = (
-            pad_sequence([torch.tensor(getattr(one, name)) for one in examples], True, vocabulary.start)
+            pad_sequence([torch.tensor(getattr(one, name)) for one in examples], True, vocabulary.first_token)
             for name in ("clean", "corrupt")
         )
         firsts = (
@@ -127,7 +128,10 @@ class Task:
         )
         task = cls(clean, corrupt, torch.tensor([[len(one.clean) - 1] for one in examples]), *firsts)  # type: ignore[arg-type]
         named = set.intersection(*(set(one.names) for one in examples))
-        spelled, bos = tuple(_spelled(*row, vocabulary.spell) for row in rows), vocabulary.spell([vocabulary.start])[0]
+        spelled, bos = (
+            tuple(_spelled(*row, vocabulary.token_texts) for row in rows),
+            vocabulary.token_texts([vocabulary.first_token])[0],
+        )
         as_text = [["".join(own).removeprefix(bos).strip() for own in row.values()] for row in spelled]
         columns = table.columns and dict(table.columns)
         options = {"verbatim": bool(verbatim), "columns": columns, "skip_bad": bool(skip_bad)}
@@ -140,21 +144,22 @@ class Task:
                 "task_options": options,
             },
             _padded_here=True,
-            _spelled=spelled,
-            _notes=tuple(notes),
-            _answers=() if all(one.plain for one in answers) else answers,
+            token_texts=spelled,
+            notes=tuple(notes),
+            full_answers=() if all(one.plain for one in answers) else answers,
             _names={name: torch.tensor([one.names[name] for one in examples]) for name in sorted(named)},
         )
 
-    def _provenance(self) -> dict[str, Any]:
+    @property
+    def provenance(self) -> dict[str, Any]:
         """`task_sha256` is of the token ids that are read. `prompts_sha256` is of the text, whatever its tokenizer."""
-        read, length = up_to_last(self), int(lengths(self).max())
+        read, length = read_mask(self), int(example_lengths(self).max())
         prompts = (
             ids.where(read, -1)[:, :length].contiguous().numpy().astype("<i8") for ids in (self.clean, self.corrupt)
         )
         digests = [hashlib.sha256(ids.tobytes()).hexdigest() for ids in prompts]
         return {
-            "task_sha256": sha256(digests, read_positions(self), self.answers, self.wrong_answers, self._answers),
+            "task_sha256": sha256(digests, read_positions(self), self.answers, self.wrong_answers, self.full_answers),
             **self._made,
         }
 
@@ -163,13 +168,15 @@ class Task:
 
     def __repr__(self) -> str:
         answers = f"{self.answers.shape[1]} answers each"
-        if self._spelled:
-            answers = ", ".join(f"{name} {'|'.join(own)[:60]!r}" for name, own in list(self._spelled[0].items())[2:])
+        if self.token_texts:
+            answers = ", ".join(f"{name} {'|'.join(own)[:60]!r}" for name, own in list(self.token_texts[0].items())[2:])
             answers = f"the first with {answers}"
-        return "\n".join([f"Task({len(self)} pairs of up to {self.clean.shape[1]} tokens, {answers})", *self._notes])
+        return "\n".join([f"Task({len(self)} pairs of up to {self.clean.shape[1]} tokens, {answers})", *self.notes])
 
 
-def _spelled(example: prompts.Example, answers: Answers, spell: Callable[..., tuple[str, ...]]) -> dict[str, list[str]]:
+def _spelled(
+    example: encode_pairs.Example, answers: Answers, spell: Callable[..., tuple[str, ...]]
+) -> dict[str, list[str]]:
     """One answer is listed token by token, and a set, under the plural, answer by answer."""
     spelled = {"clean": list(spell(example.clean)), "corrupt": list(spell(example.corrupt))}
     for name, side in zip(("answer", "wrong_answer"), answers, strict=True):
@@ -191,7 +198,7 @@ def read_positions(task: Task) -> Int[Tensor, "example n"]:
     return task.positions.expand(task.answers.shape)
 
 
-def lengths(task: Task) -> Int[Tensor, "example"]:
+def example_lengths(task: Task) -> Int[Tensor, "example"]:
     """Up to each example's last position."""
     return read_positions(task).amax(1) + 1
 
@@ -206,45 +213,45 @@ def subset(task: Task, indices: Int[Tensor, "index"], length: int, device: torch
         task,
         **fields,
         rows=tuple(task.rows[index] for index in chosen),
-        _answers=task._answers and tuple(task._answers[index] for index in chosen),
+        full_answers=task.full_answers and tuple(task.full_answers[index] for index in chosen),
         _extras={name: values[indices].to(device) for name, values in task._extras.items()},
     )
 
 
-def up_to_last(task: Task) -> Bool[Tensor, "example pos"]:
+def read_mask(task: Task) -> Bool[Tensor, "example pos"]:
     position = torch.arange(task.clean.shape[1], device=task.clean.device)
-    return position < lengths(task)[:, None]
+    return position < example_lengths(task)[:, None]
 
 
-def require_fit(task: Task, wiring: Wiring) -> None:
+def require_fit(task: Task, adapter: Adapter) -> None:
     require(
         isinstance(task, Task),
         f"the task must be a circuits.Task, not a {type(task).__name__}: Task.from_prompts makes one from a file",
     )
     length = int(task.positions.max()) + 1
-    require(length <= wiring.n_ctx, f"the prompts have {length} tokens, past the model's context of {wiring.n_ctx}")
-    trials.cover(wiring, task.clean.shape[1])
+    require(length <= adapter.n_ctx, f"the prompts have {length} tokens, past the model's context of {adapter.n_ctx}")
+    capabilities.extend_to_length(adapter, task.clean.shape[1])
     for name in ("clean", "corrupt", "answers", "wrong_answers"):
         ids = getattr(task, name)
         require(
-            ids is None or (ids.min() >= 0 and ids.max() < wiring.d_vocab),
-            f"{name} holds a token id outside the model's vocabulary, 0 to {wiring.d_vocab - 1}",
+            ids is None or (ids.min() >= 0 and ids.max() < adapter.d_vocab),
+            f"{name} holds a token id outside the model's vocabulary, 0 to {adapter.d_vocab - 1}",
         )
-    most = max((token for one in task._answers for side in one for tokens in side for token in tokens), default=0)
+    most = max((token for one in task.full_answers for side in one for tokens in side for token in tokens), default=0)
     require(
-        most < wiring.d_vocab, f"an answer holds a token id outside the model's vocabulary, 0 to {wiring.d_vocab - 1}"
+        most < adapter.d_vocab, f"an answer holds a token id outside the model's vocabulary, 0 to {adapter.d_vocab - 1}"
     )
 
 
-def require_usable(task: Task, wiring: Wiring) -> None:
+def require_usable(task: Task, adapter: Adapter) -> None:
     """Refuses a caller's task that does not fit the model, or in which the model would read padding as text."""
-    require_fit(task, wiring)
+    require_fit(task, adapter)
     if not task._padded_here:
         for tokens in (task.clean, task.corrupt):
-            padding.require_none_read(wiring, tokens, lengths(task), task.rows)
+            padding.require_none_read(adapter, tokens, example_lengths(task), task.rows)
 
 
-def token_ids(name: str, values: Any) -> Tensor:
+def as_token_ids(name: str, values: Any) -> Tensor:
     try:
         ids = (values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))).cpu()
     except (TypeError, ValueError) as error:

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from circuits.probe.attention.kinds import scored
-from circuits.probe.attention.scores import HeadScores
-from circuits.probe.discovery.result import Circuit, Faithfulness
+from circuits.probe.attention.head_kinds import scored
+from circuits.probe.attention.head_scores import HeadScores
+from circuits.probe.discovery.circuit import Circuit, Faithfulness
 from circuits.probe.induction.in_context import InContext
 from circuits.probe.induction.profiles import LOOSE, Profiles
-from circuits.probe.induction.result import Verdict
 from circuits.probe.induction.text_result import TextStudy
+from circuits.probe.induction.verdict import Verdict
 from circuits.probe.patching.effects import Attribution, Effect, Sweep
-from circuits.probe.stats import Estimate, estimate, estimate_in
+from circuits.probe.stats import Estimate, estimate, estimate_from_row
 from circuits.results import Result
 
 OVERALL, ROLES, HEADS, EDGES = "overall", "roles", "heads", "edges"  # The last two need models of one shape.
@@ -86,7 +86,7 @@ def _scores(result: HeadScores) -> Measures:
     def measure(index: int, score: str, which: str | None = None) -> Measure:
         each = result._per_sequence.get(score)
         own = None if each is None else each.reshape(len(rows), -1)[index]
-        return Measure(estimate_in(rows[index], score), own, which)
+        return Measure(estimate_from_row(rows[index], score), own, which)
 
     for score in _CIRCUIT_SCORES if rows else ():
         best = int(np.nan_to_num(result[score], nan=-1).argmax())
@@ -151,7 +151,7 @@ def _faithfulness(result: Faithfulness) -> Measures:
     for prompts in ("clean", "corrupt"):
         yield Key(OVERALL, f"{prompts} prompts", result.metric, result.metric), _exact(getattr(result, prompts))
     for name, unit in (("faithfulness", "share"), ("kl", "nats")) if result.conditions else ():
-        own = estimate_in(result.conditions["circuit"], name)
+        own = estimate_from_row(result.conditions["circuit"], name)
         yield Key(OVERALL, "the circuit", name, unit), Measure(own, result.per_example.get(name))
     yield Key(OVERALL, "the circuit", "count", "edges"), _exact(result.size)
 
@@ -177,7 +177,7 @@ def _profiles(result: Profiles) -> Measures:
     for column in ("induction", *LOOSE.values()):
         if rows := [row for row in result.heads if not np.isnan(row[column])]:
             best = max(rows, key=lambda row: row["induction"])
-            own = Measure(estimate_in(best, column), which=best["head"])
+            own = Measure(estimate_from_row(best, column), which=best["head"])
             yield Key(ROLES, f"best head: {column.replace('_', ' ')}", column, "share"), own
     yield from measures.dispatch(object)(result)
 
@@ -187,7 +187,7 @@ def _text(result: TextStudy) -> Measures:
     for code, row in enumerate(result.kinds):
         for name in ("loss", "effect", "random_effect"):
             each = result._table.by_window(code, name) if result._table else None
-            yield Key(OVERALL, f"{row['kind']} tokens", name, "nats"), Measure(estimate_in(row, name), each)
+            yield Key(OVERALL, f"{row['kind']} tokens", name, "nats"), Measure(estimate_from_row(row, name), each)
 
 
 @measures.register

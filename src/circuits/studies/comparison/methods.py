@@ -3,16 +3,16 @@
 import re
 from typing import Any
 
-from circuits.cost.table import Cost
+from circuits.cost.cost_table import Cost
+from circuits.probe.attention.head_scores import HeadScores
 from circuits.probe.attention.patterns import Attention
-from circuits.probe.attention.scores import HeadScores
-from circuits.probe.discovery.result import Faithfulness
+from circuits.probe.discovery.circuit import Faithfulness
 from circuits.probe.induction.in_context import InContext
-from circuits.probe.induction.result import Verdict
 from circuits.probe.induction.text_result import TextStudy
+from circuits.probe.induction.verdict import Verdict
 from circuits.probe.patching.effects import Effect, Sweep
 from circuits.probe.tasks.metrics import METRICS
-from circuits.probe.weights import OVCopying
+from circuits.probe.weights.ov_copying import OVCopying
 from circuits.studies.comparison.measures import EDGES, OVERALL, ROLES, Key
 
 # Options that say how an effect was measured, and not which heads or examples it is of.

@@ -7,9 +7,9 @@ import numpy as np
 from circuits.errors import require
 from circuits.probe.stats import Estimate, estimate
 from circuits.results import Result, versions
-from circuits.studies.comparison import likeness, methods
+from circuits.studies.comparison import comparability, methods
+from circuits.studies.comparison.changes import Comparison, Row, past_rounding
 from circuits.studies.comparison.measures import EDGES, HEADS, OVERALL, Key, Measure, measures, members
-from circuits.studies.comparison.result import Comparison, Row, past_rounding
 
 _MISSING = Measure(Estimate(np.nan, np.nan, np.nan))
 
@@ -20,8 +20,8 @@ def between(a: Any, b: Any) -> Comparison:
 
 
 def _between(a: Any, b: Any) -> Comparison:
-    likeness.require_one_question(a, b)
-    by_role, same = not likeness.same_shape(a, b), likeness.same_examples(a, b)
+    comparability.require_one_question(a, b)
+    by_role, same = not comparability.same_shape(a, b), comparability.same_examples(a, b)
     first, second = (
         {key: own for key, own in measures(one) if not (by_role and key.section in (HEADS, EDGES))} for one in (a, b)
     )
@@ -37,7 +37,7 @@ def _between(a: Any, b: Any) -> Comparison:
     require(rows, "these results hold no numbers to compare")
     paired = any(row["paired"] for row in rows)
 
-    notes = list(likeness.caveats(a, b))
+    notes = list(comparability.caveats(a, b))
     if unlike:
         names = dict.fromkeys(
             f"{key.name} ({key.measure})" if key.section == OVERALL else key.section for key in unlike

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from circuits import models
+from circuits import loader
 from circuits.errors import CircuitsError, one_line
-from circuits.probe.induction import verdict
-from circuits.probe.model import storing
-from circuits.results import plain
+from circuits.probe.induction import confirm
+from circuits.probe.model.pytorch import weight_storage
+from circuits.results import to_json_value
 from circuits.store import hub, manifest
 
 # Raised when a change of method makes stored results incomparable with new ones. They still open, but are not reused.
@@ -41,7 +41,7 @@ class Job:
 def job_for(name: str, seed: int, n_sequences: int, dtype: str, device: str | None, device_map: str | None) -> Job:
     model, revision = manifest.split_revision(name)
     folder = Path(model).expanduser()
-    location = str(folder.resolve()) if model != models.TOY and folder.is_dir() else model
+    location = str(folder.resolve()) if model != loader.TOY and folder.is_dir() else model
     return Job(
         model, revision, location, _stamps(location, revision), seed, n_sequences, dtype, device, device_map, METHOD
     )
@@ -49,7 +49,7 @@ def job_for(name: str, seed: int, n_sequences: int, dtype: str, device: str | No
 
 def _stamps(location: str, revision: str | None) -> list[list[Any]]:
     """The size and time of each file that the model is made from, or a repository's commit."""
-    if location == models.TOY:
+    if location == loader.TOY:
         return []
     try:
         if manifest.is_saved(location):
@@ -82,15 +82,15 @@ def examine(job: Job) -> dict[str, Any]:
 
 
 def _probe(job: Job) -> dict[str, Any]:
-    model = models.load(
+    model = loader.load(
         job.location, revision=job.revision, device=job.device, dtype=job.dtype, device_map=job.device_map
     )
-    found = verdict.confirm(model, seed=job.seed, n_sequences=job.n_sequences)
+    found = confirm.confirm(model, seed=job.seed, n_sequences=job.n_sequences)
     digest = hashlib.sha256()
-    for parameter in storing.each_weight(model):
+    for parameter in weight_storage.each_weight(model):
         digest.update(parameter.cpu().flatten().view(torch.uint8).numpy().data)
     behaviour = found.checks[0]
-    return plain(
+    return to_json_value(
         {
             "verdict": found.verdict,
             "route": found.route,

@@ -11,12 +11,12 @@ from functools import cache
 from statistics import mode
 from typing import IO, Any
 
-from circuits.errors import CircuitsError, require, several
+from circuits.errors import CircuitsError, as_list, require
 from circuits.probe.tasks.files import cells, records, sources, tables
 from circuits.probe.tasks.files.cells import key
-from circuits.store import files
+from circuits.store import disk
 
-Pairs = files.PathLike | IO[Any] | Mapping[Any, Any] | Iterable[Any]
+Pairs = disk.PathLike | IO[Any] | Mapping[Any, Any] | Iterable[Any]
 MAX_MB = 5
 _OUR_NAMES = ["word", "translation"]
 _NUMBER = re.compile(r"-?[\d.]+")
@@ -48,7 +48,7 @@ def read(pairs: Pairs) -> list[tuple[Any, Any]]:
             count = "1 cell" if len(pair) == 1 else f"{len(pair)} cells"
             require(len(pair) == 2, f"row {record.number} of {source} has {count}, and a pair has 2")
         else:
-            pair = several(record.value)
+            pair = as_list(record.value)
             require(len(pair) == 2, f"a pair is two words, such as ('dog', 'chien'), not {str(record.value)[:60]}")
         words.append((pair[0], pair[1]))
     require(words, f"{source} is empty: there are no pairs of words")
