@@ -93,10 +93,12 @@ def scores(bridge, reference):
 
         return by_head(reference, one)
 
-    steps, patterns = torch.arange(probes.segment), reference.patterns(probes.tokens)
-    found, queries = circuits.score_heads(bridge, n_sequences=3), probes.second[:, None] + steps
+    steps, patterns = torch.arange(probes.segment_length), reference.patterns(probes.tokens)
+    found, queries = circuits.score_heads(bridge, n_sequences=3), probes.second_start[:, None] + steps
     for name, shift in (("induction", 1), ("duplicate_token", 0)):
-        assert_allclose(found[name], attention(patterns, queries, probes.first[:, None] + steps + shift), atol=1e-4)
+        assert_allclose(
+            found[name], attention(patterns, queries, probes.first_start[:, None] + steps + shift), atol=1e-4
+        )
 
     queries = torch.arange(36 - segment + 2, 36).expand(2, -1)
     keys = queries - (35 - segment) + 1
@@ -155,9 +157,11 @@ def verdict(bridge, reference):
             senders * (route == "key" and not candidates.why_path_unsupported(adapter, heads, "qkv")), {}
         )
 
-    near = property(lambda probes: probes.second[:, None] + probes.steps - 2)  # A key that every window holds.
+    near = property(
+        lambda probes: probes.second_start[:, None] + probes.scored_offsets - 2
+    )  # A key that every window holds.
     with (
-        patch.multiple(repeated_sequences.RepeatedSequences, targets=near, task=task_of),
+        patch.multiple(repeated_sequences.RepeatedSequences, induction_keys=near, task=task_of),
         patch.multiple(candidates, by_function=lambda *_: (heads, ()), controls=lambda *_: controls, feeders=feeders),
         patch("circuits.probe.induction.five_checks.ABOVE_CHANCE", 0),
     ):
@@ -165,7 +169,7 @@ def verdict(bridge, reference):
         with open_model(bridge) as adapter:
             vocabulary = Vocabulary(adapter)
             probes = repeated_sequences.draw_repeated(vocabulary, repeated_sequences.random_generator(0, "test"), 6)
-        task, targets = probes.task(probes.donor), probes.targets
+        task, targets = probes.task(probes.donor), probes.induction_keys
     clean, donor, unrepeated = probes.tokens, probes.donor, probes.unrepeated
 
     def accuracy(tokens, hooks=()):

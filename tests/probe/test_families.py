@@ -52,7 +52,7 @@ def test_scores_are_transformers_own_attention(family):
             torch.stack(model(tokens, output_attentions=True).attentions, 1)
             for tokens in (probes.tokens, probes.unrepeated)
         )
-    steps = torch.arange(probes.segment)
+    steps = torch.arange(probes.segment_length)
     far = np.array([layer.window.window is None for layer in adapter.layers])
     for column, source, shift in (
         ("induction", patterns, 1),
@@ -60,7 +60,8 @@ def test_scores_are_transformers_own_attention(family):
         ("induction_null", nulls, 1),
     ):
         each = [
-            p[..., j + steps, i + steps + shift] for p, i, j in zip(source, probes.first, probes.second, strict=True)
+            p[..., j + steps, i + steps + shift]
+            for p, i, j in zip(source, probes.first_start, probes.second_start, strict=True)
         ]
         assert_allclose(scores[column][far], torch.cat(each, -1).mean(-1)[far], atol=1e-5)
         assert np.isnan(scores[column][~far]).all()

@@ -158,9 +158,9 @@ def test_probes_fit_any_model_and_their_controls_differ(vocab, context, seed):
             n_ctx = context
 
     probes = repeated_sequences.draw_repeated(Fake, np.random.default_rng(seed), 6)
-    n = probes.segment
-    assert probes.tokens.shape[1] <= context and len(set((probes.second - probes.first).tolist())) > 1
-    for row, (first, second) in enumerate(zip(probes.first, probes.second, strict=True)):
+    n = probes.segment_length
+    assert probes.tokens.shape[1] <= context and len(set((probes.second_start - probes.first_start).tolist())) > 1
+    for row, (first, second) in enumerate(zip(probes.first_start, probes.second_start, strict=True)):
         tokens, unrepeated, donor = (
             ids[row, 1 : second + n].tolist() for ids in (probes.tokens, probes.unrepeated, probes.donor)
         )

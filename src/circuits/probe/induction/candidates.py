@@ -104,7 +104,7 @@ def carried(
         for group in (heads, *alone, *others)
         if group
     }
-    watch = WatchedAttention(receivers, probes.targets)
+    watch = WatchedAttention(receivers, probes.induction_keys)
     experiment = Experiment(adapter, probes.task(probes.donor), NO_METRIC, "noise", watch=watch)
     outcome = experiment.run(paths, "Finding who feeds them")
     left = {group: run.attention.mean(0) for group, run in {**outcome.patched, (): outcome.base}.items()}

@@ -91,7 +91,7 @@ def make_verdict(vocabulary: Vocabulary, seed: int, n_sequences: int = SEQUENCES
     first = vocabulary.describe_first(vocabulary.first_token)
     noise = rounding.measure_noise(experiment, restoring, (intact - unrepeated).mean(), lambda hits: hits.mean(-1))
     provenance = adapter.provenance(
-        seed=seed, first_token=first, **testing.settings(), skipped=int(testing.steps[0]), rounding_noise=noise
+        seed=seed, first_token=first, **testing.settings(), skipped=int(testing.scored_offsets[0]), rounding_noise=noise
     )
     notes = _window_notes(scores) + _mixer_notes(adapter)
     verdict = Verdict("absent", (behaviour,), scores, restoring.source.mean(0), provenance, notes=notes)

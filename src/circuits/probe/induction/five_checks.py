@@ -23,7 +23,7 @@ from circuits.probe.model.running.readout import Readout
 from circuits.probe.nodes import LOGITS, AnyNode, Head, names
 from circuits.probe.patching.direct_attribution import direct_logits
 from circuits.probe.stats import Estimate, contributions, estimate, proportion
-from circuits.probe.tasks.generated.repeated_sequences import RepeatedSequences, logprobs
+from circuits.probe.tasks.generated.repeated_sequences import RepeatedSequences, clamped_logprobs
 from circuits.probe.tasks.metrics import Metric, all_logits, answer_logprobs, hits
 from circuits.probe.tasks.task import Task
 
@@ -35,7 +35,7 @@ _INPUTS = {"k": "keys", "q": "queries", "v": "values", "kq": "keys and queries"}
 _BOTH = Metric(
     "accuracy and log-probability",
     partial(answer_logprobs, top=True),
-    lambda read, task, _: torch.stack([hits(read, task), logprobs(read)], -1).mean(1),
+    lambda read, task, _: torch.stack([hits(read, task), clamped_logprobs(read)], -1).mean(1),
 )
 
 
@@ -84,7 +84,7 @@ def damage(
     adapter: Adapter, probes: RepeatedSequences, heads: tuple[Head, ...], cuts: Mapping[str, Intervention]
 ) -> Outcome[str]:
     """Resamples from the donor sequences. The last axis of the values is (accuracy, log-probability)."""
-    watch = WatchedAttention(heads, probes.targets)
+    watch = WatchedAttention(heads, probes.induction_keys)
     experiment = Experiment(adapter, probes.task(probes.donor), _BOTH, "noise", watch=watch, score_source=False)
     return experiment.run(cuts, "Removing heads and paths")
 

@@ -84,28 +84,31 @@ def profile_heads(
     with open_model(model) as adapter:
         vocabulary, chosen = Vocabulary(adapter), None if heads is None else adapter.parse_heads(heads)
         words = {
-            "pairs": [] if given is None else case_variants.encoded(vocabulary, given),
-            **case_variants.in_vocabulary(vocabulary),
+            "pairs": [] if given is None else case_variants.encode_user_pairs(vocabulary, given),
+            **case_variants.pairs_in_vocabulary(vocabulary),
         }
         subjects = StudiedHeads.of(make_verdict(vocabulary, seed)) if chosen is None else None
         chosen = chosen or tuple(node for node in subjects.nodes if isinstance(node, Head))  # type: ignore[union-attr]
         probes = draw_repeated(vocabulary, random_generator(seed, "profile"), count, SEGMENT)
-        lengths = [length for length in LENGTHS if length <= probes.segment]
+        lengths = [length for length in LENGTHS if length <= probes.segment_length]
         sets: dict[Any, Sequence[Variation | None]] = {
-            length: repeat_variations.partly(probes, length) for length in (0, *lengths, probes.segment)
+            length: repeat_variations.partial_matches(probes, length) for length in (0, *lengths, probes.segment_length)
         }
         for index, name in enumerate(LOOSE, 1):
             rng = random_generator(seed, "profile", index)
             both = list(
-                filter(None, (repeat_variations.loosely(vocabulary, rng, words[name]) for _ in range(count // 2)))
+                filter(
+                    None, (repeat_variations.draw_loose_match(vocabulary, rng, words[name]) for _ in range(count // 2))
+                )
             )
             sets["exact", name], sets[name] = [one[0] for one in both], [one[1] for one in both]
         rng = random_generator(seed, "profile", len(LOOSE) + 1)
-        sets["disagreeing"] = [repeat_variations.disagreeing(vocabulary, rng) for _ in range(count)]
+        sets["disagreeing"] = [repeat_variations.draw_conflicting_followers(vocabulary, rng) for _ in range(count)]
         rng = random_generator(seed, "profile", len(LOOSE) + 2)
         for length in lengths:
             sets["contested", length] = [
-                repeat_variations.contested(vocabulary, rng, length, LENGTHS[-1]) for _ in range(count // 2)
+                repeat_variations.draw_competing_matches(vocabulary, rng, length, LENGTHS[-1])
+                for _ in range(count // 2)
             ]
 
         found = {}
@@ -115,7 +118,7 @@ def profile_heads(
                 found[key] = _attention(vocabulary, chosen, list(filter(None, own)), each)
                 advance(len(own))
         rows = tuple(
-            _row(head, {key: own[index] for key, own in found.items()}, lengths, probes.segment)
+            _row(head, {key: own[index] for key, own in found.items()}, lengths, probes.segment_length)
             for index, head in enumerate(chosen)
         )
         provenance = adapter.provenance(
@@ -186,6 +189,6 @@ def _notes(vocabulary: Vocabulary, rows: tuple[Row, ...], words: dict[str, case_
         notes.append(f"No induction pattern, and so no profile: {', '.join(idle)}.")
     if vocabulary.tokenizer is None:
         notes.append("Without a tokenizer, letter case and spaces cannot be varied.")
-    elif few := [name for name in ("case", "space") if len(words[name]) < case_variants.FEWEST]:
+    elif few := [name for name in ("case", "space") if len(words[name]) < case_variants.MIN_PAIRS]:
         notes.append(f"The vocabulary has too few words that differ only in {' or only in '.join(few)}.")
     return notes

@@ -149,9 +149,9 @@ def attention(
     """To the position after the first copy's token, with that copy or without it."""
     tokens = probes.tokens if repeats else probes.unrepeated
     task = amended(probes.task(tokens), clean=tokens)
-    outcome: Outcome = Experiment(adapter, task, NO_METRIC, "noise", watch=WatchedAttention(heads, probes.targets)).run(
-        {}, "Watching heads"
-    )
+    outcome: Outcome = Experiment(
+        adapter, task, NO_METRIC, "noise", watch=WatchedAttention(heads, probes.induction_keys)
+    ).run({}, "Watching heads")
     return outcome.base.attention
 
 

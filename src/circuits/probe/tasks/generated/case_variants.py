@@ -1,57 +1,86 @@
-"""Pairs of words that mean the same and are other tokens: from the tokenizer's own vocabulary, or the user's."""
+"""Pairs of words that mean the same and have different tokens, such as " cat" and " Cat".
+
+They test whether an induction head matches tokens exactly or loosely. The pairs come from the tokenizer's own
+vocabulary, by a change of letter case or of the leading space, or from the user, who might give translations.
+"""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any
 
 from circuits.errors import CircuitsWarning, require
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 
-Word = tuple[int, ...]
+Word = tuple[int, ...]  # Its token ids.
 WordPairs = list[tuple[Word, Word]]
-FEWEST, MOST_TOKENS = 2, 8
+
+MIN_PAIRS = 2  # A repeat needs one word to match and another to follow it.
+MAX_WORD_TOKENS = 8  # Longer words would leave room for few pairs in a sequence.
 
 
-def in_vocabulary(vocabulary: Vocabulary) -> dict[str, WordPairs]:
-    """By "case", a word in lower case and capitalised; by "space", with its opening space and without."""
+def pairs_in_vocabulary(vocabulary: Vocabulary) -> dict[str, WordPairs]:
+    """Find the lower-case words of one token that have a variant of one token.
+
+    Under "case", the variant is capitalised or in capitals. Under "space", it lacks the word's leading space.
+    A model without a tokenizer has neither.
+    """
     if vocabulary.tokenizer is None:
         return {"case": [], "space": []}
-    ids = {vocabulary.token_texts([token])[0]: token for token in vocabulary.ordinary.tolist()}
-    words = [text for text in ids if text.removeprefix(" ").isalnum() and text.islower()]
-
-    def twins(*changes: Callable[[str], str]) -> WordPairs:
-        found: dict[str, tuple[Word, Word]] = {}  # A word counts once, and with its space if it has both forms.
-        for word in sorted(words):
-            for other in (change(word) for change in changes):
-                if other != word and other in ids:
-                    found.setdefault(word.strip(), ((ids[word],), (ids[other],)))
-        return list(found.values())
-
-    return {"case": twins(str.title, str.upper), "space": twins(str.lstrip)}
+    id_by_text = {vocabulary.token_texts([token])[0]: token for token in vocabulary.ordinary.tolist()}
+    words = sorted(text for text in id_by_text if text.removeprefix(" ").isalnum() and text.islower())
+    return {
+        "case": _pair_with_variants(words, id_by_text, [str.title, str.upper]),
+        "space": _pair_with_variants(words, id_by_text, [str.lstrip]),
+    }
 
 
-def encoded(vocabulary: Vocabulary, pairs: list[tuple[Any, Any]]) -> WordPairs:
-    """A word gets an opening space, and may be several tokens. A number is a token id."""
-    unknown = getattr(vocabulary.tokenizer, "unk_token_id", None)
+def _pair_with_variants(
+    words: list[str], id_by_text: dict[str, int], respellings: Sequence[Callable[[str], str]]
+) -> WordPairs:
+    """Pair each word with the first of its respellings that is another token.
 
-    def word(given: Any) -> Word:
-        if isinstance(given, Integral):
-            require(0 <= int(given) < vocabulary.size, f"token ids must be from 0 to {vocabulary.size - 1}")
-            return (int(given),)
-        require(isinstance(given, str) and given.strip(), f"a word is text or a token id, not {given!r}")
-        return tuple(vocabulary.tokenize_after("a", f" {given.strip()}"))
+    A word that is a token both with and without a leading space counts once. `words` is sorted, so the form with the
+    space comes first and is kept.
+    """
+    pair_by_word: dict[str, tuple[Word, Word]] = {}
+    for word in words:
+        for respell in respellings:
+            variant = respell(word)
+            if variant != word and variant in id_by_text:
+                pair_by_word.setdefault(word.strip(), ((id_by_text[word],), (id_by_text[variant],)))
+    return list(pair_by_word.values())
+
+
+def encode_user_pairs(vocabulary: Vocabulary, pairs: list[tuple[Any, Any]]) -> WordPairs:
+    """Tokenize the user's pairs of words, and drop with a warning those that cannot be used."""
+    unknown_token = getattr(vocabulary.tokenizer, "unk_token_id", None)
+
+    def is_usable(word: Word) -> bool:
+        return 0 < len(word) <= MAX_WORD_TOKENS and unknown_token not in word
 
     kept: WordPairs = []
     seen: set[Word] = set()
-    for first, second in ((word(first), word(second)) for first, second in pairs):
-        usable = all(0 < len(own) <= MOST_TOKENS and unknown not in own for own in (first, second))
-        if usable and first != second and not {first, second} & seen:
-            kept.append((first, second))
-            seen |= {first, second}
-    why = f"a word must be known to the tokenizer, in at most {MOST_TOKENS} tokens, and appear once"
-    require(len(kept) >= FEWEST, f"{len(kept)} of the word pairs can be used, and {FEWEST} are needed: {why}")
+    for given_word, given_variant in pairs:
+        word = _encode_word(vocabulary, given_word)
+        variant = _encode_word(vocabulary, given_variant)
+        are_new = word != variant and word not in seen and variant not in seen
+        if is_usable(word) and is_usable(variant) and are_new:
+            kept.append((word, variant))
+            seen |= {word, variant}
+
+    rule = f"a word must be known to the tokenizer, in at most {MAX_WORD_TOKENS} tokens, and appear once"
+    require(len(kept) >= MIN_PAIRS, f"{len(kept)} of the word pairs can be used, and {MIN_PAIRS} are needed: {rule}")
     if len(kept) < len(pairs):
-        message = f"{len(pairs) - len(kept):,} of {len(pairs):,} word pairs were left out: {why}"
+        message = f"{len(pairs) - len(kept):,} of {len(pairs):,} word pairs were left out: {rule}"
         warnings.warn(message, CircuitsWarning, stacklevel=4)
     return kept
+
+
+def _encode_word(vocabulary: Vocabulary, word: Any) -> Word:
+    """Tokenize a word as it would be in mid-sentence, with a leading space. An integer is already a token id."""
+    if isinstance(word, Integral):
+        require(0 <= int(word) < vocabulary.size, f"token ids must be from 0 to {vocabulary.size - 1}")
+        return (int(word),)
+    require(isinstance(word, str) and word.strip(), f"a word is text or a token id, not {word!r}")
+    return tuple(vocabulary.tokenize_after("a", f" {word.strip()}"))

@@ -1,7 +1,12 @@
-"""Probe sequences, made in token ids:  BOS, filler, a random segment, filler, the segment again.
+"""Probe sequences: random tokens in which one segment occurs twice, as in Olsson et al. 2022.
 
-Both fillers vary in length, so that no fixed offset and no fixed position finds the earlier copy.
-Apart from the repeat, no token occurs twice, so each query has exactly one right key.
+    BOS, filler, a random segment, filler, the segment again
+
+Only induction can predict the second copy: find the current token in the first copy, and say the token after it.
+The fillers are random tokens too. Both vary in length, so that no fixed offset and no fixed position finds the first
+copy. Apart from the repeat, no token occurs twice, so each query has exactly one right key.
+
+The sequences are made directly in token ids, from the ordinary tokens: those that are not special, banned or untrained.
 """
 
 from dataclasses import dataclass
@@ -20,10 +25,11 @@ from circuits.probe.tasks.metrics import Metric, answer_logprobs
 from circuits.probe.tasks.task import Task, amended
 from circuits.provenance import sha256
 
-SEGMENT = 20
-FAR_SEGMENT = 64
+SEGMENT = 20  # Tokens in the repeated segment, unless the caller asks for another length.
+FAR_SEGMENT = 64  # The same in `draw_far_apart`, whose few long sequences need more predictions each.
 
 # Each use has a random stream of its own: heads are never tested on the sequences that chose them.
+# A purpose's index is part of its seed, so a new one goes at the end.
 PURPOSES = ("score", "choose", "test", "control", "show", "reach", "search", "profile")
 
 
@@ -31,98 +37,137 @@ class TooSmallToProbe(CircuitsError):
     """The model's context or vocabulary cannot hold a repeated sequence."""
 
 
-def logprobs(read: Readout) -> Float[Tensor, "example n"]:
-    """A probe may draw a token that a hook bans. It then scores alike in every run, and changes no difference."""
-    return read.logits[..., 0].clamp(min=-BANNED)
+def clamped_logprobs(readout: Readout) -> Float[Tensor, "example n"]:
+    """Return the log-probability of each answer, with a finite floor.
+
+    A sequence may hold a token that a user's hook bans, with a logit of minus infinity. At the floor it scores alike
+    in every run, and so changes no difference between runs. `readout` must come from `answer_logprobs`.
+    """
+    return readout.logits[..., 0].clamp(min=-BANNED)
 
 
-LOGPROB = Metric("logprob", answer_logprobs, lambda read, _task, _: logprobs(read).mean(-1))
+LOGPROB = Metric("logprob", answer_logprobs, lambda readout, _task, _clean: clamped_logprobs(readout).mean(-1))
 
 
-def random_generator(seed: int, purpose: str, *more: int) -> np.random.Generator:
-    return np.random.default_rng([seed, PURPOSES.index(purpose), *more])
+def random_generator(seed: int, purpose: str, *substream: int) -> np.random.Generator:
+    """Return the random stream for one of the `PURPOSES`. Further integers give independent streams within it."""
+    return np.random.default_rng([seed, PURPOSES.index(purpose), *substream])
 
 
 @dataclass(frozen=True)
 class RepeatedSequences:
-    """Rows are padded on the right, where causal attention never looks."""
+    """A batch of probe sequences, each with two corrupted versions of itself.
 
-    segment: int
+    Rows are padded on the right, where causal attention never looks.
+
+    Attributes:
+        segment_length: The number of tokens in each copy.
+        tokens: The probe sequences.
+        unrepeated: The same with the first copy replaced by fresh tokens, so that nothing repeats.
+        donor: The sequences that resample ablation takes its activations from. They have other tokens at every
+            position. Their second copy is at the same place, and their first copy at another.
+        first_start: The position at which the first copy starts.
+        second_start: The position at which the second copy starts.
+    """
+
+    segment_length: int
     tokens: Int[Tensor, "example pos"]
-    unrepeated: Int[Tensor, "example pos"]  # The first copy replaced by fresh tokens.
-    donor: Int[Tensor, "example pos"]  # Other tokens, repeated at the same place from another distance.
-    first: Int[Tensor, "example"]  # Where each copy starts.
-    second: Int[Tensor, "example"]
+    unrepeated: Int[Tensor, "example pos"]
+    donor: Int[Tensor, "example pos"]
+    first_start: Int[Tensor, "example"]
+    second_start: Int[Tensor, "example"]
 
     @property
     def lengths(self) -> Int[Tensor, "example"]:
-        return self.second + self.segment
+        """The length of each sequence without its padding."""
+        return self.second_start + self.segment_length
 
     @property
-    def steps(self) -> Int[Tensor, "n"]:
-        """The tokens of the repeat at which predictions count: a model needs a few to see that it is one."""
-        return torch.arange(min(2, self.segment // 4), self.segment)
+    def scored_offsets(self) -> Int[Tensor, "n"]:
+        """The offsets into the second copy at which predictions count."""
+        return torch.arange(count_unscored(self.segment_length), self.segment_length)
 
     @property
-    def targets(self) -> Int[Tensor, "example n"]:
-        """Where an induction head looks: one past the earlier occurrence."""
-        return self.first[:, None] + self.steps + 1
+    def induction_keys(self) -> Int[Tensor, "example n"]:
+        """The position that an induction head attends to from each scored query: one past the earlier occurrence."""
+        return self.first_start[:, None] + self.scored_offsets + 1
 
-    def task(self, against: Int[Tensor, "example pos"]) -> Task:
-        answers = self.tokens.take_along_dim(self.targets, dim=1)
-        task = Task(clean=self.tokens, corrupt=against, positions=self.second[:, None] + self.steps, answers=answers)
+    def task(self, corrupt: Int[Tensor, "example pos"]) -> Task:
+        """Return the task of predicting the second copy. `corrupt` is usually `unrepeated` or `donor`."""
+        answers = self.tokens.take_along_dim(self.induction_keys, dim=1)
+        positions = self.second_start[:, None] + self.scored_offsets
+        task = Task(clean=self.tokens, corrupt=corrupt, positions=positions, answers=answers)
         return amended(task, _padded_here=True)
 
     def settings(self) -> dict[str, object]:
-        distances = self.second - self.first
+        """Describe these sequences for a result's provenance."""
+        distances = self.second_start - self.first_start
+        after_bos = [row[1:length] for row, length in zip(self.tokens, self.lengths, strict=True)]
         return {
             "sequences": len(self.tokens),
-            "sequences_sha256": sha256([row[1:length] for row, length in zip(self.tokens, self.lengths, strict=True)]),
-            "segment": self.segment,
+            "sequences_sha256": sha256(after_bos),
+            "segment": self.segment_length,
             "distances": [int(distances.min()), int(distances.max())],
         }
 
 
+def count_unscored(segment_length: int) -> int:
+    """Return how many predictions at the start of a repeat do not count: a model needs a few to see that it is one."""
+    return min(2, segment_length // 4)
+
+
 def draw_repeated(
-    vocabulary: Vocabulary, rng: np.random.Generator, count: int, segment: int = SEGMENT
+    vocabulary: Vocabulary, rng: np.random.Generator, count: int, segment_length: int = SEGMENT
 ) -> RepeatedSequences:
-    """`segment` is a wish: it shrinks, with the fillers, to fit the vocabulary and the context."""
+    """Draw `count` probe sequences, with their unrepeated and donor versions.
+
+    The segment shrinks, and the fillers with it, until a sequence fits the model's context and vocabulary.
+    """
     pool = vocabulary.ordinary
-    segment, most_before, most_between = _fit(segment, len(pool), vocabulary.adapter.n_ctx)
-    first = 1 + rng.integers(0, most_before + 1, count)
-    between = 1 + ((np.arange(count) + rng.random()) * most_between / count).astype(int)  # Spread evenly.
-    second = first + segment + between
+    bos = vocabulary.first_token
+    segment_length, max_prefix, max_gap = _lengths_that_fit(segment_length, len(pool), vocabulary.adapter.n_ctx)
+    first_starts = 1 + rng.integers(0, max_prefix + 1, count)
+    gaps = 1 + ((np.arange(count) + rng.random()) * max_gap / count).astype(int)  # Spread evenly from 1 to `max_gap`.
+    second_starts = first_starts + segment_length + gaps
 
-    tokens, unrepeated, donor = np.full((3, count, second.max() + segment), vocabulary.first_token)
-    for row, (start, again) in enumerate(zip(first, second, strict=True)):
-        end = again + segment
-        drawn = rng.choice(len(pool), end - 1, replace=False)
-        tokens[row, 1:end] = unrepeated[row, 1:end] = pool[drawn]
-        tokens[row, again:end] = unrepeated[row, again:end] = pool[drawn[start - 1 :][:segment]]
-        unrepeated[row, start : start + segment] = pool[drawn[again - 1 :]]
+    tokens, unrepeated, donor = np.full((3, count, second_starts.max() + segment_length), bos)
+    for row, (first_start, second_start) in enumerate(zip(first_starts, second_starts, strict=True)):
+        end = second_start + segment_length
+        first_copy = slice(first_start, first_start + segment_length)
+        second_copy = slice(second_start, end)
 
-        # The donor must differ at every position, and in where it points: else a control could not fail.
-        elsewhere = rng.choice(np.setdiff1d(np.arange(1, again - segment + 1), [start]))
-        while (donor[row, 1:end] == vocabulary.first_token).any() or (donor[row, 1:end] == tokens[row, 1:end]).any():
+        # Start from distinct tokens. Those that the second copy overwrites become the first copy's replacement.
+        tokens[row, 1:end] = pool[rng.choice(len(pool), end - 1, replace=False)]
+        replacement = tokens[row, second_copy].copy()
+        tokens[row, second_copy] = tokens[row, first_copy]
+        unrepeated[row] = tokens[row]
+        unrepeated[row, first_copy] = replacement
+
+        # The donor must differ at every position, and in where its first copy is. Otherwise its activations would
+        # still give the right token, or point to the right position, and resampling would remove nothing.
+        possible_starts = np.arange(1, second_start - segment_length + 1)
+        donor_start = rng.choice(np.setdiff1d(possible_starts, [first_start]))
+        while (donor[row, 1:end] == bos).any() or (donor[row, 1:end] == tokens[row, 1:end]).any():
             donor[row, 1:end] = rng.choice(pool, end - 1, replace=False)
-            donor[row, again:end] = donor[row, elsewhere : elsewhere + segment]
-    return RepeatedSequences(segment, *map(torch.from_numpy, (tokens, unrepeated, donor, first, second)))
+            donor[row, second_copy] = donor[row, donor_start : donor_start + segment_length]
+
+    return RepeatedSequences(
+        segment_length=segment_length,
+        tokens=torch.from_numpy(tokens),
+        unrepeated=torch.from_numpy(unrepeated),
+        donor=torch.from_numpy(donor),
+        first_start=torch.from_numpy(first_starts),
+        second_start=torch.from_numpy(second_starts),
+    )
 
 
-def induction_task(model: ModelLike, *, seed: int = 0, n_sequences: int = 8) -> Task:
-    """Repeated random sequences as a task. In the corrupt prompts, the first copy is replaced by other tokens."""
-    seed = require_seed(seed)
-    n_sequences = require_count("the number of sequences", n_sequences, 1, 10_000)
-    with open_model(model) as adapter:
-        probes = draw_repeated(Vocabulary(adapter), random_generator(seed, "test"), n_sequences)
-    return probes.task(probes.unrepeated)
-
-
-def _fit(wish: int, n_tokens: int, n_ctx: int) -> tuple[int, int, int]:
-    for segment in range(wish, 1, -1):
-        before, between = segment // 4, max(2, segment * 3 // 5)
-        if before + between + 2 * segment <= min(n_tokens, n_ctx - 1):
-            return segment, before, between
+def _lengths_that_fit(max_segment_length: int, n_tokens: int, n_ctx: int) -> tuple[int, int, int]:
+    """Return the longest segment that fits, and the longest fillers before and between its copies."""
+    for segment_length in range(max_segment_length, 1, -1):
+        max_prefix = segment_length // 4
+        max_gap = max(2, segment_length * 3 // 5)
+        if max_prefix + max_gap + 2 * segment_length <= min(n_tokens, n_ctx - 1):
+            return segment_length, max_prefix, max_gap
     raise TooSmallToProbe(
         f"a probe needs a context of 7 and 6 ordinary tokens; this model has a context of {n_ctx} and {n_tokens} tokens"
     )
@@ -131,12 +176,49 @@ def _fit(wish: int, n_tokens: int, n_ctx: int) -> tuple[int, int, int]:
 def draw_far_apart(
     vocabulary: Vocabulary, rng: np.random.Generator, count: int, length: int
 ) -> tuple[Int[Tensor, "count length"], int]:
-    """The filler never holds a token of the segment, and repeats itself only if the vocabulary is too small."""
+    """Draw sequences of exactly `length` tokens, with one copy of the segment at each end: BOS, copy, filler, copy.
+
+    Returns the sequences and the segment's length. The filler never holds a token of the segment, and repeats itself
+    only if the vocabulary is too small.
+    """
     pool = vocabulary.ordinary
-    segment = min(FAR_SEGMENT, (length - 1) // 3, len(pool) // 2)
-    require(segment >= 2, f"{vocabulary.adapter.name} has too few ordinary tokens")
-    rows, between = [], length - 1 - 2 * segment
+    segment_length = min(FAR_SEGMENT, (length - 1) // 3, len(pool) // 2)
+    require(segment_length >= 2, f"{vocabulary.adapter.name} has too few ordinary tokens")
+    gap = length - 1 - 2 * segment_length
+    rows = []
     for _ in range(count):
-        own, others = np.split(rng.permutation(pool), [segment])
-        rows.append([vocabulary.first_token, *own, *rng.choice(others, between, replace=between > len(others)), *own])
-    return torch.tensor(rows), segment
+        segment, unused = np.split(rng.permutation(pool), [segment_length])
+        filler = rng.choice(unused, gap, replace=gap > len(unused))
+        rows.append([vocabulary.first_token, *segment, *filler, *segment])
+    return torch.tensor(rows), segment_length
+
+
+def induction_task(model: ModelLike, *, seed: int = 0, n_sequences: int = 8) -> Task:
+    """Make the task of predicting a repeated segment of random tokens.
+
+    A clean prompt is BOS, filler, a segment of 20 tokens, filler, and the segment again. In its corrupt prompt the
+    first copy is replaced by other tokens. Predictions count from the third token of the second copy on.
+
+    Args:
+        model: A name, a folder, "toy", or a loaded model. It supplies the vocabulary and the context length.
+        seed: The seed of the random tokens.
+        n_sequences: The number of pairs of prompts.
+
+    Returns:
+        A `Task` for `patch_heads`, `ablate`, `discover` and the like. It has `answers` and no `wrong_answers`.
+
+    Caveats:
+        The token ids suit only this model's vocabulary, and the segment is shorter where that or the context is
+        small. The second copy is the same in both prompts, so patching cannot reveal a head that reads only from it.
+
+    Example:
+        >>> import circuits
+        >>> task = circuits.induction_task("toy", n_sequences=4)
+        >>> tuple(task.answers.shape)
+        (4, 18)
+    """
+    seed = require_seed(seed)
+    n_sequences = require_count("the number of sequences", n_sequences, 1, 10_000)
+    with open_model(model) as adapter:
+        probes = draw_repeated(Vocabulary(adapter), random_generator(seed, "test"), n_sequences)
+    return probes.task(probes.unrepeated)
