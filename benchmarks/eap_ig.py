@@ -20,7 +20,7 @@ POINTS = 5
 
 
 class Remembering(SenderOutputs):
-    """After a run, its rows are overwritten with the clean run's, which the backward pass then multiplies."""
+    """After a run, its outputs are overwritten with the clean run's, which the backward pass then multiplies."""
 
     latest: SenderOutputs
 
@@ -33,14 +33,14 @@ def scores(runner: CircuitRunner, column: int) -> np.ndarray:
     whole, total = runner.graph.everything(), torch.zeros(len(runner.graph))
     for index, (examples, _) in enumerate(runner.parts):
         runner.measure(index, model_graph.gates_for(runner.adapter, whole))
-        changes = Remembering.latest.rows
+        changes = Remembering.latest.outputs
         for point in range(POINTS):
             values, strength = torch.ones(len(whole), requires_grad=True), torch.full((len(examples),), point / POINTS)
             with torch.enable_grad():
                 found = runner.measure(index, model_graph.gates_for(runner.adapter, whole, values, strength))[
                     :, column
                 ].sum()
-            Remembering.latest.rows.data.copy_(changes)
+            Remembering.latest.outputs.data.copy_(changes)
             total += torch.autograd.grad(found, values)[0]
     return total.abs().numpy()
 

@@ -1,18 +1,26 @@
-"""A circuit as an intervention: a gate from 0 to 1 on each edge. A receiver reads
+"""Running a circuit: an intervention that puts a gate from 0 to 1 on every edge of the model's graph.
 
-    the base run's stream + Σ over its senders of gate · (what the sender writes now − what it wrote in the base run)
+An edge leads from a sender (the embedding, a head or an MLP) to a receiver (a head's query, key or value input, an
+MLP's input, or the logits). There are two recorded runs: the base run, which is patched, and the source run, which
+supplies the embedding. Each receiver reads
 
-and the embedding writes the source run's. So no edges give the base run, and all edges the source run.
+    the base run's residual stream + Σ over senders of gate · (the sender's output now − its output in the base run)
 
-The model's own stream through a block is made the input of its MLP. That node's write is then whatever the block
-adds beside its heads, so that it also holds experts, or a mixer of positions. The heads get inputs of their own, in
-one of two ways. By *previews*, attention runs three times for each head. By *slices*, a head's rows of the projections
-are applied here, and attention runs once for each head of a group that shares keys. Slices are tried before they are
-trusted: a norm across heads, for one, defeats them.
+So closing every gate gives the base run, and opening every gate gives the source run. In each layer:
+
+1. Compute the input of each of the layer's receivers by that formula.
+2. Replace the block's residual stream with the MLP's input.
+3. Compute each head's `z` from its three inputs, in one of two ways.
+   - *Sliced*: apply the head's rows of W_Q, W_K and W_V here. Attention then runs once, or with grouped queries once
+     for each head of a group. This is not exact on every model (a norm across heads breaks it), so the caller checks.
+   - *Unsliced*: run the layer's attention three times for each head, once on each input.
+4. Store how each head's output changed, and add the gated changes to the MLP's input.
+5. Store the rest of the change in the block's output as the MLP's. So "the MLP" stands for all that a block adds
+   beside its heads, including experts, or a convolution over positions.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
@@ -28,13 +36,21 @@ from circuits.probe.model.running import memory_estimates
 from circuits.probe.nodes import EMBED, LOGITS, AnyNode, Head, OtherNode
 
 Receiver = tuple[AnyNode, str]  # A head with "q", "k" or "v", or another node with "in".
-_LAYER_COPIES = 4  # Of a layer's inputs: mixed, normalised, and the slopes of both.
+# Tensors per receiver. The forward pass holds its input before and after the norm, and the backward pass two gradients.
+_TENSORS_PER_RECEIVER = 2
 
 
 @dataclass(frozen=True, eq=False)
 class EdgeGates(Intervention):
-    """Senders come in the model's order. One that is not listed sends nothing, and a receiver that is not listed reads
-    the base run. `values` may require a gradient. `strength` scales the embedding's change in each example."""
+    """The gates on the edges of a circuit.
+
+    Attributes:
+        senders: In the order in which the model runs them. A node that is not listed sends no change.
+        receivers: One that is not listed reads the base run.
+        values: The gates. They may require a gradient.
+        sliced: Whether to compute heads in the sliced way, in the layers whose weights allow it.
+        strength: Scales the embedding's change in each example, to interpolate from the base run to the source run.
+    """
 
     adapter: Adapter = field(repr=False)
     senders: tuple[AnyNode, ...]
@@ -44,183 +60,245 @@ class EdgeGates(Intervention):
     strength: Float[Tensor, "example"] | None = None
 
     @cached_property
-    def inputs(self) -> dict[int, dict[Receiver, int]]:
-        """By layer, each receiver's row in `values`."""
-        found: dict[int, dict[Receiver, int]] = defaultdict(dict)
-        for row, receiver in enumerate(self.receivers):
-            found[receiver[0].layer][receiver] = row
-        return found
-
-    def heads(self, layer: int) -> list[int]:
-        """Those that read some edge."""
-        return sorted({node.head for node, _ in self.inputs[layer] if isinstance(node, Head)})
+    def receivers_by_layer(self) -> dict[int, dict[Receiver, int]]:
+        """For each layer, its receivers and the index of each in `values`."""
+        by_layer: dict[int, dict[Receiver, int]] = defaultdict(dict)
+        for index, (node, into) in enumerate(self.receivers):
+            by_layer[node.layer][node, into] = index
+        return by_layer
 
     def edits(self) -> list[Edit]:
         return self._edits
 
     def reads(self) -> list[Reading]:
-        sites = [*self.adapter.sites("resid", "q", "k", "v", "z", "attn_out"), after(self.adapter)]
+        adapter = self.adapter
+        sites = [*adapter.sites("resid", "q", "k", "v", "z", "attn_out"), _site_after(adapter, adapter.n_layers - 1)]
         return [("source", ("resid", 0)), *(("base", site) for site in sites)]
 
     def changes(self, context: RunContext) -> Bool[Tensor, "example pos"]:
         return context.differs
 
     def bytes(self, adapter: Adapter, length: int) -> int:
-        streams = len(self.senders) + _LAYER_COPIES // 2 * max(map(len, self.inputs.values()), default=0)
-        return streams * length * adapter.d_model * max(4, adapter.dtype.itemsize)
+        receivers_at_once = max(map(len, self.receivers_by_layer.values()), default=0)
+        n_tensors = len(self.senders) + _TENSORS_PER_RECEIVER * receivers_at_once
+        return n_tensors * length * _position_bytes(adapter)
 
     def backward_bytes(self, length: int, changed: int) -> int:
-        """What a backward pass adds, for one example of which so many positions change."""
+        """Estimate the memory that a backward pass adds for one example, of whose positions `changed` can change."""
         adapter = self.adapter
-        streams = len(self.senders) + _LAYER_COPIES // 2 * len(self.receivers)
-        passes = max(len({edit.turn for edit in self._edits if edit.site[1] == at}) for at in range(adapter.n_layers))
-        kept = adapter.n_layers * memory_estimates.run_bytes(adapter, length) * (1 + passes) // 2
-        return streams * changed * adapter.d_model * max(4, adapter.dtype.itemsize) + kept
+        n_tensors = len(self.senders) + _TENSORS_PER_RECEIVER * len(self.receivers)
+        turns_by_layer = defaultdict(set)
+        for edit in self._edits:
+            _, layer = edit.site
+            turns_by_layer[layer].add(edit.turn)
+        attention_passes = max(map(len, turns_by_layer.values()))
+        saved_by_autograd = adapter.n_layers * memory_estimates.run_bytes(adapter, length) * (1 + attention_passes) // 2
+        return n_tensors * changed * _position_bytes(adapter) + saved_by_autograd
 
     @cached_property
     def _edits(self) -> list[Edit]:
+        """The hooks of every layer. One that `supplies` its activation spares the model from computing it."""
         edits = []
-        for at, layer in enumerate(self.adapter.layers):
-            edits.append(Edit(("resid", at), self._step(_Run.enter, at)))
-            if layer.heads:
-                sliced = self.sliced and per_head.is_sliceable(self.adapter, at)
-                edits += self._by_slices(at) if sliced else self._by_previews(at)
-                edits.append(Edit(("z", at), self._step(_Run.write, at)))
-                edits.append(Edit(("attn_out", at), self._step(_Run.pass_on, at), supplies=True))
-            unread = OtherNode("mlp", at) not in self.senders
-            edits.append(Edit(("resid_post", at), self._step(_Run.leave, at), supplies=unread))
+        for layer in range(self.adapter.n_layers):
+            edits.append(Edit(("resid", layer), self._hook(_GatedRun.start_layer, layer)))
+            if self.adapter.layers[layer].heads:
+                sliced = self.sliced and per_head.is_sliceable(self.adapter, layer)
+                edits += self._sliced_attention(layer) if sliced else self._unsliced_attention(layer)
+                edits.append(Edit(("z", layer), self._hook(_GatedRun.store_head_outputs, layer)))
+                edits.append(Edit(("attn_out", layer), self._hook(_GatedRun.send_heads_to_mlp, layer), supplies=True))
+            mlp_sends = OtherNode("mlp", layer) in self.senders
+            edits.append(Edit(("resid_post", layer), self._hook(_GatedRun.finish_layer, layer), supplies=not mlp_sends))
         return edits
 
-    def _by_slices(self, at: int) -> Iterator[Edit]:
-        layer, groups = self.adapter.layers[at], defaultdict(list)
-        for head in self.heads(at):
-            groups[head * layer.layouts["k"].count // layer.heads].append(head)
+    def _sliced_attention(self, layer: int) -> Iterator[Edit]:
+        """Yield the hooks of the sliced way. Heads that share keys need different keys here, so they take turns.
+
+        Turn 0 is the model's real pass of attention. The others are extra passes before it, whose output is dropped.
+        """
+        info = self.adapter.layers[layer]
+        groups = defaultdict(list)
+        for head in self._receiving_heads(layer):
+            groups[head * info.layouts["k"].count // info.heads].append(head)
         for turn in range(max(map(len, groups.values()), default=1)):
             heads = [group[turn] for group in groups.values() if turn < len(group)]
-            staged = partial(Edit, stage="rehearsal" if turn else "run", turn=turn)
-            for site in "qkv":
-                yield staged((site, at), self._step(_Run.project, (site, at), heads), supplies=True)
-            yield staged(("z", at), self._step(_Run.take, heads))
+            edit = partial(Edit, stage="run" if turn == 0 else "rehearsal", turn=turn)
+            for into in "qkv":
+                yield edit((into, layer), self._hook(_GatedRun.project_inputs, into, layer, heads), supplies=True)
+            yield edit(("z", layer), self._hook(_GatedRun.save_z, heads))
 
-    def _by_previews(self, at: int) -> Iterator[Edit]:
-        """The last pass has the queries' input, so that a gate on the head's output follows its queries."""
-        for head in self.heads(at):
-            for turn, site in enumerate("kvq", 3 * head):
-                staged = partial(Edit, stage="preview", turn=turn)
-                yield staged(("ln1_out", at), self._step(_Run.normed, Head(at, head), site))
-                yield staged((site, at), self._step(_Run.hold, site))
-            yield from (staged((site, at), self._step(_Run.release, site), supplies=True) for site in "kv")
-            yield staged(("z", at), self._step(_Run.take, [head]))
+    def _unsliced_attention(self, layer: int) -> Iterator[Edit]:
+        """Yield the hooks of three extra passes of attention for each head, which give its keys, values and queries.
 
-    def _step(self, method: object, *arguments: object) -> "partial[Tensor | None]":
-        return partial(self._call, method, arguments)
+        The third pass gets the saved keys and values, and so gives `z`. It is the queries' pass, so that a model which
+        gates a head's output (Qwen3-Next) computes that gate from the queries' input.
+        """
+        for head in self._receiving_heads(layer):
+            for turn, into in enumerate("kvq", start=3 * head):
+                edit = partial(Edit, stage="preview", turn=turn)
+                yield edit(("ln1_out", layer), self._hook(_GatedRun.attention_input, Head(layer, head), into))
+                yield edit((into, layer), self._hook(_GatedRun.save_projection, into))
+            for into in "kv":
+                yield edit((into, layer), self._hook(_GatedRun.restore_projection, into), supplies=True)
+            yield edit(("z", layer), self._hook(_GatedRun.save_z, [head]))
 
-    def _call(self, method: object, arguments: tuple[object, ...], value: Tensor, context: RunContext) -> Tensor | None:
-        if "run" not in context.notes:
-            context.notes["run"] = _Run(self, context)
-        return method(context.notes["run"], *arguments, value)  # type: ignore[operator]
+    def _receiving_heads(self, layer: int) -> list[int]:
+        return sorted({node.head for node, _ in self.receivers_by_layer[layer] if isinstance(node, Head)})
+
+    def _hook(
+        self, method: Callable[..., Tensor | None], *arguments: object
+    ) -> Callable[[Tensor, RunContext], Tensor | None]:
+        """Make a hook that calls `method(run, *arguments, activation)`. The first hook to fire creates the run."""
+
+        def hook(activation: Tensor, context: RunContext) -> Tensor | None:
+            if "run" not in context.notes:
+                context.notes["run"] = _GatedRun(self, context)
+            return method(context.notes["run"], *arguments, activation)
+
+        return hook
 
 
-def after(adapter: Adapter, layer: int = -1) -> Site:
-    """Where the stream that leaves a layer is recorded; by default, the last."""
-    return ("resid", layer + 1) if 0 <= layer < adapter.n_layers - 1 else ("resid_post", adapter.n_layers - 1)
+class _GatedRun:
+    """The state of one forward pass under gates. Its public methods are the hooks, in the order in which they fire.
 
-
-class _Run:
-    """One run under gates, on the rows (example, position) that can both change and matter.
-
-    The ledger holds each write as its node gives it. Multipliers on the stream go into the gates.
+    It computes only on "rows": the (example, position) pairs that are not padding and can differ between the two runs.
+    Some models multiply the residual stream, or what is added to it, by constants. Those are folded into the gates.
     """
 
     def __init__(self, gates: EdgeGates, context: RunContext) -> None:
-        self.gates, self.adapter, self.base = gates, gates.adapter, context.records["base"]
-        self.gains = residual_sum.multipliers(self.adapter)
+        self.gates = gates
+        self.adapter = gates.adapter
+        self.base = context.records["base"]
+        self.multipliers = residual_sum.multipliers(self.adapter)
         self.rows = (context.differs & context.matters).nonzero(as_tuple=True)
         self.dtype = torch.promote_types(self.adapter.dtype, torch.float32)
-        change = context.records["source"]["resid", 0][self.rows] - self.recorded(("resid", 0))
-        self.ledger = SenderOutputs(len(gates.senders), change)
-        if gates.strength is not None:
-            change = change * gates.strength.to(change)[self.rows[0], None]
-        self.ledger.append([change] * (EMBED in gates.senders))
-        reaching = [self.gains.between(self._origin(node)) for node in gates.senders]
-        self.values = gates.values.to(change) * change.new_tensor(reaching)  # As they would reach the last norm.
-        self.held: dict[str, Tensor] = {}
+        self.saved_projections: dict[str, Tensor] = {}
 
-    def recorded(self, site: Site) -> Tensor:
+        embed_change = context.records["source"]["resid", 0][self.rows] - self._base_rows(("resid", 0))
+        self.sender_changes = SenderOutputs(len(gates.senders), embed_change)
+        if gates.strength is not None:
+            examples, _ = self.rows
+            embed_change = embed_change * gates.strength.to(embed_change)[examples, None]
+        self.sender_changes.append([embed_change] if EMBED in gates.senders else [])
+
+        # The gates are scaled as if each receiver were the final norm. An earlier one divides by what lies between.
+        to_final_norm = [self.multipliers.between(_change_site(node)) for node in gates.senders]
+        self.scaled_gates = gates.values.to(embed_change) * embed_change.new_tensor(to_final_norm)
+
+    def start_layer(self, layer: int, _resid: Tensor) -> Tensor:
+        """Compute the inputs of the layer's receivers, and return the MLP's as the block's residual stream."""
+        gate_index = self.gates.receivers_by_layer[layer]
+        mlp = (OtherNode("mlp", layer), "in")
+        head_receivers = [receiver for receiver in gate_index if receiver != mlp]
+        mlp_receivers = [mlp] if mlp in gate_index else []
+        indices = [gate_index[receiver] for receiver in (*head_receivers, *mlp_receivers)]
+        base_resid = self._base_rows(("resid", layer))
+        gates = self.scaled_gates[indices] / self.multipliers.between(("resid", layer))
+        inputs = self.sender_changes.gated_sums(gates, added_to=base_resid)
+        head_inputs, mlp_inputs = inputs.split([len(head_receivers), len(mlp_receivers)])
+        resid = mlp_inputs[0] if mlp_receivers else base_resid
+
+        self.first_sender_of_layer = self.sender_changes.count
+        self.z_by_head: dict[int, Tensor] = {}
+        # The part of the change in the block's output that these hooks put there, and so is not the MLP's.
+        self.injected_change = self.multipliers.carried[layer] * (resid - base_resid)
+        self.normed_inputs: dict[Receiver, Tensor] = {}
+        if head_receivers:
+            self.normed_inputs = dict(zip(head_receivers, self._ln1(layer, head_inputs).unbind(), strict=True))
+        return self._base_with_rows(("resid", layer), resid)
+
+    def project_inputs(self, into: str, layer: int, heads: list[int], projection: Tensor) -> Tensor:
+        """Return the layer's queries, keys or values, with those of `heads` computed from their inputs (sliced way)."""
+        group_size = self.adapter.layers[layer].heads // projection.shape[2]
+        projected = {}
+        for head in heads:
+            normed = self.normed_inputs.get((Head(layer, head), into))
+            if normed is not None:
+                projected[head // group_size] = per_head.project_head(self.adapter, into, layer, head, normed)
+        return self._base_with_heads((into, layer), projected)
+
+    def attention_input(self, head: Head, into: str, _normed: Tensor) -> Tensor:
+        """Return one input of one head, for the whole layer's attention to run on (unsliced way)."""
+        base_input = self._ln1(head.layer, self.base["resid", head.layer])
+        if (head, into) not in self.normed_inputs:
+            return base_input
+        return base_input.index_put(self.rows, self.normed_inputs[head, into])
+
+    def save_projection(self, into: str, projection: Tensor) -> None:
+        self.saved_projections[into] = projection.clone()
+
+    def restore_projection(self, into: str, _projection: Tensor) -> Tensor:
+        return self.saved_projections.pop(into)
+
+    def save_z(self, heads: list[int], z: Tensor) -> None:
+        self.z_by_head |= dict(zip(heads, z[:, :, heads][self.rows].unbind(1), strict=True))
+
+    def store_head_outputs(self, layer: int, _z: Tensor) -> Tensor:
+        """Store how the output of each sending head changed, and return the layer's new `z`."""
+        z = self._base_with_heads(("z", layer), self.z_by_head)
+        heads = [node.head for node in self.gates.senders if isinstance(node, Head) and node.layer == layer]
+        if heads:
+            base_z = self.base["z", layer]
+            self.sender_changes.append(
+                per_head.output_changes(self.adapter, layer, heads, z[self.rows], base_z[self.rows])
+            )
+        return z
+
+    def send_heads_to_mlp(self, layer: int, _attn_out: Tensor) -> Tensor:
+        """Return the base run's attention output, plus the changes that the layer's heads send to its MLP."""
+        index = self.gates.receivers_by_layer[layer].get((OtherNode("mlp", layer), "in"))
+        if index is None:
+            return self.base["attn_out", layer]
+        gates = self.scaled_gates[index : index + 1] / self.multipliers.between(("z", layer))
+        change = self.sender_changes.gated_sums(gates, first_sender=self.first_sender_of_layer)[0]
+        self.injected_change = self.injected_change + self.multipliers.written["z", layer] * change
+        return self._base_with_rows(("attn_out", layer), self._base_rows(("attn_out", layer)) + change)
+
+    def finish_layer(self, layer: int, resid_post: Tensor) -> Tensor | None:
+        """Store how the MLP's output changed. After the last layer, return what the logits read."""
+        site = _site_after(self.adapter, layer)
+        base_resid = self._base_rows(site)
+        if OtherNode("mlp", layer) in self.gates.senders:
+            self.sender_changes.append([resid_post[self.rows] - base_resid - self.injected_change])
+        if layer < self.adapter.n_layers - 1:
+            return None
+        indices = list(self.gates.receivers_by_layer[LOGITS.layer].values())
+        gates = self.scaled_gates[indices].sum(0, keepdim=True)  # Zeros, if no edge reaches the logits.
+        return self._base_with_rows(site, self.sender_changes.gated_sums(gates, added_to=base_resid)[0])
+
+    def _base_rows(self, site: Site) -> Float[Tensor, "row d_model"]:
         return self.base[site][self.rows].to(self.dtype)
 
-    def whole(self, site: Site, rows: Tensor) -> Tensor:
-        """The base run's activation, with these rows."""
+    def _base_with_rows(self, site: Site, rows: Float[Tensor, "row d_model"]) -> Float[Tensor, "example pos d_model"]:
+        """Return the base run's activation with its rows replaced."""
         return self.base[site].index_put(self.rows, rows.to(self.base[site]))
 
-    def enter(self, at: int, _stream: Tensor) -> Tensor:
-        inputs, mlp, before = self.gates.inputs[at], (OtherNode("mlp", at), "in"), self.recorded(("resid", at))
-        order = sorted(inputs, key=lambda receiver: receiver == mlp)
-        gates = self.values[[inputs[receiver] for receiver in order]] / self.gains.between(("resid", at))
-        mixed, count = self.ledger.mix(gates, onto=before), len(order) - (mlp in inputs)
-        heads, own = mixed.split([count, len(order) - count])
-        stream, self.first, self.z = own[0] if len(own) else before, self.ledger.count, dict[int, Tensor]()
-        self.accounted = self.gains.carried[at] * (stream - before)
-        self.inputs = dict(zip(order, self._norm(at, heads).unbind(), strict=False)) if count else {}
-        return self.whole(("resid", at), stream)
-
-    def with_heads(self, site: Site, heads: dict[int, Tensor]) -> Tensor:
-        """The base run's activation, with these heads' rows."""
-        if not heads:
+    def _base_with_heads(
+        self, site: Site, rows_by_head: dict[int, Float[Tensor, "row d_head"]]
+    ) -> Float[Tensor, "example pos head d_head"]:
+        """Return the base run's activation with the rows of some heads replaced."""
+        if not rows_by_head:
             return self.base[site]
-        cells = *(index[:, None] for index in self.rows), self.rows[0].new_tensor(list(heads))
-        return self.base[site].index_put(cells, torch.stack(list(heads.values()), dim=1))
+        examples, positions = self.rows
+        index = examples[:, None], positions[:, None], examples.new_tensor(list(rows_by_head))
+        return self.base[site].index_put(index, torch.stack(list(rows_by_head.values()), dim=1))
 
-    def project(self, site: Site, heads: list[int], own: Tensor) -> Tensor:
-        (into, at), group = site, self.adapter.layers[site[1]].heads // own.shape[2]
-        fed = {head: self.inputs[key] for head in heads if (key := (Head(at, head), into)) in self.inputs}
-        return self.with_heads(
-            site, {head // group: per_head.project_head(self.adapter, into, at, head, fed[head]) for head in fed}
-        )
+    def _ln1(self, layer: int, resid: Float[Tensor, "*any d_model"]) -> Float[Tensor, "*any d_model"]:
+        """Turn a residual stream into the input of the layer's attention."""
+        normed = self.adapter.call_module(self.adapter.norm("pre", layer), resid.to(self.adapter.dtype))
+        multiplier = self.multipliers.read[layer]
+        return normed if multiplier == 1 else normed * multiplier
 
-    def normed(self, head: Head, into: str, _own: Tensor) -> Tensor:
-        before = self._norm(head.layer, self.base["resid", head.layer])
-        return before.index_put(self.rows, self.inputs[head, into]) if (head, into) in self.inputs else before
 
-    def hold(self, site: str, value: Tensor) -> None:
-        self.held[site] = value.clone()
+def _site_after(adapter: Adapter, layer: int) -> Site:
+    """Return where the residual stream that leaves a layer is recorded."""
+    return ("resid", layer + 1) if layer < adapter.n_layers - 1 else ("resid_post", layer)
 
-    def release(self, site: str, _own: Tensor) -> Tensor:
-        return self.held.pop(site)
 
-    def take(self, heads: list[int], z: Tensor) -> None:
-        self.z |= dict(zip(heads, z[:, :, heads][self.rows].unbind(1), strict=True))
+def _change_site(node: AnyNode) -> Site:
+    """Return where a sender's change is measured: a head's in `z`, any other in the residual stream after it."""
+    return ("z", node.layer) if isinstance(node, Head) else ("resid", node.layer + 1)
 
-    def write(self, at: int, _own: Tensor) -> Tensor:
-        now = self.with_heads(("z", at), self.z)
-        if sending := [node.head for node in self.gates.senders if isinstance(node, Head) and node.layer == at]:
-            self.ledger.append(
-                per_head.output_changes(self.adapter, at, sending, now[self.rows], self.base["z", at][self.rows])
-            )
-        return now
 
-    def pass_on(self, at: int, _own: Tensor) -> Tensor:
-        """What this layer's heads send to its MLP."""
-        if (row := self.gates.inputs[at].get((OtherNode("mlp", at), "in"))) is None:
-            return self.base["attn_out", at]
-        change = self.ledger.mix(self.values[row : row + 1] / self.gains.between(("z", at)), self.first)[0]
-        self.accounted = self.accounted + self.gains.written["z", at] * change
-        return self.whole(("attn_out", at), self.recorded(("attn_out", at)) + change)
-
-    def leave(self, at: int, stream: Tensor) -> Tensor | None:
-        before = self.recorded(after(self.adapter, at))
-        if OtherNode("mlp", at) in self.gates.senders:
-            self.ledger.append([stream[self.rows] - before - self.accounted])
-        if at < self.adapter.n_layers - 1:
-            return None
-        gates = self.values[list(self.gates.inputs[LOGITS.layer].values())].sum(0, keepdim=True)
-        return self.whole(after(self.adapter), self.ledger.mix(gates, onto=before)[0])
-
-    def _norm(self, at: int, stream: Tensor) -> Tensor:
-        normed = self.adapter.call_module(self.adapter.norm("pre", at), stream.to(self.adapter.dtype))
-        return normed if self.gains.read[at] == 1 else normed * self.gains.read[at]
-
-    @staticmethod
-    def _origin(node: AnyNode) -> Site:
-        """The site whose multiplier applies to the node's row in the ledger."""
-        return ("z", node.layer) if isinstance(node, Head) else ("resid", node.layer + 1)
+def _position_bytes(adapter: Adapter) -> int:
+    """Return the size of one position of the residual stream, which is held here in at least 32 bits."""
+    return adapter.d_model * max(4, adapter.dtype.itemsize)

@@ -1,14 +1,24 @@
-"""Path patching: the receivers read the stream plus the change that the senders make to it, and nothing else does.
+"""Path patching (Wang et al. 2022): patch the effect of some senders on some receivers, and on nothing else.
 
-A receiving head's attention runs three times. A preview on the changed stream gives the queries, keys or values. A
-rehearsal gives those to *every* head, and the real pass takes only the receivers' results from it. Writing to one
-head's key instead would reach its whole group, and through a norm over all heads (OLMo 2) every other head too.
+Senders are heads, MLPs or the embedding. Receivers are heads, MLPs or the logits. There are two recorded runs: the base
+run, which is patched, and the source run, which supplies the senders' outputs.
+
+1. Find how the residual stream changes at each receiver when the senders give their source outputs. For a direct path,
+   that is the sum of the changes in their outputs. For a path through other nodes, it takes a first run in which the
+   senders are patched, the nodes on the path recompute, and all others are frozen at their base outputs.
+2. Run the base prompts, and add that change to what the receivers read.
+
+For a receiving head, step 2 runs its layer's attention three times. The first extra pass (the stage "preview") runs on
+the changed stream, and gives the queries, keys or values. The second (the stage "rehearsal") gives those to *every*
+head. The real pass then takes only the receivers' `z` from it. Writing to one head's key instead would reach its whole
+group under grouped-query attention, and through a norm over all heads (OLMo 2) every other head too.
+
+Hooks are placed at sites, which are pairs such as `("z", layer)`. They hand values to each other in `context.notes`.
 """
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from jaxtyping import Bool, Float
 from torch import Tensor
@@ -19,27 +29,27 @@ from circuits.probe.engine.interventions import Edit, Intervention, Reading, Run
 from circuits.probe.model.anatomy import residual_sum
 from circuits.probe.model.bridge.adapter import Adapter, Site, output_site
 from circuits.probe.model.running import memory_estimates
-from circuits.probe.nodes import LOGITS, AnyNode, Head, depth
-
-_HEAD_AXIS = {"z": 2, "pattern": 1}
+from circuits.probe.nodes import LOGITS, AnyNode, Head, OtherNode, depth
 
 
 @dataclass(frozen=True)
 class PathPatch(Intervention):
-    """Heads compute their `q`, `k` or `v`, and MLPs and the logits their input, as if the senders had written what
-    they write in the source run. The receivers' outputs then flow on, so a later receiver sees an earlier one's change.
+    """Makes the receivers read the residual stream as if the senders had given their source outputs.
 
-    Directly, only the residual stream carries the change. With `held`, it is what a first run leaves in the stream
-    when those sites are held fixed, but for the heads that are `free`, and all else recomputes. `path` makes one.
-    `into` may name several inputs, such as "kq".
+    The receivers' outputs then flow on, so a later receiver sees an earlier one's change. Build one with `path_patch`.
+
+    Attributes:
+        into: Which inputs of a receiving head are patched: "q", "k", "v", or several, such as "kq".
+        frozen: The sites that keep their base values in the first run. None for a direct path, which has no first run.
+        unfrozen_heads: The heads that recompute in the first run, though the rest of their layer's `z` is frozen.
     """
 
     senders: tuple[AnyNode, ...]
     receivers: tuple[AnyNode, ...]
     into: str
     n_layers: int = 0
-    held: tuple[Site, ...] | None = None
-    free: tuple[Head, ...] = ()
+    frozen: tuple[Site, ...] | None = None
+    unfrozen_heads: tuple[Head, ...] = ()
 
     @property
     def reached(self) -> tuple[AnyNode, ...]:
@@ -47,29 +57,27 @@ class PathPatch(Intervention):
         return tuple(node for node in self.receivers if depth(node) > min(map(depth, self.senders)))
 
     @property
-    def entries(self) -> set[Site]:
-        """Where the receivers read the stream."""
-        return {
-            ("resid_post", self.n_layers - 1)
-            if node == LOGITS
-            else ("resid" if isinstance(node, Head) else "mlp_in", node.layer)
-            for node in self.reached
-        }
+    def input_sites(self) -> set[Site]:
+        """Where the receivers read the residual stream: heads at "resid", MLPs at "mlp_in", logits at "resid_post"."""
+        sites = set()
+        for node in self.reached:
+            if isinstance(node, Head):
+                sites.add(("resid", node.layer))
+            elif node == LOGITS:
+                sites.add(("resid_post", self.n_layers - 1))
+            else:
+                sites.add(("mlp_in", node.layer))
+        return sites
 
     def edits(self) -> Iterator[Edit]:
-        for site, layer in self.entries:
-            if site != "resid_post":
-                yield Edit(("resid", layer), partial(_note, "resid"))
-            if site != "resid":
-                yield Edit((site, layer), partial(self._read, (site, layer)))
-                continue
-            yield Edit(("ln1_out", layer), partial(self._read, (site, layer)), "preview")
-            for into in self.into:
-                yield Edit((into, layer), partial(_note, into), "preview")
-                yield Edit((into, layer), partial(self._feed, into), "rehearsal")
-            for own in _HEAD_AXIS:
-                yield Edit((own, layer), partial(_note, own), "rehearsal")
-                yield Edit((own, layer), partial(self._receive, own, layer), "run" if own == "z" else "watch")
+        for site in self.input_sites:
+            name, layer = site
+            if name != "resid_post":
+                yield Edit(("resid", layer), partial(_save, "resid"))
+            if name == "resid":
+                yield from self._attention_edits(layer)
+            else:
+                yield Edit(site, partial(self._patch_input, site))
 
     def reads(self) -> list[Reading]:
         return [(run, output_site(node)) for run in ("base", "source") for node in self.senders]
@@ -78,82 +86,132 @@ class PathPatch(Intervention):
         return context.differs & context.chosen
 
     def prelude(self) -> Intervention | None:
-        return None if self.held is None else _Through(self)
+        return None if self.frozen is None else _FirstRun(self)
 
     def bytes(self, adapter: Adapter, length: int) -> int:
-        streams = len({*map(output_site, self.senders)}) + 2 * len(self.entries)
-        kept = [(site, node.layer) for node in self.reached[-1:] if isinstance(node, Head) for site in _HEAD_AXIS]
-        return sum(memory_estimates.site_bytes(adapter, site, length) for site in [*[("resid", 0)] * streams, *kept])
+        n_streams = len({output_site(node) for node in self.senders}) + 2 * len(self.input_sites)
+        total = n_streams * memory_estimates.site_bytes(adapter, ("resid", 0), length)
+        if self.reached and isinstance(self.reached[-1], Head):
+            layer = self.reached[-1].layer
+            total += sum(memory_estimates.site_bytes(adapter, (name, layer), length) for name in ("z", "pattern"))
+        return total
 
     def require_possible(self, adapter: Adapter) -> None:
-        found = why_path_unsupported(adapter, self.reached, self.into, self.senders)
-        require(found is None, f"path patching is not possible on {adapter.name}: {found}")
+        reason = why_path_unsupported(adapter, self.reached, self.into, self.senders)
+        require(reason is None, f"path patching is not possible on {adapter.name}: {reason}")
 
-    def _read(self, entry: Site, value: Tensor, context: RunContext) -> Tensor:
-        adapter, gains, (site, layer) = context.adapter, residual_sum.multipliers(context.adapter), entry
-        normed = site == "resid" or (site == "mlp_in" and layer in gains.behind_norm)
-        if self.held is not None:
-            change = context.notes["through", ("resid", layer) if normed else entry]
+    def _attention_edits(self, layer: int) -> Iterator[Edit]:
+        """Yield the hooks of the three passes of attention, for a layer that has receiving heads."""
+        yield Edit(("ln1_out", layer), partial(self._patch_input, ("resid", layer)), stage="preview")
+        for into in self.into:
+            yield Edit((into, layer), partial(_save_copy, into), stage="preview")
+            yield Edit((into, layer), partial(_restore, into), stage="rehearsal")
+        yield Edit(("z", layer), partial(_save, "z"), stage="rehearsal")
+        yield Edit(("z", layer), partial(self._restore_receivers, "z", layer))
+        # The pattern is replaced only in what an experiment measures: the model goes on from `z`.
+        yield Edit(("pattern", layer), partial(_save, "pattern"), stage="rehearsal")
+        yield Edit(("pattern", layer), partial(self._restore_receivers, "pattern", layer), stage="watch")
+
+    def _patch_input(
+        self, input_site: Site, activation: Float[Tensor, "example pos d_model"], context: RunContext
+    ) -> Float[Tensor, "example pos d_model"]:
+        """Return a receiver's input with the senders' change in it."""
+        adapter = context.adapter
+        multipliers = residual_sum.multipliers(adapter)
+        name, layer = input_site
+        # Heads are hooked after their norm, and so is an MLP that shares that norm. The change goes in before it.
+        after_norm = name == "resid" or (name == "mlp_in" and layer in multipliers.behind_norm)
+        if self.frozen is None:
+            change = self._direct_change(input_site, context)
         else:
-            arrives = (layer, site == "mlp_in") if site != "resid_post" else depth(LOGITS)
-            sites = sorted({output_site(node) for node in self.senders if depth(node) < arrives})
-            target = None if site == "resid_post" else entry
-            change = sum(gains.between(at, target) * self._change(at, context) for at in sites)
-        changed = value + change
-        if normed:
-            changed = adapter.call_module(adapter.norm("pre", layer), context.notes["resid"] + change)
-            changed = changed * (gains.read[layer] if site == "resid" else 1)
-        # Elsewhere nothing changes, and the shortcuts keep no stream.
-        return changed.where((self.changes(context).cumsum(1).bool() & context.matters)[..., None], value)
+            change = context.notes["first run", ("resid", layer) if after_norm else input_site]
 
-    def _feed(self, into: str, _value: Tensor, context: RunContext) -> Tensor:
-        return context.notes.pop(into)
+        if after_norm:
+            patched = adapter.call_module(adapter.norm("pre", layer), context.notes["resid"] + change)
+            if name == "resid":
+                patched = patched * multipliers.read[layer]
+        else:
+            patched = activation + change
+        # Other positions cannot change, and a run that skips them has no valid residual stream there.
+        can_change = self.changes(context).cumsum(1).bool() & context.matters
+        return patched.where(can_change[..., None], activation)
 
-    def _change(self, site: Site, context: RunContext) -> Float[Tensor, "example pos d_model"]:
-        """How a site's write changes when its senders give their source outputs. Exact under a post-norm too."""
+    def _direct_change(self, input_site: Site, context: RunContext) -> Float[Tensor, "example pos d_model"] | int:
+        """Sum the changes in the outputs of the senders before a receiver, each scaled as the model scales it."""
+        name, layer = input_site
+        receiver: AnyNode = LOGITS
+        if name == "resid":
+            receiver = Head(layer, 0)  # All heads of a layer read the same senders.
+        elif name == "mlp_in":
+            receiver = OtherNode("mlp", layer)
+        sender_sites = sorted({output_site(node) for node in self.senders if depth(node) < depth(receiver)})
+        target = None if receiver == LOGITS else input_site
+        multipliers = residual_sum.multipliers(context.adapter)
+        return sum(multipliers.between(site, target) * self._output_change(site, context) for site in sender_sites)
+
+    def _output_change(self, site: Site, context: RunContext) -> Float[Tensor, "example pos d_model"]:
+        """Return how a site's output changes when its senders are patched. It is exact under a post-norm too."""
         if site not in context.notes:
+            name, layer = site
             base = context.records["base"][site]
             (edit,) = ablation(node for node in self.senders if output_site(node) == site).edits()
-            write = partial(context.adapter.attn_out, site[1]) if site[0] == "z" else Tensor.detach
-            context.notes[site] = write(edit.change(base, context)) - write(base)  # type: ignore[arg-type]
+            patched = edit.change(base, context)
+            assert patched is not None
+            if name == "z":
+                context.notes[site] = context.adapter.attn_out(layer, patched) - context.adapter.attn_out(layer, base)
+            else:
+                context.notes[site] = patched.detach() - base.detach()
         return context.notes[site]
 
-    def _receive(self, site: str, layer: int, value: Tensor, context: RunContext) -> Tensor:
-        own = [node.head for node in self.receivers if isinstance(node, Head) and node.layer == layer]
-        heads: Any = (*[slice(None)] * _HEAD_AXIS[site], own)
-        value = value.clone()
-        value[heads] = context.notes.pop(site)[heads]
-        return value
+    def _restore_receivers(self, name: str, layer: int, activation: Tensor, context: RunContext) -> Tensor:
+        """Return `z` or the pattern, with the receiving heads' part taken from the second pass."""
+        heads = [node.head for node in self.receivers if isinstance(node, Head) and node.layer == layer]
+        saved = context.notes.pop(name)
+        activation = activation.clone()
+        if name == "z":
+            activation[:, :, heads] = saved[:, :, heads]
+        else:
+            activation[:, heads] = saved[:, heads]
+        return activation
 
 
 @dataclass(frozen=True)
-class _Through(Intervention):
-    """The first run of a path through other nodes (Wang et al. 2022). It notes how the stream changes at each entry."""
+class _FirstRun(Intervention):
+    """The first run of a path through other nodes. It saves how the residual stream changes at each receiver."""
 
     path: PathPatch
 
     @property
-    def entries(self) -> set[Site]:
-        return self.path.entries | {("resid", layer) for site, layer in self.path.entries if site == "mlp_in"}
+    def saved_sites(self) -> set[Site]:
+        """The receivers' inputs, and the input of each receiving MLP's block, in case it shares attention's norm."""
+        input_sites = self.path.input_sites
+        return input_sites | {("resid", layer) for name, layer in input_sites if name == "mlp_in"}
 
     def edits(self) -> Iterator[Edit]:
-        last = max(layer for _, layer in self.entries)
-        yield from (Edit(site, partial(self._hold, site)) for site in self.path.held or ())
-        yield from (edit for edit in ablation(self.path.senders).edits() if edit.site[1] <= last)
-        yield from (Edit(site, partial(self._note, site)) for site in self.entries)
+        last_layer = max(layer for _, layer in self.saved_sites)
+        for site in self.path.frozen or ():
+            yield Edit(site, partial(self._freeze, site))
+        for edit in ablation(self.path.senders).edits():
+            _, layer = edit.site
+            if layer <= last_layer:
+                yield edit
+        for site in self.saved_sites:
+            yield Edit(site, partial(self._save_change, site))
 
     def reads(self) -> list[Reading]:
-        return [("base", site) for site in (*(self.path.held or ()), *self.entries)]
+        frozen = self.path.frozen or ()
+        return [("base", site) for site in (*frozen, *self.saved_sites)]
 
-    def _hold(self, site: Site, value: Tensor, context: RunContext) -> Tensor:
-        held = context.records["base"][site]
-        if free := [node.head for node in self.path.free if output_site(node) == site]:
-            held = held.clone()
-            held[:, :, free] = value[:, :, free]
-        return held
+    def _freeze(self, site: Site, activation: Tensor, context: RunContext) -> Tensor:
+        frozen = context.records["base"][site]
+        unfrozen = [node.head for node in self.path.unfrozen_heads if output_site(node) == site]
+        if unfrozen:
+            frozen = frozen.clone()
+            frozen[:, :, unfrozen] = activation[:, :, unfrozen]
+        return frozen
 
-    def _note(self, site: Site, value: Tensor, context: RunContext) -> None:
-        context.notes["through", site] = value - context.records["base"][site]
+    def _save_change(self, site: Site, activation: Tensor, context: RunContext) -> None:
+        context.notes["first run", site] = activation - context.records["base"][site]
 
 
 def path_patch(
@@ -163,32 +221,47 @@ def path_patch(
     into: str,
     through: Iterable[AnyNode] = (),
 ) -> PathPatch:
-    """The nodes that it goes `through` recompute."""
-    if not (free := set(through) - set(receivers)):
+    """Build the patch of the paths from senders to receivers: the direct ones, and those `through` other nodes."""
+    on_path = set(through) - set(receivers)
+    if not on_path:
         return PathPatch(senders, receivers, into, adapter.n_layers)
-    first, last = min(node.layer for node in senders), max(node.layer for node in receivers)
-    mlps = {output_site(node) for node in free if not isinstance(node, Head)}
-    held = tuple(site for site in adapter.sites("z", "mlp") if first <= site[1] <= last and site not in mlps)
-    return PathPatch(
-        senders, receivers, into, adapter.n_layers, held, tuple(sorted(n for n in free if isinstance(n, Head)))
-    )
+    first_layer = min(node.layer for node in senders)
+    last_layer = max(node.layer for node in receivers)
+    mlps_on_path = {output_site(node) for node in on_path if not isinstance(node, Head)}
+    heads_on_path = sorted(node for node in on_path if isinstance(node, Head))
+    between = [(name, layer) for name, layer in adapter.sites("z", "mlp") if first_layer <= layer <= last_layer]
+    frozen = tuple(site for site in between if site not in mlps_on_path)
+    return PathPatch(senders, receivers, into, adapter.n_layers, frozen=frozen, unfrozen_heads=tuple(heads_on_path))
 
 
 def why_path_unsupported(
     adapter: Adapter, receivers: Iterable[AnyNode], inputs: str, senders: Iterable[AnyNode] = ()
 ) -> str | None:
-    """Why no path can be patched from these senders into these receivers, by some of these `inputs`."""
-    if found := residual_sum.why_not_additive(adapter):
-        return found
-    gains = residual_sum.multipliers(adapter)
+    """Say why this model cannot patch such paths exactly, or return None. `inputs` are the heads', such as "qk"."""
+    if reason := residual_sum.why_not_additive(adapter):
+        return reason
+    multipliers = residual_sum.multipliers(adapter)
     for node in receivers:
-        if isinstance(node, Head) and not adapter.layers[node.layer].layouts.keys() >= set(inputs):
-            return f"layer {node.layer} takes keys and values from an earlier layer, or does not expose its own"
-        if not isinstance(node, Head) and node != LOGITS and ("resid", node.layer) not in gains.mlp_read:
+        if isinstance(node, Head):
+            if not all(into in adapter.layers[node.layer].layouts for into in inputs):
+                return f"layer {node.layer} takes keys and values from an earlier layer, or does not expose its own"
+        elif node != LOGITS and ("resid", node.layer) not in multipliers.mlp_read:
             return f"{node} has no single input that is the residual stream"
-    lost = [node for node in senders if output_site(node)[0] == "mlp" and output_site(node) not in gains.written]
-    return f"the output of {lost[0]} is not simply added to the residual stream" if lost else None
+    for node in senders:
+        name, layer = output_site(node)
+        if name == "mlp" and (name, layer) not in multipliers.written:
+            return f"the output of {node} is not simply added to the residual stream"
+    return None
 
 
-def _note(site: str, value: Tensor, context: RunContext) -> None:
-    context.notes[site] = value.clone() if site in "qkv" else value  # Attention may go on to scale those in place.
+def _save(name: str, activation: Tensor, context: RunContext) -> None:
+    context.notes[name] = activation
+
+
+def _save_copy(name: str, activation: Tensor, context: RunContext) -> None:
+    """Save a copy of queries, keys or values, which attention may go on to scale in place."""
+    context.notes[name] = activation.clone()
+
+
+def _restore(name: str, _activation: Tensor, context: RunContext) -> Tensor:
+    return context.notes.pop(name)
