@@ -19,7 +19,10 @@ DENSE = dict(num_hidden_layers=32, hidden_size=4096, num_attention_heads=32, num
 @pytest.mark.parametrize("family", CONFIGS)
 def test_both_ways_of_reading_agree(family):
     values = tiny(family).config.to_dict()
-    assert from_meta_model.architecture(values, values, "it").layers == from_config.from_config(values, "it").layers
+    assert (
+        from_meta_model.measure_architecture(values, values, "it").layers
+        == from_config.from_config(values, "it").layers
+    )
 
 
 @pytest.mark.parametrize(

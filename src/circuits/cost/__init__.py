@@ -1,4 +1,4 @@
-"""FLOPs and memory of attention, as exact integers. Only `measured` imports torch, for configs that need it."""
+"""FLOPs and memory of attention, as exact integers. Only `from_meta_model` imports torch, for configs that need it."""
 
 import lazy_loader
 

@@ -1,4 +1,4 @@
-"""What each layer of a transformers config sees: every earlier key, a window, a chunk, or none."""
+"""Reads from a transformers config which keys each layer attends to: all earlier ones, a window, a chunk, or none."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,66 +6,99 @@ from typing import Any
 
 from circuits.errors import require, require_count
 
-_FULL = {"full_attention", "attention", "global", "hybrid", "indexed_attention"}
-_SLIDING = {"sliding_attention", "local", "hybrid_sliding"}
-_CHUNKED = {"chunked_attention"}
-_NONE = {"linear_attention", "conv", "mamba", "recurrent", "mlp", "moe"}
+# The names that the configs of different families give to each type of layer.
+_FULL_TYPES = {"full_attention", "attention", "global", "hybrid", "indexed_attention"}
+_SLIDING_TYPES = {"sliding_attention", "local", "hybrid_sliding"}
+_CHUNKED_TYPES = {"chunked_attention"}
+_NO_ATTENTION_TYPES = {"linear_attention", "conv", "mamba", "recurrent", "mlp", "moe"}
+# The config keys under which they give the size of the sliding window.
 _WINDOW_KEYS = ("sliding_window", "window_size", "attention_window_size")
 
 
 @dataclass(frozen=True)
 class AttentionWindow:
-    """A query sees at most `window` keys, itself included. If `chunked`, those from the last multiple of it on."""
+    """The keys that a query can attend to in one causal layer.
+
+    Attributes:
+        window: The most keys that a query sees, itself included. With None it sees all earlier keys.
+        chunked: Whether the window starts anew at each multiple of its size, instead of sliding with the query.
+    """
 
     window: int | None = None
     chunked: bool = False
 
     def sees(self, query: Any, key: Any) -> Any:
-        """For positions, or arrays of them."""
+        """Return whether the position `query` can attend to the position `key`. Arrays of positions broadcast."""
         if self.window is None:
             return key <= query
-        return (key <= query) & (key >= query - (query % self.window if self.chunked else self.window - 1))
+        n_earlier_keys = query % self.window if self.chunked else self.window - 1
+        return (key <= query) & (key >= query - n_earlier_keys)
 
 
 def layer_kinds(config: Mapping[str, Any]) -> list[str] | None:
-    """As the config itself lists them."""
-    kinds = config.get("layer_types") or config.get("layers_block_type") or config.get("attention_layers")
-    if not kinds and config.get("attention_types"):
-        kinds = [kind for pattern, times in config["attention_types"] for kind in pattern * times]
-    return list(kinds) if kinds else None
+    """Return each layer's type as the config lists it, or None if it has no such list."""
+    for key in ("layer_types", "layers_block_type", "attention_layers"):
+        if config.get(key):
+            return list(config[key])
+    # GPT-Neo lists repeats of a pattern, such as [[["global", "local"], 6]].
+    layer_types: list[str] = []
+    for pattern, n_repeats in config.get("attention_types") or ():
+        layer_types += pattern * n_repeats
+    return layer_types or None
 
 
 def layer_windows(config: Mapping[str, Any], n_layers: int) -> tuple[AttentionWindow | None, ...]:
-    """None for a layer without attention. Where no kinds are listed, a window holds in every layer, as it does in
-    transformers, unless the config says in which."""
-    window = next(filter(None, map(config.get, _WINDOW_KEYS)), None)
-    kinds = layer_kinds(config)
-    if kinds is None:
-        every, first = config.get("sliding_window_pattern") or n_layers + 1, config.get("max_window_layers") or 0
-        used = window and config.get("use_sliding_window") is not False
-        kinds = ["local" if used and (at + 1) % every and at >= first else "global" for at in range(n_layers)]
-    require(len(kinds) == n_layers, f"the config lists {len(kinds)} layer types for {n_layers} layers")
-    unknown = sorted(set(kinds) - _FULL - _SLIDING - _CHUNKED - _NONE)
+    """Return each layer's window, or None for a layer without attention."""
+    layer_types = layer_kinds(config)
+    if layer_types is None:
+        layer_types = _implied_layer_types(config, n_layers)
+    require(len(layer_types) == n_layers, f"the config lists {len(layer_types)} layer types for {n_layers} layers")
+    unknown = sorted(set(layer_types) - _FULL_TYPES - _SLIDING_TYPES - _CHUNKED_TYPES - _NO_ATTENTION_TYPES)
     require(not unknown, f"layers of type {', '.join(unknown)} are not understood")
+    return tuple(_window_of(layer_type, config) for layer_type in layer_types)
 
-    def sight(kind: str) -> AttentionWindow | None:
-        if kind in _SLIDING:
-            return AttentionWindow(require_count("the config's sliding window", window))
-        if kind in _CHUNKED:
-            return AttentionWindow(
-                require_count("the config's attention_chunk_size", config.get("attention_chunk_size")), True
-            )
-        return AttentionWindow() if kind in _FULL else None
 
-    return tuple(map(sight, kinds))
+def _sliding_window_size(config: Mapping[str, Any]) -> Any:
+    """Return the config's window size, unchecked, or None if it sets none."""
+    return next((config[key] for key in _WINDOW_KEYS if config.get(key)), None)
+
+
+def _implied_layer_types(config: Mapping[str, Any], n_layers: int) -> list[str]:
+    """Work out each layer's type where the config lists none.
+
+    As in transformers, a window then holds in every layer, unless the config exempts every nth layer or the first few.
+    """
+    if _sliding_window_size(config) is None or config.get("use_sliding_window") is False:
+        return ["global"] * n_layers
+    global_period = config.get("sliding_window_pattern") or 0
+    first_windowed_layer = config.get("max_window_layers") or 0
+    layer_types = []
+    for layer in range(n_layers):
+        ends_period = global_period != 0 and (layer + 1) % global_period == 0
+        layer_types.append("global" if ends_period or layer < first_windowed_layer else "local")
+    return layer_types
+
+
+def _window_of(layer_type: str, config: Mapping[str, Any]) -> AttentionWindow | None:
+    if layer_type in _FULL_TYPES:
+        return AttentionWindow()
+    if layer_type in _SLIDING_TYPES:
+        return AttentionWindow(require_count("the config's sliding window", _sliding_window_size(config)))
+    if layer_type in _CHUNKED_TYPES:
+        chunk_size = require_count("the config's attention_chunk_size", config.get("attention_chunk_size"))
+        return AttentionWindow(chunk_size, chunked=True)
+    return None
 
 
 def settings(config: Any) -> dict[str, Any]:
-    """A transformers config object's text model as a dict, with the layer types that its class works out, and
-    without a window that its class does not know and so ignores."""
-    text = config.get_text_config(decoder=True)
-    values = text.to_dict() | {key: getattr(text, key, None) for key in ("layer_types", "layers_block_type")}
-    known = type(text).__dataclass_fields__
-    return {
-        key: value for key, value in values.items() if key not in _WINDOW_KEYS or key in known or layer_kinds(values)
-    }
+    """Return the text model's part of a transformers config object as a dict.
+
+    It includes the layer types that the config's class works out. Unless there are any, it leaves out a window size
+    that the class does not declare, since the model ignores that.
+    """
+    text_config = config.get_text_config(decoder=True)
+    values = text_config.to_dict()
+    for key in ("layer_types", "layers_block_type"):
+        values[key] = getattr(text_config, key, None)
+    ignored_keys = set(_WINDOW_KEYS) - set(type(text_config).__dataclass_fields__)
+    return {key: value for key, value in values.items() if key not in ignored_keys or layer_kinds(values)}

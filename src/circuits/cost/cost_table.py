@@ -1,4 +1,8 @@
-"""What a model's attention costs at each context length."""
+"""Tabulates a model's FLOPs, KV cache and attention scores at several context lengths, from its sizes alone.
+
+Attention's *core* is the part whose FLOPs grow with the square of the length: the scores QKᵀ and the weighted sum of
+the values. The rest of a layer is attention's projections and the MLP.
+"""
 
 import os
 import re
@@ -9,21 +13,32 @@ from pathlib import Path
 from typing import Any
 
 from circuits.cost import formulas
-from circuits.cost.architecture import PRESETS, Architecture, attention_only, total
+from circuits.cost.architecture import PRESETS, Architecture, attention_only, sum_if_known
 from circuits.cost.from_config import from_config
 from circuits.errors import CircuitsError, as_list, require, require_choice, require_count
 from circuits.results import Result, versions
 from circuits.store import disk, hub, manifest
 
-BYTES = {"fp32": 4, "float32": 4, "bf16": 2, "bfloat16": 2, "fp16": 2, "float16": 2, "fp8": 1, "int8": 1}
-MAX_LENGTH = 2**40
+BYTES_PER_VALUE = {"fp32": 4, "float32": 4, "bf16": 2, "bfloat16": 2, "fp16": 2, "float16": 2, "fp8": 1, "int8": 1}
+MAX_LENGTH = 2**40  # Tokens: far past any model's context.
+_TOKENS_PER_SUFFIX = {"": 1, "k": 2**10, "m": 2**20}
+_BYTE_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
+_DOUBLING_COLUMNS = ("forward_flops", "core_flops", "kv_cache_bytes", "score_bytes_per_layer")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Cost(Result):
-    """For one sequence. The fields are at `context`; `lengths` has the same and more at every length.
+    """What one sequence of `context` tokens costs a model. A figure that the config does not tell is None.
 
-    `state_bytes` is what the layers without attention keep. What the config does not tell is None.
+    Attributes:
+        score_bytes_per_layer: The size of one layer's full matrices of attention scores.
+        state_bytes: What the convolutions and linear recurrences keep, however long the context.
+        core_share: The share of the forward pass's FLOPs that goes to attention's core.
+        crossover_tokens: The first length at which the core costs as much as all the rest. It is also None if
+            windows keep the core cheaper at every length.
+        doubling: The factor by which the FLOPs, the cache and the scores grow when the context doubles.
+        lengths: A row for each length, with these figures and more.
+        conventions: Sentences on what was counted, and on what is not known.
     """
 
     model: str
@@ -42,46 +57,58 @@ class Cost(Result):
         return list(self.lengths)
 
     def _summary(self) -> str:
-        times, flops = self.doubling, self.core_share is not None
-        state = {0: "", None: " The state of its other layers is not known."}.get(self.state_bytes)
-        crossover = (
-            "Windows keep the core cheaper than the rest at every length." if flops else "Its FLOPs are not known."
-        )
-        if self.crossover_tokens:
-            crossover = f"The core overtakes the rest of the blocks at {self.crossover_tokens:,} tokens."
-        return (
-            f"{self.model} at {self.context:,} tokens: "
-            + (f"attention's core is {self.core_share:.1%} of the FLOPs, " if flops else "")
-            + f"the KV cache takes {show_bytes(self.kv_cache_bytes)}, and one layer's scores "
-            f"{show_bytes(self.score_bytes_per_layer)}."
-            + (
-                f" The state of its linear layers takes {show_bytes(self.state_bytes or 0)} more."
-                if state is None
-                else state
-            )
-            + f"\n{crossover}\nDoubling the context multiplies "
-            + (
-                f"the FLOPs by {times['forward_flops']:.2f} (the core's by {times['core_flops']:.2f}), "
-                if flops
-                else ""
-            )
-            + f"the cache by {times['kv_cache_bytes']:.2f} and the scores by {times['score_bytes_per_layer']:.2f}."
-        )
+        return "\n".join([self._sizes_line(), self._crossover_line(), self._doubling_line()])
+
+    def _sizes_line(self) -> str:
+        line = f"{self.model} at {self.context:,} tokens: "
+        if self.core_share is not None:
+            line += f"attention's core is {self.core_share:.1%} of the FLOPs, "
+        line += f"the KV cache takes {show_bytes(self.kv_cache_bytes)}, "
+        line += f"and one layer's scores {show_bytes(self.score_bytes_per_layer)}."
+        if self.state_bytes is None:
+            line += " The state of its other layers is not known."
+        elif self.state_bytes > 0:
+            line += f" The state of its linear layers takes {show_bytes(self.state_bytes)} more."
+        return line
+
+    def _crossover_line(self) -> str:
+        if self.crossover_tokens is not None:
+            return f"The core overtakes the rest of the blocks at {self.crossover_tokens:,} tokens."
+        if self.core_share is None:
+            return "Its FLOPs are not known."
+        return "Windows keep the core cheaper than the rest at every length."
+
+    def _doubling_line(self) -> str:
+        factors = self.doubling
+        line = "Doubling the context multiplies "
+        if self.core_share is not None:
+            line += f"the FLOPs by {factors['forward_flops']:.2f} (the core's by {factors['core_flops']:.2f}), "
+        line += f"the cache by {factors['kv_cache_bytes']:.2f} "
+        line += f"and the scores by {factors['score_bytes_per_layer']:.2f}."
+        return line
 
 
 def show_bytes(count: int) -> str:
-    power = min(6, max(0, count.bit_length() - 1) // 10)
-    return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB', 'PiB', 'EiB')[power]}"
+    """Format a number of bytes in the largest binary unit that it reaches, such as "1.5 GiB"."""
+    power = 0
+    while power < len(_BYTE_UNITS) - 1 and count >= 1024 ** (power + 1):
+        power += 1
+    return f"{count / 1024**power:.4g} {_BYTE_UNITS[power]}"
 
 
 def parse_length(length: int | str) -> int:
-    """`8192`, `8k` or `1m`, where k is 1,024 and m is 1,024k."""
+    """Read a number of tokens such as `8192`, `8k` or `1.5m`, where k is 1,024 and m is 1,024k."""
     if isinstance(length, str):
+        refusal = f"a length is a whole number of tokens, such as 8192 or 128k, not {length!r}"
         match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*([km]?)", length.strip().lower().replace("_", ""))
-        count = Decimal(match[1]) * {"": 1, "k": 2**10, "m": 2**20}[match[2]] if match else None
-        if match is None or count is None or count % 1 or ("." in match[1] and not match[2]):
-            raise CircuitsError(f"a length is a whole number of tokens, such as 8192 or 128k, not {length!r}")
-        length = int(count)
+        if match is None:
+            raise CircuitsError(refusal)
+        number, suffix = match.groups()
+        if "." in number:
+            require(suffix != "", refusal)
+        n_tokens = Decimal(number) * _TOKENS_PER_SUFFIX[suffix]
+        require(n_tokens % 1 == 0, refusal)
+        length = int(n_tokens)
     return require_count("a length", length, 1, MAX_LENGTH)
 
 
@@ -94,95 +121,158 @@ def estimate(
     dtype: str = "bf16",
     revision: str | None = None,
 ) -> Cost:
-    """For a preset, a hub name (its config only), a folder, a config.json, a config as a dict, or `from_sizes`.
+    """Count the FLOPs and the attention memory that one sequence costs a model, without loading its weights.
 
-    `context` defaults to the model's own, and `lengths` to doublings around it.
+    Args:
+        model: A preset ("toy", "gpt3" or "llama3-8b"), a hub name (only its config is fetched), a folder, a
+            config.json, a config as a dict, or what `from_sizes` returns.
+        context: The number of tokens, such as 8192 or "128k". By default it is the model's own context length.
+        lengths: The other lengths in the table. By default they double from an eighth of `context` to 16 times it.
+        causal: Whether only the query-key pairs under the causal mask are counted. A model with windows needs True.
+        dtype: The type of the cache and the scores: "fp32", "bf16", "fp16", "fp8" or "int8".
+        revision: The revision on the hub, or a checkpoint of a trained model.
+
+    Returns:
+        A `Cost` with `kv_cache_bytes`, `score_bytes_per_layer`, `core_share` (the share of the FLOPs in the scores
+        and their weighted sum), `crossover_tokens`, `doubling`, and a row for each of the `lengths`.
+
+    Caveats:
+        These are counts, and not timings. They leave out the embedding, the logits, the softmax and the norms. A
+        figure that the config does not tell is None, and `conventions` says which. Of a hand-built model, only the
+        attention is counted.
+
+    Example:
+        >>> import circuits
+        >>> cost = circuits.cost.estimate("llama3-8b", "128k")
+        >>> cost.kv_cache_bytes / 2**30, round(cost.core_share, 2)
+        (16.0, 0.71)
     """
-    require_choice("dtype", dtype := dtype.lower(), BYTES)
-    model = _architecture(model, revision)
-    context = model.context if context is None else context
-    require(context is not None, f"no context length is known for {model.name}: give one")
-    here = parse_length(context)  # type: ignore[arg-type]
-    windows = [layer.sight.window for layer in model.layers if layer.sight.window]
-    require(causal or not windows, f"{model.name} has sliding windows, which are only counted causally")
+    dtype = dtype.lower()
+    require_choice("dtype", dtype, BYTES_PER_VALUE)
+    bytes_per_value = BYTES_PER_VALUE[dtype]
+    architecture = _read_architecture(model, revision)
+    if context is None:
+        context = architecture.context
+    if context is None:
+        raise CircuitsError(f"no context length is known for {architecture.name}: give one")
+    context = parse_length(context)
+    require(
+        causal or not _window_sizes(architecture),
+        f"{architecture.name} has sliding windows, which are only counted causally",
+    )
 
-    around = [here * 2**step // 8 for step in range(8)] if lengths is None else map(parse_length, as_list(lengths))
-    rows = {T: _row(model, T, causal, BYTES[dtype]) for T in sorted({here, *around} - {0})}
-    now, doubled = rows[here], _row(model, 2 * here, causal, BYTES[dtype])
-    conventions = [
-        f"{'Causal' if causal else 'Dense'} attention, {dtype}, one sequence, blocks only (no embedding or logits).",
-        "A product of m × k by k × n counts 2mkn FLOPs; softmax and norms count none. Training is 3 forward passes.",
-        *model.notes,
-    ]
-    if windows:
-        conventions.append(
-            f"In {len(windows)} of {len(model.layers)} layers the core and the cache are capped at a window of "
-            f"{max(windows):,} tokens. Scores are the full matrices that a naive kernel makes."
-        )
-    if others := sum(layer.state != 0 for layer in model.layers):
-        conventions.append(
-            f"{others} of {len(model.layers)} layers have a convolution or a linear recurrence. Their state does "
-            "not grow "
-            "with the context, and is not part of the KV cache. Their matrices count as projections, and the "
-            "recurrence "
-            "itself is not counted."
-        )
-    if now["forward_flops"] is None:
-        parts = {"projection_flops": "the projections", "core_flops": "the core", "mlp_flops": "the MLPs"}
-        unknown = " and ".join(part for key, part in parts.items() if now[key] is None)
-        conventions.append(
-            f"The KV cache and the scores are known. The FLOPs of {unknown} are not, and so no total is."
-        )
-    if model.context and here > model.context:
-        conventions.append(f"This is past the model's own context of {model.context:,} tokens.")
-    growing = ("forward_flops", "core_flops", "kv_cache_bytes", "score_bytes_per_layer")
+    rows = {
+        length: _row(architecture, length, causal=causal, bytes_per_value=bytes_per_value)
+        for length in _table_lengths(context, lengths)
+    }
+    context_row = rows[context]
+    doubled_row = _row(architecture, 2 * context, causal=causal, bytes_per_value=bytes_per_value)
     return Cost(
-        model.name,
-        here,
-        now["kv_cache_bytes"],
-        now["score_bytes_per_layer"],
-        total((layer.state for layer in model.layers), times=BYTES[dtype]),
-        now["core_share"],
-        model.crossover(causal),
-        {key: now[key] and doubled[key] / now[key] for key in growing},
-        tuple(rows.values()),
-        tuple(conventions),
-        {"revision": revision, "causal": causal, "dtype": dtype, "versions": versions(())},
+        model=architecture.name,
+        context=context,
+        kv_cache_bytes=context_row["kv_cache_bytes"],
+        score_bytes_per_layer=context_row["score_bytes_per_layer"],
+        state_bytes=sum_if_known((layer.state_size for layer in architecture.layers), times=bytes_per_value),
+        core_share=context_row["core_share"],
+        crossover_tokens=architecture.crossover(causal),
+        doubling={column: _growth(context_row[column], doubled_row[column]) for column in _DOUBLING_COLUMNS},
+        lengths=tuple(rows.values()),
+        conventions=_conventions(architecture, context_row, causal=causal, dtype=dtype),
+        provenance={"revision": revision, "causal": causal, "dtype": dtype, "versions": versions(())},
     )
 
 
-def _architecture(model: disk.PathLike | Mapping[str, Any] | Architecture, revision: str | None) -> Architecture:
+def _read_architecture(model: disk.PathLike | Mapping[str, Any] | Architecture, revision: str | None) -> Architecture:
+    """Return the layers' sizes for any of the ways in which `estimate` takes a model."""
     if isinstance(model, Architecture):
         return model
     if isinstance(model, Mapping):
         return from_config(model, "the config")
     name = os.path.expanduser(model)
-    if name.lower() in PRESETS or Path(name).is_file() or name.lower().endswith(".json"):
+    is_preset = name.lower() in PRESETS
+    if is_preset or Path(name).is_file() or name.lower().endswith(".json"):
         require(revision is None, f"{name} is no hub name, so it has no revision {revision!r}")
-        return PRESETS.get(name.lower()) or from_config(disk.read_json(name), name)
-    if manifest.is_saved(name):
+        return PRESETS[name.lower()] if is_preset else from_config(disk.read_json(name), name)
+    if manifest.is_saved(name):  # A folder with a model that this package built or trained.
         return attention_only(manifest.read(manifest.locate(name, revision)), name)
-    base, _ = hub.locate(name, revision).base_and_adapters()
-    return from_config(disk.read_json(base.folder / hub.CONFIG), name)
+    base_model, _ = hub.locate(name, revision).base_and_adapters()
+    return from_config(disk.read_json(base_model.folder / hub.CONFIG), name)
 
 
-def _row(model: Architecture, T: int, causal: bool, size: int) -> dict[str, Any]:
-    projections, core, mlp = model.projection_flops(T), model.core_flops(T, causal), model.mlp_flops(T)
-    forward = total([projections, core, mlp])
+def _table_lengths(context: int, lengths: int | str | Iterable[int | str] | None) -> list[int]:
+    """Return the context and the given lengths in order, by default the doublings from 1/8 of it to 16 times it."""
+    if lengths is None:
+        other_lengths = {context * 2**step // 8 for step in range(8)} - {0}
+    else:
+        other_lengths = {parse_length(length) for length in as_list(lengths)}
+    return sorted({context} | other_lengths)
+
+
+def _row(architecture: Architecture, length: int, *, causal: bool, bytes_per_value: int) -> dict[str, Any]:
+    """Return the table's row for one sequence of `length` tokens."""
+    projection_flops = architecture.projection_flops(length)
+    core_flops = architecture.core_flops(length, causal)
+    mlp_flops = architecture.mlp_flops(length)
+    forward_flops = sum_if_known([projection_flops, core_flops, mlp_flops])
+    # This formula is for the classic block in 16 bits, and would give a wrong number for any other.
+    activation_bytes = None
+    if architecture.is_classic and bytes_per_value == 2:
+        activation_bytes = formulas.activation_bytes(length, architecture.width, architecture.heads)
     return {
-        "length": T,
-        "projection_flops": projections,
-        "core_flops": core,
-        "mlp_flops": mlp,
-        "forward_flops": forward,
-        "training_flops": total([forward], times=3),
-        "core_share": core / forward if core and forward else None,
-        "pairs_per_head": formulas.attention_pair_count(T, causal=causal),
-        "kv_cache_bytes": model.cache_numbers(T) * size,
-        "score_bytes_per_layer": formulas.score_bytes(T, model.heads, size),
-        "tiled_bytes_per_layer": formulas.tiled_bytes(T, model.heads),
-        # The formula is for the classic block in 16 bits, and would be a wrong number for any other.
-        "activation_bytes_per_layer": (
-            formulas.activation_bytes(T, model.width, model.heads) if model.classic and size == 2 else None
-        ),
+        "length": length,
+        "projection_flops": projection_flops,
+        "core_flops": core_flops,
+        "mlp_flops": mlp_flops,
+        "forward_flops": forward_flops,
+        "training_flops": None if forward_flops is None else 3 * forward_flops,
+        "core_share": core_flops / forward_flops if core_flops and forward_flops else None,
+        "pairs_per_head": formulas.attention_pair_count(length, causal=causal),
+        "kv_cache_bytes": architecture.cache_size(length) * bytes_per_value,
+        "score_bytes_per_layer": formulas.score_bytes(length, architecture.heads, bytes_per_value),
+        "tiled_bytes_per_layer": formulas.tiled_bytes(length, architecture.heads),
+        "activation_bytes_per_layer": activation_bytes,
     }
+
+
+def _growth(before: int | None, after: int | None) -> float | None:
+    """Return the factor by which a count grows: None if it is not known, and 0 if it starts at 0."""
+    if before is None or after is None:
+        return None
+    return after / before if before > 0 else 0
+
+
+def _window_sizes(architecture: Architecture) -> list[int]:
+    """Return the window of each layer that has one."""
+    return [layer.window_size for layer in architecture.layers if layer.window_size is not None]
+
+
+def _conventions(
+    architecture: Architecture, context_row: dict[str, Any], *, causal: bool, dtype: str
+) -> tuple[str, ...]:
+    """Return the sentences that tell the user what was counted, and what is not known."""
+    n_layers = len(architecture.layers)
+    sentences = [
+        f"{'Causal' if causal else 'Dense'} attention, {dtype}, one sequence, blocks only (no embedding or logits).",
+        "A product of m × k by k × n counts 2mkn FLOPs; softmax and norms count none. Training is 3 forward passes.",
+        *architecture.notes,
+    ]
+    window_sizes = _window_sizes(architecture)
+    if window_sizes:
+        sentences.append(
+            f"In {len(window_sizes)} of {n_layers} layers the core and the cache are capped at a window of "
+            f"{max(window_sizes):,} tokens. Scores are the full matrices that a naive kernel makes."
+        )
+    layers_with_state = [layer for layer in architecture.layers if layer.state_size != 0]
+    if layers_with_state:
+        sentences.append(
+            f"{len(layers_with_state)} of {n_layers} layers have a convolution or a linear recurrence. Their state "
+            "does not grow with the context, and is not part of the KV cache. Their matrices count as projections, "
+            "and the recurrence itself is not counted."
+        )
+    if context_row["forward_flops"] is None:
+        phrases = {"projection_flops": "the projections", "core_flops": "the core", "mlp_flops": "the MLPs"}
+        unknown = " and ".join(phrase for column, phrase in phrases.items() if context_row[column] is None)
+        sentences.append(f"The KV cache and the scores are known. The FLOPs of {unknown} are not, and so no total is.")
+    if architecture.context and context_row["length"] > architecture.context:
+        sentences.append(f"This is past the model's own context of {architecture.context:,} tokens.")
+    return tuple(sentences)

@@ -1,0 +1,38 @@
+"""What the code of transformers' familiar model families fixes or assumes, and their config.json does not say.
+
+A family is a config's `model_type`. With these tables, the cost of such a model follows from its config's keys,
+without importing transformers.
+"""
+
+# Whether an MLP has a gate is in no config: it is part of the family's code.
+UNGATED_MLP = {"gpt2", "gpt_neo", "gpt_neox", "gptj", "opt", "bloom", "phi", "starcoder2"}
+GATED_MLP = {
+    *("llama", "mistral", "ministral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "phi3", "smollm3"),
+    *("gemma", "gemma2", "gemma3_text", "olmo", "olmo2", "olmo3", "olmoe", "granite", "stablelm", "cohere"),
+    *("gpt_oss", "deepseek_v2", "deepseek_v3", "kimi_k2"),
+}
+FAMILIAR = UNGATED_MLP | GATED_MLP
+
+# Where the config gives no MLP width, it is 4 times the model's width.
+MLP_FOUR_TIMES_WIDTH = {"gpt2", "gpt_neo", "gptj", "bloom"}
+
+# A head's width is not the model's width over the number of heads, so the config must give it.
+SEPARATE_HEAD_DIM = {"qwen3", "gemma", "gemma2", "gemma3_text", "gpt_oss"}
+
+# The default number of key-value heads is not the number of query heads, so the config must give it.
+GROUPED_BY_DEFAULT = SEPARATE_HEAD_DIM | {
+    "mistral",
+    "ministral",
+    "mixtral",
+    "qwen2",
+    "qwen2_moe",
+    "qwen3_moe",
+    "starcoder2",
+    "smollm3",
+}
+
+# There is a sliding window even where the config names none.
+WINDOWED_BY_DEFAULT = {"mistral", "ministral", "gemma2", "gemma3_text", "gpt_oss", "olmo3"}
+
+# A sliding window, if there is one, holds in every layer.
+WINDOW_IN_EVERY_LAYER = {"mistral", "mixtral", "phi3", "starcoder2"}
