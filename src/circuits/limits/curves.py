@@ -1,4 +1,4 @@
-"""The result of each small experiment: a few curves over one variable."""
+"""The result of every experiment in `circuits.limits`: a few measured and predicted curves over one variable."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,7 +11,8 @@ from circuits.errors import as_list, require, require_count
 from circuits.results import Result
 
 
-def counts(name: str, values: Iterable[int], low: int, high: int) -> Int[np.ndarray, "n"]:
+def sorted_counts(name: str, values: Iterable[int], low: int, high: int) -> Int[np.ndarray, "n"]:
+    """Check that the values for an x axis are whole numbers from `low` to `high`, and sort them without repeats."""
     checked = [require_count(name, value, low, high) for value in as_list(values)]
     require(checked, "give at least one value")
     return np.unique(checked)
@@ -19,7 +20,13 @@ def counts(name: str, values: Iterable[int], low: int, high: int) -> Int[np.ndar
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Curves(Result):
-    """`predicted` holds, under the same names, the closed form or bound of those `measured` curves that have one."""
+    """Named curves over one variable, with the words for their figure.
+
+    Attributes:
+        x: The values of the variable, in rising order.
+        measured: Each curve's values at `x`.
+        predicted: Under the same names, the closed form or bound of those measured curves that have one.
+    """
 
     title: str
     x_label: str
@@ -28,23 +35,25 @@ class Curves(Result):
     measured: dict[str, Float[np.ndarray, "n"]]
     predicted: dict[str, Float[np.ndarray, "n"]]
     provenance: dict[str, Any]
+    # Whether the figure's axes are logarithmic.
     _log_x: bool = True
     _log_y: bool = False
 
     def _also(self) -> dict[str, Any]:
+        """Return the private fields, as the JSON stores them."""
         return {"log_x": self._log_x, "log_y": self._log_y}
 
     @classmethod
     def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+        """Read the private fields back from the JSON."""
         return {f"_{name}": content[name] for name in ("log_x", "log_y") if name in content}
 
     def _rows(self) -> list[dict[str, Any]]:
-        curves = {
-            self.x_label: self.x,
-            **self.measured,
-            **{f"{name}, predicted": y for name, y in self.predicted.items()},
-        }
-        return [{name: values[index].item() for name, values in curves.items()} for index in range(len(self.x))]
+        columns = {self.x_label: self.x, **self.measured}
+        for name, values in self.predicted.items():
+            columns[f"{name}, predicted"] = values
+        return [{name: values[row].item() for name, values in columns.items()} for row in range(len(self.x))]
 
     def _summary(self) -> str:
-        return f"{self.title} ({self.y_label})\n{self.to_frame().to_string(index=False, float_format='{:.3g}'.format)}"
+        table = self.to_frame().to_string(index=False, float_format="{:.3g}".format)
+        return f"{self.title} ({self.y_label})\n{table}"
