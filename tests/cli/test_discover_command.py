@@ -52,6 +52,6 @@ def test_the_selftest_on_random_models(cli, monkeypatch):
     assert [row["model"] for row in found["random"]] == ["random-5", "random-6"] and found["passed"]
     assert found["marks"] == {method: {"right": 2, "missed": 0, "wrong": 0} for method in ("verdict", "discover")}
     monkeypatch.setattr(
-        "circuits.studies.random_selftest.found_by", lambda _, plant: plant.circuit | {"relays": ["MLP9"]}
+        "circuits.studies.random_selftest.reported_circuit", lambda _, plant: plant.circuit | {"relays": ["MLP9"]}
     )
     assert "random-5, verdict wrong" in cli.text("selftest", "--random", 1, "--seed", 5)

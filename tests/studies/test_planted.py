@@ -5,7 +5,7 @@ import torch
 
 import circuits
 from circuits.handbuilt import PLANTED, planted
-from circuits.studies.planted_selftest import mark
+from circuits.studies.planted_selftest import grade_confirm
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +22,7 @@ def test_the_probe_is_right_on_every_model_plain_and_disguised(selftest):
 
 @pytest.mark.parametrize("name", PLANTED)
 def test_another_disguise(name):
-    assert mark(planted(name, disguise=7), seed=7)["correct"]
+    assert grade_confirm(planted(name, disguise=7), seed=7)["correct"]
 
 
 def test_the_usual_test_is_fooled_by_the_decoys(selftest):
@@ -36,8 +36,8 @@ def test_the_usual_test_is_fooled_by_the_decoys(selftest):
 
 def test_a_wrong_truth_is_marked_wrong():
     plant = planted("toy")
-    assert not mark(replace(plant, circuit={**plant.circuit, "route": "query"}), 0)["correct"]
-    assert not mark(replace(plant, labels={**plant.labels, "L0H0": "sink"}), 0)["correct"]
+    assert not grade_confirm(replace(plant, circuit={**plant.circuit, "route": "query"}), 0)["correct"]
+    assert not grade_confirm(replace(plant, labels={**plant.labels, "L0H0": "sink"}), 0)["correct"]
 
 
 def test_either_backup_alone_shows_nothing():

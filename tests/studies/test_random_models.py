@@ -14,7 +14,7 @@ HARD = (376, 86, 428, 691, 58, 732)
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [*HARD, *range(2000, 2024)])
 def test_the_verdict_and_the_search_are_right(seed):
-    row = random_selftest.mark_both(random_planted(seed), seed)
+    row = random_selftest.grade_confirm_and_discover(random_planted(seed), seed)
     assert (row["found"], row["discover"]) == (row["truth"], "right"), row["description"]
 
 
@@ -31,7 +31,7 @@ def test_each_mark_can_be_given(monkeypatch):
     plant = planted("toy")
 
     def marks(**truth):
-        row = random_selftest.mark_both(replace(plant, circuit=plant.circuit | truth), 0)
+        row = random_selftest.grade_confirm_and_discover(replace(plant, circuit=plant.circuit | truth), 0)
         return row["verdict"], row["discover"]
 
     assert [marks(), marks(relays=["MLP0"]), marks(previous_token_heads=[])] == [

@@ -15,7 +15,7 @@ from circuits.probe.induction.questions import QUESTIONS
 from circuits.studies.survey.survey_table import Survey, label
 
 if TYPE_CHECKING:
-    from circuits.handbuilt import ToyRun
+    from circuits.handbuilt.toy_run import ToyRun
     from circuits.limits.curves import Curves
     from circuits.probe.attention.head_scores import HeadScores
     from circuits.probe.discovery.circuit import Circuit

@@ -1,4 +1,4 @@
-"""Attention-only models with every weight written down, so that the right answer is known."""
+"""Small transformers whose weights are set by hand, so that their circuits are known."""
 
 import lazy_loader
 

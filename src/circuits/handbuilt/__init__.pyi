@@ -1,13 +1,11 @@
-from .builder import Copy as Copy
-from .builder import Head as Head
-from .builder import Match as Match
-from .builder import Mlp as Mlp
 from .builder import build as build
+from .components import Copy as Copy
+from .components import Head as Head
+from .components import Match as Match
+from .components import Mlp as Mlp
 from .planted_models import PLANTED as PLANTED
-from .planted_models import Planted as Planted
 from .planted_models import planted as planted
 from .random_models import random_planted as random_planted
 from .toy_model import induction_model as induction_model
 from .toy_model import induction_weights as induction_weights
-from .toy_run import ToyRun as ToyRun
 from .toy_run import run_toy as run_toy

@@ -1,119 +1,44 @@
-"""A kit for models with every weight written down.
+"""Turns a description of heads and MLPs into weights, and the weights into a TransformerLens model.
 
-The residual stream is a row of named blocks. A head is a rule over those names: `Match` terms say
-where it looks, and a `Copy` says what it moves. An `Mlp` moves a block within one position. A model is
-a list of those per layer.
+The residual stream is divided into *blocks*: named ranges of its dimensions, such as "token" and "position". A
+`Head` says which blocks its attention score compares (`looks`) and which block it adds to which (`copies`). An `Mlp`
+copies a block within one position.
+
+1. `sizes_of` finds the smallest model that holds these components.
+2. `model_weights` writes each component's matrices, as products of the matrices that select blocks.
+3. `to_model` copies them into a model without norms.
 
 Vectors are rows, so a head computes  softmax(x W_Q (x W_K)ᵀ) x W_V W_O  under the causal mask.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from jaxtyping import Float
 from transformer_lens.model_bridge import TransformerBridge
 
-from circuits import memory, torch_modes
+from circuits import memory
 from circuits.errors import require, require_count
+from circuits.handbuilt.components import POSITION, TOKEN, Blocks, Copy, Head, Layer, Match, Mlp
+from circuits.store import native_model
 from circuits.store.manifest import Sizes
-from circuits.store.native_model import blank, mlp_weights
-
-TOKEN, POSITION = "token", "position"
-Blocks = Mapping[str, int]
-Part = TypeVar("Part")
-
-
-@dataclass(frozen=True, eq=False)
-class Match:
-    """Adds `table[i, j]` to the score where the query's block holds i and the key's block holds j.
-
-    A number stands for that number times the identity: the two blocks hold the same thing.
-    """
-
-    query: str
-    key: str
-    table: Float[np.ndarray, "query key"] | float
-    not_at_start: bool = False  # Takes the term's reward away from position 0.
-
-
-@dataclass(frozen=True)
-class Copy:
-    """Adds `gain` times the attended position's `source` block to the query's `target` block.
-
-    A table in place of the number adds `gain[i, j]` to the target's j where the source holds i.
-    """
-
-    source: str
-    target: str
-    gain: Float[np.ndarray, "source target"] | float = 1.0
-
-
-@dataclass(frozen=True, eq=False)
-class Head:
-    """With no terms it attends evenly, and with no copy it writes nothing."""
-
-    looks: Sequence[Match] = ()
-    copies: Copy | None = None
-
-
-@dataclass(frozen=True, eq=False)
-class Mlp:
-    """Copies relu(source − threshold) within each position, after its layer's heads. Those of a layer are one MLP."""
-
-    copies: Copy
-    threshold: float = 0.0
-
-
-Layer = Sequence[Head | Mlp]
 
 
 class HeadWeights(NamedTuple):
+    """One head's matrices, no wider than its rule needs."""
+
     W_Q: Float[np.ndarray, "d_model d_qk"]
     W_K: Float[np.ndarray, "d_model d_qk"]
     W_V: Float[np.ndarray, "d_model d_v"]
     W_O: Float[np.ndarray, "d_v d_model"]
 
 
-def reader(blocks: Blocks, name: str) -> Float[np.ndarray, "d_model width"]:
-    """Picks one block out of the stream. Its transpose writes to that block."""
-    require(name in blocks, f"there is no block {name!r}; the blocks are {', '.join(blocks)}")
-    start = sum(list(blocks.values())[: list(blocks).index(name)])
-    return np.eye(sum(blocks.values()), blocks[name], -start)
-
-
-def head_weights(blocks: Blocks, head: Head) -> HeadWeights:
-    nothing = np.zeros((sum(blocks.values()), 0))
-    queries, keys = [nothing], [nothing]
-    for term in head.looks:
-        query, key = reader(blocks, term.query), reader(blocks, term.key)
-        table = np.asarray(term.table) if np.ndim(term.table) else term.table * np.eye(query.shape[1])
-        require(
-            table.shape == (query.shape[1], key.shape[1]),
-            f"a match of {term.query!r} with {term.key!r} needs a table of {query.shape[1]} by {key.shape[1]}",
-        )
-        queries.append(query @ table)
-        keys.append(key - term.not_at_start * reader(blocks, POSITION)[:, :1])
-    value, output = _copying(blocks, head.copies) if head.copies else (nothing, nothing.T)
-    return HeadWeights(np.hstack(queries), np.hstack(keys), value, output)
-
-
-def _copying(
-    blocks: Blocks, copy: Copy
-) -> tuple[Float[np.ndarray, "d_model width"], Float[np.ndarray, "width d_model"]]:
-    source, target = reader(blocks, copy.source), reader(blocks, copy.target)
-    widths, names = (source.shape[1], target.shape[1]), f"{copy.source!r} and {copy.target!r}"
-    if not np.ndim(copy.gain):
-        require(widths[0] == widths[1], f"the blocks {names} differ in width")
-        return source, copy.gain * target.T
-    require(np.shape(copy.gain) == widths, f"a copy between {names} needs a table of {widths[0]} by {widths[1]}")
-    return source, np.asarray(copy.gain) @ target.T
-
-
 @dataclass(frozen=True, eq=False)
 class Weights:
+    """A whole model's weights in float64, for attention scores that are not divided by the root of d_head."""
+
     W_E: Float[np.ndarray, "vocab d_model"]
     W_pos: Float[np.ndarray, "pos d_model"]
     W_Q: Float[np.ndarray, "layer head d_model d_head"]
@@ -126,82 +51,204 @@ class Weights:
     W_out: Float[np.ndarray, "layer d_mlp d_model"]
 
     def rotated(self, rng: np.random.Generator) -> "Weights":
-        """The same function, in a random orthonormal basis of the residual stream."""
-        basis = np.linalg.qr(rng.normal(size=(len(self.W_U),) * 2)).Q
+        """Return weights that compute the same function, in a random orthonormal basis of the residual stream."""
+        d_model = len(self.W_U)
+        basis = np.linalg.qr(rng.normal(size=(d_model, d_model))).Q
         writers = {name: getattr(self, name) @ basis for name in ("W_E", "W_pos", "W_O", "W_out")}
-        return replace(
-            self, **writers, **{name: basis.T @ getattr(self, name) for name in ("W_Q", "W_K", "W_V", "W_U", "W_in")}
-        )
+        readers = {name: basis.T @ getattr(self, name) for name in ("W_Q", "W_K", "W_V", "W_U", "W_in")}
+        return replace(self, **writers, **readers)
 
-    def noisy(self, rng: np.random.Generator, deviation: float) -> "Weights":
-        return Weights(**{name: rng.normal(weight, deviation) for name, weight in vars(self).items()})
-
-
-def sizes_of(blocks: Blocks, layers: Sequence[Layer]) -> Sizes:
-    require(TOKEN in blocks and POSITION in blocks, f"the blocks must include {TOKEN!r} and {POSITION!r}")
-    blocks = {name: require_count(f"the width of {name!r}", width, 0) for name, width in blocks.items()}
-    heads = [head for layer in layers for head in _of(Head, layer)]
-    widths = [sum(blocks.get(term.key, 0) for term in head.looks) for head in heads]
-    widths += [blocks.get(head.copies.source, 0) for head in heads if head.copies]
-    n_heads = max((len(_of(Head, layer)) for layer in layers), default=0)
-    d_mlp = max((sum(blocks.get(mlp.copies.source, 0) for mlp in _of(Mlp, layer)) for layer in layers), default=0)
-    return Sizes(len(layers), n_heads, sum(blocks.values()), max([1, *widths]), blocks[TOKEN], blocks[POSITION], d_mlp)
-
-
-def _of(kind: type[Part], layer: Layer) -> list[Part]:
-    return [part for part in layer if isinstance(part, kind)]
-
-
-def matrices_bytes(sizes: Sizes) -> int:
-    """One head's four matrices in float64, and as much again while they are put together."""
-    return 2 * 4 * 8 * sizes.d_model * sizes.d_head
-
-
-def building_bytes(sizes: Sizes) -> int:
-    """Every weight in float64, and the model in float32."""
-    return (8 + 4) * sizes.numbers
-
-
-def write_down(blocks: Blocks, layers: Sequence[Layer]) -> Weights:
-    """Narrow heads, and layers with few heads, are filled up with zeros."""
-    sizes = sizes_of(blocks, layers)
-    memory.require_room(building_bytes(sizes) + matrices_bytes(sizes), "building this model")
-    blocks = {name: int(width) for name, width in blocks.items()}
-    W_Q, W_K, W_V, W_O = np.zeros((4, sizes.n_layers, sizes.n_heads, sizes.d_model, sizes.d_head))
-    W_in, W_out = np.zeros((2, sizes.n_layers, sizes.d_model, sizes.d_mlp))
-    b_in = np.zeros((sizes.n_layers, sizes.d_mlp))
-    for layer, parts in enumerate(layers):
-        units = slice(0)
-        for mlp in _of(Mlp, parts):
-            reads, writes = _copying(blocks, mlp.copies)
-            units = slice(units.stop, units.stop + len(writes))
-            W_in[layer, :, units], b_in[layer, units], W_out[layer, :, units] = reads, -mlp.threshold, writes.T
-        for index, head in enumerate(_of(Head, parts)):
-            own = head_weights(blocks, head)
-            for whole, part in zip((W_Q, W_K, W_V, W_O), (*own[:3], own.W_O.T), strict=True):
-                whole[layer, index, :, : part.shape[1]] = part
-    token = reader(blocks, TOKEN)
-    return Weights(token.T, reader(blocks, POSITION).T, W_Q, W_K, W_V, W_O.mT, token, W_in, b_in, W_out.mT)
-
-
-def to_model(weights: Weights, name: str) -> TransformerBridge:
-    n_layers, n_heads, d_model, d_head = weights.W_Q.shape
-    d_mlp = weights.b_in.shape[1]
-    model = blank(Sizes(n_layers, n_heads, d_model, d_head, len(weights.W_E), len(weights.W_pos), d_mlp), name)
-    # The bridge always divides scores by the root of d_head. Only a block's own matrices are writable views.
-    weights = replace(weights, W_Q=weights.W_Q * np.sqrt(d_head))
-    with torch_modes.default_modes():
-        for matrix in ("W_E", "W_pos", "W_U"):
-            getattr(model, matrix).copy_(torch.from_numpy(getattr(weights, matrix)))
-        for layer, block in enumerate(model.blocks):
-            for matrix in HeadWeights._fields:
-                getattr(block.attn, matrix).copy_(torch.from_numpy(getattr(weights, matrix)[layer]))
-            for matrix in ("W_in", "b_in", "W_out") if d_mlp else ():
-                mlp_weights(block)[matrix].copy_(torch.from_numpy(getattr(weights, matrix)[layer]))
-    return model
+    def noisy(self, rng: np.random.Generator, std: float) -> "Weights":
+        """Return these weights with Gaussian noise added to every entry."""
+        return Weights(**{name: rng.normal(weight, std) for name, weight in vars(self).items()})
 
 
 def build(blocks: Blocks, layers: Sequence[Layer], *, name: str = "hand-built") -> TransformerBridge:
-    """`blocks` maps names to widths. Tokens are embedded one-hot in "token", positions in "position", and the
-    logits are the "token" block."""
-    return to_model(write_down(blocks, layers), name)
+    """Build a model from heads and MLPs that are described as rules over named blocks of the residual stream.
+
+    Args:
+        blocks: Each block's width by its name. Tokens are embedded one-hot in "token", and positions in "position",
+            so these two widths are the vocabulary size and the context length. The logits are the "token" block.
+        layers: For each layer, a list of `Head`s and `Mlp`s.
+        name: The model's name in results.
+
+    Returns:
+        A `TransformerBridge` on the CPU, in float32, with no norms and no tokenizer.
+
+    Caveats:
+        Every layer has as many heads as the fullest one: the extra heads attend evenly and write nothing. At least
+        one layer needs a head. A model of more than 500 million numbers is refused.
+
+    Example:
+        >>> import numpy as np
+        >>> import torch
+        >>> from circuits.handbuilt import Copy, Head, Match, build
+        >>> previous = Head([Match("position", "position", 20 * np.eye(8, k=-1))], Copy("token", "previous"))
+        >>> induction = Head([Match("token", "previous", 20, not_at_start=True)], Copy("token", "token", gain=20))
+        >>> model = build({"token": 10, "position": 8, "previous": 10}, [[previous], [induction]])
+        >>> model(torch.tensor([[3, 7, 5, 3]]))[0, -1].argmax().item()
+        7
+    """
+    return to_model(model_weights(blocks, layers), name)
+
+
+def sizes_of(blocks: Blocks, layers: Sequence[Layer]) -> Sizes:
+    """Return the sizes of the smallest model that holds these layers. A model that is too large is refused."""
+    require(TOKEN in blocks and POSITION in blocks, f"the blocks must include {TOKEN!r} and {POSITION!r}")
+    blocks = {name: require_count(f"the width of {name!r}", width, 0) for name, width in blocks.items()}
+    n_heads = 0
+    d_head = 1
+    d_mlp = 0
+    # An unknown block counts as empty here. It is refused when its matrix is written.
+    for layer in layers:
+        n_heads = max(n_heads, len(_heads_in(layer)))
+        d_mlp = max(d_mlp, sum(blocks.get(mlp.copies.source, 0) for mlp in _mlps_in(layer)))
+        for head in _heads_in(layer):
+            d_qk = sum(blocks.get(match.key, 0) for match in head.looks)
+            d_v = blocks.get(head.copies.source, 0) if head.copies else 0
+            d_head = max(d_head, d_qk, d_v)
+    return Sizes(
+        n_layers=len(layers),
+        n_heads=n_heads,
+        d_model=sum(blocks.values()),
+        d_head=d_head,
+        d_vocab=blocks[TOKEN],
+        n_ctx=blocks[POSITION],
+        d_mlp=d_mlp,
+    )
+
+
+def _heads_in(layer: Layer) -> list[Head]:
+    return [component for component in layer if isinstance(component, Head)]
+
+
+def _mlps_in(layer: Layer) -> list[Mlp]:
+    return [component for component in layer if isinstance(component, Mlp)]
+
+
+def bytes_to_build_head(sizes: Sizes) -> int:
+    """Estimate the memory for one head: four matrices in float64, and as much again while they are put together."""
+    return 2 * 4 * 8 * sizes.d_model * sizes.d_head
+
+
+def bytes_to_build_model(sizes: Sizes) -> int:
+    """Estimate the memory for a model: every weight in float64 and again in float32, and one head being built."""
+    return (8 + 4) * sizes.numbers + bytes_to_build_head(sizes)
+
+
+def model_weights(blocks: Blocks, layers: Sequence[Layer]) -> Weights:
+    """Write the weights of a whole model. Narrow heads and MLPs, and layers with few heads, are padded with zeros."""
+    sizes = sizes_of(blocks, layers)
+    memory.require_room(bytes_to_build_model(sizes), "building this model")
+    blocks = {name: int(width) for name, width in blocks.items()}
+    W_Q, W_K, W_V, W_O_transposed = np.zeros((4, sizes.n_layers, sizes.n_heads, sizes.d_model, sizes.d_head))
+    W_in, W_out_transposed = np.zeros((2, sizes.n_layers, sizes.d_model, sizes.d_mlp))
+    b_in = np.zeros((sizes.n_layers, sizes.d_mlp))
+    for layer, components in enumerate(layers):
+        first_neuron = 0
+        for mlp in _mlps_in(components):
+            read, write = _copy_matrices(blocks, mlp.copies)
+            neurons = slice(first_neuron, first_neuron + len(write))
+            W_in[layer, :, neurons] = read
+            b_in[layer, neurons] = -mlp.threshold
+            W_out_transposed[layer, :, neurons] = write.T
+            first_neuron = neurons.stop
+        for head_index, head in enumerate(_heads_in(components)):
+            matrices = head_weights(blocks, head)
+            d_qk = matrices.W_Q.shape[1]
+            d_v = matrices.W_V.shape[1]
+            W_Q[layer, head_index, :, :d_qk] = matrices.W_Q
+            W_K[layer, head_index, :, :d_qk] = matrices.W_K
+            W_V[layer, head_index, :, :d_v] = matrices.W_V
+            W_O_transposed[layer, head_index, :, :d_v] = matrices.W_O.T
+    read_token = block_selector(blocks, TOKEN)
+    return Weights(
+        W_E=read_token.T,
+        W_pos=block_selector(blocks, POSITION).T,
+        W_Q=W_Q,
+        W_K=W_K,
+        W_V=W_V,
+        W_O=W_O_transposed.mT,
+        W_U=read_token,
+        W_in=W_in,
+        b_in=b_in,
+        W_out=W_out_transposed.mT,
+    )
+
+
+def block_selector(blocks: Blocks, name: str) -> Float[np.ndarray, "d_model width"]:
+    """Return the matrix that reads one block out of the residual stream. Its transpose writes to that block."""
+    require(name in blocks, f"there is no block {name!r}; the blocks are {', '.join(blocks)}")
+    widths = list(blocks.values())
+    start = sum(widths[: list(blocks).index(name)])
+    return np.eye(sum(widths), blocks[name], k=-start)
+
+
+def head_weights(blocks: Blocks, head: Head) -> HeadWeights:
+    """Write one head's matrices. Each `Match` gets its own columns of W_Q and W_K, so that their scores add up."""
+    no_columns = np.zeros((sum(blocks.values()), 0))
+    query_columns = [no_columns]
+    key_columns = [no_columns]
+    for match in head.looks:
+        W_Q, W_K = _match_matrices(blocks, match)
+        query_columns.append(W_Q)
+        key_columns.append(W_K)
+    W_V, W_O = _copy_matrices(blocks, head.copies) if head.copies else (no_columns, no_columns.T)
+    return HeadWeights(np.hstack(query_columns), np.hstack(key_columns), W_V, W_O)
+
+
+def _match_matrices(
+    blocks: Blocks, match: Match
+) -> tuple[Float[np.ndarray, "d_model width"], Float[np.ndarray, "d_model width"]]:
+    """Return the columns of W_Q and of W_K that give one term of the score. The term's table goes into W_Q."""
+    read_query = block_selector(blocks, match.query)
+    read_key = block_selector(blocks, match.key)
+    query_width = blocks[match.query]
+    key_width = blocks[match.key]
+    table = match.table * np.eye(query_width) if np.ndim(match.table) == 0 else np.asarray(match.table)
+    require(
+        table.shape == (query_width, key_width),
+        f"a match of {match.query!r} with {match.key!r} needs a table of {query_width} by {key_width}",
+    )
+    if match.not_at_start:
+        read_first_position = block_selector(blocks, POSITION)[:, :1]
+        read_key = read_key - read_first_position
+    return read_query @ table, read_key
+
+
+def _copy_matrices(
+    blocks: Blocks, copy: Copy
+) -> tuple[Float[np.ndarray, "d_model width"], Float[np.ndarray, "width d_model"]]:
+    """Return the matrix that reads a copy's source (W_V or W_in), and the one that writes its target (W_O or W_out)."""
+    read_source = block_selector(blocks, copy.source)
+    write_target = block_selector(blocks, copy.target).T
+    source_width = blocks[copy.source]
+    target_width = blocks[copy.target]
+    names = f"{copy.source!r} and {copy.target!r}"
+    if np.ndim(copy.gain) == 0:
+        require(source_width == target_width, f"the blocks {names} differ in width")
+        return read_source, copy.gain * write_target
+    require(
+        np.shape(copy.gain) == (source_width, target_width),
+        f"a copy between {names} needs a table of {source_width} by {target_width}",
+    )
+    return read_source, np.asarray(copy.gain) @ write_target
+
+
+def to_model(weights: Weights, name: str) -> TransformerBridge:
+    """Make a TransformerLens model, in float32, that computes what these weights describe."""
+    n_layers, n_heads, d_model, d_head = weights.W_Q.shape
+    sizes = Sizes(
+        n_layers=n_layers,
+        n_heads=n_heads,
+        d_model=d_model,
+        d_head=d_head,
+        d_vocab=len(weights.W_E),
+        n_ctx=len(weights.W_pos),
+        d_mlp=weights.b_in.shape[1],
+    )
+    model = native_model.blank(sizes, name)
+    # TransformerLens always divides the scores by the root of d_head, and this factor cancels that.
+    weights = replace(weights, W_Q=weights.W_Q * np.sqrt(d_head))
+    native_model.set_weights(model, vars(weights))
+    return model

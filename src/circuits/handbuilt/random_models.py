@@ -1,129 +1,293 @@
-"""Random planted models. A route is a feeder, relays, a team of induction heads and more relays, each drawn apart
-from the others. A model has the key route, the query route, both or neither, among decoys."""
+"""Draws random hand-built models whose induction circuit is known, to test methods of finding circuits on many shapes.
+
+A model has the *key route* (K-composition: a previous-token head feeds the induction heads' keys), the *query route*
+(Q-composition: a duplicate-token head feeds their queries), both, or a broken key route and so no circuit. The parts
+of a route are drawn independently:
+
+1. One or two *feeders* in layer 0: the previous-token or duplicate-token heads.
+2. Up to two *relays*: heads or MLPs that only pass on what the node before them wrote.
+3. A *team* of induction heads, of one of the kinds in `TEAM_CHANCES`.
+4. Up to two more relays, which lead to the logits.
+
+Then come one to four *decoys*, which resemble parts of a circuit and do not help the prediction. Last, the model is
+disguised: its heads are shuffled, its residual basis is rotated, and its weights get a little noise.
+
+Nodes talk through *blocks*: named ranges of the residual stream, each of which holds one thing one-hot. `Match` is a
+term of a head's attention score that compares two blocks, and `Copy` adds one block to another.
+
+A seed names a model only as long as the random draws stay in their order.
+"""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import pairwise
+from typing import TypeVar
 
 import numpy as np
 
 from circuits.errors import require_seed
 from circuits.handbuilt import rules
-from circuits.handbuilt.builder import POSITION, TOKEN, Copy, Head, Match, Mlp
-from circuits.handbuilt.planted_models import Cast, Design, Planted, grown
+from circuits.handbuilt.components import POSITION, TOKEN, Copy, Head, Match, Mlp
+from circuits.handbuilt.planted_models import Design, Planted, PlantedNode, build_planted
 from circuits.handbuilt.rules import GAIN, SHARPNESS
 
-V = T = 26
-# Predictions have a block of their own, which the unembedding amplifies. In the token's, later heads would read them.
+VOCAB_SIZE = 26  # Tokens, of which token 0 is the BOS.
+N_CTX = VOCAB_SIZE  # Positions. There are as many as tokens, so that any block can hold either.
+# The block for predictions, which the unembedding amplifies. In the token block, later heads would read them as input.
 OUTPUT = "output"
-ROUTES = {"key": 0.5, "query": 0.2, "both": 0.2, None: 0.1}
-TEAMS = {"one": 0.3, "redundant": 0.2, "sharing": 0.25, "faint": 0.25}
-FAINT, FAINT_GAIN = 1.0, 12.0  # The score by which a faint head's key leads, and the gain of all such heads together.
-_OF_TOKENS = np.diag(np.arange(V) > 0).astype(float)  # Copies every token but the BOS, on which heads rest.
+
+ROUTE_CHANCES = {"key": 0.5, "query": 0.2, "both": 0.2, None: 0.1}
+TEAM_CHANCES = {
+    "one": 0.3,  # A single head.
+    "redundant": 0.2,  # Two or three equal heads, any of which is enough.
+    "sharing": 0.25,  # Heads that each serve only their share of the vocabulary.
+    "faint": 0.25,  # Heads whose attention is too weak for the label "induction", and whose outputs add up.
+}
+SECOND_FEEDER_CHANCE = 0.2
+TWO_LAYER_TEAM_CHANCE = 0.3  # That the team of a model's only route may be spread over two layers.
+RELAY_COUNT_CHANCES = (0.5, 0.35, 0.15)  # Of 0, 1 and 2 relays on either side of the team.
+SMALL_RELAY_COUNT_CHANCES = (0.75, 0.25, 0)  # The same where a model has two routes, each of which is kept small.
+MAX_TEAM_SIZE = 10  # Heads.
+SMALL_MAX_TEAM_SIZE = 4  # Heads, where a model has two routes.
+FAINT_SHARPNESS = 1.0  # The attention score by which a faint head's intended key beats the others.
+FAINT_TEAM_GAIN = 12.0  # The gain of a faint team's heads together, which makes up for their weak attention.
+
+# As a `Copy`'s gain, this copies every token but the BOS, to which heads attend when they have nothing to do.
+_ALL_BUT_BOS = np.diag(np.arange(VOCAB_SIZE) > 0).astype(float)
+
+Choice = TypeVar("Choice")
 
 
 def random_planted(seed: int) -> Planted:
-    """A disguised model whose mechanism and decoys are drawn from `seed`. Its `labels` leave out the heads whose
-    pattern is too weak to have a sure label."""
+    """Draw a disguised hand-built model with a random induction mechanism and decoys, together with its ground truth.
+
+    Args:
+        seed: Decides the mechanism, the decoys and the disguise.
+
+    Returns:
+        The `model`, a `description` of what was drawn, the `labels` of its heads' attention patterns, and its
+        `circuit`, which has the keys of the JSON of `circuits.confirm`.
+
+    Caveats:
+        About one model in ten has no circuit. `labels` leaves out the heads whose pattern is too weak to have a sure
+        label. The models have only 26 tokens and 26 positions.
+
+    Example:
+        >>> import circuits
+        >>> drawn = circuits.handbuilt.random_planted(76)
+        >>> drawn.circuit["verdict"], drawn.circuit["route"]
+        ('confirmed', 'both')
+    """
     seed = require_seed(seed)
-    plan = _Plan(np.random.default_rng(seed))
-    route = plan.draw(ROUTES)
-    for own in ("key", "query") if route == "both" else (route,):
-        plan.route(own or "key", works=route is not None, alone=route != "both")
-    plan.decoys()
-    layers = [plan.layers[at] for at in range(max(plan.layers) + 1)]
-    return grown(
-        f"random-{seed}", Design("; ".join(plan.words), plan.blocks, layers, route, Copy(OUTPUT, TOKEN, GAIN)), plan.rng
+    rng = np.random.default_rng(seed)
+    draft = _ModelDraft(rng)
+    route = _draw(rng, ROUTE_CHANCES)
+    if route is None:
+        draft.add_route("key", broken=True)
+    elif route == "both":
+        draft.add_route("key", small=True)
+        draft.add_route("query", small=True)
+    else:
+        draft.add_route(route)
+    draft.add_decoys()
+
+    design = Design(
+        description="; ".join(draft.phrases),
+        blocks=draft.blocks,
+        layers=[draft.layers[layer] for layer in range(max(draft.layers) + 1)],
+        route=route,
+        logits=Copy(OUTPUT, TOKEN, GAIN),
     )
+    return build_planted(f"random-{seed}", design, disguise_rng=rng)
 
 
-class _Plan:
+def _draw(rng: np.random.Generator, chances: Mapping[Choice, float]) -> Choice:
+    """Draw one key of `chances`, with its value as the probability."""
+    index = rng.choice(len(chances), p=list(chances.values()))
+    return list(chances)[index]
+
+
+def _induction_match(route: str, fed_block: str, n_feeders: int, sharpness: float) -> Match:
+    """Return the score term that finds the position after the current token's earlier occurrence.
+
+    `fed_block` holds the sum of the feeders' outputs: on the key route the previous token, and on the query route
+    the position of the earlier occurrence.
+    """
+    score = sharpness / n_feeders
+    if route == "key":
+        return Match(TOKEN, fed_block, score, not_at_start=n_feeders == 1)
+    return Match(fed_block, POSITION, score * np.eye(N_CTX, k=1))
+
+
+def _draw_team(
+    rng: np.random.Generator, kind: str, match_with_sharpness: Callable[[float], Match], target: str, max_size: int
+) -> list[Head]:
+    """Draw induction heads of one of the kinds in `TEAM_CHANCES`, which write their prediction into `target`."""
+    if kind == "faint":
+        n_heads = rng.integers(3, 2 + max_size // 2)
+        faint_copy = Copy(TOKEN, target, FAINT_TEAM_GAIN / n_heads * _ALL_BUT_BOS)
+        return [Head([match_with_sharpness(FAINT_SHARPNESS)], faint_copy)] * n_heads
+
+    match = match_with_sharpness(SHARPNESS)
+    copy = Copy(TOKEN, target, _ALL_BUT_BOS)
+    if kind == "one":
+        return [Head([match], copy)]
+    if kind == "redundant":
+        return [Head([match], copy)] * rng.integers(2, 4)
+
+    # Sharing: each token but the BOS belongs to one head. On all other tokens, a head attends to position 0.
+    n_heads = rng.integers(3, max_size + 1)
+    head_of_token = np.concatenate([[-1], rng.permutation(VOCAB_SIZE - 1) % n_heads])
+    is_first_position = np.arange(N_CTX) == 0
+    heads = []
+    for head in range(n_heads):
+        idle_on_other_tokens = 3 * SHARPNESS * np.outer(head_of_token != head, is_first_position)
+        heads.append(Head([match, Match(TOKEN, POSITION, idle_on_other_tokens)], copy))
+    return heads
+
+
+class _ModelDraft:
+    """The blocks and layers of a model while it is being drawn. Add the routes first, and then the decoys."""
+
     def __init__(self, rng: np.random.Generator) -> None:
-        self.rng, self.blocks, self.words = rng, {TOKEN: V, POSITION: T, OUTPUT: V}, list[str]()
-        self.layers: dict[int, list[Cast]] = defaultdict(list)
-        self.finders: list[tuple[int, Match]] = []  # The layer of each working team, and how it finds its key.
+        self.rng = rng
+        self.blocks = {TOKEN: VOCAB_SIZE, POSITION: N_CTX, OUTPUT: VOCAB_SIZE}
+        self.layers: dict[int, list[PlantedNode]] = defaultdict(list)
+        self.phrases: list[str] = []  # The parts of the model's description.
+        # What the decoys imitate, for each route: the block that its feeders write, and, if it works, the earliest
+        # layer for its team and the team's score term.
+        self.feeder_blocks: list[str] = []
+        self.induction_matches: list[tuple[int, Match]] = []
 
-    def draw(self, chances: dict[str | None, float] | dict[str, float]) -> str | None:
-        return list(chances)[self.rng.choice(len(chances), p=list(chances.values()))]
+    def add_route(self, route: str, *, broken: bool = False, small: bool = False) -> None:
+        """Add the "key" or the "query" route.
 
-    def block(self) -> str:
+        A `broken` route has one induction head, which reads a block that nothing writes, and no relays. A `small`
+        route has fewer relays and a smaller team, in one layer.
+        """
+        fed_block, n_feeders = self._add_feeders(route, broken=broken)
+        relay_chances = SMALL_RELAY_COUNT_CHANCES if small else RELAY_COUNT_CHANCES
+        n_relays_before, n_relays_after = self.rng.choice(3, size=2, p=relay_chances)
+        if broken:
+            n_relays_before = n_relays_after = 0
+
+        blocks_before = [fed_block, *self._new_blocks(n_relays_before)]
+        team_layer = 1 + self._add_relays(0, blocks_before, side="before")
+        team_input = self._new_block() if broken else blocks_before[-1]
+        match_with_sharpness = partial(_induction_match, route, team_input, n_feeders)
+
+        kind = "one" if broken else _draw(self.rng, TEAM_CHANCES)
+        blocks_after = [*self._new_blocks(n_relays_after), OUTPUT]
+        max_size = SMALL_MAX_TEAM_SIZE if small else MAX_TEAM_SIZE
+        heads = _draw_team(self.rng, kind, match_with_sharpness, target=blocks_after[0], max_size=max_size)
+        last_team_layer = self._add_team(heads, kind, team_layer, broken=broken, small=small)
+
+        self._add_relays(last_team_layer, blocks_after, side="after")
+        if not broken:
+            self.induction_matches.append((team_layer, match_with_sharpness(SHARPNESS)))
+
+    def _new_block(self) -> str:
+        """Add a block to the residual stream, and return its name."""
         name = f"block {len(self.blocks)}"
-        self.blocks[name] = V
+        self.blocks[name] = VOCAB_SIZE
         return name
 
-    def route(self, route: str, works: bool, alone: bool) -> None:
-        """If it does not work, its feeders write where its heads do not read. One of two routes is smaller."""
-        slot, kind = self.block(), "previous_token" if route == "key" else "duplicate_token"
-        feeder = rules.previous_token(T, slot) if route == "key" else rules.duplicate_token(T, Copy(POSITION, slot))
-        feeders = 1 + (self.rng.random() < 0.2)
-        self.layers[0] += [Cast(feeder, kind, f"{kind}_heads" if works else None)] * feeders
-        self.words.append(f"{'a' if works else 'a broken'} {route} route with {feeders} feeder{'s' * (feeders > 1)}")
+    def _new_blocks(self, count: int) -> list[str]:
+        return [self._new_block() for _ in range(count)]
 
-        before, after = self.rng.choice(3, 2, p=[0.5, 0.35, 0.15] if alone else [0.75, 0.25, 0]) * works
-        at, slot = self.relays(0, slot, [self.block() for _ in range(before)], "before")
-        slot = slot if works else self.block()
-        team, targets = self.draw(TEAMS) if works else "one", [*(self.block() for _ in range(after)), OUTPUT]
+    def _add_feeders(self, route: str, *, broken: bool) -> tuple[str, int]:
+        """Add one or two equal feeders to layer 0, and return the block that they write and their number."""
+        block = self._new_block()
+        self.feeder_blocks.append(block)
+        if route == "key":
+            head = rules.previous_token(N_CTX, block)
+            label = "previous_token"
+        else:
+            head = rules.duplicate_token(N_CTX, Copy(POSITION, block))
+            label = "duplicate_token"
+        n_feeders = 2 if self.rng.random() < SECOND_FEEDER_CHANCE else 1
+        self.layers[0] += [PlantedNode(head, label, role=None if broken else f"{label}_heads")] * n_feeders
 
-        def finding(score: float) -> Match:
-            if route == "key":
-                return Match(TOKEN, slot, score / feeders, not_at_start=feeders == 1)
-            return Match(slot, POSITION, score / feeders * np.eye(T, k=1))
+        route_phrase = f"a broken {route} route" if broken else f"a {route} route"
+        feeders_phrase = "1 feeder" if n_feeders == 1 else f"{n_feeders} feeders"
+        self.phrases.append(f"{route_phrase} with {feeders_phrase}")
+        return block, n_feeders
 
-        heads = self.team(str(team), finding, targets[0], 10 if alone else 4)
-        label = "induction" if team in ("one", "redundant") and works else None
-        spread = at + 1 + self.rng.integers(0, 1 + (alone and self.rng.random() < 0.3), len(heads))
-        for layer, head in zip(spread.tolist(), heads, strict=True):
-            self.layers[layer].append(Cast(head, label, "induction_heads" if works else None))
-        self.words.append("one head" if team == "one" else f"{len(heads)} {team} heads")
-        self.relays(int(spread.max()), targets[0], targets[1:], "after")
-        self.finders += [(at + 1, finding(SHARPNESS))] * works
+    def _add_team(self, heads: list[Head], kind: str, first_layer: int, *, broken: bool, small: bool) -> int:
+        """Put each of a team's heads into `first_layer` or the next, and return the last layer that has one."""
+        has_clear_pattern = kind in ("one", "redundant") and not broken
+        label = "induction" if has_clear_pattern else None
+        role = None if broken else "induction_heads"
+        n_layers = 1
+        if not small and self.rng.random() < TWO_LAYER_TEAM_CHANCE:
+            n_layers = 2
+        head_layers = (first_layer + self.rng.integers(0, n_layers, size=len(heads))).tolist()
+        for layer, head in zip(head_layers, heads, strict=True):
+            self.layers[layer].append(PlantedNode(head, label, role))
+        self.phrases.append("one head" if kind == "one" else f"{len(heads)} {kind} heads")
+        return max(head_layers)
 
-    def team(self, team: str, finding: Callable[[float], Match], target: str, most: int) -> list[Head]:
-        if team == "faint":
-            count = self.rng.integers(3, 2 + most // 2)
-            return [Head([finding(FAINT)], Copy(TOKEN, target, FAINT_GAIN / count * _OF_TOKENS))] * count
-        copy = Copy(TOKEN, target, _OF_TOKENS)
-        if team != "sharing":
-            return [Head([finding(SHARPNESS)], copy)] * (1 if team == "one" else self.rng.integers(2, 4))
-        count, start = self.rng.integers(3, most + 1), np.arange(T) == 0
-        owner = np.concatenate([[-1], self.rng.permutation(V - 1) % count])
-        rests = (Match(TOKEN, POSITION, 3 * SHARPNESS * np.outer(owner != own, start)) for own in range(count))
-        return [Head([finding(SHARPNESS), rest], copy) for rest in rests]
+    def _add_relays(self, layer: int, chain: list[str], side: str) -> int:
+        """Add a relay from each block of `chain` to the next, and return the layer that writes the last block.
 
-    def relays(self, at: int, source: str, targets: list[str], where: str) -> tuple[int, str]:
-        """Heads and MLPs that pass on what layer `at` wrote. Gives the layer and the block where it then is."""
-        mlp = False
-        for target in targets:
-            follows, mlp = mlp, bool(self.rng.integers(2))
-            at += follows or not mlp  # An MLP can read its own layer's heads.
+        Heads in `layer` write the first block. `side` says whether the relays are "before" or "after" the team.
+        """
+        follows_head = True
+        for source, target in pairwise(chain):
+            is_mlp = bool(self.rng.integers(2))
+            # An MLP can read its own layer's heads. Every other relay needs the next layer.
+            if not (is_mlp and follows_head):
+                layer += 1
             copy = Copy(source, target)
-            self.layers[at].append(
-                Cast(Mlp(copy), None, "relays") if mlp else Cast(rules.offset(T, 0, copy), "positional", "relays")
-            )
-            self.words.append(f"{'an MLP' if mlp else 'a head'} {where} them")
-            source = target
-        return at, source
+            if is_mlp:
+                self.layers[layer].append(PlantedNode(Mlp(copy), label=None, role="relays"))
+                self.phrases.append(f"an MLP {side} them")
+            else:
+                self.layers[layer].append(PlantedNode(_self_attending_head(copy), "positional", role="relays"))
+                self.phrases.append(f"a head {side} them")
+            follows_head = not is_mlp
+        return layer
 
-    def decoys(self) -> None:
-        unread, last = self.block(), max(self.layers)
-        anywhere = {
-            "an unread previous-token head": Cast(rules.previous_token(T, unread), "previous_token"),
-            "an unread duplicate-token head": Cast(rules.duplicate_token(T, Copy(POSITION, unread)), "duplicate_token"),
-            "an unread relay": Cast(rules.offset(T, 0, Copy("block 3", unread)), "positional"),
-            "an unread MLP": Cast(Mlp(Copy("block 3", unread)), None),
-            "a weak copier at a fixed offset": Cast(
-                rules.offset(T, int(self.rng.integers(5, 14)), Copy(TOKEN, OUTPUT, 1 / GAIN)), "positional"
-            ),
-            "a local head": Cast(rules.local(T, 4), "local"),
-            "a sink": Cast(rules.sink(T), "sink"),
+    def add_decoys(self) -> None:
+        """Add one to four different decoys, without adding a layer."""
+        candidates = self._draw_decoy_candidates()
+        n_decoys = self.rng.integers(1, 5)
+        for index in self.rng.choice(len(candidates), n_decoys, replace=False):
+            phrase, layer, decoy = candidates[index]
+            self.layers[layer].append(decoy)
+            self.phrases.append(phrase)
+
+    def _draw_decoy_candidates(self) -> list[tuple[str, int, PlantedNode]]:
+        """Return every decoy that this model could have: its description, a layer for it, and the node."""
+        last_layer = max(self.layers)
+        unread_block = self._new_block()
+        unread_relay = Copy(self.feeder_blocks[0], unread_block)
+        unread_duplicate = rules.duplicate_token(N_CTX, Copy(POSITION, unread_block))
+        weak_copier = rules.offset(N_CTX, int(self.rng.integers(5, 14)), Copy(TOKEN, OUTPUT, 1 / GAIN))
+        for_any_layer = {
+            "an unread previous-token head": PlantedNode(rules.previous_token(N_CTX, unread_block), "previous_token"),
+            "an unread duplicate-token head": PlantedNode(unread_duplicate, "duplicate_token"),
+            "an unread relay": PlantedNode(_self_attending_head(unread_relay), "positional"),
+            "an unread MLP": PlantedNode(Mlp(unread_relay), label=None),
+            "a weak copier at a fixed offset": PlantedNode(weak_copier, "positional"),
+            "a local head": PlantedNode(rules.local(N_CTX, 4), "local"),
+            "a sink": PlantedNode(rules.sink(N_CTX), "sink"),
         }
-        decoys = [(name, int(self.rng.integers(last + 1)), cast) for name, cast in anywhere.items()]
-        for at, finder in self.finders[:1]:
-            lowering = Head([finder], Copy(TOKEN, OUTPUT, -_OF_TOKENS / 8))
-            decoys.append(
-                ("a silent induction pattern", int(self.rng.integers(at, last + 1)), Cast(Head([finder]), "induction"))
-            )
-            decoys.append(("a suppressor", last, Cast(lowering, "induction", "suppressor_heads")))
-        for index in self.rng.choice(len(decoys), self.rng.integers(1, 5), replace=False):
-            name, layer, cast = decoys[index]
-            self.layers[layer].append(cast)
-            self.words.append(name)
+        candidates = []
+        for phrase, decoy in for_any_layer.items():
+            candidates.append((phrase, int(self.rng.integers(last_layer + 1)), decoy))
+
+        if self.induction_matches:
+            # Two more attend like the first route's team. One writes nothing, and one lowers the right token.
+            team_layer, match = self.induction_matches[0]
+            silent_layer = int(self.rng.integers(team_layer, last_layer + 1))
+            candidates.append(("a silent induction pattern", silent_layer, PlantedNode(Head([match]), "induction")))
+            suppressor = Head([match], Copy(TOKEN, OUTPUT, -_ALL_BUT_BOS / 8))
+            candidates.append(("a suppressor", last_layer, PlantedNode(suppressor, "induction", "suppressor_heads")))
+        return candidates
+
+
+def _self_attending_head(copy: Copy) -> Head:
+    """Return a head that attends to its own position, and so copies within it as an MLP does."""
+    return rules.offset(N_CTX, steps_back=0, copies=copy)

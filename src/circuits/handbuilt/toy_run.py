@@ -1,4 +1,7 @@
-"""The hand-built circuit at work on random repeated sequences."""
+"""Measures how well the toy, a two-layer induction circuit with hand-set weights, predicts repeated random tokens.
+
+Each sequence is a BOS, a segment of random tokens (the first pass), and the same segment again (the repeat).
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,43 +9,58 @@ from typing import Any
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Float32, Int
+from torch import Tensor
 
 from circuits import memory, torch_modes
 from circuits.errors import require, require_count, require_seed
 from circuits.handbuilt import rules
-from circuits.handbuilt.builder import HeadWeights, build, building_bytes, head_weights, matrices_bytes, sizes_of
-from circuits.handbuilt.toy_model import MAX_ORDER, VOCAB_SIZE, blueprint
+from circuits.handbuilt.builder import HeadWeights, build, bytes_to_build_model, head_weights, sizes_of
+from circuits.handbuilt.toy_model import MAX_ORDER, VOCAB_SIZE, toy_blocks_and_layers
 from circuits.results import Result, versions
+from circuits.store.native_model import logits_and_patterns
 
-_BATCH_NUMBERS = 10**7
-_MOST_BYTES = 6 * 10**9  # A figure needs both heads' whole matrices.
+_ACTIVATIONS_PER_BATCH = 10**7  # Numbers, counted as a residual stream for each head of a layer: 40 MB.
+_MAX_BUILD_BYTES = 6 * 10**9  # However much is free, since the figure of the weights needs both heads' full matrices.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ToyRun(Result):
-    """Entry t of `accuracy_by_position` is for the prediction made at position t, of token t + 1."""
+    """The toy's next-token accuracy on repeated random sequences.
+
+    Attributes:
+        accuracy: The mean over the predictable positions.
+        accuracy_by_position: Entry t is for the prediction made at position t, of token t + 1.
+        predictable: Whether position t is in the repeat, where induction gives the next token.
+        chance: The accuracy of a uniform guess among the tokens other than the BOS.
+    """
 
     accuracy: float
     accuracy_by_position: Float[np.ndarray, "pos"]
     predictable: Bool[np.ndarray, "pos"]
     chance: float
     provenance: dict[str, Any]
-    # For the figures: one sequence on its way through.
+    # For the figures: one example sequence, the pattern of each layer's first head on it, and the predicted tokens.
     _tokens: Int[np.ndarray, "pos"]
     _patterns: Float32[np.ndarray, "layer query key"]
     _predictions: Int[np.ndarray, "pos"]
 
     def _weights(self) -> tuple[dict[str, int], list[HeadWeights]]:
-        """The named blocks, and the matrices of each layer's first head."""
-        about = self.provenance
-        blocks, layers = blueprint(about["vocab_size"], len(self._tokens), about["sharpness"], about["order"])
+        """Rebuild the widths of the residual stream's named blocks, and the matrices of each layer's first head."""
+        blocks, layers = toy_blocks_and_layers(
+            vocab_size=self.provenance["vocab_size"],
+            n_ctx=len(self._tokens),
+            sharpness=self.provenance["sharpness"],
+            order=self.provenance["order"],
+        )
         return blocks, [head_weights(blocks, layer[0]) for layer in layers]
 
     def _also(self) -> dict[str, Any]:
+        """Return the private fields, as the JSON stores them."""
         return {"example": {"tokens": self._tokens, "patterns": self._patterns, "predictions": self._predictions}}
 
     @classmethod
     def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+        """Read the private fields back from the JSON."""
         return {f"_{name}": value for name, value in content["example"].items()}
 
     def _rows(self) -> list[dict[str, Any]]:
@@ -71,40 +89,88 @@ def run_toy(
     n_sequences: int = 200,
     seed: int = 0,
 ) -> ToyRun:
-    """Builds the toy and runs it on `length` random tokens, twice over. Token 0 is kept for the BOS."""
+    """Build the toy induction model, and measure its accuracy on random tokens that are shown twice.
+
+    Args:
+        vocab_size: The number of tokens. Token 0 is kept for the BOS, and is never drawn.
+        length: The number of random tokens in the segment that is repeated.
+        sharpness: The attention score by which the intended key beats the others.
+        order: How many of the last tokens the induction head matches.
+        bos: Whether each sequence starts with the BOS.
+        replacement: Whether a token can occur more than once in a segment.
+        n_sequences: How many sequences are drawn.
+        seed: The seed of the draw.
+
+    Returns:
+        A `ToyRun` with `accuracy` on the repeat, `accuracy_by_position`, `predictable` and `chance`. Its figures are
+        "accuracy", "weights" and "sequence".
+
+    Caveats:
+        With `replacement`, a token can have had several followers, so even a perfect circuit misses some. Without
+        it, the first pass is below chance: the toy guesses among the tokens so far, which never come next.
+
+    Example:
+        >>> import circuits
+        >>> circuits.handbuilt.run_toy()
+        The toy predicts 100.0% of the repeat and 0.0% of the first pass (chance is 1.6%).
+    """
     seed = require_seed(seed)
     length = require_count("length", length, 2)
     n_sequences = require_count("the number of sequences", n_sequences, 1, 100_000)
-    vocab_size, order = require_count("the vocabulary size", vocab_size, 2), require_count("order", order, 1, MAX_ORDER)
-    blocks, layers = blueprint(vocab_size, bos + 2 * length, sharpness, order)
+    vocab_size = require_count("the vocabulary size", vocab_size, 2)
+    order = require_count("order", order, 1, MAX_ORDER)
+    n_bos = 1 if bos else 0
+    n_ctx = n_bos + 2 * length
+    blocks, layers = toy_blocks_and_layers(vocab_size, n_ctx, sharpness, order)
     require(
         replacement or length < vocab_size,
         f"{length} different tokens do not fit a vocabulary of {vocab_size}, one of which is the BOS: "
         "enlarge it, or draw with replacement",
     )
     sizes = sizes_of(blocks, layers)
-    need = building_bytes(sizes) + matrices_bytes(sizes)
-    memory.require_room(need, f"the toy with {vocab_size:,} tokens", most=_MOST_BYTES)
-    model, rng = build(blocks, layers, name="toy"), np.random.default_rng(seed)
-    size = max(1, _BATCH_NUMBERS // (blocks["position"] * order * sum(blocks.values())))
-    hits = np.zeros(blocks["position"] - 1)
-    for start in range(0, n_sequences, size):
-        count = min(size, n_sequences - start)
-        segment = 1 + np.array([rng.choice(vocab_size - 1, length, replace=replacement) for _ in range(count)])
-        tokens = torch.from_numpy(np.hstack([np.zeros((count, int(bos)), dtype=np.int64), segment, segment]))
-        hits += (model(tokens).argmax(-1)[:, :-1] == tokens[:, 1:]).sum(0).numpy()
-    logits, cache = model.run_with_cache(tokens[:1], names_filter=lambda name: name.endswith("hook_pattern"))
+    memory.require_room(bytes_to_build_model(sizes), f"the toy with {vocab_size:,} tokens", most=_MAX_BUILD_BYTES)
+    model = build(blocks, layers, name="toy")
 
-    accuracy, predictable = hits / n_sequences, np.arange(len(hits)) >= bos + length
-    settings = {"vocab_size": vocab_size, "length": length, "sharpness": sharpness, "order": order, "bos": bos}
-    settings |= {"replacement": replacement, "sequences": n_sequences, "seed": seed}
+    rng = np.random.default_rng(seed)
+    batch_size = max(1, _ACTIVATIONS_PER_BATCH // (n_ctx * sizes.n_heads * sizes.d_model))
+    n_correct = np.zeros(n_ctx - 1)
+    for start in range(0, n_sequences, batch_size):
+        n_rows = min(batch_size, n_sequences - start)
+        tokens = _draw_sequences(rng, n_rows, vocab_size, length, n_bos=n_bos, replacement=replacement)
+        predictions = model(tokens).argmax(-1)
+        n_correct += (predictions[:, :-1] == tokens[:, 1:]).sum(0).numpy()
+    accuracy_by_position = n_correct / n_sequences
+    predictable = np.arange(n_ctx - 1) >= n_bos + length
+
+    example_tokens = tokens[0]
+    example_logits, example_patterns = logits_and_patterns(model, example_tokens)
     return ToyRun(
-        float(accuracy[predictable].mean()),
-        accuracy,
-        predictable,
-        1 / (vocab_size - 1),
-        {"model": "toy", **settings, "versions": versions()},
-        tokens[0].numpy(),
-        np.array([cache["pattern", layer][0, 0].numpy() for layer in range(2)]),
-        logits[0].argmax(-1).numpy(),
+        accuracy=float(accuracy_by_position[predictable].mean()),
+        accuracy_by_position=accuracy_by_position,
+        predictable=predictable,
+        chance=1 / (vocab_size - 1),
+        provenance={
+            "model": "toy",
+            "vocab_size": vocab_size,
+            "length": length,
+            "sharpness": sharpness,
+            "order": order,
+            "bos": bos,
+            "replacement": replacement,
+            "sequences": n_sequences,
+            "seed": seed,
+            "versions": versions(),
+        },
+        _tokens=example_tokens.numpy(),
+        _patterns=np.array([layer_patterns[0].numpy() for layer_patterns in example_patterns]),
+        _predictions=example_logits.argmax(-1).numpy(),
     )
+
+
+def _draw_sequences(
+    rng: np.random.Generator, n_rows: int, vocab_size: int, length: int, *, n_bos: int, replacement: bool
+) -> Int[Tensor, "batch pos"]:
+    """Draw rows of `n_bos` zeros, then `length` random tokens other than zero, then the same tokens again."""
+    segments = 1 + np.array([rng.choice(vocab_size - 1, length, replace=replacement) for _ in range(n_rows)])
+    bos_column = np.zeros((n_rows, n_bos), dtype=np.int64)
+    return torch.from_numpy(np.hstack([bos_column, segments, segments]))

@@ -1,4 +1,13 @@
-"""The probe, marked against the planted models, beside the usual test: one repeat at a fixed period."""
+"""The self-test: runs the analyses on hand-built models whose induction circuit was planted, and so is known.
+
+1. `confirm`, the causal test for an induction circuit, runs on each named model, as built and *disguised*: with its
+   heads shuffled, its residual basis rotated and a little noise in its weights.
+2. Its result is compared with the ground truth: each head's *label* (the kind of its attention pattern), and each
+   node's *role* (induction head, previous-token head and so on, or none if it is outside the circuit).
+3. For comparison, each head also gets the usual induction score, from one repeat at a fixed period, and the scores of
+   TransformerLens's head detector. Several models hold decoy heads that fool these.
+4. If asked, `confirm` and the edge search `discover` are also graded on randomly drawn models.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,22 +16,35 @@ import numpy as np
 import torch
 from transformer_lens import head_detector
 
-from circuits import progress, torch_modes
+from circuits import progress
 from circuits.errors import require_count, require_seed
-from circuits.handbuilt import PLANTED, Planted, planted, random_planted
-from circuits.handbuilt.planted_models import PERIOD, ROLES
+from circuits.handbuilt.planted_models import FIXED_PERIOD, PLANTED, ROLES, Planted, planted
+from circuits.handbuilt.random_models import random_planted
 from circuits.probe.induction.confirm import confirm
+from circuits.probe.model.running.access import open_model
 from circuits.probe.nodes import parse_head
 from circuits.provenance import records_options
 from circuits.results import Result, versions
 from circuits.studies import random_selftest
 
+_GRADED_METHODS = ("verdict", "discover")  # The keys of a random model's row that hold a grade.
+# For each kind of head, the function that gives its ideal attention pattern on some tokens.
+_DETECTION_PATTERNS = {
+    "induction": head_detector.get_induction_head_detection_pattern,
+    "previous_token": head_detector.get_previous_token_head_detection_pattern,
+    "duplicate_token": head_detector.get_duplicate_token_head_detection_pattern,
+}
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SelfTest(Result):
-    """A row per model, plain and disguised, each with the `truth`, what was `found`, and its `heads`.
+    """How the analyses did on models whose circuit is known.
 
-    `random` has a row for each random model, in which `verdict` and `discover` are `right`, `missed` or `wrong`.
+    Attributes:
+        passed: Whether every named model is right, and no random one is wrong.
+        models: A row for each named model, as built and disguised, with the `truth`, what was `found`, whether that
+            is `correct`, and a row for each of its `heads`.
+        random: A row for each random model. Its `verdict` and `discover` are "right", "missed" or "wrong".
     """
 
     passed: bool
@@ -31,101 +53,146 @@ class SelfTest(Result):
     random: tuple[dict[str, Any], ...] = ()
 
     def _rows(self) -> list[dict[str, Any]]:
-        return [{"model": m["model"], "disguised": m["disguised"], **head} for m in self.models for head in m["heads"]]
+        return [
+            {"model": model["model"], "disguised": model["disguised"], **head}
+            for model in self.models
+            for head in model["heads"]
+        ]
 
     def _summary(self) -> str:
-        wrong = [model["model"] + " (disguised)" * model["disguised"] for model in self.models if not model["correct"]]
-        right = f"The probe is right on {len(self.models) - len(wrong)} of {len(self.models)} planted models."
-        lines = [right + f" It is wrong on {', '.join(wrong)}." * bool(wrong)]
-        for method, counts in self._marks().items():
-            lines.append(
-                f"On {len(self.random):,} random ones, {method}: "
-                + ", ".join(f"{n:,} {mark}" for mark, n in counts.items())
-            )
-        return "\n".join(lines)
+        wrong_models = []
+        for model in self.models:
+            if not model["correct"]:
+                wrong_models.append(f"{model['model']} (disguised)" if model["disguised"] else model["model"])
+        n_right = len(self.models) - len(wrong_models)
+        summary = f"The probe is right on {n_right} of {len(self.models)} planted models."
+        if wrong_models:
+            summary += f" It is wrong on {', '.join(wrong_models)}."
+        for method, counts in self._grade_counts().items():
+            listed = ", ".join(f"{count:,} {grade}" for grade, count in counts.items())
+            summary += f"\nOn {len(self.random):,} random ones, {method}: {listed}"
+        return summary
 
-    def _marks(self) -> dict[str, dict[str, int]]:
-        marks, methods = (
-            (random_selftest.RIGHT, random_selftest.MISSED, random_selftest.WRONG),
-            ("verdict", "discover") * bool(self.random),
-        )
-        return {one: {mark: sum(row[one] == mark for row in self.random) for mark in marks} for one in methods}
+    def _grade_counts(self) -> dict[str, dict[str, int]]:
+        """Count, for each method, the random models that got each grade. It is empty without random models."""
+        if not self.random:
+            return {}
+        counts = {}
+        for method in _GRADED_METHODS:
+            grades = [row[method] for row in self.random]
+            counts[method] = {grade: grades.count(grade) for grade in random_selftest.GRADES}
+        return counts
 
     def _content(self) -> dict[str, Any]:
-        return super()._content() | {"marks": self._marks()}
+        return super()._content() | {"marks": self._grade_counts()}
 
 
 @records_options
 def selftest(*, seed: int = 0, random: int = 0) -> SelfTest:
-    """Runs `confirm` on every planted model, as built and disguised, and compares it with the ground truth.
+    """Run `confirm` on hand-built models whose circuit is known, and compare its answers with the truth.
 
-    `confirm` and `discover` are also marked on so many `random` models, those of `random_planted` from `seed` on.
-    It has `passed` if all the planted models are right, and no random one is wrong.
+    Each model of `circuits.handbuilt.PLANTED` is tested as built, and disguised by shuffling, rotation and noise.
+
+    Args:
+        seed: The seed of the disguises and of the test sequences.
+        random: The number of random models on which `confirm` and `discover` are graded too. They are those of
+            `circuits.handbuilt.random_planted`, from `seed` on.
+
+    Returns:
+        A `SelfTest`. It has `passed` if all the named models are right, and no random one is wrong. `models` and
+        `random` have a row for each model, and `to_frame()` one for each head of the named models.
+
+    Caveats:
+        A circuit that is missed in a random model does not fail the test: only a false claim does. The models are
+        tiny and have no norms, so passing does not show that a trained model is analysed rightly. Each random model
+        takes some seconds.
+
+    Example:
+        >>> import circuits
+        >>> circuits.selftest()
+        The probe is right on 18 of 18 planted models.
     """
-    seed, random = require_seed(seed), require_count("the number of random models", random, 0, 100_000)
-    rows = []
+    seed = require_seed(seed)
+    n_random = require_count("the number of random models", random, 0, 100_000)
+
+    named_rows = []
     with progress.step("Probing planted models", 2 * len(PLANTED)) as advance, progress.hidden():
         for name in PLANTED:
             for disguise in (None, seed):
-                rows.append(
-                    {"model": name, "disguised": disguise is not None, **mark(planted(name, disguise=disguise), seed)}
-                )
+                graded = grade_confirm(planted(name, disguise=disguise), seed)
+                named_rows.append({"model": name, "disguised": disguise is not None, **graded})
                 advance(1)
-    drawn = []
-    with progress.step("Probing random models", random) as advance, progress.hidden():
-        for own in range(seed, seed + random):
-            drawn.append(random_selftest.mark_both(random_planted(own), own))
+
+    random_rows = []
+    with progress.step("Probing random models", n_random) as advance, progress.hidden():
+        for model_seed in range(seed, seed + n_random):
+            random_rows.append(random_selftest.grade_confirm_and_discover(random_planted(model_seed), model_seed))
             advance(1)
-    passed = all(row["correct"] for row in rows) and not any(random_selftest.WRONG in row.values() for row in drawn)
-    return SelfTest(passed, tuple(rows), {"seed": seed, "versions": versions()}, tuple(drawn))
+
+    random_grades = [row[method] for row in random_rows for method in _GRADED_METHODS]
+    return SelfTest(
+        passed=all(row["correct"] for row in named_rows) and random_selftest.WRONG not in random_grades,
+        models=tuple(named_rows),
+        provenance={"seed": seed, "versions": versions()},
+        random=tuple(random_rows),
+    )
 
 
-def mark(plant: Planted, seed: int) -> dict[str, Any]:
-    verdict = confirm(plant.model, seed=seed)
-    found, usual = random_selftest.found_by(verdict, plant), _usual_test(plant, seed)
+def grade_confirm(planted_model: Planted, seed: int) -> dict[str, Any]:
+    """Run `confirm` on the model, and return a row that is `correct` if the circuit and every head's label are."""
+    verdict = confirm(planted_model.model, seed=seed)
+    reported = random_selftest.reported_circuit(verdict, planted_model)
+    baseline_scores = _fixed_period_scores(planted_model, seed)
     heads = [
         {
             "head": row["head"],
-            "true_label": plant.labels[row["head"]],
+            "true_label": planted_model.labels[row["head"]],
             "label": row["label"],
-            "true_role": _role(plant.circuit, row["head"]),
-            "role": _role(found, row["head"]),
+            "true_role": _role_of(row["head"], planted_model.circuit),
+            "role": _role_of(row["head"], reported),
             "induction": row["induction"],
-            **usual[row["head"]],
+            **baseline_scores[row["head"]],
         }
         for row in verdict.scores._rows()
     ]
-    correct = found == plant.circuit and all(head["label"] == head["true_label"] for head in heads)
     return {
-        "description": plant.description,
-        "correct": correct,
-        "truth": plant.circuit,
-        "found": found,
+        "description": planted_model.description,
+        "correct": reported == planted_model.circuit and all(head["label"] == head["true_label"] for head in heads),
+        "truth": planted_model.circuit,
+        "found": reported,
         "heads": heads,
     }
 
 
-def _role(circuit: dict[str, Any], head: str) -> str | None:
-    return next((role.removesuffix("_heads") for role in ROLES if head in circuit[role]), None)
+def _role_of(head: str, circuit: dict[str, Any]) -> str | None:
+    """Return the circuit's list that names the head, such as "induction" for "induction_heads", or None."""
+    for role in ROLES:
+        if head in circuit[role]:
+            return role.removesuffix("_heads")
+    return None
 
 
-def _usual_test(plant: Planted, seed: int) -> dict[str, dict[str, float]]:
-    """The mean of the induction stripe, and TransformerLens's head detector, on BOS and a segment twice.
+def _fixed_period_scores(planted_model: Planted, seed: int) -> dict[str, dict[str, float]]:
+    """Score each head in the usual ways, on one sequence: the BOS, and a segment of `FIXED_PERIOD` tokens twice.
 
-    `detect_head` wants a tokenizer, so this calls the two functions that it consists of, with its defaults.
+    "fixed_period" is the mean of the pattern's induction stripe. The "detector_" scores are TransformerLens's. Its
+    `detect_head` needs a tokenizer, so this calls the two functions that it consists of, with its defaults.
     """
-    segment = torch.from_numpy(1 + np.random.default_rng(seed).permutation(plant.model.cfg.d_vocab - 1)[:PERIOD])
-    tokens = torch.cat([segment.new_zeros(1), segment, segment])[None]
-    with torch_modes.default_modes():
-        _, cache = plant.model.run_with_cache(tokens, names_filter=lambda name: name.endswith("hook_pattern"))
+    with open_model(planted_model.model) as adapter:
+        segment = torch.from_numpy(1 + np.random.default_rng(seed).permutation(adapter.d_vocab - 1)[:FIXED_PERIOD])
+        bos = segment.new_zeros(1)
+        tokens = torch.cat([bos, segment, segment])[None]
+        cache, hooks = adapter.recording(adapter.sites("pattern"))
+        adapter.run(tokens, hooks)
+
     scores = {}
-    for name in plant.labels:
+    for name in planted_model.labels:
         layer, head = parse_head(name)
         pattern = cache["pattern", layer][0, head]
-        scores[name] = {"fixed_period": pattern.diagonal(1 - PERIOD)[-PERIOD:].mean().item()}
-        for kind in ("induction", "previous_token", "duplicate_token"):
-            wanted = getattr(head_detector, f"get_{kind}_head_detection_pattern")(tokens)
+        stripe_in_repeat = pattern.diagonal(1 - FIXED_PERIOD)[-FIXED_PERIOD:]
+        scores[name] = {"fixed_period": stripe_in_repeat.mean().item()}
+        for kind, detection_pattern in _DETECTION_PATTERNS.items():
             scores[name][f"detector_{kind}"] = head_detector.compute_head_attention_similarity_score(
-                pattern, wanted, exclude_bos=False, exclude_current_token=False, error_measure="mul"
+                pattern, detection_pattern(tokens), exclude_bos=False, exclude_current_token=False, error_measure="mul"
             )
     return scores

@@ -1,44 +1,69 @@
-"""The verdict and the search, marked on random planted models."""
+"""Grades `confirm` and `discover` on a hand-built model whose induction circuit was planted, and so is known.
+
+`confirm` tests for an induction circuit, and returns a `Verdict` that lists its heads and MLPs by role. `discover`
+searches for the edges that a task needs. The self-test grades both on randomly drawn models.
+"""
 
 import warnings
 from typing import Any
 
 from circuits.errors import CircuitsWarning
-from circuits.handbuilt import Planted
-from circuits.handbuilt.planted_models import ROLES
+from circuits.handbuilt.planted_models import ROLES, Planted
 from circuits.probe.discovery.discover import discover
 from circuits.probe.induction.confirm import confirm
 from circuits.probe.induction.verdict import Verdict
 from circuits.probe.nodes import execution_order, parse_node
 
-RIGHT, MISSED, WRONG = "right", "missed", "wrong"
+RIGHT = "right"  # The method found the planted circuit.
+MISSED = "missed"  # It found less than the truth.
+WRONG = "wrong"  # It claimed something that is not so.
+GRADES = (RIGHT, MISSED, WRONG)
 
 
-def found_by(verdict: Verdict, plant: Planted) -> dict[str, Any]:
-    """In the form of `plant.circuit`."""
-    found = {key: getattr(verdict, key) for key in plant.circuit}
-    return found | {role: sorted(found[role], key=lambda name: execution_order(parse_node(name))) for role in ROLES}
+def reported_circuit(verdict: Verdict, planted_model: Planted) -> dict[str, Any]:
+    """Return what a verdict says, with the keys and the order of nodes of the ground truth `planted_model.circuit`."""
+    reported = {key: getattr(verdict, key) for key in planted_model.circuit}
+    for role in ROLES:
+        reported[role] = sorted(reported[role], key=lambda name: execution_order(parse_node(name)))
+    return reported
 
 
-def mark_both(plant: Planted, seed: int) -> dict[str, Any]:
-    """A verdict is `missed` if it is unconfirmed, and `wrong` if it is anything else but the truth in every list.
-
-    A search is `wrong` if its edges and backups hold a node that is not in the circuit, and `missed` if they lack one.
-    It may keep or drop a suppressor.
-    """
-    found = found_by(confirm(plant.model, seed=seed), plant)
+def grade_confirm_and_discover(planted_model: Planted, seed: int) -> dict[str, Any]:
+    """Run both methods on the model, and return a row with their grades, their answers and the truth."""
+    reported = reported_circuit(confirm(planted_model.model, seed=seed), planted_model)
     with warnings.catch_warnings(action="ignore", category=CircuitsWarning):
-        circuit = discover(plant.model, seed=seed)
-    nodes = circuit._among(circuit.edges + circuit.backups)
-    planted = {role: set(plant.circuit[role] or ()) for role in ROLES}
-    optional = planted.pop("suppressor_heads")
-    true = set().union(*planted.values())
+        circuit = discover(planted_model.model, seed=seed)
+    # Backups are edges outside the circuit that can take over when a part of it is ablated.
+    discovered_nodes = circuit._among(circuit.edges + circuit.backups)
     return {
-        "model": plant.name,
-        "description": plant.description,
-        "verdict": RIGHT if found == plant.circuit else MISSED if found["verdict"] == "unconfirmed" else WRONG,
-        "discover": WRONG if set(nodes) - true - optional else MISSED if true - set(nodes) else RIGHT,
-        "truth": plant.circuit,
-        "found": found,
-        "discovered": nodes,
+        "model": planted_model.name,
+        "description": planted_model.description,
+        "verdict": _grade_verdict(reported, planted_model.circuit),
+        "discover": _grade_discovery(set(discovered_nodes), planted_model.circuit),
+        "truth": planted_model.circuit,
+        "found": reported,
+        "discovered": discovered_nodes,
     }
+
+
+def _grade_verdict(reported: dict[str, Any], truth: dict[str, Any]) -> str:
+    """Grade a verdict: right only if its route and every list of nodes are, and missed if it is "unconfirmed"."""
+    if reported == truth:
+        return RIGHT
+    if reported["verdict"] == "unconfirmed":
+        return MISSED
+    return WRONG
+
+
+def _grade_discovery(discovered_nodes: set[str], truth: dict[str, Any]) -> str:
+    """Grade a search: wrong if it holds a node from outside the circuit, and otherwise missed if it lacks one.
+
+    It may keep or drop a suppressor, a head that attends like an induction head and lowers the right token.
+    """
+    optional_nodes = set(truth["suppressor_heads"])
+    required_nodes = {node for role in ROLES if role != "suppressor_heads" for node in truth[role]}
+    if discovered_nodes - required_nodes - optional_nodes:
+        return WRONG
+    if required_nodes - discovered_nodes:
+        return MISSED
+    return RIGHT

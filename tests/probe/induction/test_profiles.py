@@ -20,14 +20,14 @@ PAIRS = [(stem, f"{stem}-o") for stem in STEMS]
 
 
 def with_head(head, order=1, size=64):
-    slots = [rules.slot(step) for step in range(1, order + 1)]
+    slots = [rules.token_block(step) for step in range(1, order + 1)]
     feeders = [rules.offset(T, step, Copy("token", slot)) for step, slot in enumerate(slots, 1)]
     return build({"token": size, "position": T} | dict.fromkeys(slots, size), [feeders, [head]])
 
 
 def strict(order):
     """Rests on position 0 unless the last `order` tokens all match."""
-    terms = [Match(rules.slot(step), rules.slot(step + 1), 40) for step in range(order)]
+    terms = [Match(rules.token_block(step), rules.token_block(step + 1), 40) for step in range(order)]
     rest = Match("position", "position", (40 * order - 20) * (np.indices((T, T))[1] == 0))
     return Head([*terms, rest], Copy("token", "token", 20))
 
@@ -92,7 +92,7 @@ def test_a_word_of_several_tokens_is_matched_by_its_last():
     [(1, "nearest", [0, 0, 1]), (-1, "first", [1, 0, 0]), (0, "frequent", [1 / 4, 1 / 2, 1 / 4])],
 )
 def test_which_occurrence_it_prefers(slope, prefers, shares):
-    head = rules.induction(c=100)
+    head = rules.induction(sharpness=100)
     row = profile(
         with_head(replace(head, looks=[*head.looks, Match("position", "position", slope * np.indices((T, T))[1])]))
     )
@@ -102,7 +102,7 @@ def test_which_occurrence_it_prefers(slope, prefers, shares):
 
 def test_a_head_that_splits_its_attention_between_two_prefers_none():
     key = np.indices((T, T))[1]
-    head = rules.induction(c=100)
+    head = rules.induction(sharpness=100)
     later = Match("position", "position", np.where(key < 15, np.log(2), 0))  # The first gets as much as the middle two.
     row = profile(with_head(replace(head, looks=[*head.looks, later])))
     assert row["prefers"] is None and row["first"] == pytest.approx(row["frequent"], abs=1e-3)

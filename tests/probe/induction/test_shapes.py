@@ -6,14 +6,14 @@ import pytest
 
 import circuits
 from circuits.handbuilt import Copy, Head, Match, Mlp, rules
-from circuits.handbuilt.planted_models import Cast, Design, grown
+from circuits.handbuilt.planted_models import Design, PlantedNode, build_planted
 from circuits.probe.discovery import search
 from circuits.probe.induction import five_checks, role_tracing
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.running.access import open_model
 from circuits.probe.nodes import Head as At
 from circuits.probe.tasks.generated import repeated_sequences
-from circuits.studies.random_selftest import found_by
+from circuits.studies.random_selftest import reported_circuit
 
 V = T = 64
 BLOCKS = {"previous": V, "staging": V}
@@ -21,16 +21,18 @@ NOT_BOS = np.diag(np.arange(V) > 0) * 1.0
 
 
 def feeder(target="previous"):
-    return Cast(rules.previous_token(T, target), None, "previous_token_heads")
+    return PlantedNode(rules.previous_token(T, target), None, "previous_token_heads")
 
 
 def finder(*more, score=20.0, copies=Copy("token", "token", 20.0)):  # noqa: B008
-    return Cast(Head([Match("token", "previous", score, not_at_start=True), *more], copies), None, "induction_heads")
+    return PlantedNode(
+        Head([Match("token", "previous", score, not_at_start=True), *more], copies), None, "induction_heads"
+    )
 
 
 def relay(source, target, gain=1.0, mlp=False):
     copy = Copy(source, target, gain)
-    return Cast(Mlp(copy) if mlp else rules.offset(T, 0, copy), None, "relays")
+    return PlantedNode(Mlp(copy) if mlp else rules.offset(T, 0, copy), None, "relays")
 
 
 def sharing(count):
@@ -48,14 +50,14 @@ def faint_feeders(count):
     """Each gives the previous token about a sixth of its attention, and rests on the BOS."""
     table = 18.5 * np.eye(T, k=-1) + 20.0 * (np.arange(T) == 0)
     head = Head([Match("position", "position", table)], Copy("token", "previous", 5.5 / count * NOT_BOS))
-    return [Cast(head, None, "previous_token_heads")] * count
+    return [PlantedNode(head, None, "previous_token_heads")] * count
 
 
-DECOYS = [Cast(rules.previous_token(T, "unread"), None), Cast(rules.duplicate_token(T), None)]
-DUPLICATE = Cast(rules.duplicate_token(T, Copy("position", "earlier_position")), None, "duplicate_token_heads")
-BY_QUERY = Cast(rules.one_past_earlier(T), None, "induction_heads")
+DECOYS = [PlantedNode(rules.previous_token(T, "unread"), None), PlantedNode(rules.duplicate_token(T), None)]
+DUPLICATE = PlantedNode(rules.duplicate_token(T, Copy("position", "earlier_position")), None, "duplicate_token_heads")
+BY_QUERY = PlantedNode(rules.one_past_earlier(T), None, "induction_heads")
 STAGED = finder(copies=Copy("token", "staging"))
-TWO_BACK = Cast(rules.offset(T, 2, Copy("token", "two_back")), None, "positional_heads")
+TWO_BACK = PlantedNode(rules.offset(T, 2, Copy("token", "two_back")), None, "positional_heads")
 STRICT = finder(Match("previous", "two_back", 20.0), Match("position", "position", 50.0 * (np.indices((T, T))[1] == 0)))
 SHAPES = {
     "a head before the keys": [[feeder("staging"), *DECOYS], [relay("staging", "previous")], [finder()]],
@@ -72,7 +74,11 @@ SHAPES = {
     "one head finds the place, and another the token": [
         [feeder()],
         [finder(copies=Copy("position", "staging"))],
-        [Cast(Head([Match("staging", "position", 20.0)], Copy("token", "token", 20.0)), None, "induction_heads")],
+        [
+            PlantedNode(
+                Head([Match("staging", "position", 20.0)], Copy("token", "token", 20.0)), None, "induction_heads"
+            )
+        ],
     ],
     "faint feeders": [faint_feeders(4), [finder()]],
     "two tokens must match": [[feeder(), TWO_BACK], [STRICT]],
@@ -87,7 +93,7 @@ def grow(name, disguise=None):
     blocks = BLOCKS | {"unread": V} | ({"earlier_position": T} if "both" in name else {})
     blocks |= {"two_back": V} if "two tokens" in name else {}
     design = Design(name, blocks, SHAPES[name], "both" if "both" in name else "key")
-    return grown(name, design, None if disguise is None else np.random.default_rng(disguise))
+    return build_planted(name, design, None if disguise is None else np.random.default_rng(disguise))
 
 
 @pytest.mark.parametrize(
@@ -97,7 +103,7 @@ def grow(name, disguise=None):
 def test_it_is_confirmed_with_exactly_its_nodes(name, disguise):
     plant = grow(name, disguise)
     verdict = circuits.confirm(plant.model)
-    assert found_by(verdict, plant) == plant.circuit
+    assert reported_circuit(verdict, plant) == plant.circuit
     assert [check.status for check in verdict.checks] == ["pass"] * 5
     assert all(node in verdict.summary for node in verdict.relays) and verdict.plot().data
     if name == "faint heads":
@@ -123,7 +129,7 @@ def test_a_feeder_has_an_edge_to_the_queries_only_if_they_read_it(name, queries)
 def test_a_wide_circuit_names_only_routes_that_carry_something(team, route, relays, monkeypatch):
     """The search returns every edge, as it nearly does in a real model."""
     blocks = BLOCKS | {"earlier_position": T}
-    model = grown("", Design("", blocks, [[feeder(), DUPLICATE], [finder(), *team]]), None).model
+    model = build_planted("", Design("", blocks, [[feeder(), DUPLICATE], [finder(), *team]]), None).model
 
     def everything(self):
         self.best = self.graph.everything()
@@ -153,7 +159,7 @@ def test_the_paths_through_relays_are_those_of_plain_hooks():
 
 @pytest.mark.parametrize("gain", [20.0, -20.0])
 def test_copying_through_a_relay_is_its_gain_and_fails_if_that_is_negative(gain):
-    model = grown("", Design("", BLOCKS, [[feeder()], [STAGED], [relay("staging", "token", gain)]]), None).model
+    model = build_planted("", Design("", BLOCKS, [[feeder()], [STAGED], [relay("staging", "token", gain)]]), None).model
     with open_model(model) as adapter:
         probes = repeated_sequences.draw_repeated(Vocabulary(adapter), np.random.default_rng(0), 8)
         check = five_checks.copying(adapter, probes, (At(1, 0),), (), (At(2, 0),))
@@ -182,6 +188,6 @@ def test_composition_fails_through_a_node_that_is_no_relay():
 def test_a_large_model_is_searched_only_after_a_failure(toy, monkeypatch):
     monkeypatch.setattr(search, "_WORK", 1)
     plant = grow("an MLP before the keys")
-    assert found_by(circuits.confirm(plant.model), plant) == plant.circuit
+    assert reported_circuit(circuits.confirm(plant.model), plant) == plant.circuit
     monkeypatch.setattr(role_tracing, "trace", lambda *_: pytest.fail("it searched"))
     assert circuits.confirm(toy).verdict == "confirmed"
