@@ -35,5 +35,5 @@ def test_the_copying_figure_has_the_rules_total_and_all_heads_or_says_its_cut(mo
     verdict = circuits.confirm(circuits.handbuilt.random_planted(386).model, seed=386)
     (bars,) = verdict.plot("copying").data
     assert (bars.x[0], len(bars.x)) == (verdict.checks[-1].value, 11) and bars.y[0].startswith("total of 10")
-    monkeypatch.setattr(check_plots, "_MOST_HEADS", 4)
+    monkeypatch.setattr(check_plots, "_MAX_HEADS", 4)
     assert "the strongest 4 of 10 heads" in verdict.plot("copying").layout.xaxis.title.text

@@ -278,3 +278,15 @@ def test_the_first_releases_mean_over_prompts_of_different_lengths_has_no_differ
     del earlier.provenance["slow_paths"]
     with pytest.raises(CircuitsError, match="alignment"):
         circuits.compare(earlier, now)
+
+
+def test_a_report_stands_for_its_verdict(toy):
+    verdict = circuits.confirm(toy, n_sequences=4, search=False)
+    comparison = circuits.compare(circuits.report(verdict), verdict)
+    assert comparison.compared == "Verdict" and comparison.names == ("toy (A)", "toy (B)")
+
+
+def test_costs_are_named_by_their_model_and_training_runs_by_their_folder(trained):
+    costs = [circuits.cost.estimate(name) for name in ("gpt2", "llama3-8b")]
+    assert circuits.compare(*costs).names == (costs[0].model, costs[1].model)
+    assert circuits.compare(trained, trained).names == (f"{trained.folder} (A)", f"{trained.folder} (B)")

@@ -1,13 +1,20 @@
-"""Each check of the verdict beside its controls."""
+"""Bar charts of the causal evidence for induction heads, each condition beside its controls.
+
+A `Verdict`, the result of `circuits.confirm`, holds five checks on repeated random tokens. Four of them measure
+accuracy on the repeat under some intervention. The fifth, "copying", measures each head's effect on the right token's
+logit. An `InContext` holds the in-context learning score of Olsson et al. 2022, with and without those heads.
+"""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from circuits.plots import theme
-from circuits.plots.circuit_diagram import diagram
+from circuits.plots.error_bars import LabelledBar, horizontal_bars
+from circuits.plots.induction_diagram import draw_induction_circuit
 from circuits.plots.registry import Figures, figures
 from circuits.probe.attention.head_kinds import KINDS
 from circuits.probe.checks import Check
@@ -15,15 +22,17 @@ from circuits.probe.induction.in_context import InContext
 from circuits.probe.induction.verdict import Verdict
 from circuits.probe.stats import Estimate
 
-_MOST_HEADS = 30
-_BARS = {
+_MAX_HEADS = 30  # Bars in the chart of copying. A large model can have a hundred induction heads.
+_INDUCTION_COLOUR = KINDS["induction"].colour
+# The label and the colour of each condition in which a check measures accuracy.
+_CONDITIONS = {
     "intact": ("intact model", theme.INK),
     "no_repeat": ("no earlier copy", theme.CONTROL),
     "chance": ("random guess", theme.CONTROL),
-    "heads_resampled": ("these heads out", KINDS["induction"].colour),
+    "heads_resampled": ("these heads out", _INDUCTION_COLOUR),
     "random_heads": ("random heads out", theme.CONTROL),
     "worst_random_heads": ("worst random draw", theme.CONTROL),
-    "heads_restored": ("heads put back", KINDS["induction"].colour),
+    "heads_restored": ("heads put back", _INDUCTION_COLOUR),
     "into_keys": ("cut into keys", theme.CONTROL),
     "into_queries": ("cut into queries", theme.CONTROL),
     "into_keys_and_queries": ("cut into both", theme.CONTROL),
@@ -33,96 +42,116 @@ _BARS = {
 
 @figures.register
 def verdict(result: Verdict) -> Figures:
+    """List a verdict's figures: its circuit, all its checks, accuracy by position, and each measured check alone."""
     measured = [check for check in result.checks if check.measurements]
     return {
-        "circuit": partial(diagram, result),
-        "checks": partial(_checks, result, measured),
-        "accuracy": partial(_by_position, result),
-        **{check.name: partial(_checks, result, [check]) for check in measured},
+        "circuit": partial(draw_induction_circuit, result),
+        "checks": partial(_draw_checks, result, measured),
+        "accuracy": partial(_draw_accuracy_by_position, result),
+        **{check.name: partial(_draw_checks, result, [check]) for check in measured},
     }
 
 
-def _check_bars(result: Verdict, check: Check) -> go.Bar:
-    if check.name == "copying":
-        strongest = sorted(check.measurements.items(), key=lambda item: -abs(item[1].value))[:_MOST_HEADS]
-        rows = [
-            (f"{head}, suppressor", logits, theme.SUPPRESSOR)
-            if head in result.suppressor_heads
-            else (head, logits, KINDS["induction"].colour)
-            for head, logits in sorted(strongest, key=lambda item: -item[1].value)
-        ]
-        total = (f"total of {len(result.induction_heads)}", Estimate(check.value, check.low, check.high), theme.INK)
-        return theme.bars([total, *rows], "+z.1f")
-    tested, kind = (
-        ("into_queries", "duplicate_token") if result.duplicate_token_heads else ("into_keys", "previous_token")
-    )
-    tested = "into_keys_and_queries" if "into_keys_and_queries" in check.measurements else tested
-    bars = {**_BARS, tested: (_BARS[tested][0], KINDS[kind].colour)}
-    return theme.bars(
-        [(bars[key][0], value, bars[key][1]) for key, value in check.measurements.items() if key in bars], ".0%"
-    )
-
-
-def _checks(result: Verdict, checks: list[Check]) -> go.Figure:
-    traces = [_check_bars(result, check) for check in checks]
-    titles = [f"{check.name.capitalize()}: {check.status}" for check in checks]
-    height = sum((24 if len(trace.x) < 10 else 19) * len(trace.x) + 110 for trace in traces)
+def _draw_checks(result: Verdict, checks: list[Check]) -> go.Figure:
+    """Draw a panel of bars for each of these checks."""
+    panels = [
+        _copying_panel(result, check) if check.name == "copying" else _accuracy_panel(result, check) for check in checks
+    ]
+    bar_counts = [len(trace.x) for trace, _ in panels]
+    height = sum(_panel_height(count) for count in bar_counts)
+    check_titles = [f"{check.name.capitalize()}: {check.status}" for check in checks]
     figure = make_subplots(
-        len(checks),
-        1,
-        row_heights=[len(trace.x) for trace in traces],
+        rows=len(checks),
+        cols=1,
+        row_heights=bar_counts,
         vertical_spacing=100 / height,
-        subplot_titles=titles if checks[1:] else None,
+        subplot_titles=check_titles if len(checks) > 1 else None,
     )
-    for row, (check, trace) in enumerate(zip(checks, traces, strict=True), 1):
-        accuracy = {
-            "title": "accuracy on the repeat",
-            "range": [0, 1.03],
-            "tickformat": ".0%",
-            "dtick": 0.5,
-            "tickangle": 0,
-        }
-        cut = f"<br>the strongest {_MOST_HEADS} of {len(check.measurements)} heads" * (
-            len(check.measurements) > _MOST_HEADS
-        )
-        axis = (
-            {"title": f"right-token logit{cut}", "nticks": 5, "tickangle": 0} if check.name == "copying" else accuracy
-        )
-        figure.add_trace(trace, row, 1).update_xaxes(axis, title_font_size=12, row=row, col=1)
+    for row, (trace, x_axis) in enumerate(panels, start=1):
+        figure.add_trace(trace, row=row, col=1)
+        figure.update_xaxes(x_axis, title_font_size=12, row=row, col=1)
     figure.update_yaxes(autorange="reversed").update_annotations(font_size=14)
-    title = f"The evidence in {result.provenance['model']}" if checks[1:] else titles[0]
-    return theme.styled(figure, title, height, showlegend=False, bargap=0.3)
+    title = f"The evidence in {result.provenance['model']}" if len(checks) > 1 else check_titles[0]
+    return theme.styled(figure, title, height=height, showlegend=False, bargap=0.3)
 
 
-def _by_position(result: Verdict) -> go.Figure:
+def _panel_height(n_bars: int) -> int:
+    """Return the pixels that a panel needs for its bars, its title and its axis. Many bars are thinner."""
+    bar_height = 24 if n_bars < 10 else 19
+    return bar_height * n_bars + 110
+
+
+def _copying_panel(result: Verdict, check: Check) -> tuple[go.Bar, dict[str, Any]]:
+    """Return the bars and the x axis of the logits that the heads add: their total, and then the strongest heads."""
+    logits = check.measurements
+    strongest = sorted(logits, key=lambda head: -abs(logits[head].value))[:_MAX_HEADS]
+    total = Estimate(check.value, check.low, check.high)
+    bars = [LabelledBar(f"total of {len(result.induction_heads)}", total, theme.INK)]
+    for head in sorted(strongest, key=lambda head: -logits[head].value):
+        if head in result.suppressor_heads:
+            bars.append(LabelledBar(f"{head}, suppressor", logits[head], theme.SUPPRESSOR))
+        else:
+            bars.append(LabelledBar(head, logits[head], _INDUCTION_COLOUR))
+    axis_title = "right-token logit"
+    if len(logits) > _MAX_HEADS:
+        axis_title += f"<br>the strongest {_MAX_HEADS} of {len(logits)} heads"
+    return horizontal_bars(bars, "+z.1f"), {"title": axis_title, "nticks": 5, "tickangle": 0}
+
+
+def _accuracy_panel(result: Verdict, check: Check) -> tuple[go.Bar, dict[str, Any]]:
+    """Return the bars and the x axis of the accuracy in each of a check's conditions.
+
+    The composition check cuts the path from earlier heads into each input of the induction heads. The cut that tests
+    the circuit has those earlier heads' colour, and the other cuts are controls.
+    """
+    if result.duplicate_token_heads:
+        tested_cut = "into_queries"
+        sender_colour = KINDS["duplicate_token"].colour
+    else:
+        tested_cut = "into_keys"
+        sender_colour = KINDS["previous_token"].colour
+    if "into_keys_and_queries" in check.measurements:
+        tested_cut = "into_keys_and_queries"
+
+    bars = []
+    for condition, accuracy in check.measurements.items():
+        if condition in _CONDITIONS:
+            label, colour = _CONDITIONS[condition]
+            bars.append(LabelledBar(label, accuracy, sender_colour if condition == tested_cut else colour))
+    x_axis = {"title": "accuracy on the repeat", "range": [0, 1.03], "tickformat": ".0%", "dtick": 0.5, "tickangle": 0}
+    return horizontal_bars(bars, ".0%"), x_axis
+
+
+def _draw_accuracy_by_position(result: Verdict) -> go.Figure:
+    """Draw the accuracy along the repeat, whose first few tokens were skipped."""
     accuracy = result.accuracy_by_position
-    figure = go.Figure(
-        go.Scatter(x=np.arange(len(accuracy)) + result.provenance["skipped"] + 1, y=accuracy, mode="lines+markers")
-    )
-    figure.update_xaxes(title="tokens of the repeat seen so far").update_yaxes(
-        title="accuracy", range=[-0.03, 1.03], tickformat=".0%"
-    )
-    return theme.styled(figure, f"Accuracy along the repeat in {result.provenance['model']}", 300)
+    tokens_seen = np.arange(len(accuracy)) + result.provenance["skipped"] + 1
+    figure = go.Figure(go.Scatter(x=tokens_seen, y=accuracy, mode="lines+markers"))
+    figure.update_xaxes(title="tokens of the repeat seen so far")
+    figure.update_yaxes(title="accuracy", range=[-0.03, 1.03], tickformat=".0%")
+    return theme.styled(figure, f"Accuracy along the repeat in {result.provenance['model']}", height=300)
 
 
 @figures.register
-def in_context(result: InContext) -> Figures:
-    def draw() -> go.Figure:
-        conditions = {
-            "intact": result.intact,
-            "heads_resampled": result.without_heads,
-            "random_heads": result.random_heads,
-        }
-        rows = [(_BARS[key][0], score, _BARS[key][1]) for key, score in conditions.items() if score is not None]
-        paired = (
-            ("change by these", result.difference, "heads_resampled"),
-            ("change by random", result.random_difference, "random_heads"),
-        )
-        rows += [(name, change, _BARS[like][1]) for name, change, like in paired if change is not None]
-        about = result.provenance
-        alone = "<br>one passage: no intervals" * (about["passages"] == 1)
-        figure = go.Figure(theme.bars(rows, "+.2f")).update_yaxes(autorange="reversed")
-        figure.update_xaxes(title=f"loss at {about['late']} − at {about['early']} (nats){alone}", title_font_size=12)
-        return theme.styled(figure, f"In-context learning in {about['model']}", 140 + 26 * len(rows), bargap=0.3)
+def _in_context_figures(result: InContext) -> Figures:
+    return {"scores": partial(_draw_in_context_scores, result)}
 
-    return {"scores": draw}
+
+def _draw_in_context_scores(result: InContext) -> go.Figure:
+    """Draw the loss at a late token minus that at an early one, and how ablating heads changes it."""
+    scores = [
+        ("intact model", result.intact, theme.INK),
+        ("these heads out", result.without_heads, _INDUCTION_COLOUR),
+        ("random heads out", result.random_heads, theme.CONTROL),
+        ("change by these", result.difference, _INDUCTION_COLOUR),
+        ("change by random", result.random_difference, theme.CONTROL),
+    ]
+    bars = [LabelledBar(label, score, colour) for label, score, colour in scores if score is not None]
+    provenance = result.provenance
+    axis_title = f"loss at {provenance['late']} − at {provenance['early']} (nats)"
+    if provenance["passages"] == 1:
+        axis_title += "<br>one passage: no intervals"
+    figure = go.Figure(horizontal_bars(bars, "+.2f")).update_yaxes(autorange="reversed")
+    figure.update_xaxes(title=axis_title, title_font_size=12)
+    title = f"In-context learning in {provenance['model']}"
+    return theme.styled(figure, title, height=140 + 26 * len(bars), bargap=0.3)

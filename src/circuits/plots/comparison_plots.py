@@ -1,6 +1,11 @@
-"""A comparison: the changes with their intervals, and a map of them."""
+"""Figures of what changed between two models or results: the largest changes, and heatmaps of each head's change.
+
+A `Comparison` has a row for each number, with its values `a` and `b`, the `change`, and that change's 95% interval from
+`low` to `high`. Rows are grouped by their `section` ("overall", "roles", "heads" or "edges") and their `unit`.
+"""
 
 import re
+from collections import defaultdict
 from functools import partial
 
 import numpy as np
@@ -8,81 +13,121 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from circuits.plots import theme
+from circuits.plots.error_bars import error_bars
+from circuits.plots.label_text import escape, with_spaces, wrap
+from circuits.plots.layer_heatmap import signed_heatmap
 from circuits.plots.registry import Figures, figures
 from circuits.probe.nodes import parse_head
 from circuits.probe.stats import format_or_dash
-from circuits.studies.comparison.changes import Comparison, Row, change_in, has_moved, label
+from circuits.studies.comparison.changes import (
+    Comparison,
+    Row,
+    RowGroup,
+    change_with_interval,
+    change_with_missing_as_zero,
+    has_changed,
+    label,
+)
 
-_MOST_ROWS, _MOST_PANELS, _LINE, _GAP = 6, 5, 28, 78
+_MAX_PANELS = 5  # So that the figure fits on a page. The table has the rest.
+_MAX_ROWS_PER_PANEL = 6  # For the same reason. The largest changes are kept.
+_ROW_PIXELS = 28  # Enough for a label of two lines.
+_PIXELS_BETWEEN_PANELS = 78  # Enough for an axis and its title.
 
 
 @figures.register
-def _figures(result: Comparison) -> Figures:
-    cells = [row for row in result.changes if row["section"] == "heads" and re.fullmatch(r"L\d+H\d+", row["name"])]
-    maps = {
-        name: partial(_map, result, [row for row in cells if row["measure"] == name])
-        for name in theme.column(cells, "measure")
-    }
-    return {"changes": partial(_changes, result), **maps}
+def _comparison_figures(result: Comparison) -> Figures:
+    head_rows_by_measure = defaultdict(list)
+    for row in result.changes:
+        if row["section"] == "heads" and re.fullmatch(r"L\d+H\d+", row["name"]):
+            head_rows_by_measure[row["measure"]].append(row)
+    heatmaps = {measure: partial(_draw_head_changes, result, rows) for measure, rows in head_rows_by_measure.items()}
+    return {"changes": partial(_draw_changes, result), **heatmaps}
 
 
-def _changes(result: Comparison) -> go.Figure:
-    """What did not change is left to the table. Changes with intervals come first, except among a circuit's."""
-    every = result._groups(_MOST_ROWS)
-    tested = {key for key, (rows, _) in every.items() if not np.isnan(theme.column(rows, "low")).all()}
-    wanted = [key for key, (rows, _) in every.items() if any(map(has_moved, rows))] or list(every)
-    wanted.sort(key=lambda key: key not in tested and result.compared != "Circuit")
-    groups = {key: every[key] for key in wanted[:_MOST_PANELS]}
-    left_out = len(every) - len(groups)
-    sizes = [len(rows) for rows, _ in groups.values()]
-    height = _LINE * sum(sizes) + _GAP * (len(sizes) - 1)
-    figure = make_subplots(len(groups), 1, row_heights=sizes, vertical_spacing=_GAP / height if sizes[1:] else 0)
-    for at, ((section, unit), (rows, count)) in enumerate(groups.items(), 1):
-        changes = [
-            np.nan_to_num(row["b"]) - np.nan_to_num(row["a"]) if section == "edges" else row["change"] for row in rows
-        ]
-        figure.add_scatter(
-            x=changes,
-            y=list(range(len(rows))),
-            error_x=theme.error_bars(changes, theme.column(rows, "low"), theme.column(rows, "high")),
-            mode="markers",
-            cliponaxis=False,
-            marker={
-                "size": 9,
-                "color": [theme.VERMILION if row["clear"] else "white" for row in rows],
-                "line": {"color": theme.INK, "width": 1},
-            },
-            hovertext=[
-                f"{format_or_dash(row['a'], '.3g')} to {format_or_dash(row['b'], '.3g')}<br>{change_in(row):+z.3g}"
-                for row in rows
-            ],
-            hoverinfo="text",
-            row=at,
-            col=1,
-        )
-        names = [theme.wrapped(label(row), 24) for row in rows]
-        axis = {"tickvals": list(range(len(rows))), "ticktext": names, "range": [len(rows) - 0.5, -0.5]}
-        figure.update_yaxes(axis, zeroline=False, tickfont_size=11, row=at)
-        cut = f"<br>the largest {len(rows)} of {count:,}" * (count > len(rows))
-        figure.update_xaxes(
-            title=f"change in {theme.literal(theme.words(unit))}{cut}",
-            title_font_size=12,
-            autorangeoptions_include=[0] if any(map(has_moved, rows)) else [-1, 1],
-            nticks=5,
-            row=at,
-        )
-    below = f"From {result.names[0]} to {result.names[1]}." + " Filled: the interval leaves out zero." * bool(
-        tested & set(groups)
+def _draw_changes(result: Comparison) -> go.Figure:
+    """Draw a panel for each group of rows in which something changed, or for any group if nothing did."""
+    groups = list(result._groups(_MAX_ROWS_PER_PANEL).values())
+    shown = [group for group in groups if any(map(has_changed, group.rows))]
+    if not shown:
+        shown = list(groups)
+    if result.compared != "Circuit":  # A circuit's edges have no intervals, and should not go last for that.
+        shown.sort(key=_has_intervals, reverse=True)
+    shown = shown[:_MAX_PANELS]
+
+    row_counts = [len(group.rows) for group in shown]
+    height = _ROW_PIXELS * sum(row_counts) + _PIXELS_BETWEEN_PANELS * (len(shown) - 1)
+    spacing = _PIXELS_BETWEEN_PANELS / height if len(shown) > 1 else 0
+    figure = make_subplots(rows=len(shown), cols=1, row_heights=row_counts, vertical_spacing=spacing)
+    for panel, group in enumerate(shown, start=1):
+        _add_panel(figure, group, panel)
+
+    subtitle = f"From {result.names[0]} to {result.names[1]}."
+    if any(map(_has_intervals, shown)):
+        subtitle += " Filled: the interval leaves out zero."
+    n_left_out = len(groups) - len(shown)
+    if n_left_out:
+        kinds = "kind" if n_left_out == 1 else "kinds"
+        subtitle += f" The table has {n_left_out} more {kinds} of number."
+    return theme.styled(figure, "What changed", height=height + 130, subtitle=subtitle, showlegend=False)
+
+
+def _has_intervals(group: RowGroup) -> bool:
+    return any(not np.isnan(row["low"]) for row in group.rows)
+
+
+def _add_panel(figure: go.Figure, group: RowGroup, panel: int) -> None:
+    """Draw a dot for each change in a group, with its interval. The dot is filled if that leaves out zero."""
+    rows = group.rows
+    # An edge that only one side has changes by its whole score.
+    changes = [change_with_missing_as_zero(row) if row["section"] == "edges" else row["change"] for row in rows]
+    y = list(range(len(rows)))
+    figure.add_scatter(
+        x=changes,
+        y=y,
+        error_x=error_bars(changes, lows=[row["low"] for row in rows], highs=[row["high"] for row in rows]),
+        mode="markers",
+        cliponaxis=False,
+        marker={
+            "size": 9,
+            "color": [theme.VERMILION if row["clear"] else "white" for row in rows],
+            "line": {"color": theme.INK, "width": 1},
+        },
+        hovertext=[_hover_text(row) for row in rows],
+        hoverinfo="text",
+        row=panel,
+        col=1,
     )
-    below += f" The table has {left_out} more kind{'s' * (left_out > 1)} of number." * bool(left_out)
-    return theme.styled(figure, "What changed", height + 130, below, showlegend=False)
+    figure.update_yaxes(
+        tickvals=y,
+        ticktext=[wrap(label(row), 24) for row in rows],
+        range=[len(rows) - 0.5, -0.5],
+        zeroline=False,
+        tickfont_size=11,
+        row=panel,
+    )
+    axis_title = f"change in {escape(with_spaces(rows[0]['unit']))}"
+    if group.total > len(rows):
+        axis_title += f"<br>the largest {len(rows)} of {group.total:,}"
+    # Where nothing changed, a wide axis keeps rounding errors from looking large.
+    included = [0] if any(map(has_changed, rows)) else [-1, 1]
+    figure.update_xaxes(title=axis_title, title_font_size=12, autorangeoptions_include=included, nticks=5, row=panel)
 
 
-def _map(result: Comparison, rows: list[Row]) -> go.Figure:
+def _hover_text(row: Row) -> str:
+    a = format_or_dash(row["a"], ".3g")
+    b = format_or_dash(row["b"], ".3g")
+    return f"{a} to {b}<br>{change_with_interval(row):+z.3g}"
+
+
+def _draw_head_changes(result: Comparison, rows: list[Row]) -> go.Figure:
+    """Draw a heatmap of layers by heads, from rows that each hold one head's change in the same measure."""
     heads = [parse_head(row["name"]) for row in rows]
-    values = np.full(np.max(heads, 0) + 1, np.nan)
-    hover = np.full(values.shape, "", object)
+    shape = np.max(heads, axis=0) + 1
+    changes = np.full(shape, np.nan)
+    hover = np.full(shape, "", object)
     for head, row in zip(heads, rows, strict=True):
-        values[head], hover[head] = row["change"], f"{head}: {change_in(row):+z.3f}"
-    title = f"{theme.words(rows[0]['measure']).capitalize()}, from {result.names[0]} to {result.names[1]}"
-    return theme.signed_grid(values, hover.tolist(), title, f"change in {theme.words(rows[0]['unit'])}")
+        changes[head] = row["change"]
+        hover[head] = f"{head}: {change_with_interval(row):+z.3f}"
+    title = f"{with_spaces(rows[0]['measure']).capitalize()}, from {result.names[0]} to {result.names[1]}"
+    return signed_heatmap(changes, hover.tolist(), title=title, unit=f"change in {with_spaces(rows[0]['unit'])}")

@@ -1,4 +1,8 @@
-"""A circuit beside its controls, and against its size."""
+"""Figures of how well a circuit does its task: beside random circuits, and against its number of edges.
+
+There are two measures. Faithfulness is the share of the task's metric that the circuit keeps, from 0 for the empty
+circuit to 1 for the whole model. The KL divergence is from the whole model's predictions.
+"""
 
 from functools import partial
 
@@ -6,64 +10,77 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from circuits.plots import theme
-from circuits.plots.edge_diagram import graph
+from circuits.plots.edge_diagram import draw_circuit_graph
+from circuits.plots.error_bars import LabelledBar, error_bars_from_rows, horizontal_bars
 from circuits.plots.registry import Figures, figures
 from circuits.probe.discovery.circuit import CONDITIONS, Circuit, Faithfulness
 from circuits.probe.stats import estimate_from_row
 
-_MEASURES = {"faithfulness": "faithfulness", "kl": "KL (nats)"}
+_AXIS_TITLES = {"faithfulness": "faithfulness", "kl": "KL (nats)"}  # Each measure has a panel.
 
 
 @figures.register
-def _judged(result: Faithfulness) -> Figures:
-    return {"evidence": partial(_evidence, result)}
+def _faithfulness_figures(result: Faithfulness) -> Figures:
+    return {"evidence": partial(_draw_conditions, result)}
 
 
 @figures.register
-def _discovered(result: Circuit) -> Figures:
-    makers = {"graph": graph, "curve": _curve, "evidence": _evidence}
-    return {kind: partial(make if result.edges else _nothing, result) for kind, make in makers.items()}
+def _circuit_figures(result: Circuit) -> Figures:
+    draw_functions: Figures = {
+        "graph": partial(draw_circuit_graph, result),
+        "curve": partial(_draw_by_size, result),
+        "evidence": partial(_draw_conditions, result),
+    }
+    if not result.edges:
+        return dict.fromkeys(draw_functions, partial(_draw_no_circuit, result))
+    return draw_functions
 
 
-def _nothing(result: Circuit) -> go.Figure:
+def _draw_no_circuit(result: Circuit) -> go.Figure:
+    """Draw an empty figure that says why there is no circuit."""
     text = "The model does not do this task." if result.status == "no_behaviour" else "There is no circuit."
-    figure = (
-        go.Figure().add_annotation(text=text, showarrow=False).update_xaxes(visible=False).update_yaxes(visible=False)
-    )
-    return theme.styled(figure, result.provenance["model"], 160)
+    figure = go.Figure().add_annotation(text=text, showarrow=False)
+    figure.update_xaxes(visible=False).update_yaxes(visible=False)
+    return theme.styled(figure, result.provenance["model"], height=160)
 
 
-def _evidence(result: Faithfulness) -> go.Figure:
-    figure = make_subplots(2, 1, vertical_spacing=0.22)
-    for row, (name, title) in enumerate(_MEASURES.items(), 1):
-        bars = [
-            (CONDITIONS[key], estimate_from_row(values, name), theme.CONTROL if "random" in key else theme.VERMILION)
-            for key, values in result.conditions.items()
-        ]
-        figure.add_trace(theme.bars(bars, "z.2f"), row, 1).update_xaxes(title=title, title_font_size=12, row=row)
+def _draw_conditions(result: Faithfulness) -> go.Figure:
+    """Draw both measures for the circuit alone and for the model without it, and the same for random circuits."""
+    figure = make_subplots(rows=2, cols=1, vertical_spacing=0.22)
+    for panel, (measure, axis_title) in enumerate(_AXIS_TITLES.items(), start=1):
+        bars = []
+        for condition, row in result.conditions.items():
+            colour = theme.CONTROL if "random" in condition else theme.VERMILION
+            bars.append(LabelledBar(CONDITIONS[condition], estimate_from_row(row, measure), colour))
+        figure.add_trace(horizontal_bars(bars, "z.2f"), row=panel, col=1)
+        figure.update_xaxes(title=axis_title, title_font_size=12, row=panel)
     figure.update_yaxes(autorange="reversed")
-    return theme.styled(
-        figure, f"{result.size:,} edges of {result.provenance['model']}", 400, showlegend=False, bargap=0.3
-    )
+    title = f"{result.size:,} edges of {result.provenance['model']}"
+    return theme.styled(figure, title, height=400, showlegend=False, bargap=0.3)
 
 
-def _curve(result: Circuit) -> go.Figure:
-    figure, sizes = make_subplots(2, 1, shared_xaxes=True, vertical_spacing=0.06), theme.column(result.curve, "edges")
-    marker = {"size": 9, "color": [theme.VERMILION if size == result.size else "white" for size in sizes]}
-    for row, (name, title) in enumerate(_MEASURES.items(), 1):
-        value, low, high = (theme.column(result.curve, name + end) for end in ("", "_low", "_high"))
+def _draw_by_size(result: Circuit) -> go.Figure:
+    """Draw both measures against the number of edges kept. The marker of the chosen size is filled."""
+    sizes = [row["edges"] for row in result.curve]
+    marker = {
+        "size": 9,
+        "color": [theme.VERMILION if size == result.size else "white" for size in sizes],
+        "line": {"color": theme.INK, "width": 1},
+    }
+    figure = make_subplots(rows=2, cols=1, shared_xaxes=True, vertical_spacing=0.06)
+    for panel, (measure, axis_title) in enumerate(_AXIS_TITLES.items(), start=1):
         figure.add_scatter(
             x=sizes,
-            y=value,
-            error_y=theme.error_bars(value, low, high),
-            name=title,
+            y=[row[measure] for row in result.curve],
+            error_y=error_bars_from_rows(result.curve, measure),
+            name=axis_title,
             mode="lines+markers",
             line_color=theme.INK,
-            marker=marker | {"line": {"color": theme.INK, "width": 1}},
-            row=row,
+            marker=marker,
+            row=panel,
             col=1,
         )
-        figure.update_yaxes(title=title, rangemode="tozero", row=row)
+        figure.update_yaxes(title=axis_title, rangemode="tozero", row=panel)
     figure.add_hline(1, line={"dash": "dot", "color": theme.GREY, "width": 1}, row=1)
     figure.update_xaxes(type="log", tickvals=sizes, tickformat=",").update_xaxes(title="edges", row=2)
-    return theme.styled(figure, f"Circuits by size in {result.provenance['model']}", 440, showlegend=False)
+    return theme.styled(figure, f"Circuits by size in {result.provenance['model']}", height=440, showlegend=False)

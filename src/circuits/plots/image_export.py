@@ -1,4 +1,4 @@
-"""Figures as files, in the format that the name says."""
+"""Write figures to a file: an HTML page that opens offline, or an image drawn by Kaleido. The suffix decides."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,17 +8,23 @@ import plotly.graph_objects as go
 from circuits.errors import CircuitsError, one_line, require
 from circuits.store import disk, outputs
 
-_WIDTH = 760
-_PIXELS_PER_POINT = 3
+_IMAGE_WIDTH = 760  # In points. The height is the figure's own.
+_PIXELS_PER_POINT = 3  # For formats made of pixels, so that they are sharp in print.
+_VECTOR_FORMATS = ("pdf", "svg")
 
 
 def check(path: disk.PathLike, overwrite: bool = False) -> None:
-    """Refuses a figure that could not be written, before any time is spent on it."""
+    """Refuse a path to which no figure could be written, before any time is spent on an analysis."""
     suffix = Path(path).suffix.lower()
-    if suffix not in outputs.IMAGE.suffixes:
+    if suffix in outputs.IMAGE.suffixes:
+        outputs.check(path, outputs.IMAGE, overwrite)
+        _require_kaleido_and_chrome(suffix)
+    else:
         outputs.check(path, outputs.PAGE, overwrite, also=outputs.IMAGE.suffixes)
-        return
-    outputs.check(path, outputs.IMAGE, overwrite)
+
+
+def _require_kaleido_and_chrome(suffix: str) -> None:
+    """Refuse an image if Kaleido is missing or too old, or has no browser to draw with."""
     needs_kaleido = f"{suffix} needs Kaleido 1.3 or later: pip install 'kaleido>=1.3', or write .html"
     require(find_spec("kaleido") and find_spec("choreographer"), needs_kaleido)
     from choreographer.browsers import Chromium
@@ -31,36 +37,41 @@ def check(path: disk.PathLike, overwrite: bool = False) -> None:
 
 
 def save(path: disk.PathLike, *figures: go.Figure, overwrite: bool = False) -> None:
-    """Writes a page with all of the figures, which opens offline; or an image of the first, without its controls."""
+    """Write a page with all of the figures, or an image of the first without its menus and sliders."""
     check(path, overwrite)
     suffix = Path(path).suffix.lower()
-    disk.write(path, _image(figures[0], suffix[1:]) if suffix in outputs.IMAGE.suffixes else _page(figures))
+    if suffix in outputs.IMAGE.suffixes:
+        disk.write(path, _render_image(figures[0], suffix.removeprefix(".")))
+    else:
+        disk.write(path, _render_page(figures))
 
 
-def _image(figure: go.Figure, kind: str) -> bytes:
+def _render_image(figure: go.Figure, image_format: str) -> bytes:
     import kaleido
 
     content = figure.to_dict()
     content["layout"] |= {"updatemenus": [], "sliders": []}
-    size = {
-        "width": _WIDTH,
+    options = {
+        "format": image_format,
+        "width": _IMAGE_WIDTH,
         "height": figure.layout.height,
-        "scale": 1 if kind in ("pdf", "svg") else _PIXELS_PER_POINT,
+        "scale": 1 if image_format in _VECTOR_FORMATS else _PIXELS_PER_POINT,
     }
     try:
-        return kaleido.calc_fig_sync(content, opts={"format": kind, **size}, kopts={"mathjax": False})
+        return kaleido.calc_fig_sync(content, opts=options, kopts={"mathjax": False})
     except Exception as error:  # Kaleido and its browser fail in many ways.
         raise CircuitsError(f"Kaleido could not draw the figure: {one_line(error)}") from error
 
 
-def _page(figures: tuple[go.Figure, ...]) -> str:
+def _render_page(figures: tuple[go.Figure, ...]) -> str:
+    """Return an HTML page of the figures. The first brings plotly.js along, so the page needs no network."""
     config = {"displaylogo": False, "showSendToCloud": False, "toImageButtonOptions": {"format": "svg"}}
-    parts = [
+    divs = [
         figure.to_html(full_html=False, include_plotlyjs=index == 0, config=config)
         for index, figure in enumerate(figures)
     ]
     return (
         '<!doctype html><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>circuits</title>{outputs.PAGE_MARK}"
-        f'<body style="max-width: 60rem; margin: auto">{"".join(parts)}</body>'
+        f'<body style="max-width: 60rem; margin: auto">{"".join(divs)}</body>'
     )

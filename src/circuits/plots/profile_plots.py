@@ -1,85 +1,113 @@
-"""Profiles of heads, a row for each."""
+"""Figures of `circuits.profile_heads`, which asks what each induction head matches. Each has a row for each head.
+
+- "match": the head's attention to the right token when only the last 1, 2, 4, 8 or 16 tokens have come before.
+- "loose": the share of that attention that it keeps when the repeat is not exact, as when it is capitalised.
+- "prefers": which follower it attends to when earlier occurrences were followed by different tokens.
+"""
 
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import plotly.graph_objects as go
 
 from circuits.plots import theme
+from circuits.plots.error_bars import error_bars_from_rows
 from circuits.plots.registry import Figures, figures
 from circuits.probe.induction.profiles import Profiles
 from circuits.probe.stats import estimate_from_row
 
-_DOTS = {
-    "loose": (
-        "share of its attention that it keeps",
-        {"loose": "other case", "loose_space": "no opening space", "loose_pairs": "your pairs"},
-    ),
-    "prefers": ("attention to each follower", {"first": "first", "frequent": "most frequent", "nearest": "nearest"}),
-}
-_MARKS = ((theme.BLUE, "circle"), (theme.ORANGE, "square"), (theme.GREEN, "diamond"))
+
+class _DotPlot(NamedTuple):
+    """A figure with three dots for each head."""
+
+    title: str
+    axis_title: str
+    columns: dict[str, str]  # The three columns of the heads' table, and their names in the legend.
+
+
+_LOOSE_MATCHES = _DotPlot(
+    title="Loose matches",
+    axis_title="share of its attention that it keeps",
+    columns={"loose": "other case", "loose_space": "no opening space", "loose_pairs": "your pairs"},
+)
+_PREFERRED_FOLLOWERS = _DotPlot(
+    title="Followers that disagree",
+    axis_title="attention to each follower",
+    columns={"first": "first", "frequent": "most frequent", "nearest": "nearest"},
+)
+_DOT_STYLES = ((theme.BLUE, "circle"), (theme.ORANGE, "square"), (theme.GREEN, "diamond"))
+_DOT_SPACING = 0.2  # In rows, so that the intervals of a head's three dots do not overlap.
 
 
 @figures.register
-def _figures(result: Profiles) -> Figures:
-    return {"match": partial(_match, result), **{name: partial(_dots, result, name) for name in _DOTS}}
+def _profile_figures(result: Profiles) -> Figures:
+    return {
+        "match": partial(_draw_match_lengths, result),
+        "loose": partial(_draw_dots, result, _LOOSE_MATCHES),
+        "prefers": partial(_draw_dots, result, _PREFERRED_FOLLOWERS),
+    }
 
 
-def _framed(figure: go.Figure, result: Profiles, title: str, axis: str) -> go.Figure:
-    names = theme.column(result.heads, "head")
-    figure.update_yaxes(
-        tickvals=list(range(len(names))), ticktext=names, range=[len(names) - 0.5, -0.5], zeroline=False
-    )
-    title = f"{title} in {result.provenance['model']}"
-    return theme.styled(figure.update_xaxes(title=axis), title, 170 + 26 * max(3, len(names)))
-
-
-def _match(result: Profiles) -> go.Figure:
-    """A head's match length is outlined."""
-    lengths = [str(point["length"]) for row in result.heads[:1] for point in row["curve"]]
-    cells = [
-        [*(estimate_from_row(point, "attention") for point in row["curve"]), estimate_from_row(row, "induction")]
-        for row in result.heads
-    ]
+def _draw_match_lengths(result: Profiles) -> go.Figure:
+    """Draw a heatmap of attention by the number of repeated tokens, and outline the fewest that each head needs."""
+    lengths = [point["length"] for point in result.heads[0]["curve"]] if result.heads else []
+    attention = []
+    for row in result.heads:
+        by_length = [estimate_from_row(point, "attention") for point in row["curve"]]
+        whole_repeat = estimate_from_row(row, "induction")
+        attention.append([*by_length, whole_repeat])
     trace = go.Heatmap(
-        z=[[one.value for one in row] for row in cells],
+        z=[[cell.value for cell in cells] for cells in attention],
         zmin=0,
         zmax=1,
-        colorscale=theme.shade(theme.VERMILION),
+        colorscale=theme.sequential_scale(theme.VERMILION),
         colorbar=theme.colour_bar("attention to the right token"),
         texttemplate="%{z:.2f}",
-        hovertext=[[f"{one:.2f}" for one in row] for row in cells],
+        hovertext=[[f"{cell:.2f}" for cell in cells] for cells in attention],
         hoverinfo="text",
         xgap=2,
         ygap=2,
     )
     figure = go.Figure(trace).update_yaxes(showgrid=False)
-    figure.update_xaxes(
-        tickvals=list(range(len(lengths) + 1)), ticktext=[*lengths, "all"], showgrid=False, zeroline=False
-    )
+    ticks = [*map(str, lengths), "all"]
+    figure.update_xaxes(tickvals=list(range(len(ticks))), ticktext=ticks, showgrid=False, zeroline=False)
+    outline = {"color": theme.INK, "width": 1.5}
     for y, row in enumerate(result.heads):
         if row["match_length"]:
-            x, line = lengths.index(str(row["match_length"])), {"color": theme.INK, "width": 1.5}
-            figure.add_shape(type="rect", x0=x - 0.48, x1=x + 0.48, y0=y - 0.44, y1=y + 0.44, line=line)
-    return _framed(figure, result, "Match lengths", "tokens that repeat (outlined: its match length)")
+            x = lengths.index(row["match_length"])
+            figure.add_shape(type="rect", x0=x - 0.48, x1=x + 0.48, y0=y - 0.44, y1=y + 0.44, line=outline)
+    return _label_axes(figure, result, "Match lengths", x_title="tokens that repeat (outlined: its match length)")
 
 
-def _dots(result: Profiles, name: str) -> go.Figure:
-    figure, (axis, columns) = go.Figure(), _DOTS[name]
-    for index, ((column, label), (colour, symbol)) in enumerate(zip(columns.items(), _MARKS, strict=True)):
-        values = theme.column(result.heads, column)
+def _draw_dots(result: Profiles, plot: _DotPlot) -> go.Figure:
+    """Draw three dots with intervals for each head. A column that was not measured is left out of the legend."""
+    figure = go.Figure()
+    for index, (column, legend) in enumerate(plot.columns.items()):
+        colour, symbol = _DOT_STYLES[index]
+        values = [row[column] for row in result.heads]
         figure.add_scatter(
             x=values,
-            y=np.arange(len(values)) + 0.2 * (index - 1),
-            error_x=theme.error_bars_of(result.heads, column) | {"color": colour, "width": 0},
+            y=np.arange(len(values)) + _DOT_SPACING * (index - 1),
+            error_x=error_bars_from_rows(result.heads, column) | {"color": colour, "width": 0},
             mode="markers",
             marker={"color": colour, "symbol": symbol, "size": 8},
-            name=label,
+            name=legend,
             showlegend=not np.isnan(values).all(),
-            hovertext=[f"{row['head']}, {label}: {estimate_from_row(row, column):.2f}" for row in result.heads],
+            hovertext=[f"{row['head']}, {legend}: {estimate_from_row(row, column):.2f}" for row in result.heads],
             hoverinfo="text",
         )
     if not any(trace.showlegend for trace in figure.data):
         figure.add_annotation(text="This could not be measured.", showarrow=False, xref="paper", yref="paper")
-    title = "Loose matches" if name == "loose" else "Followers that disagree"
-    return _framed(figure.update_xaxes(rangemode="tozero").update_layout(showlegend=True), result, title, axis)
+    figure.update_xaxes(rangemode="tozero").update_layout(showlegend=True)
+    return _label_axes(figure, result, plot.title, x_title=plot.axis_title)
+
+
+def _label_axes(figure: go.Figure, result: Profiles, title: str, x_title: str) -> go.Figure:
+    """List the heads down the y axis, the first on top, add the titles, and return the figure."""
+    heads = [row["head"] for row in result.heads]
+    figure.update_yaxes(
+        tickvals=list(range(len(heads))), ticktext=heads, range=[len(heads) - 0.5, -0.5], zeroline=False
+    )
+    figure.update_xaxes(title=x_title)
+    return theme.styled(figure, f"{title} in {result.provenance['model']}", height=170 + 26 * max(3, len(heads)))

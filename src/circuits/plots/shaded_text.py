@@ -1,103 +1,162 @@
-"""Passages of a text, each token shaded by the heads' effect on it. A menu chooses among them."""
+"""Draw passages of a text, each token shaded by how much its loss rises when the studied heads are ablated.
 
-from typing import Any
+A passage is the text around one token that the heads help or hurt most, and around that token's source: the earlier
+position that gets most of the heads' attention. A menu chooses among the passages.
+
+Plotly cannot typeset text, so each token is a horizontal bar with a label, and the bars are laid out in lines here.
+"""
+
+from typing import Any, NamedTuple
 
 import plotly.graph_objects as go
 from rich.cells import cell_len
 
 from circuits.plots import theme
+from circuits.plots.label_text import ELLIPSIS, escape
 from circuits.probe.induction.text_result import TextStudy
 
-Row = dict[str, Any]
-_COLUMNS, _PADDING, _LINE_PIXELS = 44, 0.8, 27
-_SHADES = [[0, "#AE8FCB"], [0.5, "#F2F3F5"], [1, "#F0914A"]]  # Pale enough for dark text.
-_LONGEST, _QUOTED = 30, 28  # Characters of one token, and of the text before a source.
+Row = dict[str, Any]  # A passage, or one of its tokens.
+
+# The x axis counts characters, and the y axis lines.
+_LINE_WIDTH = 44  # Characters. As many as fit on a phone.
+_TOKEN_PADDING = 0.8  # Characters by which a bar is wider than its text.
+_TOKEN_GAP = 0.1  # Characters between any two bars.
+_SPACE_WIDTH = 0.5  # Further characters before a token that starts with a space.
+_SKIP_HEIGHT = 1.6  # Lines to move down where the passage leaves out some tokens.
+_LINE_PIXELS = 27
+_MAX_TOKEN_CHARACTERS = 30  # A longer token is cut, to fit on a line.
+_MAX_QUOTED_TOKEN = 16  # Characters of a token that is quoted in the menu or a hover text.
+_MAX_QUOTED_CONTEXT = 28  # Characters of the text before a source, in a hover text.
+_TARGET_OUTLINE = 2.6  # Pixels, around the token that the passage is about.
+_SOURCE_OUTLINE = 1.2  # Pixels, around its source.
+
+_COLOUR_SCALE = [[0, "#AE8FCB"], [0.5, "#F2F3F5"], [1, "#F0914A"]]  # Pale enough for dark text.
+_COLOUR_BAR = {
+    "orientation": "h",
+    "y": 0.999,  # At 1, plotly pushes the title off the figure.
+    "yanchor": "bottom",
+    "x": 0,
+    "xanchor": "left",
+    "len": 300,
+    "lenmode": "pixels",
+    "thickness": 12,
+    "outlinewidth": 0,
+    "ticksuffix": " nats",
+    "showticksuffix": "last",
+}
 
 
-def passages(result: TextStudy) -> go.Figure:
-    figure, title = go.Figure(), f"Rise in loss without the heads, in {result.provenance['model']}"
+class _TokenBox(NamedTuple):
+    """Where a token's bar lies."""
+
+    left: float
+    width: float
+    line: float
+
+
+def draw_passages(result: TextStudy) -> go.Figure:
+    """Draw each passage as a trace, with a menu that shows one at a time."""
+    figure = go.Figure()
+    title = f"Rise in loss without the heads, in {result.provenance['model']}"
     if not result.passages:
         figure.add_bar().add_annotation(text="No token's loss was changed.", showarrow=False)
-        return theme.styled(figure.update_xaxes(visible=False).update_yaxes(visible=False), title, 160)
-    figure.add_traces([_passage(one).update(visible=not index) for index, one in enumerate(result.passages)])
-    buttons = [
-        {
-            "label": theme.literal(f"{one['direction']} {one['effect']:+.1f}: {_shown(one['token'])[:16]}"),
-            "method": "restyle",
-            "args": [{"visible": [one is other for other in result.passages]}],
-        }
-        for one in result.passages
-    ]
-    lines = max(max(trace.y) for trace in figure.data) + 1
+        figure.update_xaxes(visible=False).update_yaxes(visible=False)
+        return theme.styled(figure, title, height=160)
+
+    buttons = []
+    for index, passage in enumerate(result.passages):
+        figure.add_trace(_passage_trace(passage).update(visible=index == 0))
+        token = _display_text(passage["token"])[:_MAX_QUOTED_TOKEN]
+        label = escape(f"{passage['direction']} {passage['effect']:+.1f}: {token}")
+        only_this = [other is passage for other in result.passages]
+        buttons.append({"label": label, "method": "restyle", "args": [{"visible": only_this}]})
     menu = {"buttons": buttons, "x": 0, "xanchor": "left", "y": 1, "yanchor": "bottom", "pad": {"b": 54}}
+
+    n_lines = max(max(trace.y) for trace in figure.data) + 1
     hidden = {"visible": False, "fixedrange": True, "constrain": "domain"}
-    figure.update_xaxes(hidden, range=[0, _COLUMNS], constraintoward="left")
-    figure.update_yaxes(hidden, range=[lines - 0.5, -0.5], scaleanchor="x", scaleratio=2.6, constraintoward="top")
-    height = 160 + _LINE_PIXELS * max(lines, 9)
-    layout: dict[str, Any] = {"updatemenus": [menu], "margin": {"t": 138}, "bargap": 0.12, "showlegend": False}
-    return theme.styled(figure, title, height, **layout)
+    figure.update_xaxes(hidden, range=[0, _LINE_WIDTH], constraintoward="left")
+    figure.update_yaxes(hidden, range=[n_lines - 0.5, -0.5], scaleanchor="x", scaleratio=2.6, constraintoward="top")
+    height = 160 + _LINE_PIXELS * max(n_lines, 9)
+    return theme.styled(
+        figure, title, height=height, updatemenus=[menu], margin={"t": 138}, bargap=0.12, showlegend=False
+    )
 
 
-def _shown(token: str) -> str:
-    text = token.replace("\n", "↵").replace("\t", "→") or theme.CONTINUED
-    text = text.strip(" ") or "·" * len(text)
-    return text if len(text) <= _LONGEST else text[: _LONGEST - 1] + theme.CONTINUED
+def _display_text(token: str) -> str:
+    """Return a token without its outer spaces, and with something visible in place of any that would be blank."""
+    if not token:  # It holds only the last bytes of a character.
+        return ELLIPSIS
+    text = token.replace("\n", "↵").replace("\t", "→").strip(" ")
+    if not text:
+        text = "·" * len(token)
+    if len(text) > _MAX_TOKEN_CHARACTERS:
+        return text[: _MAX_TOKEN_CHARACTERS - 1] + ELLIPSIS
+    return text
 
 
-def _passage(passage: Row) -> go.Bar:
-    """The token that the passage is about has a thick outline, and the one that the heads looked at a thin one."""
-    tokens, starts, widths, lines = passage["tokens"], list[float](), list[float](), list[float]()
-    at = line = 0.0
-    for before, token in zip([None, *tokens], tokens, strict=False):
-        width = min(_COLUMNS, cell_len(_shown(token["token"])) + _PADDING)
-        at += 0.5 * token["token"].startswith(" ")
-        if before and token["position"] != before["position"] + 1:
-            at, line = 0, line + 1.6
-        elif before and (at + width > _COLUMNS or "\n" in before["token"]):
-            at, line = 0, line + 1
-        starts.append(at), widths.append(width), lines.append(line)  # type: ignore[func-returns-value]
-        at += width + 0.1
-    positions, most = theme.column(tokens, "position"), max(abs(token["effect"]) for token in tokens)
-    outlines = {passage["source"]: 1.2, passage["position"]: 2.6}
-    scale = {
-        "orientation": "h",
-        "y": 0.999,  # At 1, plotly pushes the title off the figure.
-        "yanchor": "bottom",
-        "x": 0,
-        "xanchor": "left",
-        "len": 300,
-        "lenmode": "pixels",
-    }
-    scale |= {"thickness": 12, "outlinewidth": 0, "ticksuffix": " nats", "showticksuffix": "last"}
+def _lay_out(tokens: list[Row]) -> list[_TokenBox]:
+    """Place tokens from left to right. A new line starts at the margin, after a newline, and after skipped tokens."""
+    boxes = []
+    left = 0.0
+    line = 0.0
+    for previous, token in zip([None, *tokens], tokens, strict=False):
+        width = min(_LINE_WIDTH, cell_len(_display_text(token["token"])) + _TOKEN_PADDING)
+        if token["token"].startswith(" "):
+            left += _SPACE_WIDTH
+        if previous is not None:
+            if token["position"] != previous["position"] + 1:
+                left = 0
+                line += _SKIP_HEIGHT
+            elif left + width > _LINE_WIDTH or "\n" in previous["token"]:
+                left = 0
+                line += 1
+        boxes.append(_TokenBox(left, width, line))
+        left += width + _TOKEN_GAP
+    return boxes
+
+
+def _passage_trace(passage: Row) -> go.Bar:
+    """Return a passage's bars. The token that it is about has a thick outline, and that token's source a thin one."""
+    tokens = passage["tokens"]
+    boxes = _lay_out(tokens)
+    positions = [token["position"] for token in tokens]
+    effects = [token["effect"] for token in tokens]
+    limit = max(abs(effect) for effect in effects)
+    outlines = {passage["source"]: _SOURCE_OUTLINE, passage["position"]: _TARGET_OUTLINE}
+    # For the page's script, which marks the source of the token under the pointer. -1 is a source that is not shown.
+    source_bars = [positions.index(token["source"]) if token["source"] in positions else -1 for token in tokens]
     return go.Bar(
         orientation="h",
-        base=starts,
-        x=widths,
-        y=lines,
+        base=[box.left for box in boxes],
+        x=[box.width for box in boxes],
+        y=[box.line for box in boxes],
         width=0.86,
-        text=[theme.literal(_shown(token["token"])) for token in tokens],
+        text=[escape(_display_text(token["token"])) for token in tokens],
         textposition="inside",
         insidetextanchor="middle",
         textangle=0,
         constraintext="none",
         textfont={"size": 12, "color": theme.INK},
-        hovertext=list(map(_hover, tokens)),
+        hovertext=[_hover_text(token) for token in tokens],
         hoverinfo="text",
-        customdata=[positions.index(one) if one in positions else -1 for one in theme.column(tokens, "source")],
+        customdata=source_bars,
         marker={
-            "color": theme.column(tokens, "effect"),
-            "colorscale": _SHADES,
-            "cmin": -most,
-            "cmax": most,
-            "colorbar": scale,
-            "line": {"color": theme.INK, "width": [outlines.get(one, 0) for one in positions]},
+            "color": effects,
+            "colorscale": _COLOUR_SCALE,
+            "cmin": -limit,
+            "cmax": limit,
+            "colorbar": _COLOUR_BAR,
+            "line": {"color": theme.INK, "width": [outlines.get(position, 0) for position in positions]},
         },
     )
 
 
-def _hover(token: Row) -> str:
-    lines = [f"<b>{theme.literal(_shown(token['token']))}</b>: {token['kind']}, {token['effect']:+z.2f} nats"]
+def _hover_text(token: Row) -> str:
+    """Return a token's kind and effect, and a quotation of its source if it has one."""
+    lines = [f"<b>{escape(_display_text(token['token']))}</b>: {token['kind']}, {token['effect']:+z.2f} nats"]
     if token["source"] is not None:
-        source = f"{theme.literal(token['source_before'][-_QUOTED:])}<b>{theme.literal(token['source_token'][:16])}</b>"
-        lines += [f"{token['attention']:.0%} of attention, {token['position'] - token['source']:,} back:", source]
+        context = escape(token["source_before"][-_MAX_QUOTED_CONTEXT:])
+        source = escape(token["source_token"][:_MAX_QUOTED_TOKEN])
+        lines.append(f"{token['attention']:.0%} of attention, {token['position'] - token['source']:,} back:")
+        lines.append(f"{context}<b>{source}</b>")
     return "<br>".join(lines)

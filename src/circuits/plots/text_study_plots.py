@@ -1,104 +1,167 @@
-"""A study of running text: the heads' effect beside that of random ones."""
+"""Figures of `circuits.study_text`: how the loss on a text rises when heads are ablated, beside random heads.
 
+Each predicted token is of one kind. It is a `repeat` if it has followed the current token before, `misleading` if only
+other tokens have, and `new` if the current token has not come before. The result has tables of means by kind, and by
+bins of distance, match length and position. A bin runs from `first` to `last`, and they double: 1, 2, 3-4, 5-8, ...
+"""
+
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from circuits.plots import theme
+from circuits.plots.error_bars import error_bars_from_rows
 from circuits.plots.registry import Figures, figures
-from circuits.plots.shaded_text import passages
+from circuits.plots.shaded_text import draw_passages
 from circuits.probe.induction.text_result import TextStudy
 from circuits.probe.stats import estimate_from_row
 
-_UNIT = "rise in loss (nats)"
-_AXES = {
-    "distance": "tokens back",
-    "match": "tokens that match",
-    "position": "position in the window",
-}
+Row = dict[str, Any]
+
+_EFFECT_UNIT = "rise in loss (nats)"
+_LOSS_UNIT = "loss (nats)"
+_X_TITLES = {"distance": "tokens back", "match": "tokens that match", "position": "position in the window"}
+_RANDOM_OFFSET = 0.06  # In bins. The random heads' points stand to the right, so that error bars do not overlap.
+
+
+class _Series(NamedTuple):
+    """A column of the result's tables, and how it is drawn."""
+
+    column: str
+    legend: str
+    colour: str
+
+
+class _Panel(NamedTuple):
+    """A panel of curves, for the tokens of one kind or for "all"."""
+
+    token_kind: str
+    series: list[_Series]
+    y_title: str
 
 
 @figures.register
-def _figures(result: TextStudy) -> Figures:
-    each = {name: partial(_by, result, name) for name in _AXES}
-    return {"kinds": partial(_kinds, result), **each, "passage": partial(passages, result)}
+def _text_study_figures(result: TextStudy) -> Figures:
+    return {
+        "kinds": partial(_draw_by_kind, result),
+        "distance": partial(_draw_bins, result, "distance", result.by_distance),
+        "match": partial(_draw_bins, result, "match", result.by_match),
+        "position": partial(_draw_bins, result, "position", result.by_position),
+        "passage": partial(draw_passages, result),
+    }
 
 
-def _effects(result: TextStudy) -> dict[str, tuple[str, str]]:
-    own = {"effect": (f"without the {result._noun}", theme.VERMILION)} if result.heads else {}
-    return own | ({"random_effect": ("without random ones", theme.GREY)} if result.random_heads else {})
+def _series_to_draw(result: TextStudy, loss_colour: str) -> list[_Series]:
+    """Return the effects of the studied and of the random heads, or the loss itself if nothing was ablated."""
+    series = []
+    if result.heads:
+        series.append(_Series("effect", f"without the {result._noun}", theme.VERMILION))
+    if result.random_heads:
+        series.append(_Series("random_effect", "without random ones", theme.GREY))
+    if not series:
+        series.append(_Series("loss", "loss", loss_colour))
+    return series
 
 
-def _hover(rows: list[dict[str, Any]], name: str) -> list[str]:
-    return [f"{estimate_from_row(row, name):z.2f}<br>{row['tokens']:,} tokens" for row in rows]
+def _unit(result: TextStudy) -> str:
+    return _EFFECT_UNIT if result.heads else _LOSS_UNIT
 
 
-def _kinds(result: TextStudy) -> go.Figure:
-    figure, rows = go.Figure(), list(result.kinds)
-    for name, (label, colour) in (_effects(result) or {"loss": ("loss", theme.GREY)}).items():
+def _hover_texts(rows: Sequence[Row], column: str) -> list[str]:
+    return [f"{estimate_from_row(row, column):z.2f}<br>{row['tokens']:,} tokens" for row in rows]
+
+
+def _draw_by_kind(result: TextStudy) -> go.Figure:
+    """Draw a group of bars for each kind of token."""
+    rows = result.kinds
+    figure = go.Figure()
+    for series in _series_to_draw(result, loss_colour=theme.GREY):
         figure.add_bar(
             y=[f"<b>{row['kind']}</b> <br>{row['share']:.0%} of tokens " for row in rows],
-            x=theme.column(rows, name),
-            error_x=theme.error_bars_of(rows, name),
+            x=[row[series.column] for row in rows],
+            error_x=error_bars_from_rows(rows, series.column),
             orientation="h",
-            name=label,
-            marker_color=colour,
-            hovertext=_hover(rows, name),
+            name=series.legend,
+            marker_color=series.colour,
+            hovertext=_hover_texts(rows, series.column),
             hoverinfo="text",
         )
-    figure.update_yaxes(autorange="reversed").update_xaxes(title=_UNIT if result.heads else "loss (nats)")
-    return theme.styled(figure, f"Ablation on text in {result.provenance['model']}", 340, showlegend=True, bargap=0.3)
+    figure.update_yaxes(autorange="reversed").update_xaxes(title=_unit(result))
+    title = f"Ablation on text in {result.provenance['model']}"
+    return theme.styled(figure, title, height=340, showlegend=True, bargap=0.3)
 
 
-def _by(result: TextStudy, name: str) -> go.Figure:
-    """By position, the loss itself stands above the effects: it is the in-context curve."""
-    rows, effects = getattr(result, f"by_{name}"), _effects(result) or {"loss": ("loss", theme.INK)}
-    panels = [(kind, effects, f"{kind} tokens") for kind in ("repeat", "misleading")]
-    if name == "position":
-        panels = [("all", {"loss": ("intact model", theme.INK)}, "loss (nats)")] + [("all", effects, _UNIT)] * bool(
-            result.heads
-        )
-    figure, shown = make_subplots(len(panels), 1, shared_xaxes=True, vertical_spacing=0.06), set()
-    for at, (kind, columns, title) in enumerate(panels, 1):
-        own = [row for row in rows if row["kind"] == kind]
-        for column, (label, colour) in reversed(columns.items()):
-            figure.add_scatter(
-                x=[_step(row) + 0.06 * (column == "random_effect") for row in own],
-                y=theme.column(own, column),
-                error_y=theme.error_bars_of(own, column) | {"color": colour},
-                mode="lines+markers",
-                name=label,
-                legendgroup=label,
-                showlegend=label not in shown,
-                line_color=colour,
-                marker_symbol=["circle-open" if np.isnan(row[f"{column}_low"]) else "circle" for row in own],
-                hovertext=_hover(own, column),
-                hoverinfo="text",
-                row=at,
-                col=1,
-            )
-            shown |= {label} if own else set()
-        unit = "" if name == "position" else f"<br>{_UNIT if result.heads else 'loss (nats)'}"
-        figure.update_yaxes(title=title + unit, title_font_size=12, range=_range(own, list(columns)), row=at)
-    ticks = {_step(row): f"{row['last']:,}" for row in rows}
+def _panels(result: TextStudy, binned_by: str) -> list[_Panel]:
+    """Return a figure's panels. By position, the intact loss stands above the effects: it is the in-context curve."""
+    series = _series_to_draw(result, loss_colour=theme.INK)
+    if binned_by != "position":
+        return [_Panel(kind, series, f"{kind} tokens<br>{_unit(result)}") for kind in ("repeat", "misleading")]
+    panels = [_Panel("all", [_Series("loss", "intact model", theme.INK)], _LOSS_UNIT)]
+    if result.heads:
+        panels.append(_Panel("all", series, _EFFECT_UNIT))
+    return panels
+
+
+def _draw_bins(result: TextStudy, binned_by: str, table: Sequence[Row]) -> go.Figure:
+    """Draw curves over the bins of distance, match length or position."""
+    panels = _panels(result, binned_by)
+    figure = make_subplots(rows=len(panels), cols=1, shared_xaxes=True, vertical_spacing=0.06)
+    in_legend = set()
+    for panel_number, panel in enumerate(panels, start=1):
+        rows = [row for row in table if row["kind"] == panel.token_kind]
+        for series in reversed(panel.series):  # The studied heads are drawn last, and so on top.
+            figure.add_trace(_curve(rows, series, showlegend=series.legend not in in_legend), row=panel_number, col=1)
+            if rows:  # Plotly shows no entry for an empty trace.
+                in_legend.add(series.legend)
+        y_range = _y_range(rows, [series.column for series in panel.series])
+        figure.update_yaxes(title=panel.y_title, title_font_size=12, range=y_range, row=panel_number)
+    ticks = {_bin_index(row): f"{row['last']:,}" for row in table}
     figure.update_xaxes(
         tickvals=list(ticks), ticktext=list(ticks.values()), showgrid=False, zeroline=False, tickangle=0
     )
-    figure.update_xaxes(title=f"{_AXES[name]}, up to", row=len(panels))
-    return theme.styled(figure, f"By {name} in {result.provenance['model']}", 480, legend_traceorder="reversed")
+    figure.update_xaxes(title=f"{_X_TITLES[binned_by]}, up to", row=len(panels))
+    title = f"By {binned_by} in {result.provenance['model']}"
+    return theme.styled(figure, title, height=480, legend_traceorder="reversed")
 
 
-def _range(rows: list[dict[str, Any]], columns: list[str]) -> list[float]:
-    """The wide interval of a bin with few tokens runs off the panel, and does not flatten the others."""
-    values = [0, *(row[name] for row in rows for name in columns)]
-    ends = [*values, *(row[name + end] for row in rows for name in columns for end in ("_low", "_high"))]
-    span = float(np.ptp(values)) or 1.0
-    low, high = max(np.nanmin(ends), min(values) - span / 2), min(np.nanmax(ends), max(values) + span / 2)
+def _curve(rows: list[Row], series: _Series, *, showlegend: bool) -> go.Scatter:
+    """Return a curve with a point for each bin. A point without an interval is hollow."""
+    offset = _RANDOM_OFFSET if series.column == "random_effect" else 0.0
+    return go.Scatter(
+        x=[_bin_index(row) + offset for row in rows],
+        y=[row[series.column] for row in rows],
+        error_y=error_bars_from_rows(rows, series.column) | {"color": series.colour},
+        mode="lines+markers",
+        name=series.legend,
+        legendgroup=series.legend,
+        showlegend=showlegend,
+        line_color=series.colour,
+        marker_symbol=["circle-open" if np.isnan(row[f"{series.column}_low"]) else "circle" for row in rows],
+        hovertext=_hover_texts(rows, series.column),
+        hoverinfo="text",
+    )
+
+
+def _y_range(rows: list[Row], columns: list[str]) -> list[float]:
+    """Return a range that holds zero, every value, and the intervals as far as half the values' span beyond them.
+
+    The wide interval of a bin with few tokens then runs off the panel, and does not flatten the other bins.
+    """
+    estimates = [estimate_from_row(row, column) for row in rows for column in columns]
+    values = [0, *(estimate.value for estimate in estimates)]
+    with_intervals = values + [estimate.low for estimate in estimates] + [estimate.high for estimate in estimates]
+    span = float(np.ptp(values))
+    if span == 0:
+        span = 1.0
+    low = max(np.nanmin(with_intervals), min(values) - span / 2)
+    high = min(np.nanmax(with_intervals), max(values) + span / 2)
     return [low - span / 10, high + span / 10]
 
 
-def _step(row: dict[str, Any]) -> int:
+def _bin_index(row: Row) -> int:
+    """Return 0 for the bin that starts at 1, then 1 for 2, 2 for 3-4, 3 for 5-8, and so on."""
     return (row["first"] - 1).bit_length()

@@ -1,121 +1,159 @@
-"""The hand-built model: its accuracy, its weights, and one sequence on its way through."""
+"""Figures of models whose weights were written by hand.
+
+The toy has two layers: a previous-token head, and an induction head. Its figures show its accuracy, its weights, and
+one sequence on its way through. The self-test runs on planted models, which hold a known circuit and decoy heads.
+"""
 
 from functools import partial
 
 import numpy as np
 import plotly.graph_objects as go
+from jaxtyping import Float
 from plotly.subplots import make_subplots
 
 from circuits.handbuilt.toy_run import ToyRun
 from circuits.plots import theme
-from circuits.plots.head_maps import label_patterns, pattern_trace
+from circuits.plots.attention_plots import label_patterns, pattern_trace
+from circuits.plots.label_text import with_spaces, wrap
 from circuits.plots.registry import Figures, figures
 from circuits.probe.attention.head_kinds import KINDS
 from circuits.studies.planted_selftest import SelfTest
 
-_KINDS = ("previous_token", "induction")
+_INDUCTION_COLOUR = KINDS["induction"].colour
+_LAYER_COLOURS = (KINDS["previous_token"].colour, _INDUCTION_COLOUR)
+_MATRIX_TITLES = ("W<sub>Q</sub>", "W<sub>K</sub>", "W<sub>V</sub>", "W<sub>O</sub>ᵀ")
+_PASSING_SCORE = 0.5  # The attention at a fixed period above which a head passes for an induction head.
 
 
 @figures.register
-def toy(result: ToyRun) -> Figures:
+def _toy_figures(result: ToyRun) -> Figures:
     return {
-        "accuracy": partial(_accuracy, result),
-        "weights": partial(_weights, result),
-        "sequence": partial(_sequence, result),
+        "accuracy": partial(_draw_accuracy, result),
+        "weights": partial(_draw_weights, result),
+        "sequence": partial(_draw_sequence, result),
     }
 
 
-def _accuracy(result: ToyRun) -> go.Figure:
+def _first_predictable_position(result: ToyRun) -> int:
+    """Return the first position from which the next token can be known, because the sequence repeats."""
+    return int(result.predictable.argmax())
+
+
+def _draw_accuracy(result: ToyRun) -> go.Figure:
+    """Draw the accuracy at each position, with the repeat shaded."""
     figure = go.Figure(
         go.Scatter(y=result.accuracy_by_position, mode="lines+markers", line_shape="hvh", name="accuracy")
     )
-    start, end = int(result.predictable.argmax()) - 0.5, len(result.predictable) - 0.5
-    figure.add_vrect(start, end, fillcolor=KINDS["induction"].colour, opacity=0.08, line_width=0)
-    figure.add_annotation(
-        x=(start + end) / 2, y=0.5, text="the repeat", showarrow=False, font_color=KINDS["induction"].colour
-    )
+    start = _first_predictable_position(result) - 0.5
+    end = len(result.predictable) - 0.5
+    figure.add_vrect(start, end, fillcolor=_INDUCTION_COLOUR, opacity=0.08, line_width=0)
+    figure.add_annotation(x=(start + end) / 2, y=0.5, text="the repeat", showarrow=False, font_color=_INDUCTION_COLOUR)
     figure.add_hline(result.chance, line={"dash": "dot", "color": theme.GREY, "width": 1}, annotation_text="chance")
     figure.update_xaxes(title="position at which the next token is predicted")
     figure.update_yaxes(title="accuracy", range=[-0.05, 1.05], tickformat=".0%")
-    return theme.styled(figure, f"The toy on {result.provenance['sequences']} repeated sequences", 340)
+    return theme.styled(figure, f"The toy on {result.provenance['sequences']} repeated sequences", height=340)
 
 
-def _weights(result: ToyRun) -> go.Figure:
-    """Every matrix has the residual stream down its side, so W_O is transposed."""
-    blocks, weights = result._weights()
-    titles = [f"L{layer}H0  W<sub>{name}</sub>{'ᵀ' * (name == 'O')}" for layer in range(2) for name in "QKVO"]
+def _draw_weights(result: ToyRun) -> go.Figure:
+    """Draw the non-zero entries of both heads' W_Q, W_K, W_V and W_O.
+
+    Every matrix has the residual stream down its side, so W_O is transposed. The residual stream is divided into named
+    blocks of dimensions, such as "token" and "position".
+    """
+    block_sizes, heads = result._weights()
+    titles = [f"L{layer}H0  {matrix}" for layer in range(2) for matrix in _MATRIX_TITLES]
     figure = make_subplots(
-        2, 4, subplot_titles=titles, shared_yaxes=True, vertical_spacing=0.12, horizontal_spacing=0.03
+        rows=2, cols=4, subplot_titles=titles, shared_yaxes=True, vertical_spacing=0.12, horizontal_spacing=0.03
     )
-    for layer, head in enumerate(weights):
-        for column, matrix in enumerate((*head[:3], head.W_O.T), 1):
-            row, index = np.nonzero(matrix)
-            colours = np.where(matrix[row, index] > 0, KINDS[_KINDS[layer]].colour, theme.INK)
-            marker = {"symbol": "square", "size": 3 if len(matrix) > 60 else 6, "color": colours}
-            hover = "row %{y}, column %{x}: %{customdata:g}<extra></extra>"
-            figure.add_scatter(
-                x=index,
-                y=row,
-                customdata=matrix[row, index],
-                mode="markers",
-                marker=marker,
-                hovertemplate=hover,
-                row=layer + 1,
-                col=column,
-            )
-    ends = np.cumsum(list(blocks.values()))
-    for end in ends[:-1]:
+    for layer, head in enumerate(heads):
+        for column, matrix in enumerate((head.W_Q, head.W_K, head.W_V, head.W_O.T), start=1):
+            figure.add_trace(_non_zero_entries(matrix, _LAYER_COLOURS[layer]), row=layer + 1, col=column)
+
+    sizes = np.array(list(block_sizes.values()))
+    block_ends = np.cumsum(sizes)
+    for end in block_ends[:-1]:
         figure.add_hline(end - 0.5, line={"color": theme.GREY, "width": 1, "dash": "dot"})
     frame = {"showgrid": False, "zeroline": False, "showline": True, "mirror": True}
-    centres = ends - np.array(list(blocks.values())) / 2 - 0.5
-    figure.update_yaxes(frame, range=[ends[-1] + 1, -2], tickvals=centres, ticktext=list(map(theme.words, blocks)))
+    figure.update_yaxes(
+        frame,
+        range=[block_ends[-1] + 1, -2],
+        tickvals=block_ends - sizes / 2 - 0.5,
+        ticktext=[with_spaces(name) for name in block_sizes],
+    )
     figure.update_xaxes(frame, showticklabels=False).update_annotations(font_size=13)
-    return theme.styled(
-        figure, "The toy's weights that are not zero (black: negative)", 620, showlegend=False, margin_t=70
+    title = "The toy's weights that are not zero (black: negative)"
+    return theme.styled(figure, title, height=620, showlegend=False, margin_t=70)
+
+
+def _non_zero_entries(matrix: Float[np.ndarray, "d_model d_head"], positive_colour: str) -> go.Scatter:
+    """Return a small square for each entry of a matrix that is not zero. Negative ones are black."""
+    rows, columns = np.nonzero(matrix)
+    weights = matrix[rows, columns]
+    colours = np.where(weights > 0, positive_colour, theme.INK)
+    return go.Scatter(
+        x=columns,
+        y=rows,
+        customdata=weights,
+        mode="markers",
+        marker={"symbol": "square", "size": 3 if len(matrix) > 60 else 6, "color": colours},
+        hovertemplate="row %{y}, column %{x}: %{customdata:g}<extra></extra>",
     )
 
 
-def _sequence(result: ToyRun) -> go.Figure:
+def _draw_sequence(result: ToyRun) -> go.Figure:
+    """Draw both heads' patterns on one sequence, and ring the two steps of one prediction in the repeat's middle."""
     tokens = [str(token) for token in result._tokens]
-    query = (int(result.predictable.argmax()) + len(tokens) - 1) // 2
-    key = int(result._patterns[1, query].argmax())
-    before = int(result._patterns[0, key].argmax())
-    stories = (
-        f"Layer 0: position {key} (token {tokens[key]}) looks back and notes that it follows token {tokens[before]}",
-        f"Layer 1: position {query} (token {tokens[query]}) looks for "
-        f"that note, and predicts token {result._predictions[query]}",
+    # In [A][B] ... [A] -> [B], layer 1 attends from the second A to B, and layer 0 from B to the first A.
+    second_a = (_first_predictable_position(result) + len(tokens) - 1) // 2
+    b = int(result._patterns[1, second_a].argmax())
+    first_a = int(result._patterns[0, b].argmax())
+    captions = (
+        f"Layer 0: position {b} (token {tokens[b]}) looks back and notes that it follows token {tokens[first_a]}",
+        f"Layer 1: position {second_a} (token {tokens[second_a]}) looks for "
+        f"that note, and predicts token {result._predictions[second_a]}",
     )
-    figure = make_subplots(1, 2, subplot_titles=[theme.wrapped(story, 25) for story in stories], horizontal_spacing=0.1)
-    for layer, (row, column) in enumerate(((key, before), (query, key))):
-        figure.add_trace(pattern_trace(result._patterns[layer], KINDS[_KINDS[layer]].colour), 1, layer + 1)
-        ring = {"symbol": "circle-open", "size": 26, "color": theme.INK, "line": {"width": 2}}
+    titles = [wrap(caption, 25) for caption in captions]
+    figure = make_subplots(rows=1, cols=2, subplot_titles=titles, horizontal_spacing=0.1)
+    ring = {"symbol": "circle-open", "size": 26, "color": theme.INK, "line": {"width": 2}}
+    for layer, (query, key) in enumerate([(b, first_a), (second_a, b)]):
+        figure.add_trace(pattern_trace(result._patterns[layer], _LAYER_COLOURS[layer]), row=1, col=layer + 1)
         figure.add_scatter(
-            x=[str(column)], y=[str(row)], mode="markers", marker=ring, hoverinfo="skip", row=1, col=layer + 1
+            x=[str(key)], y=[str(query)], mode="markers", marker=ring, hoverinfo="skip", row=1, col=layer + 1
         )
     label_patterns(figure, tokens).update_annotations(font_size=12)
-    figure.update_yaxes(constraintoward="top")
-    figure.update_xaxes(range=[-0.5, len(tokens) - 0.5]).update_yaxes(autorange=False, range=[len(tokens) - 0.5, -0.5])
-    return theme.styled(figure, "One sequence through both layers", 570, showlegend=False, margin_t=120)
+    figure.update_xaxes(range=[-0.5, len(tokens) - 0.5])
+    figure.update_yaxes(constraintoward="top", autorange=False, range=[len(tokens) - 0.5, -0.5])
+    return theme.styled(figure, "One sequence through both layers", height=570, showlegend=False, margin_t=120)
 
 
 @figures.register
-def selftest(result: SelfTest) -> Figures:
-    def draw() -> go.Figure:
-        rows = [row for row in result._rows() if not row["disguised"] and row["fixed_period"] > 0.5]
-        names = [f"{row['model']} {row['head']}" + " (decoy)" * (row["true_role"] != "induction") for row in rows]
-        figure = go.Figure()
-        figure.add_bar(
-            y=names, x=[row["fixed_period"] for row in rows], name="score at a fixed period", marker_color=theme.GREY
-        )
-        figure.add_bar(
-            y=names, x=[row["induction"] for row in rows], name="score at varied periods", marker_color=theme.INK
-        )
-        confirmed = [name for name, row in zip(names, rows, strict=True) if row["role"] == "induction"]
-        figure.update_traces(orientation="h").update_yaxes(autorange="reversed").update_xaxes(title="induction score")
-        marker = {"size": 11, "color": KINDS["induction"].colour}
-        figure.add_scatter(
-            y=confirmed, x=[1.08] * len(confirmed), mode="markers", marker=marker, name="in the confirmed circuit"
-        )
-        return theme.styled(figure, "Heads that pass the usual induction test", 160 + 30 * len(rows))
+def _selftest_figures(result: SelfTest) -> Figures:
+    return {"scores": partial(_draw_selftest, result)}
 
-    return {"scores": draw}
+
+def _draw_selftest(result: SelfTest) -> go.Figure:
+    """Draw the heads that pass the usual induction test, on repeats of one period, and mark those that were confirmed.
+
+    Each model is also tested in a disguised copy, whose heads are left out here.
+    """
+    rows = [row for row in result._rows() if not row["disguised"] and row["fixed_period"] > _PASSING_SCORE]
+    names = []
+    for row in rows:
+        name = f"{row['model']} {row['head']}"
+        names.append(name if row["true_role"] == "induction" else f"{name} (decoy)")
+    figure = go.Figure()
+    for column, legend, colour in (
+        ("fixed_period", "score at a fixed period", theme.GREY),
+        ("induction", "score at varied periods", theme.INK),
+    ):
+        figure.add_bar(y=names, x=[row[column] for row in rows], name=legend, marker_color=colour, orientation="h")
+    confirmed = [name for name, row in zip(names, rows, strict=True) if row["role"] == "induction"]
+    figure.add_scatter(
+        y=confirmed,
+        x=[1.08] * len(confirmed),  # To the right of the longest possible bar.
+        mode="markers",
+        marker={"size": 11, "color": _INDUCTION_COLOUR},
+        name="in the confirmed circuit",
+    )
+    figure.update_yaxes(autorange="reversed").update_xaxes(title="induction score")
+    return theme.styled(figure, "Heads that pass the usual induction test", height=160 + 30 * len(rows))

@@ -1,120 +1,156 @@
-"""Curves over training steps, checkpoints and distances."""
+"""Figures of induction along a series: the steps of a training run, a survey's models or checkpoints, and distances."""
 
 import re
+from functools import partial
+from itertools import cycle
+from typing import Any
 
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from circuits.plots import theme
+from circuits.plots.error_bars import error_bars_from_rows
+from circuits.plots.label_text import escape, with_spaces
 from circuits.plots.registry import Figures, figures
 from circuits.probe.attention.head_kinds import KINDS
 from circuits.probe.induction.reach import Reach
 from circuits.studies.survey.survey_table import Survey, label
 from circuits.training.loop import TrainingRun
 
-_FORMATION = {
+Row = dict[str, Any]
+
+# The columns that show whether an induction circuit has formed, with their names in the legend and their colours.
+_CIRCUIT_SCORES = {
     "accuracy": ("accuracy on repeats", theme.INK),
     "induction": ("best induction score", KINDS["induction"].colour),
     "previous_token": ("best previous-token score", KINDS["previous_token"].colour),
 }
 _VERDICT_SYMBOLS = {"confirmed": "circle", "unconfirmed": "diamond-open", "absent": "circle-open"}
+# Heads of one kind share a colour, so these tell them apart.
+_HEAD_DASHES = ("solid", "dash", "dot", "dashdot")
+_HEAD_SYMBOLS = ("circle", "square", "diamond", "triangle-up", "x")
+_MAX_LINEAR_RATIO = 100  # Of the last step to the first above zero. Beyond it, a linear axis crowds the early steps.
 
 
 @figures.register
-def training(result: TrainingRun) -> Figures:
-    rows, steps = result.history, theme.column(result.history, "step")
+def _training_figures(result: TrainingRun) -> Figures:
+    return {"curves": partial(_draw_training_curves, result), "heads": partial(_draw_heads_in_training, result)}
 
-    def curves() -> go.Figure:
-        figure = make_subplots(3, 1, shared_xaxes=True, row_heights=[2, 1, 1], vertical_spacing=0.04)
-        for key, (name, colour) in _FORMATION.items():
-            figure.add_scatter(x=steps, y=theme.column(rows, key), name=name, line_color=colour, mode="lines")
-        for row, (key, name) in enumerate((("loss", "loss"), ("in_context", "in-context score")), 2):
+
+def _draw_training_curves(result: TrainingRun) -> go.Figure:
+    """Draw the circuit's scores, the loss and the in-context score, with a line at the step of the phase change."""
+    history = result.history
+    steps = [row["step"] for row in history]
+    figure = make_subplots(rows=3, cols=1, shared_xaxes=True, row_heights=[2, 1, 1], vertical_spacing=0.04)
+    for column, (name, colour) in _CIRCUIT_SCORES.items():
+        figure.add_scatter(x=steps, y=[row[column] for row in history], name=name, line_color=colour, mode="lines")
+    for panel, column, name in ((2, "loss", "loss"), (3, "in_context", "in-context score")):
+        values = [row[column] for row in history]
+        figure.add_scatter(x=steps, y=values, name=name, line_color=theme.INK, showlegend=False, row=panel, col=1)
+        figure.update_yaxes(title=name, row=panel)
+    if result.change_step:
+        figure.add_vline(result.change_step, line={"dash": "dot", "color": theme.GREY, "width": 1})
+        figure.add_annotation(
+            x=result.change_step, y=0.04, xanchor="left", text=f" step {result.change_step}", showarrow=False
+        )
+    figure.update_yaxes(title="score", range=[-0.03, 1.03], row=1).update_xaxes(title="training step", row=3)
+    return theme.styled(figure, "Training a small attention-only model", height=600)
+
+
+def _draw_heads_in_training(result: TrainingRun) -> go.Figure:
+    """Draw every head's previous-token score and induction score against the training step."""
+    steps = [row["step"] for row in result.history]
+    figure = go.Figure()
+    for score in ("previous_token", "induction"):
+        for head, dash in zip(result.history[0]["heads"], cycle(_HEAD_DASHES)):
             figure.add_scatter(
-                x=steps, y=theme.column(rows, key), name=name, line_color=theme.INK, showlegend=False, row=row, col=1
+                x=steps,
+                y=[row["heads"][head][score] for row in result.history],
+                name=f"{head} {with_spaces(score)}",
+                line={"color": KINDS[score].colour, "dash": dash},
+                mode="lines",
             )
-            figure.update_yaxes(title=name, row=row)
-        if result.change_step:
-            figure.add_vline(result.change_step, line={"dash": "dot", "color": theme.GREY, "width": 1})
-            figure.add_annotation(
-                x=result.change_step, y=0.04, xanchor="left", text=f" step {result.change_step}", showarrow=False
-            )
-        figure.update_yaxes(title="score", range=[-0.03, 1.03], row=1).update_xaxes(title="training step", row=3)
-        return theme.styled(figure, "Training a small attention-only model", 600)
-
-    def heads() -> go.Figure:
-        figure = go.Figure()
-        for score in ("previous_token", "induction"):
-            for index, head in enumerate(rows[0]["heads"]):
-                line = {"color": KINDS[score].colour, "dash": ("solid", "dash", "dot", "dashdot")[index % 4]}
-                values = [row["heads"][head][score] for row in rows]
-                figure.add_scatter(x=steps, y=values, name=f"{head} {theme.words(score)}", line=line, mode="lines")
-        return theme.styled(figure, "Each head during training", xaxis_title="training step", yaxis_title="score")
-
-    return {"curves": curves, "heads": heads}
+    return theme.styled(figure, "Each head during training", xaxis_title="training step", yaxis_title="score")
 
 
 @figures.register
-def survey(result: Survey) -> Figures:
+def _survey_figures(result: Survey) -> Figures:
+    """List a survey's figures. Checkpoints of one model, with revisions such as "step1000", also get a curve."""
     rows = [row for row in result.models if "error" not in row]
-    steps = [re.search(r"step[-_]?(\d+)", row["revision"] or "") for row in rows]
-    failed = f" ({len(result.models) - len(rows)} failed)" * (len(rows) < len(result.models))
+    n_failed = len(result.models) - len(rows)
+    title_suffix = f" ({n_failed} failed)" if n_failed else ""
+    side_by_side: Figures = {"models": partial(_draw_models, rows, title_suffix)}
 
-    def across_steps() -> go.Figure:
-        ordered = sorted(zip((int(step[1]) for step in steps if step), rows, strict=True), key=lambda pair: pair[0])
-        x, y = [step for step, _ in ordered], [row for _, row in ordered]
-        # Suites save at doubling steps from 0, which neither a linear nor a log axis can show.
-        uneven = x[-1] > 100 * min(step for step in (*x, x[-1] + 1) if step)
-        figure = go.Figure()
-        for key, (name, colour) in _FORMATION.items():
-            marker = {"size": 9, "symbol": [_VERDICT_SYMBOLS[row["verdict"]] for row in y]}
-            figure.add_scatter(
-                x=x,
-                y=theme.column(y, key),
-                name=name,
-                line_color=colour,
-                marker=marker,
-                mode="lines+markers",
-                text=theme.column(y, "verdict"),
-            )
-        figure.update_xaxes(title="training step (filled: circuit confirmed)", type="category" if uneven else "linear")
-        return theme.styled(
-            figure, f"Checkpoints of {rows[0]['model']}{failed}", yaxis_range=[-0.05, 1.05], yaxis_title="score"
+    checkpoints = []
+    for row in rows:
+        if step := re.search(r"step[-_]?(\d+)", row["revision"] or ""):
+            checkpoints.append({**row, "step": int(step[1])})
+    all_of_one_model = len({row["model"] for row in rows}) == 1
+    if len(rows) > 1 and len(checkpoints) == len(rows) and all_of_one_model:
+        return {"steps": partial(_draw_checkpoints, checkpoints, title_suffix), **side_by_side}
+    return side_by_side
+
+
+def _draw_checkpoints(checkpoints: list[Row], title_suffix: str) -> go.Figure:
+    """Draw the circuit's scores against the training step. A marker's shape is that checkpoint's verdict."""
+    rows = sorted(checkpoints, key=lambda row: row["step"])
+    steps = [row["step"] for row in rows]
+    verdicts = [row["verdict"] for row in rows]
+    figure = go.Figure()
+    for column, (name, colour) in _CIRCUIT_SCORES.items():
+        figure.add_scatter(
+            x=steps,
+            y=[row[column] for row in rows],
+            name=name,
+            line_color=colour,
+            marker={"size": 9, "symbol": [_VERDICT_SYMBOLS[verdict] for verdict in verdicts]},
+            mode="lines+markers",
+            text=verdicts,
         )
+    # Suites such as Pythia save at doubling steps from 0, which neither a linear nor a log axis can show.
+    first_positive_step = min((step for step in steps if step > 0), default=1)
+    axis_type = "category" if steps[-1] > _MAX_LINEAR_RATIO * first_positive_step else "linear"
+    figure.update_xaxes(title="training step (filled: circuit confirmed)", type=axis_type)
+    title = f"Checkpoints of {rows[0]['model']}{title_suffix}"
+    return theme.styled(figure, title, yaxis_range=[-0.05, 1.05], yaxis_title="score")
 
-    def side_by_side() -> go.Figure:
-        figure, names = go.Figure(), [f"{theme.literal(label(row))}<br><i>{row['verdict']}</i>" for row in rows]
-        for key, (name, colour) in _FORMATION.items():
-            figure.add_bar(y=names, x=theme.column(rows, key), name=name, marker_color=colour, orientation="h")
-        figure.update_yaxes(autorange="reversed", type="category").update_xaxes(range=[0, 1.02], title="score")
-        return theme.styled(figure, f"Induction in {len(rows)} models{failed}", 170 + 60 * len(rows))
 
-    checkpoints = len(rows) > 1 and all(steps) and len(set(theme.column(rows, "model"))) == 1
-    return {"steps": across_steps, "models": side_by_side} if checkpoints else {"models": side_by_side}
+def _draw_models(rows: list[Row], title_suffix: str) -> go.Figure:
+    """Draw a group of bars for each model, labelled with its name and its verdict."""
+    names = [f"{escape(label(row))}<br><i>{row['verdict']}</i>" for row in rows]
+    figure = go.Figure()
+    for column, (name, colour) in _CIRCUIT_SCORES.items():
+        figure.add_bar(y=names, x=[row[column] for row in rows], name=name, marker_color=colour, orientation="h")
+    figure.update_yaxes(autorange="reversed", type="category").update_xaxes(range=[0, 1.02], title="score")
+    return theme.styled(figure, f"Induction in {len(rows)} models{title_suffix}", height=170 + 60 * len(rows))
 
 
 @figures.register
-def reach(result: Reach) -> Figures:
-    def draw() -> go.Figure:
-        rows, x = result.lengths, theme.column(result.lengths, "length")
-        bars = theme.error_bars(*(theme.column(rows, key) for key in ("accuracy", "accuracy_low", "accuracy_high")))
-        figure = go.Figure(
-            go.Scatter(
-                x=x,
-                y=theme.column(rows, "accuracy"),
-                error_y=bars,
-                name="accuracy",
-                line={"color": theme.INK, "width": 3},
-            )
-        )
-        for head, symbol in zip(
-            result._strongest(5), ("circle", "square", "diamond", "triangle-up", "x"), strict=False
-        ):
-            line = {"color": KINDS["induction"].colour, "width": 1}
-            figure.add_scatter(
-                x=x, y=[row["heads"][head] for row in rows], name=head, line=line, marker={"symbol": symbol, "size": 8}
-            )
-        figure.update_traces(mode="lines+markers").update_xaxes(theme.length_axis(x, "tokens, with a copy at each end"))
-        figure.update_yaxes(title="accuracy, or induction score", range=[-0.05, 1.05])
-        return theme.styled(figure, f"How far induction reaches in {result.provenance['model']}")
+def _reach_figures(result: Reach) -> Figures:
+    return {"lengths": partial(_draw_reach, result)}
 
-    return {"lengths": draw}
+
+def _draw_reach(result: Reach) -> go.Figure:
+    """Draw accuracy, and the strongest heads' induction scores, as the two copies of a segment move further apart."""
+    rows = result.lengths
+    lengths = [row["length"] for row in rows]
+    figure = go.Figure()
+    figure.add_scatter(
+        x=lengths,
+        y=[row["accuracy"] for row in rows],
+        error_y=error_bars_from_rows(rows, "accuracy"),
+        name="accuracy",
+        line={"color": theme.INK, "width": 3},
+    )
+    for head, symbol in zip(result._strongest(len(_HEAD_SYMBOLS)), _HEAD_SYMBOLS, strict=False):
+        figure.add_scatter(
+            x=lengths,
+            y=[row["heads"][head] for row in rows],
+            name=head,
+            line={"color": KINDS["induction"].colour, "width": 1},
+            marker={"symbol": symbol, "size": 8},
+        )
+    figure.update_traces(mode="lines+markers")
+    figure.update_xaxes(theme.length_axis(lengths, "tokens, with a copy at each end"))
+    figure.update_yaxes(title="accuracy, or induction score", range=[-0.05, 1.05])
+    return theme.styled(figure, f"How far induction reaches in {result.provenance['model']}")

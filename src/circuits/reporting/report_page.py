@@ -9,7 +9,8 @@ import numpy as np
 import plotly.graph_objects as go
 
 from circuits.plots import check_plots, theme
-from circuits.plots.head_maps import label_patterns, pattern_trace, score_name
+from circuits.plots.attention_plots import label_patterns, pattern_trace
+from circuits.plots.head_maps import score_name
 from circuits.probe.attention.head_kinds import ABSENT, KINDS, scored
 from circuits.probe.induction import token_repeats
 from circuits.probe.induction.questions import QUESTIONS

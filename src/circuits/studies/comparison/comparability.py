@@ -1,69 +1,136 @@
-"""Whether two results answer the same question: what is refused, and what the reader is told."""
+"""Check that two results can be compared, before their numbers are.
+
+Results that answer different questions are refused, and smaller differences become notes. Most of the evidence is in
+each result's `provenance`: the dict that records its model, its options, and hashes of its examples.
+"""
 
 from collections.abc import Iterator
 from typing import Any
 
 from circuits.errors import require
+from circuits.probe.discovery.circuit import Circuit, Faithfulness
+from circuits.probe.induction.text_result import TextStudy
+from circuits.probe.induction.verdict import Verdict
 from circuits.probe.nodes import parse_head
+from circuits.probe.patching.effects import Effect, Sweep
+from circuits.probe.weights.composition import Composition
+from circuits.studies.comparison.changes import Comparison
+from circuits.studies.planted_selftest import SelfTest
+from circuits.studies.survey.survey_table import Survey
 
-_SAME_QUESTION = ("metric", "direction", "site", "method", "into")
-_SAME_EXAMPLES = ("sequences_sha256", "task_sha256", "prompts_sha256", "text_sha256")
-_NO_MATTER = ("seed", "n_sequences", "metric")
+# The keys of the provenance that can hold a hash of the examples.
+_EXAMPLE_HASHES = ("sequences_sha256", "task_sha256", "prompts_sha256", "text_sha256")
+# The first two only choose the examples, which have a note of their own. Another metric is refused.
+_OPTIONS_WITHOUT_A_NOTE = ("seed", "n_sequences", "metric")
 
 
-def require_one_question(a: Any, b: Any) -> None:
-    kinds = [type(one).__name__ for one in (a, b)]
-    require(kinds[0] == kinds[1], f"results of different kinds cannot be compared: a {kinds[0]} and a {kinds[1]}")
-    require(kinds[0] not in ("Comparison", "Survey", "SelfTest"), f"a {kinds[0]} is itself of several models")
-    asked = {name: [getattr(one, name, None) for one in (a, b)] for name in _SAME_QUESTION}
-    for name, (own, other) in (asked | {"baseline": _noted(a, b, "baseline")}).items():
-        require(own == other, f"the two results differ in their {name}: {own} and {other}")
+def require_same_question(a: Any, b: Any) -> None:
+    """Refuse two results of different kinds, or with different settings that change what their numbers mean."""
+    kind = type(a).__name__
+    require(type(a) is type(b), f"results of different kinds cannot be compared: a {kind} and a {type(b).__name__}")
+    require(not isinstance(a, Comparison | Survey | SelfTest), f"a {kind} is itself of several models")
+    settings_a = defining_settings(a)
+    settings_b = defining_settings(b)
+    settings_a["baseline"], settings_b["baseline"] = _recorded_by_both(a, b, "baseline")
+    for name, value_a in settings_a.items():
+        value_b = settings_b[name]
+        require(value_a == value_b, f"the two results differ in their {name}: {value_a} and {value_b}")
+
+
+def defining_settings(result: Any) -> dict[str, Any]:
+    """Return the settings that define what a result's numbers mean, such as its metric."""
+    match result:
+        case Sweep():
+            return {
+                "metric": result.metric,
+                "direction": result.direction,
+                "site": result.site,
+                "method": result.method,
+            }
+        case Effect():
+            return {"metric": result.metric, "direction": result.direction}
+        case Faithfulness():
+            return {"metric": result.metric}
+        case Composition():
+            return {"into": result.into}
+    return {}
 
 
 def same_shape(a: Any, b: Any) -> bool:
-    """Grouped queries give a sweep of keys or values another `axis`."""
-    widths, axes = _noted(a, b, "d_model"), [getattr(one, "axis", None) for one in (a, b)]
-    return _shape(a) == _shape(b) and widths[0] == widths[1] and axes[0] == axes[1]
+    """Say whether the models of two results of one kind have the same layers, heads and d_model."""
+    d_model_a, d_model_b = _recorded_by_both(a, b, "d_model")
+    if _layers_and_heads(a) != _layers_and_heads(b) or d_model_a != d_model_b:
+        return False
+    if isinstance(a, Sweep):
+        # Under grouped-query attention, a sweep of keys or values has a column for each group, not for each head.
+        return a.axis == b.axis
+    return True
 
 
 def same_examples(a: Any, b: Any) -> bool | None:
-    """None if they do not say."""
-    if not (hashes := [own for key in _SAME_EXAMPLES if all(own := _noted(a, b, key))]):
+    """Say whether two results were measured on the same examples. Return None if they do not record that."""
+    matches = []
+    for key in _EXAMPLE_HASHES:
+        hash_a, hash_b = _recorded_by_both(a, b, key)
+        if hash_a and hash_b:
+            matches.append(hash_a == hash_b)
+    if not matches:
         return None
-    held = [one.provenance.get("held_out_rows") for one in (a, b)]
-    return any(own == other for own, other in hashes) and held[0] == held[1]
+    return any(matches) and a.provenance.get("held_out_rows") == b.provenance.get("held_out_rows")
 
 
-def caveats(a: Any, b: Any) -> Iterator[str]:
-    kind, (own, other) = type(a).__name__, map(_options, (a, b))
-    ignored = _NO_MATTER + ("memory_mb",) * (kind != "Circuit")
-    if differing := [name for name in own if name in other and name not in ignored and own[name] != other[name]]:
-        yield f"They were made with different options: {', '.join(differing)}."
-    if getattr(a, "intervention", None) != getattr(b, "intervention", None):
+def notes_on_setup(a: Any, b: Any) -> Iterator[str]:
+    """Yield a sentence for each way in which two results of one kind differ, other than in their models' weights."""
+    if options := _differing_options(a, b):
+        yield f"They were made with different options: {', '.join(options)}."
+    if isinstance(a, Effect) and a.intervention != b.intervention:
         yield f"The interventions differ. A: {a.intervention}. B: {b.intervention}."
-    firsts = [token and token["text"] for token in _noted(a, b, "first_token")]
-    if all(firsts) and firsts[0] != firsts[1]:
-        yield f"They have different first tokens, {firsts[0]!r} and {firsts[1]!r}, which alone can move scores."
-    for name, one in zip("AB", (a, b), strict=True):
-        if getattr(one, "status", None) == "no_behaviour":
-            yield f"{name} does not do the task and was not searched, so there are no circuits to compare."
+    token_a, token_b = _recorded_by_both(a, b, "first_token")
+    if token_a and token_b:
+        text_a, text_b = token_a["text"], token_b["text"]
+        if text_a and text_b and text_a != text_b:
+            yield f"They have different first tokens, {text_a!r} and {text_b!r}, which alone can move scores."
+    for side, result in (("A", a), ("B", b)):
+        if isinstance(result, Circuit) and result.status == "no_behaviour":
+            yield f"{side} does not do the task and was not searched, so there are no circuits to compare."
 
 
-def _noted(a: Any, b: Any, key: str) -> list[Any]:
-    """What both have in their provenance. Earlier releases noted less."""
-    both = [one.provenance.get(key) for one in (a, b)]
-    return [None, None] if None in both else both
+def _differing_options(a: Any, b: Any) -> list[str]:
+    """Return the names of the options that both results record, with different values."""
+    ignored = set(_OPTIONS_WITHOUT_A_NOTE)
+    if not isinstance(a, Circuit):
+        ignored.add("memory_mb")  # The memory budget can change the outcome only of a search for a circuit.
+    options_a = _recorded_options(a)
+    options_b = _recorded_options(b)
+    in_both = [name for name in options_a if name in options_b and name not in ignored]
+    return [name for name in in_both if options_a[name] != options_b[name]]
 
 
-def _options(result: Any) -> dict[str, Any]:
-    about = result.provenance
-    return {"dtype": about.get("dtype"), **about.get("options", {}), **about.get("task_options", {})}
+def _recorded_options(result: Any) -> dict[str, Any]:
+    provenance = result.provenance
+    return {"dtype": provenance.get("dtype"), **provenance.get("options", {}), **provenance.get("task_options", {})}
 
 
-def _shape(result: Any) -> list[int] | None:
-    if "shape" in result.provenance or type(result).__name__ == "TextStudy":
+def _recorded_by_both(a: Any, b: Any, key: str) -> tuple[Any, Any]:
+    """Return both results' provenance under `key`, or (None, None) if either lacks it, as earlier releases' may."""
+    value_a = a.provenance.get(key)
+    value_b = b.provenance.get(key)
+    if value_a is None or value_b is None:
+        return None, None
+    return value_a, value_b
+
+
+def _layers_and_heads(result: Any) -> list[int] | None:
+    """Return [n_layers, n_heads] of a result's model, or None if that is not known.
+
+    Where the provenance lacks the shape, it is read off the result's table, whose last row is the last head.
+    """
+    if "shape" in result.provenance or isinstance(result, TextStudy):  # A text study has no table of heads.
         return result.provenance["shape"]
-    last = (getattr(result, "scores", result) if hasattr(result, "verdict") else result)._rows()[-1:]
-    if hasattr(result, "effects"):
+    if isinstance(result, Sweep):
         return list(result.effects.shape)
-    return [count + 1 for count in parse_head(last[0]["head"])] if last and "head" in last[0] else None
+    rows = result.scores._rows() if isinstance(result, Verdict) else result._rows()
+    if not rows or "head" not in rows[-1]:
+        return None
+    last_head = parse_head(rows[-1]["head"])
+    return [last_head.layer + 1, last_head.head + 1]

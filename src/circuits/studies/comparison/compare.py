@@ -1,10 +1,17 @@
-"""Two models, asked the same question on the same sequences."""
+"""`circuits.compare`: say what changed between two models, or between two results of one kind.
+
+1. Each side that is a model is analysed. Without a task it gets a `Verdict`, the causal test for an induction circuit
+   that `circuits.confirm` runs. With a task, each head's output is patched.
+2. Two models are given the same token ids wherever their tokenizers allow it, so that only the weights differ.
+3. The two results are compared number by number, each change with a 95% interval.
+"""
 
 import os
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
+from jaxtyping import Int
 
 from circuits import loader
 from circuits.errors import require, require_count, require_seed
@@ -19,10 +26,25 @@ from circuits.provenance import records_options
 from circuits.store.manifest import split_revision
 from circuits.store.saved_results import as_result
 from circuits.studies.comparison.changes import Comparison
-from circuits.studies.comparison.pairing import between
+from circuits.studies.comparison.comparability import defining_settings
+from circuits.studies.comparison.differences import compare_results
 
-_UNNAMED = ("<lambda>", "custom")
-_SHARED = 0.9  # Of each model's ordinary tokens, for both to be probed with the same ones.
+_UNNAMED_METRICS = ("<lambda>", "custom")  # What results call a metric function that has no name.
+_MIN_SHARED_VOCABULARY = 0.9  # Share of each model's ordinary tokens that both must have, to be given the same ids.
+
+
+@runtime_checkable
+class _Report(Protocol):
+    """The type of `circuits.report`'s result, whose class is in a package that this one may not import."""
+
+    circuit: Verdict
+
+
+class _Token(NamedTuple):
+    """A token's id, and the text that a model's tokenizer gives it."""
+
+    id: int
+    text: str
 
 
 @records_options
@@ -38,111 +60,226 @@ def compare(
     verbatim: bool = False,
     skip_bad: bool = False,
 ) -> Comparison:
-    """What changed from `a` to `b`: two models, `"name@revision"`s, results of one kind, or files of those.
+    """Say what changed from `a` to `b`: two models, or two results of one kind.
 
-    Models are compared by their verdicts and head scores, or with a `task` by each head's effect on it, in
-    that `metric`. `verbatim` and `skip_bad` are those of `Task.from_prompts`. A model beside a saved verdict is tested
-    with that verdict's seed and sequences.
+    Models are compared by their verdicts on induction and their head scores (see `confirm`), or with a `task` by each
+    head's effect on it (see `patch_heads`). A model can also be compared with a saved verdict.
 
-    Head by head means something only where one model was made from the other, as a fine-tune or a checkpoint is.
+    Args:
+        a: A model (a name, "name@revision", a folder, "toy", or a loaded model), a result, or a saved result's file.
+            A report stands for its verdict.
+        b: The same, for the other side.
+        task: A `Task`, or prompt pairs in any form that `Task.from_prompts` reads. Only for two models.
+        seed: The seed of the verdicts' random sequences. Beside a saved verdict, that verdict's seed is used.
+        n_sequences: How many sequences the verdicts are tested on. Beside a saved verdict, its number is used.
+        search: Whether a verdict may search for a circuit, as in `confirm`.
+        metric: The task's metric, as in `patch_heads`.
+        verbatim: Passed to `Task.from_prompts`.
+        skip_bad: Passed to `Task.from_prompts`.
+
+    Returns:
+        A `Comparison`. `changes` has a row for each number, with its values `a` and `b`, and the `change` with its
+        95% interval. `members` lists the heads and edges that were lost and gained, and `notes` what else differs.
+
+    Caveats:
+        Head by head, a comparison means something only where one model was made from the other, as a fine-tune or a
+        checkpoint is. Models of different shapes are compared by role, such as "best induction head". The intervals
+        are not corrected for the number of rows, and paired ones are narrow, so read the size of a change too. Both
+        models are in memory at once.
+
+    Example:
+        >>> import circuits
+        >>> blurred = circuits.handbuilt.induction_model(sharpness=0.001)
+        >>> comparison = circuits.compare(blurred, "toy", search=False)
+        >>> comparison.verdicts
+        ('absent', 'confirmed (by key)')
+        >>> comparison.members["induction_heads"]["gained"]
+        ['L1H0']
     """
-    seed, n_sequences = require_seed(seed), require_count("the number of sequences", n_sequences, 4, 10_000)
-    results = [getattr(one, "circuit", one) for one in map(as_result, (a, b))]  # A report stands for its verdict.
+    seed = require_seed(seed)
+    n_sequences = require_count("the number of sequences", n_sequences, 4, 10_000)
+    result_a = _result_or_none(a)
+    result_b = _result_or_none(b)
     require(task is not None or metric is None, "a metric needs a task")
-    if all(results):
+
+    if result_a is not None and result_b is not None:
         require(task is None, "results are compared as they are, without a task")
-        found = between(*results)
-        unnamed = ("The metric is a function without a name: see that both used the same one.",)
-        return replace(found, notes=found.notes + unnamed * (getattr(results[0], "metric", "") in _UNNAMED))
-    if known := results[0] or results[1]:
-        require(
-            isinstance(known, Verdict) and task is None, "a model is compared with a model, or with a saved verdict"
-        )
-        with known._blaming_its_file():
-            its_seed, its_sequences = known.provenance["seed"], known.provenance["sequences"]
-        if (its_seed, its_sequences) != (seed, n_sequences):
-            return compare(results[0] or a, results[1] or b, seed=its_seed, n_sequences=its_sequences, search=search)
-    loaded: list[Any] = [None if result else _loaded(one) for one, result in zip((a, b), results, strict=True)]
-    if task is not None:
-        tasks = _tasks(*loaded, pairs=task, verbatim=verbatim, skip_bad=skip_bad)
-        found = between(*(patch_heads(*side, metric=metric) for side in zip(loaded, tasks, strict=True)))
-        start, shared = _first_token(loaded[0]), tasks[0] is tasks[1]
-        return _started(found, start, loaded[1]) if shared and tasks[0].clean[0, 0] == start[0] else found
-    if known or (tokens := _shared_tokens(*loaded)) is None:
-        each = zip(loaded, results, strict=True)
-        return between(*(result or _verdict(one, seed, n_sequences, search) for one, result in each))
-    # Many heads rest on the first token, so another one there would pass for a change of the weights.
-    start = _first_token(loaded[0])
-    shared = _first_token(loaded[1], start[0]) == start
-    same: dict[str, Any] = {"ordinary": tokens} | ({"start": start[0]} if shared else {})
-    found = between(*(_verdict(one, seed, n_sequences, search, **same) for one in loaded))
-    return _started(found, start, loaded[1]) if shared else found
+        return _compare_given_results(result_a, result_b)
+
+    if result_a is None and result_b is None:
+        model_a = _load(a)
+        model_b = _load(b)
+        if task is None:
+            return _compare_verdicts(model_a, model_b, seed, n_sequences, search)
+        tasks = _tasks_for_both(model_a, model_b, task, verbatim=verbatim, skip_bad=skip_bad)
+        return _compare_head_effects(model_a, model_b, *tasks, metric=metric)
+
+    # One side is a model, and the other a result.
+    saved = result_b if result_a is None else result_a
+    require(isinstance(saved, Verdict) and task is None, "a model is compared with a model, or with a saved verdict")
+    with saved._blaming_its_file():
+        saved_seed = saved.provenance["seed"]
+        saved_n_sequences = saved.provenance["sequences"]
+    if (saved_seed, saved_n_sequences) != (seed, n_sequences):
+        # A fresh call makes `records_options` record the options that really ran.
+        sides = (a, saved) if result_a is None else (saved, b)
+        return compare(*sides, seed=saved_seed, n_sequences=saved_n_sequences, search=search)
+    if result_a is None:
+        return compare_results(_verdict(_load(a), seed, n_sequences, search), saved)
+    return compare_results(saved, _verdict(_load(b), seed, n_sequences, search))
 
 
-def _started(found: Comparison, start: tuple[int, str], second: Any) -> Comparison:
-    own = _first_token(second)
-    note = f"Both start with {start[1]!r}. The second model's own first token is {own[1]!r}."
-    return found if own == start else replace(found, notes=(*found.notes, note))
+def _result_or_none(side: Any) -> Any:
+    """Return the result that one side is or names, or None if it is a model. A report gives its verdict."""
+    result = as_result(side)
+    return result.circuit if isinstance(result, _Report) else result
 
 
-def _tasks(a: Any, b: Any, *, pairs: Task | Pairs, **options: Any) -> tuple[Task, Task]:
-    """The first model's token ids serve both, BOS included, if they mean the same to the second."""
-    agree = _shared_tokens(a, b) is not None
-    if isinstance(pairs, Task):
-        require(agree, "a Task is token ids, and these tokenizers differ: give its file")
-        return pairs, pairs
-    own = Task.from_prompts(a, table := read(pairs), **options)
-    answers = (token for both in own.full_answers for side in both for answer in side for token in answer)
-    arrays = (one for one in (own.clean, own.corrupt, own.answers, own.wrong_answers) if one is not None)
-    used = {*answers, *(token for one in arrays for token in one.unique().tolist())}
-    if agree and _spellings(a, used) == _spellings(b, used):
-        return own, own
-    return own, Task.from_prompts(b, table, **options)
-
-
-def _spellings(model: Any, tokens: set[int]) -> list[str]:
-    with open_model(model) as adapter:
-        vocabulary = Vocabulary(adapter)
-        return [vocabulary.token_texts([token])[0] for token in sorted(tokens) if token < vocabulary.size]
-
-
-def _loaded(model: Any) -> Any:
+def _load(model: Any) -> Any:
+    """Load a model that is given by its name, "name@revision" or folder. A loaded model is returned as it is."""
     if not isinstance(model, str | os.PathLike):
         return model
     name, revision = split_revision(os.fspath(model))
     return loader.load(name, revision=revision)
 
 
-def _tokens(model: Any) -> set[tuple[int, str]]:
-    """The ordinary ids, each with what it stands for."""
+def _compare_given_results(a: Any, b: Any) -> Comparison:
+    """Compare results that the caller made, with a note if their metric's name does not identify it."""
+    comparison = compare_results(a, b)
+    if defining_settings(a).get("metric") in _UNNAMED_METRICS:
+        return _with_note(comparison, "The metric is a function without a name: see that both used the same one.")
+    return comparison
+
+
+def _compare_verdicts(model_a: Any, model_b: Any, seed: int, n_sequences: int, search: bool) -> Comparison:
+    """Test both models for induction, on the same sequences if their vocabularies allow it."""
+    models = (model_a, model_b)
+    token_ids = _shared_token_ids(model_a, model_b)
+    if token_ids is None:
+        return compare_results(*(_verdict(model, seed, n_sequences, search) for model in models))
+    # Idle heads attend to the first token, so another one there would look like a change of the weights.
+    first_token = _first_token(model_a)
+    b_has_that_token = _first_token(model_b, override=first_token.id) == first_token
+    first_token_id = first_token.id if b_has_that_token else None
+    verdicts = [
+        _verdict(model, seed, n_sequences, search, token_ids=token_ids, first_token_id=first_token_id)
+        for model in models
+    ]
+    comparison = compare_results(*verdicts)
+    if b_has_that_token:
+        return _note_borrowed_first_token(comparison, first_token, model_b)
+    return comparison
+
+
+def _compare_head_effects(model_a: Any, model_b: Any, task_a: Task, task_b: Task, *, metric: MetricLike) -> Comparison:
+    """Patch every head of both models, and compare the effects."""
+    sweep_a = patch_heads(model_a, task_a, metric=metric)
+    sweep_b = patch_heads(model_b, task_b, metric=metric)
+    comparison = compare_results(sweep_a, sweep_b)
+    first_token = _first_token(model_a)
+    if task_a is task_b and task_a.clean[0, 0] == first_token.id:
+        return _note_borrowed_first_token(comparison, first_token, model_b)
+    return comparison
+
+
+def _note_borrowed_first_token(comparison: Comparison, used: _Token, model_b: Any) -> Comparison:
+    """Add a note if the token that started both models' sequences is not the second model's usual one."""
+    usual = _first_token(model_b)
+    if usual == used:
+        return comparison
+    note = f"Both start with {used.text!r}. The second model's own first token is {usual.text!r}."
+    return _with_note(comparison, note)
+
+
+def _with_note(comparison: Comparison, note: str) -> Comparison:
+    return replace(comparison, notes=(*comparison.notes, note))
+
+
+def _verdict(
+    model: Any,
+    seed: int,
+    n_sequences: int,
+    search: bool,
+    *,
+    token_ids: Int[np.ndarray, "token"] | None = None,
+    first_token_id: int | None = None,
+) -> Verdict:
+    """Test a model for induction. Where given, sequences are drawn from `token_ids` and open with `first_token_id`."""
     with open_model(model) as adapter:
         vocabulary = Vocabulary(adapter)
-        ids, tokenizer = vocabulary.ordinary.tolist(), vocabulary.tokenizer
-        return set(
-            zip(ids, [""] * len(ids) if tokenizer is None else tokenizer.convert_ids_to_tokens(ids), strict=True)
-        )
-
-
-def _shared_tokens(a: Any, b: Any) -> np.ndarray | None:
-    """A fine-tune may have made a few tokens special, which would shift every random draw."""
-    own, other = _tokens(a), _tokens(b)
-    shared = sorted(token for token, _ in own & other)
-    return np.array(shared) if len(shared) >= _SHARED * max(len(own), len(other)) else None
-
-
-def _first_token(model: Any, token: int | None = None) -> tuple[int, str]:
-    """Its own or this one, and what that stands for."""
-    with open_model(model) as adapter:
-        vocabulary = Vocabulary(adapter)
-        token = vocabulary.first_token if token is None or token >= vocabulary.size else token
-        return token, vocabulary.token_texts([token])[0]
-
-
-def _verdict(model: Any, seed: int, n_sequences: int, search: bool, **tokens: Any) -> Verdict:
-    """`tokens` stand in for those of the model's own vocabulary."""
-    with open_model(model) as adapter:
-        vocabulary = Vocabulary(adapter)
-        vars(vocabulary).update(tokens)
+        if token_ids is not None:
+            vocabulary.ordinary = token_ids
+        if first_token_id is not None:
+            vocabulary.first_token = first_token_id
         verdict = make_verdict(vocabulary, seed, n_sequences, search)
     verdict.provenance["options"] = {"seed": seed, "n_sequences": n_sequences, "search": search}
     return verdict
+
+
+def _tasks_for_both(model_a: Any, model_b: Any, pairs: Task | Pairs, **options: Any) -> tuple[Task, Task]:
+    """Tokenise the prompt pairs for each model.
+
+    The first model's task serves both, BOS included, if its token ids mean the same to the second.
+    """
+    vocabularies_agree = _shared_token_ids(model_a, model_b) is not None
+    if isinstance(pairs, Task):
+        require(vocabularies_agree, "a Task is token ids, and these tokenizers differ: give its file")
+        return pairs, pairs
+    table = read(pairs)
+    task_a = Task.from_prompts(model_a, table, **options)
+    used_ids = _token_ids_in(task_a)
+    if vocabularies_agree and _token_texts(model_a, used_ids) == _token_texts(model_b, used_ids):
+        return task_a, task_a
+    return task_a, Task.from_prompts(model_b, table, **options)
+
+
+def _token_ids_in(task: Task) -> set[int]:
+    """Return every token id in a task's prompts and answers."""
+    token_ids: set[int] = set()
+    for right_and_wrong in task.full_answers:
+        for answers in right_and_wrong:
+            token_ids.update(*answers)
+    for tokens in (task.clean, task.corrupt, task.answers, task.wrong_answers):
+        if tokens is not None:
+            token_ids.update(tokens.unique().tolist())
+    return token_ids
+
+
+def _token_texts(model: Any, token_ids: set[int]) -> list[str]:
+    """Return the text of each of these ids that the model has, in the order of the ids."""
+    with open_model(model) as adapter:
+        vocabulary = Vocabulary(adapter)
+        return [vocabulary.token_texts([token])[0] for token in sorted(token_ids) if token < vocabulary.size]
+
+
+def _shared_token_ids(model_a: Any, model_b: Any) -> Int[np.ndarray, "token"] | None:
+    """Return the ids that are the same ordinary token in both models, or None if too few are.
+
+    A fine-tune may have made a few tokens special. Drawing from each model's own list would then shift every draw.
+    """
+    tokens_a = _ordinary_tokens(model_a)
+    tokens_b = _ordinary_tokens(model_b)
+    shared_ids = sorted(token_id for token_id, _ in tokens_a & tokens_b)
+    if len(shared_ids) < _MIN_SHARED_VOCABULARY * max(len(tokens_a), len(tokens_b)):
+        return None
+    return np.array(shared_ids)
+
+
+def _ordinary_tokens(model: Any) -> set[tuple[int, str]]:
+    """Return (id, text) of the tokens that random sequences are drawn from: not special, banned or untrained."""
+    with open_model(model) as adapter:
+        vocabulary = Vocabulary(adapter)
+        token_ids = vocabulary.ordinary.tolist()
+        if vocabulary.tokenizer is None:
+            return {(token_id, "") for token_id in token_ids}
+        return set(zip(token_ids, vocabulary.tokenizer.convert_ids_to_tokens(token_ids), strict=True))
+
+
+def _first_token(model: Any, override: int | None = None) -> _Token:
+    """Return the token that starts the model's sequences (usually BOS), or `override` if the model has that id."""
+    with open_model(model) as adapter:
+        vocabulary = Vocabulary(adapter)
+        token_id = vocabulary.first_token
+        if override is not None and override < vocabulary.size:
+            token_id = override
+        return _Token(token_id, vocabulary.token_texts([token_id])[0])

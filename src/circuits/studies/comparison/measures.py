@@ -1,4 +1,7 @@
-"""The numbers of a result that can be set beside another's, each under a name that means the same in both."""
+"""List the numbers of each kind of result, under keys that mean the same in another result of that kind.
+
+`measures(result)` yields (key, measure) pairs, by the result's type. Two results are compared by matching their keys.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -16,24 +19,36 @@ from circuits.probe.induction.in_context import InContext
 from circuits.probe.induction.profiles import LOOSE, Profiles
 from circuits.probe.induction.text_result import TextStudy
 from circuits.probe.induction.verdict import Verdict
+from circuits.probe.nodes import Edge
 from circuits.probe.patching.effects import Attribution, Effect, Sweep
 from circuits.probe.stats import Estimate, estimate, estimate_from_row
 from circuits.results import Result
 
-OVERALL, ROLES, HEADS, EDGES = "overall", "roles", "heads", "edges"  # The last two need models of one shape.
-ROLE_LISTS = ("induction", "suppressor", "previous_token", "positional", "duplicate_token")
-_CHECKS = {
+# The sections of a comparison. The last two can be compared only between models of one shape.
+OVERALL = "overall"  # Numbers of the whole model.
+ROLES = "roles"  # Numbers of whichever heads fill a role, such as "best induction head".
+HEADS = "heads"  # Numbers of single heads, by their layer and index.
+EDGES = "edges"  # Numbers of single connections between heads, MLPs, the embedding and the logits.
+
+# What the value of each of a verdict's five causal checks is.
+_CHECK_MEASURES = {
     "behaviour": "accuracy on the repeat",
     "necessity": "removed with the heads",
     "sufficiency": "restored by the heads",
     "composition": "removed with their path",
     "copying": "logits that they add",
 }
-_NO_MEASURES = ("low", "high", "distance", "sequences")
-_CIRCUIT_SCORES = ("induction", "previous_token", "duplicate_token")
+_INDUCTION_CIRCUIT_SCORES = ("induction", "previous_token", "duplicate_token")
+# In a result's table, the columns that help the first one to name a row, and those that hold no measurement.
+_NAMING_COLUMNS = ("sender", "receiver", "query", "key")
+_IGNORED_COLUMNS = ("low", "high", "distance", "sequences")
+
+PerExample = Float[np.ndarray, "example"]
 
 
 class Key(NamedTuple):
+    """Which number of a result this is, such as ("heads", "L5H1", "induction", "induction attention")."""
+
     section: str
     name: str
     measure: str
@@ -42,168 +57,235 @@ class Key(NamedTuple):
 
 @dataclass(frozen=True)
 class Measure:
-    """`each` is every example's part in it, and `which` the head that fills a role."""
+    """A number with its 95% interval."""
 
     estimate: Estimate
-    each: Float[np.ndarray, "example"] | None = None
-    which: str | None = None
+    per_example: PerExample | None = None  # Values whose mean is the number. They allow a paired interval.
+    head: str | None = None  # For the number of a role, the head that fills it.
 
 
 Measures = Iterator[tuple[Key, Measure]]
 
 
-def _exact(value: float) -> Measure:
+def _without_interval(value: float) -> Measure:
     return Measure(Estimate(value, np.nan, np.nan))
 
 
-def _mean(each: Float[np.ndarray, "example"], which: str | None = None) -> Measure:
-    return Measure(estimate(each), each, which)
+def _mean(per_example: PerExample, head: str | None = None) -> Measure:
+    return Measure(estimate(per_example), per_example, head)
+
+
+def _hyphenated(name: str) -> str:
+    return name.replace("_", "-")
 
 
 @singledispatch
 def measures(result: Result) -> Measures:
-    """Of any table: its rows are named by their first columns, and its other numbers are the measures."""
+    """Yield every number of a result that can be compared. A type without a rule of its own is read as a table."""
+    return _table_measures(result)
+
+
+def _table_measures(result: Result) -> Measures:
+    """Yield the numbers in a result's table: its first columns name a row, and each other number is a measure."""
     for row in result._rows():
-        first = next(iter(row))
-        naming = [key for key in ("sender", "receiver", "query", "key") if key in row and key != first]
-        name = " ".join(str(row[key]) if isinstance(row[key], str) else f"{key} {row[key]}" for key in (first, *naming))
-        section = HEADS if first in ("head", "sender") else OVERALL
+        first_column = next(iter(row))
+        naming = [first_column, *(column for column in _NAMING_COLUMNS if column in row and column != first_column)]
+        name = " ".join(_cell_as_name(column, row[column]) for column in naming)
+        section = HEADS if first_column in ("head", "sender") else OVERALL
         for column, value in row.items():
-            number = isinstance(value, int | float) and not isinstance(value, bool)
-            if number and column not in (first, *naming, *_NO_MEASURES) and not column.endswith(("_low", "_high")):
-                ends = (row.get(f"{column}_{end}", row.get(end, np.nan)) for end in ("low", "high"))
-                own = HEADS if column[0] == "L" else section
-                yield (
-                    Key(own, name, column, "attention" if column[0] == "L" else column),
-                    Measure(Estimate(value, *ends)),
-                )
+            if column in naming or not _is_measurement(column, value):
+                continue
+            low = row.get(f"{column}_low", row.get("low", np.nan))
+            high = row.get(f"{column}_high", row.get("high", np.nan))
+            if column.startswith("L"):  # A column such as "L5H1" holds that head's attention.
+                key = Key(HEADS, name, column, unit="attention")
+            else:
+                key = Key(section, name, column, unit=column)
+            yield key, Measure(Estimate(value, low, high))
+
+
+def _cell_as_name(column: str, value: Any) -> str:
+    """Return a string such as "L5H1" as it is, and a number after its column's name, as in "query 3"."""
+    return str(value) if isinstance(value, str) else f"{column} {value}"
+
+
+def _is_measurement(column: str, value: Any) -> bool:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    return is_number and column not in _IGNORED_COLUMNS and not column.endswith(("_low", "_high"))
 
 
 @measures.register
-def _scores(result: HeadScores) -> Measures:
+def _head_score_measures(result: HeadScores) -> Measures:
     rows = result._rows()
+    if not rows:
+        return
 
-    def measure(index: int, score: str, which: str | None = None) -> Measure:
-        each = result._per_sequence.get(score)
-        own = None if each is None else each.reshape(len(rows), -1)[index]
-        return Measure(estimate_from_row(rows[index], score), own, which)
+    def measure(index: int, score: str, head: str | None = None) -> Measure:
+        per_sequence = result._per_sequence.get(score)
+        if per_sequence is not None:
+            per_sequence = per_sequence.reshape(len(rows), -1)[index]
+        return Measure(estimate_from_row(rows[index], score), per_sequence, head)
 
-    for score in _CIRCUIT_SCORES if rows else ():
+    for score in _INDUCTION_CIRCUIT_SCORES:
         best = int(np.nan_to_num(result[score], nan=-1).argmax())
-        words = score.replace("_", "-")
-        yield Key(ROLES, f"best {words} head", score, "attention"), measure(best, score, rows[best]["head"])
-        yield Key(ROLES, f"heads labelled {words}", "count", "heads"), _exact(len(result.heads(score)))
-    for score in dict.fromkeys((*_CIRCUIT_SCORES, "copying", *scored())):
-        unit = "attended-token logits" if score == "copying" else f"{score.replace('_', '-')} attention"
-        yield from ((Key(HEADS, row["head"], score, unit), measure(index, score)) for index, row in enumerate(rows))
+        role = _hyphenated(score)
+        yield Key(ROLES, f"best {role} head", score, "attention"), measure(best, score, rows[best]["head"])
+        yield Key(ROLES, f"heads labelled {role}", "count", "heads"), _without_interval(len(result.heads(score)))
+    for score in dict.fromkeys((*_INDUCTION_CIRCUIT_SCORES, "copying", *scored())):
+        unit = "attended-token logits" if score == "copying" else f"{_hyphenated(score)} attention"
+        for index, row in enumerate(rows):
+            yield Key(HEADS, row["head"], score, unit), measure(index, score)
+
+
+def _heads_by_role(verdict: Verdict) -> dict[str, tuple[str, ...]]:
+    return {
+        "induction": verdict.induction_heads,
+        "suppressor": verdict.suppressor_heads,
+        "previous_token": verdict.previous_token_heads,
+        "positional": verdict.positional_heads,
+        "duplicate_token": verdict.duplicate_token_heads,
+    }
 
 
 @measures.register
-def _verdict(result: Verdict) -> Measures:
+def _verdict_measures(result: Verdict) -> Measures:
     for check in result.checks:
-        key = Key(OVERALL, check.name, _CHECKS[check.name], "logits" if check.name == "copying" else "share")
-        each = np.array(check.per_sequence) if check.per_sequence else None
-        yield key, Measure(Estimate(check.value, check.low, check.high), each)
-    for role in ROLE_LISTS:
-        heads = getattr(result, f"{role}_heads")
-        yield Key(ROLES, f"{role.replace('_', '-')} heads in the verdict", "count", "heads"), _exact(len(heads))
+        unit = "logits" if check.name == "copying" else "share"
+        per_sequence = np.array(check.per_sequence) if check.per_sequence else None
+        key = Key(OVERALL, check.name, _CHECK_MEASURES[check.name], unit)
+        yield key, Measure(Estimate(check.value, check.low, check.high), per_sequence)
+    for role, heads in _heads_by_role(result).items():
+        yield Key(ROLES, f"{_hyphenated(role)} heads in the verdict", "count", "heads"), _without_interval(len(heads))
     yield from measures(result.scores)
     for edge in result.edges:
-        name, unit = f"{edge.sender} → {edge.receiver}", "logits" if edge.into == "output" else "attention"
-        yield Key(EDGES, name + f" ({edge.into})" * (edge.into != "output"), "effect", unit), _exact(edge.effect)
+        if edge.into == "output":
+            key = Key(EDGES, f"{edge.sender} → {edge.receiver}", "effect", "logits")
+        else:
+            key = Key(EDGES, f"{edge.sender} → {edge.receiver} ({edge.into})", "effect", "attention")
+        yield key, _without_interval(edge.effect)
 
 
-def _runs(result: Effect | Sweep) -> Measures:
-    for prompts in ("clean", "corrupt"):
-        yield Key(OVERALL, f"{prompts} prompts", result.metric, result.metric), _mean(getattr(result, prompts))
+def _unpatched_measures(result: Effect | Sweep) -> Measures:
+    """Yield the metric of the clean and of the corrupt run, with nothing patched."""
+    yield Key(OVERALL, "clean prompts", result.metric, result.metric), _mean(result.clean)
+    yield Key(OVERALL, "corrupt prompts", result.metric, result.metric), _mean(result.corrupt)
 
 
-def _cells(cells: dict[str, np.ndarray], others: dict[str, np.ndarray], unit: str) -> Measures:
-    cells = {name: each for name, each in cells.items() if not np.isnan(each).any()}
-    for role, choose in (("highest", max), ("lowest", min)):
-        name = choose(cells, key=lambda name: cells[name].mean(), default=None)
-        if name:
-            yield Key(ROLES, f"{role} effect", "effect", unit), _mean(cells[name], name)
-    yield from ((Key(HEADS, name, "effect", unit), _mean(each)) for name, each in (cells | others).items())
+def _effects_by_head(heads: dict[str, PerExample], mlps_and_embed: dict[str, PerExample], unit: str) -> Measures:
+    """Yield the highest and the lowest effect among the measured heads, and then every single effect."""
+    measured = {head: effects for head, effects in heads.items() if not np.isnan(effects).any()}
+    if measured:
+        highest = max(measured, key=lambda head: measured[head].mean())
+        lowest = min(measured, key=lambda head: measured[head].mean())
+        yield Key(ROLES, "highest effect", "effect", unit), _mean(measured[highest], highest)
+        yield Key(ROLES, "lowest effect", "effect", unit), _mean(measured[lowest], lowest)
+    for name, effects in (measured | mlps_and_embed).items():
+        yield Key(HEADS, name, "effect", unit), _mean(effects)
 
 
 @measures.register
-def _effect(result: Effect) -> Measures:
-    yield from _runs(result)
+def _effect_measures(result: Effect) -> Measures:
+    yield from _unpatched_measures(result)
     yield Key(OVERALL, "the intervention", "effect", result.metric), _mean(result.per_example)
 
 
 @measures.register
-def _sweep(result: Sweep) -> Measures:
-    yield from _runs(result)
-    cells = {result._name(*at): result.per_example[at][result._averaged] for at in np.ndindex(result.effects.shape)}
-    yield from _cells(cells, result._others, result.metric)
+def _sweep_measures(result: Sweep) -> Measures:
+    yield from _unpatched_measures(result)
+    effects = {
+        result._name(layer, column): result.per_example[layer, column][result._averaged]
+        for layer, column in np.ndindex(result.effects.shape)
+    }
+    yield from _effects_by_head(effects, result._others, result.metric)
 
 
 @measures.register
-def _attribution(result: Attribution) -> Measures:
-    cells = {f"L{at[0]}H{at[1]}": result.per_example[at] for at in np.ndindex(result.logits.shape)}
-    return _cells(cells, result._others, "logits")
+def _attribution_measures(result: Attribution) -> Measures:
+    logits = {f"L{layer}H{head}": result.per_example[layer, head] for layer, head in np.ndindex(result.logits.shape)}
+    return _effects_by_head(logits, result._others, "logits")
 
 
 @measures.register
-def _faithfulness(result: Faithfulness) -> Measures:
-    for prompts in ("clean", "corrupt"):
-        yield Key(OVERALL, f"{prompts} prompts", result.metric, result.metric), _exact(getattr(result, prompts))
-    for name, unit in (("faithfulness", "share"), ("kl", "nats")) if result.conditions else ():
-        own = estimate_from_row(result.conditions["circuit"], name)
-        yield Key(OVERALL, "the circuit", name, unit), Measure(own, result.per_example.get(name))
-    yield Key(OVERALL, "the circuit", "count", "edges"), _exact(result.size)
+def _faithfulness_measures(result: Faithfulness) -> Measures:
+    yield Key(OVERALL, "clean prompts", result.metric, result.metric), _without_interval(result.clean)
+    yield Key(OVERALL, "corrupt prompts", result.metric, result.metric), _without_interval(result.corrupt)
+    if result.conditions:
+        for name, unit in (("faithfulness", "share"), ("kl", "nats")):
+            measure = Measure(estimate_from_row(result.conditions["circuit"], name), result.per_example.get(name))
+            yield Key(OVERALL, "the circuit", name, unit), measure
+    yield Key(OVERALL, "the circuit", "count", "edges"), _without_interval(result.size)
 
 
 @measures.register
-def _circuit(result: Circuit) -> Measures:
+def _circuit_measures(result: Circuit) -> Measures:
     def role(node: str) -> str:
-        return result.labels.get(node, "head").replace("_", "-") if node[0] == "L" else node.rstrip("0123456789")
+        """Return a head's label, such as "induction". Any other node is "MLP", "embed" or "logits"."""
+        if node.startswith("L"):
+            return _hyphenated(result.labels.get(node, "head"))
+        return node.rstrip("0123456789")
 
-    yield from _faithfulness(result)
-    for name, count in Counter(f"{role(edge.sender)} → {role(edge.receiver)}" for edge in result.edges).items():
-        yield Key(ROLES, name, "count", "edges"), _exact(count)
+    yield from _faithfulness_measures(result)
+    edge_counts = Counter(f"{role(edge.sender)} → {role(edge.receiver)}" for edge in result.edges)
+    for name, count in edge_counts.items():
+        yield Key(ROLES, name, "count", "edges"), _without_interval(count)
     for edge in result.edges:
-        name = f"{edge.sender} → {edge.receiver}" + f" ({edge.into})" * (edge.into != "in")
-        yield Key(EDGES, name, "score", "faithfulness"), _exact(result.scores[edge])
+        yield Key(EDGES, _edge_name(edge), "score", "faithfulness"), _without_interval(result.scores[edge])
+
+
+def _edge_name(edge: Edge) -> str:
+    """Return "sender → receiver", followed by (q), (k) or (v) if the receiver is a head."""
+    name = f"{edge.sender} → {edge.receiver}"
+    return name if edge.into == "in" else f"{name} ({edge.into})"
 
 
 @measures.register
-def _profiles(result: Profiles) -> Measures:
-    for column, words in (("match_length", "heads that need a match of"), ("prefers", "heads that prefer the")):
-        for value, count in sorted(Counter(row[column] for row in result.heads if row[column]).items()):
-            yield Key(ROLES, f"{words} {value}", "count", "heads"), _exact(count)
+def _profile_measures(result: Profiles) -> Measures:
+    for column, phrase in (("match_length", "heads that need a match of"), ("prefers", "heads that prefer the")):
+        head_counts = Counter(row[column] for row in result.heads if row[column])
+        for value, count in sorted(head_counts.items()):
+            yield Key(ROLES, f"{phrase} {value}", "count", "heads"), _without_interval(count)
+    # The loose columns are the share of its attention that a head keeps when the repeat is not exact.
     for column in ("induction", *LOOSE.values()):
-        if rows := [row for row in result.heads if not np.isnan(row[column])]:
-            best = max(rows, key=lambda row: row["induction"])
-            own = Measure(estimate_from_row(best, column), which=best["head"])
-            yield Key(ROLES, f"best head: {column.replace('_', ' ')}", column, "share"), own
-    yield from measures.dispatch(object)(result)
+        measured = [row for row in result.heads if not np.isnan(row[column])]
+        if measured:
+            best = max(measured, key=lambda row: row["induction"])
+            measure = Measure(estimate_from_row(best, column), head=best["head"])
+            yield Key(ROLES, f"best head: {column.replace('_', ' ')}", column, "share"), measure
+    yield from _table_measures(result)
 
 
 @measures.register
-def _text(result: TextStudy) -> Measures:
-    for code, row in enumerate(result.kinds):
+def _text_study_measures(result: TextStudy) -> Measures:
+    for kind_index, row in enumerate(result.kinds):
         for name in ("loss", "effect", "random_effect"):
-            each = result._table.by_window(code, name) if result._table else None
-            yield Key(OVERALL, f"{row['kind']} tokens", name, "nats"), Measure(estimate_from_row(row, name), each)
+            per_window = result._table.by_window(kind_index, name) if result._table else None
+            yield Key(OVERALL, f"{row['kind']} tokens", name, "nats"), Measure(estimate_from_row(row, name), per_window)
 
 
 @measures.register
-def _in_context(result: InContext) -> Measures:
-    for name in ("intact", "without_heads", "random_heads", "difference", "random_difference"):
-        if (own := getattr(result, name)) is not None:
-            yield Key(OVERALL, name.replace("_", " "), "score", "nats"), Measure(own)
+def _in_context_measures(result: InContext) -> Measures:
+    scores = {
+        "intact": result.intact,
+        "without heads": result.without_heads,
+        "random heads": result.random_heads,
+        "difference": result.difference,
+        "random difference": result.random_difference,
+    }
+    for name, score in scores.items():
+        if score is not None:
+            yield Key(OVERALL, name, "score", "nats"), Measure(score)
 
 
-def members(result: Any) -> dict[str, list[str]]:
-    """The sets that a head, a node or an edge can enter or leave."""
-    if isinstance(result, Verdict):
-        return {name: list(getattr(result, name)) for name in (*(f"{role}_heads" for role in ROLE_LISTS), "relays")}
-    if isinstance(result, HeadScores):
-        return {f"labelled_{label}": list(result.heads(label)) for label in _CIRCUIT_SCORES}
-    if isinstance(result, Circuit):
-        edges = [key.name for key, _ in measures(result) if key.section == EDGES]
-        return {"nodes": list(result.nodes), "edges": edges}
-    return {"ablated_heads": list(result.heads)} if isinstance(result, TextStudy | InContext) else {}
+def member_sets(result: Result) -> dict[str, list[str]]:
+    """Return a result's named sets of heads, nodes or edges, such as "induction_heads"."""
+    match result:
+        case Verdict():
+            heads = {f"{role}_heads": list(heads) for role, heads in _heads_by_role(result).items()}
+            return heads | {"relays": list(result.relays)}
+        case HeadScores():
+            return {f"labelled_{label}": list(result.heads(label)) for label in _INDUCTION_CIRCUIT_SCORES}
+        case Circuit():
+            return {"nodes": list(result.nodes), "edges": [_edge_name(edge) for edge in result.edges]}
+        case TextStudy() | InContext():
+            return {"ablated_heads": list(result.heads)}
+    return {}
