@@ -1,140 +1,201 @@
-"""The public surface as lines of text: names, arguments, flags, JSON keys, columns and kinds of figure.
+"""Reads a list in `tests/released/`, of what a release's user docs show, and finds what of it has been lost.
 
-`python tests/surface.py > tests/released/COMMIT.txt` records a release.
+A list is made of sections. A section's first line gives its subject, and must run without an error:
+
+    >>> EXPRESSION          The subject is the value of this Python, which may use the names in `example_inputs`.
+    $ circuits ARGUMENTS    The subject is what this command prints with `--json`.
+
+Each further line claims something about the subject:
+
+    has NAME...             It has these attributes, or keys.
+    has a.b: NAME...        So has its `a.b`. Where that passes through a list, one item with the name is enough.
+    call f(a, b=, *, c=1)   Its function `f` takes these arguments, those before `*` in this order, and needs no other.
+                            `b=` is optional, and `c=1` has this default.
+    draws KIND...           It is a result with these kinds of figure, of which the first is the default.
+    columns NAME...         Its `to_frame()` has these columns.
+    takes --FLAG...         The command has these flags. `--flag=1` has this default.
+    writes PATTERN          It wrote a JSON or safetensors file, which is the subject from here on.
+
+Empty lines, and those that start with `#`, are ignored.
 """
 
 import contextlib
 import inspect
 import io
 import json
-import re
-import tempfile
-import warnings
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import typer
 from families import tiny, word_tokenizer
+from safetensors.numpy import load_file
 
 import circuits
 from circuits import cli
-
-PACKAGES = ("circuits", "circuits.handbuilt", "circuits.cost", "circuits.limits")
-
-
-def signature(name, function):
-    parameters = inspect.signature(function).parameters.values()
-    yield f"{name} requires ({', '.join(p.name for p in parameters if p.default is p.empty)})"
-    for index, parameter in enumerate(parameters):
-        yield f"{name} takes {parameter.name}"
-        if parameter.kind is not parameter.KEYWORD_ONLY:
-            yield f"{name} takes {parameter.name} at {index}"
-        if parameter.default is not parameter.empty:
-            yield f"{name} defaults {parameter.name} to {parameter.default!r}"
+from circuits.handbuilt import Copy, Head, Mlp, build, planted
 
 
-def names():
-    for package in PACKAGES:
-        module = __import__(package, fromlist=["__all__"])
-        for name in module.__all__:
-            value = getattr(module, name)
-            yield f"{package} has {name}"
-            if isinstance(value, type) and issubclass(value, Exception):
-                yield from (f"{name} is a {base.__name__}" for base in value.__mro__[1:])
-            elif callable(value) and not hasattr(value, "to_dict"):  # Results are made by the library alone.
-                yield from signature(f"{package}.{name}", value)
-    yield from signature("circuits.Task.from_prompts", circuits.Task.from_prompts)
+@dataclass
+class Section:
+    heading: str
+    claims: list[str] = field(default_factory=list)
 
 
-def flags():
-    for name, command in typer.main.get_command(cli.app).commands.items():
-        annotations = inspect.unwrap(command.callback).__annotations__
-        yield f"command {name} requires ({', '.join(p.name for p in command.params if p.required)})"
-        for parameter in command.params:
-            for flag in (*parameter.opts, *parameter.secondary_opts):
-                yield f"command {name} takes {flag}"
-            yield f"command {name} defaults {parameter.opts[0]} to {parameter.default!r}"
-            for choices in re.findall(r"Literal\[(.*?)]", str(annotations[parameter.name])):
-                yield from (f"command {name} takes {parameter.opts[0]} {one}" for one in choices.split(", "))
+def read_sections(text):
+    sections = []
+    for line in text.splitlines():
+        if line.startswith((">>> ", "$ ")):
+            sections.append(Section(line))
+        elif line and not line.startswith("#"):
+            sections[-1].claims.append(line)
+    return sections
 
 
-def keys(path, value):
-    if isinstance(value, dict):
-        for key, item in value.items():
-            inner = f"{path}.{re.sub(r'^L[0-9]+H[0-9]+$', 'HEAD', key)}"
-            yield inner
-            yield from keys(inner, item)
-    elif isinstance(value, list):
-        for item in value:
-            yield from keys(f"{path}[]", item)
+def write_example_files(folder):
+    """Write the files that a list may name: the models `tiny` and `backup`, `book.txt` and `pairs.csv`."""
+    tiny("gpt2").save_pretrained(folder / "tiny")
+    word_tokenizer().save_pretrained(folder / "tiny")
+    circuits.save(planted("backup").model, folder / "backup")
+    (folder / "book.txt").write_text("A B C" + " Mary John" * 20)
+    (folder / "pairs.csv").write_text("clean,corrupt,answer,wrong_answer\nA B,A C,Mary,John\nB B,B C,Mary,John\n")
 
 
-def printed(folder):
-    model, text, pairs = folder / "model", folder / "text", folder / "pairs"
-    for arguments in (
-        ["report", "toy", "-o", folder / "r.html"],
-        ["report", model, "-o", folder / "r.html", "--text", text, "--early", 5, "--late", 20, "--sequences", 4],
-        ["confirm", "toy"],
-        ["heads", "toy"],
-        ["heads", model, "--text", text],
-        ["patch", model, pairs, "--top", 2],
-        ["patch", model, pairs, "--site", "resid"],
-        ["toy"],
-        ["selftest"],
-        ["train", "-o", folder / "trained", "--steps", 1],
-        ["survey", "toy", folder / "missing"],
-        ["reach", "toy"],
-        ["cost", "gpt3", "--measure"],
-    ):
-        with contextlib.redirect_stdout(io.StringIO()) as out:
-            assert cli.main([*map(str, arguments), "--json"]) == 0
-        yield from keys(f"json {arguments[0]} ", json.loads(out.getvalue()))
+def example_inputs(folder):
+    """Return the names that a list's expressions may use. `task` is for `toy`, and `prompts` is for `tiny`."""
+    toy = circuits.load("toy")
+    tiny_model = circuits.load(folder / "tiny")
+    return {
+        "circuits": circuits,
+        "toy": toy,
+        "task": circuits.induction_task(toy),
+        "tiny": tiny_model,
+        "prompts": circuits.Task.from_prompts(tiny_model, folder / "pairs.csv"),
+        "with_mlp": build({"token": 8, "position": 8}, [[Head(), Mlp(Copy("token", "token"))]]),
+        "text": (folder / "book.txt").read_text(),
+    }
 
 
-def results(folder):
-    toy, model = circuits.load("toy"), circuits.load(folder / "model")
-    task = circuits.induction_task(toy, n_sequences=2)
-    yield from (f"Task has {name}" for name in dir(task) if name[0] != "_")
-    yield from (f"Planted has {name}" for name in dir(circuits.handbuilt.planted("toy")) if name[0] != "_")
-    for name, result in {
-        "score_heads": circuits.score_heads(toy),
-        "attention": circuits.attention(toy, "L0H0"),
-        "confirm": circuits.confirm(toy),
-        "report": circuits.report(toy),
-        "patch_heads": circuits.patch_heads(toy, task, top=1),
-        "patch_senders": circuits.patch_senders(toy, task, "L1H0"),
-        "ablate": circuits.ablate(toy, task, "L0H0"),
-        "patch_path": circuits.patch_path(toy, task, "L0H0", "L1H0"),
-        "logit_attribution": circuits.logit_attribution(toy, task),
-        "composition": circuits.composition(toy),
-        "ov_copying": circuits.ov_copying(toy),
-        "in_context_score": circuits.in_context_score(model, "A" + " B C" * 20, heads="L1H0", early=5, late=20),
-        "reach": circuits.reach(toy),
-        "train": circuits.train(folder / "run", steps=1),
-        "run_survey": circuits.run_survey([f"{folder / 'run'}@step{step}" for step in (0, 1)]),
-        "run_toy": circuits.handbuilt.run_toy(),
-        "estimate": circuits.cost.estimate("gpt3"),
-        "rank_collapse": circuits.limits.rank_collapse(),
-    }.items():
-        yield from (f"result of {name} has {attribute}" for attribute in dir(result) if attribute[0] != "_")
-        yield from keys(f"result of {name} ", result.to_dict())
-        yield from (f"result of {name} has column {column}" for column in result.to_frame())
+def find_losses(section, inputs):
+    """Run a section in the current folder, and return a line for each of its claims that does not hold."""
+    prompt, source = section.heading.split(" ", 1)
+    command_name = None
+    if prompt == "$":
+        _, *arguments = shlex.split(source)
+        command_name = arguments[0]
+        subject = printed_json(arguments)
+    else:
+        subject = eval(source, dict(inputs))
+
+    losses = []
+    for claim in section.claims:
+        verb, rest = claim.split(" ", 1)
+        lost = []
+        match verb:
+            case "has":
+                lost = lost_names(subject, rest)
+            case "call":
+                lost = lost_arguments(subject, rest)
+            case "draws":
+                lost = lost_figures(subject, rest.split())
+            case "columns":
+                lost = [column for column in rest.split() if column not in subject.to_frame()]
+            case "takes":
+                lost = lost_flags(command_name, rest.split())
+            case "writes":
+                subject = read_stored_file(rest)
+            case _:
+                raise ValueError(f"this line is no claim: {claim}")
+        if lost:
+            losses.append(f"{', '.join(lost)} of: {claim}")
+    return losses
+
+
+def printed_json(arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as stdout:
+        status = cli.main([*arguments, "--json"])
+    assert status == 0, f"the command ended with status {status}"
+    return json.loads(stdout.getvalue())
+
+
+def read_stored_file(pattern):
+    paths = sorted(Path().glob(pattern))
+    assert paths, f"no file {pattern} was written"
+    if paths[0].suffix == ".safetensors":
+        return load_file(paths[0])
+    return json.loads(paths[0].read_text())
+
+
+def has_path(value, path):
+    """Return whether a chain of keys or attributes can be followed from the value, or from one item of a list."""
+    if not path:
+        return True
+    name, *rest = path
+    if isinstance(value, Mapping):
+        return name in value and has_path(value[name], rest)
+    if type(value) in (list, tuple):
+        return any(has_path(item, path) for item in value)
+    return hasattr(value, name) and has_path(getattr(value, name), rest)
+
+
+def lost_names(subject, claim):
+    parent, _, names = claim.rpartition(": ")
+    path = parent.split(".") if parent else []
+    return [name for name in names.split() if not has_path(subject, [*path, name])]
+
+
+def lost_arguments(subject, call):
+    """Return what a documented call, such as "f(a, b=, *, c=1)", can no longer rely on."""
+    function_name, documented = call.removesuffix(")").split("(")
+    if not hasattr(subject, function_name):
+        return [function_name]
+    parameters = inspect.signature(getattr(subject, function_name)).parameters
+    by_position = [name for name, parameter in parameters.items() if parameter.kind != parameter.KEYWORD_ONLY]
+    arguments = documented.split(", ") if documented else []
+    n_positional = arguments.index("*") if "*" in arguments else len(arguments)
+
+    lost = []
+    for position, argument in enumerate(arguments):
+        if argument == "*":
+            continue
+        name, _, default = argument.partition("=")
+        if name not in parameters:
+            lost.append(name)
+        elif position < n_positional and by_position[position : position + 1] != [name]:
+            lost.append(f"the position of {name}")
+        elif default and str(parameters[name].default) != default:
+            lost.append(f"the default of {name}")
+    for name, parameter in parameters.items():
+        if parameter.default is parameter.empty and name not in arguments:
+            lost.append(f"calling without {name}")
+    return lost
+
+
+def lost_figures(result, kinds):
+    """Return the kinds that a result cannot draw, and what it lacks of that which every result has."""
+    lost = lost_names(result, "to_dict to_frame provenance")
+    for kind in kinds:
         try:
-            result.plot("?")
-        except circuits.CircuitsError as error:
-            kinds = re.search("one of (.*), not", str(error))[1].split(", ")
-        yield from (f"result of {name} draws {kind}" for kind in kinds)
-        yield f"result of {name} draws {kinds[0]} by default"
+            result.plot(kind=kind)
+        except circuits.CircuitsError:
+            lost.append(kind)
+    if kinds[0] not in lost and result.plot().to_json() != result.plot(kinds[0]).to_json():
+        lost.append(f"{kinds[0]} as the default")
+    return lost
 
 
-def surface():
-    with tempfile.TemporaryDirectory() as name, warnings.catch_warnings(action="ignore"):
-        folder = Path(name)
-        tiny("gpt2").save_pretrained(folder / "model")
-        word_tokenizer().save_pretrained(folder / "model")
-        (folder / "text").write_text("A B C" + " Mary John" * 20)
-        (folder / "pairs").write_text("clean,corrupt,answer,wrong_answer\nA B,A C,Mary,John\n")
-        return {*names(), *flags(), *printed(folder), *results(folder)}
+def lost_flags(command_name, flags):
+    default_of_flag = {}
+    for parameter in typer.main.get_command(cli.app).commands[command_name].params:
+        for flag in (*parameter.opts, *parameter.secondary_opts):
+            default_of_flag[flag] = str(parameter.default)
 
-
-if __name__ == "__main__":
-    print(*sorted(surface()), sep="\n")
+    lost = []
+    for documented in flags:
+        flag, _, default = documented.partition("=")
+        if flag not in default_of_flag:
+            lost.append(flag)
+        elif default and default_of_flag[flag] != default:
+            lost.append(f"the default of {flag}")
+    return lost
