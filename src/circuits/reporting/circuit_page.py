@@ -1,23 +1,33 @@
-"""A discovered circuit as a page."""
+"""Writes a circuit from `circuits.discover` as one HTML page, with its graph and the evidence that it is faithful."""
 
 from circuits.base_names import command_with_base_names, with_base_names
 from circuits.probe.discovery.circuit import Circuit
-from circuits.reporting.templates import bare, render
+from circuits.reporting.templates import figure_for_page, render
 from circuits.store import disk, outputs
+
+_GRAPH_TOP_MARGIN = 76  # Pixels, which leave room for the graph's controls.
 
 
 def save(path: disk.PathLike, circuit: Circuit, command: str, overwrite: bool = False) -> None:
-    """Writes the page of the circuit's graph and evidence. `command` is the one that makes it again."""
+    """Write the circuit's page, which shows `command` as the way to make it again.
+
+    Pages are made to be shared, so the paths in them lose their folders. A file that is not an earlier page of this
+    package is replaced only with `overwrite`.
+    """
     outputs.check(path, outputs.PAGE, overwrite)
     with circuit._blaming_its_file():
-        page = _page(with_base_names(circuit), command_with_base_names(command))
-    disk.write(path, page)
+        html = _render_circuit(with_base_names(circuit), command_with_base_names(command))
+    disk.write(path, html)
 
 
-def _page(circuit: Circuit, command: str) -> str:
-    drawn = {}
+def _render_circuit(circuit: Circuit, command: str) -> str:
+    """Return the page's HTML, with those figures that the circuit has data for."""
+    figures = {}
     if circuit.edges:
-        drawn["graph"] = bare(circuit.plot("graph"), top=76)
-    if circuit.conditions:
-        drawn |= {kind: bare(circuit.plot(kind)) for kind in ("evidence", "curve")}
-    return render("circuit.html", circuit=circuit, about=circuit.provenance, command=command, data={"figures": drawn})
+        figures["graph"] = figure_for_page(circuit.plot("graph"), top_margin=_GRAPH_TOP_MARGIN)
+    if circuit.conditions:  # Its faithfulness was measured.
+        figures["evidence"] = figure_for_page(circuit.plot("evidence"))
+        figures["curve"] = figure_for_page(circuit.plot("curve"))
+    return render(
+        "circuit.html", circuit=circuit, provenance=circuit.provenance, command=command, data={"figures": figures}
+    )

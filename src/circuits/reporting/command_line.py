@@ -1,19 +1,25 @@
-"""The command that makes a page again."""
+"""Spells out the `circuits ...` command that an HTML page shows, so that its reader can make the page again."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from circuits.errors import as_list
 
 
-def command_line(words: Sequence[str], options: dict[str, Any], output: str = "report.html") -> str:
-    flags = (word for name, value in options.items() if value is not None for word in _flag(name, value))
-    return shlex.join(["circuits", *words, *flags, "-o", output])
+def command_line(arguments: Sequence[str], options: dict[str, Any], output: str = "report.html") -> str:
+    """Return `circuits ARGUMENTS OPTIONS -o OUTPUT`, quoted for a shell.
 
-
-def _flag(name: str, value: Any) -> Iterator[str]:
-    if isinstance(value, bool):
-        yield f"--{'' if value else 'no-'}{name}"
-    else:
-        yield from (word for one in as_list(value) for word in (f"--{name.removeprefix('n_')}", str(one)))
+    An option that is None is left out. True gives `--name`, False gives `--no-name`, and a list repeats its flag.
+    """
+    words = ["circuits", *arguments]
+    for name, value in options.items():
+        if value is None:
+            continue
+        if isinstance(value, bool):
+            words.append(f"--{name}" if value else f"--no-{name}")
+            continue
+        flag = f"--{name.removeprefix('n_')}"  # The library's `n_sequences` is the command's `--sequences`.
+        for item in as_list(value):
+            words += [flag, str(item)]
+    return shlex.join([*words, "-o", output])

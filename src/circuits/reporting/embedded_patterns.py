@@ -1,4 +1,7 @@
-"""Every head's attention on one sequence, small enough to go into a page."""
+"""Packs every head's attention pattern on one sequence into a string that is small enough to embed in an HTML page.
+
+Attention is causal, so only each pattern's lower triangle is kept, at one byte a cell. `page/patterns.js` unpacks it.
+"""
 
 import base64
 import zlib
@@ -11,32 +14,56 @@ from circuits.probe.attention import patterns
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.nodes import Head
 
-FEWEST_TOKENS, MOST_TOKENS, _BYTES = 48, 128, 2 * 10**6
+_TARGET_BYTES = 2 * 10**6  # For all heads together, before compression. It keeps a page at a few megabytes.
+_MIN_TOKENS = 48  # Kept even where that takes more bytes, so that a pattern can still be seen.
+_MAX_TOKENS = 128  # More would be too small to read.
+_MAX_UNPACKED_BYTES = 100 * _TARGET_BYTES  # Bounds the memory that a damaged saved report can take.
+_LOOKAHEAD_TOKENS = 3  # A character is at most four bytes, so it ends within three tokens after its first.
 
 
 @dataclass(frozen=True)
-class View:
-    """`tokens` are the first of so many in `total`. `cells` holds each head's lower triangle, at one byte a cell."""
+class EmbeddedPatterns:
+    """Every head's attention pattern on the start of one sequence.
+
+    Attributes:
+        title: What the page calls the sequence.
+        tokens: The text of each token that the patterns cover.
+        total: The number of tokens in the whole sequence.
+        cells: Each head's lower triangle, row by row, with attention from 0 to 1 as a byte from 0 to 255. The heads
+            are ordered by layer. The bytes are compressed with zlib, and then encoded in base64.
+    """
 
     title: str
     tokens: tuple[str, ...]
     total: int
     cells: str
 
-    def unpacked(self) -> str:
-        """As the page's script reads it."""
-        return base64.b64encode(zlib.decompressobj().decompress(base64.b64decode(self.cells), 100 * _BYTES)).decode()
+    def decompressed_cells(self) -> str:
+        """Return `cells` in base64 without the compression, which is how the page's script reads them."""
+        decompressed = zlib.decompressobj().decompress(base64.b64decode(self.cells), _MAX_UNPACKED_BYTES)
+        return base64.b64encode(decompressed).decode()
 
 
-def view(vocabulary: Vocabulary, title: str, ids: list[int]) -> View:
-    """A model of many heads gets fewer tokens."""
+def embed_patterns(vocabulary: Vocabulary, title: str, ids: list[int]) -> EmbeddedPatterns:
+    """Run the vocabulary's model on the start of the token `ids`, and pack every head's attention pattern.
+
+    The more heads a model has, the fewer tokens are kept.
+    """
     adapter = vocabulary.adapter
-    size = int(np.clip(isqrt(2 * _BYTES // (adapter.n_layers * adapter.n_heads)), FEWEST_TOKENS, MOST_TOKENS))
-    size = min(size, adapter.n_ctx, len(ids))
-    found, nothing = patterns.record_patterns(vocabulary, adapter.heads, ids[:size]).patterns, np.zeros((size, size))
-    every = (found.get(str(Head(*at)), nothing) for at in np.ndindex(adapter.n_layers, adapter.n_heads))
-    cells = np.rint(255 * np.array([one[np.tril_indices(size)] for one in every]).clip(0, 1)).astype(np.uint8)
+    # A lower triangle has about n_tokens² / 2 cells.
+    affordable_tokens = isqrt(2 * _TARGET_BYTES // (adapter.n_layers * adapter.n_heads))
+    n_tokens = min(int(np.clip(affordable_tokens, _MIN_TOKENS, _MAX_TOKENS)), adapter.n_ctx, len(ids))
+    pattern_of_head = patterns.record_patterns(vocabulary, adapter.heads, ids[:n_tokens]).patterns
+
+    no_attention = np.zeros((n_tokens, n_tokens))  # For the layers of a hybrid model that have no heads.
+    lower_triangle = np.tril_indices(n_tokens)
+    triangles = [
+        pattern_of_head.get(str(Head(layer, head)), no_attention)[lower_triangle]
+        for layer, head in np.ndindex(adapter.n_layers, adapter.n_heads)
+    ]
+    cells = np.rint(255 * np.array(triangles).clip(0, 1)).astype(np.uint8)
     packed = base64.b64encode(zlib.compress(cells.tobytes())).decode()
-    return View(
-        title, vocabulary.token_texts(ids[: size + 3])[:size], len(ids), packed
-    )  # A character may go on past the cut.
+
+    # The last token may hold only the start of a character, so the next few are decoded with it.
+    tokens = vocabulary.token_texts(ids[: n_tokens + _LOOKAHEAD_TOKENS])[:n_tokens]
+    return EmbeddedPatterns(title, tokens, total=len(ids), cells=packed)

@@ -1,4 +1,12 @@
-"""The report: a verdict, every head's attention, and what the heads do on a text. `report_page.py` draws it."""
+"""`circuits.report`, which measures all that one HTML page says about a model's induction circuit.
+
+1. It runs the five causal checks of `circuits.confirm`. Their outcome, with every head's scores, is the *verdict*.
+2. It records every head's attention pattern, on a repeated random sequence and on natural text.
+3. Given a text, it measures the in-context learning score of Olsson et al. 2022 (*In-context Learning and Induction
+   Heads*), and how much ablating the induction heads raises the loss of each token.
+
+Only the first step is essential. If a later one is refused, as for lack of memory, the report says so in a note.
+"""
 
 import os
 import warnings
@@ -29,37 +37,77 @@ from circuits.probe.model.running.access import open_model
 from circuits.probe.tasks.files import texts
 from circuits.probe.tasks.text import windows
 from circuits.provenance import records_options
-from circuits.reporting import report_page
 from circuits.reporting.command_line import command_line
-from circuits.reporting.embedded_patterns import View, view
+from circuits.reporting.embedded_patterns import EmbeddedPatterns, embed_patterns
+from circuits.reporting.report_page import render_report
 from circuits.results import Result
 from circuits.store import disk, outputs
 from circuits.store.saved_results import as_result
 
-SAMPLE = "Professor Vexley studied tidal orchids. Nobody knew tidal orchids as well as Professor Vexley."
-STUDIED_TOKENS, CONTEXTS, FEWEST_WINDOWS = 4096, (128, 512), 4
+# The natural text whose attention patterns are shown if the user gives none. Its rare words come twice.
+_SAMPLE_TEXT = "Professor Vexley studied tidal orchids. Nobody knew tidal orchids as well as Professor Vexley."
+_MAX_STUDIED_TOKENS = 4096  # Of the user's text, which keeps a report quick. `study_text` takes any number.
+_MIN_CONTEXT = 128  # Tokens in a context window. A shorter window holds few repeats.
+_MAX_CONTEXT = 512  # Tokens in a context window. A longer one would leave few windows.
+_TARGET_WINDOWS = 4  # A short text is cut into this many, since confidence intervals are taken over windows.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Report(Result):
+    """The measurements behind a report's page, which `save` writes.
+
+    Attributes:
+        circuit: The result of `confirm`: the causal checks, and the heads that they found.
+        in_context: The in-context learning score, if a long enough text was given.
+        command: The shell command, or the line of Python, that makes this report again.
+        text: The result of `study_text`, if a text was given.
+        provenance: The model, the options and the versions of libraries.
+    """
+
     circuit: Verdict
     in_context: InContext | None
     command: str
-    _views: tuple[View, ...] = ()
-    _text_note: str | None = None
+    _views: tuple[EmbeddedPatterns, ...] = ()  # Every head's attention pattern, on each sequence that the page shows.
+    _text_note: str | None = None  # Why a text has no in-context score.
     text: TextStudy | None = None
     provenance: dict[str, Any] = field(default_factory=dict)
 
     @property
     def heads(self) -> HeadScores:
+        """Every head's attention scores and label."""
         return self.circuit.scores
 
     def save(self, path: disk.PathLike, *, overwrite: bool = False) -> Path:
-        """Writes the page. A file that is no earlier page of this package is replaced only with `overwrite`."""
+        """Write the report as one HTML file that opens offline.
+
+        Args:
+            path: The file to write. Its folder must exist.
+            overwrite: Whether to replace a file that is not an earlier page of this package.
+
+        Returns:
+            The path of the file.
+
+        Caveats:
+            The page quotes passages of the text that was given to `report`, so read it before you share it. Paths in
+            it are cut to their last part. It cannot be loaded again: `circuits.save_result` keeps the numbers.
+
+        Example:
+            >>> import circuits
+            >>> circuits.report("toy", n_sequences=4).save("toy.html").name
+            'toy.html'
+        """
         outputs.check(path, outputs.PAGE, overwrite)
         with self._blaming_its_file():
-            page = report_page.page(with_base_names(self))
-        disk.write(path, page)
+            shareable = with_base_names(self)
+            html = render_report(
+                shareable.circuit,
+                patterns=shareable._views,
+                study=shareable.text,
+                in_context=shareable.in_context,
+                in_context_note=shareable._text_note,
+                command=shareable.command,
+            )
+        disk.write(path, html)
         return Path(path)
 
     def _rows(self) -> list[dict[str, Any]]:
@@ -69,21 +117,26 @@ class Report(Result):
         return {"heads": self._rows(), **super()._content()}
 
     def _also(self) -> dict[str, Any]:
-        scores = {name: own for name, own in self.heads._content().items() if name != "heads"}
+        """Return the JSON that is needed only to load the report again. The heads' rows are in `_content` already."""
+        scores = {key: value for key, value in self.heads._content().items() if key != "heads"}
         return {"scores": scores, "text_note": self._text_note, "views": self._views}
 
     def _bulk(self) -> dict[str, Any]:
-        return {"text": self.text._content() | self.text._bulk()} if self.text else {}
+        """Return the JSON that only `save_result` writes: the study of the text with its table of every token."""
+        if self.text is None:
+            return {}
+        return {"text": self.text._content() | self.text._bulk()}
 
     @classmethod
     def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+        """Return the fields that the JSON keeps elsewhere: the verdict's head scores, and the private fields."""
         scores = {
             "heads": content["heads"],
             "provenance": content["circuit"]["provenance"],
             **content.get("scores", {}),
         }
-        private = {f"_{name}": content[name] for name in ("views", "text_note") if name in content}
-        return {"circuit": content["circuit"] | {"scores": scores}, **private}
+        private_fields = {f"_{key}": content[key] for key in ("views", "text_note") if key in content}
+        return {"circuit": content["circuit"] | {"scores": scores}, **private_fields}
 
     def _summary(self) -> str:
         return self.circuit._summary()
@@ -100,33 +153,70 @@ def report(
     search: bool = True,
     column: str | None = None,
 ) -> Report:
-    """`confirm`, and every head's attention on a repeated sequence and on the start of `text`.
+    """Test a model's induction circuit, and gather the evidence for an HTML page.
 
-    With `text`, a string or a `Path`, it also has `study_text` on its first 4,096 tokens, and if it reaches token
-    `late` its in-context score. In a table, `column` holds the text. Given a report, a verdict or the file of one, it
-    measures nothing.
+    It runs `confirm`, and records every head's attention on a repeated sequence and on the start of a text.
+
+    Args:
+        model: A name, a folder, "toy", or a loaded model. Given a report, the result of `confirm`, or the file of
+            either, nothing is measured and `text` is refused.
+        seed: Seeds the random sequences, and the random heads that serve as controls.
+        text: A string, or the `Path` of a file. The report then also has `study_text` on its first 4,096 tokens, and
+            its in-context score if both the text and the model's context are longer than `late` tokens.
+        n_sequences: How many random sequences the checks run on. More give narrower confidence intervals.
+        early: The position of the early token of the in-context score.
+        late: The position of its late token. The score is the loss there minus the loss at `early`.
+        search: Whether to search for a circuit of another shape if the usual one fails a check. That can take minutes.
+        column: The column that holds the text, if `text` is a table.
+
+    Returns:
+        A report, whose `save(path)` writes the page. `circuit` is the result of `confirm`, and `heads` has every head's
+        scores. `text` and `in_context` are None unless they were measured.
+
+    Caveats:
+        The checks concern sets of heads on repeated random tokens: they do not show that each head is needed. If a
+        step after the checks is refused, as for lack of memory, it is left out with a warning and a note in
+        `circuit.notes`. A report that is made from the result of `confirm` has no attention patterns.
+
+    Example:
+        >>> import circuits
+        >>> report = circuits.report("toy", n_sequences=4)
+        >>> report.circuit.verdict, report.circuit.induction_heads
+        ('confirmed', ('L1H0',))
     """
-    if (saved := as_result(model)) is None:
-        return _measured(model, text, seed, n_sequences, early, late, search, column)
+    saved = as_result(model)
+    if saved is None:
+        return _measure_report(model, text, seed, n_sequences, early, late, search, column)
     require(
         isinstance(saved, Report | Verdict), f"a report is of a model or a verdict, not of a {type(saved).__name__}"
     )
     require(text is None, "a text needs the model itself, and not a saved result")
     if isinstance(saved, Report):
         return saved
-    require(saved.scores._rows(), "this verdict was printed without its head scores, which a report needs")
-    with saved._blaming_its_file():
-        about = saved.provenance
-        options = {"revision": about.get("revision"), "seed": about["seed"], "sequences": about["sequences"]}
-        options |= {} if about.get("options", {}).get("search", True) else {"search": False}
-        made = Report(saved, None, command_line(["report", about["model"]], options), provenance=dict(about))
-    if saved._file:
-        made._came_from(saved._file)
-    return made
+    return _report_of_verdict(saved)
+
+
+def _report_of_verdict(verdict: Verdict) -> Report:
+    """Wrap a finished verdict as a report, without running the model."""
+    require(verdict.scores._rows(), "this verdict was printed without its head scores, which a report needs")
+    with verdict._blaming_its_file():  # A key that is missing is reported as damage to the verdict's file.
+        provenance = verdict.provenance
+        options = {
+            "revision": provenance.get("revision"),
+            "seed": provenance["seed"],
+            "sequences": provenance["sequences"],
+        }
+        if not provenance.get("options", {}).get("search", True):
+            options["search"] = False
+        command = command_line(["report", provenance["model"]], options)
+        result = Report(verdict, in_context=None, command=command, provenance=dict(provenance))
+    if verdict._file:
+        result._came_from(verdict._file)
+    return result
 
 
 @records_options
-def _measured(
+def _measure_report(
     model: Any,
     text: texts.Whole | None,
     seed: int,
@@ -136,64 +226,117 @@ def _measured(
     search: bool,
     column: str | None,
 ) -> Report:
+    """Run the model for each part of a report. The arguments are those of `report`."""
     seed = require_seed(seed)
     n_sequences = require_count("the number of sequences", n_sequences, 4, 10_000)
     early = require_count("early", early)
     late = require_count("late", late, early + 1)
     require(column is None or text is not None, "column names the column of a text, and no text was given")
-    left_out = texts.LeftOut()
+    left_out = texts.LeftOut()  # Collects the files and rows that could not be read.
     documents = [] if text is None else texts.documents(text, column, left_out)
     left_out.warn()
-    text = "\n\n".join(documents) or None
+    joined_text = "\n\n".join(documents)
+
     with open_model(model) as adapter:
         vocabulary = Vocabulary(adapter)
-        ids = vocabulary.encode(text or SAMPLE) if text or vocabulary.tokenizer is not None else []
+        text_ids = _encode_text_or_sample(vocabulary, joined_text)
         verdict = make_verdict(vocabulary, seed, n_sequences, search)
+        refusals: list[str] = []
 
-        # All that follows is extra: if a step is refused, the report says so and keeps the verdict.
-        views, score, study, note, missing = [], None, None, None, list[str]()
-        with _extra("The attention patterns", missing):
-            views.append(view(vocabulary, "A repeated random sequence", patterns.repeated_ids(vocabulary, seed)))
-            if ids:
-                views.append(view(vocabulary, "Your text" if text else "Natural text", ids))
-        if text and late < adapter.n_ctx and (passages := in_context.whole_passages(vocabulary, text, late)):
-            with _extra("The in-context score", missing):
-                passages = passages[: in_context.MAX_PASSAGES]
-                score = in_context.measure(vocabulary, passages, StudiedHeads.of(verdict), seed, early)
-        elif text:
-            note = f"There is no in-context score: it needs a text, and a context, of more than {late} tokens."
-        if text and len(ids) > 1:
-            with _extra("The study of the text", missing):
-                context = min(adapter.n_ctx, int(np.clip(len(ids) // FEWEST_WINDOWS + 2, *CONTEXTS)))
-                cut = windows.cut(vocabulary, texts.of_documents(documents), context, STUDIED_TOKENS)
-                settings = {"context": context, "max_tokens": STUDIED_TOKENS}
-                study = running_text.measure(
-                    vocabulary, cut, left_out, StudiedHeads.of(verdict), seed, "mean", running_text.DRAWS, **settings
-                )
-        verdict = replace(verdict, notes=(*verdict.notes, *missing))
+        views = []
+        with _optional_step("The attention patterns", refusals):
+            repeated_ids = patterns.repeated_ids(vocabulary, seed)
+            views.append(embed_patterns(vocabulary, "A repeated random sequence", repeated_ids))
+            if text_ids:
+                views.append(embed_patterns(vocabulary, "Your text" if joined_text else "Natural text", text_ids))
 
+        score = None
+        text_note = None
+        if joined_text:
+            passages = in_context.whole_passages(vocabulary, joined_text, late) if late < adapter.n_ctx else []
+            if passages:
+                with _optional_step("The in-context score", refusals):
+                    passages = passages[: in_context.MAX_PASSAGES]
+                    score = in_context.measure(vocabulary, passages, StudiedHeads.of(verdict), seed, early)
+            else:
+                text_note = f"There is no in-context score: it needs a text, and a context, of more than {late} tokens."
+
+        study = None
+        if joined_text and len(text_ids) > 1:
+            with _optional_step("The study of the text", refusals):
+                study = _study_documents(vocabulary, documents, len(text_ids), left_out, verdict, seed)
+
+    verdict = replace(verdict, notes=(*verdict.notes, *refusals))
     options: dict[str, Any] = {"seed": seed, "n_sequences": n_sequences}
-    options |= {"early": early, "late": late} if text else {}
-    options |= ({} if search else {"search": False}) | ({} if column is None else {"column": column})
+    if joined_text:
+        options |= {"early": early, "late": late}
+    if not search:
+        options["search"] = False
+    if column is not None:
+        options["column"] = column
+    return Report(
+        circuit=verdict,
+        in_context=score,
+        command=_command_to_repeat(model, options, has_text=bool(joined_text)),
+        _views=tuple(views),
+        _text_note=text_note,
+        text=study,
+        provenance=dict(verdict.provenance),
+    )
+
+
+def _encode_text_or_sample(vocabulary: Vocabulary, text: str) -> list[int]:
+    """Return the token ids of the text, or of a sample sentence if it is empty and the model has a tokenizer."""
+    if text:
+        return vocabulary.encode(text)
+    if vocabulary.tokenizer is None:
+        return []
+    return vocabulary.encode(_SAMPLE_TEXT)
+
+
+def _study_documents(
+    vocabulary: Vocabulary, documents: list[str], n_tokens: int, left_out: texts.LeftOut, verdict: Verdict, seed: int
+) -> TextStudy:
+    """Mean-ablate the verdict's induction heads on the start of the documents, and measure each token's loss."""
+    even_split = n_tokens // _TARGET_WINDOWS + 2  # One more token for each window's BOS, and one to round up.
+    context = min(vocabulary.adapter.n_ctx, int(np.clip(even_split, _MIN_CONTEXT, _MAX_CONTEXT)))
+    text_windows = windows.cut(vocabulary, texts.of_documents(documents), context, _MAX_STUDIED_TOKENS)
+    return running_text.measure(
+        vocabulary,
+        text_windows,
+        left_out,
+        StudiedHeads.of(verdict),
+        seed,
+        method="mean",
+        draws=running_text.DRAWS,
+        context=context,
+        max_tokens=_MAX_STUDIED_TOKENS,
+    )
+
+
+def _command_to_repeat(model: Any, options: dict[str, Any], has_text: bool) -> str:
+    """Return the shell command that makes the report again, or a line of Python if the model was a loaded object."""
     if isinstance(model, str | os.PathLike):
-        command = command_line(["report", os.fspath(model)], {**options, "text": text and "TEXT_FILE"})
-    else:
-        arguments = "".join(f", {name}={value!r}" for name, value in options.items()) + ", text=text" * bool(text)
-        command = f'circuits.report(model{arguments}).save("report.html")'
-    return Report(verdict, score, command, tuple(views), note, study, dict(verdict.provenance))
+        return command_line(["report", os.fspath(model)], {**options, "text": "TEXT_FILE" if has_text else None})
+    arguments = ["model", *(f"{name}={value!r}" for name, value in options.items())]
+    if has_text:
+        arguments.append("text=text")
+    return f'circuits.report({", ".join(arguments)}).save("report.html")'
 
 
 @contextmanager
-def _extra(step: str, missing: list[str]) -> Iterator[None]:
-    """A step that the report can do without. If it is refused, `missing` gains the reason."""
+def _optional_step(step: str, refusals: list[str]) -> Iterator[None]:
+    """Run a step that the report can do without. If it is refused, warn, and append the reason to `refusals`."""
     try:
         with memory.reporting_out_of_memory("it ran"):
             yield
     except CircuitsError as error:
-        missing.append(f"{step} could not be made: {error}.")
-        warnings.warn(missing[-1], CircuitsWarning, stacklevel=3)
+        refusal = f"{step} could not be made: {error}."
+        refusals.append(refusal)
+        warnings.warn(refusal, CircuitsWarning, stacklevel=3)
 
 
 @figures.register
-def _figures(result: Report) -> Figures:
+def _report_figures(result: Report) -> Figures:
+    """Give `Report.plot` the figures of the report's verdict."""
     return check_plots.verdict(result.circuit)

@@ -1,22 +1,26 @@
 "use strict";
-// A click on a node chooses it in the figure's own menu, and a second click lets it go.
+// In the graph of a circuit, a click on a node selects it in the figure's own menu, which brings its edges forward.
+// A second click clears the selection.
 const graph = document.querySelector("[data-figure=graph]");
 
+// Returns the name of the node at a point of the screen, or undefined if none is near.
 function nodeAt({ clientX, clientY }) {
-  const away = (mark) => {
-    const box = mark.getBoundingClientRect();
+  // The distance is in widths of the node's marker.
+  const distanceTo = (marker) => {
+    const box = marker.getBoundingClientRect();
     return Math.hypot(box.x + box.width / 2 - clientX, box.y + box.height / 2 - clientY) / box.width;
   };
-  const [nearest] = [...graph.querySelectorAll(".scatterlayer .point")].sort((a, b) => away(a) - away(b));
-  return away(nearest) < 0.8 ? nearest.__data__.data : undefined;
+  const [nearest] = [...graph.querySelectorAll(".scatterlayer .point")].sort((a, b) => distanceTo(a) - distanceTo(b));
+  return distanceTo(nearest) < 0.8 ? nearest.__data__.data : undefined;
 }
 
+// A circuit without edges has no graph.
 graph?.on("plotly_click", ({ event }) => {
   const { buttons, active } = graph.layout.updatemenus[0];
   const node = nodeAt(event.changedTouches?.[0] ?? event);
   const clicked = buttons.findIndex((button) => button.label === node);
   if (clicked < 0) return;
-  const chosen = clicked === active ? 0 : clicked;
-  const [traces, indices] = buttons[chosen].args;
-  Plotly.update(graph, traces, { "updatemenus[0].active": chosen }, indices);
+  const selected = clicked === active ? 0 : clicked; // The menu's first entry selects no node.
+  const [traceChanges, traceIndices] = buttons[selected].args;
+  Plotly.update(graph, traceChanges, { "updatemenus[0].active": selected }, traceIndices);
 });

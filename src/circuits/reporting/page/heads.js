@@ -1,42 +1,64 @@
 "use strict";
-// The head that is chosen, on the map or in the table, and its panel.
-const [map, colouring, table] = ["map", "colouring", "table"].map((id) => document.getElementById(id));
-let chosen = data.first;
+// Shows the scores and attention patterns of the head that is selected, on the map of heads or in their table.
+// A head's index counts through the layers: layer * headsPerLayer + head.
+const headMap = document.getElementById("map");
+const colourMenu = document.getElementById("colouring");
+const headTable = document.getElementById("table");
+let selectedIndex = data.first;
 
+// Draws the map of heads in the colours of the menu's score, with an outline around the selected head.
 function drawMap() {
-  const x = chosen % data.headsPerLayer, y = Math.floor(chosen / data.headsPerLayer);
+  const x = selectedIndex % data.headsPerLayer;
+  const y = Math.floor(selectedIndex / data.headsPerLayer);
   const outline = { type: "rect", x0: x - 0.5, x1: x + 0.5, y0: y - 0.5, y1: y + 0.5, line: { color: data.ink, width: 2.5 } };
-  return draw(map, data.maps[colouring.value], { shapes: [outline] });
+  return draw(headMap, data.maps[colourMenu.value], { shapes: [outline] });
 }
 
-function role(head) {
-  if (!head.role) return "";
-  return data.confirmed ? ` Its role in the circuit: it ${head.role}.` : ` It is only a ${head.role}: the checks did not confirm that.`;
+// Says where a head attends, and what it does in the circuit.
+function describeHead(head) {
+  let description = data.meanings[head.label].replace("{offset}", head.offset);
+  if (head.role && data.confirmed) description += ` Its role in the circuit: it ${head.role}.`;
+  else if (head.role) description += ` It is only a ${head.role}: the checks did not confirm that.`;
+  if (head.out_of_reach) description += " Its window is too short to reach the earlier copy.";
+  return description;
 }
 
-function show(index) {
-  chosen = index;
+function formatScore(value) {
+  return value == null ? "–" : value.toFixed(2).replace("-0.00", "0.00");
+}
+
+// Fills one row of the table of the selected head's scores, and hides it if the head lacks that score.
+function fillScoreRow(row, head) {
+  const score = row.dataset.score;
+  const value = head[score];
+  const low = head[`${score}_low`];
+  const high = head[`${score}_high`];
+  const baseline = head[`${score}_null`];
+  const [, valueCell, intervalCell, baselineCell] = row.cells;
+  valueCell.textContent = formatScore(value);
+  valueCell.dataset.value = value ?? "";
+  intervalCell.textContent = low == null ? "–" : `${formatScore(low)} to ${formatScore(high)}`;
+  baselineCell.textContent = formatScore(baseline);
+  baselineCell.dataset.value = baseline ?? "";
+  row.hidden = value === undefined;
+}
+
+function selectHead(index) {
+  selectedIndex = index;
   const head = data.heads[index];
-  const number = (value) => (value == null ? "–" : value.toFixed(2).replace("-0.00", "0.00"));
   document.getElementById("chosen").textContent = `${head.head}: ${head.label.replace("_", " ")}`;
-  document.getElementById("meaning").textContent =
-    data.meanings[head.label].replace("{offset}", head.offset) +
-    role(head) +
-    (head.out_of_reach ? " Its window is too short to reach the earlier copy." : "");
-  for (const row of document.querySelectorAll("[data-score]")) {
-    const [value, low, high, base] = ["", "_low", "_high", "_null"].map((end) => head[row.dataset.score + end]);
-    const cells = [number(value), low == null ? "–" : `${number(low)} to ${number(high)}`, number(base)];
-    cells.forEach((text, column) => (row.cells[column + 1].textContent = text));
-    [row.cells[1].dataset.value, row.cells[3].dataset.value, row.hidden] = [value ?? "", base ?? "", value === undefined];
-  }
-  document.querySelectorAll(".view").forEach((element, at) => drawPattern(element, data.views[at], index));
+  document.getElementById("meaning").textContent = describeHead(head);
+  for (const row of document.querySelectorAll("[data-score]")) fillScoreRow(row, head);
+  document.querySelectorAll(".view").forEach((element, viewIndex) => drawPattern(element, data.views[viewIndex], index));
   return drawMap();
 }
 
-show(chosen).then(() => map.on("plotly_click", ({ points }) => show(points[0].y * data.headsPerLayer + points[0].x)));
-colouring.addEventListener("change", drawMap);
-table.tBodies[0].addEventListener("click", ({ target }) => {
-  show(Number(target.closest("tr").dataset.index));
+selectHead(selectedIndex).then(() => {
+  headMap.on("plotly_click", ({ points }) => selectHead(points[0].y * data.headsPerLayer + points[0].x));
+});
+colourMenu.addEventListener("change", drawMap);
+headTable.tBodies[0].addEventListener("click", ({ target }) => {
+  selectHead(Number(target.closest("tr").dataset.index));
   document.getElementById("detail").scrollIntoView();
 });
-sortBy([...table.tHead.rows[0].cells].find((header) => header.textContent === "induction"));
+sortBy([...headTable.tHead.rows[0].cells].find((header) => header.textContent === "induction"));

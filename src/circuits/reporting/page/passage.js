@@ -1,15 +1,28 @@
 "use strict";
-// Pointing at a token outlines the one that the heads looked at, where that is in view.
-for (const passage of document.querySelectorAll("[data-figure=text_passage]")) {
-  const own = passage.data.map((trace) => trace.marker.line.width);
-  const outline = (curve, widths) =>
-    passage.querySelectorAll(".barlayer .point path").forEach((bar, index) => {
-      bar.style.stroke = passage.data[curve].marker.line.color;
-      bar.style.strokeOpacity = 1;
-      bar.style.strokeWidth = `${widths[index]}px`;
+// In the figure of shaded text, pointing at a token outlines it, and the token that the heads attended to most if that
+// is in view. Each passage is a Plotly trace, each token is a bar, and a bar's `customdata` is the attended token's index.
+const POINTED_OUTLINE = 2.6; // Pixels.
+const ATTENDED_OUTLINE = 1.2; // Pixels.
+
+function setOutlines(figure, traceIndex, widths) {
+  figure.querySelectorAll(".barlayer .point path").forEach((bar, tokenIndex) => {
+    bar.style.stroke = figure.data[traceIndex].marker.line.color;
+    bar.style.strokeOpacity = 1;
+    bar.style.strokeWidth = `${widths[tokenIndex]}px`;
+  });
+}
+
+for (const figure of document.querySelectorAll("[data-figure=text_passage]")) {
+  const originalWidths = figure.data.map((trace) => trace.marker.line.width);
+  figure.on("plotly_hover", ({ points: [point] }) => {
+    const widths = originalWidths[point.curveNumber].map((_, tokenIndex) => {
+      if (tokenIndex === point.pointNumber) return POINTED_OUTLINE;
+      if (tokenIndex === point.customdata) return ATTENDED_OUTLINE;
+      return 0;
     });
-  passage.on("plotly_hover", ({ points: [{ curveNumber, pointNumber, customdata }] }) =>
-    outline(curveNumber, own[curveNumber].map((_, index) => (index === pointNumber ? 2.6 : index === customdata ? 1.2 : 0))),
-  );
-  passage.on("plotly_unhover", ({ points: [{ curveNumber }] }) => outline(curveNumber, own[curveNumber]));
+    setOutlines(figure, point.curveNumber, widths);
+  });
+  figure.on("plotly_unhover", ({ points: [point] }) => {
+    setOutlines(figure, point.curveNumber, originalWidths[point.curveNumber]);
+  });
 }

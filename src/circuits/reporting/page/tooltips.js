@@ -1,15 +1,23 @@
 "use strict";
-// Plotly lets a tooltip run over the edge of a narrow figure. This moves it back in.
-function keepInside(figure) {
+// Plotly lets a tooltip run over the edge of a narrow figure. This script moves it back in.
+
+// Returns the smallest shift that moves [start, end] into [min, max]. If it does not fit, its start stays in view.
+function shiftInto(start, end, min, max) {
+  return Math.max(min - start, Math.min(0, max - end));
+}
+
+function keepTooltipsInside(figure) {
   const frame = figure.getBoundingClientRect();
-  const shift = (start, end, first, last) => Math.max(first - start, Math.min(0, last - end));
-  for (const tip of figure.querySelectorAll(".hovertext")) {
-    tip.style.translate = "";
-    const box = tip.getBoundingClientRect();
-    tip.style.translate = `${shift(box.left, box.right, frame.left, frame.right)}px ${shift(box.top, box.bottom, frame.top, frame.bottom)}px`;
+  for (const tooltip of figure.querySelectorAll(".hovertext")) {
+    tooltip.style.translate = "";
+    const box = tooltip.getBoundingClientRect();
+    const x = shiftInto(box.left, box.right, frame.left, frame.right);
+    const y = shiftInto(box.top, box.bottom, frame.top, frame.bottom);
+    tooltip.style.translate = `${x}px ${y}px`;
   }
 }
 
 for (const figure of document.querySelectorAll(".figure > :first-child")) {
-  new MutationObserver(() => keepInside(figure)).observe(figure, { subtree: true, childList: true, attributeFilter: ["transform"] });
+  const observer = new MutationObserver(() => keepTooltipsInside(figure));
+  observer.observe(figure, { subtree: true, childList: true, attributeFilter: ["transform"] });
 }
