@@ -9,7 +9,7 @@ TEXT = "A" + " B C the" * 20
 def test_text(cli, worded, tmp_path):
     (book := tmp_path / "book.txt").write_text(TEXT)
     (rows := tmp_path / "rows.csv").write_text(f"id;review\n1;{TEXT}")
-    options = ("--heads", "L1H0, L1H1", "--head", "2.0", "--context", 32, "--column", "review")
+    options = ("--heads", "L1H0, L1H1", "--heads", "2.0", "--context", 32, "--column", "review")
     found = cli.json("text", worded, book, rows, *options, "--csv", tmp_path / "t.csv", "--plot", tmp_path / "t.html")
     expected = circuits.study_text(worded, [TEXT] * 2, ["L1H0", "L1H1", "L2H0"], context=32)
     assert found["kinds"] == expected.to_dict()["kinds"] and found["passages"][0]["document"] == str(book)

@@ -1,4 +1,7 @@
-"""The command line: arguments in, tables or JSON out. Analyses are reached through the lazy `circuits` names."""
+"""The `circuits` command line, which parses arguments, calls the library, and prints tables or JSON.
+
+Commands call analyses as `circuits.NAME`, which imports them on first use, so that `--help` does not wait for torch.
+"""
 
 import lazy_loader
 

@@ -1,30 +1,33 @@
-"""The command that sets two models or results side by side."""
+"""`circuits compare`, which shows what changed between two models, checkpoints or saved results."""
 
 from __future__ import annotations
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+from rich.table import Table
 from rich.text import Text
 from typer import Argument
 
 import circuits
-from circuits.cli import session
+from circuits.cli.command_io import OutputFiles, load_model, path_if_file, print_and_write, running
 from circuits.cli.options import Csv, Device, DeviceMap, Dtype, Json, Overwrite, Plot, Search, Seed, Sequences
-from circuits.cli.task_options import Columns, Metric, SkipBad, Verbatim, table_of
-from circuits.cli.terminal_tables import View, cell, span, table
+from circuits.cli.task_options import Columns, Metric, SkipBad, Verbatim, parse_columns, read_pairs
+from circuits.cli.terminal_tables import Blocks, format_cell, format_first, format_interval, make_table
 from circuits.store.manifest import split_revision
 from circuits.store.saved_results import as_result
 
 if TYPE_CHECKING:
     from circuits.studies.comparison.changes import Comparison
 
-_SIDE = "MODEL, MODEL@REVISION, or a result that was saved or printed with --json."
-_MOST_ROWS, _MOST_NAMES = 6, 12
+_MAX_ROWS = 6  # Rows printed in each table. The CSV has them all.
+_MAX_NAMES = 12  # Heads or edges named as lost, and as gained. The JSON has them all.
 
 
 def compare(
-    a: Annotated[str, Argument(help=_SIDE, metavar="A")],
+    a: Annotated[
+        str, Argument(help="MODEL, MODEL@REVISION, or a result that was saved or printed with --json.", metavar="A")
+    ],
     b: Annotated[str, Argument(help="The same, to be set beside it.", metavar="B")],
     pairs: Annotated[
         Path | None, Argument(help="Compare each head's effect on this task, not the verdicts.", metavar="[PAIRS]")
@@ -45,15 +48,20 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Show what changed between two models, checkpoints or saved results."""
-    out = session.Outputs(overwrite, csv, plot)
-    with session.working(out, inputs=(pairs, *(Path(one) for one in (a, b) if Path(one).is_file()))):
-        task = table_of(pairs, columns)
-        sides: list[Any] = [as_result(one) for one in (a, b)]
-        for index, name in enumerate((a, b)):
-            sides[index] = sides[index] or session.load(*split_revision(name), device, device_map, dtype)
-        result = circuits.compare(
-            sides[0],
-            sides[1],
+    files = OutputFiles(overwrite, csv, plot)
+    with running(files, inputs=(pairs, path_if_file(a), path_if_file(b))):
+        column_names = parse_columns(columns)
+        task = read_pairs(pairs, column_names) if pairs else None
+        # Saved results are read first, so that a damaged one is refused before a model loads.
+        side_a = as_result(a)
+        side_b = as_result(b)
+        if side_a is None:
+            side_a = load_model(*split_revision(a), device, device_map, dtype)
+        if side_b is None:
+            side_b = load_model(*split_revision(b), device, device_map, dtype)
+        comparison = circuits.compare(
+            side_a,
+            side_b,
             task,
             seed=seed,
             n_sequences=sequences,
@@ -62,31 +70,52 @@ def compare(
             verbatim=verbatim,
             skip_bad=skip_bad,
         )
-    session.finish(result, as_json, _view, out)
+    print_and_write(comparison, _format_comparison, files, as_json=as_json)
 
 
-def _view(result: Comparison) -> View:
+def _format_comparison(comparison: Comparison) -> Blocks:
+    """Yield the summary, a table for each section and unit, and what each set of heads or edges lost and gained."""
+    yield comparison.summary
+    for (section, unit), (rows, n_rows) in comparison._groups(_MAX_ROWS).items():
+        title = f"{section} ({unit.replace('_', ' ')})"
+        if n_rows > len(rows):
+            title += f": the largest {len(rows)} of {n_rows:,}"
+        is_count = unit in ("heads", "edges")
+        yield _table_of_changes(title, rows, spec="z.0f" if is_count else "z.3f")
+
+    for set_name, members in comparison.members.items():
+        phrases = [f"{len(members['kept']):,} kept"]
+        for change in ("lost", "gained"):
+            if members[change]:
+                phrases.append(f"{change} {format_first(members[change], _MAX_NAMES)}")
+        yield f"{set_name.replace('_', ' ')}: {'; '.join(phrases)}"
+
+    yield from comparison.notes
+    footer = "--csv writes every row."
+    if comparison.paired:
+        footer = f"Intervals are paired on the same examples. {footer}"
+    yield Text(footer, "dim")
+
+
+def _table_of_changes(title: str, rows: list[dict[str, Any]], spec: str) -> Table:
+    """Return a table of each number in A and in B. A change is bold if its confidence interval excludes zero."""
     from circuits.studies.comparison.changes import label
 
-    yield result.summary
-    for (section, unit), (rows, count) in result._groups(_MOST_ROWS).items():
-        spec = "z.0f" if unit in ("heads", "edges") else "z.3f"
-        cells = (
-            (
-                label(row),
-                *(" ".join(filter(None, (row[f"{side}_head"], cell(row[side], spec)))) for side in "ab"),
-                Text(cell(float(row["change"]), f"+{spec}"), "bold" if row["clear"] else ""),
-                span(row["low"], row["high"], f"+{spec}"),
-            )
-            for row in rows
+    cells = [
+        (
+            label(row),
+            _format_value(row["a"], row["a_head"], spec),
+            _format_value(row["b"], row["b_head"], spec),
+            Text(format_cell(float(row["change"]), f"+{spec}"), "bold" if row["clear"] else ""),
+            format_interval(row["low"], row["high"], f"+{spec}"),
         )
-        cut = f": the largest {len(rows)} of {count:,}" * (count > len(rows))
-        yield table((f"{section} ({unit.replace('_', ' ')}){cut}", "A", "B", "change", "95% interval"), cells)
-    for name, own in result.members.items():
-        moves = [f"{len(own['kept']):,} kept"]
-        for way in (way for way in ("lost", "gained") if own[way]):
-            more = f" and {len(own[way]) - _MOST_NAMES:,} more" * (len(own[way]) > _MOST_NAMES)
-            moves.append(f"{way} {', '.join(own[way][:_MOST_NAMES])}{more}")
-        yield f"{name.replace('_', ' ')}: {'; '.join(moves)}"
-    yield from result.notes
-    yield Text(f"{'Intervals are paired on the same examples. ' * result.paired}--csv writes every row.", "dim")
+        for row in rows
+    ]
+    return make_table((title, "A", "B", "change", "95% interval"), cells)
+
+
+def _format_value(value: float, head: str | None, spec: str) -> str:
+    """Format one side's value, after the head that it belongs to if the row names one."""
+    if head:
+        return f"{head} {format_cell(value, spec)}"
+    return format_cell(value, spec)

@@ -1,16 +1,25 @@
-"""The command that finds a task's circuit."""
+"""`circuits discover`, which searches for the edges between heads and MLPs that a model needs for a task."""
+
+from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
+from rich.text import Text
 from typer import Argument, Exit, Option
 
 import circuits
-from circuits.cli import printed_results, session
+from circuits.cli.command_io import EXIT_INTERRUPTED, OutputFiles, load_model, print_and_write, running
 from circuits.cli.options import Csv, Device, DeviceMap, Dtype, Json, Model, Overwrite, Plot, Revision, Seed
-from circuits.cli.task_options import Columns, Metric, SkipBad, Verbatim, working
+from circuits.cli.task_options import Columns, Metric, SkipBad, Verbatim, parse_columns, read_pairs
+from circuits.cli.terminal_tables import Blocks, make_table
 from circuits.reporting.command_line import command_line
+
+if TYPE_CHECKING:
+    from circuits.probe.discovery.circuit import Circuit
+
+_MAX_EDGES = 15  # Edges printed. The CSV and the page have them all.
 
 
 def discover(
@@ -45,29 +54,57 @@ def discover(
     as_json: Json = False,
 ) -> None:
     """Find the circuit of edges that does a task. Ctrl-C keeps the best one so far."""
-    out = session.Outputs(overwrite, csv, plot, page=output, export=export)
-    with working(locals(), out) as (loaded, task):
-        result = circuits.discover(loaded, task, edges, seed, metric=metric, memory_mb=memory_mb)
+    files = OutputFiles(overwrite, csv, plot, page=output, export=export)
+    with running(files, inputs=(pairs,)):
+        column_names = parse_columns(columns)
+        table = read_pairs(pairs, column_names) if pairs else None
+        bridge = load_model(model, revision, device, device_map, dtype)
+        task = None  # The search then takes induction as its task.
+        if table is not None:
+            task = circuits.Task.from_prompts(bridge, table, verbatim=verbatim, skip_bad=skip_bad)
+        circuit = circuits.discover(bridge, task, edges, seed, metric=metric, memory_mb=memory_mb)
 
     def save_page(path: Path, overwrite: bool) -> None:
-        from circuits.reporting import circuit_page
+        """Write the circuit's page, which shows the command that repeats this search."""
+        from circuits.reporting import circuit_page  # It imports torch and Plotly, which `--help` must not wait for.
 
+        arguments = ["discover", model]
+        if pairs:
+            arguments.append(str(pairs))
+        # An option that is None is left out of the command. The two switches have no `--no-` form to write for False.
         options = {
             "edges": edges,
             "metric": metric,
             "column": columns,
-            "skip-bad": skip_bad or None,
-            "verbatim": verbatim or None,
+            "skip-bad": True if skip_bad else None,
+            "verbatim": True if verbatim else None,
             "memory-mb": memory_mb,
             "revision": revision,
             "dtype": dtype,
             "seed": seed,
         }
-        words = ["discover", model, str(pairs)] if pairs else ["discover", model]
-        circuit_page.save(path, result, command_line(words, options, "circuit.html"), overwrite)
+        circuit_page.save(path, circuit, command_line(arguments, options, "circuit.html"), overwrite)
 
-    if not result.edges:
-        out = replace(out, export=None)
-    session.finish(result, as_json, printed_results.circuit, out, save_page=save_page)
-    if result.interrupted:
-        raise Exit(130)
+    if not circuit.edges:
+        files = replace(files, export=None)
+    print_and_write(circuit, format_circuit, files, as_json=as_json, save_page=save_page)
+    if circuit.interrupted:
+        raise Exit(EXIT_INTERRUPTED)
+
+
+def format_circuit(circuit: Circuit) -> Blocks:
+    """Yield a circuit's summary, its strongest edges, its nodes, and its backup edges."""
+    yield repr(circuit)
+    if not circuit.edges:
+        return
+    yield "\nThe strongest edges, and the faithfulness that is lost when each is cut:"
+    strongest = [row.values() for row in circuit._rows()[:_MAX_EDGES]]
+    yield make_table(("sender", "receiver", "into", "score"), strongest, left_aligned=3)
+    yield f"{len(circuit.nodes)} nodes: {' '.join(circuit.nodes)}"
+    if circuit.backups:
+        sentence = f"{len(circuit.backups)} backup edges take over when a part is knocked out"
+        backup_only_nodes = [node for node in circuit._among(circuit.backups) if node not in circuit.nodes]
+        if backup_only_nodes:
+            sentence += f", with {' '.join(backup_only_nodes)}"
+        yield f"{sentence}."
+    yield Text("Brackets are 95% intervals. -o writes a page with the graph, and --csv all edges.", "dim")

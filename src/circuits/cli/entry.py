@@ -1,4 +1,4 @@
-"""The commands as one program, and its exit status."""
+"""The entry point of the `circuits` program: it registers the commands, and turns errors into an exit status."""
 
 import atexit
 import gc
@@ -15,6 +15,7 @@ from circuits.cli import (
     induction_commands,
     long_context_commands,
     patching_commands,
+    report_command,
     small_model_commands,
     text_commands,
 )
@@ -27,43 +28,65 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+# `--help` lists the commands in this order.
 for command in (
-    *(
-        induction_commands.report,
-        induction_commands.confirm,
-        discover_command.discover,
-        text_commands.text,
-        text_commands.profile,
-        induction_commands.heads,
-    ),
+    report_command.report,
+    induction_commands.confirm,
+    discover_command.discover,
+    text_commands.text,
+    text_commands.profile,
+    induction_commands.heads,
     compare_command.compare,
-    *(patching_commands.patch, patching_commands.ablate, patching_commands.path),
-    *(small_model_commands.toy, small_model_commands.selftest, small_model_commands.train, small_model_commands.survey),
-    *(long_context_commands.cost, long_context_commands.reach),
+    patching_commands.patch,
+    patching_commands.ablate,
+    patching_commands.path,
+    small_model_commands.toy,
+    small_model_commands.selftest,
+    small_model_commands.train,
+    small_model_commands.survey,
+    long_context_commands.cost,
+    long_context_commands.reach,
 ):
     app.command()(command)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """0 when the analysis ran, whatever it found; 2 with one line for bad input; 130 after Ctrl-C."""
-    if arguments is None:  # The process is ours.
-        # Importing torch and transformers makes millions of objects, and sweeping them over and over takes seconds.
-        gc.set_threshold(200_000, 50, 50)
-        atexit.register(gc.freeze)  # Spares the interpreter the same sweep on its way out.
-    for name in ("stdout", "stderr"):
-        if getattr(sys, name) is None:  # It was closed before the program started.
-            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
-        if isinstance(stream := getattr(sys, name), io.TextIOWrapper):  # What cannot be shown gets its escape.
-            stream.reconfigure(errors="backslashreplace")
-    arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    """Run one command, and return its exit status.
+
+    The status is 0 when the analysis ran, whatever it found; 2 for bad input, with one line on stderr; and 130 after
+    Ctrl-C. Without `arguments`, they are read from `sys.argv`.
+    """
+    if arguments is None:
+        _collect_garbage_rarely()  # Only as a program of its own: a caller in Python keeps its settings.
+        arguments = sys.argv[1:]
+    if not arguments:
+        arguments = ["--help"]
+    _make_streams_safe()
     try:
-        status = app(arguments, prog_name="circuits", standalone_mode=False) or 0
+        status = app(list(arguments), prog_name="circuits", standalone_mode=False)
         sys.stdout.flush()
-        return status
-    except BrokenPipeError:  # Whoever read the output has had enough.
+        return status or 0
+    except BrokenPipeError:
+        # The reader, such as `head`, has stopped. Python flushes stdout again at exit, which must not fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (CircuitsError, OSError, typer.TyperException) as error:
         message = error.format_message() if isinstance(error, typer.TyperException) else str(error)
         print("error:", " ".join(message.splitlines()), file=sys.stderr)
         return 2
+
+
+def _collect_garbage_rarely() -> None:
+    """Save the seconds that the garbage collector spends on the millions of objects that torch's import makes."""
+    gc.set_threshold(200_000, 50, 50)
+    atexit.register(gc.freeze)  # The interpreter would scan them all once more at exit.
+
+
+def _make_streams_safe() -> None:
+    """Make sure that printing does not fail on a missing stream, or on a character that it cannot encode."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # It was closed before the program started.
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
+        stream = getattr(sys, name)
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")

@@ -1,16 +1,21 @@
-"""Commands that study one model."""
+"""`circuits confirm` and `circuits heads`, and how their results are printed.
 
-from dataclasses import replace
-from functools import partial
+`heads` labels every attention head by where it attends. `confirm` gives a verdict: whether five causal checks confirm
+that the model has an induction circuit.
+"""
+
+from __future__ import annotations
+
 from pathlib import Path
-from typing import Annotated, Any, TypeGuard
+from typing import TYPE_CHECKING, TypeGuard
 
-from typer import Argument, Option
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
 
 import circuits
-from circuits.cli import printed_results, session
+from circuits.cli.command_io import OutputFiles, load_model, print_and_write, running
 from circuits.cli.options import (
-    Column,
     Csv,
     Device,
     DeviceMap,
@@ -23,76 +28,19 @@ from circuits.cli.options import (
     Search,
     Seed,
     Sequences,
-    Text,
+    TextFile,
 )
-from circuits.errors import require
+from circuits.cli.terminal_tables import Blocks, format_interval, format_status, make_table
+from circuits.probe.induction.questions import QUESTIONS
 from circuits.probe.tasks.files import texts
-from circuits.reporting.command_line import command_line
-from circuits.store.saved_results import as_result
 
+if TYPE_CHECKING:
+    from circuits.probe.attention.head_scores import HeadScores
+    from circuits.probe.checks import Check
+    from circuits.probe.induction.verdict import Verdict
 
-def report(
-    model: Annotated[
-        str,
-        Argument(help="A model, as for `confirm`; or the JSON of a report, a verdict or a circuit.", metavar="MODEL"),
-    ],
-    output: Annotated[Path, Option("--output", "-o", help="The HTML file to write.", metavar="FILE")],
-    text: Text = None,
-    column: Column = None,
-    early: Annotated[int, Option(min=1, help="The early token of the in-context score.")] = 50,
-    late: Annotated[int, Option(min=2, help="The late token of the in-context score.")] = 500,
-    sequences: Sequences = 16,
-    search: Search = True,
-    overwrite: Overwrite = False,
-    revision: Revision = None,
-    device: Device = None,
-    device_map: DeviceMap = None,
-    dtype: Dtype = None,
-    seed: Seed = 0,
-    as_json: Json = False,
-) -> None:
-    """Write the circuit, its evidence and every head to one HTML file that opens offline."""
-    out = session.Outputs(overwrite, page=output)
-    with session.working(out, inputs=(text, Path(model) if Path(model).is_file() else None)):
-        from circuits.probe.discovery.circuit import Circuit
-        from circuits.reporting import circuit_page
-
-        if _can_be_read_twice(text):
-            texts.documents(text, column)
-        result: Any = as_result(model)
-        if isinstance(result, Circuit):
-            require(text is None, "a text needs the model itself, and not a saved result")
-        elif result:
-            result = circuits.report(result, text=text)
-        else:
-            result = circuits.report(
-                session.load(model, revision, device, device_map, dtype),
-                seed=seed,
-                text=text,
-                n_sequences=sequences,
-                early=early,
-                late=late,
-                search=search,
-                column=column,
-            )
-            options: dict[str, object] = {"revision": revision, "dtype": dtype, "device-map": device_map}
-            options |= {"seed": seed, "sequences": sequences}
-            if text:
-                options |= {"text": text, "column": column, "early": early, "late": late}
-            if not search:
-                options["search"] = False
-            result = replace(result, command=command_line(["report", model], options))
-    if isinstance(result, Circuit):
-        command = command_line(["report", model], {}, "circuit.html")
-        session.finish(
-            result,
-            as_json,
-            printed_results.circuit,
-            out,
-            save_page=partial(circuit_page.save, circuit=result, command=command),
-        )
-    else:
-        session.finish(result, as_json, printed_results.report, out, save_page=result.save)
+_MAX_HEADS_PER_LABEL = 10  # Heads printed for each label. The CSV has them all.
+_INDENT = 3  # Characters, the width of a check's number, as in "1. ".
 
 
 def confirm(
@@ -109,17 +57,16 @@ def confirm(
     as_json: Json = False,
 ) -> None:
     """Find a model's induction circuit, and test it causally."""
-    out = session.Outputs(overwrite, plot=plot)
-    with session.working(out):
-        result = circuits.confirm(
-            session.load(model, revision, device, device_map, dtype), seed=seed, n_sequences=sequences, search=search
-        )
-    session.finish(result, as_json, printed_results.verdict, out)
+    files = OutputFiles(overwrite, plot=plot)
+    with running(files):
+        bridge = load_model(model, revision, device, device_map, dtype)
+        verdict = circuits.confirm(bridge, seed=seed, n_sequences=sequences, search=search)
+    print_and_write(verdict, format_verdict, files, as_json=as_json)
 
 
 def heads(
     model: Model,
-    text: Text = None,
+    text: TextFile = None,
     sequences: Sequences = 8,
     csv: Csv = None,
     plot: Plot = None,
@@ -132,15 +79,99 @@ def heads(
     as_json: Json = False,
 ) -> None:
     """Score and label every attention head."""
-    out = session.Outputs(overwrite, csv, plot)
-    with session.working(out, inputs=(text,)):
-        if _can_be_read_twice(text):
-            texts.whole(text)
-        loaded = session.load(model, revision, device, device_map, dtype)
-        result = circuits.score_heads(loaded, seed=seed, text=text, n_sequences=sequences)
-    session.finish(result, as_json, printed_results.heads, out)
+    files = OutputFiles(overwrite, csv, plot)
+    with running(files, inputs=(text,)):
+        if can_be_read_twice(text):
+            texts.whole(text)  # An unreadable text is refused before the model loads.
+        bridge = load_model(model, revision, device, device_map, dtype)
+        scores = circuits.score_heads(bridge, seed=seed, text=text, n_sequences=sequences)
+    print_and_write(scores, _format_head_scores, files, as_json=as_json)
 
 
-def _can_be_read_twice(text: Path | None) -> TypeGuard[Path]:
-    """Whether a text can be checked before the model is loaded. A pipe cannot."""
+def can_be_read_twice(text: Path | None) -> TypeGuard[Path]:
+    """Return whether a text can be read ahead of the analysis, to check it. Reading a pipe would use it up."""
     return text is not None and (text.is_file() or text.is_dir() or not text.exists())
+
+
+def format_verdict(verdict: Verdict) -> Blocks:
+    """Yield each causal check with its outcome, then the verdict, and then the heads of the circuit."""
+    yield f"Does {verdict.provenance['model']} have an induction circuit, [A][B] ... [A] -> [B]?"
+    n_sequences = verdict.provenance["sequences"]
+    method = "Brackets are 95% intervals.\n"
+    if verdict.induction_heads:
+        method = f"Heads are chosen on one set of sequences and tested on {n_sequences} others. {method}"
+    yield Text(method, "dim")
+
+    for number, check in enumerate(verdict.checks, 1):
+        title = f"{number}. {check.name.capitalize()}. "
+        yield Text.assemble((title, "bold"), f"{QUESTIONS[check.name]}  ", format_status(check.status))
+        yield Padding(Text(_explain_check(check, verdict)), (0, 0, 1, _INDENT), expand=False)
+
+    yield Text.assemble(format_status(verdict.verdict), f": {verdict.summary}")
+    roles = _table_of_roles(verdict)
+    if roles.rows:
+        yield Padding(roles, (0, 0, 0, _INDENT), expand=False)
+    yield from verdict.notes
+
+
+def _explain_check(check: Check, verdict: Verdict) -> str:
+    """Return what a check measured, and which of its thresholds were missed."""
+    sentences = [check.summary]
+    if check.status == "fail" and check.rule:
+        sentences.append(f"To pass: {check.rule}.")
+    for condition in check.bars:
+        if not condition.holds:
+            value, threshold = condition._shown()
+            sentences.append(f"Not met: {condition.what}: {value}, which must be above {threshold}.")
+    if check.name == "composition" and verdict.weight_evidence:
+        sentences.append(verdict.weight_evidence["summary"])
+    return " ".join(sentences)
+
+
+def _table_of_roles(verdict: Verdict) -> Table:
+    """Return the heads and MLPs of the circuit, with a row for each role.
+
+    A suppressor attends like an induction head, and lowers the token's logit. A feeder writes to the induction heads'
+    keys or queries, and the route says to which. A relay is any other head or MLP on the circuit's paths.
+    """
+    nodes_by_role = {
+        "induction heads": verdict.induction_heads,
+        "previous-token feeders": verdict.previous_token_heads,
+        "positional feeders": verdict.positional_heads,
+        "duplicate-token feeders": verdict.duplicate_token_heads,
+        "suppressor heads": verdict.suppressor_heads,
+        "relays": verdict.relays,
+    }
+    prefix = "" if verdict.verdict == "confirmed" else "candidate "
+    table = Table.grid(padding=(0, 2))
+    for role, nodes in nodes_by_role.items():
+        if nodes:
+            table.add_row(prefix + role, " ".join(nodes))
+    if verdict.route:
+        table.add_row("route", verdict.route)
+    return table
+
+
+def _format_head_scores(scores: HeadScores) -> Blocks:
+    """Yield the summary, and a table of the strongest induction, previous-token and duplicate-token heads."""
+    row_of_head = {row["head"]: row for row in scores._rows()}
+    yield repr(scores)
+
+    cells = []
+    for label in ("induction", "previous_token", "duplicate_token"):
+        for head in scores.heads(label)[:_MAX_HEADS_PER_LABEL]:
+            row = row_of_head[head]
+            interval = format_interval(row[f"{label}_low"], row[f"{label}_high"])
+            cells.append((head, label.replace("_", " "), row[label], interval, row[f"{label}_null"], row["copying"]))
+    if cells:
+        yield make_table(("head", "label", "score", "95% interval", "null", "copying"), cells, left_aligned=2)
+        yield Text(
+            "A score is a share of attention; its null is what the same positions get without the pattern. "
+            "Copying is the logits added to the attended token.",
+            "dim",
+        )
+
+    out_of_reach = [head for head, row in row_of_head.items() if row["out_of_reach"]]
+    if out_of_reach:
+        yield f"{len(out_of_reach)} heads are out of reach: their window ends before the earlier copy."
+    yield Text("Attention is not function: `circuits confirm` tests these heads. --csv writes all of them.", "dim")

@@ -1,5 +1,10 @@
-"""Arguments that several commands take."""
+"""The arguments and options that several commands take, as annotated types for Typer.
 
+Typer makes a flag from a parameter's name and annotation: `device_map: DeviceMap = None` becomes `--device-map`.
+"""
+
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -29,7 +34,12 @@ Csv = Annotated[Path | None, Option(help="Also write the table to this file.", m
 Plot = Annotated[
     Path | None, Option(help="Also write the figure: .html, or with Kaleido .pdf, .svg or .png.", metavar="FILE")
 ]
-Text = Annotated[Path | None, Option(help="Your own text: plain, or a table with a text column.", metavar="FILE")]
+TextFile = Annotated[Path | None, Option(help="Your own text: plain, or a table with a text column.", metavar="FILE")]
 Column = Annotated[str | None, Option(help="The column of a table that holds the text.", show_default="text")]
 Search = Annotated[bool, Option(help="Search for the circuit if the usual shape fails a check. That can take minutes.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Let an output replace a file that circuits did not write.")]
+
+
+def split_names(values: Iterable[str]) -> list[str]:
+    """Split the values of a repeatable option at commas and spaces, so that "L5H1,L5H5" gives two names."""
+    return re.findall(r"[^,\s]+", " ".join(values))

@@ -1,16 +1,26 @@
-"""Commands that intervene on the user's own pairs of prompts."""
+"""`circuits patch`, `ablate` and `path`, and how their results are printed.
+
+They run activation patching, ablation and path patching on the user's own pairs of clean and corrupt prompts.
+"""
+
+from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
 import circuits
-from circuits.cli import printed_results, session
-from circuits.cli.options import Csv, Device, DeviceMap, Dtype, Json, Model, Overwrite, Plot, Revision
-from circuits.cli.task_options import Columns, Metric, Pairs, SkipBad, Verbatim, working
+from circuits.cli.command_io import OutputFiles, load_model, print_and_write, running
+from circuits.cli.options import Csv, Device, DeviceMap, Dtype, Json, Model, Overwrite, Plot, Revision, split_names
+from circuits.cli.task_options import Columns, Metric, Pairs, SkipBad, Verbatim, parse_columns, read_pairs
+from circuits.cli.terminal_tables import Blocks, format_cell, format_first, format_interval, make_table
+
+if TYPE_CHECKING:
+    from circuits.probe.patching.effects import Effect, Sweep
+
+_MAX_EFFECTS = 20  # Rows printed of a sweep. The CSV has them all.
+_MAX_ANSWERS = 8  # Answers printed in a line. The JSON has them all.
 
 Direction = Annotated[Literal["denoise", "noise"], Option(help="denoise puts clean activations into the corrupt run.")]
 Method = Annotated[
@@ -29,22 +39,6 @@ Memory = Annotated[
     ),
 ]
 NoSeed = Annotated[int, Option(min=0, help="Taken as by every command; patching draws nothing at random.")]
-
-
-def _words(texts: list[str]) -> list[str]:
-    return [word for text in texts for word in re.split(r"[,\s]+", text) if word]
-
-
-@contextmanager
-def _working(given: dict[str, Any], out: session.Outputs) -> Iterator[tuple[Any, Any, dict[str, Any]]]:
-    """The model, the task and the options that all of these commands share."""
-    options = {name: given[name] for name in ("direction", "metric", "memory_mb")}
-    if given["positions"] is not None:
-        options["positions"] = [
-            int(word) if re.fullmatch(r"-?[0-9]{1,9}", word) else word for word in _words([given["positions"]])
-        ]
-    with working(given, out) as (model, task):
-        yield model, task, options
 
 
 def patch(
@@ -76,10 +70,23 @@ def patch(
     as_json: Json = False,
 ) -> None:
     """Patch every head on your own pairs of prompts."""
-    out = session.Outputs(overwrite, csv, plot)
-    with _working(locals(), out) as (loaded, task, options):
-        result = circuits.patch_heads(loaded, task, top=top, site=site, method=method, **options)
-    session.finish(result, as_json, printed_results.sweep, out)
+    files = OutputFiles(overwrite, csv, plot)
+    with running(files, inputs=(pairs,)):
+        table = read_pairs(pairs, parse_columns(columns))
+        bridge = load_model(model, revision, device, device_map, dtype)
+        task = circuits.Task.from_prompts(bridge, table, verbatim=verbatim, skip_bad=skip_bad)
+        sweep = circuits.patch_heads(
+            bridge,
+            task,
+            direction=direction,
+            top=top,
+            site=site,
+            method=method,
+            positions=_parse_positions(positions),
+            metric=metric,
+            memory_mb=memory_mb,
+        )
+    print_and_write(sweep, _format_sweep, files, as_json=as_json)
 
 
 def ablate(
@@ -105,10 +112,22 @@ def ablate(
     as_json: Json = False,
 ) -> None:
     """Ablate some heads or MLPs together, on your own pairs of prompts."""
-    out = session.Outputs(overwrite, csv, plot)
-    with _working(locals(), out) as (loaded, task, options):
-        result = circuits.ablate(loaded, task, _words(nodes), method=method, **options)
-    session.finish(result, as_json, printed_results.effect, out)
+    files = OutputFiles(overwrite, csv, plot)
+    with running(files, inputs=(pairs,)):
+        table = read_pairs(pairs, parse_columns(columns))
+        bridge = load_model(model, revision, device, device_map, dtype)
+        task = circuits.Task.from_prompts(bridge, table, verbatim=verbatim, skip_bad=skip_bad)
+        effect = circuits.ablate(
+            bridge,
+            task,
+            split_names(nodes),
+            method=method,
+            positions=_parse_positions(positions),
+            direction=direction,
+            metric=metric,
+            memory_mb=memory_mb,
+        )
+    print_and_write(effect, _format_effect, files, as_json=as_json)
 
 
 def path(
@@ -139,12 +158,97 @@ def path(
     as_json: Json = False,
 ) -> None:
     """Patch the paths into some heads, MLPs or the logits, on your own pairs of prompts."""
-    out = session.Outputs(overwrite, csv, plot)
-    with _working(locals(), out) as (loaded, task, options):
-        options |= {"receivers": _words(receivers), "into": into, "through_mlps": through_mlps}
+    files = OutputFiles(overwrite, csv, plot)
+    with running(files, inputs=(pairs,)):
+        table = read_pairs(pairs, parse_columns(columns))
+        bridge = load_model(model, revision, device, device_map, dtype)
+        task = circuits.Task.from_prompts(bridge, table, verbatim=verbatim, skip_bad=skip_bad)
+        options: dict[str, Any] = {
+            "receivers": split_names(receivers),
+            "into": into,
+            "through_mlps": through_mlps,
+            "positions": _parse_positions(positions),
+            "direction": direction,
+            "metric": metric,
+            "memory_mb": memory_mb,
+        }
         if senders:
-            result: Any = circuits.patch_path(loaded, task, _words(senders), **options)
+            effect = circuits.patch_path(bridge, task, split_names(senders), **options)
         else:
-            result = circuits.patch_senders(loaded, task, **options)
-    view: Any = printed_results.effect if senders else printed_results.sweep
-    session.finish(result, as_json, view, out)
+            sweep = circuits.patch_senders(bridge, task, **options)
+    if senders:
+        print_and_write(effect, _format_effect, files, as_json=as_json)
+    else:
+        print_and_write(sweep, _format_sweep, files, as_json=as_json)
+
+
+def _parse_positions(positions: str | None) -> list[Any] | None:
+    """Split `--positions` into numbers, and the names that the file of prompts gives to positions."""
+    if positions is None:
+        return None
+    return [int(word) if re.fullmatch(r"-?[0-9]{1,9}", word) else word for word in split_names([positions])]
+
+
+def _format_effect(effect: Effect) -> Blocks:
+    """Yield the tokens that were used, and the effect of one intervention."""
+    yield from _format_tokens(effect, f"In {effect.provenance['model']} ({effect.direction})")
+    yield repr(effect)
+
+
+def _format_sweep(sweep: Sweep) -> Blocks:
+    """Yield the tokens that were used, and the largest effects of patching each head or position in turn."""
+    yield from _format_tokens(sweep, sweep._title())
+    yield f"Mean {sweep._header()}. The largest effects:"
+
+    if sweep.axis == "position":
+        patched = "layer, position"
+    elif sweep.others:  # MLPs and the embedding are listed beside the heads.
+        patched = "sender"
+    else:
+        patched = sweep.axis
+    headers = [patched, "effect", "95% interval", "share of the gap"]
+    if sweep.estimates is not None:  # With `--top`, gradients estimated each effect first.
+        headers.append("estimate")
+
+    rows = []
+    for name, row in sweep._largest(_MAX_EFFECTS):
+        interval = format_interval(row["low"], row["high"], "+z.3f")
+        cells = [name, f"{row['effect']:+z.3f}", interval, format_cell(row["recovered"], "+z.0%")]
+        if sweep.estimates is not None:
+            cells.append(f"{row['estimate']:+.3f}")
+        rows.append(cells)
+    yield make_table(headers, rows)
+    yield from sweep.notes
+
+
+def _format_tokens(result: Sweep | Effect, title: str) -> Blocks:
+    """Yield the first pair's tokens and all pairs' answers, so that the user can see how their file was tokenised.
+
+    In a pair, "answers" and "wrong_answers" hold sets of whole answers. Every other entry holds one text's tokens.
+    """
+    n_pairs = len(result.clean)
+    if n_pairs > 1:
+        yield f"{title}, on {n_pairs} pairs. The tokens of the first:"
+    else:
+        yield f"{title}, on one pair. Its tokens:"
+    for name, tokens in result.tokens[0].items():
+        if name.endswith("answers"):
+            yield f"  {name:<14}{_format_answers(tokens)}"
+        else:
+            escaped = [repr(token)[1:-1] for token in tokens]
+            yield f"  {name:<14}{'|'.join(escaped)}"
+
+    answers: list[str] = []
+    for pair in result.tokens:
+        for name, tokens in pair.items():
+            if name.endswith("answers"):
+                answers.extend(tokens)
+            elif name.endswith("answer"):
+                answers.append("".join(tokens))
+    distinct_answers = list(dict.fromkeys(answers))
+    yield f"  all answers   {_format_answers(distinct_answers)}\n"
+
+
+def _format_answers(answers: list[str]) -> str:
+    """List the first few answers, in quotes that show their leading spaces."""
+    return format_first([repr(answer) for answer in answers], _MAX_ANSWERS)

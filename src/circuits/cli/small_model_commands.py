@@ -1,22 +1,43 @@
-"""Commands for models whose circuit is built, planted or seen to form."""
+"""Commands for small models whose circuit is known or seen to form, and how their results are printed.
+
+- `circuits toy` runs a two-layer induction circuit whose weights are written by hand.
+- `circuits selftest` checks that the analyses find the circuits that were planted in such models.
+- `circuits train` trains a small transformer, and records when its induction heads form.
+- `circuits survey` tests many models or checkpoints for an induction circuit.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
+from itertools import groupby
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
+from rich.text import Text
 from typer import Argument, Exit, Option
 
 import circuits
-from circuits.cli import printed_results, session
+from circuits.cli.command_io import EXIT_INTERRUPTED, OutputFiles, print_and_write, running
 from circuits.cli.options import Device, DeviceMap, Dtype, Json, Overwrite, Plot, Seed, Sequences
+from circuits.cli.terminal_tables import Blocks, format_status, make_table
 from circuits.errors import CircuitsError, one_line
 from circuits.store import disk
+from circuits.studies.survey.survey_table import Survey, label
+
+if TYPE_CHECKING:
+    from circuits.handbuilt.toy_run import ToyRun
+    from circuits.studies.planted_selftest import SelfTest
+    from circuits.training.loop import TrainingRun
+
+_BAR_WIDTH = 25  # Characters in the bar of an accuracy of 100%.
+_HISTORY_ROWS = 13  # Roughly how many rows of a training history are printed. The JSON has them all.
+_SCHEDULER_TIMEOUT = 10  # Seconds to wait for a Dask scheduler, so that a wrong address fails soon.
 
 
 def toy(
-    vocab_size: Annotated[int, Option("--vocab-size", "--vocab", help="Tokens, of which one is the BOS.")] = 64,
+    vocab_size: Annotated[int, Option(help="Tokens, of which one is the BOS.")] = 64,
     length: Annotated[int, Option(help="Tokens in the segment that repeats.")] = 24,
     sharpness: Annotated[float, Option(help="The score by which the wanted key leads.")] = 20.0,
     order: Annotated[int, Option(help="How many of the last tokens the circuit matches.")] = 1,
@@ -28,9 +49,9 @@ def toy(
     as_json: Json = False,
 ) -> None:
     """Run the hand-weighted two-layer circuit on 200 repeated sequences."""
-    out = session.Outputs(overwrite, plot=plot)
-    with session.working(out):
-        result = circuits.handbuilt.run_toy(
+    files = OutputFiles(overwrite, plot=plot)
+    with running(files):
+        run = circuits.handbuilt.run_toy(
             vocab_size=vocab_size,
             length=length,
             sharpness=sharpness,
@@ -39,7 +60,7 @@ def toy(
             replacement=replacement,
             seed=seed,
         )
-    session.finish(result, as_json, printed_results.toy, out, kinds=("accuracy", "sequence", "weights"))
+    print_and_write(run, _format_toy_run, files, as_json=as_json, figure_kinds=("accuracy", "sequence", "weights"))
 
 
 def selftest(
@@ -50,9 +71,9 @@ def selftest(
     as_json: Json = False,
 ) -> None:
     """Mark the probe against planted circuits and decoys, beside TransformerLens's head detector."""
-    with session.working():
+    with running():
         result = circuits.selftest(seed=seed, random=random)
-    session.finish(result, as_json, printed_results.selftest)
+    print_and_write(result, _format_selftest, as_json=as_json)
 
 
 def train(
@@ -68,14 +89,14 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train a small model, and watch its induction circuit form. Ctrl-C keeps what was trained."""
-    out = session.Outputs(overwrite, plot=disk.make_folder(output) / "training.html")
-    with session.working(out):
-        result = circuits.train(
+    files = OutputFiles(overwrite, plot=disk.make_folder(output) / "training.html")
+    with running(files):
+        run = circuits.train(
             output, steps=steps, layers=layers, heads=heads, period=period, seed=seed, overwrite=overwrite
         )
-    session.finish(result, as_json, printed_results.training, out)
-    if result.interrupted:
-        raise Exit(130)
+    print_and_write(run, _format_training_run, files, as_json=as_json)
+    if run.interrupted:
+        raise Exit(EXIT_INTERRUPTED)
 
 
 def survey(
@@ -100,14 +121,15 @@ def survey(
     as_json: Json = False,
 ) -> None:
     """Give scores and a verdict for many models or checkpoints."""
-    names = [name if "@" in name or not revision else f"{name}@{revision}" for name in models]
-    out = session.Outputs()
+    if revision:
+        models = [name if "@" in name else f"{name}@{revision}" for name in models]
+    files = OutputFiles()
     if output:
         folder = disk.make_folder(output)
-        out = session.Outputs(overwrite, csv=folder / "survey.csv", plot=folder / "survey.html")
-    with session.working(out), _cluster(scheduler) as executor:
+        files = OutputFiles(overwrite, csv=folder / "survey.csv", plot=folder / "survey.html")
+    with running(files), _dask_executor(scheduler) as executor:
         result = circuits.run_survey(
-            names,
+            models,
             output,
             executor=executor,
             seed=seed,
@@ -116,11 +138,12 @@ def survey(
             dtype=dtype,
             device_map=device_map,
         )
-    session.finish(result, as_json, printed_results.survey, out)
+    print_and_write(result, _format_survey, files, as_json=as_json)
 
 
 @contextmanager
-def _cluster(address: str | None) -> Iterator[Executor | None]:
+def _dask_executor(address: str | None) -> Iterator[Executor | None]:
+    """Yield an executor on the Dask cluster at this address, or None if there is no address."""
     if address is None:
         yield None
         return
@@ -129,8 +152,128 @@ def _cluster(address: str | None) -> Iterator[Executor | None]:
     except ImportError as error:
         raise CircuitsError("--scheduler needs Dask: install this package with its extra [dask]") from error
     try:
-        client = Client(address, timeout=10)
+        client = Client(address, timeout=_SCHEDULER_TIMEOUT)
     except (OSError, ValueError, TypeError) as error:
         raise CircuitsError(f"cannot reach a Dask scheduler at {address}: {one_line(error)}") from error
     with client:
         yield client.get_executor(pure=False)
+
+
+def _format_toy_run(run: ToyRun) -> Blocks:
+    """Yield a bar chart of the accuracy by position. Neighbouring positions with the same accuracy share a bar."""
+    yield f"Accuracy by position, over {run.provenance['sequences']} random sequences that repeat:"
+    rows = []
+    stretches = groupby(run._rows(), key=lambda row: (row["predictable"], round(row["accuracy"] * 100)))
+    for (predictable, percent), stretch in stretches:
+        positions = [row["position"] for row in stretch]
+        span = f"{positions[0]} to {positions[-1]}" if len(positions) > 1 else positions[0]
+        bar = "#" * (percent * _BAR_WIDTH // 100)
+        rows.append((span, "the repeat" if predictable else "first pass", bar.ljust(_BAR_WIDTH), f"{percent}%"))
+    yield make_table(("position", "part", "", "accuracy"), rows, left_aligned=3)
+    yield repr(run)
+
+
+def _format_selftest(result: SelfTest) -> Blocks:
+    """Yield a table of what was planted in each model and what was found, and then the mistakes on random models."""
+    rows = []
+    # Each model is followed by its disguised copy: the same circuit with shuffled heads, a rotated basis and noise.
+    for model, disguised in zip(result.models[::2], result.models[1::2], strict=True):
+        rows.append(_selftest_model_row(model, disguised))
+        for head in model["heads"]:
+            attends_evenly = head["true_label"] == "broad" and head["label"] == "broad"
+            if not attends_evenly:
+                rows.append(_selftest_head_row(head))
+    headers = ("model", "planted", "found", "right", "and dis-\nguised", "fixed\nperiod", "detector\nind/prev/dup")
+    yield make_table(headers, rows, left_aligned=3)
+    yield Text(
+        "'Fixed period' is the usual induction score, and 'detector' TransformerLens's, on one segment repeated once. "
+        "Neither tells a circuit's head from a decoy. Heads that attend evenly are not listed.",
+        "dim",
+    )
+    yield repr(result)
+    for row in result.random:
+        mistakes = [f"{method} {row[method]}" for method in ("verdict", "discover") if row[method] != "right"]
+        if mistakes:
+            yield f"  {row['model']}, {' and '.join(mistakes)}: {row['description']}"
+
+
+def _selftest_model_row(model: dict[str, Any], disguised: dict[str, Any]) -> list[Any]:
+    """Return the row with a model's true and found verdicts, and whether it and its disguised copy came out right."""
+
+    def verdict_cell(outcome: dict[str, Any]) -> Text:
+        if outcome["route"]:  # Whether the induction heads are fed through their keys or their queries.
+            return Text(f"{outcome['verdict']} {outcome['route']}", "bold")
+        return Text(outcome["verdict"], "bold")
+
+    def yes_or_no(correct: bool) -> Text:
+        return Text("yes", "green") if correct else Text("NO", "bold red")
+
+    return [
+        Text(model["model"], "bold"),
+        verdict_cell(model["truth"]),
+        verdict_cell(model["found"]),
+        yes_or_no(model["correct"]),
+        yes_or_no(disguised["correct"]),
+        "",
+        "",
+    ]
+
+
+def _selftest_head_row(head: dict[str, Any]) -> list[Any]:
+    """Return the row with a head's true and found labels, and the scores that the usual detectors give it."""
+
+    def label_cell(head_label: str, role: str | None) -> str:
+        short_label = head_label.replace("_token", "")
+        if role == "suppressor":
+            return f"{short_label} (suppressor)"
+        if role:
+            return f"{short_label} (circuit)"
+        return short_label
+
+    def in_three_characters(score: float) -> str:
+        return f"{score:.2f}"[-3:] if score < 0.995 else "1.0"
+
+    detector_scores = [head[f"detector_{kind}"] for kind in ("induction", "previous_token", "duplicate_token")]
+    return [
+        f"  {head['head']}",
+        label_cell(head["true_label"], head["true_role"]),
+        label_cell(head["label"], head["role"]),
+        "",
+        "",
+        head["fixed_period"],
+        "/".join(map(in_three_characters, detector_scores)),
+    ]
+
+
+def _format_training_run(run: TrainingRun) -> Blocks:
+    """Yield a table of evenly spaced training steps, the last among them, and the run's summary."""
+    history = run._rows()
+    stride = max(1, len(history) // _HISTORY_ROWS)
+    shown = history[:-1:stride] + history[-1:]
+    headers = [name.replace("_", " ") for name in history[0]]
+    yield make_table(headers, [row.values() for row in shown], left_aligned=0)
+    yield repr(run)
+    yield f"Test it with: circuits confirm {run.folder}"
+
+
+def _format_survey(result: Survey) -> Blocks:
+    """Yield a table with a row for each model, then the errors, and then why a model's circuit was not searched for."""
+    rows = [
+        (
+            label(row),
+            format_status(row["verdict"]) if row["verdict"] else Text("error", "bold red"),
+            row["route"],
+            row["accuracy"],
+            row["induction"],
+            row["previous_token"],
+        )
+        for row in result._rows()
+    ]
+    headers = ("model", "verdict", "route", "accuracy", "best\ninduction", "best previous\ntoken")
+    yield make_table(headers, rows, left_aligned=3)
+    for row in result.models:
+        if "error" in row:
+            yield f"{label(row)}: {row['error']}"
+    for row in result.models:
+        if "error" not in row and row["circuit"]["provenance"].get("search_missing"):
+            yield f"{label(row)}: {row['circuit']['notes'][-1]}"

@@ -1,14 +1,10 @@
-"""The options of commands that take the user's own pairs of prompts, and the model and task that they give."""
+"""The options of the commands that take a task: the user's file of clean and corrupt prompts, with their answers."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-import circuits
-from circuits.cli import session
 from circuits.errors import require
 from circuits.probe.tasks.files.prompt_pairs import Table, read, settle
 
@@ -18,7 +14,9 @@ Pairs = Annotated[
 ]
 Columns = Annotated[
     list[str] | None,
-    Option("--column", help="The file's name for one of ours, such as answer_id=country_idx.", metavar="OURS=THEIRS"),
+    Option(
+        "--column", help="The file's name for a standard column, such as answer_id=country_idx.", metavar="OURS=THEIRS"
+    ),
 ]
 SkipBad = Annotated[bool, Option("--skip-bad", help="Drop unusable rows, and say how many and why.")]
 Verbatim = Annotated[bool, Option("--verbatim", help="Take cells exactly as typed: add and drop no spaces.")]
@@ -28,21 +26,22 @@ Metric = Annotated[
 ]
 
 
-def table_of(pairs: Path | None, columns: list[str] | None) -> Table | None:
-    """An unusable file is refused here, before a model loads."""
-    mapping = [text.partition("=") for text in columns or ()]
-    require(all(sign for _, sign, _ in mapping), "--column takes OURS=THEIRS, such as answer=capital")
-    table = read(pairs, {ours: theirs for ours, _, theirs in mapping}) if pairs else None
-    if table and not table.rows:
-        settle(table.bad, len(table.bad), skip=False)
+def parse_columns(values: list[str] | None) -> dict[str, str]:
+    """Turn values of `--column`, such as "answer=capital", into a map from standard column names to the file's."""
+    column_names = {}
+    for value in values or ():
+        standard_name, equals_sign, name_in_file = value.partition("=")
+        require(equals_sign, "--column takes OURS=THEIRS, such as answer=capital")
+        column_names[standard_name] = name_in_file
+    return column_names
+
+
+def read_pairs(path: Path, column_names: dict[str, str]) -> Table:
+    """Read a file of prompt pairs, and refuse it if no row is usable.
+
+    This needs no model, so commands call it before they spend time on loading one.
+    """
+    table = read(path, column_names)
+    if not table.rows:
+        settle(table.bad, len(table.bad), skip=False)  # Raises the error that says what is wrong with the rows.
     return table
-
-
-@contextmanager
-def working(given: dict[str, Any], out: session.Outputs) -> Iterator[tuple[Any, Any]]:
-    """Yields the model and the task that a command's arguments name. Without a file of pairs, the task is None."""
-    with session.working(out, inputs=(given["pairs"],)):
-        table = table_of(given["pairs"], given["columns"])
-        model = session.load(*(given[name] for name in ("model", "revision", "device", "device_map", "dtype")))
-        options = {name: given[name] for name in ("verbatim", "skip_bad")}
-        yield model, table and circuits.Task.from_prompts(model, table, **options)

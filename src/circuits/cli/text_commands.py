@@ -1,16 +1,21 @@
-"""The commands that ask what induction heads do on text, and what they match."""
+"""`circuits text` and `circuits profile`, and how their results are printed.
+
+`text` ablates the induction heads on the user's own text, and measures the rise in each token's loss. `profile`
+measures how long and how exact a match each induction head needs.
+"""
 
 from __future__ import annotations
 
-import re
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
+from rich.table import Table
 from rich.text import Text
 from typer import Argument, Option
 
 import circuits
-from circuits.cli import session
+from circuits.cli.command_io import OutputFiles, load_model, print_and_write, running
 from circuits.cli.options import (
     Column,
     Csv,
@@ -24,17 +29,22 @@ from circuits.cli.options import (
     Revision,
     Seed,
     Sequences,
+    split_names,
 )
-from circuits.cli.terminal_tables import View, cell, ranged, table
+from circuits.cli.terminal_tables import Blocks, format_cell, format_with_interval, make_table
 from circuits.probe.tasks.files import texts, word_pairs
 
 if TYPE_CHECKING:
     from circuits.probe.induction.profiles import Profiles
     from circuits.probe.induction.text_result import TextStudy
 
+_EFFECT_FORMAT = "+z.2f"  # Nats, always with a sign.
+_MAX_CONTEXT_CHARACTERS = 30  # Of the text before a quoted token, so that two quotes fit in a row.
+_MAX_TOKEN_CHARACTERS = 20  # Of the quoted token itself.
+
 Heads = Annotated[
     list[str] | None,
-    Option("--heads", "--head", help="Such as L5H1,L5H5.", metavar="HEADS", show_default="the verdict's"),
+    Option("--heads", help="Such as L5H1,L5H5.", metavar="HEADS", show_default="the verdict's"),
 ]
 
 
@@ -60,14 +70,16 @@ def text(
     as_json: Json = False,
 ) -> None:
     """Measure where the induction heads help on your own text, and where they mislead."""
-    out = session.Outputs(overwrite, csv, plot)
-    with session.working(out, inputs=tuple(files)):
-        texts.check_files(files, column)
-        loaded = session.load(model, revision, device, device_map, dtype)
-        result = circuits.study_text(
-            loaded, files, _listed(heads), method, context, max_tokens, column=column, draws=draws, seed=seed
+    output_files = OutputFiles(overwrite, csv, plot)
+    with running(output_files, inputs=files):
+        texts.check_files(files, column)  # An unreadable file is refused before the model loads.
+        bridge = load_model(model, revision, device, device_map, dtype)
+        head_names = split_names(heads) if heads else None
+        study = circuits.study_text(
+            bridge, files, head_names, method, context, max_tokens, column=column, draws=draws, seed=seed
         )
-    session.finish(result, as_json, _study, out, ("kinds", "passage", "distance", "match", "position"))
+    figure_kinds = ("kinds", "passage", "distance", "match", "position")
+    print_and_write(study, _format_text_study, output_files, as_json=as_json, figure_kinds=figure_kinds)
 
 
 def profile(
@@ -88,67 +100,34 @@ def profile(
     as_json: Json = False,
 ) -> None:
     """Say what each induction head matches: how many tokens, how loosely, and which occurrence."""
-    out = session.Outputs(overwrite, csv, plot)
-    with session.working(out, inputs=(pairs,)):
+    files = OutputFiles(overwrite, csv, plot)
+    with running(files, inputs=(pairs,)):
         words = None if pairs is None else word_pairs.read(pairs)
-        loaded = session.load(model, revision, device, device_map, dtype)
-        result = circuits.profile_heads(loaded, _listed(heads), pairs=words, seed=seed, n_sequences=sequences)
-    session.finish(result, as_json, _profiles, out, ("match", "loose", "prefers"))
+        bridge = load_model(model, revision, device, device_map, dtype)
+        head_names = split_names(heads) if heads else None
+        profiles = circuits.profile_heads(bridge, head_names, pairs=words, seed=seed, n_sequences=sequences)
+    print_and_write(profiles, _format_profiles, files, as_json=as_json, figure_kinds=("match", "loose", "prefers"))
 
 
-def _listed(heads: list[str] | None) -> list[str] | None:
-    return re.findall(r"[^,\s]+", " ".join(heads)) if heads else None
+def _format_text_study(study: TextStudy) -> Blocks:
+    """Yield the heads' effect on each kind of token, then on repeats in detail, and then the most affected tokens."""
+    yield study.summary
+    yield Text(_describe_settings(study), "dim")
+    yield _table_of_token_kinds(study)
 
-
-def _quoted(before: str, token: str) -> Text:
-    """Control characters are shown as their escapes."""
-    before, token = ("".join(c if c.isprintable() else repr(c)[1:-1] for c in own) for own in (before, token))
-    return Text.assemble(before[-30:], (f"[{token[:20]}]", "bold"))
-
-
-def _span(row: dict[str, int]) -> str:
-    return f"{row['first']}" + f" to {row['last']}" * (row["last"] > row["first"])
-
-
-def _study(result: TextStudy) -> View:
-    about = result.provenance
-    yield result.summary
-    windows = f"{about['windows']:,} window{'s' * (about['windows'] > 1)} of up to {about['context']:,}"
-    ablated = f" Set to {about['method']}: {' '.join(result.heads)}" * bool(result.heads)
-    yield Text(f"{about['text_tokens']:,} tokens, in {windows}.{ablated}", "dim")
-    rows = (
-        (
-            row["kind"],
-            f"{row['share']:.0%}",
-            row["loss"],
-            ranged(row, "effect", "+z.2f"),
-            ranged(row, "random_effect", "+z.2f"),
-        )
-        for row in result.kinds
-    )
-    yield table(("tokens", "share", "loss", "effect", "of random heads"), rows)
-    if result.heads and result.kinds[0]["tokens"]:
+    repeats = study.kinds[0]
+    if study.heads and repeats["tokens"]:
         yield "The effect on repeats:"
-        for name, unit in (("distance", "tokens back"), ("match", "tokens that match"), ("position", "position")):
-            own = [row for row in getattr(result, f"by_{name}") if row["kind"] == "repeat"]
-            cells = (
-                (_span(row), row["tokens"], ranged(row, "effect", "+z.2f"), cell(row["random_effect"], "+z.2f"))
-                for row in own
-            )
-            yield table((unit, "tokens", "effect", "random"), cells)
-    for direction in ("helps", "hurts"):
-        shown = [
-            (
-                f"{one['effect']:+.2f}",
-                _quoted(one["before"], one["token"]),
-                None if one["source"] is None else _quoted(one["source_before"], one["source_token"]),
-            )
-            for one in result.passages
-            if one["direction"] == direction
-        ]
-        if shown:
-            yield table(("effect", f"where they {direction[:-1]} most", "what they looked at"), shown, left=3)
-    yield from result.notes
+        yield _table_of_repeats("tokens back", study.by_distance)
+        yield _table_of_repeats("tokens that match", study.by_match)
+        yield _table_of_repeats("position", study.by_position)
+
+    for direction, header in (("helps", "where they help most"), ("hurts", "where they hurt most")):
+        rows = [_passage_row(passage) for passage in study.passages if passage["direction"] == direction]
+        if rows:
+            yield make_table(("effect", header, "what they looked at"), rows, left_aligned=3)
+
+    yield from study.notes
     yield Text(
         "An effect is the rise in loss without the heads, in nats. A repeat continues a pair that came earlier in its "
         "window; before a misleading token, the same token had another follower. "
@@ -157,15 +136,82 @@ def _study(result: TextStudy) -> View:
     )
 
 
-def _profiles(result: Profiles) -> View:
-    yield f"What the induction heads of {result.provenance['model']} match:"
-    columns = {"head": "head", "induction": "on a full\nrepeat", "match_length": "match\nlength"}
-    columns |= {"loose": "other\ncase", "loose_space": "no\nspace"}
-    columns |= {"loose_pairs": "your\npairs"} if result.provenance["word_pairs"]["pairs"] else {}
-    columns |= {name: name for name in ("first", "frequent", "nearest", "prefers")}
-    if result.heads:
-        yield table(columns.values(), ([row[name] for name in columns] for row in result.heads))
-    yield from result.notes
+def _describe_settings(study: TextStudy) -> str:
+    """Say how the text was cut into context windows, and which heads were ablated."""
+    provenance = study.provenance
+    windows = "windows" if provenance["windows"] > 1 else "window"
+    description = (
+        f"{provenance['text_tokens']:,} tokens, in {provenance['windows']:,} {windows} "
+        f"of up to {provenance['context']:,}."
+    )
+    if study.heads:
+        description += f" Set to {provenance['method']}: {' '.join(study.heads)}"
+    return description
+
+
+def _table_of_token_kinds(study: TextStudy) -> Table:
+    """Return the loss and the effect on tokens that repeat an earlier pair, that break one, and that are new."""
+    rows = [
+        (
+            row["kind"],
+            f"{row['share']:.0%}",
+            row["loss"],
+            format_with_interval(row, "effect", _EFFECT_FORMAT),
+            format_with_interval(row, "random_effect", _EFFECT_FORMAT),
+        )
+        for row in study.kinds
+    ]
+    return make_table(("tokens", "share", "loss", "effect", "of random heads"), rows)
+
+
+def _table_of_repeats(binned_by: str, bins: Iterable[dict[str, Any]]) -> Table:
+    """Return the effect on repeated tokens, in bins of a quantity such as their distance from the first occurrence."""
+    rows = []
+    for row in bins:
+        if row["kind"] != "repeat":
+            continue
+        bin_range = f"{row['first']} to {row['last']}" if row["last"] > row["first"] else str(row["first"])
+        effect = format_with_interval(row, "effect", _EFFECT_FORMAT)
+        rows.append((bin_range, row["tokens"], effect, format_cell(row["random_effect"], _EFFECT_FORMAT)))
+    return make_table((binned_by, "tokens", "effect", "random"), rows)
+
+
+def _passage_row(passage: dict[str, Any]) -> tuple[str, Text, Text | None]:
+    """Return the effect on one token, that token in its context, and the token that the heads attended to most."""
+    attended = None
+    if passage["source"] is not None:
+        attended = _quote_token(passage["source_before"], passage["source_token"])
+    return f"{passage['effect']:+.2f}", _quote_token(passage["before"], passage["token"]), attended
+
+
+def _quote_token(before: str, token: str) -> Text:
+    """Return a token in bold brackets, after the end of the text before it."""
+    before = _escape_control_characters(before)[-_MAX_CONTEXT_CHARACTERS:]
+    token = _escape_control_characters(token)[:_MAX_TOKEN_CHARACTERS]
+    return Text.assemble(before, (f"[{token}]", "bold"))
+
+
+def _escape_control_characters(string: str) -> str:
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in string)
+
+
+def _format_profiles(profiles: Profiles) -> Blocks:
+    """Yield a table with a row for each head, and an explanation of its columns."""
+    yield f"What the induction heads of {profiles.provenance['model']} match:"
+    headers = {
+        "head": "head",
+        "induction": "on a full\nrepeat",
+        "match_length": "match\nlength",
+        "loose": "other\ncase",
+        "loose_space": "no\nspace",
+    }
+    if profiles.provenance["word_pairs"]["pairs"]:
+        headers["loose_pairs"] = "your\npairs"
+    headers |= {name: name for name in ("first", "frequent", "nearest", "prefers")}
+    if profiles.heads:
+        rows = [[head[column] for column in headers] for head in profiles.heads]
+        yield make_table(headers.values(), rows)
+    yield from profiles.notes
     yield Text(
         "The match length is the fewest repeated tokens that get half of a head's attention on a full repeat, and "
         "that it does not drop for a longer match. The next "

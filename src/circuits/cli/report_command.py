@@ -1,0 +1,116 @@
+"""`circuits report`, which writes an HTML page about a model's induction circuit, or redraws a saved result's page."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+import circuits
+from circuits.cli.command_io import OutputFiles, load_model, path_if_file, print_and_write, running
+from circuits.cli.discover_command import format_circuit
+from circuits.cli.induction_commands import can_be_read_twice, format_verdict
+from circuits.cli.options import (
+    Column,
+    Device,
+    DeviceMap,
+    Dtype,
+    Json,
+    Overwrite,
+    Revision,
+    Search,
+    Seed,
+    Sequences,
+    TextFile,
+)
+from circuits.cli.terminal_tables import Blocks
+from circuits.errors import require
+from circuits.probe.tasks.files import texts
+from circuits.reporting.command_line import command_line
+from circuits.store.saved_results import as_result
+
+if TYPE_CHECKING:
+    from circuits.reporting.report import Report
+
+
+def report(
+    model: Annotated[
+        str,
+        Argument(help="A model, as for `confirm`; or the JSON of a report, a verdict or a circuit.", metavar="MODEL"),
+    ],
+    output: Annotated[Path, Option("--output", "-o", help="The HTML file to write.", metavar="FILE")],
+    text: TextFile = None,
+    column: Column = None,
+    early: Annotated[int, Option(min=1, help="The early token of the in-context score.")] = 50,
+    late: Annotated[int, Option(min=2, help="The late token of the in-context score.")] = 500,
+    sequences: Sequences = 16,
+    search: Search = True,
+    overwrite: Overwrite = False,
+    revision: Revision = None,
+    device: Device = None,
+    device_map: DeviceMap = None,
+    dtype: Dtype = None,
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Write the circuit, its evidence and every head to one HTML file that opens offline."""
+    files = OutputFiles(overwrite, page=output)
+    with running(files, inputs=(text, path_if_file(model))):
+        # These import torch, which `--help` must not wait for.
+        from circuits.probe.discovery.circuit import Circuit
+        from circuits.reporting import circuit_page
+
+        if can_be_read_twice(text):
+            texts.documents(text, column)  # An unreadable text is refused before the model loads.
+        saved = as_result(model)
+        result: Circuit | Report
+        if isinstance(saved, Circuit):
+            require(text is None, "a text needs the model itself, and not a saved result")
+            result = saved
+        elif saved is not None:
+            result = circuits.report(saved, text=text)
+        else:
+            measured = circuits.report(
+                load_model(model, revision, device, device_map, dtype),
+                seed=seed,
+                text=text,
+                n_sequences=sequences,
+                early=early,
+                late=late,
+                search=search,
+                column=column,
+            )
+            # The page shows the command that makes it again. The library saw only a loaded model, and not these flags.
+            options: dict[str, object] = {
+                "revision": revision,
+                "dtype": dtype,
+                "device-map": device_map,
+                "seed": seed,
+                "sequences": sequences,
+            }
+            if text:
+                options |= {"text": text, "column": column, "early": early, "late": late}
+            if not search:
+                options["search"] = False
+            result = replace(measured, command=command_line(["report", model], options))
+
+    if isinstance(result, Circuit):
+        command = command_line(["report", model], {}, "circuit.html")
+        save_page = partial(circuit_page.save, circuit=result, command=command)
+        print_and_write(result, format_circuit, files, as_json=as_json, save_page=save_page)
+    else:
+        print_and_write(result, _format_report, files, as_json=as_json, save_page=result.save)
+
+
+def _format_report(report: Report) -> Blocks:
+    """Yield the causal checks of the circuit, and then what was measured on the user's text."""
+    yield from format_verdict(report.circuit)
+    if report.in_context:
+        yield f"\n{report.in_context}"
+    elif report._text_note:
+        yield f"\n{report._text_note}"
+    if report.text:
+        yield f"\n{report.text}"
