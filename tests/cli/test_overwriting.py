@@ -136,7 +136,7 @@ def test_an_old_kaleido_is_refused_before_the_model_loads(cli, monkeypatch):
 
 
 def test_a_draft_left_by_a_kill_goes_with_the_next_run_and_a_live_one_stays(cli, tmp_path):
-    program = "import os; from circuits.store import files; os.fsync = {}; files.write('a.csv', 'x')"
+    program = "import os; from circuits.store import disk; os.fsync = {}; disk.write('a.csv', 'x')"
     subprocess.run([sys.executable, "-c", program.format("lambda _: os._exit(1)")], check=False)
     (killed,) = tmp_path.glob(".*.part")
     waiting = program.format("lambda _: (print(flush=True), input())")

@@ -93,7 +93,7 @@ class Report(Result):
 
         Example:
             >>> import circuits
-            >>> circuits.report("toy", n_sequences=4).save("toy.html").name
+            >>> circuits.report(circuits.load("toy"), n_sequences=4).save("toy.html").name
             'toy.html'
         """
         outputs.check(path, outputs.PAGE, overwrite)
@@ -158,7 +158,7 @@ def report(
     It runs `confirm`, and records every head's attention on a repeated sequence and on the start of a text.
 
     Args:
-        model: A name, a folder, "toy", or a loaded model. Given a report, the result of `confirm`, or the file of
+        model: A hub name, a folder, or a loaded model. Given a report, the result of `confirm`, or the file of
             either, nothing is measured and `text` is refused.
         seed: Seeds the random sequences, and the random heads that serve as controls.
         text: A string, or the `Path` of a file. The report then also has `study_text` on its first 4,096 tokens, and
@@ -180,7 +180,7 @@ def report(
 
     Example:
         >>> import circuits
-        >>> report = circuits.report("toy", n_sequences=4)
+        >>> report = circuits.report(circuits.load("toy"), n_sequences=4)
         >>> report.circuit.verdict, report.circuit.induction_heads
         ('confirmed', ('L1H0',))
     """
