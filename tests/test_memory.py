@@ -67,7 +67,7 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch, groups, files):
     for name, content in {"proc/self/cgroup": groups, **{f"sys/fs/cgroup/{k}": v for k, v in files.items()}}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
-    monkeypatch.setattr(memory, "_SYSTEM", tmp_path)
+    monkeypatch.setattr(memory, "_FILESYSTEM_ROOT", tmp_path)
     assert memory.free_bytes() == 300
 
 

@@ -1,4 +1,8 @@
-"""A result as pages and figures show it. Those are made to be shared, so they name no folder of this machine."""
+"""Shortens the paths in a result to their base names, before it is shown in an HTML page or a figure.
+
+Pages and figures are made to be shared, so they must name no folder of the user's machine: "/home/ann/runs/tuned" is
+shown as "tuned".
+"""
 
 import os
 import re
@@ -10,57 +14,73 @@ from pathlib import PureWindowsPath
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-_KEYS_WITH_PATHS = ("model", "adapters", "names", "document", "folder")
+_KEYS_WITH_PATHS = ("model", "adapters", "names", "document", "folder")  # Of a result's fields and dicts.
+_OPTIONS_WITHOUT_PATHS = ("--column", "--revision")  # Their values may hold a slash, as "refs/pr/1" does.
+# The folders of an absolute path within a sentence, such as "/home/ann/", "~/runs/" or "C:\runs\".
 _ABSOLUTE_FOLDERS = re.compile(r"(?<!\S)(?:~|[A-Za-z]:)?[/\\](?:[^/\\\n:,]+[/\\])+")
+# What may follow a path: a revision ("model@step100"), a side of a comparison ("model (a)") or a row ("text.csv:12").
+_AFTER_PATH = re.compile(r"@| \(|:\d")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-# A name such as "tuned w/ LoRA": it does not open as a path does, and has what a path seldom has.
+# A label such as "tuned w/ LoRA". It does not start as a path does, and holds "<", ">" or "/ ", which paths seldom do.
 _LABEL = re.compile(r"(?![/\\~.]|[A-Za-z]:).*([<>]|/ )")
 
 
 def base_name(name: str) -> str:
-    """A path without its folders. A label stays whole, and so does a hub name such as "EleutherAI/pythia-70m"."""
-    location = re.split(r"@| \(|:\d", name, maxsplit=1)[0]  # A revision, a side or a row may follow.
-    may_be_no_path = _HUB_NAME.fullmatch(location) or _LABEL.match(location)
-    if may_be_no_path and not os.path.exists(location):
+    """Return a path without its folders.
+
+    A label, or a Hugging Face name such as "EleutherAI/pythia-70m", is returned unchanged unless it exists on disk.
+    """
+    location = _AFTER_PATH.split(name, maxsplit=1)[0]
+    if (_HUB_NAME.fullmatch(location) or _LABEL.match(location)) and not os.path.exists(location):
         return name
-    return PureWindowsPath(name).name or name  # It knows both kinds of slash.
+    last_component = PureWindowsPath(name).name  # A Windows path splits at both kinds of slash.
+    return last_component if last_component else name
 
 
 def with_base_names(result: T) -> T:
-    """A copy of the result in which each path is its base name. Paths that end alike are numbered."""
-    places: dict[str, list[str]] = defaultdict(list)  # What each base name stands for.
+    """Return a copy of a result in which each path is replaced by its base name.
 
-    def shorten(path: str) -> str:
-        name, place = base_name(path), os.path.realpath(os.path.expanduser(path))
-        if place not in places[name]:
-            places[name].append(place)
-        number = places[name].index(place) + 1
+    Different paths with one base name are numbered: "a/final" and "b/final" become "final" and "final (2)".
+    """
+    paths_by_base_name: dict[str, list[str]] = defaultdict(list)
+
+    def numbered_base_name(path: str) -> str:
+        name = base_name(path)
+        real_path = os.path.realpath(os.path.expanduser(path))
+        if real_path not in paths_by_base_name[name]:
+            paths_by_base_name[name].append(real_path)
+        number = paths_by_base_name[name].index(real_path) + 1
         return name if number == 1 else f"{name} ({number})"
 
-    def copied(value: Any, key: object = None) -> Any:
+    def shorten(value: Any, key: object = None) -> Any:
+        """Copy a value recursively. `key` is the field or dict key that holds it, and tells if a string is a path."""
         if isinstance(value, str):
             if key == "command":
                 return command_with_base_names(value)
-            if key == "notes":  # One may quote an error that names the model.
+            if key == "notes":  # A note may quote an error that names the model.
                 return _ABSOLUTE_FOLDERS.sub("", value)
-            return shorten(value) if key in _KEYS_WITH_PATHS else value
+            return numbered_base_name(value) if key in _KEYS_WITH_PATHS else value
         if type(value) is dict:
-            return {name: copied(item, name) for name, item in value.items()}
+            return {name: shorten(item, name) for name, item in value.items()}
         if type(value) in (list, tuple):
-            return type(value)(copied(item, key) for item in value)
+            return type(value)(shorten(item, key) for item in value)
         if is_dataclass(value) and not isinstance(value, type):
-            return replace(value, **{f.name: copied(getattr(value, f.name), f.name) for f in fields(value)})
+            shortened = {field.name: shorten(getattr(value, field.name), field.name) for field in fields(value)}
+            return replace(value, **shortened)
         return value
 
-    return copied(result)
+    return shorten(result)
 
 
 def command_with_base_names(command: str) -> str:
-    """A command line in which each path is its base name. A line of Python holds no path, and stays as it is."""
+    """Return a `circuits ...` command line with each path replaced by its base name.
+
+    A result that was made from Python has a line of Python instead. That holds no path, and is returned unchanged.
+    """
     if not command.startswith("circuits "):
         return command
     words = shlex.split(command)
-    shown = words[:1]
-    for before, word in pairwise(words):
-        shown.append(word if before in ("--column", "--revision") else base_name(word))
-    return shlex.join(shown)
+    shortened = words[:1]
+    for previous, word in pairwise(words):
+        shortened.append(word if previous in _OPTIONS_WITHOUT_PATHS else base_name(word))
+    return shlex.join(shortened)

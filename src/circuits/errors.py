@@ -1,18 +1,21 @@
-"""The error and the warning that this package raises on purpose, and the checks of arguments."""
+"""The error and the warning that this package raises on purpose, and helpers that check arguments."""
 
 from collections.abc import Iterable
 from numbers import Integral
 from typing import Any
 
+_MAX_INT64 = 2**63 - 1  # The largest integer that NumPy and torch take.
+_MAX_QUOTED_CHARACTERS = 300  # Of another library's message, so that an error stays readable.
+
 
 class CircuitsError(ValueError):
-    """Input that cannot be analysed. The message is one line that names the cause."""
+    """The input cannot be analysed. The message is one line that names the cause."""
 
 
 class UnknownName(CircuitsError, KeyError):
-    """Bad input in square brackets."""
+    """A lookup such as `result["L9H9"]` named something that is not there. It can also be caught as a `KeyError`."""
 
-    __str__ = ValueError.__str__
+    __str__ = ValueError.__str__  # KeyError would put the message in quotes.
 
 
 class CircuitsWarning(UserWarning):
@@ -20,40 +23,53 @@ class CircuitsWarning(UserWarning):
 
 
 def require(condition: object, message: str) -> None:
+    """Raise a `CircuitsError` with this message unless the condition holds."""
     if not condition:
         raise CircuitsError(message)
 
 
 def require_count(name: str, value: Any, low: int = 1, high: int | None = None) -> int:
-    """Returns Python's own integer: NumPy's overflow, and neither JSON nor torch's generators take them."""
-    whole = isinstance(value, Integral) and not isinstance(value, bool)
+    """Check that the argument `name` is an integer from `low` to `high` inclusive, and return it as a Python int.
+
+    Callers should go on with the returned value: NumPy's integers overflow, and neither JSON nor torch's random
+    generators take them.
+    """
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        count = int(value)
+        require(abs(count) <= _MAX_INT64, f"{name} is too large")
+        if count >= low and (high is None or count <= high):
+            return count
     bounds = f"of at least {low:,}" if high is None else f"from {low:,} to {high:,}"
-    require(not whole or abs(int(value)) < 2**63, f"{name} is too large")
-    require(
-        whole and int(value) >= low and (high is None or int(value) <= high),
-        f"{name} must be a whole number {bounds}, not {value!r}",
-    )
-    return int(value)
+    raise CircuitsError(f"{name} must be a whole number {bounds}, not {value!r}")
 
 
 def require_seed(seed: object) -> int:
-    return require_count("seed", seed, 0, 2**63 - 1)
-
-
-def as_list(values: Any) -> list[Any]:
-    """Where a list is expected, one bare value stands for a list of itself."""
-    values = values.tolist() if hasattr(values, "tolist") else values
-    return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+    """Check that a seed is one that both NumPy and torch take, and return it as a Python int."""
+    return require_count("seed", seed, low=0, high=_MAX_INT64)
 
 
 def require_choice(
     name: str, value: object, choices: Iterable[str], error: type[CircuitsError] = CircuitsError
 ) -> None:
+    """Raise `error`, listing the choices, unless the argument `name` is one of them."""
     choices = list(choices)
     if value not in choices:
         raise error(f"{name} must be one of {', '.join(choices)}, not {value!r}")
 
 
+def as_list(values: Any) -> list[Any]:
+    """Convert an array or any iterable to a list. A single value or a string becomes a list of one item."""
+    if hasattr(values, "tolist"):
+        values = values.tolist()
+    if isinstance(values, Iterable) and not isinstance(values, str):
+        return list(values)
+    return [values]
+
+
 def one_line(error: BaseException) -> str:
-    """The start of a library's message, fit to quote in one of ours."""
-    return " ".join(str(error).strip().split("\n\n")[0].split())[:300] or type(error).__name__
+    """Return the first paragraph of an exception's message on one line, for quoting in a `CircuitsError`."""
+    first_paragraph = str(error).strip().split("\n\n")[0]
+    line = " ".join(first_paragraph.split())
+    if not line:
+        return type(error).__name__
+    return line[:_MAX_QUOTED_CHARACTERS]

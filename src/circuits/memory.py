@@ -1,4 +1,10 @@
-"""The one memory guard: what is free, the refusal of what cannot fit, and what follows when memory runs out anyway."""
+"""Guards against running out of memory, on the CPU and on GPUs.
+
+- Before a large allocation, `require_room` compares its estimated size with `free_bytes`, and refuses it in advance.
+- If memory runs out anyway, `retried_in_smaller_batches` repeats the work with half the batch size.
+- Work that has no batches reports the failure in one line (`reporting_out_of_memory`), or is left out of its result
+  with a note (`optional`).
+"""
 
 import errno
 import gc
@@ -9,7 +15,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import wraps
 from pathlib import Path
-from typing import ParamSpec, TypeVar
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import psutil
 import torch
@@ -19,13 +25,8 @@ from circuits.errors import CircuitsError, one_line
 P = ParamSpec("P")
 R = TypeVar("R")
 CPU = torch.device("cpu")
-_SYSTEM = Path("/")
-# Where each version of Linux's control groups keeps a group's limit, its use, and the part of that which is file cache.
-_GROUPS = {
-    "": ("sys/fs/cgroup", "memory.max", "memory.current", ""),
-    "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-}
-# On a CPU, and in CUDA's libraries, torch reports a failed allocation as a plain RuntimeError.
+_FILESYSTEM_ROOT = Path("/")  # Tests put a folder with made-up /proc and /sys files in its place.
+# On a CPU, and in CUDA's libraries, torch reports a failed allocation as a plain RuntimeError with one of these texts.
 _ALLOCATION_FAILED = re.compile(
     r"out of memory|can(no|')t allocate memory|not enough memory|bad_alloc|ALLOC_FAILED", re.IGNORECASE
 )
@@ -36,21 +37,30 @@ class NotEnoughMemory(CircuitsError):
 
 
 class _FailedAllocation(NotEnoughMemory):
-    """Memory ran out in a step that was not yet tried in smaller batches."""
+    """Memory ran out in a step that has not yet been tried in smaller batches."""
 
 
 def require_room(need: int, what: str, device: torch.device = CPU, most: int | None = None) -> None:
-    """Refuses `what` unless `need` bytes are free. `most` is a limit that holds however much is free."""
-    free, where = free_bytes(device), "" if device.type == "cpu" else f" on {device}"
-    sizes = f"{what} would need about {_shown(need)}, and {_shown(free)} is free{where}"
+    """Raise `NotEnoughMemory` unless `need` bytes are free on the device.
+
+    `what` names the allocation in the message. `most` is a limit in bytes that holds however much is free.
+    """
+    free = free_bytes(device)
+    where = "" if device.type == "cpu" else f" on {device}"
+    message = f"{what} would need about {_format_gb(need)}, and {_format_gb(free)} is free{where}"
     if need > free:
-        raise NotEnoughMemory(sizes)
+        raise NotEnoughMemory(message)
     if most is not None and need > most:
-        raise NotEnoughMemory(f"{sizes}, but the limit for it is {_shown(most)}")
+        raise NotEnoughMemory(f"{message}, but the limit for it is {_format_gb(most)}")
+
+
+def _format_gb(n_bytes: int) -> str:
+    decimals = 2 if n_bytes < 1e10 else 0
+    return f"{n_bytes / 1e9:,.{decimals}f} GB"
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether the error is a lack of memory, which says nothing about the model."""
+    """Tell whether an error comes from a lack of memory, and so shows no fault in the model."""
     if isinstance(error, NotEnoughMemory | MemoryError | torch.OutOfMemoryError):
         return True
     if isinstance(error, OSError):
@@ -60,7 +70,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextmanager
 def reporting_out_of_memory(doing: str) -> Iterator[None]:
-    """Turns a failed allocation inside the block into a `NotEnoughMemory`."""
+    """Turn a failed allocation inside the block into a `NotEnoughMemory` that says "memory ran out while {doing}"."""
     try:
         yield
     except (MemoryError, RuntimeError, OSError) as error:
@@ -71,7 +81,10 @@ def reporting_out_of_memory(doing: str) -> Iterator[None]:
 
 @contextmanager
 def optional(step: str) -> Iterator[list[str]]:
-    """For a step that a result can do without. If memory is short, the block ends, and the list gains a note."""
+    """Run a step that a result can do without, and skip the rest of it if memory is short.
+
+    Yields an empty list, which gains a note for the user if the step was skipped.
+    """
     notes: list[str] = []
     try:
         with reporting_out_of_memory("it ran"):
@@ -81,88 +94,134 @@ def optional(step: str) -> Iterator[list[str]]:
 
 
 @dataclass
-class _Batches:
-    """The most sequences that a batch may hold, and the most that one has held in the present attempt."""
+class _RetryState:
+    """What `batch_size` and `retried_in_smaller_batches` tell each other. Both sizes count sequences."""
 
-    limit: int | None = None
-    largest: int = 0
-
-
-_batches: ContextVar[_Batches | None] = ContextVar("batches", default=None)
+    batch_limit: int | None = None  # None until memory has run out.
+    largest_batch: int = 0  # In the present attempt.
 
 
-def batch_size(wanted: int) -> int:
-    """How many of the `wanted` sequences to run at once: all, unless memory has run out on so many."""
-    size = max(1, wanted)
-    if batches := _batches.get():
-        size = min(size, batches.limit or size)
-        batches.largest = max(batches.largest, size)
+_retry_state: ContextVar[_RetryState | None] = ContextVar("retry_state", default=None)
+
+
+def batch_size(requested: int) -> int:
+    """Return how many sequences to run at once: as many as requested, or fewer if memory has run out before.
+
+    The answer is at least 1. It is recorded, so that `retried_in_smaller_batches` knows which size to halve.
+    """
+    size = max(1, requested)
+    state = _retry_state.get()
+    if state is not None:
+        if state.batch_limit is not None:
+            size = min(size, state.batch_limit)
+        state.largest_batch = max(state.largest_batch, size)
     return size
 
 
 def retried_in_smaller_batches(work: Callable[P, R]) -> Callable[P, R]:
-    """Decorates work that can be repeated. When memory runs out, it starts again with batches of half the size.
+    """Decorate a function so that it starts again with half the batch size whenever memory runs out.
 
-    Estimates can be too low, and another process can take what was free. At one sequence a batch it gives up.
+    Estimates of memory can be too low, and another process can take what was free. The function must be safe to
+    repeat, and must size its batches with `batch_size`. If a batch of one sequence fails, `NotEnoughMemory` is raised.
+    Decorated functions that call each other share one limit on the batch size.
     """
 
     @wraps(work)
     def retrying(*args: P.args, **kwargs: P.kwargs) -> R:
-        batches = _batches.get() or _Batches()
-        token, largest_before = _batches.set(batches), batches.largest
+        state = _retry_state.get()
+        if state is None:
+            state = _RetryState()
+        reset_token = _retry_state.set(state)
+        callers_largest_batch = state.largest_batch
         try:
             while True:
-                batches.largest = 0
+                state.largest_batch = 0
                 try:
                     return work(*args, **kwargs)
                 except (MemoryError, RuntimeError, OSError, _FailedAllocation) as error:
                     if not is_out_of_memory(error):
                         raise
-                    if batches.largest <= 1:
+                    if state.largest_batch <= 1:
                         message = f"memory ran out, even in the smallest batch: {one_line(error.__cause__ or error)}"
                         raise NotEnoughMemory(message) from error
-                batches.limit = batches.largest // 2
+                # Only here, past the `except` block, has the traceback let go of the failed attempt's tensors.
+                state.batch_limit = state.largest_batch // 2
                 gc.collect()
                 torch.cuda.empty_cache()
         finally:
-            batches.largest = largest_before
-            _batches.reset(token)
+            state.largest_batch = callers_largest_batch
+            _retry_state.reset(reset_token)
 
     return retrying
 
 
 def free_bytes(device: torch.device = CPU) -> int:
-    """On a GPU, this includes what torch has cached and is not using. On the CPU, the tightest limit counts."""
+    """Return how many more bytes this process can allocate on the device.
+
+    On a GPU, that includes what torch has cached and is not using. On the CPU, it is the least of what the machine,
+    the process's containers and its ulimits have left.
+    """
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    return max(0, min([psutil.virtual_memory().available, *_left_in_containers(), *_left_under_ulimit()]))
+        free, _total = torch.cuda.mem_get_info(device)
+        return free + cached
+    return max(0, min([psutil.virtual_memory().available, *_free_in_cgroups(), *_free_under_ulimits()]))
 
 
-def _left_in_containers() -> Iterator[int]:
-    """Docker, Kubernetes and Slurm limit a control group: the process's own, or any above it."""
-    groups = _SYSTEM / "proc/self/cgroup"
-    for line in groups.read_text().splitlines() if groups.exists() else ():
-        _, controllers, path = line.split(":", 2)
-        for root, limit, used, prefix in (_GROUPS[name] for name in controllers.split(",") if name in _GROUPS):
-            own = Path(path.lstrip("/"))
-            for folder in (_SYSTEM / root / group for group in (own, *own.parents)):
+class _CgroupFiles(NamedTuple):
+    """Where one version of Linux's control groups (cgroups) reports a group's memory."""
+
+    mount: str
+    limit_file: str
+    usage_file: str
+    stat_prefix: str  # Of the lines in memory.stat that count the group together with those below it.
+
+
+# By the name of the controller in /proc/self/cgroup, which is empty in version 2 and "memory" in version 1.
+_CGROUP_FILES = {
+    "": _CgroupFiles("sys/fs/cgroup", "memory.max", "memory.current", stat_prefix=""),
+    "memory": _CgroupFiles(
+        "sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", stat_prefix="total_"
+    ),
+}
+
+
+def _free_in_cgroups() -> Iterator[int]:
+    """Yield the bytes left in each control group that limits this process: its own group, and all those above it.
+
+    This is how Docker, Kubernetes and Slurm limit memory.
+    """
+    memberships = _FILESYSTEM_ROOT / "proc/self/cgroup"
+    if not memberships.exists():
+        return
+    for line in memberships.read_text().splitlines():
+        _, controllers, group_path = line.split(":", 2)
+        process_group = Path(group_path.lstrip("/"))
+        for controller in controllers.split(","):
+            if controller not in _CGROUP_FILES:
+                continue
+            for group in (process_group, *process_group.parents):
                 with suppress(OSError, ValueError):  # The group is not mounted here, or its limit is "max".
-                    left = int((folder / limit).read_text()) - int((folder / used).read_text())
-                    cache = re.findall(
-                        rf"^{prefix}(?:in)?active_file (\d+)", (folder / "memory.stat").read_text(), re.M
-                    )
-                    yield left + sum(map(int, cache))
+                    yield _free_in_cgroup(group, _CGROUP_FILES[controller])
 
 
-def _left_under_ulimit() -> Iterator[int]:
-    if psutil.LINUX:
-        process = psutil.Process()
-        used = process.memory_info()
-        for kind, taken in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
-            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
-                yield limit - taken
+def _free_in_cgroup(group: Path, files: _CgroupFiles) -> int:
+    """Return the bytes left in one control group. Its file cache counts as free, since the kernel can drop that."""
+    folder = _FILESYSTEM_ROOT / files.mount / group
+    limit = int((folder / files.limit_file).read_text())
+    usage = int((folder / files.usage_file).read_text())
+    statistics = (folder / "memory.stat").read_text()
+    file_cache = re.findall(rf"^{files.stat_prefix}(?:in)?active_file (\d+)", statistics, re.MULTILINE)
+    return limit - usage + sum(map(int, file_cache))
 
 
-def _shown(count: int) -> str:
-    return f"{count / 1e9:,.{2 if count < 1e10 else 0}f} GB"
+def _free_under_ulimits() -> Iterator[int]:
+    """Yield the bytes left under `ulimit -v` and `ulimit -d`, where they are set. They are read only on Linux."""
+    if not psutil.LINUX:
+        return
+    process = psutil.Process()
+    usage = process.memory_info()
+    for resource, used in ((psutil.RLIMIT_AS, usage.vms), (psutil.RLIMIT_DATA, usage.data)):
+        soft_limit, _hard_limit = process.rlimit(resource)
+        if soft_limit != psutil.RLIM_INFINITY:
+            yield soft_limit - used

@@ -1,4 +1,7 @@
-"""What a result was asked for with."""
+"""Records in a result how it was made: the arguments of the analysis, and hashes of its inputs.
+
+Every result has a dict `provenance` for this. It lets a run be repeated, and shows whether two results are comparable.
+"""
 
 import hashlib
 import inspect
@@ -13,17 +16,23 @@ from circuits.results import to_json_value
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_ONE_OR_SEVERAL = ("heads", "senders", "receivers", "positions", "lengths", "names")
-_NO_OPTIONS = ("model", "text", "a", "b", "folder", "executor")  # Described elsewhere, or without effect on a number.
+# These take one value or a list. They are always recorded as a list, so that "L1H0" and ["L1H0"] compare equal.
+_LIST_ARGUMENTS = ("heads", "senders", "receivers", "positions", "lengths", "names")
+# These have entries of their own in the provenance, or have no effect on any number.
+_UNRECORDED_ARGUMENTS = ("model", "text", "a", "b", "folder", "executor")
 
 
-def sha256(*parts: Any) -> str:
-    """Of their JSON, so that it is the same on every machine."""
-    return hashlib.sha256(json.dumps(_described(parts)).encode()).hexdigest()
+def sha256(*values: Any) -> str:
+    """Return a hash of the values. It is taken of their JSON, so it is the same on every machine."""
+    return hashlib.sha256(json.dumps(_as_json(values)).encode()).hexdigest()
 
 
 def records_options(analysis: Callable[P, R]) -> Callable[P, R]:
-    """Its result's provenance gains `options`, defaults included, and what a task says of itself."""
+    """Decorate an analysis so that its result's `provenance["options"]` holds its arguments, defaults included.
+
+    A task adds its own provenance, and a metric function a hash of its code. Entries that the analysis itself wrote
+    are kept.
+    """
     signature = inspect.signature(analysis)
 
     @wraps(analysis)
@@ -31,38 +40,58 @@ def records_options(analysis: Callable[P, R]) -> Callable[P, R]:
         try:
             bound = signature.bind(*args, **kwargs)
         except TypeError:
-            return analysis(*args, **kwargs)  # Python's own message names the function.
+            return analysis(*args, **kwargs)  # This fails too, with Python's message, which names the function.
         bound.apply_defaults()
-        given = {name: value for name, value in bound.arguments.items() if name not in _NO_OPTIONS}
-        given = {name: list(value) if isinstance(value, Iterator) else value for name, value in given.items()}
-        result: Any = analysis(**bound.arguments | given)  # type: ignore[call-arg]
-        about = given.pop("task").provenance if hasattr(given.get("task"), "provenance") else {}
-        if code := getattr(given.get("metric"), "__code__", None):
-            about["metric_sha256"] = _code_sha256(code)
-        given |= {name: [given[name]] for name in _ONE_OR_SEVERAL if isinstance(given.get(name), str | int)}
-        result.provenance.update({"options": _described(given), **about} | result.provenance)
+        options = {}
+        for name, value in bound.arguments.items():
+            if name not in _UNRECORDED_ARGUMENTS:
+                # The analysis would use an iterator up, and leave nothing to record.
+                options[name] = list(value) if isinstance(value, Iterator) else value
+        result: Any = analysis(**(bound.arguments | options))  # type: ignore[call-arg, arg-type]
+        for name, entry in _provenance_entries(options).items():
+            result.provenance.setdefault(name, entry)
         return result
 
     return recording
 
 
+def _provenance_entries(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the entries that describe these arguments: `options`, and those of a task and of a metric function."""
+    options = dict(arguments)
+    entries: dict[str, Any] = {}
+    if hasattr(options.get("task"), "provenance"):
+        entries.update(options.pop("task").provenance)
+    metric_code = getattr(options.get("metric"), "__code__", None)
+    if metric_code is not None:
+        entries["metric_sha256"] = _code_sha256(metric_code)
+    for name in _LIST_ARGUMENTS:
+        if isinstance(options.get(name), str | int):
+            options[name] = [options[name]]
+    return {"options": _as_json(options), **entries}
+
+
 def _code_sha256(code: CodeType) -> str:
-    """A hash of a function's operations, names and constants, which tells two metrics of one name apart."""
+    """Return a hash of a function's bytecode, names and constants, which tells two metrics of one name apart."""
     constants = [_code_sha256(value) if isinstance(value, CodeType) else value for value in code.co_consts]
     return sha256(code.co_code.hex(), code.co_names, constants)
 
 
-def _described(value: Any) -> Any:
-    if hasattr(value, "tolist") or hasattr(value, "edges"):  # An array, or a circuit.
-        return _described(value.tolist() if hasattr(value, "tolist") else value.edges)
+def _as_json(value: Any) -> Any:
+    """Convert a value to JSON's types. One that has no such form, such as a function, is given by its name."""
+    if hasattr(value, "tolist"):  # An array or a tensor.
+        return _as_json(value.tolist())
+    if hasattr(value, "edges"):  # A circuit.
+        return _as_json(value.edges)
     if isinstance(value, Mapping):
-        return {str(key): _described(own) for key, own in value.items()}
-    if isinstance(value, list | tuple | range | Set):
-        return [_described(own) for own in (sorted(value, key=str) if isinstance(value, Set) else value)]
-    if hasattr(value, "itertuples"):
-        return _described(value.to_dict("records"))
+        return {str(key): _as_json(item) for key, item in value.items()}
+    if isinstance(value, Set):
+        return [_as_json(item) for item in sorted(value, key=str)]
+    if isinstance(value, list | tuple | range):
+        return [_as_json(item) for item in value]
+    if hasattr(value, "itertuples"):  # A DataFrame.
+        return _as_json(value.to_dict("records"))
     if isinstance(value, str | int | float | None):
         return to_json_value(value)
-    if isinstance(value, os.PathLike) or type(value).__module__ == "torch":  # A device or a dtype.
+    if isinstance(value, os.PathLike) or type(value).__module__ == "torch":  # A path, a device or a dtype.
         return str(value)
     return getattr(value, "__name__", type(value).__name__)

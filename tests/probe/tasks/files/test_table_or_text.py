@@ -74,7 +74,7 @@ def test_a_list_that_pandas_wrote_is_not_read_as_its_repr(tmp_path, cell):
 
 def test_a_string_in_json_stays_as_it_is_and_tuples_and_sets_are_lists(tmp_path):
     assert documents(tmp_path, "rows.jsonl", json.dumps({"text": "['a', 'b']"})) == ["['a', 'b']"]
-    assert cells.parsed("(' a', ' b')") == cells.parsed("{' b', ' a'}") == [" a", " b"]
+    assert cells.parse_literal("(' a', ' b')") == cells.parse_literal("{' b', ' a'}") == [" a", " b"]
 
 
 def test_a_tasks_rows_are_found_beside_another_list():

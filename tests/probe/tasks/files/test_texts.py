@@ -109,7 +109,7 @@ def test_a_folder_is_its_text_files_in_order(tmp_path):
         written(tmp_path, name, content)
     left_out = texts.LeftOut()
     assert [piece.text for piece in texts.pieces(tmp_path, None, left_out)] == [ONE, TWO]
-    assert (left_out.files, left_out.first_file) == (1, "logo.png is not UTF-8 text: save it as UTF-8")
+    assert (left_out.files, left_out.first_file_reason) == (1, "logo.png is not UTF-8 text: save it as UTF-8")
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,11 @@
-"""What a record's cells hold: lists that were written as text, conversations, and values inside other values."""
+"""Interprets single cells of a user's data: empty ones, lists and dicts written as text, and chat conversations.
+
+A cell is one value of a row, whether the row comes from a CSV file, a JSON object or a DataFrame.
+"""
 
 import ast
 import json
+import math
 import re
 import warnings
 from collections.abc import Iterator, Mapping
@@ -9,36 +13,44 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-MAX_CHARACTERS = 10**6  # Of a cell that is parsed, and of a prompt.
-_MOST_DEPTH = 3
-_MOST_ITEMS = 8  # Of a list, that are columns of their own.
-_WRITTEN_OUT = re.compile(r"""\s*(\[\s*[^\]\s].*\]|\{\s*["'].*\}|\(\s*["'].*\))\s*""", re.DOTALL)
-_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-# The keys of a message's speaker and words: in chat templates, in ShareGPT's files and in OpenAssistant's.
-_MESSAGE_KEYS = (("role", "content"), ("from", "value"), ("role", "text"))
+MAX_CHARACTERS = 10**6  # A longer cell is not parsed, and is refused as a prompt.
+# Half of a character, as JSON's "\ud83d" gives when it stands alone. No tokenizer takes it.
+LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+_MAX_DEPTH = 3  # Levels of nested dicts whose values count as columns.
+_MAX_LIST_COLUMNS = 8  # So many items at the start of a list count as columns.
+# Text that may be a list such as [1, 2], a dict or set such as {"a": 1}, or a tuple such as ("a", "b").
+_LOOKS_LIKE_LITERAL = re.compile(r"""\s*(\[\s*[^\]\s].*\]|\{\s*["'].*\}|\(\s*["'].*\))\s*""", re.DOTALL)
+_QUOTED_STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+# The keys of a chat message's speaker and content.
+_MESSAGE_KEYS = (
+    ("role", "content"),  # In chat templates.
+    ("from", "value"),  # In ShareGPT's files.
+    ("role", "text"),  # In OpenAssistant's files.
+)
 
 
 @lru_cache(maxsize=4096)
 def key(name: object) -> str:
-    """A column's name as it is compared: letter case, spaces, hyphens and underscores do not count."""
+    """Normalise a column's name for comparison: "Wrong Answer" and "wrong_answer" both give "wronganswer"."""
     return re.sub(r"[\s_-]+", "", str(name)).lower()
 
 
 def is_empty(cell: Any) -> bool:
+    """Tell whether a cell is None, NaN, or an empty string, list or tuple."""
     if isinstance(cell, float):
-        return cell != cell
+        return math.isnan(cell)
     return cell is None or (isinstance(cell, str | list | tuple) and not cell)
 
 
-def parsed(cell: Any) -> Any:
-    """The list or dict that JSON, Python or NumPy has written into a cell as text. Any other cell as it is."""
-    if not isinstance(cell, str) or len(cell) > MAX_CHARACTERS or not _WRITTEN_OUT.fullmatch(cell):
+def parse_literal(cell: Any) -> Any:
+    """Return the list or dict that JSON, Python or NumPy wrote into a cell as text, or else the cell unchanged.
+
+    Tuples and sets become lists. A list's integers become strings, like any number in a CSV file: "[33, 34]" gives
+    ["33", "34"].
+    """
+    if not isinstance(cell, str) or len(cell) > MAX_CHARACTERS or not _LOOKS_LIKE_LITERAL.fullmatch(cell):
         return cell
-    text = cell.strip()
-    if re.fullmatch(rf"\[\s*((?:{_QUOTED})\s*){{2,}}\]", text):  # NumPy writes no commas.
-        text = f"[{','.join(re.findall(_QUOTED, text))}]"
-    # Nor does it write any between dicts or lists.
-    text = re.sub(rf"({_QUOTED})|([}}\]])\s+(?=[{{\[])", lambda match: match[1] or f"{match[2]},", text)
+    text = _insert_numpy_commas(cell.strip())
     for parse in (json.loads, ast.literal_eval):
         # Python's parser reports deep nesting as a MemoryError.
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -53,30 +65,58 @@ def parsed(cell: Any) -> Any:
     return cell
 
 
+def _insert_numpy_commas(text: str) -> str:
+    """Insert the commas that NumPy leaves out when it prints an array, as in `['a' 'b']` or `[{'a': 1} {'a': 2}]`."""
+    if re.fullmatch(rf"\[\s*((?:{_QUOTED_STRING})\s*){{2,}}\]", text):
+        strings = re.findall(_QUOTED_STRING, text)
+        text = "[" + ",".join(strings) + "]"
+
+    def with_comma(match: re.Match[str]) -> str:
+        if match["string"]:  # Strings are matched only so that brackets inside them are left alone.
+            return match["string"]
+        return match["closing_bracket"] + ","
+
+    return re.sub(rf"(?P<string>{_QUOTED_STRING})|(?P<closing_bracket>[}}\]])\s+(?=[{{\[])", with_comma, text)
+
+
 def is_conversation(value: Any) -> bool:
-    """Whether it is a list of chat messages. Some may have no words, as a call of a tool has none."""
+    """Tell whether a value is a list of chat messages, such as [{"role": "user", "content": "Hi"}].
+
+    Every message must have a speaker. Only one needs content, since a call of a tool has none.
+    """
     if not isinstance(value, list | tuple):
         return False
-    have_speakers = all(isinstance(turn, Mapping) and ("role" in turn or "from" in turn) for turn in value)
-    return have_speakers and any(map(_words_key, value))
+    for message in value:
+        if not isinstance(message, Mapping) or ("role" not in message and "from" not in message):
+            return False
+    return any(_content_key(message) is not None for message in value)
 
 
-def words_of(message: Mapping[str, Any]) -> Any:
-    return message.get(_words_key(message) or "content")
+def message_content(message: Mapping[str, Any]) -> Any:
+    """Return what a chat message says, or None if it has no content."""
+    return message.get(_content_key(message) or "content")
 
 
-def _words_key(message: Any) -> str | None:
-    if not isinstance(message, Mapping):
-        return None
-    return next((words for speaker, words in _MESSAGE_KEYS if speaker in message and words in message), None)
+def _content_key(message: Mapping[str, Any]) -> str | None:
+    for speaker_key, content_key in _MESSAGE_KEYS:
+        if speaker_key in message and content_key in message:
+            return content_key
+    return None
 
 
-def flattened(record: Mapping[Any, Any], prefix: str = "", depth: int = _MOST_DEPTH) -> Iterator[tuple[str, Any]]:
-    """Yields each cell under its name, and what is nested in it under names like `flip.prompt` or `choices.0`."""
-    for name, cell in record.items():
+def flatten(row: Mapping[Any, Any], prefix: str = "", depth: int = _MAX_DEPTH) -> Iterator[tuple[str, Any]]:
+    """Yield the name and value of each cell of a row, and of the values nested in it.
+
+    The row {"flip": {"prompt": "a"}, "choices": ["x", "y"]} has the columns `flip`, `flip.prompt`, `choices`,
+    `choices.0` and `choices.1`. It has them also if the dict and the list are written as text.
+    """
+    for name, cell in row.items():
         yield f"{prefix}{name}", cell
-        inside = parsed(cell) if depth else None
-        if isinstance(inside, Mapping):
-            yield from flattened(inside, f"{prefix}{name}.", depth - 1)
-        elif isinstance(inside, list | tuple):
-            yield from flattened(dict(enumerate(inside[:_MOST_ITEMS])), f"{prefix}{name}.", 0)
+        if depth == 0:
+            continue
+        nested = parse_literal(cell)
+        if isinstance(nested, Mapping):
+            yield from flatten(nested, f"{prefix}{name}.", depth - 1)
+        elif isinstance(nested, list | tuple):
+            first_items = dict(enumerate(nested[:_MAX_LIST_COLUMNS]))
+            yield from flatten(first_items, f"{prefix}{name}.", depth=0)

@@ -1,21 +1,31 @@
-"""Which of a file's columns hold the prompts and the answers. Where two readings would differ, the user is asked."""
+"""Decides which columns of a task's file hold the prompts and the answers.
 
-import re
+A column's *role* is what it is used as: `clean`, `corrupt`, `answer` or `wrong_answer`, or `answer_id` or
+`wrong_answer_id` for answers that are token ids. A column gets a role in one of two ways:
+
+1. The user names it, as in `columns={"answer": "capital"}`.
+2. It has that role's name, or the name that EAP-IG, auto-circuit or feature-circuits gives to it.
+
+Nothing else is guessed. Where a role is missing, or two readings would give different numbers, the error says what to
+pass. Names are compared by their `key`, which is in lower case and without spaces, hyphens and underscores.
+"""
+
 import shlex
 import warnings
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
 
 from circuits.errors import CircuitsError, CircuitsWarning, require
-from circuits.probe.tasks.files import cells
+from circuits.probe.tasks.files import cells, column_guesses
 from circuits.probe.tasks.files.cells import key
+from circuits.probe.tasks.files.column_guesses import CellsByColumn
 
-Columns = Mapping[str, str | None]  # From our names to the file's. None says that the file has no such column.
-Values = Mapping[str, list[Any]]  # Each column's cells that are not empty.
-OURS = ("clean", "corrupt", "answer", "wrong_answer", "answer_id", "wrong_answer_id")
-WRONG_ANSWERS = {"wrong_answer", "wrong_answer_id"}
-# Ours first, then those of EAP-IG, auto-circuit and feature-circuits. For each role, the first one present is taken.
-_KNOWN = {
+# The user's choice of a column for some roles. None says that the file has no column for that role.
+Columns = Mapping[str, str | None]
+ROLES = ("clean", "corrupt", "answer", "wrong_answer", "answer_id", "wrong_answer_id")
+_REQUIRED_ROLES = ("clean", "corrupt", "answer")
+_WRONG_ANSWER_ROLES = ("wrong_answer", "wrong_answer_id")
+# The names that give a column a role. The first that a file has is taken, and answers as text go before ids.
+_STANDARD_NAMES = {
     "clean": ("clean", "clean_prefix"),
     "corrupt": ("corrupt", "corrupted", "patch_prefix"),
     "answer": ("answer", "answers", "clean_answer"),
@@ -23,192 +33,174 @@ _KNOWN = {
     "wrong_answer": ("wrong_answer", "wrong_answers", "patch_answer"),
     "wrong_answer_id": ("wrong_answer_id", "corrupted_answer_idx", "incorrect_idx"),
 }
-# These patterns never choose a column. They only decide what is asked, and what the question suggests.
-_LIKE_A_WRONG_ANSWER = re.compile(
-    "wrong|incorrect|distractor|foil|"
-    "(corrupt|patch|counterfactual|^cf|^alt|false|bad|neg|other).{0,9}(answer|target|label|completion)|"
-    "(answer|target|label|completion).{0,3}(corrupt|counterfactual|cf$|alt|false|bad|neg)"
-)
-_LIKE_AN_ANSWER = re.compile("answer|correct|target|label|gold|completion|idx$|tokenid")
-_LIKE_A_CORRUPT_PROMPT = re.compile("corrupt|counterfactual|patch|bad|source")
-_LIKE_A_CLEAN_PROMPT = re.compile("prompt|prefix|good|sentence|text|input|base")
-_LIKE_A_ROW_NUMBER = re.compile(r"(row|case|example|sample|question|template|prompt|pair|item)?(idx|index|id)")
-_LIKE_CHOICES = re.compile("choice|option")
-_MOST_CHOICES = 26
+_MAX_NAMES_SHOWN = 24  # In a message, which has to stay readable for a file of hundreds of columns.
 
 
-def count_known(names: Iterable[str]) -> int:
-    known = {key(name) for usual in _KNOWN.values() for name in usual}
-    return sum(key(name) in known for name in names)
+def count_standard_names(names: Iterable[str]) -> int:
+    """Count the names that would give a column a role without the user's help."""
+    standard_keys = {key(name) for names_of_role in _STANDARD_NAMES.values() for name in names_of_role}
+    return len([name for name in names if key(name) in standard_keys])
 
 
-def checked(columns: object) -> dict[str, str | None]:
-    """The user's mapping, under our own spelling of our names."""
+def validate(columns: object) -> dict[str, str | None]:
+    """Check the user's `columns` argument, and return it with each role spelled as in `ROLES`."""
     require(isinstance(columns, Mapping | None), 'columns maps our names to the file\'s, as in {"answer": "capital"}')
-    mapping, names = {}, {key(name): name for name in OURS}
-    for ours, theirs in dict(columns or {}).items():  # type: ignore[call-overload]
+    roles_by_key = {key(role): role for role in ROLES}
+    validated: dict[str, str | None] = {}
+    for role, name in dict(columns or {}).items():  # type: ignore[call-overload]
         require(
-            key(ours) in names,
-            f"columns maps our names ({', '.join(OURS)}) to the file's, and {ours!r} is none of ours",
+            key(role) in roles_by_key,
+            f"columns maps our names ({', '.join(ROLES)}) to the file's, and {role!r} is none of ours",
         )
-        mapping[names[key(ours)]] = None if theirs in (None, "") else str(theirs)
-    for text in ("answer", "wrong_answer"):
-        require(not (mapping.get(text) and mapping.get(f"{text}_id")), f"give {text} or {text}_id, not both")
-    return mapping
+        validated[roles_by_key[key(role)]] = None if name in (None, "") else str(name)
+    for role in ("answer", "wrong_answer"):
+        require(not (validated.get(role) and validated.get(f"{role}_id")), f"give {role} or {role}_id, not both")
+    return validated
 
 
-def has_every_role(names: Iterable[str], columns: Columns) -> bool:
-    """Whether columns of these names give both prompts and an answer. One that is mapped may lie inside another."""
-    present = {key(name) for name in names}
-    mapped = {key(theirs) for theirs in columns.values() if theirs}
-    if not all(name in present or name.partition(".")[0] in present for name in mapped):
-        return False
-    return not _missing(_chosen(present, columns))
+def has_required_roles(names: Iterable[str], columns: Columns) -> bool:
+    """Tell whether a file with these column names has both prompts, an answer, and each column that the user named.
+
+    For a nested column such as `flip.prompt`, it is enough that `flip` is among the names.
+    """
+    present_keys = {key(name) for name in names}
+    for name in columns.values():
+        if name and key(name) not in present_keys and _outer_name(key(name)) not in present_keys:
+            return False
+    return not _missing_roles(_assign_roles(present_keys, columns))
 
 
-def resolve(values: Values, columns: Columns, source: str) -> dict[str, str]:
-    """For each of our names that the file has, the `key` of its column."""
-    names = {key(name): name for name in values if key(name)}
-    for theirs in filter(None, columns.values()):
-        require(key(theirs) in names, f"{source} has no column {_shown([theirs])}; it has {_shown(names.values())}")
-    chosen = _chosen(set(names), columns)
-    require(
-        chosen.get("answer_id") != "correctidx" or "answer_id" in columns or "incorrectidx" in names,
-        f"correct_idx in {source} may be a token id or a value such as a year. If it is the answer's id, say so "
-        f"with {_as_options({'answer_id': 'correct_idx'})}",
-    )
-    if missing := _missing(chosen):
-        unused = {name: values[name] for name in names.values() if key(name) not in chosen.values()}
+def resolve(cells_by_column: CellsByColumn, columns: Columns, file_name: str) -> dict[str, str]:
+    """Return the `key` of the column for each role that the file has, or raise an error that says what to pass."""
+    names_by_key = {key(name): name for name in cells_by_column if key(name)}
+    all_names = _quote_names(names_by_key.values())
+    for name in columns.values():
+        if name:
+            require(key(name) in names_by_key, f"{file_name} has no column {_quote_names([name])}; it has {all_names}")
+    assigned = _assign_roles(names_by_key, columns)
+
+    # EAP-IG's files have token ids in `correct_idx` and `incorrect_idx`. Without the second, the first may hold years.
+    if assigned.get("answer_id") == key("correct_idx") and "answer_id" not in columns:
+        require(
+            key("incorrect_idx") in names_by_key,
+            f"correct_idx in {file_name} may be a token id or a value such as a year. If it is the answer's id, say so "
+            f"with {_format_option({'answer_id': 'correct_idx'})}",
+        )
+
+    missing_roles = _missing_roles(assigned)
+    if missing_roles:
+        unused = {name: cells_by_column[name] for name in names_by_key.values() if key(name) not in assigned.values()}
+        guesses = column_guesses.suggest_columns(missing_roles, unused)
+        suggestion = {role: guesses[role] for role in ROLES if role in guesses}
         raise CircuitsError(
-            f"{source} has no header row with {' and '.join(missing)}. Its columns are {_shown(names.values())}. "
-            f"Name the ones to use, as in {_as_options(_suggested(missing, unused))}"
+            f"{file_name} has no header row with {' and '.join(missing_roles)}. Its columns are {all_names}. "
+            f"Name the ones to use, as in {_format_option(suggestion)}"
         )
-    # A column of wrong answers that is empty in every row is no column.
-    chosen = {ours: theirs for ours, theirs in chosen.items() if ours not in WRONG_ANSWERS or values[names[theirs]]}
-    if not WRONG_ANSWERS & {*chosen, *columns}:
-        _ask_about_wrong_answers(values, chosen, columns)
-    return chosen
+
+    # A column of wrong answers that is empty in every row counts as absent.
+    for role in _WRONG_ANSWER_ROLES:
+        if role in assigned and not cells_by_column[names_by_key[assigned[role]]]:
+            del assigned[role]
+
+    # Wrong answers change the default metric, so they must not be overlooked.
+    if not _has_role("wrong_answer", [*assigned, *columns]):
+        _require_no_unused_wrong_answers(cells_by_column, assigned)
+        if assigned.get("answer") == "answers" and "answer" not in columns:
+            _require_answers_are_not_pairs(cells_by_column)
+    return assigned
 
 
-def mention_unused(values: Values, chosen: Mapping[str, str]) -> list[str]:
-    """Warns of columns that look like answers and are not used, and gives the same as a note."""
-    used = {name.partition(".")[0] for name in chosen.values()}
-    unused = [name for name in values if values[name] and key(name) not in used and "." not in name]
-    suspects = [name for name in unused if _LIKE_A_WRONG_ANSWER.search(key(name)) or _LIKE_AN_ANSWER.search(key(name))]
-    if not suspects:
+def warn_of_unused_answers(cells_by_column: CellsByColumn, assigned: Mapping[str, str]) -> list[str]:
+    """Warn of columns that are named like answers and have no role, and return the warning, if any, as a note."""
+    used_keys = {_outer_name(column_key) for column_key in assigned.values()}
+    overlooked = []
+    for name, column in cells_by_column.items():
+        if not column or key(name) in used_keys or "." in name:
+            continue
+        if column_guesses.is_named_like_wrong_answer(name) or column_guesses.is_named_like_answer(name):
+            overlooked.append(name)
+    if not overlooked:
         return []
-    note = f"not used, though the name suggests an answer: {_shown(suspects)}"
+    note = f"not used, though the name suggests an answer: {_quote_names(overlooked)}"
     warnings.warn(note, CircuitsWarning, stacklevel=4)
     return [note]
 
 
-def _chosen(present: set[str], columns: Columns) -> dict[str, str]:
-    chosen = {ours: key(theirs) for ours, theirs in columns.items() if theirs}
-    for ours, usual in _KNOWN.items():
-        role = ours.removesuffix("_id")
-        free = [key(name) for name in usual if key(name) in present and key(name) not in chosen.values()]
-        if free and not {role, f"{role}_id"} & {*chosen, *columns}:
-            chosen[ours] = free[0]
-    return chosen
+def _outer_name(name: str) -> str:
+    """Return the column that holds a nested one: "flip" for "flip.prompt"."""
+    return name.partition(".")[0]
 
 
-def _missing(chosen: Mapping[str, str]) -> list[str]:
-    return [role for role in ("clean", "corrupt", "answer") if not {role, f"{role}_id"} & set(chosen)]
+def _has_role(role: str, roles: Collection[str]) -> bool:
+    """Tell whether a role is among these, either as text ("answer") or as token ids ("answer_id")."""
+    text_role = role.removesuffix("_id")
+    return text_role in roles or f"{text_role}_id" in roles
 
 
-def _ask_about_wrong_answers(values: Values, chosen: Mapping[str, str], columns: Columns) -> None:
-    """Refuses a file that may hold wrong answers which were not named. With them, the metric would be another."""
-    for name, column in values.items():
-        used = any(key(name) == theirs or key(name).startswith(f"{theirs}.") for theirs in chosen.values())
-        holds_answers = column and not isinstance(cells.parsed(column[0]), Mapping)
-        if holds_answers and not used and _LIKE_A_WRONG_ANSWER.search(key(name)):
-            role = _answer_role("wrong_answer", name, values)
-            take = f"use {_as_options({role: name})}" if role else "write it as text and call it wrong_answer"
-            raise CircuitsError(
-                f"the column {_shown([name])} may hold wrong answers. If so, {take}"
-                f"{', or call it wrong_answer' if role == 'wrong_answer' else ''}. "
-                f"If not, use {_as_options({'wrong_answer': None})}"
-            )
-    if chosen.get("answer") == "answers" and "answer" not in columns:
-        name = next(name for name in values if key(name) == "answers")
-        lists = [cells.parsed(cell) for cell in values[name]]
-        require(
-            not lists or not all(isinstance(answers, list | tuple) and len(answers) == 2 for answers in lists),
-            f"every row has two {name}. If they are the right and the wrong one, use "
-            f"{_as_options({'answer': f'{name}.0', 'wrong_answer': f'{name}.1'})}. If both are right, use "
-            f"{_as_options({'answer': name})}",
+def _assign_roles(present_keys: Collection[str], columns: Columns) -> dict[str, str]:
+    """Return the `key` of a column for each role: the user's choice, or else an unused column of a standard name."""
+    assigned = {role: key(name) for role, name in columns.items() if name}
+    for role, standard_names in _STANDARD_NAMES.items():
+        if _has_role(role, assigned) or _has_role(role, columns):
+            continue
+        for column_key in map(key, standard_names):
+            if column_key in present_keys and column_key not in assigned.values():
+                assigned[role] = column_key
+                break
+    return assigned
+
+
+def _missing_roles(assigned: Mapping[str, str]) -> list[str]:
+    return [role for role in _REQUIRED_ROLES if not _has_role(role, assigned)]
+
+
+def _require_no_unused_wrong_answers(cells_by_column: CellsByColumn, assigned: Mapping[str, str]) -> None:
+    """Refuse a file with a column such as `distractor`, which has no role and may hold wrong answers."""
+    for name, column in cells_by_column.items():
+        if not column or not column_guesses.is_named_like_wrong_answer(name):
+            continue
+        is_used = any(key(name) == used or key(name).startswith(f"{used}.") for used in assigned.values())
+        if is_used or isinstance(cells.parse_literal(column[0]), Mapping):  # A dict's entries are columns themselves.
+            continue
+        role = column_guesses.answer_role("wrong_answer", name, cells_by_column)
+        if role is None:
+            advice = "write it as text and call it wrong_answer"
+        elif role == "wrong_answer":
+            advice = f"use {_format_option({role: name})}, or call it wrong_answer"
+        else:
+            advice = f"use {_format_option({role: name})}"
+        raise CircuitsError(
+            f"the column {_quote_names([name])} may hold wrong answers. If so, {advice}. "
+            f"If not, use {_format_option({'wrong_answer': None})}"
         )
 
 
-def _suggested(missing: list[str], unused: Values) -> dict[str, str | None]:
-    """A column for each missing role, where exactly one has a fitting name and fitting cells; else "NAME"."""
-    left = {name: column for name, column in unused.items() if name.isprintable() and len(name) < 60}
-    suggested: dict[str, str | None] = {}
-
-    def take(role: str, candidates: Mapping[str, str]) -> None:
-        """`candidates` maps each column that fits to our name for it."""
-        name, ours = next(iter(candidates.items())) if len(candidates) == 1 else ("NAME", role)
-        suggested[ours] = name
-        left.pop(name, None)
-
-    def named(pattern: re.Pattern[str], but_not: re.Pattern[str]) -> list[str]:
-        return [name for name in left if pattern.search(key(name)) and not but_not.search(key(name))]
-
-    for role, pattern, other in (
-        ("corrupt", _LIKE_A_CORRUPT_PROMPT, _LIKE_AN_ANSWER),
-        ("clean", _LIKE_A_CLEAN_PROMPT, _LIKE_A_CORRUPT_PROMPT),
-    ):
-        if role in missing:
-            take(role, {name: role for name in named(pattern, other) if _are_prompts(left[name])})
-    if "answer" in missing:
-        roles = {name: _answer_role("answer", name, unused) for name in named(_LIKE_AN_ANSWER, _LIKE_A_WRONG_ANSWER)}
-        take("answer", {name: role for name, role in roles.items() if role})
-    return {ours: suggested[ours] for ours in OURS if ours in suggested}
+def _require_answers_are_not_pairs(cells_by_column: CellsByColumn) -> None:
+    """Refuse a column `answers` with two in every row: [" Mary", " John"] may be a right and a wrong one, or a set."""
+    name = next(name for name in cells_by_column if key(name) == "answers")
+    column = [cells.parse_literal(cell) for cell in cells_by_column[name]]
+    if column and all(isinstance(answers, list | tuple) and len(answers) == 2 for answers in column):
+        as_right_and_wrong = _format_option({"answer": f"{name}.0", "wrong_answer": f"{name}.1"})
+        as_set = _format_option({"answer": name})
+        raise CircuitsError(
+            f"every row has two {name}. If they are the right and the wrong one, use {as_right_and_wrong}. "
+            f"If both are right, use {as_set}"
+        )
 
 
-def _are_prompts(column: list[Any]) -> bool:
-    """Whether the cells are text or chats, and neither numbers nor templates that are still to be filled."""
-
-    def is_prompt(cell: Any) -> bool:
-        cell = cells.parsed(cell)
-        is_text = isinstance(cell, str) and not _is_number(cell) and not re.search(r"\{\w*\}", cell)
-        return is_text or cells.is_conversation(cell)
-
-    return bool(column) and all(map(is_prompt, column))
+def _format_option(columns: Columns) -> str:
+    """Write a choice of columns as the user would pass it, both in Python and on the command line."""
+    flags = []
+    for role, name in columns.items():
+        flags += ["--column", f"{role}={name or ''}"]
+    return f"columns={dict(columns)} or {shlex.join(flags)}"
 
 
-def _answer_role(role: str, name: str, values: Values) -> str | None:
-    """`role` if the column holds answers as text, that with "_id" if it holds token ids, and None if it is in doubt.
-
-    A row's number, a dict, and the letter or number of a choice are no answers.
-    """
-    items = [item for cell in map(cells.parsed, values[name]) for item in (cell if isinstance(cell, list) else [cell])]
-    if not items or not all(type(item) in (str, int) for item in items) or _LIKE_A_ROW_NUMBER.fullmatch(key(name)):
-        return None
-    has_choices = any(_LIKE_CHOICES.search(key(other)) for other in values)
-    if not all(map(_is_number, items)):
-        is_letter = all(re.fullmatch(r"\s*\(?[A-Za-z]\)?\.?\s*", str(item)) for item in items)
-        may_be_a_key = has_choices or re.search("key|label|letter", key(name)) or len(items) > 1
-        return None if is_letter and may_be_a_key else role
-    numbers = [int(item) for item in items]
-    counts_rows = len(numbers) > 1 and numbers == list(range(numbers[0], numbers[0] + len(numbers)))
-    picks_a_choice = max(numbers) < _MOST_CHOICES and (has_choices or len(numbers) > 1)
-    is_named_as_ids = key(name).endswith(("idx", "id", "ids"))
-    return f"{role}_id" if is_named_as_ids and not counts_rows and not picks_a_choice else None
-
-
-def _is_number(cell: Any) -> bool:
-    return bool(re.fullmatch(r"\s*-?[0-9]{1,9}\s*", str(cell)))
-
-
-def _as_options(mapping: Columns) -> str:
-    """A mapping as Python and the command line take it."""
-    flags = [word for ours, theirs in mapping.items() for word in ("--column", f"{ours}={theirs or ''}")]
-    return f"columns={dict(mapping)} or {shlex.join(flags)}"
-
-
-def _shown(names: Iterable[object], most: int = 24) -> str:
+def _quote_names(names: Iterable[object]) -> str:
+    """List column names for a message, shortened if they are long or many."""
     quoted = [repr(str(name)[:40]) for name in names]
-    if len(quoted) > most:
-        return f"{', '.join(quoted[:most])} and {len(quoted) - most} more"
-    return ", ".join(quoted) or "none"
+    if not quoted:
+        return "none"
+    if len(quoted) > _MAX_NAMES_SHOWN:
+        return f"{', '.join(quoted[:_MAX_NAMES_SHOWN])} and {len(quoted) - _MAX_NAMES_SHOWN} more"
+    return ", ".join(quoted)

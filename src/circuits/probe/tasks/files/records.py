@@ -1,7 +1,8 @@
-"""The one way from a path, an open file, a pipe, a DataFrame or a list to numbered records.
+"""Reads a user's data as numbered records, from a path, an open file, a pipe, a DataFrame or a list.
 
-Tasks, texts, word pairs and circuits are all read through `read`. It knows the formats: tables, JSON, JSON Lines and
-Parquet. What the columns mean is known only to the caller, who describes it in a `Layout`.
+A record is one row of a table, one line of a JSON Lines file or one item of a list, and usually a dict from column
+names to cells. Tasks, texts, word pairs and circuits are all read through `read`. It knows the formats: CSV-like
+tables, JSON, JSON Lines and Parquet. Only the caller knows which columns to expect, and says so in a `Layout`.
 """
 
 import io
@@ -9,253 +10,236 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
 
 from circuits.errors import CircuitsError, one_line, require
-from circuits.probe.tasks.files import cells, sources, tables
+from circuits.probe.tasks.files import json_rows, sources, tables
 from circuits.probe.tasks.files.sources import Source
 
-JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-SUFFIXES = (*tables.SUFFIXES, *JSON_SUFFIXES, ".parquet")
-_STARTS_AS_JSON = re.compile(r'\s*(\[\s*[{\[\]"]|\{\s*")')
-_HAS_A_JSON_LINE = re.compile(r'^\{ *"[^"\n]{1,99}" *:', re.MULTILINE)
-_NO_SPACE = re.compile(r"\S")
-_PARQUET_BATCH = 256
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+SUFFIXES = (*tables.SUFFIXES, *_JSON_SUFFIXES, ".parquet")
+_STARTS_AS_JSON = re.compile(r'\s*(\[\s*[{\[\]"]|\{\s*")')  # Such as `[{`, `["` or `{"`.
+_LINE_STARTS_AS_OBJECT = re.compile(r'^\{ *"[^"\n]{1,99}" *:', re.MULTILINE)  # Such as `{"text":`.
+_LINES_TO_TELL_JSON_LINES = 3  # More than one, since the first may be a title or damaged.
+_PARQUET_BATCH_ROWS = 256  # Few, so that little is unpacked past the rows that are needed.
 
 
 @dataclass(frozen=True)
 class Record:
-    """A row's cells by column name, or whatever else stood in a list; or a `problem` that kept it from being read.
+    """One row of a user's data.
 
-    `number` is the row as a spreadsheet shows it, the line of a JSON Lines file, or the place in a list, from 1.
-    `beside` is what a JSON object holds next to its list of records. In a cell `from_table`, a list may have been
-    written out as text.
+    Attributes:
+        number: From 1. It is the row as a spreadsheet shows it, the line of a JSON Lines file, or the place in a list.
+        value: The row's cells by column name, or whatever else stood in a list.
+        problem: Why the row could not be read. It then has no value.
+        metadata: The other entries of a JSON object that wraps its rows: {"name": "ioi"} for
+            {"name": "ioi", "prompts": [...]}.
+        from_table: Whether the row is of a CSV-like file or a DataFrame, where a list may have been written as text.
     """
 
     number: int
     value: Any = None
     problem: str | None = None
-    beside: Mapping[str, Any] = field(default_factory=dict)
+    metadata: Mapping[str, Any] = field(default_factory=dict)
     from_table: bool = False
 
 
 @dataclass(frozen=True)
 class Layout:
-    """What a reader knows of its columns."""
+    """What a caller expects of its data.
 
-    # Chooses the header among a table's first lines, which may open with titles.
+    Attributes:
+        find_header: Given a CSV-like table and its file's name, chooses the header among the first lines, which may
+            start with titles.
+        is_record: Tells whether an object with these keys is itself a record, even if it holds a list of objects.
+        max_mb: The limit on the whole file. If `streamed`, it is the limit on one line or one JSON document.
+        streamed: Whether the caller takes records one at a time, so that the file may have any size.
+        numbers_as_text: Whether numbers in JSON, Parquet and DataFrames become strings, as they are in a CSV file.
+    """
+
     find_header: Callable[[tables.Table, str], tables.Header]
-    # Whether an object with these keys is itself a record, even if it holds a list of others.
     is_record: Callable[[list[str]], bool]
-    max_mb: int  # Of the whole file; if `streamed`, of one line or one JSON document.
+    max_mb: int
     streamed: bool = False
-    numbers_as_text: bool = False  # As a table would give them.
+    numbers_as_text: bool = False
+
+    @property
+    def max_size(self) -> int:
+        """The limit in bytes. For decoded text it counts characters."""
+        return self.max_mb * 10**6
 
 
-def read(given: Any, layout: Layout) -> Iterator[Record]:
-    """Yields the records of a path (also as a string), an open file, a DataFrame, a dict or any iterable."""
-    if isinstance(given, str) or sources.is_file(given):
-        with sources.opened(given) as source:
-            yield from of_source(source, layout)
-    elif is_frame(given):
-        yield from _of_frame(given if hasattr(given, "itertuples") else given.to_pandas(), layout)
+def read(data: Any, layout: Layout) -> Iterator[Record]:
+    """Yield the records of a path (also as a string), an open file, a DataFrame, a dict or any iterable."""
+    if isinstance(data, str) or sources.is_file(data):
+        with sources.open_source(data) as source:
+            yield from read_source(source, layout)
+    elif is_frame(data):
+        frame = data if hasattr(data, "itertuples") else data.to_pandas()
+        yield from _read_frame(frame, layout)
     else:
         require(
-            isinstance(given, Iterable) and not isinstance(given, bytes),
-            f"expected a file, a DataFrame or a list, not a {type(given).__name__}",
+            isinstance(data, Iterable) and not isinstance(data, bytes),
+            f"expected a file, a DataFrame or a list, not a {type(data).__name__}",
         )
-        yield from _of_document(given, layout)
+        yield from _read_document(data, layout)
 
 
-def is_frame(given: Any) -> bool:
-    """Whether it is a table of pandas, Polars or Arrow."""
-    return hasattr(given, "columns") and (hasattr(given, "itertuples") or hasattr(given, "to_pandas"))
+def is_frame(data: Any) -> bool:
+    """Tell whether `data` is a table of pandas, Polars or Arrow."""
+    return hasattr(data, "columns") and (hasattr(data, "itertuples") or hasattr(data, "to_pandas"))
 
 
-def of_source(source: Source, layout: Layout) -> Iterator[Record]:
-    """The format is the suffix's. Where that names none, the file's opening shows whether it is JSON or a table."""
-    if not layout.streamed:
-        _require_within_limit(source.size or 0, source.name, layout)
+def read_source(source: Source, layout: Layout) -> Iterator[Record]:
+    """Return the records of an open file, which may be Parquet, JSON or a CSV-like table."""
+    if not layout.streamed and source.size is not None:
+        _require_within_limit(source.size, source.name, layout)
     if source.is_parquet:
-        return _of_parquet(source, layout)
-    opening = source.opening.decode("utf-8-sig", errors="ignore")
-    is_json = source.suffix in JSON_SUFFIXES or _STARTS_AS_JSON.match(opening)
-    if is_json or (source.suffix not in tables.SUFFIXES and _HAS_A_JSON_LINE.search(opening)):
-        return _of_json(_lines(source, layout), source.name, layout)
-    return _of_table(_lines(source, layout), source.name, layout)
+        return _read_parquet(source, layout)
+    if _is_json(source):
+        return _read_json(_read_lines(source, layout), source.name, layout)
+    return _read_table(_read_lines(source, layout), source.name, layout)
 
 
-def _require_within_limit(size: int, name: str, layout: Layout) -> None:
-    require(size <= layout.max_mb * 10**6, f"{name} is larger than the limit of {layout.max_mb:,} MB")
+def _is_json(source: Source) -> bool:
+    """Tell whether a text file is JSON or JSON Lines, and so no CSV-like table.
+
+    It is if it is named so or starts so. A file that is not named .csv or .tsv may also have a title above its JSON.
+    """
+    if source.suffix in _JSON_SUFFIXES or _STARTS_AS_JSON.match(source.first_text):
+        return True
+    return source.suffix not in tables.SUFFIXES and bool(_LINE_STARTS_AS_OBJECT.search(source.first_text))
 
 
-def _lines(source: Source, layout: Layout) -> Iterator[str]:
-    size = 0
-    for line in source.parts(layout.max_mb * 10**6 + 1, lines=True):
-        size = len(line) if layout.streamed else size + len(line)
-        _require_within_limit(size, f"a line of {source.name}" if layout.streamed else source.name, layout)
+def _require_within_limit(size: int, what: str, layout: Layout) -> None:
+    if size > layout.max_size:
+        raise CircuitsError(f"{what} is larger than the limit of {layout.max_mb:,} MB")
+
+
+def _read_lines(source: Source, layout: Layout) -> Iterator[str]:
+    """Yield a file's lines, and check the limit on the way, since a pipe or a compressed file has no known size."""
+    n_characters = 0
+    for line in source.read_lines(layout.max_size + 1):
+        if layout.streamed:
+            _require_within_limit(len(line), f"a line of {source.name}", layout)
+        else:
+            n_characters += len(line)
+            _require_within_limit(n_characters, source.name, layout)
         yield line.removeprefix("\ufeff")  # Files that were joined each bring their byte order mark.
 
 
-def _of_table(lines: Iterator[str], name: str, layout: Layout) -> Iterator[Record]:
+def _read_table(lines: Iterator[str], file_name: str, layout: Layout) -> Iterator[Record]:
     table = tables.Table(lines)
     if table.is_empty:
         return
-    header = layout.find_header(table, name)
-    names = _distinct(header.names)
+    header = layout.find_header(table, file_name)
+    names = _make_distinct(header.names)
     for row in table.rows(header):
         yield Record(row.number, dict(zip(names, row.cells, strict=False)), row.problem, from_table=True)
 
 
-def _distinct(names: Iterable[Any]) -> list[str]:
-    """A name that comes twice gains a space, so that both columns stay. Readers ignore it, and see the clash."""
-    found: dict[str, None] = {}
+def _make_distinct(names: Iterable[Any]) -> list[str]:
+    """Append spaces to a column name that comes again, so that both columns fit in one dict.
+
+    Callers ignore spaces when they compare names, so they still see that the column is named twice.
+    """
+    distinct: dict[str, None] = {}  # A set that keeps its order.
     for name in map(str, names):
-        while name in found:
+        while name in distinct:
             name += " "
-        found[name] = None
-    return list(found)
+        distinct[name] = None
+    return list(distinct)
 
 
-def _of_frame(frame: Any, layout: Layout) -> Iterator[Record]:
+def _read_frame(frame: Any, layout: Layout) -> Iterator[Record]:
+    """Yield the rows of a pandas DataFrame, except those in which every cell is missing."""
     import pandas as pd
 
-    names = _distinct(frame.columns)
-    for number, values in enumerate(frame.itertuples(index=False, name=None), 1):
-        values = [None if value is pd.NA or value is pd.NaT else _plain(value, layout) for value in values]
+    names = _make_distinct(frame.columns)
+    for number, row in enumerate(frame.itertuples(index=False, name=None), start=1):
+        values = [None if cell is pd.NA or cell is pd.NaT else _as_json_value(cell, layout) for cell in row]
         if any(value is not None for value in values):
             yield Record(number, dict(zip(names, values, strict=True)), from_table=True)
 
 
-def _of_parquet(source: Source, layout: Layout) -> Iterator[Record]:
+def _read_parquet(source: Source, layout: Layout) -> Iterator[Record]:
     import pyarrow
     import pyarrow.parquet
 
-    file = source.seekable
-    if file is None:  # Its index is at its end, so one from a pipe or an archive is held whole.
-        file = io.BytesIO(source.stream.read(layout.max_mb * 10**6 + 1))
+    file = source.seekable_file
+    if file is None:  # Parquet's index is at its end, so a pipe or a compressed file must be read into memory.
+        file = io.BytesIO(source.stream.read(layout.max_size + 1))
         _require_within_limit(file.getbuffer().nbytes, source.name, layout)
-    number = size = 0
+    number = 0
+    unpacked_bytes = 0
     try:
-        for batch in pyarrow.parquet.ParquetFile(file).iter_batches(_PARQUET_BATCH):
-            size += 0 if layout.streamed else batch.nbytes
-            _require_within_limit(size, f"{source.name}, unpacked,", layout)
+        for batch in pyarrow.parquet.ParquetFile(file).iter_batches(_PARQUET_BATCH_ROWS):
+            if not layout.streamed:
+                unpacked_bytes += batch.nbytes
+                _require_within_limit(unpacked_bytes, f"{source.name}, unpacked,", layout)
             for row in batch.to_pylist():
                 number += 1
-                yield Record(number, _plain(row, layout))
+                yield Record(number, _as_json_value(row, layout))
     except (pyarrow.ArrowInvalid, pyarrow.ArrowNotImplementedError) as error:
         raise CircuitsError(f"{source.name} is no whole Parquet file: {one_line(error)}") from error
 
 
-def _plain(value: Any, layout: Layout) -> Any:
-    """A cell of a DataFrame or a Parquet file, as JSON would give it."""
-    value = value.tolist() if hasattr(value, "tolist") else value
+def _as_json_value(value: Any, layout: Layout) -> Any:
+    """Convert a cell of a DataFrame or a Parquet file to what the same cell would be in a JSON file."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
     if isinstance(value, list | tuple):
-        return [_plain(item, layout) for item in value]
+        return [_as_json_value(item, layout) for item in value]
     if isinstance(value, dict):
-        return {key: _plain(item, layout) for key, item in value.items()}
+        return {key: _as_json_value(item, layout) for key, item in value.items()}
     if isinstance(value, float) and math.isnan(value):
         return None
-    if isinstance(value, float) and value.is_integer():  # A gap in a column of whole numbers has made them floats.
+    if isinstance(value, float) and value.is_integer():  # Pandas makes floats of a column of integers with a gap.
         value = int(value)
-    return str(value) if layout.numbers_as_text and type(value) in (int, float) else value
+    if layout.numbers_as_text and type(value) in (int, float):
+        return str(value)
+    return value
 
 
-def _of_json(lines: Iterator[str], name: str, layout: Layout) -> Iterator[Record]:
-    decoder = json.JSONDecoder()
+def _read_json(lines: Iterator[str], file_name: str, layout: Layout) -> Iterator[Record]:
+    """Yield the records of JSON Lines or of a JSON document. The first lines tell which it is, not the suffix."""
     if layout.numbers_as_text:
         decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
-    filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
-    opening = list(islice(filled, 3))
-    if not opening:
+    else:
+        decoder = json.JSONDecoder()
+    non_blank_lines = ((number, line) for number, line in enumerate(lines, start=1) if line.strip())
+    first_lines = list(islice(non_blank_lines, _LINES_TO_TELL_JSON_LINES))
+    if not first_lines:
         return
-    if _is_json_lines([line for _, line in opening]):
-        for number, line in chain(opening, filled):
+    numbered_lines = chain(first_lines, non_blank_lines)
+
+    if json_rows.is_json_lines([line for _, line in first_lines]):
+        for number, line in numbered_lines:
             try:
                 yield Record(number, decoder.decode(line))
             except (ValueError, RecursionError):
                 yield Record(number, problem="not valid JSON (each line must hold one whole object)")
-        return
-    text, last = io.StringIO(), 0
-    for number, line in chain(opening, filled):
-        _require_within_limit(text.tell() + len(line), name, layout)
-        text.write("\n" * (number - last - 1) + line)  # So that an error names the right line.
-        last = number
-    documents = _documents(text.getvalue(), name, decoder)
-    yield from _of_document(documents[0] if len(documents) == 1 else documents, layout)
+    else:
+        documents = json_rows.parse_documents(_join_lines(numbered_lines, file_name, layout), file_name, decoder)
+        yield from _read_document(documents[0] if len(documents) == 1 else documents, layout)
 
 
-def _is_json_lines(lines: list[str]) -> bool:
-    """Whether these first lines are whole values, allowing for a title or one that is damaged."""
-
-    def is_whole(line: str) -> bool:
-        with suppress(ValueError, RecursionError):
-            json.loads(line, parse_int=str)
-            return True
-        return False
-
-    if len(lines) < 2:
-        return False
-    opens_a_document = lines[0].rstrip().endswith(("[", "{", ",", ":")) and lines[0].lstrip().startswith(("[", "{"))
-    later_object = any(line.startswith("{") and is_whole(line) for line in lines[1:])
-    return is_whole(lines[0]) or (later_object and not opens_a_document)
+def _join_lines(numbered_lines: Iterable[tuple[int, str]], file_name: str, layout: Layout) -> str:
+    """Join lines into one text. Blank lines are put back between them, so that a syntax error names the right line."""
+    text = io.StringIO()
+    previous_number = 0
+    for number, line in numbered_lines:
+        _require_within_limit(text.tell() + len(line), file_name, layout)
+        n_blank_lines = number - previous_number - 1
+        text.write("\n" * n_blank_lines + line)
+        previous_number = number
+    return text.getvalue()
 
 
-def _documents(text: str, name: str, decoder: json.JSONDecoder) -> list[Any]:
-    """The JSON values of a text: usually one, but tools such as jq write several, each over many lines."""
-    found = []
-    position = 0
-    try:
-        while start := _NO_SPACE.search(text, position):
-            value, position = decoder.raw_decode(text, start.start())
-            found.append(value)
-    except RecursionError as error:
-        raise CircuitsError(f"{name} is not valid JSON here: it is nested too deeply") from error
-    except ValueError as error:
-        raise CircuitsError(f"{name} is not valid JSON: {one_line(error)}") from error
-    return found
-
-
-def _of_document(content: Any, layout: Layout) -> Iterator[Record]:
-    """The records of a list, of an object of columns, or of an object's one list of records; else the one value."""
-    rows, beside = [content], {}
-    if isinstance(content, Mapping):
-        tables_inside = [key for key, value in content.items() if _is_list_of_records(value)]
-        if len(tables_inside) > 1:  # The others may list authors, say.
-            tables_inside = [key for key in tables_inside if layout.is_record(list(map(str, content[key][0])))]
-        if len(tables_inside) == 1 and not layout.is_record(list(map(str, content))):
-            rows = content[tables_inside[0]]
-            beside = {key: value for key, value in content.items() if key != tables_inside[0]}
-        elif content.keys() >= {"columns", "data"} and isinstance(content["data"], list):  # Pandas' "split".
-            rows = [dict(zip(content["columns"], row, strict=False)) for row in content["data"]]
-        else:
-            rows = _rows_of_columns(content) or rows
-    elif cells.is_conversation(content) and not layout.is_record(list(map(str, content[0]))):
-        rows = [content]
-    elif isinstance(content, Iterable) and not isinstance(content, str):
-        rows = content  # type: ignore[assignment]
-    return (Record(number, row, beside=beside) for number, row in enumerate(rows, 1))
-
-
-def _is_list_of_records(value: Any) -> bool:
-    is_filled_list = isinstance(value, list | tuple) and bool(value)
-    return is_filled_list and isinstance(value[0], Mapping) and not cells.is_conversation(value)
-
-
-def _rows_of_columns(content: Mapping[Any, Any]) -> list[Any]:
-    """The rows of a table as pandas writes it by columns or by index. There are none if the object is no such table."""
-
-    def is_numbered(value: Any) -> bool:
-        return isinstance(value, Mapping) and bool(value) and all(str(key).isdigit() for key in value)
-
-    if is_numbered(content) and all(isinstance(row, Mapping) for row in content.values()):
-        return list(content.values())
-    columns = [list(column.values()) if is_numbered(column) else column for column in content.values()]
-    if not all(isinstance(column, list | tuple) and not cells.is_conversation(column) for column in columns):
-        return []
-    if len({len(column) for column in columns}) != 1:
-        return []
-    return [dict(zip(content, row, strict=True)) for row in zip(*columns, strict=True)]
+def _read_document(document: Any, layout: Layout) -> Iterator[Record]:
+    """Yield the records of a parsed JSON document, or of a dict or an iterable that was given from Python."""
+    rows, metadata = json_rows.find_rows(document, layout.is_record)
+    for number, row in enumerate(rows, start=1):
+        yield Record(number, row, metadata=metadata)

@@ -1,171 +1,189 @@
-"""Which column of a table holds the text, and the text of each record."""
+"""Finds the column that holds the text, in a data set with one document in each row.
 
-import csv
-import io
-import re
+It is the column that the user names, or else `text`. Failing that, it is one with a usual name such as `content`, if no
+other column holds prose. Anything less certain raises `NoTextColumn`, so that ids or metadata are never studied as
+text. Names are compared by their `key`, which is in lower case and without spaces, hyphens and underscores.
+"""
+
 from collections.abc import Iterable, Mapping
 from functools import partial
-from itertools import groupby, islice
+from itertools import groupby, zip_longest
 from typing import Any
 
 from circuits.errors import CircuitsError, require
 from circuits.probe.tasks.files import cells, records, tables
 from circuits.probe.tasks.files.cells import key
 
-MAX_MB = tables.MAX_CELL // 10**6  # Of one row, or of one JSON document.
-SAMPLE_ROWS = 100  # That are looked at, if the first record has no column `text`.
-_ROWS_TO_TELL = 20  # A table from plain text.
-_USUAL = (
-    *("content", "contents", "body", "document", "article", "story", "passage", "sentence", "code"),
-    *("messages", "conversation", "conversations"),
+DEFAULT_COLUMN = "text"
+_USUAL_NAMES = (
+    "content",
+    "contents",
+    "body",
+    "document",
+    "article",
+    "story",
+    "passage",
+    "sentence",
+    "code",
+    "messages",
+    "conversation",
+    "conversations",
 )
-_WORD = r"[^\W\d][\w.:-]*"
-_WORDS = _WORD + r"( [\w.]+){,2}"
+_MAX_MB = tables.MAX_CELL_CHARACTERS // 10**6  # Of one row, or of one JSON document. The file may have any size.
+_PROSE_SAMPLE_CHARACTERS = 200  # So much of a cell's start shows whether it is prose.
+_ONE_WORD_NAME = r"[^\W\d][\w.:-]*"  # A column's name such as "review_text".
+SHORT_NAME = _ONE_WORD_NAME + r"( [\w.]+){,2}"  # A column's name of up to three words, such as "review text".
 
 
 class NoTextColumn(CircuitsError):
-    """`problem` is the message without its advice."""
+    """No column, or more than one, could be the text.
 
-    def __init__(self, source: str, names: Iterable[Any], column: str | None) -> None:
-        shown = ", ".join(repr(str(name)[:30]) for name in list(names)[:8])
-        wanted = "no single column of text" if column is None else f"no single column {column!r}"
-        self.problem = f"{source} has {wanted}, among {shown}"
+    `problem` is the message without its advice, for callers that take no `column` and must advise something else.
+    """
+
+    def __init__(self, file_name: str, names: Iterable[Any], column: str | None) -> None:
+        first_names = ", ".join(repr(str(name)[:30]) for name in list(names)[:8])
+        lack = "no single column of text" if column is None else f"no single column {column!r}"
+        self.problem = f"{file_name} has {lack}, among {first_names}"
         super().__init__(f"{self.problem}: name one with `column` (--column)")
 
 
 def layout(column: str | None) -> records.Layout:
-    def is_record(names: list[str]) -> bool:
-        return _named(names, (column or "text").partition(".")[0]) is not None
+    """Describe a data set of texts to `records.read`. `column` is the user's choice, if there is one."""
+    outer_name = (column or DEFAULT_COLUMN).partition(".")[0]  # "review" for the nested column "review.body".
+    return records.Layout(
+        find_header=partial(_find_header, column),
+        is_record=lambda names: _match_name(names, outer_name) is not None,
+        max_mb=_MAX_MB,
+        streamed=True,
+    )
 
-    return records.Layout(partial(_find_header, column), is_record, MAX_MB, streamed=True)
+
+def is_in_row(row: Mapping[Any, Any], column: str | None) -> bool:
+    """Tell whether this row has the user's column, or `text` by default, so that no other row need be looked at."""
+    return _match_name(dict(cells.flatten(row)), column or DEFAULT_COLUMN) is not None
 
 
-def opens_as_table(opening: str, separator: str, column: str | None) -> bool:
-    """Whether a file whose name does not tell opens with a header, and so is no plain text.
+def choose(sample_rows: list[Mapping[Any, Any]], column: str | None, file_name: str) -> str:
+    """Return the name of the text column, judging by the first rows, or raise `NoTextColumn`."""
+    cells_by_column: dict[str, list[Any]] = {}
+    for row in sample_rows:
+        for name, cell in cells.flatten(row):
+            cells_by_column.setdefault(name, []).append(cell)
+    matching_name = _match_name(cells_by_column, column or DEFAULT_COLUMN)
+    if matching_name is not None:
+        return matching_name
 
-    A header names the `column`, or stands above rows of its own width. Prose has spaces after its commas.
+    outer_names = list(dict.fromkeys(str(name) for row in sample_rows for name in row))
+    if column is None:
+        candidates = outer_names if len(outer_names) == 1 else _columns_with_prose(cells_by_column)
+        if len(candidates) == 1 and key(candidates[0]) in _USUAL_NAMES:
+            return candidates[0]
+    raise NoTextColumn(file_name, outer_names, column)
+
+
+def get_cell(row: Mapping[Any, Any], name: str) -> Any:
+    """Return a row's cell in a column that may be nested, or spelled otherwise in this row. None if there is none."""
+    if name in row:
+        return row[name]
+    flat_row = dict(cells.flatten(row))
+    matching_name = _match_name(flat_row, name)
+    return None if matching_name is None else flat_row[matching_name]
+
+
+def _match_name(names: Iterable[Any], target: str) -> Any:
+    """Return the only one of the names that is `target` in some spelling, or None.
+
+    Among several, such as "Text" and "text", the exact spelling wins, unless that is itself there twice.
     """
-    first_line = re.split("[\r\n]", opening, maxsplit=1)[0]
-    names = tables.split(first_line, separator)
-    if len(names) < 2 or first_line.startswith("|"):  # A table in Markdown is text.
-        return False
-    shows_column = key(column or "text") in map(key, names)
-    is_padded = f"{separator} " in first_line
-    if shows_column and (column or (not is_padded and tables.are_names(names, _WORDS))):
+    matches = [name for name in names if key(name) == key(target)]
+    if len(matches) == 1:
+        return matches[0]
+    stripped_matches = [str(name).strip() for name in matches]  # A repeated name was made distinct with spaces.
+    if target in matches and stripped_matches.count(target) == 1:
+        return target
+    return None
+
+
+def _columns_with_prose(cells_by_column: Mapping[str, list[Any]]) -> list[str]:
+    """Return the names of the columns, not counting nested ones, in which some cell holds prose."""
+    return [name for name, column in cells_by_column.items() if "." not in name and any(map(_holds_prose, column))]
+
+
+def _holds_prose(cell: Any) -> bool:
+    """Tell whether a cell is a conversation, is prose, or is a list or dict with prose directly in it."""
+    if cells.is_conversation(cell):
         return True
-    if not tables.are_names(names, _WORDS) or (is_padded and not shows_column):
-        return False
-    lines = io.StringIO(opening, newline=None)
-    rows = list(islice(filter(None, csv.reader(lines, delimiter=separator, skipinitialspace=True)), _ROWS_TO_TELL))
-    whole_rows = rows[1:-1] or rows[1:]  # The opening may end inside the last.
-    return bool(whole_rows) and all(len(row) == len(names) for row in whole_rows)
-
-
-def is_certain(record: Mapping[Any, Any], column: str | None) -> bool:
-    """Whether this record alone shows the column."""
-    return _named(dict(cells.flattened(record)), column or "text") is not None
-
-
-def choose(sample: list[Mapping[Any, Any]], column: str | None, source: str) -> str:
-    """The name of the text column: `column`, or `text`. Else a usual name, if no other column holds several words."""
-    values: dict[str, list[Any]] = {}
-    for record in sample:
-        for name, cell in cells.flattened(record):
-            values.setdefault(name, []).append(cell)
-    if (name := _named(values, column or "text")) is not None:
-        return name
-    outermost = list(dict.fromkeys(str(name) for record in sample for name in record))
-    wordy = [name for name in values if "." not in name and any(map(_has_words, values[name]))]
-    candidates = outermost if len(outermost) == 1 else wordy
-    if column is None and len(candidates) == 1 and key(candidates[0]) in _USUAL:
-        return candidates[0]
-    raise NoTextColumn(source, outermost, column)
-
-
-def cell_of(record: Mapping[Any, Any], name: str) -> Any:
-    """The record's cell in that column, however it spells the name; None if it has none."""
-    if name in record:
-        return record[name]
-    flat = dict(cells.flattened(record))
-    found = _named(flat, name)
-    return None if found is None else flat[found]
-
-
-def text_of(cell: Any, from_table: bool) -> str:
-    """A cell as one document. The turns of a conversation, or the strings of a list, stand on a line each."""
-    if cells.is_empty(cell):
-        return ""
-    items = cells.parsed(cell.tolist() if hasattr(cell, "tolist") else cell)
-    if cells.is_conversation(items):
-        return "\n".join(_words(cells.words_of(message)) for message in items)
-    if isinstance(cell, str):
-        is_written_list = from_table and isinstance(items, list) and re.match(r"""[\s\[]*\[\s*(None, )*['"]""", cell)
-        if not is_written_list or not all(isinstance(item, str | None) for item in _leaves(items)):
-            return cell
-    strings = _leaves(items)
-    for item in strings:
-        require(isinstance(item, str | None), f"a value of type {type(item).__name__}, which is not text")
-    return "\n".join(filter(None, strings))
-
-
-def _leaves(value: Any) -> list[Any]:
-    """The items of a list, and of the lists in it."""
-    items = value if isinstance(value, list | tuple) else [value]
-    return [leaf for item in items for leaf in (item if isinstance(item, list | tuple) else [item])]
-
-
-def _words(content: Any) -> str:
-    """A message's words. They may come in parts, among pictures."""
-    parts = content if isinstance(content, list) else [content]
-    texts = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
-    return "".join(text for text in texts if isinstance(text, str))
-
-
-def _has_words(cell: Any) -> bool:
     if isinstance(cell, Mapping):
-        cell = [value for value in cell.values() if isinstance(value, str)]
-    items = cell if isinstance(cell, list | tuple) else [cell]
-    return cells.is_conversation(cell) or any(isinstance(item, str) and _is_prose(item) for item in items)
+        items = list(cell.values())
+    elif isinstance(cell, list | tuple):
+        items = list(cell)
+    else:
+        items = [cell]
+    return any(isinstance(item, str) and _is_prose(item) for item in items)
 
 
 def _is_prose(text: str) -> bool:
-    """Whether it has several words, as an id, a date or an address has not. Some scripts have no spaces."""
-    words = [word for word in text[:200].split() if any(map(str.isalpha, word))]
-    return len(words) > 1 or any("\u0e00" <= character <= "\u9fff" for character in text[:200])
+    """Tell whether a string has several words, which an id, a date or a URL has not."""
+    start = text[:_PROSE_SAMPLE_CHARACTERS]
+    words = [word for word in start.split() if any(map(str.isalpha, word))]
+    # This range of Unicode, from Thai to Chinese, holds the scripts that put no spaces between words.
+    return len(words) > 1 or any("\u0e00" <= character <= "\u9fff" for character in start)
 
 
-def _named(names: Iterable[Any], wanted: str) -> Any:
-    """The one of `names` that is `wanted`, exactly or else in any spelling. None if there is none, or several."""
-    alike = [name for name in names if key(name) == key(wanted)]
-    if len(alike) == 1:
-        return alike[0]
-    is_exact_and_alone = [str(name).strip() for name in alike].count(wanted) == 1 and wanted in alike
-    return wanted if is_exact_and_alone else None
+def _names_text_column(line: tables.Header, column: str | None) -> bool:
+    """Tell whether a line names the user's column or the one that holds it, or by default `text` or a usual name."""
+    if column:
+        outer_key = key(column).partition(".")[0]
+        accepted_keys = {key(column), outer_key}
+    else:
+        accepted_keys = {DEFAULT_COLUMN, *_USUAL_NAMES}
+    return any(key(name) in accepted_keys for name in line.names)
 
 
-def _shows_column(names: list[str], column: str | None) -> bool:
-    wanted = (key(column), key(column).partition(".")[0]) if column else ("text", *_USUAL)
-    return any(key(name) in wanted for name in names)
+def _find_header(column: str | None, table: tables.Table, file_name: str) -> tables.Header:
+    """Return the header of a CSV-like table of texts, which is the first line that names the text column.
+
+    There are two exceptions:
+
+    - A line of one cell, such as "Text", is a title if the next line has several cells and names the column too.
+    - Below a line that looks like a header and names no text column, such as "id,genre", a usual name may be a mere
+      value, as in "7,story". Then only the user's column counts, or `text` in a line of one-word names.
+    """
+    lines = _split_first_lines(table, column)
+    require(lines, f"{file_name} holds no text")
+    header_without_text = None
+    for line, next_line in zip_longest(lines, lines[1:]):
+        if not _names_text_column(line, column):
+            if header_without_text is None and _looks_like_header(line):
+                header_without_text = line
+            continue
+        if header_without_text is not None and not column:
+            has_one_word_names = tables.are_column_names(line.names, _ONE_WORD_NAME)
+            if not (has_one_word_names and _names_text_column(line, DEFAULT_COLUMN)):
+                continue
+        has_one_cell = not tables.non_blank(line.names[1:])
+        if has_one_cell and next_line and len(next_line.names) > 1 and _names_text_column(next_line, column):
+            return next_line
+        return line
+
+    if header_without_text is None:  # The error then lists the first line that has several cells.
+        header_without_text = next((line for line in lines if any(line.names[1:])), lines[0])
+    raise NoTextColumn(file_name, header_without_text.names, column)
 
 
-def _find_header(column: str | None, table: tables.Table, source: str) -> tables.Header:
-    """The first line that names the column, unless it is a title and the next one does so too."""
-    # Each line is split by the separator that shows the column, or else by the one that gives most cells.
-    lines = [
-        max(ways, key=lambda header: (_shows_column(header.names, column), len(header.names)))
-        for _, ways in groupby(table.headers(tables.NO_SEPARATOR + tables.SEPARATORS), lambda header: header.index)
-    ]
-    require(lines, f"{source} holds no text")
-    above = None  # A line that may be the header, and has no text column. Below it, such a name may be a value.
-    for line, following in zip(lines, [*lines[1:], None], strict=True):
-        if not _shows_column(line.names, column):
-            # With spaces after its commas, a line of longer names is a title.
-            if not above and tables.are_names(line.names, _WORD if line.padded else _WORDS):
-                above = line.names
-        elif column or not above or (tables.are_names(line.names, _WORD) and _shows_column(line.names, "text")):
-            is_alone = not "".join(line.names[1:]).strip()
-            if is_alone and following and following.names[1:] and _shows_column(following.names, column):
-                return following
-            return line
-    first = next((line.names for line in lines if "".join(line.names[1:])), lines[0].names)
-    raise NoTextColumn(source, above or first, column)
+def _split_first_lines(table: tables.Table, column: str | None) -> list[tables.Header]:
+    """Split each of a table's first lines by the separator that shows the text column, and then gives most cells."""
+    all_splits = table.headers(tables.NO_SEPARATOR + tables.SEPARATORS)
+    lines = []
+    for _, splits in groupby(all_splits, key=lambda split: split.line_index):
+        lines.append(max(splits, key=lambda split: (_names_text_column(split, column), len(split.names))))
+    return lines
+
+
+def _looks_like_header(line: tables.Header) -> bool:
+    """Tell whether a line is a list of short names. With spaces after its commas, each must be one word.
+
+    That is because "Product reviews, second batch" is a title.
+    """
+    return tables.are_column_names(line.names, _ONE_WORD_NAME if line.space_after_separator else SHORT_NAME)

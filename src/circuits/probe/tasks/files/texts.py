@@ -1,63 +1,71 @@
-"""Users' text, wherever they keep it, as a stream of pieces. A `str` is always the text itself, and a `Path` a file."""
+"""Reads the user's text as documents, from a string, a file, a folder, a DataFrame or any iterable of those.
 
-import json
+A document is one string, one plain file, or one row of a data set (a CSV-like table, JSON or Parquet). A `str` is
+always the text itself, and only a `Path` names a file.
+
+`pieces` streams text of any size, in blocks that are called pieces. `documents` returns a short text all at once.
+"""
+
 import os
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from circuits.errors import CircuitsError, CircuitsWarning, require
-from circuits.probe.tasks.files import cells, records, sources, tables, text_column
+from circuits.probe.tasks.files import cell_to_text, cells, records, sources, table_or_text, text_column
 from circuits.probe.tasks.files.records import Record
 from circuits.results import printable
 from circuits.store import outputs
 
-Whole = str | os.PathLike[str] | IO[Any]
-Text = Whole | Iterable[Any]
-MAX_CHARACTERS = 10**6  # Of a text that is held whole.
-_BLOCK = 2**16
-_LONGEST_NAME = 1024
-_LIKE_A_FILE = re.compile(r"[\w~./\\:-]+\.(txt|md|csv|tsv|json|jsonl|ndjson|parquet|gz)", re.IGNORECASE)
+Whole = str | os.PathLike[str] | IO[Any]  # The text itself, a path or an open file.
+Text = Whole | Iterable[Any]  # Also a DataFrame, or an iterable of strings, files or rows.
+MAX_CHARACTERS = 10**6  # Of a text that is held in memory all at once.
+_PIECE_CHARACTERS = 2**16  # Few enough that little is read and tokenised past the tokens that are needed.
+_SAMPLE_ROWS = 100  # So many further rows are looked at to find the text column, if the first row does not show it.
+_MAX_PATH_CHARACTERS = 1024  # A longer string is not suspected of being a path.
+_LIKE_A_FILE_NAME = re.compile(r"[\w~./\\:-]+\.(txt|md|csv|tsv|json|jsonl|ndjson|parquet|gz)", re.IGNORECASE)
 
 
 class Piece(NamedTuple):
-    """A stretch of the document `name`, which it `opens` or continues."""
+    """A block of one document's text. A document's pieces follow each other."""
 
-    name: str
+    name: str  # Of the document, such as "book.txt", "rows.csv:12" or "text 3".
     text: str
-    opens: bool
+    starts_document: bool
 
 
 @dataclass
 class LeftOut:
-    """What has been passed over so far: rows that have no text or cannot be read, and a folder's unreadable files."""
+    """A running count of what was skipped: empty or unreadable rows, and a folder's unreadable files."""
 
     rows: int = 0
     files: int = 0
-    first_row: str = ""
-    first_file: str = ""
+    first_row_reason: str = ""
+    first_file_reason: str = ""
 
     def add_row(self, reason: str) -> None:
         self.rows += 1
-        self.first_row = self.first_row or reason
+        if not self.first_row_reason:
+            self.first_row_reason = reason
 
     def add_file(self, reason: str) -> None:
         self.files += 1
-        self.first_file = self.first_file or reason
+        if not self.first_file_reason:
+            self.first_file_reason = reason
 
     def notes(self) -> tuple[str, ...]:
+        """Return a note for the user on the skipped rows, and one on the skipped files, if there are any."""
         notes = []
         if self.rows:
             rows = "1 row was" if self.rows == 1 else f"{self.rows:,} rows were"
-            notes.append(f"{rows} left out. The first: {self.first_row}.")
+            notes.append(f"{rows} left out. The first: {self.first_row_reason}.")
         if self.files:
             files = "1 file was" if self.files == 1 else f"{self.files:,} files were"
-            notes.append(f"{files} left out, wholly or from some point on. The first: {self.first_file}.")
+            notes.append(f"{files} left out, wholly or from some point on. The first: {self.first_file_reason}.")
         return tuple(notes)
 
     def warn(self) -> None:
@@ -66,199 +74,233 @@ class LeftOut:
 
 
 def pieces(text: Text, column: str | None = None, left_out: LeftOut | None = None) -> Iterator[Piece]:
-    """Reads text lazily. Each string, plain file or row is one document, and `left_out` counts what gives none."""
+    """Return the pieces of a text's documents, which are read only as they are asked for.
+
+    The first piece is read at once, so that an empty text or a bad file is refused by this call. `column` names the
+    text column of a data set. What is skipped is counted in `left_out` as the reading goes on.
+    """
     require(column is None or isinstance(column, str), f"column must be a name, not {column!r}")
     if isinstance(text, str):
-        _require_no_file_name(text, alone=True)
-    found = _Reader(column, left_out or LeftOut()).anything(text, "text")
-    return _at_least_one(found, "the text is empty")
+        _require_not_a_path(text, in_list=False)
+    reader = _TextReader(column, LeftOut() if left_out is None else left_out)
+    return _require_first_piece(reader.read(text, name="text"), "the text is empty")
 
 
 def of_documents(documents: Iterable[str]) -> Iterator[Piece]:
-    """The pieces of documents that have been read already."""
-    for number, document in enumerate(documents, 1):
-        yield from _of_string(f"text {number}", document)
+    """Yield the pieces of documents that have been read already."""
+    for number, document in enumerate(documents, start=1):
+        yield from _pieces_of_string(f"text {number}", document)
 
 
 def check_files(paths: Iterable[Path], column: str | None = None) -> None:
-    """Refuses a bad file by its start, before any time is spent. A pipe can be read only once."""
+    """Read the start of each file, to refuse a bad one early. A pipe is skipped, since it can be read only once."""
     for path in paths:
         if path.is_file() or path.is_dir() or not path.exists():
             pieces(path, column)
 
 
 def documents(text: Whole, column: str | None = None, left_out: LeftOut | None = None) -> list[str]:
-    """The documents of a text that is short enough to be held whole."""
+    """Return all documents of a string or a file, which may have up to `MAX_CHARACTERS` together."""
     require(
         isinstance(text, str) or sources.is_file(text),
         f"text must be the text itself, a Path or an open file, not a {type(text).__name__}",
     )
-    held: list[str] = []
-    total = 0
+    document_texts: list[str] = []
+    n_characters = 0
     for piece in pieces(text, column, left_out):
-        total += len(piece.text)
-        require(total <= MAX_CHARACTERS, f"the text is longer than the limit of {MAX_CHARACTERS:,} characters")
-        held.append(piece.text if piece.opens else held.pop() + piece.text)
-    return held
+        n_characters += len(piece.text)
+        require(n_characters <= MAX_CHARACTERS, f"the text is longer than the limit of {MAX_CHARACTERS:,} characters")
+        if piece.starts_document:
+            document_texts.append(piece.text)
+        else:
+            document_texts[-1] += piece.text
+    return document_texts
 
 
 def documents_by_default(text: Whole, left_out: LeftOut | None = None) -> list[str]:
-    """`documents`, for a function that takes no `column`. What is left out is warned of."""
-    left_out = left_out or LeftOut()
+    """Return all documents of a string or a file, for a caller that has no `column` argument, and warn of any skipped.
+
+    If the text column is not found, the error advises renaming it, since the user cannot pass its name.
+    """
+    if left_out is None:
+        left_out = LeftOut()
     try:
-        found = documents(text, None, left_out)
+        document_texts = documents(text, column=None, left_out=left_out)
     except text_column.NoTextColumn as error:
         raise CircuitsError(f"{error.problem}: call the one to read `text`") from error
     left_out.warn()
-    return found
+    return document_texts
 
 
 def whole(text: Whole, left_out: LeftOut | None = None) -> str:
-    """All documents as one text, with an empty line between them."""
+    """Return all documents of a string or a file as one string, with an empty line between them."""
     return "\n\n".join(documents_by_default(text, left_out))
 
 
 @dataclass(frozen=True)
-class _Reader:
-    """In a folder, a row that cannot be read is counted and passed over. Elsewhere it is an error."""
+class _TextReader:
+    """Turns each kind of input into pieces, recursing into folders and lists."""
 
-    column: str | None
+    column: str | None  # The user's name for the text column.
     left_out: LeftOut
-    in_a_folder: bool = False
+    in_folder: bool = False  # In a folder, a row that cannot be read is counted and skipped. Elsewhere it is an error.
 
-    def anything(self, given: Any, name: str) -> Iterator[Piece]:
-        if isinstance(given, str):
-            return _of_string(name, given)
-        if isinstance(given, os.PathLike) and (folder := Path(given).expanduser()).is_dir():
-            return self.folder(folder)
-        if sources.is_file(given):
-            is_empty = isinstance(given, os.PathLike) and os.path.isfile(given) and not os.path.getsize(given)
-            return _at_least_one(
-                self.file(given), f"{sources.name_of(given)} {'is empty' if is_empty else 'holds no text'}"
-            )
-        if hasattr(given, "to_frame"):  # A column of a DataFrame.
-            given = given.to_frame(self.column or "text")
+    def read(self, data: Any, name: str) -> Iterator[Piece]:
+        """Return the pieces of any input. `name` is what to call it, unless it is a file with a name of its own."""
+        if isinstance(data, str):
+            return _pieces_of_string(name, data)
+        if isinstance(data, os.PathLike) and Path(data).expanduser().is_dir():
+            return self._read_folder(Path(data).expanduser())
+        if sources.is_file(data):
+            is_empty = isinstance(data, os.PathLike) and os.path.isfile(data) and os.path.getsize(data) == 0
+            problem = "is empty" if is_empty else "holds no text"
+            return _require_first_piece(self._read_file(data), f"{sources.name_of(data)} {problem}")
+        if hasattr(data, "to_frame"):  # A Series, which is one column of a DataFrame.
+            data = data.to_frame(self.column or text_column.DEFAULT_COLUMN)
         require(
-            records.is_frame(given) or (isinstance(given, Iterable) and not isinstance(given, bytes)),
-            f"{name} is a value of type {type(given).__name__}, which is not text",
+            records.is_frame(data) or (isinstance(data, Iterable) and not isinstance(data, bytes)),
+            f"{name} is a value of type {type(data).__name__}, which is not text",
         )
-        layout = replace(text_column.layout(self.column), numbers_as_text=True)  # As pandas may have read a cell.
-        return self.rows(records.read(given, layout), name, in_a_file=False)
+        # Pandas may have read a text such as "1984" as a number.
+        layout = replace(text_column.layout(self.column), numbers_as_text=True)
+        return self._read_rows(records.read(data, layout), name, from_file=False)
 
-    def file(self, given: Any) -> Iterator[Piece]:
-        with sources.opened(given) as source:
-            if self._is_table(source):
-                found = records.of_source(source, text_column.layout(self.column))
-                yield from self.rows(found, source.name, in_a_file=True)
+    def _read_file(self, path_or_file: Any) -> Iterator[Piece]:
+        with sources.open_source(path_or_file) as source:
+            if table_or_text.has_rows(source, self.column, in_folder=self.in_folder):
+                rows = records.read_source(source, text_column.layout(self.column))
+                yield from self._read_rows(rows, source.name, from_file=True)
             else:
-                yield from _of_blocks(source.name, source.parts(_BLOCK))
+                yield from _pieces_of_blocks(source.name, source.read_blocks(_PIECE_CHARACTERS))
 
-    def folder(self, folder: Path) -> Iterator[Piece]:
-        """Yields every file below it by name, except hidden ones, Python's caches and this package's own outputs."""
-        reader = _Reader(self.column, self.left_out, in_a_folder=True)
-        found_text = False
-        refusal = None
-        for parent, folders, names in os.walk(folder):
-            folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__pycache__")
-            for path in (Path(parent, name) for name in sorted(names) if not name.startswith(".")):
-                if not path.is_file() or outputs.is_ours(path):
-                    continue
-                try:
-                    for piece in reader.file(path):
-                        found_text = True
-                        yield piece
-                except CircuitsError as error:
-                    refusal = refusal or error
-                    self.left_out.add_file(str(error).replace(f"{folder}{os.sep}", ""))
-        if not found_text and isinstance(refusal, text_column.NoTextColumn):
-            raise refusal
-        require(found_text, f"{folder} holds no text" + (f" that can be read: {refusal}" if refusal else ""))
-
-    def rows(self, found: Iterator[Record], source: str, in_a_file: bool) -> Iterator[Piece]:
-        """Yields the text of each record. Outside a file, an item may also be a path, an open file or another list."""
-        chosen = None
-        while (record := next(found, None)) is not None:
-            name = f"{source}:{record.number}" if in_a_file else f"{source} {record.number}"
-            value = record.value
-            if isinstance(value, Mapping) and not record.problem:
-                if chosen is None:
-                    chosen, found = self._choose_column(record, found, source if in_a_file else "the table")
-                value = text_column.cell_of(value, chosen)
-            elif not in_a_file and not cells.is_empty(value) and not cells.is_conversation(value):
-                if isinstance(value, str):
-                    _require_no_file_name(value, alone=False)
-                yield from self.anything(value, name)
-                continue
-            yield from self._row(record, value, name, source)
-
-    def _row(self, record: Record, cell: Any, name: str, source: str) -> Iterator[Piece]:
-        where = f"row {record.number} of {os.path.basename(source)}"  # A note may come to stand in a page.
-        try:
-            require(not record.problem, str(record.problem))
-            found = list(_of_string("it", text_column.text_of(cell, record.from_table)))
-        except CircuitsError as error:
-            unit = "line" if "JSON" in str(error) else "row"
-            require(self.in_a_folder, f"{unit} {record.number} of {source}: {error}")
-            self.left_out.add_row(f"{where}: {error}")
+    def _read_folder(self, folder: Path) -> Iterator[Piece]:
+        """Yield the pieces of a folder's files. Unreadable files are skipped, unless no file gives any text."""
+        reader = replace(self, in_folder=True)
+        has_text = False
+        first_error = None
+        for path in _files_below(folder):
+            try:
+                for piece in reader._read_file(path):
+                    has_text = True
+                    yield piece
+            except CircuitsError as error:
+                if first_error is None:
+                    first_error = error
+                self.left_out.add_file(str(error).replace(f"{folder}{os.sep}", ""))
+        if has_text:
             return
-        if not found:
-            self.left_out.add_row(f"{where} has no text")
-        yield from (piece._replace(name=printable(name)) for piece in found)
+        if first_error is None:
+            raise CircuitsError(f"{folder} holds no text")
+        if isinstance(first_error, text_column.NoTextColumn):
+            raise first_error
+        raise CircuitsError(f"{folder} holds no text that can be read: {first_error}")
 
-    def _choose_column(self, first: Record, rest: Iterator[Record], source: str) -> tuple[str, Iterator[Record]]:
-        """The text column, and the records after the first, of which some may have been looked at."""
-        ahead = [] if text_column.is_certain(first.value, self.column) else list(islice(rest, text_column.SAMPLE_ROWS))
-        sample = [record.value for record in (first, *ahead) if isinstance(record.value, Mapping) and record.value]
-        return text_column.choose(sample, self.column, source), chain(ahead, rest)
+    def _read_rows(self, rows: Iterator[Record], source_name: str, *, from_file: bool) -> Iterator[Piece]:
+        """Yield the pieces of each row of a data set, or of each item of a list.
 
-    def _is_table(self, source: sources.Source) -> bool:
-        """Whether a file holds records: by its suffix, or because it opens as only a table or JSON Lines does."""
-        if source.suffix in records.SUFFIXES or source.is_parquet:
-            return True
-        opening = source.opening.decode("utf-8-sig", errors="ignore").lstrip()
-        first_line = opening.partition("\n")[0].strip()
-        with suppress(ValueError, RecursionError):
-            if first_line.startswith("{") and json.loads(first_line):
-                return True
-        json_opening = re.match(r'(\[\s*)?\{\s*"[^"\n]+"\s*:', opening)
-        if json_opening and (json_opening[1] or not source.suffix):
-            return True
-        if self.column and not source.suffix and not self.in_a_folder:
-            return True
-        return any(text_column.opens_as_table(opening, separator, self.column) for separator in tables.SEPARATORS)
+        A row that is a dict gives the cell in its text column, which is chosen at the first such row. An item of a
+        list in memory may be any input, such as a path, an open file or another list.
+        """
+        column_name = None
+        while True:
+            row = next(rows, None)  # This is no `for` loop, since `rows` is replaced after a look ahead.
+            if row is None:
+                return
+            document_name = f"{source_name}:{row.number}" if from_file else f"{source_name} {row.number}"
+            if isinstance(row.value, Mapping) and not row.problem:
+                if column_name is None:
+                    column_name, rows = self._choose_column(row, rows, source_name if from_file else "the table")
+                cell = text_column.get_cell(row.value, column_name)
+                yield from self._read_cell(cell, row, document_name, source_name)
+            elif from_file or cells.is_empty(row.value) or cells.is_conversation(row.value):
+                yield from self._read_cell(row.value, row, document_name, source_name)
+            else:
+                if isinstance(row.value, str):
+                    _require_not_a_path(row.value, in_list=True)
+                yield from self.read(row.value, document_name)
+
+    def _choose_column(
+        self, first_row: Record, later_rows: Iterator[Record], source_name: str
+    ) -> tuple[str, Iterator[Record]]:
+        """Return the text column's name, and the later rows again, including those that were read to choose it."""
+        rows_ahead: list[Record] = []
+        if not text_column.is_in_row(first_row.value, self.column):
+            rows_ahead = list(islice(later_rows, _SAMPLE_ROWS))
+        sample = [row.value for row in (first_row, *rows_ahead) if isinstance(row.value, Mapping) and row.value]
+        return text_column.choose(sample, self.column, source_name), chain(rows_ahead, later_rows)
+
+    def _read_cell(self, cell: Any, row: Record, document_name: str, source_name: str) -> Iterator[Piece]:
+        """Yield the pieces of one row's text cell, or count the row as left out."""
+        # Notes are shown in pages that may be shared, so they name no folder.
+        location = f"row {row.number} of {os.path.basename(source_name)}"
+        try:
+            if row.problem:
+                raise CircuitsError(row.problem)
+            text = cell_to_text.document_text(cell, from_table=row.from_table)
+            cell_pieces = list(_pieces_of_string("it", text))  # An error then reads "row 3 of a.csv: it holds ...".
+        except CircuitsError as error:
+            if not self.in_folder:
+                unit = "line" if "JSON" in str(error) else "row"
+                raise CircuitsError(f"{unit} {row.number} of {source_name}: {error}") from error
+            self.left_out.add_row(f"{location}: {error}")
+            return
+        if not cell_pieces:
+            self.left_out.add_row(f"{location} has no text")
+        for piece in cell_pieces:
+            yield Piece(printable(document_name), piece.text, piece.starts_document)
 
 
-def _at_least_one(found: Iterator[Piece], refusal: str) -> Iterator[Piece]:
-    first = next(found, None)
-    if first is None:
-        raise CircuitsError(refusal)
-    return chain([first], found)
+def _files_below(folder: Path) -> Iterator[Path]:
+    """Yield the files below a folder by name, except hidden ones, Python's caches and this package's own outputs."""
+    for parent, subfolders, file_names in os.walk(folder):
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith(".") and name != "__pycache__")
+        for name in sorted(file_names):
+            path = Path(parent, name)
+            if not name.startswith(".") and path.is_file() and not outputs.is_ours(path):
+                yield path
 
 
-def _require_no_file_name(text: str, alone: bool) -> None:
-    """Refuses a string that was surely meant as a path. Among other strings, a bare word is taken for text."""
-    if len(text) > _LONGEST_NAME or not re.search(r"\w" if alone else r"\w[./\\]|[./\\]\w", text):
+def _require_first_piece(unread_pieces: Iterator[Piece], message: str) -> Iterator[Piece]:
+    """Read the first piece now, raise an error with this message if there is none, and return all the pieces."""
+    first_piece = next(unread_pieces, None)
+    if first_piece is None:
+        raise CircuitsError(message)
+    return chain([first_piece], unread_pieces)
+
+
+def _require_not_a_path(text: str, *, in_list: bool) -> None:
+    """Refuse a string that was surely meant as a path, since it would be studied as text.
+
+    A string on its own is refused if such a file exists, or if it reads like "book.txt". In a list of strings, a bare
+    word such as "data" is text, so the file must exist and the string must have a dot or a slash next to a letter.
+    """
+    sign_of_path = r"\w[./\\]|[./\\]\w" if in_list else r"\w"
+    if len(text) > _MAX_PATH_CHARACTERS or not re.search(sign_of_path, text):
         return
-    if os.path.exists(os.path.expanduser(text)) or (alone and _LIKE_A_FILE.fullmatch(text)):
+    if os.path.exists(os.path.expanduser(text)) or (not in_list and _LIKE_A_FILE_NAME.fullmatch(text)):
         raise CircuitsError(
             f"{text[:80]!r} names a file, and a string is the text itself: pass a pathlib.Path to read the file, or an "
             "io.StringIO to study these characters"
         )
 
 
-def _of_string(name: str, text: str) -> Iterator[Piece]:
-    return _of_blocks(name, (text[start : start + _BLOCK] for start in range(0, len(text), _BLOCK)))
+def _pieces_of_string(name: str, text: str) -> Iterator[Piece]:
+    blocks = (text[start : start + _PIECE_CHARACTERS] for start in range(0, len(text), _PIECE_CHARACTERS))
+    return _pieces_of_blocks(name, blocks)
 
 
-def _of_blocks(name: str, blocks: Iterable[str]) -> Iterator[Piece]:
-    """Yields one document. One of nothing but white space is none."""
-    opens = True
-    blank = ""
+def _pieces_of_blocks(name: str, blocks: Iterable[str]) -> Iterator[Piece]:
+    """Yield the blocks of one document as pieces, or nothing if it is only white space.
+
+    So white space at the start is held back until some text follows, or until there are `MAX_CHARACTERS` of it.
+    """
+    is_first = True
+    leading_space = ""
     for block in blocks:
-        require(not re.search("[\ud800-\udfff]", block), f"{name} holds half of a character (a lone surrogate)")
-        if opens and not block.strip() and len(blank) < MAX_CHARACTERS:
-            blank += block
+        require(not cells.LONE_SURROGATE.search(block), f"{name} holds half of a character (a lone surrogate)")
+        if is_first and not block.strip() and len(leading_space) < MAX_CHARACTERS:
+            leading_space += block
         else:
-            yield Piece(printable(name), blank + block, opens)
-            opens = False
-            blank = ""
+            yield Piece(printable(name), leading_space + block, starts_document=is_first)
+            is_first = False
+            leading_space = ""

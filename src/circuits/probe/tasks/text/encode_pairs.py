@@ -1,10 +1,22 @@
-"""From pairs of prompts in words to token ids."""
+"""Tokenises a task's pairs of prompts and their answers.
 
+1. Each pair's clean and corrupt prompt are tokenised, chat messages through the tokenizer's template. They must come
+   out equally long. Spaces after a prompt are dropped.
+2. Each answer is tokenised as it would be after the clean prompt, with a leading space if it starts a new word.
+3. After a digit or punctuation, the text does not show whether it does. Both forms are then tokenised, and all rows
+   with that ending get the form that the model finds likelier.
+
+With `verbatim`, no space is added or dropped.
+"""
+
+import math
 import re
 import warnings
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import jinja2
 
@@ -12,175 +24,280 @@ from circuits.errors import CircuitsError, CircuitsWarning, one_line, require
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.tasks.answers import Answers, Tokens
 from circuits.probe.tasks.files import prompt_pairs
-from circuits.probe.tasks.files.prompt_pairs import BadRow
+from circuits.probe.tasks.files.pair_parsing import Answer, BadRow, Prompt, PromptPair
 from circuits.probe.tasks.text import leading_space
 
-_AROUND = " \t\xa0\u200b\ufeff"  # Spaces, and the invisible ones that pasting leaves.
-_CONTEXT = 40  # Characters at a prompt's end that are tokenised together with an answer.
+_SPACES = " \t\xa0\u200b\ufeff"  # Including the invisible ones that pasting leaves.
+_INVISIBLE = re.compile("[\xa0\u200b\ufeff\x00\x1b]")  # Inside a prompt these are kept, with a warning.
+_CONTEXT_CHARACTERS = 40  # So much of a prompt's end is tokenised together with an answer, to see where tokens merge.
+_MAX_SCORED_ROWS = 256  # For each ambiguous ending, so many rows are enough to see which form is likelier.
 
 
 @dataclass(frozen=True)
 class Example:
-    """`readings` holds the answers as a new word (True) and as a continuation; they differ after an open `ending`."""
+    """A tokenised pair of prompts, with its answers in both possible forms.
+
+    Attributes:
+        number: Its row in the file.
+        clean: The clean prompt's token ids, with BOS if the model takes one.
+        corrupt: The corrupt prompt's, equally many.
+        names: The token positions that the file names, such as {"S2": 10}, as indices into `clean`.
+        ambiguous_ending: How the prompt ends, such as "a digit", if the two forms of the answers differ. Else None.
+        as_new_word: The answers if they start a new word after that ending.
+        as_continuation: The answers if they continue the prompt without a space.
+    """
 
     number: int
     clean: list[int]
     corrupt: list[int]
     names: dict[str, int]
-    ending: str | None
-    readings: dict[bool, Answers]
+    ambiguous_ending: str | None
+    as_new_word: Answers
+    as_continuation: Answers
+
+    def answers(self, *, new_word: bool) -> Answers:
+        return self.as_new_word if new_word else self.as_continuation
 
 
 def encode(
     vocabulary: Vocabulary, table: prompt_pairs.Table, verbatim: bool, skip_bad: bool
 ) -> tuple[list[tuple[Example, Answers]], list[str]]:
-    """The usable rows, each with its answers, and notes on what was decided."""
-    _require_own_ids(vocabulary, table.rows)
-    encoder, bad, examples = _Encoder(vocabulary, verbatim), dict(table.bad), []
-    for row in table.rows:
+    """Tokenise the rows of a task's file, and return each with its answers, and notes on what was decided.
+
+    Rows that could not be read or cannot be tokenised raise one error together, or with `skip_bad` give a warning.
+    """
+    _require_ids_in_vocabulary(vocabulary, table.rows)
+    encoder = _PairEncoder(vocabulary, verbatim)
+    examples = []
+    bad_rows = dict(table.bad)
+    for pair in table.rows:
         try:
-            examples.append(encoder.example(row))
+            examples.append(encoder.encode_pair(pair))
         except BadRow as error:
-            bad[row.number] = error.with_traceback(None)
-    skipped = prompt_pairs.settle(bad, len(table.rows) + len(table.bad), skip_bad)
+            bad_rows[pair.number] = error.with_traceback(None)  # A traceback would keep its frames in memory.
+    skipped_notes = prompt_pairs.settle(bad_rows, len(table.rows) + len(table.bad), skip=skip_bad)
+    notes = [*table.notes, *skipped_notes]
 
-    endings = defaultdict(list)
-    for example in (example for example in examples if example.ending):
-        endings[example.ending].append(example)
-    spaced, notes = {}, []
-    for ending, alike in endings.items():
-        spaced[ending], note = _likelier(vocabulary, alike)
-        notes.append(f"after {ending} ({len(alike):,} of {len(examples):,} rows), {note}")
-        warnings.warn(notes[-1], CircuitsWarning, stacklevel=3)
-    chosen = [(example, example.readings[spaced.get(example.ending, True)]) for example in examples]
-    return chosen, [*table.notes, *skipped, *notes]
-
-
-def _require_own_ids(vocabulary: Vocabulary, rows: list[prompt_pairs.Row]) -> None:
-    """Refuses a file with an id past the vocabulary. Its other ids exist here too, but stand for other words."""
-    size = vocabulary.adapter.d_vocab
-    for row in rows:
-        for answer in (*row.right, *row.wrong):
-            require(
-                not isinstance(answer, int) or answer < size,
-                f"row {row.number}: the id {answer} is outside the vocabulary, 0 to {size - 1}, so this file's ids are "
-                "another tokenizer's: give its answers as text",
-            )
+    examples_by_ending = defaultdict(list)
+    for example in examples:
+        if example.ambiguous_ending is not None:
+            examples_by_ending[example.ambiguous_ending].append(example)
+    new_word_after: dict[str | None, bool] = {None: True}  # Without an ambiguous ending, both forms are the same.
+    for ending, group in examples_by_ending.items():
+        new_word_after[ending], explanation = _choose_answer_form(vocabulary, group)
+        note = f"after {ending} ({len(group):,} of {len(examples):,} rows), {explanation}"
+        warnings.warn(note, CircuitsWarning, stacklevel=3)
+        notes.append(note)
+    rows = [(example, example.answers(new_word=new_word_after[example.ambiguous_ending])) for example in examples]
+    return rows, notes
 
 
-def _likelier(vocabulary: Vocabulary, alike: list[Example]) -> tuple[bool, str]:
-    some, unknown = alike[:: -(-len(alike) // leading_space.MOST_ROWS)], vocabulary.tokenizer.unk_token_id
-    prompts, score, lost = [example.clean for example in some], {}, {}
-    for spaced in (True, False):
-        readings = [example.readings[spaced] for example in some]
-        score[spaced] = leading_space.likelihood(vocabulary.adapter, prompts, readings)
-        lost[spaced] = sum(unknown in tokens for reading in readings for tokens in reading.right)
-    best = max(score, key=lambda spaced: (-lost[spaced], score[spaced]))
-    how = "starts a new word" if best else "continues the prompt"
-    why = (
-        "the other reading has unknown tokens"
-        if lost[best] < lost[not best]
-        else f"log-probability {score[best]:.2f} against {score[not best]:.2f}"
-    )
-    example = "".join(vocabulary.token_texts(some[0].readings[best].right[0][:8]))
-    return best, f"an answer {how}, as {example!r} ({why}). A typed space, or verbatim, decides it for you"
+def _require_ids_in_vocabulary(vocabulary: Vocabulary, pairs: list[PromptPair]) -> None:
+    """Refuse the whole file if one answer's id is past the vocabulary.
 
-
-class _Encoder:
-    def __init__(self, vocabulary: Vocabulary, verbatim: bool) -> None:
-        vocabulary.tokenize("")  # Refuses a model without a tokenizer once, and not in every row.
-        self.vocabulary, self.verbatim = vocabulary, verbatim
-        self.following = cache(vocabulary.tokenize_after)
-
-    def example(self, row: prompt_pairs.Row) -> Example:
-        try:
-            text, clean, corrupt = self._prompts(row)
-            chat, ending = not isinstance(row.clean, str), None if self.verbatim else leading_space.open_ending(text)
-            # A space after one prompt alone is a stray one.
-            typed_space = all(isinstance(prompt, str) and prompt.endswith(" ") for prompt in (row.clean, row.corrupt))
-            readings = {
-                spaced: Answers(
-                    *(
-                        self._answers(side, text, typed_space or (spaced if ending else None))
-                        for side in (row.right, row.wrong)
-                    )
+    Its ids are then another tokenizer's. Those that do exist in this vocabulary stand for other words.
+    """
+    d_vocab = vocabulary.adapter.d_vocab
+    for pair in pairs:
+        for answer in (*pair.right, *pair.wrong):
+            if isinstance(answer, int) and answer >= d_vocab:
+                raise CircuitsError(
+                    f"row {pair.number}: the id {answer} is outside the vocabulary, 0 to {d_vocab - 1}, so this file's "
+                    "ids are another tokenizer's: give its answers as text"
                 )
-                for spaced in (True, False)
-            }
+
+
+class _FormScore(NamedTuple):
+    """How well one form of the answers, with or without a leading space, suits the model."""
+
+    new_word: bool
+    n_unknown: int  # Right answers that hold the tokenizer's unknown token.
+    logprob: float  # Of the right answers, averaged over the prompts.
+
+
+def _choose_answer_form(vocabulary: Vocabulary, examples: list[Example]) -> tuple[bool, str]:
+    """Decide whether the answers of these examples start a new word, and return that with an explanation.
+
+    The form with fewer unknown tokens wins, then the one that the model finds likelier, and in a tie the new word.
+    """
+    stride = math.ceil(len(examples) / _MAX_SCORED_ROWS)
+    sample = examples[::stride]
+    new_word = _score_form(vocabulary, sample, new_word=True)
+    continuation = _score_form(vocabulary, sample, new_word=False)
+    best = max(new_word, continuation, key=lambda form: (-form.n_unknown, form.logprob))
+    other = continuation if best.new_word else new_word
+
+    decision = "starts a new word" if best.new_word else "continues the prompt"
+    if best.n_unknown < other.n_unknown:
+        reason = "the other reading has unknown tokens"
+    else:
+        reason = f"log-probability {best.logprob:.2f} against {other.logprob:.2f}"
+    first_answer = sample[0].answers(new_word=best.new_word).right[0]
+    shown = "".join(vocabulary.token_texts(first_answer[:8]))
+    explanation = f"an answer {decision}, as {shown!r} ({reason}). A typed space, or verbatim, decides it for you"
+    return best.new_word, explanation
+
+
+def _score_form(vocabulary: Vocabulary, examples: list[Example], *, new_word: bool) -> _FormScore:
+    prompts = [example.clean for example in examples]
+    prompt_answers = [example.answers(new_word=new_word) for example in examples]
+    logprob = leading_space.mean_logprob(vocabulary.adapter, prompts, prompt_answers)
+    unknown_token = vocabulary.tokenizer.unk_token_id
+    with_unknown = [tokens for answers in prompt_answers for tokens in answers.right if unknown_token in tokens]
+    return _FormScore(new_word, len(with_unknown), logprob)
+
+
+class _PairEncoder:
+    """Tokenises one pair of prompts at a time, with its answers."""
+
+    def __init__(self, vocabulary: Vocabulary, verbatim: bool) -> None:
+        vocabulary.tokenize("")  # This refuses a model without a tokenizer once, and not in every row.
+        self.vocabulary = vocabulary
+        self.verbatim = verbatim
+        self.tokenize_after = cache(vocabulary.tokenize_after)  # Many rows share an ending and an answer.
+
+    def encode_pair(self, pair: PromptPair) -> Example:
+        """Tokenise a pair, or raise `BadRow`."""
+        try:
+            clean_text, clean, corrupt = self._encode_prompts(pair)
+            ending = None if self.verbatim else leading_space.ambiguous_ending(clean_text)
+            # A space typed after both prompts belongs to the answer. After only one of them, it is a slip.
+            if all(isinstance(prompt, str) and prompt.endswith(" ") for prompt in (pair.clean, pair.corrupt)):
+                as_new_word = as_continuation = self._encode_answers(pair, clean_text, new_word=True)
+            elif ending is None:
+                as_new_word = as_continuation = self._encode_answers(pair, clean_text, new_word=None)
+            else:
+                as_new_word = self._encode_answers(pair, clean_text, new_word=True)
+                as_continuation = self._encode_answers(pair, clean_text, new_word=False)
         except BadRow:
             raise
         except CircuitsError as error:
             raise BadRow(str(error)) from error
-        context = self.vocabulary.adapter.n_ctx
-        longest = len(clean) - 1 + max(len(tokens) for one in readings.values() for side in one for tokens in side)
-        if longest > context:
-            raise BadRow(
-                f"the prompts have {longest:,} tokens, and the model's context is {context:,}",
-                "too long for the context",
-            )
-        if set(readings[True].right) == set(readings[True].wrong):
+
+        self._require_within_context(len(clean), [as_new_word, as_continuation])
+        if set(as_new_word.right) == set(as_new_word.wrong):
             raise BadRow("answer and wrong_answer are the same")
-        opening = self.vocabulary.has_bos and not chat
-        names = {name: place + opening if place >= 0 else place + len(clean) for name, place in row.names.items()}
         return Example(
-            row.number, clean, corrupt, names, ending if readings[True] != readings[False] else None, readings
+            number=pair.number,
+            clean=clean,
+            corrupt=corrupt,
+            names=self._token_positions(pair, len(clean)),
+            ambiguous_ending=None if as_new_word == as_continuation else ending,
+            as_new_word=as_new_word,
+            as_continuation=as_continuation,
         )
 
-    def _prompts(self, row: prompt_pairs.Row) -> tuple[str, list[int], list[int]]:
-        """The clean text, and both prompts' tokens. Spaces at the end go; at the start, they stay if that aligns."""
-        if isinstance(row.clean, str) and isinstance(row.corrupt, str):
-            typed = row.clean, row.corrupt
-            options = [typed]
-            if not self.verbatim:
-                options = [
-                    (row.clean.rstrip(_AROUND), row.corrupt.rstrip(_AROUND)),
-                    (row.clean.strip(_AROUND), row.corrupt.strip(_AROUND)),
-                ]
-                if not all(text.startswith(" ") for text in typed):  # On one side, a space is a separator's.
-                    options.reverse()
-                if hidden := re.search("[\xa0\u200b\ufeff\x00\x1b]", "".join(options[0])):
-                    message = f"a prompt holds the invisible character {hidden[0]!r}, which changes its tokens"
-                    warnings.warn(message, CircuitsWarning, stacklevel=6)
-            encode = self.vocabulary.encode
+    def _encode_prompts(self, pair: PromptPair) -> tuple[str, list[int], list[int]]:
+        """Return the clean prompt's final text, and the token ids of the clean and the corrupt prompt."""
+        tokenize: Callable[[str], list[int]]
+        if isinstance(pair.clean, str) and isinstance(pair.corrupt, str):
+            versions = [(pair.clean, pair.corrupt)] if self.verbatim else _trimmed_versions(pair.clean, pair.corrupt)
+            tokenize = self.vocabulary.encode  # This adds BOS.
         else:
-            options, encode = [(self._chat(row.clean), self._chat(row.corrupt))], self.vocabulary.tokenize
-        sizes = []
-        for texts in dict.fromkeys(options):
-            clean, corrupt = map(encode, texts)
-            if not (all(texts) and clean and corrupt):
-                raise BadRow(f"{'corrupt' if texts[0] and clean else 'clean'} is empty")
-            if len(clean) == len(corrupt):
-                return texts[0], clean, corrupt
-            sizes.append(f"clean has {len(clean)} tokens and corrupt {len(corrupt)}")
-        raise BadRow(sizes[0] + " (BOS included)" * self.vocabulary.has_bos, "clean and corrupt differ in length")
+            versions = [(self._apply_chat_template(pair.clean), self._apply_chat_template(pair.corrupt))]
+            tokenize = self.vocabulary.tokenize  # The template has added any BOS.
 
-    def _chat(self, messages: prompt_pairs.Prompt) -> str:
-        """The answer opens the assistant's turn, or continues it if that is the last message."""
+        mismatches = []
+        for clean_text, corrupt_text in versions:
+            clean = tokenize(clean_text)
+            corrupt = tokenize(corrupt_text)
+            if not clean_text or not clean:
+                raise BadRow("clean is empty")
+            if not corrupt_text or not corrupt:
+                raise BadRow("corrupt is empty")
+            if len(clean) == len(corrupt):
+                return clean_text, clean, corrupt
+            mismatches.append(f"clean has {len(clean)} tokens and corrupt {len(corrupt)}")
+        message = mismatches[0]
+        if self.vocabulary.has_bos:
+            message += " (BOS included)"
+        raise BadRow(message, kind="clean and corrupt differ in length")
+
+    def _apply_chat_template(self, messages: Prompt) -> str:
+        """Return chat messages as text, ending where the answer goes.
+
+        The answer opens the assistant's turn, or continues it if the last message is the assistant's.
+        """
+        if isinstance(messages, str):
+            raise BadRow("one prompt is text, and the other chat messages")
         tokenizer = self.vocabulary.tokenizer
-        require(not isinstance(messages, str), "one prompt is text, and the other chat messages")
         require(tokenizer.chat_template, f"{self.vocabulary.adapter.name} has no chat template")
-        begun = messages[-1]["role"] == "assistant"  # type: ignore[index]
+        assistant_has_begun = messages[-1]["role"] == "assistant"
         try:
             return tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=not begun, continue_final_message=begun
+                messages,
+                tokenize=False,
+                add_generation_prompt=not assistant_has_begun,
+                continue_final_message=assistant_has_begun,
             )
         except (jinja2.TemplateError, ValueError, TypeError, LookupError) as error:
             raise BadRow(f"the chat template refuses these messages: {one_line(error)}") from error
 
-    def _answers(self, given: tuple[prompt_pairs.Answer, ...], prompt: str, spaced: bool | None) -> tuple[Tokens, ...]:
-        """`spaced` is None where the letters decide."""
-        found: list[Tokens] = []
-        for answer in given:
-            if isinstance(answer, int):
-                if answer < 0:
-                    raise BadRow(f"the id {answer} is negative", "an id is negative")
-                found.append((answer,))
-                continue
-            text = answer if self.verbatim else answer.strip(_AROUND)
-            if text and not self.verbatim:
-                new_word = leading_space.starts_a_word(prompt, text) if spaced is None else spaced
-                text = " " * (new_word or answer.startswith(" ")) + text
-            if not (tokens := tuple(self.following(prompt[-_CONTEXT:], text))):
-                raise BadRow("an answer is empty")
-            found.append(tokens)
-        return tuple(dict.fromkeys(found))
+    def _encode_answers(self, pair: PromptPair, prompt: str, *, new_word: bool | None) -> Answers:
+        """Tokenise a pair's right and wrong answers as they would follow `prompt`, and drop duplicates.
+
+        `new_word` says whether they get a leading space. If it is None, the letters on both sides decide.
+        """
+        right = [self._encode_answer(answer, prompt, new_word) for answer in pair.right]
+        wrong = [self._encode_answer(answer, prompt, new_word) for answer in pair.wrong]
+        return Answers(tuple(dict.fromkeys(right)), tuple(dict.fromkeys(wrong)))
+
+    def _encode_answer(self, answer: Answer, prompt: str, new_word: bool | None) -> Tokens:
+        if isinstance(answer, int):
+            if answer < 0:
+                raise BadRow(f"the id {answer} is negative", kind="an id is negative")
+            return (answer,)
+        text = answer if self.verbatim else answer.strip(_SPACES)
+        if text and not self.verbatim:
+            if new_word is None:
+                new_word = leading_space.starts_a_word(prompt, text)
+            if new_word or answer.startswith(" "):  # A space that the user typed is always kept.
+                text = " " + text
+        tokens = tuple(self.tokenize_after(prompt[-_CONTEXT_CHARACTERS:], text))
+        if not tokens:
+            raise BadRow("an answer is empty")
+        return tokens
+
+    def _require_within_context(self, prompt_length: int, answer_forms: list[Answers]) -> None:
+        """Refuse a row if the model cannot read its prompt followed by all but the last token of each answer."""
+        answer_length = max(len(tokens) for form in answer_forms for tokens in (*form.right, *form.wrong))
+        length = prompt_length + answer_length - 1
+        n_ctx = self.vocabulary.adapter.n_ctx
+        if length > n_ctx:
+            raise BadRow(
+                f"the prompts have {length:,} tokens, and the model's context is {n_ctx:,}",
+                kind="too long for the context",
+            )
+
+    def _token_positions(self, pair: PromptPair, prompt_length: int) -> dict[str, int]:
+        """Convert the positions that the file names to indices into the tokens.
+
+        The file counts without the BOS that is added to text. Negative positions count from the end.
+        """
+        bos_was_added = self.vocabulary.has_bos and isinstance(pair.clean, str)
+        offset = 1 if bos_was_added else 0
+        return {
+            name: position + offset if position >= 0 else position + prompt_length
+            for name, position in pair.named_positions.items()
+        }
+
+
+def _trimmed_versions(clean: str, corrupt: str) -> list[tuple[str, str]]:
+    """Return the ways to trim two prompts, in the order in which to try them for equally many tokens.
+
+    Spaces at the end always go. Those at the start are probably meant if both prompts have one. If only one has, it
+    probably came from a separator such as ", ". Invisible characters that remain are warned of.
+    """
+    end_trimmed = (clean.rstrip(_SPACES), corrupt.rstrip(_SPACES))
+    fully_trimmed = (clean.strip(_SPACES), corrupt.strip(_SPACES))
+    if end_trimmed == fully_trimmed:
+        versions = [fully_trimmed]
+    elif clean.startswith(" ") and corrupt.startswith(" "):
+        versions = [end_trimmed, fully_trimmed]
+    else:
+        versions = [fully_trimmed, end_trimmed]
+    invisible = _INVISIBLE.search("".join(versions[0]))
+    if invisible:
+        message = f"a prompt holds the invisible character {invisible[0]!r}, which changes its tokens"
+        warnings.warn(message, CircuitsWarning, stacklevel=7)
+    return versions

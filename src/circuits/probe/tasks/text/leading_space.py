@@ -1,4 +1,9 @@
-"""Whether an answer starts a new word, or continues its prompt."""
+"""Helps to decide whether an answer is tokenised with a leading space, as a new word, or continues its prompt.
+
+" Mary" and "Mary" are different tokens, and users seldom type the space. After a letter, the script decides
+(`starts_a_word`). After a digit or punctuation both are possible (`ambiguous_ending`): "from 1732 to 17" goes on with
+"45", and "Answer:" with " 45". There the model is asked which it finds likelier (`mean_logprob`).
+"""
 
 import re
 import unicodedata
@@ -15,44 +20,67 @@ from circuits.probe.model.running.batching import by_length
 from circuits.probe.tasks import answers
 from circuits.probe.tasks.answers import Answers
 
-_SPACED_SCRIPT = re.compile(r"[^\W\u3040-\u9fff]")  # Chinese and Japanese have no spaces.
-MOST_ROWS = 256
+# A letter or digit of a script that puts spaces between words. Chinese and Japanese do not.
+_SPACED_SCRIPT = re.compile(r"[^\W\u3040-\u9fff]")
 
 
-def open_ending(prompt: str) -> str | None:
-    """The kind of ending, if both readings are possible after it."""
+def ambiguous_ending(prompt: str) -> str | None:
+    """Name a prompt's ending, as "a digit" or "':'", if an answer may follow it with or without a space.
+
+    Return None if it ends in a letter or in white space.
+    """
     last = prompt[-1]
     if last.isdigit():
         return "a digit"
-    return None if last.isspace() or unicodedata.category(last)[0] in "LM" else repr(last)
+    if last.isspace() or last.isalpha() or _is_combining_mark(last):
+        return None
+    return repr(last)
 
 
 def starts_a_word(prompt: str, answer: str) -> bool:
-    """After a letter."""
-    letter = _SPACED_SCRIPT.match(prompt[-1]) or unicodedata.category(prompt[-1])[0] == "M"
-    return bool(letter and _SPACED_SCRIPT.match(answer))
+    """Tell whether an answer needs a leading space, after a prompt whose ending is not ambiguous.
+
+    It does if the prompt ends, and the answer starts, in a script that puts spaces between words.
+    """
+    ends_in_word = _SPACED_SCRIPT.match(prompt[-1]) or _is_combining_mark(prompt[-1])
+    return bool(ends_in_word and _SPACED_SCRIPT.match(answer))
+
+
+def _is_combining_mark(character: str) -> bool:
+    """Tell whether a character belongs to the letter before it, as an accent or a Hindi vowel sign does."""
+    return unicodedata.category(character).startswith("M")
 
 
 @memory.retried_in_smaller_batches
-def likelihood(adapter: Adapter, prompts: Sequence[list[int]], examples: Sequence[Answers]) -> float:
-    """The mean log-probability of the right answers."""
-    rows = answers.answer_rows([Answers(example.right, ()) for example in examples])
-    whole = [
+def mean_logprob(adapter: Adapter, prompts: Sequence[list[int]], prompt_answers: Sequence[Answers]) -> float:
+    """Run the model, and return the log-probability of each prompt's right answers, averaged over the prompts.
+
+    An answer of several tokens counts by the product of their probabilities, and a set of answers by the sum.
+    """
+    # A row is a prompt (its `owner`) followed by all but the last token of an answer (its `tail`). One forward pass
+    # over it predicts every token of that answer, and of the others that start alike.
+    rows = answers.answer_rows([Answers(right=example.right, wrong=()) for example in prompt_answers])
+    sequences = [
         torch.tensor([*prompts[owner], *tail]) for owner, tail in zip(rows.owner.tolist(), rows.tails, strict=True)
     ]
-    last = torch.tensor([len(prompt) - 1 for prompt in prompts])[rows.owner]
-    positions, found = answers.read_at(last, rows.tails, rows.tokens.shape[1]), torch.zeros(rows.side.shape)
+    last_prompt_positions = torch.tensor([len(prompt) - 1 for prompt in prompts])[rows.owner]
+    n_answer_positions = rows.tokens.shape[1]
+    positions = answers.read_at(last_prompt_positions, rows.tails, n_answer_positions)
 
-    def bytes_for(length: int) -> int:
-        return memory_estimates.run_bytes(adapter, length) + 2 * memory_estimates.logits_bytes(
-            adapter, positions.shape[1]
-        )
+    def bytes_per_sequence(length: int) -> int:
+        logits_and_logprobs = 2 * memory_estimates.logits_bytes(adapter, n_answer_positions)
+        return memory_estimates.run_bytes(adapter, length) + logits_and_logprobs
 
-    lengths, budget = np.array([len(tokens) for tokens in whole]), memory_estimates.budget(adapter)
-    memory_estimates.require_room(adapter, bytes_for(int(lengths.max())), int(lengths.max()))
-    for chosen in by_length(adapter, lengths, lambda length: budget // bytes_for(length)):
-        tokens = rows.tokens[chosen].to(adapter.device)
-        wanted = readout.LogitRequest(positions[chosen], tokens.clamp(min=0), normalised=True)
-        read = readout.read(adapter, pad_sequence([whole[row] for row in chosen], batch_first=True), (), wanted)
-        found[chosen] = answers.summed(read.logits, tokens).float().cpu()
-    return float(rows.total(found, answers.RIGHT).mean())
+    lengths = np.array([len(sequence) for sequence in sequences])
+    longest = int(lengths.max())
+    budget = memory_estimates.budget(adapter)
+    memory_estimates.require_room(adapter, bytes_per_sequence(longest), longest)
+
+    answer_logprobs = torch.zeros(rows.side.shape)  # [row, answer]
+    for batch in by_length(adapter, lengths, lambda length: budget // bytes_per_sequence(length)):
+        answer_tokens = rows.tokens[batch].to(adapter.device)  # -1 past an answer's end.
+        request = readout.LogitRequest(positions[batch], answer_tokens.clamp(min=0), normalised=True)
+        tokens = pad_sequence([sequences[row] for row in batch], batch_first=True)
+        token_logprobs = readout.read(adapter, tokens, (), request).logits
+        answer_logprobs[batch] = answers.summed(token_logprobs, answer_tokens).float().cpu()
+    return float(rows.total(answer_logprobs, answers.RIGHT).mean())

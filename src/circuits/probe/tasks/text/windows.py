@@ -1,12 +1,13 @@
-"""Running text as token ids, in windows: BOS and the next `context` − 1 tokens of one document."""
+"""Tokenises the user's documents, and splits them into windows that each fit the model's context.
+
+A window is one input to the model: BOS and the next `context` − 1 tokens of one document. Windows do not overlap, and
+documents never share one, so a document's last window is usually shorter.
+"""
 
 import hashlib
-import re
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import groupby
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,25 +19,33 @@ from circuits import memory, progress
 from circuits.errors import require
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.tasks.files.texts import Piece
+from circuits.probe.tasks.text.stream_tokenizer import tokenize_pieces
 
-BYTES_PER_TOKEN = 200  # The table, its DataFrame, and what is made on the way to its sums.
-_BYTES_PER_CHARACTER = 300  # While a tokenizer works on it.
-_ASK_EVERY = 10**5  # Tokens, between two checks of the free memory.
-_MARGIN = 100  # Characters on each side of a cut, which the tokenizer sees too.
-_MOST_TRIES = 8
-_WORD_END = re.compile(r"(?<=\w)\W|(?<=\S)\s")
+# The memory that a study of the text will need: its table with a row for each token, that table's DataFrame, and what
+# is made while it is summed up.
+BYTES_PER_TOKEN = 200
+_TOKENS_PER_MEMORY_CHECK = 10**5  # Asking for the free memory is too slow to do for every short document.
 
 
 @dataclass(frozen=True)
 class Windows:
-    """End to end in `ids`. Window w is `ids[edges[w]:edges[w + 1]]`, of the document `names[document[w]]`."""
+    """The token ids of a text's windows, stored end to end.
+
+    Attributes:
+        ids: The tokens of all windows, each window with its BOS.
+        edges: Where the windows start, and where the last one ends. Window w is `ids[edges[w] : edges[w + 1]]`.
+        document: For each window, the index of its document in `names`.
+        names: The documents' names, such as "book.txt" or "rows.csv:12".
+        text_tokens: How many tokens of the text there are, not counting each window's BOS.
+        cut: Whether the text goes on past the tokens that were read.
+    """
 
     ids: Int[np.ndarray, "token"]
     edges: Int[np.ndarray, "window+1"]
     document: Int[np.ndarray, "window"]
     names: tuple[str, ...]
-    text_tokens: int  # Without the BOS of each window.
-    cut: bool  # The text goes on.
+    text_tokens: int
+    cut: bool
 
     def __len__(self) -> int:
         return len(self.document)
@@ -46,86 +55,88 @@ class Windows:
         return np.diff(self.edges)
 
     def span(self, window: int) -> slice:
+        """Return the slice of `ids` that holds a window."""
         return slice(self.edges[window], self.edges[window + 1])
 
     def padded(self, windows: Iterable[int]) -> Int[Tensor, "window pos"]:
-        return pad_sequence([torch.from_numpy(self.ids[self.span(one)]).long() for one in windows], batch_first=True)
+        """Return these windows as one batch, padded on the right with token 0."""
+        sequences = [torch.from_numpy(self.ids[self.span(window)]).long() for window in windows]
+        return pad_sequence(sequences, batch_first=True)
 
     def sha256(self) -> str:
+        """Return a hash of the tokens and of where the windows start, which is the same on every machine."""
         return hashlib.sha256(self.ids.astype("<i4").tobytes() + self.edges.astype("<i8").tobytes()).hexdigest()
 
 
 def cut(vocabulary: Vocabulary, pieces: Iterable[Piece], context: int, max_tokens: int | None = None) -> Windows:
-    """Little is read past `max_tokens`. A model without a BOS gets `context` tokens of the text."""
-    ids, edges, document, names = array("i"), array("q"), array("i"), list[str]()
-    opening, total, asked, more = [vocabulary.first_token] * vocabulary.has_bos, 0, -1, False
-    with progress.step("Reading the text", max_tokens) as advance:
-        for name, opens, tokens in _tokenised(vocabulary, pieces):
-            if opens:
-                tokens, room = tokens[1:] if tokens[:1] == opening else tokens, 0
-            if max_tokens is not None and (more := total + len(tokens) > max_tokens):
-                tokens = tokens[: max_tokens - total]
-            names += [name] * (opens and bool(tokens))
-            total, start = total + len(tokens), 0
-            if total // _ASK_EVERY > asked:
-                asked = total // _ASK_EVERY
-                memory.require_room(BYTES_PER_TOKEN * total, f"the table of {total:,} tokens (see max_tokens)")
-            while start < len(tokens):
-                if not room:
-                    edges.append(len(ids))
-                    document.append(len(names) - 1)
-                    ids.extend(opening)
-                    room = context - len(opening)
-                ids.extend(taken := tokens[start : start + room])
-                start, room = start + len(taken), room - len(taken)
-            advance(len(tokens))
-            if more:
-                break
-    require(len(ids) > len(edges), "the text has no token to predict")
-    return Windows(np.asarray(ids), np.append(edges, len(ids)), np.asarray(document), tuple(names), total, more)
+    """Tokenise documents, which come as pieces (blocks of text), and split them into windows of `context` tokens.
 
-
-def _tokenised(vocabulary: Vocabulary, pieces: Iterable[Piece]) -> Iterator[tuple[str, bool, list[int]]]:
-    """Yields the tokens that each document has as a whole, a stretch at a time, with its name and whether it opens.
-
-    Text is held back until it has a place that no token spans. In a run without one, that may be to its end.
+    At most `max_tokens` of the text are kept, and little is read past them. For a model that takes no BOS, a window
+    holds `context` tokens of the text.
     """
-    count = 0
+    bos = [vocabulary.first_token] if vocabulary.has_bos else []
+    builder = _WindowBuilder(bos, context)
+    n_tokens = 0
+    next_memory_check = 0
+    is_truncated = False
+    with progress.step("Reading the text", max_tokens) as advance:
+        for block in tokenize_pieces(vocabulary, pieces):
+            tokens = block.tokens
+            if block.starts_document and tokens[:1] == bos:  # The user typed a BOS, and the window adds one anyway.
+                tokens = tokens[1:]
+            if max_tokens is not None and n_tokens + len(tokens) > max_tokens:
+                tokens = tokens[: max_tokens - n_tokens]
+                is_truncated = True
+            n_tokens += len(tokens)
+            if n_tokens >= next_memory_check:
+                memory.require_room(BYTES_PER_TOKEN * n_tokens, f"the table of {n_tokens:,} tokens (see max_tokens)")
+                next_memory_check = (n_tokens // _TOKENS_PER_MEMORY_CHECK + 1) * _TOKENS_PER_MEMORY_CHECK
+            if block.starts_document:
+                builder.close_window()
+                if tokens:
+                    builder.document_names.append(block.document_name)
+            builder.add(tokens)
+            advance(len(tokens))
+            if is_truncated:
+                break
+    # The first token of a window is never predicted.
+    require(len(builder.ids) > len(builder.window_starts), "the text has no token to predict")
+    return Windows(
+        ids=np.asarray(builder.ids),
+        edges=np.append(builder.window_starts, len(builder.ids)),
+        document=np.asarray(builder.window_documents),
+        names=tuple(builder.document_names),
+        text_tokens=n_tokens,
+        cut=is_truncated,
+    )
 
-    def numbered(piece: Piece) -> tuple[int, str]:
-        nonlocal count
-        count += piece.opens
-        return count, piece.name
 
-    for (_, name), document in groupby(pieces, numbered):
-        before, held = "", ""  # `before` ends what was given out, so that the rest does not seem to start a text.
-        next_try = 3 * _MARGIN
-        for piece in document:
-            if len(held) > next_try:
-                memory.require_room(_BYTES_PER_CHARACTER * 2 * len(held), f"tokenising {name}")
-                if seam := _seam(vocabulary, before, held):
-                    yield name, not before, seam.tokens
-                    before, held = held[seam.at - _MARGIN : seam.at], held[seam.at :]
-                next_try = 3 * _MARGIN if seam else 2 * len(held)
-            held += piece.text
-        yield name, not before, _after(vocabulary, before, held)
+class _WindowBuilder:
+    """Fills windows with tokens as they arrive. It keeps them in arrays, which take far less memory than lists."""
 
+    def __init__(self, bos: list[int], context: int) -> None:
+        self.ids = array("i")
+        self.window_starts = array("q")
+        self.window_documents = array("i")
+        self.document_names: list[str] = []
+        self._bos = bos  # Empty for a model that takes none.
+        self._context = context
+        self._room = 0  # For tokens in the last window.
 
-def _after(vocabulary: Vocabulary, before: str, text: str) -> list[int]:
-    return vocabulary.tokenize(before + text)[len(vocabulary.tokenize(before)) if before else 0 :]
+    def close_window(self) -> None:
+        """Make the next token start a new window, even if the last one is not full."""
+        self._room = 0
 
-
-class _Seam(NamedTuple):
-    at: int
-    tokens: list[int]  # Of the text before it.
-
-
-def _seam(vocabulary: Vocabulary, before: str, text: str) -> _Seam | None:
-    """The end of a late word at which the text, cut in two, gives the tokens that it gives whole."""
-    word_ends = [match.start() for match in _WORD_END.finditer(text, _MARGIN, len(text) - _MARGIN)]
-    whole = _after(vocabulary, before, text) if word_ends else []
-    for at in reversed(word_ends[-_MOST_TRIES:]):
-        first = _after(vocabulary, before, text[:at])
-        if first + _after(vocabulary, text[at - _MARGIN : at], text[at:]) == whole:
-            return _Seam(at, first)
-    return None
+    def add(self, tokens: list[int]) -> None:
+        """Append tokens of the last document in `document_names`, and start a new window whenever one is full."""
+        start = 0
+        while start < len(tokens):
+            if self._room == 0:
+                self.window_starts.append(len(self.ids))
+                self.window_documents.append(len(self.document_names) - 1)
+                self.ids.extend(self._bos)
+                self._room = self._context - len(self._bos)
+            fitting = tokens[start : start + self._room]
+            self.ids.extend(fitting)
+            start += len(fitting)
+            self._room -= len(fitting)
