@@ -40,18 +40,18 @@ class _FailedAllocation(NotEnoughMemory):
     """Memory ran out in a step that has not yet been tried in smaller batches."""
 
 
-def require_room(need: int, what: str, device: torch.device = CPU, most: int | None = None) -> None:
+def require_room(need: int, what: str, device: torch.device = CPU, limit: int | None = None) -> None:
     """Raise `NotEnoughMemory` unless `need` bytes are free on the device.
 
-    `what` names the allocation in the message. `most` is a limit in bytes that holds however much is free.
+    `what` names the allocation in the message. `limit`, in bytes, holds however much is free.
     """
     free = free_bytes(device)
     where = "" if device.type == "cpu" else f" on {device}"
     message = f"{what} would need about {_format_gb(need)}, and {_format_gb(free)} is free{where}"
     if need > free:
         raise NotEnoughMemory(message)
-    if most is not None and need > most:
-        raise NotEnoughMemory(f"{message}, but the limit for it is {_format_gb(most)}")
+    if limit is not None and need > limit:
+        raise NotEnoughMemory(f"{message}, but the limit for it is {_format_gb(limit)}")
 
 
 def _format_gb(n_bytes: int) -> str:

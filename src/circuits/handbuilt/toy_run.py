@@ -128,7 +128,7 @@ def run_toy(
         "enlarge it, or draw with replacement",
     )
     sizes = sizes_of(blocks, layers)
-    memory.require_room(bytes_to_build_model(sizes), f"the toy with {vocab_size:,} tokens", most=_MAX_BUILD_BYTES)
+    memory.require_room(bytes_to_build_model(sizes), f"the toy with {vocab_size:,} tokens", limit=_MAX_BUILD_BYTES)
     model = build(blocks, layers, name="toy")
 
     rng = np.random.default_rng(seed)
