@@ -1,4 +1,7 @@
-"""A check: a value, its interval, a rule and a sentence. It knows nothing of the question that it answers."""
+"""The outcome of a pass-or-fail test of a claim about a model, such as "ablating these heads removes the behaviour".
+
+These types only hold an outcome. The analysis that runs a test chooses its measurements and thresholds.
+"""
 
 from dataclasses import dataclass, field
 
@@ -6,12 +9,24 @@ import numpy as np
 
 from circuits.probe.stats import Estimate, format_or_dash
 
-PASS, FAIL, NOT_APPLICABLE = "pass", "fail", "not_applicable"
+# The values of `Check.status`.
+PASS = "pass"
+FAIL = "fail"
+NOT_APPLICABLE = "not_applicable"
+
+_MAX_EXTRA_DIGITS = 3  # Decimals that may be added to show that a value differs from its threshold.
 
 
 @dataclass(frozen=True)
 class Bar:
-    """One condition of a rule: `value`, which is the unfavourable end of an interval, must be above `bar`."""
+    """One condition for passing a check: a measured value must be above a threshold.
+
+    Attributes:
+        what: The measured quantity, in words.
+        value: The unfavourable end of that quantity's confidence interval.
+        bar: The threshold.
+        unit: "share" for a fraction, which is shown as a percentage. Any other unit is shown after the number.
+    """
 
     what: str
     value: float
@@ -20,23 +35,37 @@ class Bar:
 
     @property
     def holds(self) -> bool:
+        """Whether the condition is met. A value of NaN does not meet it."""
         return bool(self.value > self.bar)
 
     def _shown(self) -> tuple[str, str]:
-        """With as many digits as tell the two apart."""
-        for digits in range(4):
-            spec = f"z.{digits}%" if self.unit == "share" else f"+z.{digits + 2}f"
-            value, bar = (format_or_dash(number, spec) for number in (self.value, self.bar))
-            if value != bar:
+        """Format the value and the threshold, with enough digits to tell them apart."""
+        for extra_digits in range(_MAX_EXTRA_DIGITS + 1):
+            spec = f"z.{extra_digits}%" if self.unit == "share" else f"+z.{2 + extra_digits}f"
+            value = format_or_dash(self.value, spec)
+            threshold = format_or_dash(self.bar, spec)
+            if value != threshold:
                 break
-        unit = "" if self.unit == "share" else f" {self.unit}"
-        return value + unit, bar + unit
+        suffix = "" if self.unit == "share" else f" {self.unit}"
+        return value + suffix, threshold + suffix
 
 
 @dataclass(frozen=True)
 class Check:
-    """`value`, `low` and `high` are the number that decides; `measurements` are what it was made from, and
-    `per_sequence` each sequence's part in it. It passes if all of its `bars` are cleared."""
+    """The outcome of one test. Numbers that were not measured are NaN.
+
+    Attributes:
+        name: Which test it is.
+        status: `PASS`, `FAIL` or `NOT_APPLICABLE`.
+        summary: What was found, in words.
+        rule: What it takes to pass, in words.
+        value: The number that decides.
+        low: The lower end of its 95% confidence interval.
+        high: The upper end.
+        measurements: The estimates that `value` was computed from, by name.
+        bars: The conditions for passing. All of them must hold.
+        per_sequence: Each test sequence's contribution to `value`.
+    """
 
     name: str
     status: str

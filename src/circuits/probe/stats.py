@@ -1,4 +1,4 @@
-"""Means and ratios with 95% intervals over examples."""
+"""Means, and ratios of means, with 95% confidence intervals over examples."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,63 +9,76 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
-_ENDS = ("", "_low", "_high")
-Interval = tuple[Float[np.ndarray, "..."], Float[np.ndarray, "..."], Float[np.ndarray, "..."]]
+_UPPER_QUANTILE = 0.975  # Of Student's t, for a two-sided 95% interval.
+Interval = tuple[Float[np.ndarray, "..."], Float[np.ndarray, "..."], Float[np.ndarray, "..."]]  # Estimate, low, high.
 
 
 def interval(values: ArrayLike, per: ArrayLike = 1.0, present: ArrayLike = True) -> Interval:
-    """(estimate, low, high) of sum(values) / sum(per) along the last axis, whose entries are independent.
+    """Estimate sum(values) / sum(per) along the last axis, and return it with the ends of its 95% interval.
 
-    Student's t on the linearised ratio; with `per` = 1 that is the usual interval of a mean. Entries that
-    are not `present` do not count. One entry gives no interval (NaN), and a zero denominator no estimate.
+    The last axis holds independent examples, of which only those that are `present` count. The interval is Student's t
+    on the linearised ratio (the delta method). With `per` = 1 that is the usual interval of a mean. One example gives
+    NaN for the interval, and a zero denominator gives NaN for the estimate too.
     """
     mask = np.asarray(present)
-    top, bottom, mask = np.broadcast_arrays(np.asarray(values, float) * mask, np.asarray(per, float) * mask, mask)
-    count, total = mask.sum(-1), bottom.sum(-1)
+    numerators, denominators, mask = np.broadcast_arrays(
+        np.asarray(values, float) * mask, np.asarray(per, float) * mask, mask
+    )
+    count = mask.sum(-1)
+    denominator = denominators.sum(-1)
     with np.errstate(divide="ignore", invalid="ignore"):
-        ratio = np.where(total == 0, np.nan, top.sum(-1) / total)
-        squares = ((top - ratio[..., None] * bottom) ** 2).sum(-1)
-        half = stdtrit(count - 1, 0.975) * np.sqrt(squares * count / (count - 1)) / np.abs(total)
-    return ratio, ratio - half, ratio + half
+        ratio = np.where(denominator == 0, np.nan, numerators.sum(-1) / denominator)
+        squared_residuals = ((numerators - ratio[..., None] * denominators) ** 2).sum(-1)
+        t_quantile = stdtrit(count - 1, _UPPER_QUANTILE)
+        half_width = t_quantile * np.sqrt(squared_residuals * count / (count - 1)) / np.abs(denominator)
+    return ratio, ratio - half_width, ratio + half_width
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A number with the ends of its 95% interval."""
+    """A number with the ends of its 95% interval. `f"{estimate:.2f}"` gives "0.50 (0.41 to 0.59)"."""
 
     value: float
     low: float
     high: float
 
     def __format__(self, spec: str) -> str:
-        ends = "" if np.isnan(self.low) else f" ({self.low:{spec}} to {self.high:{spec}})"
-        return format_or_dash(self.value, spec) + ends
+        value = format_or_dash(self.value, spec)
+        return value if np.isnan(self.low) else f"{value} ({self.low:{spec}} to {self.high:{spec}})"
 
 
 def estimate(values: ArrayLike, per: ArrayLike = 1.0) -> Estimate:
+    """Estimate sum(values) / sum(per) from one number for each example. By default that is the mean."""
     return Estimate(*map(float, interval(values, per)))
 
 
 def proportion(values: ArrayLike) -> Estimate:
+    """Estimate the mean of values from 0 to 1, with the interval clipped to that range."""
     return Estimate(*map(float, np.clip(interval(values), 0, 1)))
 
 
-def estimate_from_row(row: Mapping[str, Any], name: str) -> Estimate:
-    return Estimate(*(row[name + end] for end in _ENDS))
-
-
 def as_columns(name: str, estimate: Estimate) -> dict[str, float]:
-    return {name + end: value for end, value in zip(_ENDS, vars(estimate).values(), strict=True)}
+    """Write an estimate as three columns of a table's row."""
+    return {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
 
 
-def contributions(values: ArrayLike, per: ArrayLike = 1.0) -> Float[np.ndarray, "... entry"]:
-    """A number for each entry, whose mean and its interval are the ratio's. Subtracting them pairs two ratios."""
-    top, bottom = np.broadcast_arrays(np.asarray(values, float), np.asarray(per, float))
-    ratio = interval(top, bottom)[0][..., None]
+def estimate_from_row(row: Mapping[str, Any], name: str) -> Estimate:
+    """Read an estimate from the three columns that `as_columns` writes."""
+    return Estimate(row[name], row[f"{name}_low"], row[f"{name}_high"])
+
+
+def contributions(values: ArrayLike, per: ArrayLike = 1.0) -> Float[np.ndarray, "... example"]:
+    """Linearise sum(values) / sum(per) into one number for each example, whose mean and interval are the ratio's.
+
+    Subtracting the contributions to two ratios on the same examples gives a paired estimate of their difference.
+    """
+    numerators, denominators = np.broadcast_arrays(np.asarray(values, float), np.asarray(per, float))
+    ratio = interval(numerators, denominators)[0][..., None]
+    n_examples = denominators.shape[-1]
     with np.errstate(divide="ignore", invalid="ignore"):
-        return ratio + (top - ratio * bottom) * bottom.shape[-1] / bottom.sum(-1, keepdims=True)
+        return ratio + (numerators - ratio * denominators) * n_examples / denominators.sum(-1, keepdims=True)
 
 
 def format_or_dash(value: float, spec: str) -> str:
-    """What was not measured is a dash, never "nan"."""
+    """Format a number. NaN, which stands for "not measured", becomes a dash."""
     return "–" if np.isnan(value) else format(value, spec)

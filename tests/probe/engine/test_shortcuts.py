@@ -55,7 +55,7 @@ def test_running_out_of_memory_in_the_trial_is_not_remembered(task, monkeypatch,
 
     model = circuits.load(tiny("gpt2"))
     with monkeypatch.context() as patch:
-        patch.setattr(shortcuts, "planned", failing)
+        patch.setattr(shortcuts, "following_plan", failing)
         with pytest.raises(circuits.CircuitsError, match="memory ran out"):
             circuits.patch_heads(model, task)
     assert allowed(model) and circuits.patch_heads(model, task).provenance["slow_paths"] == []
@@ -63,7 +63,7 @@ def test_running_out_of_memory_in_the_trial_is_not_remembered(task, monkeypatch,
 
 @pytest.mark.parametrize("metric", ["logprob", "accuracy"])
 def test_the_softmax_in_stretches_is_the_whole_softmax(task, monkeypatch, metric):
-    monkeypatch.setattr(readout, "_CACHED_NUMBERS", 1)
+    monkeypatch.setattr(readout, "_LOGITS_PER_CHUNK", 1)
     model = circuits.load(tiny("phi", vocab_size=900))
     model.b_U.detach()[256:512] = -torch.inf
     with torch.no_grad():

@@ -1,6 +1,14 @@
-"""The copying score: the logits that a head adds directly to the tokens it attends to, weighted by that attention."""
+"""The copying score: how much a head directly raises the logits of the tokens that it attends to.
 
-from functools import cache, partial
+At one query position it is
+
+    Σ over keys of pattern[query, key] · (the head's direct effect on the logit of the key's token)
+
+The direct effect is z · W_O · W_U[token], divided by the final norm's scale. It is linear in W_U[token], so the sum
+over keys is taken first, in the head's d_head dimensions, and is then dotted with z.
+"""
+
+from functools import partial
 
 from einops import einsum
 from jaxtyping import Float, Int
@@ -12,45 +20,52 @@ from circuits.probe.model.pytorch.temporary_hooks import Hook
 
 
 class Copying:
-    """For one batch of sequences, chunk after chunk."""
+    """Measures the copying score on one batch of sequences: run the model with `hooks()`, then read `logits()`.
+
+    Long sequences may be run in chunks of queries, with a KV cache. `logits()` is then about the latest chunk.
+    """
 
     def __init__(self, adapter: Adapter, tokens: Int[Tensor, "batch pos"]) -> None:
         self.adapter = adapter
-        directions = folding.token_directions(adapter, tokens)
-        directions[:, 0] = 0  # Resting on the first token is not attending to it.
-        # Each token's direction as each head's z would have to point to raise it. Made on first use, once.
-        self.wanted = cache(
-            lambda layer: einsum(
-                directions,
-                folding.output_weights(adapter, layer),
-                "batch key d, head d_head d -> batch head key d_head",
-            )
-        )
-        self.halves: dict[int, Tensor] = {}
-        self.unscaled: dict[int, Tensor] = {}
+        self.logit_directions = folding.token_directions(adapter, tokens)
+        self.logit_directions[:, 0] = 0  # Idle heads attend to the first token, and that is not copying.
+        # These three are by layer.
+        self.z_directions: dict[int, Float[Tensor, "batch head key d_head"]] = {}
+        self.first_factors: dict[int, Float[Tensor, "batch head query d_head"]] = {}
+        self.unscaled_logits: dict[int, Float[Tensor, "batch head query"]] = {}
 
     def hooks(self) -> list[tuple[Site, Hook]]:
-        def pattern(layer: int, value: Tensor) -> None:
-            self._meet(layer, value.float() @ self.wanted(layer)[:, :, : value.shape[-1]])
-
-        def z(layer: int, value: Tensor) -> None:
-            scaled = value.float() / folding.post_scale(self.adapter, layer, value)[..., None, None]
-            self._meet(layer, scaled.transpose(1, 2))
-
-        def final(resid: Tensor) -> None:
-            self.scale = folding.norm(self.adapter, "final").scale(resid)
-
         layers = [layer for _, layer in self.adapter.sites("z")]
-        hooks: list[tuple[Site, Hook]] = [(("resid_post", self.adapter.n_layers - 1), final)]
-        hooks += [(("pattern", layer), partial(pattern, layer)) for layer in layers]
-        return hooks + [(("z", layer), partial(z, layer)) for layer in layers]
-
-    def _meet(self, layer: int, half: Float[Tensor, "batch head query d_head"]) -> None:
-        """The two halves of the dot product arrive in either order, depending on the family."""
-        if layer in self.halves:
-            self.unscaled[layer] = (self.halves.pop(layer) * half).sum(-1)
-        else:
-            self.halves[layer] = half
+        hooks: list[tuple[Site, Hook]] = [(("resid_post", self.adapter.n_layers - 1), self._on_final_resid)]
+        hooks += [(("pattern", layer), partial(self._on_pattern, layer)) for layer in layers]
+        hooks += [(("z", layer), partial(self._on_z, layer)) for layer in layers]
+        return hooks
 
     def logits(self) -> dict[int, Float[Tensor, "batch head query"]]:
-        return {layer: value / self.scale[:, None] for layer, value in self.unscaled.items()}
+        """Return the copying scores of the latest run, by layer."""
+        return {layer: logits / self.final_scale[:, None] for layer, logits in self.unscaled_logits.items()}
+
+    def _on_pattern(self, layer: int, pattern: Float[Tensor, "batch head query key"]) -> None:
+        if layer not in self.z_directions:
+            # For each key, the direction in which each head's z raises the logit of that key's token.
+            self.z_directions[layer] = einsum(
+                self.logit_directions,
+                folding.output_weights(self.adapter, layer),
+                "batch key d_model, head d_head d_model -> batch head key d_head",
+            )
+        n_keys = pattern.shape[-1]
+        self._add_factor(layer, pattern.float() @ self.z_directions[layer][:, :, :n_keys])
+
+    def _on_z(self, layer: int, z: Float[Tensor, "batch query head d_head"]) -> None:
+        scaled_z = z.float() / folding.post_scale(self.adapter, layer, z)[..., None, None]
+        self._add_factor(layer, scaled_z.transpose(1, 2))
+
+    def _on_final_resid(self, resid: Float[Tensor, "batch query d_model"]) -> None:
+        self.final_scale = folding.norm(self.adapter, "final").scale(resid)
+
+    def _add_factor(self, layer: int, factor: Float[Tensor, "batch head query d_head"]) -> None:
+        """Take one side of the dot product. Whether the pattern's hook or z's fires first depends on the model."""
+        if layer in self.first_factors:
+            self.unscaled_logits[layer] = (self.first_factors.pop(layer) * factor).sum(-1)
+        else:
+            self.first_factors[layer] = factor

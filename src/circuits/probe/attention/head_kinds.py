@@ -1,6 +1,11 @@
-"""The kinds of head. An entry of `KINDS` is all that scores, labels, figures and the report know of one.
+"""The kinds of attention head (previous-token, induction, ...), and the rules that label a head by its attention.
 
-The same rules name the heads of every model. The hues are Okabe and Ito's.
+1. A kind has a mask, which picks keys for each query. A head's score is its mean attention to those keys.
+2. The score is compared with a null: what a head would score by chance.
+3. The kinds are tried in order of rank, and the head is labelled with the first whose rule it meets.
+
+The rules are the same for every model. Scores, labels, figures and the report know a kind only by its entry in `KINDS`,
+so adding an entry adds it to all of them. The hues are from Okabe and Ito's colour-blind-safe palette.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -10,28 +15,51 @@ from typing import Any, Literal
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+# One head's measurements. Each kind with a mask has its score under its name, the low end of the score's interval under
+# "<name>_low", and its null under "<name>_null". "offset" is the result of `fixed_offset`, and "broad" is the overlap
+# of the head's attention with uniform attention, Σ min(attention, 1 / number of keys).
 Row = Mapping[str, Any]
-ABSENT = "no_attention"  # The label of a cell [layer, head] that holds no head.
+
+ABSENT = "no_attention"  # The label of a [layer, head] entry where the model has no head.
 LOCAL_KEYS = 5  # The query itself and the four tokens before it.
+
+# The margin of the kinds that match tokens. It is small because one token among many is hard to hit by accident, and
+# because weak induction heads can matter.
+_TOKEN_MATCH_MARGIN = 0.1
+_MIN_SINK = 0.5  # The share of its attention that a sink head gives to the first token.
+_MIN_LOCAL = 0.6  # The share of its attention that a local head gives to the `LOCAL_KEYS`.
+_LOCAL_MARGIN = 0.2  # By how much that share must exceed its null.
+_MIN_BROAD = 0.6  # The share of its attention that a broad head has in common with uniform attention.
+_MIN_OFFSET_SHARE = 0.4  # The share of its attention that a positional head gives to one offset.
+_MIN_OFFSET_LEAD = 1.5  # How many times the attention to the next best offset that must be.
 
 
 @dataclass(frozen=True)
 class Grid:
-    """What a mask is made of. Position 0 belongs to `sink` alone: a head at rest there has found no token."""
+    """The facts about each pair of a query and a key from which masks are built."""
 
-    key: Int[Tensor, "key"]
+    key: Int[Tensor, "key"]  # The key's position. Masks leave 0 to `sink`: idle heads attend there, whatever its token.
     back: Int[Tensor, "query key"]  # The query's position minus the key's.
     same: Bool[Tensor, "batch query key"]  # The key is an earlier occurrence of the query's token.
-    late: Bool[Tensor, "query 1"]  # Before these queries, every head is local.
+    late: Bool[Tensor, "query 1"]  # The query is far enough into the sequence that not every head looks local.
 
 
 @dataclass(frozen=True)
 class Kind:
-    """A head's score is its attention to the keys of `mask`, at the queries that have any.
+    """A kind of head: how it is scored, when a head gets its label, and how it is shown.
 
-    It stands out when it exceeds its null by `margin`, and the low end of its interval does so by half as much.
-    The null is even attention, or the same keys in a sequence that does not repeat. The label goes to the kind of
-    lowest `rank` whose `rule` holds; without a rule, standing out is enough.
+    Attributes:
+        name: The label, and the name of the score.
+        rank: Of the kinds whose rule a head meets, it gets the label of the lowest rank.
+        colour: For figures.
+        meaning: A sentence that describes such a head.
+        mask: The keys that count for each query. Queries with none are left out. None for a kind without such a score.
+        null: The score by chance. "even" is that of uniform attention. "unrepeated" is the head's attention to the
+            same positions in a sequence that does not repeat.
+        margin: By how much a score must exceed its null to stand out.
+        rule: Whether a head's measurements earn the label. By default, it is enough that the score `stands_out`.
+        scored: Whether results give the score's interval and null, and figures a map of it.
+        counts: The keys of the mask in words, to complete "Attention to ...".
     """
 
     name: str
@@ -42,89 +70,138 @@ class Kind:
     null: Literal["even", "unrepeated"] = "even"
     margin: float = 0.2
     rule: Callable[[Row], bool] | None = None
-    scored: bool = True  # Results give its interval and its null, and figures a map of it.
-    counts: str = ""  # What its score is attention to.
+    scored: bool = True
+    counts: str = ""
 
 
 def stands_out(row: Row, name: str) -> bool:
-    """A missing interval (one short text) does not count against a head; a missing score does."""
-    null, margin = row[f"{name}_null"], KINDS[name].margin
-    return row[name] - null >= margin and not row[f"{name}_low"] - null < margin / 2
+    """Say whether a head's score exceeds its null by the kind's margin, and its interval does so by half as much.
+
+    A missing interval (NaN, as from one short text) does not count against a head. A missing score does.
+    """
+    null = row[f"{name}_null"]
+    margin = KINDS[name].margin
+    interval_too_low = row[f"{name}_low"] - null < margin / 2
+    return row[name] - null >= margin and not interval_too_low
 
 
-def _induction(row: Row) -> bool:
-    duplicate = stands_out(row, "duplicate_token") and row["duplicate_token"] > row["induction"]
-    return stands_out(row, "induction") and not duplicate
+def _is_induction_head(row: Row) -> bool:
+    mostly_duplicate_token = stands_out(row, "duplicate_token") and row["duplicate_token"] > row["induction"]
+    return stands_out(row, "induction") and not mostly_duplicate_token
 
 
-# One token among many is hard to hit by accident, and weak induction heads can matter, so their margin is small.
 KINDS = {
     kind.name: kind
     for kind in (
         Kind(
-            "previous_token", 3, "#0072B2",
-            "It looks at the token just before the current one.",
-            lambda at: (at.back == 1) & (at.key > 0),
-            rule=lambda row: row["offset"] == 1, counts="the token just before",
+            "previous_token",
+            rank=3,
+            colour="#0072B2",
+            meaning="It looks at the token just before the current one.",
+            mask=lambda grid: (grid.back == 1) & (grid.key > 0),
+            rule=lambda row: row["offset"] == 1,
+            counts="the token just before",
         ),
         Kind(
-            "duplicate_token", 2, "#009E73",
-            "It looks at the earlier occurrence of the current token.",
-            lambda at: at.same & (at.key > 0),
-            null="unrepeated", margin=0.1, counts="earlier copies of the current token, where it has any",
+            "duplicate_token",
+            rank=2,
+            colour="#009E73",
+            meaning="It looks at the earlier occurrence of the current token.",
+            mask=lambda grid: grid.same & (grid.key > 0),
+            null="unrepeated",
+            margin=_TOKEN_MATCH_MARGIN,
+            counts="earlier copies of the current token, where it has any",
         ),
         Kind(
-            "induction", 1, "#D55E00",
-            "It looks at the token that followed the current token's earlier occurrence.",
-            lambda at: at.same.roll(1, dims=-1),
-            null="unrepeated", margin=0.1, rule=_induction, counts="the tokens after those copies, where it has any",
+            "induction",
+            rank=1,
+            colour="#D55E00",
+            meaning="It looks at the token that followed the current token's earlier occurrence.",
+            mask=lambda grid: grid.same.roll(1, dims=-1),
+            null="unrepeated",
+            margin=_TOKEN_MATCH_MARGIN,
+            rule=_is_induction_head,
+            counts="the tokens after those copies, where it has any",
         ),
         Kind(
-            "sink", 5, "#D5D8DD",
-            "It rests on the first token, as idle heads do.",
-            lambda at: (at.key == 0) & (at.back > 0),
-            rule=lambda row: row["sink"] >= 0.5 and stands_out(row, "sink"), counts="the first token",
+            "sink",
+            rank=5,
+            colour="#D5D8DD",
+            meaning="It rests on the first token, as idle heads do.",
+            mask=lambda grid: (grid.key == 0) & (grid.back > 0),
+            rule=lambda row: row["sink"] >= _MIN_SINK and stands_out(row, "sink"),
+            counts="the first token",
         ),
         Kind(
-            "positional", 4, "#56B4E9",
-            "It looks a fixed number of tokens back, whatever they are: {offset}.",
-            rule=lambda row: row["offset"] is not None, scored=False,
+            "positional",
+            rank=4,
+            colour="#56B4E9",
+            meaning="It looks a fixed number of tokens back, whatever they are: {offset}.",
+            rule=lambda row: row["offset"] is not None,
+            scored=False,
         ),
         Kind(
-            "local", 6, "#F0E442",
-            "It looks at the last few tokens.",
-            lambda at: (at.back < LOCAL_KEYS) & (at.key > 0) & at.late,
-            rule=lambda row: row["local"] >= 0.6 and row["local"] - row["local_null"] >= 0.2, scored=False,
+            "local",
+            rank=6,
+            colour="#F0E442",
+            meaning="It looks at the last few tokens.",
+            mask=lambda grid: (grid.back < LOCAL_KEYS) & (grid.key > 0) & grid.late,
+            rule=lambda row: row["local"] >= _MIN_LOCAL and row["local"] - row["local_null"] >= _LOCAL_MARGIN,
+            scored=False,
         ),
         Kind(
-            "broad", 7, "#8A8F98",
-            "It spreads its attention over the whole context.",
-            rule=lambda row: row["broad"] >= 0.6, scored=False,
+            "broad",
+            rank=7,
+            colour="#8A8F98",
+            meaning="It spreads its attention over the whole context.",
+            rule=lambda row: row["broad"] >= _MIN_BROAD,
+            scored=False,
         ),
         Kind(
-            "other", 8, "#F4F5F7",
-            "No pattern stands out clearly enough to name.",
-            rule=lambda row: True, scored=False,
+            "other",
+            rank=8,
+            colour="#F4F5F7",
+            meaning="No pattern stands out clearly enough to name.",
+            rule=lambda row: True,
+            scored=False,
         ),
-        Kind(ABSENT, 9, "#FFFFFF", "There is no attention head here.", rule=lambda row: False, scored=False),
+        Kind(
+            ABSENT,
+            rank=9,
+            colour="#FFFFFF",
+            meaning="There is no attention head here.",
+            rule=lambda row: False,
+            scored=False,
+        ),
     )
-}  # fmt: skip
+}
 
 
 def scored() -> tuple[str, ...]:
+    """Return the names of the kinds whose scores are reported in full."""
     return tuple(name for name, kind in KINDS.items() if kind.scored)
 
 
 def ranked() -> tuple[str, ...]:
+    """Return the names of all kinds, in the order in which their rules are tried."""
     return tuple(sorted(KINDS, key=lambda name: KINDS[name].rank))
 
 
 def label(row: Row, barred: Collection[str] = ()) -> str:
-    kinds = (KINDS[name] for name in ranked() if name not in barred)
-    return next((kind.name for kind in kinds if (kind.rule(row) if kind.rule else stands_out(row, kind.name))), "other")
+    """Return the name of the first kind whose rule a head meets, passing over the kinds that are `barred`."""
+    for name in ranked():
+        if name in barred:
+            continue
+        kind = KINDS[name]
+        meets_rule = stands_out(row, kind.name) if kind.rule is None else kind.rule(row)
+        if meets_rule:
+            return kind.name
+    return "other"
 
 
 def fixed_offset(by_offset: list[float]) -> int | None:
-    """How many tokens back a head looks, if one offset gets 0.4 of its attention and 1.5 times the next."""
+    """Return how many tokens back a head looks, given its attention to each offset, or None if no offset dominates."""
     runner_up, best = sorted(by_offset)[-2:]
-    return by_offset.index(best) if best >= max(0.4, 1.5 * runner_up) else None
+    if best >= max(_MIN_OFFSET_SHARE, _MIN_OFFSET_LEAD * runner_up):
+        return by_offset.index(best)
+    return None

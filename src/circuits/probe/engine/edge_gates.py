@@ -200,7 +200,7 @@ class _GatedRun:
         self.first_sender_of_layer = self.sender_changes.count
         self.z_by_head: dict[int, Tensor] = {}
         # The part of the change in the block's output that these hooks put there, and so is not the MLP's.
-        self.injected_change = self.multipliers.carried[layer] * (resid - base_resid)
+        self.injected_change = self.multipliers.skip_connection[layer] * (resid - base_resid)
         self.normed_inputs: dict[Receiver, Tensor] = {}
         if head_receivers:
             self.normed_inputs = dict(zip(head_receivers, self._ln1(layer, head_inputs).unbind(), strict=True))
@@ -285,7 +285,7 @@ class _GatedRun:
     def _ln1(self, layer: int, resid: Float[Tensor, "*any d_model"]) -> Float[Tensor, "*any d_model"]:
         """Turn a residual stream into the input of the layer's attention."""
         normed = self.adapter.call_module(self.adapter.norm("pre", layer), resid.to(self.adapter.dtype))
-        multiplier = self.multipliers.read[layer]
+        multiplier = self.multipliers.attention_read[layer]
         return normed if multiplier == 1 else normed * multiplier
 
 

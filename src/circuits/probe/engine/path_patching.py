@@ -120,7 +120,7 @@ class PathPatch(Intervention):
         multipliers = residual_sum.multipliers(adapter)
         name, layer = input_site
         # Heads are hooked after their norm, and so is an MLP that shares that norm. The change goes in before it.
-        after_norm = name == "resid" or (name == "mlp_in" and layer in multipliers.behind_norm)
+        after_norm = name == "resid" or (name == "mlp_in" and layer in multipliers.shared_norm_layers)
         if self.frozen is None:
             change = self._direct_change(input_site, context)
         else:
@@ -129,7 +129,7 @@ class PathPatch(Intervention):
         if after_norm:
             patched = adapter.call_module(adapter.norm("pre", layer), context.notes["resid"] + change)
             if name == "resid":
-                patched = patched * multipliers.read[layer]
+                patched = patched * multipliers.attention_read[layer]
         else:
             patched = activation + change
         # Other positions cannot change, and a run that skips them has no valid residual stream there.

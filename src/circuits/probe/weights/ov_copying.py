@@ -1,17 +1,26 @@
-"""Whether a head's OV circuit copies tokens, from the weights alone (Elhage et al. 2021)."""
+"""Whether each head's OV circuit copies tokens, judged by the weights alone (Elhage et al. 2021).
+
+The full OV circuit W_E W_V W_O W_U is a [vocab, vocab] matrix: how much attending to one token raises the logit of
+another. A head copies if attending to a token raises that same token. There are two measures of this:
+
+1. Σλ / Σ|λ| over the circuit's eigenvalues, which is 1 if all are positive. The nonzero eigenvalues of a product stay
+   the same when its factors are rotated, so they are taken from W_O (W_U W_E) W_V, which is only [d_head, d_head].
+2. On a random sample of tokens, the share whose own logit is raised more than that of any other in the sample.
+"""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from circuits import memory, progress
 from circuits.errors import require, require_count, require_seed
 from circuits.probe.model.anatomy import folding
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
+from circuits.probe.model.bridge.adapter import Adapter
 from circuits.probe.model.loading.any_model import ModelLike
 from circuits.probe.model.running.access import open_model
 from circuits.probe.nodes import Head, grid_of
@@ -19,12 +28,19 @@ from circuits.probe.weights.head_matrices import effective_output_weights, total
 from circuits.provenance import records_options
 from circuits.results import Result
 
-_TOKENS_AT_ONCE = 4096
+_TOKENS_AT_ONCE = 4096  # W_U W_E is summed over chunks of this many tokens, so that neither is copied whole.
+_MAX_SAMPLE = 20_000  # Tokens. Ranking them takes a square matrix of this size for each head.
+_HEADS_IN_SUMMARY = 5  # The highest-scoring heads that the repr lists.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class OVCopying(Result):
-    """Whether attending to a token's embedding raises that token. Heads that read what an MLP made of it score low."""
+    """For each head, whether attending to a token's embedding raises that token's logit. NaN where there is no head.
+
+    Attributes:
+        eigenvalues: Σλ / Σ|λ| over the eigenvalues of the full OV circuit, from −1 (suppresses) to 1 (copies).
+        top1: The share of the sampled tokens that raise their own logit more than any other's in the sample.
+    """
 
     eigenvalues: Float[np.ndarray, "layer head"]
     top1: Float[np.ndarray, "layer head"]
@@ -32,8 +48,8 @@ class OVCopying(Result):
 
     def _rows(self) -> list[dict[str, Any]]:
         return [
-            {"head": str(Head(*at)), "eigenvalues": float(score), "top1": float(self.top1[at])}
-            for at, score in np.ndenumerate(self.eigenvalues)
+            {"head": str(Head(layer, head)), "eigenvalues": float(score), "top1": float(self.top1[layer, head])}
+            for (layer, head), score in np.ndenumerate(self.eigenvalues)
         ]
 
     def _content(self) -> dict[str, Any]:
@@ -42,51 +58,98 @@ class OVCopying(Result):
     @classmethod
     def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
         rows = content["heads"]
-        return {name: np.reshape([row[name] for row in rows], grid_of(rows)) for name in ("eigenvalues", "top1")}
+        shape = grid_of(rows)
+        return {
+            "eigenvalues": np.reshape([row["eigenvalues"] for row in rows], shape),
+            "top1": np.reshape([row["top1"] for row in rows], shape),
+        }
 
     def _summary(self) -> str:
-        top = sorted(self._rows(), key=lambda row: -np.nan_to_num(row["eigenvalues"], nan=-2))[:5]
+        rows = [row for row in self._rows() if not np.isnan(row["top1"])]
+        best_rows = sorted(rows, key=lambda row: -row["eigenvalues"])[:_HEADS_IN_SUMMARY]
         lines = [
-            f"  {row['head']}  eigenvalues {row['eigenvalues']:+.2f}  top-1 {row['top1']:.0%}"
-            for row in top
-            if not np.isnan(row["top1"])
+            f"  {row['head']}  eigenvalues {row['eigenvalues']:+.2f}  top-1 {row['top1']:.0%}" for row in best_rows
         ]
         return "\n".join([f"Copying by the OV circuits of {self.provenance['model']}", *lines])
 
 
 @records_options
 def ov_copying(model: ModelLike, *, n_tokens: int = 2000, seed: int = 0) -> OVCopying:
-    """For each head's full OV circuit W_E W_V W_O W_U: Σλ / Σ|λ| over its eigenvalues, on all ordinary tokens;
-    and the share of `n_tokens` random ones that it ranks above all the others drawn."""
+    """Score whether each head's full OV circuit, W_E W_V W_O W_U, raises the logit of the token that it attends to.
+
+    It uses the weights alone, with the norms folded in. Special, banned and untrained tokens are left out.
+
+    Args:
+        model: A name, a folder, or a loaded model.
+        n_tokens: How many random tokens `top1` ranks against each other, from 2 to 20,000.
+        seed: Chooses those tokens.
+
+    Returns:
+        An `OVCopying` with two [layer, head] arrays. `eigenvalues` is Σλ / Σ|λ| over the circuit's eigenvalues, from
+        −1 to 1. `top1` is the share of the sampled tokens that raise their own logit more than any other's among them.
+
+    Caveats:
+        The circuit starts from the raw embedding, so a head that copies what an MLP made of it scores low. Where a head
+        attends plays no part. `top1` falls as `n_tokens` grows. A model is refused if it is quantised, or if its keys
+        are latent or shared between layers.
+
+    Example:
+        >>> import circuits
+        >>> copying = circuits.ov_copying(circuits.load("toy"))
+        >>> round(float(copying.eigenvalues[1, 0]), 2), float(copying.top1[1, 0])
+        (1.0, 1.0)
+    """
     seed = require_seed(seed)
-    n_tokens = require_count("the number of tokens", n_tokens, 2, 20_000)
+    n_tokens = require_count("the number of tokens", n_tokens, 2, _MAX_SAMPLE)
     with open_model(model) as adapter:
         folding.require_foldable(adapter, "copying from the weights", inputs=True)
         tokens = torch.from_numpy(np.random.default_rng(seed).permutation(Vocabulary(adapter).ordinary))
-        drawn, d_model = min(n_tokens, len(tokens)), adapter.d_model
-        numbers = 2 * drawn**2 + d_model * (
-            2 * drawn + 4 * _TOKENS_AT_ONCE + 3 * d_model + 6 * total_head_width(adapter)
-        )
-        memory.require_room(4 * numbers, f"ranking {drawn:,} tokens in {adapter.name}", adapter.device)
+        sample = tokens[:n_tokens]
+        _require_memory(adapter, len(sample))
+        W_U_W_E = _unembed_then_embed(adapter, tokens)
+        embeddings = adapter.embeddings(sample).float()
+        unembeddings = folding.token_directions(adapter, sample)
 
-        def ends(ids: Tensor) -> tuple[Tensor, Tensor]:
-            return adapter.embeddings(ids).float(), folding.token_directions(adapter, ids)
-
-        # W_U W_E: eigenvalues do not change when a product is rotated, so the vocabulary is summed out first.
-        loop = sum(unembed.T @ embed for embed, unembed in map(ends, tokens.split(_TOKENS_AT_ONCE)))
-        embed, unembed = ends(tokens[:n_tokens])
         eigenvalues, top1 = np.full((2, adapter.n_layers, adapter.n_heads), np.nan)
         with progress.step("Reading OV circuits", len(adapter.sites("z"))) as advance:
             for _, layer in adapter.sites("z"):
-                values, outputs = folding.input_weights(adapter, "v", layer), effective_output_weights(adapter, layer)
-                circuits = (outputs @ loop @ values.mT).cpu()
-                # LAPACK ends the whole process on such input.
-                require(circuits.isfinite().all(), f"the OV circuits of layer {layer} are not finite")
-                spectrum = torch.linalg.eigvals(circuits)
-                eigenvalues[layer, : len(values)] = (spectrum.real.sum(-1) / spectrum.abs().sum(-1)).nan_to_num()
-                for head, (value, output) in enumerate(zip(values, outputs, strict=True)):
-                    logits = (embed @ value.T) @ (output @ unembed.T)
-                    own = logits.diagonal().clone()
-                    top1[layer, head] = (own > logits.fill_diagonal_(-torch.inf).amax(-1)).float().mean().item()
+                W_V = folding.input_weights(adapter, "v", layer).mT
+                W_O = effective_output_weights(adapter, layer)
+                n_heads = len(W_V)
+                eigenvalues[layer, :n_heads] = _eigenvalue_scores(W_O @ W_U_W_E @ W_V, layer)
+                for head in range(n_heads):
+                    top1[layer, head] = _top1_share((embeddings @ W_V[head]) @ (W_O[head] @ unembeddings.T))
                 advance(1)
-        return OVCopying(eigenvalues, top1, adapter.provenance(seed=seed, n_tokens=len(embed)))
+        return OVCopying(eigenvalues, top1, adapter.provenance(seed=seed, n_tokens=len(sample)))
+
+
+def _require_memory(adapter: Adapter, n_sampled: int) -> None:
+    """Refuse to start if the float32 matrices would not fit."""
+    logits = 2 * n_sampled**2
+    token_vectors = (2 * n_sampled + 4 * _TOKENS_AT_ONCE) * adapter.d_model
+    weights = (3 * adapter.d_model + 6 * total_head_width(adapter)) * adapter.d_model
+    purpose = f"ranking {n_sampled:,} tokens in {adapter.name}"
+    memory.require_room(4 * (logits + token_vectors + weights), purpose, adapter.device)
+
+
+def _unembed_then_embed(adapter: Adapter, tokens: Int[Tensor, "token"]) -> Float[Tensor, "d_model d_model"]:
+    """Return W_U W_E over these tokens."""
+    chunks = tokens.split(_TOKENS_AT_ONCE)
+    products = (folding.token_directions(adapter, chunk).T @ adapter.embeddings(chunk).float() for chunk in chunks)
+    return sum(products)  # type: ignore[return-value]
+
+
+def _eigenvalue_scores(circuits: Float[Tensor, "head d_head d_head"], layer: int) -> Float[Tensor, "head"]:
+    """Return Σλ / Σ|λ| for each head, or 0 for a head of zeros."""
+    circuits = circuits.cpu()
+    # LAPACK ends the whole process on such input.
+    require(circuits.isfinite().all(), f"the OV circuits of layer {layer} are not finite")
+    eigenvalues = torch.linalg.eigvals(circuits)
+    return (eigenvalues.real.sum(-1) / eigenvalues.abs().sum(-1)).nan_to_num()
+
+
+def _top1_share(logits: Float[Tensor, "attended_token predicted_token"]) -> float:
+    """Return the share of rows whose diagonal entry is greater than all their others. The diagonal is overwritten."""
+    same_token = logits.diagonal().clone()
+    best_other_token = logits.fill_diagonal_(-torch.inf).amax(-1)
+    return (same_token > best_other_token).float().mean().item()

@@ -1,11 +1,16 @@
-"""Weights with their norms and multipliers folded in, as new tensors: the model is never touched.
+"""W_Q, W_K, W_V, W_O and W_U with the neighbouring norms folded in, much as TransformerLens's `fold_ln` does.
 
-A norm's linear map goes into the neighbouring matrix. Where its division matters, `Norm.scale` gives it.
+A LayerNorm or RMSNorm is a linear map (centring and a gain) and a division by one number per position. The linear map
+is multiplied into the matrix beside it. The division cannot be folded; where it matters, `Norm.scale` gives it.
+Constants by which a model multiplies its residual stream or its logits are folded in too. Biases are left out.
+
+The results are new tensors: the model is never changed.
 """
 
 import re
+from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from functools import partial
 
 import torch
 from jaxtyping import Float, Int
@@ -15,110 +20,138 @@ from circuits.errors import require
 from circuits.probe.model.anatomy import norms, residual_sum, weight_matrices
 from circuits.probe.model.anatomy.norms import Norm
 from circuits.probe.model.bridge import capabilities
-from circuits.probe.model.bridge.adapter import Adapter
+from circuits.probe.model.bridge.adapter import Adapter, Site
 from circuits.probe.model.pytorch import user_hooks
 from circuits.probe.model.pytorch.temporary_hooks import wrap_forward
 
-_HEAD_NORM = re.compile(r"(q|k|v|query|key|value)_\w*norm|(q|k)_ln")
-_SLIGHT = 2.0**-10  # A soft cap leaves such a logit as it is.
+# What attention modules call their norms on queries, keys and values. The first letter says which.
+_QKV_NORM_NAME = re.compile(r"(q|k|v|query|key|value)_\w*norm|(q|k)_ln")
+_SMALL_LOGIT = 2.0**-10  # So small that a soft cap on the logits leaves it unchanged.
+_TOKENS_AT_ONCE = 4096  # Rows of W_U that are converted to float32 together, so that it is never copied whole.
 
 
 def why_not_foldable(adapter: Adapter, inputs: bool = False) -> str | None:
-    """Why what heads write cannot be read from the weights; with `inputs`, also why what they read cannot."""
+    """Say why W_O and W_U cannot be folded, or return None. With `inputs`, W_Q, W_K and W_V are checked too."""
     if adapter.quantisation:
         return f"its weights are quantised ({adapter.quantisation})"
-    if found := residual_sum.why_not_additive(adapter):
-        return found
+    if reason := residual_sum.why_not_additive(adapter):
+        return reason
     if residual_sum.multipliers(adapter).final is None:
         return "more than a norm lies between its residual stream and its unembedding"
-    try:
+    try:  # Each norm is measured here only to see whether that fails.
         norm(adapter, "final")
-        for _, at in adapter.sites("z"):
-            norm(adapter, "post", at)
+        for _, layer in adapter.sites("z"):
+            norm(adapter, "post", layer)
             if inputs:
-                if not adapter.layers[at].layouts.keys() >= set("qkv") or "k" not in adapter.blocks[at].attn._modules:
-                    return f"the keys and values of layer {at} are latent or shared, and no matrices of its own"
-                norm(adapter, "pre", at)
-                head_norms(adapter)
+                if not _has_qkv_matrices(adapter, layer):
+                    return f"the keys and values of layer {layer} are latent or shared, and no matrices of its own"
+                norm(adapter, "pre", layer)
+                qkv_norms(adapter)
     except norms.NotANorm:
         return "it has a norm that is no division followed by a gain"
     return None
 
 
 def require_foldable(adapter: Adapter, purpose: str, inputs: bool = False) -> None:
-    found = why_not_foldable(adapter, inputs)
-    require(found is None, f"{purpose} is not possible on {adapter.name}: {found}")
+    """Raise a `CircuitsError` that names the analysis `purpose`, if the weights cannot be folded."""
+    reason = why_not_foldable(adapter, inputs)
+    require(reason is None, f"{purpose} is not possible on {adapter.name}: {reason}")
 
 
 def norm(adapter: Adapter, which: str, layer: int = -1) -> Norm:
-    return norms.measured(adapter, adapter.norm(which, layer), (1, 1, adapter.d_model))
+    """Return the norm before a layer's attention ("pre"), after it ("post"), or before the unembedding ("final").
+
+    Where the model has none, the result is the identity.
+    """
+    return norms.measure(adapter, adapter.norm(which, layer), (1, 1, adapter.d_model))
 
 
 @capabilities.once_per_call
-def head_norms(adapter: Adapter) -> dict[tuple[str, int], Norm]:
-    """The norms on queries, keys and values. A run of one token shows which are used, and on what shape."""
-    used: dict[tuple[str, int], tuple[nn.Module, tuple[int, ...]]] = {}
+def qkv_norms(adapter: Adapter) -> dict[Site, Norm]:
+    """Return the norms on queries, keys and values, by ("q", layer) and so on.
 
-    def noting(site: tuple[str, int], module: nn.Module) -> Any:
-        def note(own: Any, value: Tensor) -> Tensor:
-            used[site] = getattr(module, "original_component", module), tuple(value.shape)
-            return own(value)
+    A run of one token shows which of them the model uses, and the shape of their inputs.
+    """
+    called: dict[Site, tuple[nn.Module, tuple[int, ...]]] = {}
 
-        return wrap_forward(module, note)
+    def record_call(site: Site, module: nn.Module, forward: Callable[[Tensor], Tensor], activation: Tensor) -> Tensor:
+        called[site] = module, tuple(activation.shape)
+        return forward(activation)
 
     with user_hooks.suspended(adapter.bridge), ExitStack() as stack:
-        for _, at in adapter.sites("z"):
-            for name, module in adapter.blocks[at].attn.original_component.named_children():
-                if _HEAD_NORM.fullmatch(name) and not isinstance(
-                    getattr(module, "original_component", module), nn.Identity
-                ):
-                    stack.enter_context(noting((name[0], at), module))
+        for _, layer in adapter.sites("z"):
+            for name, child in adapter.blocks[layer].attn.original_component.named_children():
+                unwrapped = getattr(child, "original_component", child)
+                if _QKV_NORM_NAME.fullmatch(name) and not isinstance(unwrapped, nn.Identity):
+                    stack.enter_context(wrap_forward(child, partial(record_call, (name[0], layer), unwrapped)))
         adapter.run(capabilities.sample_tokens(adapter)[:, :1])
-    return {site: norms.measured(adapter, *found) for site, found in used.items()}
+    return {site: norms.measure(adapter, module, shape) for site, (module, shape) in called.items()}
 
 
-def input_weights(adapter: Adapter, site: str, layer: int) -> Float[Tensor, "head width d_model"]:
-    """W_Q, W_K or W_V, transposed, with a grouped key or value repeated for each of its query heads."""
-    attention, point = adapter.blocks[layer].attn, adapter.layers[layer].layouts[site]
-    linear = attention._modules.get(site) or attention.k  # Values can be made by the keys' matrix.
-    columns = weight_matrices.matrix(adapter, linear.original_component).T.to(adapter.device).float()
-    columns = columns.unflatten(1, (point.count, -1))[..., : point.width]
-    own = head_norms(adapter).get((site, layer), Norm())
-    across_heads = isinstance(own.gain, Tensor) and own.gain.shape[-1] > point.width
-    columns = own.writing(columns.flatten(1) if across_heads else columns).reshape(columns.shape)
-    weight = (
-        norm(adapter, "pre", layer).reading(columns.permute(1, 2, 0)) * residual_sum.multipliers(adapter).read[layer]
-    )
-    return weight.repeat_interleave(adapter.layers[layer].heads // point.count, dim=0)
+def input_weights(adapter: Adapter, into: str, layer: int) -> Float[Tensor, "head d_head d_model"]:
+    """Return the folded W_Q, W_K or W_V (`into` is "q", "k" or "v"), transposed.
+
+    With grouped queries, a group's matrix is repeated for each of its heads.
+    """
+    attention = adapter.blocks[layer].attn
+    layout = adapter.layers[layer].layouts[into]
+    linear = attention._modules.get(into)
+    if linear is None:  # Some models make their values with the keys' matrix.
+        linear = attention.k
+    weight = weight_matrices.matrix(adapter, linear.original_component).T.to(adapter.device).float()
+    # To [d_model, head, d_head], without the columns of an output gate, which may follow each head's query.
+    weight = weight.unflatten(1, (layout.count, -1))[..., : layout.width]
+
+    qkv_norm = qkv_norms(adapter).get((into, layer), Norm())
+    if isinstance(qkv_norm.gain, Tensor) and qkv_norm.gain.shape[-1] > layout.width:  # One norm spans all heads.
+        weight = qkv_norm.fold_into_writer(weight.flatten(1)).reshape(weight.shape)
+    else:
+        weight = qkv_norm.fold_into_writer(weight)
+
+    weight = norm(adapter, "pre", layer).fold_into_reader(weight.permute(1, 2, 0))
+    weight = weight * residual_sum.multipliers(adapter).attention_read[layer]
+    return weight.repeat_interleave(adapter.layers[layer].heads // layout.count, dim=0)
 
 
-def output_weights(adapter: Adapter, layer: int) -> Float[Tensor, "head width d_model"]:
-    """W_O, as its output arrives at the last norm."""
-    rows = weight_matrices.matrix(adapter, adapter.blocks[layer].attn.o.original_component).T.to(adapter.device)
-    written = norm(adapter, "post", layer).writing(rows.unflatten(0, (adapter.layers[layer].heads, -1)))
-    return written * residual_sum.multipliers(adapter).between(("z", layer))
+def output_weights(adapter: Adapter, layer: int) -> Float[Tensor, "head d_head d_model"]:
+    """Return the folded W_O, scaled as the heads' outputs are when they reach the final norm."""
+    W_O = weight_matrices.matrix(adapter, adapter.blocks[layer].attn.o.original_component).T.to(adapter.device)
+    W_O = norm(adapter, "post", layer).fold_into_writer(W_O.unflatten(0, (adapter.layers[layer].heads, -1)))
+    return W_O * residual_sum.multipliers(adapter).between(("z", layer))
 
 
-def post_scale(adapter: Adapter, layer: int, z: Float[Tensor, "batch pos head width"]) -> Float[Tensor, "batch pos"]:
-    """What a post-norm block divides its heads' outputs by; 1 elsewhere."""
-    post = norm(adapter, "post", layer)
-    return post.scale(z.flatten(-2) if post.epsilon is None else adapter.apply_W_O(layer, z))
+def post_scale(adapter: Adapter, layer: int, z: Float[Tensor, "batch pos head d_head"]) -> Float[Tensor, "batch pos"]:
+    """Return what the norm after a layer's attention divides the heads' outputs by, or ones if it has no such norm."""
+    post_norm = norm(adapter, "post", layer)
+    if post_norm.is_identity:
+        return torch.ones(z.shape[:-2], device=z.device)
+    return post_norm.scale(adapter.apply_W_O(layer, z))
 
 
 def token_directions(adapter: Adapter, tokens: Int[Tensor, "*any"]) -> Float[Tensor, "*any d_model"]:
-    """The direction of the final residual stream that raises each token's logit above the average token's."""
-    rows = weight_matrices.unembedding(adapter)
-    above = (rows[tokens.to(rows.device)].float() - _average_token(adapter)).to(adapter.device)
-    return norm(adapter, "final").reading(above) * _logit_scale(adapter)
+    """Return the direction of the final residual stream that raises each token's logit above the average token's."""
+    unembedding = weight_matrices.unembedding(adapter)
+    centred = unembedding[tokens.to(unembedding.device)].float() - _mean_unembedding(adapter)
+    return norm(adapter, "final").fold_into_reader(centred.to(adapter.device)) * _logit_scale(adapter)
+
+
+def _has_qkv_matrices(adapter: Adapter, layer: int) -> bool:
+    has_activations = all(name in adapter.layers[layer].layouts for name in "qkv")
+    return has_activations and "k" in adapter.blocks[layer].attn._modules
 
 
 @capabilities.once_per_call
-def _average_token(adapter: Adapter) -> Float[Tensor, "d_model"]:
-    rows = weight_matrices.unembedding(adapter)
-    return sum(part.float().sum(0) for part in rows.split(4096)) / len(rows)  # type: ignore[return-value]
+def _mean_unembedding(adapter: Adapter) -> Float[Tensor, "d_model"]:
+    unembedding = weight_matrices.unembedding(adapter)
+    total = sum(rows.float().sum(0) for rows in unembedding.split(_TOKENS_AT_ONCE))
+    return total / len(unembedding)  # type: ignore[return-value]
 
 
 @capabilities.once_per_call
 def _logit_scale(adapter: Adapter) -> float:
-    made = capabilities.final_logits_for(adapter, torch.full((len(weight_matrices.unembedding(adapter)),), _SLIGHT))
-    return float(made.median()) / _SLIGHT * (residual_sum.multipliers(adapter).final or 1)
+    """Measure the product of the constants by which the model multiplies the unembedding's input and its output."""
+    d_vocab = len(weight_matrices.unembedding(adapter))
+    logits = capabilities.final_logits_for(adapter, torch.full((d_vocab,), _SMALL_LOGIT))
+    output_multiplier = float(logits.median()) / _SMALL_LOGIT
+    input_multiplier = residual_sum.multipliers(adapter).final
+    return output_multiplier if input_multiplier is None else output_multiplier * input_multiplier

@@ -1,4 +1,8 @@
-"""A layer's attention, head by head: what one head makes of an input of its own, and what one head writes."""
+"""One head at a time: its query, key or value for an input that only it reads, and its output.
+
+A model computes all heads of a layer with one matrix product. To run a circuit, each head needs its separate input and
+output, like TransformerLens's `hook_q_input` and `hook_result`. A "row" here is one position of one example.
+"""
 
 from collections.abc import Sequence
 
@@ -13,56 +17,68 @@ from circuits.probe.model.pytorch import weight_storage
 
 
 def is_sliceable(adapter: Adapter, layer: int) -> bool:
-    """Whether each head's queries, keys and values are some rows of a plain matrix."""
-    own, attention = adapter.layers[layer], adapter.blocks[layer].attn
-    return own.has_qkv_projections and all(_plain(getattr(attention, site).original_component) for site in "qkv")
+    """Say whether each head's W_Q, W_K and W_V are slices of plain matrices that are in memory."""
+    if not adapter.layers[layer].has_qkv_projections:
+        return False
+    linears = [getattr(adapter.blocks[layer].attn, into).original_component for into in "qkv"]
+    return all(
+        weight_matrices.is_plain_linear(linear) and not weight_storage.is_offloaded(linear) for linear in linears
+    )
 
 
 def project_head(
-    adapter: Adapter, site: str, layer: int, head: int, normed: Float[Tensor, "row d_model"]
-) -> Float[Tensor, "row width"]:
-    """With grouped queries, by the rows of the head's group."""
-    point, linear = adapter.layers[layer].layouts[site], getattr(adapter.blocks[layer].attn, site).original_component
-    start = head * point.count // adapter.layers[layer].heads * point.width * (1 + point.gated)
-    rows = slice(start, start + point.width)
-    weight = (linear.weight.T if isinstance(linear, Conv1D) else linear.weight).detach()[rows]
-    bias = None if linear.bias is None else linear.bias.detach()[rows]
-    return nn.functional.linear(normed.to(weight.device), weight, bias).to(adapter.device)
+    adapter: Adapter, into: str, layer: int, head: int, normed: Float[Tensor, "row d_model"]
+) -> Float[Tensor, "row d_head"]:
+    """Compute a head's queries, keys or values (`into` is "q", "k" or "v"), in a layer that `is_sliceable`.
+
+    With grouped queries, the keys and values are those of the head's group.
+    """
+    layout = adapter.layers[layer].layouts[into]
+    linear = getattr(adapter.blocks[layer].attn, into).original_component
+    group = head * layout.count // adapter.layers[layer].heads
+    stride = 2 * layout.width if layout.gated else layout.width  # An output gate's features follow each head's query.
+    features = slice(group * stride, group * stride + layout.width)
+    weight = linear.weight.T if isinstance(linear, Conv1D) else linear.weight
+    bias = None if linear.bias is None else linear.bias.detach()[features]
+    return nn.functional.linear(normed.to(weight.device), weight.detach()[features], bias).to(adapter.device)
 
 
 def output_changes(
     adapter: Adapter,
     layer: int,
     heads: Sequence[int],
-    now: Float[Tensor, "row head width"],
-    before: Float[Tensor, "row head width"],
+    new_z: Float[Tensor, "row head d_head"],
+    old_z: Float[Tensor, "row head d_head"],
 ) -> list[Float[Tensor, "row d_model"]]:
-    """How each of these heads' writes differs between two runs.
+    """Return how the output of each of `heads` changes from one run to another.
 
-    Under a post-norm, each write is scaled as its own run's norm scaled it, and has an equal share of the bias.
+    If a norm follows the attention, each output is divided as that norm divided it in the same run, and each head of
+    the layer gets an equal share of b_O.
     """
-    columns, post = _writer(adapter, layer).unflatten(1, (now.shape[1], -1)), folding.norm(adapter, "post", layer)
+    n_heads = new_z.shape[1]
+    W_O = _output_matrix(adapter, layer).unflatten(1, (n_heads, -1))
+    post_norm = folding.norm(adapter, "post", layer)
 
-    def written(z: Tensor) -> list[Tensor]:
-        each = z.to(columns).unbind(1)
-        return [nn.functional.linear(each[head], columns[:, head]).to(adapter.device) for head in heads]
+    def head_outputs(z: Float[Tensor, "row head d_head"]) -> list[Float[Tensor, "row d_model"]]:
+        z_by_head = z.to(W_O).unbind(1)
+        return [nn.functional.linear(z_by_head[head], W_O[:, head]).to(adapter.device) for head in heads]
 
-    if post.epsilon is None:
-        return written(now - before)
-    new, old = (1 / folding.post_scale(adapter, layer, z[None]).T for z in (now, before))
-    bias = (new - old) * adapter.apply_W_O(layer, torch.zeros_like(before[None, :1]))[0] / now.shape[1]
-    return [post.writing(write + bias) for write in written(now * new[..., None] - before * old[..., None])]
+    if post_norm.is_identity:
+        return head_outputs(new_z - old_z)
+    new_factor = 1 / folding.post_scale(adapter, layer, new_z[None]).T  # [row, 1]
+    old_factor = 1 / folding.post_scale(adapter, layer, old_z[None]).T
+    b_O = adapter.apply_W_O(layer, torch.zeros_like(old_z[None, :1]))[0]
+    bias_change = (new_factor - old_factor) * b_O / n_heads
+    z_change = new_z * new_factor[..., None] - old_z * old_factor[..., None]
+    return [post_norm.fold_into_writer(change + bias_change) for change in head_outputs(z_change)]
 
 
-def _writer(adapter: Adapter, layer: int) -> Float[Tensor, "d_model z"]:
-    module = adapter.blocks[layer].attn.o.original_component
-    if type(module) in (nn.Linear, Conv1D):
-        return weight_matrices.matrix(adapter, module)
-    if ("writer", layer) not in adapter.cache:
+def _output_matrix(adapter: Adapter, layer: int) -> Float[Tensor, "d_model all_heads"]:
+    """Return the layer's W_O. One that has to be measured, as under LoRA, is kept for the rest of the analysis."""
+    linear = adapter.blocks[layer].attn.o.original_component
+    if weight_matrices.is_plain_linear(linear):
+        return weight_matrices.matrix(adapter, linear)
+    if ("W_O", layer) not in adapter.cache:
         with torch.no_grad():
-            adapter.cache["writer", layer] = weight_matrices.matrix(adapter, module)
-    return adapter.cache["writer", layer]
-
-
-def _plain(module: nn.Module) -> bool:
-    return type(module) in (nn.Linear, Conv1D) and not weight_storage.is_offloaded(module)
+            adapter.cache["W_O", layer] = weight_matrices.matrix(adapter, linear)
+    return adapter.cache["W_O", layer]

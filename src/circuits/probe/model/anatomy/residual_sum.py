@@ -1,13 +1,20 @@
-"""Whether the residual stream is a sum of what the layers write, and with which multipliers.
+"""Whether a model's residual stream is a sum of its layers' outputs, and by which constants they are multiplied.
 
-Paths, attributions and folded weights all assume so. It is measured on a short input: with every branch of a block
-held fixed, a nudge to its input, or to what its attention or MLP wrote, must reach its output as a multiple of itself.
+Path patching, direct logit attribution and weight folding all assume such a sum. Some models scale the terms (Granite
+multiplies every output by a constant), and some have no such sum (a block may normalise the stream itself). So it is
+measured, on a short input:
+
+1. Record one run.
+2. Run four copies of that input. Every block starts from the recorded stream, with its branches (attention, MLP, norms)
+   frozen. Three of the copies get a random perturbation: in the block's input, its attention's output, or its MLP's.
+3. Each perturbation must reach the block's output as a multiple of itself. That multiple is the constant.
+
+A site is the name of an activation with a layer, such as `("resid", 3)`; "resid" is TransformerLens's `resid_pre`.
 """
 
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
 from math import isnan, prod
 from typing import Any
 
@@ -24,153 +31,216 @@ NOT_ADDITIVE = (
     "its residual stream is not a plain sum of its layers' outputs (a block normalises or rescales it, or a hook "
     "edits it)"
 )
-_NUDGED = {"resid": 1, "attn_out": 2, "mlp": 3}  # Which copy of the input is nudged where. The first is not.
-_COPIES = 4
+_PERTURBED_COPY = {"resid": 1, "attn_out": 2, "mlp": 3}  # The copy of the input that is perturbed at each site.
+_COPIES = 1 + len(_PERTURBED_COPY)  # Copy 0 is not perturbed.
+
+# (from, to, layer): two places in a layer, of which the second should hold a multiple of the first.
+Step = tuple[str, str, int]
 
 
 @dataclass(frozen=True)
 class Multipliers:
-    """By layer: on the stream through it, and on what its attention reads. An MLP that is missing from `written`
-    adds no multiple of its output; one missing from `mlp_read` reads no multiple of the stream."""
+    """The constants by which a model scales its residual stream and its layers' outputs. Most are 1 in most models.
 
-    carried: list[float]
-    read: dict[int, float]
-    written: dict[Site, float]  # From "z" (as `Adapter.write` gives it) or "mlp" to the layer's output.
-    mlp_read: dict[Site, float]  # From "resid" and "z" to the input of the same layer's MLP.
-    behind_norm: set[int]  # The MLP shares the attention's norm, and its input is taken after that.
-    final: float | None  # Between the last norm and the unembedding; None if more than a multiplier lies there.
+    Attributes:
+        skip_connection: By layer, from the block's input to its output.
+        attention_read: By layer, from the output of the norm before attention to attention's input.
+        written: By ("z", layer) or ("mlp", layer), from the output of attention or of the MLP to the block's output.
+            An MLP is missing if no multiple of its output is added.
+        mlp_read: By ("resid", layer) or ("z", layer), from the block's input or attention's output to the MLP's input.
+            The second is 0 if the MLP runs in parallel with attention. Both are missing if the MLP reads no such sum.
+        shared_norm_layers: The layers whose MLP shares attention's norm, so that "mlp_in" is already normalised.
+        final: From the final norm's output to the unembedding's input. None if more than a constant lies between.
+    """
+
+    skip_connection: list[float]
+    attention_read: dict[int, float]
+    written: dict[Site, float]
+    mlp_read: dict[Site, float]
+    shared_norm_layers: set[int]
+    final: float | None
 
     def between(self, sender: Site, receiver: Site | None = None) -> float:
-        """From a node's output to the stream at "resid" or "mlp_in" of a layer; by default, to the last norm."""
-        site, layer = receiver or ("resid", len(self.carried))
-        if site == "mlp_in" and sender == ("z", layer):
+        """Return the product of the constants on the direct path from a sender to a receiver.
+
+        The sender is at "z", "mlp" or "resid". The receiver is at "resid" or "mlp_in"; by default it is the final norm.
+        """
+        sender_name, sender_layer = sender
+        receiver_name, receiver_layer = ("resid", len(self.skip_connection)) if receiver is None else receiver
+        if receiver_name == "mlp_in" and sender == ("z", receiver_layer):
             return self.mlp_read[sender]
-        own, first = (1.0, sender[1]) if sender[0] == "resid" else (self.written[sender], sender[1] + 1)
-        return own * prod(self.carried[first:layer]) * (self.mlp_read["resid", layer] if site == "mlp_in" else 1)
-
-
-class _NotAMultiple(Exception):
-    pass
+        if sender_name == "resid":
+            multiplier: float = prod(self.skip_connection[sender_layer:receiver_layer], start=1.0)
+        else:
+            multiplier = self.written[sender] * prod(self.skip_connection[sender_layer + 1 : receiver_layer])
+        if receiver_name == "mlp_in":
+            multiplier *= self.mlp_read["resid", receiver_layer]
+        return multiplier
 
 
 @capabilities.once_per_call
 def measure_multipliers(adapter: Adapter) -> Multipliers | None:
-    try:
-        found = _measure(adapter)
-        if adapter.has_user_hooks:
-            with user_hooks.suspended(adapter.bridge):
-                own = _measure(adapter)
-            ours, theirs = (
-                torch.tensor([*one.carried, *map(one.written.get, adapter.sites("z")), one.final or 0])
-                for one in (own, found)
-            )
-            return found if capabilities.outputs_agree(adapter, ours[:, None], theirs[:, None]) else None
-        return found
-    except _NotAMultiple:
+    """Measure the constants. Return None if the stream is no such sum, or if a user's hook rescales it."""
+    measured = _measure(adapter)
+    if measured is None or not adapter.has_user_hooks:
+        return measured
+    with user_hooks.suspended(adapter.bridge):
+        without_hooks = _measure(adapter)
+    if without_hooks is None:
         return None
+
+    def as_column(constants: Multipliers) -> Float[Tensor, "constant 1"]:
+        of_heads = [constants.written[site] for site in adapter.sites("z")]
+        final = 0 if constants.final is None else constants.final
+        return torch.tensor([*constants.skip_connection, *of_heads, final])[:, None]
+
+    return measured if capabilities.outputs_agree(adapter, as_column(without_hooks), as_column(measured)) else None
 
 
 def why_not_additive(adapter: Adapter) -> str | None:
-    return None if measure_multipliers(adapter) else NOT_ADDITIVE
+    """Say that the residual stream is not a sum of the layers' outputs, or return None if it is one."""
+    return NOT_ADDITIVE if measure_multipliers(adapter) is None else None
 
 
 def multipliers(adapter: Adapter) -> Multipliers:
-    found = measure_multipliers(adapter)
-    assert found is not None, "ask for the obstacle first"
-    return found
+    """Return the constants of a model that has passed `why_not_additive`."""
+    measured = measure_multipliers(adapter)
+    assert measured is not None, "call why_not_additive first"
+    return measured
 
 
-def _measure(adapter: Adapter) -> Multipliers:
-    attending, last = [layer for _, layer in adapter.sites("z")], adapter.n_layers - 1
-    sites = adapter.sites("resid", "ln1_out", "z", "attn_out", "resid_post")
-    if len(sites) < 2 * adapter.n_layers + 3 * len(attending):
-        raise _NotAMultiple
-    sites += adapter.sites("mlp_in", "mlp")
-    record, hooks = adapter.recording(sites)
-    stream = adapter.final_stream(capabilities.sample_tokens(adapter), hooks)
-    nudges, outputs = _nudged(adapter, record)
+def _measure(adapter: Adapter) -> Multipliers | None:
+    layers = range(adapter.n_layers)
+    attention_layers = [layer for _, layer in adapter.sites("z")]
+    required_sites = adapter.sites("resid", "resid_post", "ln1_out", "z", "attn_out")
+    if len(required_sites) < 2 * adapter.n_layers + 3 * len(attention_layers):
+        return None
+    record, hooks = adapter.recording(required_sites + adapter.sites("mlp_in", "mlp"))
+    unembed_in = adapter.final_stream(capabilities.sample_tokens(adapter), hooks)
+    factors = _fit_factors(adapter, _perturbation_pairs(adapter, record) | _recorded_pairs(adapter, record, unembed_in))
 
-    # Each pair is what the model made, and what that should be a multiple of.
-    pairs: dict[Any, tuple[Tensor, Tensor]] = {
-        "final": (stream, adapter.call_module(adapter.norm("final"), record["resid_post", last]))
-    }
-    for at in range(last + 1):
-        normed = adapter.call_module(adapter.norm("pre", at), record["resid", at])
-        pairs |= {(site, at): (record[site, at], normed) for site in ("ln1_out", "mlp_in") if (site, at) in record}
-        pairs["passed", at] = record.get(("resid", at + 1), record["resid_post", at]), record["resid_post", at]
-    pairs |= {("write", at): (record["attn_out", at], adapter.attn_out(at, record["z", at])) for at in attending}
-    for ((site, at), nudge), where in product(nudges.items(), ("resid_post", "mlp_in")):
-        if (where, at) in outputs:
-            pairs[site, where, at] = outputs[where, at][_NUDGED[site]] - outputs[where, at][0], nudge
-    found = _multiples(adapter, pairs)
-
-    carried = [found.get(("resid", "resid_post", at), 0) for at in range(last + 1)]
-    written = {("z", at): found.get(("attn_out", "resid_post", at), 0) for at in attending}
-    read = {at: found.get(("ln1_out", at), 0) for at in attending}
-    unchanged = all(found.get(key) == 1 for key in pairs if key[0] in ("passed", "write"))
-    if not (unchanged and all([*carried, *written.values(), *read.values()])):
-        raise _NotAMultiple
-    mlp_read: dict[tuple[str, int], float] = {}
-    behind_norm: set[int] = set()
-    for _, at in adapter.sites("mlp"):
-        if gain := found.get(("mlp", "resid_post", at)):
-            written["mlp", at] = gain
-        own, heads = (
-            found.get(("resid", "mlp_in", at)),
-            found.get(("attn_out", "mlp_in", at)) if at in attending else 0.0,
-        )
-        if own == 0 and found.get(("mlp_in", at)) == 1:
-            own, behind_norm = 1.0, behind_norm | {at}
-        # Experts beside an MLP share its output, and read the stream by a way of their own.
-        if own and heads is not None and not hasattr(adapter.blocks[at].original_component, "experts"):
-            mlp_read |= {("resid", at): own, ("z", at): heads}
-    return Multipliers(carried, read, written, mlp_read, behind_norm, found.get("final") or None)
+    # Nothing may act between one block and the next, nor between W_O (with its norm) and attention's output.
+    identity_steps = [("resid_post", "next_block", layer) for layer in layers]
+    identity_steps += [("W_O", "attn_out", layer) for layer in attention_layers]
+    if any(factors.get(step) != 1 for step in identity_steps):
+        return None
+    skip_connection = [factors.get(("resid", "resid_post", layer), 0) for layer in layers]
+    attention_read = {layer: factors.get(("ln1", "ln1_out", layer), 0) for layer in attention_layers}
+    written = {("z", layer): factors.get(("attn_out", "resid_post", layer), 0) for layer in attention_layers}
+    if 0 in (*skip_connection, *attention_read.values(), *written.values()):
+        return None
+    for _, layer in adapter.sites("mlp"):
+        if factors.get(("mlp", "resid_post", layer), 0) != 0:
+            written["mlp", layer] = factors["mlp", "resid_post", layer]
+    mlp_read, shared_norm_layers = _mlp_inputs(adapter, factors)
+    final = factors.get(("ln_final", "unembed_in", layers[-1]))
+    return Multipliers(
+        skip_connection, attention_read, written, mlp_read, shared_norm_layers, None if final == 0 else final
+    )
 
 
-def _nudged(adapter: Adapter, record: Activations) -> tuple[Activations, Activations]:
-    """One run of several copies. In every block, each copy starts from the recorded stream."""
-    tokens, nudges = capabilities.sample_tokens(adapter), {}
+def _mlp_inputs(adapter: Adapter, factors: dict[Step, float]) -> tuple[dict[Site, float], set[int]]:
+    """Work out `Multipliers.mlp_read` and `Multipliers.shared_norm_layers`."""
+    mlp_read: dict[Site, float] = {}
+    shared_norm_layers = set()
+    for _, layer in adapter.sites("mlp"):
+        from_resid = factors.get(("resid", "mlp_in", layer))
+        from_attention = factors.get(("attn_out", "mlp_in", layer)) if "z" in adapter.layers[layer].layouts else 0.0
+        # The norms were frozen, so no perturbation reached an MLP that reads the output of attention's norm.
+        if from_resid == 0 and factors.get(("ln1", "mlp_in", layer)) == 1:
+            from_resid = 1.0
+            shared_norm_layers.add(layer)
+        # Experts beside an MLP share its output, but read the stream by a separate route.
+        has_experts = hasattr(adapter.blocks[layer].original_component, "experts")
+        if from_resid is not None and from_resid != 0 and from_attention is not None and not has_experts:
+            mlp_read["resid", layer] = from_resid
+            mlp_read["z", layer] = from_attention
+    return mlp_read, shared_norm_layers
+
+
+def _recorded_pairs(adapter: Adapter, record: Activations, unembed_in: Tensor) -> dict[Step, tuple[Tensor, Tensor]]:
+    """Return the values before and after each step that an ordinary run shows."""
+    last_layer = adapter.n_layers - 1
+    ln_final = adapter.call_module(adapter.norm("final"), record["resid_post", last_layer])
+    pairs = {("ln_final", "unembed_in", last_layer): (ln_final, unembed_in)}
+    for layer in range(adapter.n_layers):
+        ln1 = adapter.call_module(adapter.norm("pre", layer), record["resid", layer])
+        for name in ("ln1_out", "mlp_in"):
+            if (name, layer) in record:
+                pairs["ln1", name, layer] = ln1, record[name, layer]
+        resid_post = record["resid_post", layer]
+        pairs["resid_post", "next_block", layer] = resid_post, record.get(("resid", layer + 1), resid_post)
+    for _, layer in adapter.sites("z"):
+        pairs["W_O", "attn_out", layer] = adapter.attn_out(layer, record["z", layer]), record["attn_out", layer]
+    return pairs
+
+
+def _perturbation_pairs(adapter: Adapter, record: Activations) -> dict[Step, tuple[Tensor, Tensor]]:
+    """Return each perturbation with the change that it makes to its block's output, and to the MLP's input."""
+    perturbations, outputs = _run_perturbed(adapter, record)
+    pairs = {}
+    for (perturbed_name, layer), perturbation in perturbations.items():
+        for output_name in ("resid_post", "mlp_in"):
+            if (output_name, layer) in outputs:
+                copies = outputs[output_name, layer].float()
+                change = copies[_PERTURBED_COPY[perturbed_name]] - copies[0]
+                pairs[perturbed_name, output_name, layer] = perturbation, change
+    return pairs
+
+
+def _run_perturbed(adapter: Adapter, record: Activations) -> tuple[Activations, Activations]:
+    """Run the copies with frozen branches. Return the perturbations, and all copies' "mlp_in" and "resid_post"."""
+    tokens = capabilities.sample_tokens(adapter)
     noise = torch.randn(tokens.shape[1], adapter.d_model, generator=torch.Generator().manual_seed(0)).to(adapter.device)
+    perturbations = {}
 
-    def nudge(site: Site, value: Tensor) -> Tensor:
-        size = torch.stack([record[at, site[1]].float().square().mean().sqrt() for at in ("resid", "resid_post")]).max()
-        value = record[site].repeat(_COPIES, 1, 1)
-        value[_NUDGED[site[0]]] += (size.where(size > 0, 1) * noise).to(value)
-        nudges[site] = value[_NUDGED[site[0]]].float() - value[0].float()
-        return value
+    def perturb(site: Site, _activation: Tensor) -> Tensor:
+        """Give every copy the recorded value, and add to one of them noise that is as large as the stream."""
+        name, layer = site
+        streams = record["resid", layer], record["resid_post", layer]
+        rms = torch.stack([stream.float().square().mean().sqrt() for stream in streams]).max()
+        copies = record[site].repeat(_COPIES, 1, 1)
+        copies[_PERTURBED_COPY[name]] += (rms.where(rms > 0, 1) * noise).to(copies)
+        perturbations[site] = copies[_PERTURBED_COPY[name]].float() - copies[0].float()  # As it was rounded.
+        return copies
 
-    def hold(output: Any) -> Any:
+    def freeze(output: Any) -> Any:
+        """Give every copy the output of copy 0, if that output has the size of the residual stream."""
         if isinstance(output, tuple):
-            return (hold(output[0]), *output[1:])
+            return (freeze(output[0]), *output[1:])
         if not isinstance(output, Tensor) or output.numel() != _COPIES * noise.numel():
             return output
         return output.reshape(_COPIES, -1)[:1].repeat(_COPIES, 1).view(output.shape)
 
     outputs, recorders = adapter.recording(adapter.sites("mlp_in", "resid_post"))
-    hooks: list[tuple[Site, Hook]] = [(site, partial(nudge, site)) for site in adapter.sites(*_NUDGED)]
+    hooks: list[tuple[Site, Hook]] = [(site, partial(perturb, site)) for site in adapter.sites(*_PERTURBED_COPY)]
+    # Some blocks add the residual stream inside their attention or MLP module. So those two are not frozen at the
+    # module's output: `perturb` freezes them at their hook points.
+    hook_points = {adapter.hook_point(*site) for site in adapter.sites("z", "attn_out", "mlp")}
     with ExitStack() as stack:
-        sited = {adapter.hook_point(*site) for site in adapter.sites("z", "attn_out", "mlp")}
         for block in adapter.blocks:
-            for child in block.original_component.children():
-                # Some blocks add the stream inside their attention or MLP, so those are held at their sites.
-                if not any(one in sited for one in child.modules()) and not isinstance(child, nn.Dropout | nn.Identity):
-                    stack.enter_context(output_hook(child, hold))
+            for branch in block.original_component.children():
+                if hook_points.isdisjoint(branch.modules()) and not isinstance(branch, nn.Dropout | nn.Identity):
+                    stack.enter_context(output_hook(branch, freeze))
         adapter.run(tokens.repeat(_COPIES, 1), hooks + recorders)
-    return nudges, {site: value.float() for site, value in outputs.items()}
+    return perturbations, outputs
 
 
-def _multiples(adapter: Adapter, pairs: dict[Any, tuple[Tensor, Tensor]]) -> dict[Any, float]:
-    """The factor of each pair that has one. All are fetched together, so that the device is waited for once."""
-    factors = {key: _factor(adapter, made, given) for key, (made, given) in pairs.items() if made.shape == given.shape}
-    fetched = torch.stack(list(factors.values())).tolist()
-    return {key: factor for key, factor in zip(factors, fetched, strict=True) if not isnan(factor)}
+def _fit_factors(adapter: Adapter, pairs: dict[Step, tuple[Tensor, Tensor]]) -> dict[Step, float]:
+    """Return the factor of each step that has one. They are fetched together, to wait for the device only once."""
+    on_device = {}
+    for step, (before, after) in pairs.items():
+        if before.shape == after.shape:
+            on_device[step] = _fit_factor(adapter, before.float(), after.float())
+    factors = torch.stack(list(on_device.values())).tolist()
+    return {step: factor for step, factor in zip(on_device, factors, strict=True) if not isnan(factor)}
 
 
-def _factor(adapter: Adapter, made: Tensor, given: Tensor) -> Float[Tensor, ""]:
-    """The number by which `given` becomes `made`, or NaN. Exactly 1 or 0 is preferred to a fitted one."""
-    made, given = made.float(), given.float()
-    fitted = (made * given).sum() / given.square().sum()
-    factor = torch.full_like(fitted, torch.nan)
-    for candidate in (fitted, torch.zeros_like(fitted), torch.ones_like(fitted)):
-        factor = candidate.where(capabilities.vectors_agree(adapter, made, candidate * given).all(), factor)
+def _fit_factor(adapter: Adapter, before: Tensor, after: Tensor) -> Float[Tensor, ""]:
+    """Return c such that `after` = c · `before`, or NaN. Exactly 1, and then exactly 0, is preferred to a fitted c."""
+    least_squares = (after * before).sum() / before.square().sum()
+    factor = torch.full_like(least_squares, torch.nan)
+    for candidate in (least_squares, torch.zeros_like(least_squares), torch.ones_like(least_squares)):
+        fits = capabilities.vectors_agree(adapter, after, candidate * before).all()
+        factor = candidate.where(fits, factor)
     return factor

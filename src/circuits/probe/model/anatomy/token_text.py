@@ -1,43 +1,49 @@
-"""Tokens as the text that was typed. A tokenizer may split a character, whose parts are no text of their own."""
+"""The text of each token, such that the texts join up to what was typed.
+
+A tokenizer's `decode` cannot give this. A token may hold only some bytes of a character, which decode to "\\ufffd", and
+SentencePiece drops a leading space. `tokenizers.decoders.DecodeStream` drops that space too, and gives nothing for an
+incomplete character at the end. So tokens are turned into bytes, and the bytes of a sequence are decoded together.
+"""
 
 import re
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+# Byte-level tokenizers, such as GPT-2's, spell each byte as a printable character.
+_BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
+
 
 def token_bytes(tokenizer: Any, token: int) -> bytes:
-    piece = tokenizer.convert_ids_to_tokens(token) or ""
+    """Return the UTF-8 bytes that a token stands for, which need not be whole characters."""
+    piece = tokenizer.convert_ids_to_tokens(token) or ""  # An id without a token gives None.
     text = tokenizer.decode([token], clean_up_tokenization_spaces=False)
     if "\ufffd" in text:
-        if match := re.fullmatch(r"<0x([0-9A-Fa-f]{2})>", piece):
-            return bytes.fromhex(match[1])
-        if set(piece) <= _byte_of().keys():
-            return bytes(map(_byte_of().get, piece))  # type: ignore[arg-type]
-    # SentencePiece drops the space at the start of whatever it decodes.
-    dropped = piece.startswith("▁") and not text.startswith(("▁", " " * (len(piece) - len(piece.lstrip("▁")))))
-    return (" " * dropped + text).encode()
+        if byte_fallback := re.fullmatch(r"<0x([0-9A-Fa-f]{2})>", piece):
+            return bytes.fromhex(byte_fallback[1])
+        if all(character in _BYTE_OF_CHARACTER for character in piece):
+            return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
+    # SentencePiece spells a space as "▁", and drops the first one of whatever it decodes.
+    leading_spaces = " " * (len(piece) - len(piece.lstrip("▁")))
+    if leading_spaces and not text.startswith((leading_spaces, "▁")):
+        text = " " + text
+    return text.encode()
 
 
-def joined(parts: Sequence[bytes]) -> tuple[str, ...]:
-    """A character stands with the token in which it starts, so a token that only continues one is empty.
+def decode_each(tokens: Sequence[bytes]) -> tuple[str, ...]:
+    """Decode consecutive tokens, each to the characters that start in it. One that only continues a character is "".
 
     A byte that belongs to no character is written like `\\xe6`.
     """
-    whole = b"".join(parts)
-    if whole.isascii():
-        return tuple(part.decode() for part in parts)
-    owners, spelled, at = [index for index, part in enumerate(parts) for _ in part], [""] * len(parts), 0
-    for character in whole.decode(errors="surrogateescape"):
-        own = character.encode(errors="surrogateescape")
-        spelled[owners[at]] += own.decode(errors="backslashreplace")
-        at += len(own)
-    return tuple(spelled)
-
-
-@cache
-def _byte_of() -> dict[str, int]:
-    """Byte-level tokenizers write each byte as a printable character."""
-    return {character: byte for byte, character in bytes_to_unicode().items()}
+    text_bytes = b"".join(tokens)
+    if text_bytes.isascii():
+        return tuple(token.decode() for token in tokens)
+    token_of_byte = [index for index, token in enumerate(tokens) for _ in token]
+    texts = [""] * len(tokens)
+    offset = 0
+    for character in text_bytes.decode(errors="surrogateescape"):
+        character_bytes = character.encode(errors="surrogateescape")
+        texts[token_of_byte[offset]] += character_bytes.decode(errors="backslashreplace")
+        offset += len(character_bytes)
+    return tuple(texts)

@@ -1,4 +1,4 @@
-"""Token ids: which stands at position 0, which may appear in a probe, and text to ids and back."""
+"""A model's tokens: text to ids and back, the token at position 0, and the tokens that random sequences may use."""
 
 from collections.abc import Iterable
 from functools import cache, cached_property, partial
@@ -16,43 +16,56 @@ from circuits.provenance import sha256
 
 # The embeddings of tokens that training never saw stay bunched at the centre of all embeddings. A token
 # counts as one of them when it is nearer the centre than this share of the median distance.
-NEVER_TRAINED = 0.6
+_UNTRAINED_DISTANCE = 0.6
 # A token this many nats below the best is banned, whether by minus infinity or by some large number.
 BANNED = 5000.0
+_TOKENS_AT_ONCE = 1024  # Embeddings that are centred together, so that the table is never copied whole.
 
 
 class Vocabulary:
+    """The tokens of a model, which may have no tokenizer.
+
+    Attributes:
+        size: The number of ids that both the model and its tokenizer have.
+        has_bos: Whether text gets a BOS token, as it does in TransformerLens's `model(text)`.
+        appends_eos: Whether the tokenizer ends each text with an EOS token.
+        first_token: The BOS token, or 0 if there is none. Generated sequences always open with it, since models treat
+            position 0 unlike any other.
+    """
+
     def __init__(self, adapter: Adapter) -> None:
-        self.adapter, self.tokenizer = adapter, adapter.bridge.tokenizer
-        self.size, self._bytes = adapter.d_vocab, cache(partial(token_text.token_bytes, self.tokenizer))
-        if self.tokenizer is not None:
-            self.size = min(self.size, len(self.tokenizer))
-        own_bos = getattr(self.tokenizer, "bos_token_id", None)
-        # Text gets a BOS as it does in the bridge's own `model(text)`.
-        self.has_bos = bool(self._valid([own_bos]) and adapter.bridge.cfg.default_prepend_bos)
+        self.adapter = adapter
+        self.tokenizer = adapter.bridge.tokenizer
+        self.size = adapter.d_vocab if self.tokenizer is None else min(adapter.d_vocab, len(self.tokenizer))
+        tokenizer_bos = getattr(self.tokenizer, "bos_token_id", None)
+        self.has_bos = bool(self._valid_ids([tokenizer_bos])) and bool(adapter.bridge.cfg.default_prepend_bos)
         self.appends_eos = bool(getattr(adapter.bridge.cfg, "tokenizer_appends_eos", False))
-        # Probes always open with this token, since models treat position 0 unlike any other.
-        self.first_token = self._valid([own_bos, adapter.config.get("bos_token_id"), 0])[0]
+        self.first_token = self._valid_ids([tokenizer_bos, adapter.config.get("bos_token_id"), 0])[0]
+        self._token_bytes = cache(partial(token_text.token_bytes, self.tokenizer))
 
     @cached_property
     def ordinary(self) -> Int[np.ndarray, "token"]:
         """The ids that are not special, added, padding, banned or never trained."""
-        special = [self.first_token, *(self.adapter.config.get(f"{kind}_token_id") for kind in ("bos", "eos", "pad"))]
+        excluded = [self.first_token, *(self.adapter.config.get(f"{kind}_token_id") for kind in ("bos", "eos", "pad"))]
         if self.tokenizer is not None:
-            special += [*self.tokenizer.all_special_ids, *self.tokenizer.added_tokens_decoder]
-        if (bias := weight_matrices.logit_bias(self.adapter)) is not None:
-            special += (bias < bias.max() - BANNED).nonzero().flatten().tolist()
-        ids = np.setdiff1d(np.arange(self.size), self._valid(special))
+            excluded += [*self.tokenizer.all_special_ids, *self.tokenizer.added_tokens_decoder]
+        bias = weight_matrices.logit_bias(self.adapter)
+        if bias is not None:
+            excluded += (bias < bias.max() - BANNED).nonzero().flatten().tolist()
+        ids = np.setdiff1d(np.arange(self.size), self._valid_ids(excluded))
         require(len(ids), f"{self.adapter.name} has no ordinary tokens")
+
         embeddings = weight_matrices.embedding_table(self.adapter)
         centre = embeddings[: self.size].mean(0, dtype=torch.float32)
-        distance = torch.cat([(rows - centre).norm(dim=-1) for rows in embeddings.split(1024)]).cpu().numpy()[ids]
-        return ids[~(distance < NEVER_TRAINED * np.median(distance))]
+        all_distances = torch.cat([(rows - centre).norm(dim=-1) for rows in embeddings.split(_TOKENS_AT_ONCE)])
+        distances = all_distances.cpu().numpy()[ids]
+        untrained = distances < _UNTRAINED_DISTANCE * np.median(distances)
+        return ids[~untrained]
 
     def tokenize(self, text: str) -> list[int]:
-        """The text's own tokens, with nothing added."""
+        """Return the ids of a text, with no special token added."""
         if self.tokenizer is None:
-            raise CircuitsError(self._why_no_text())
+            raise CircuitsError(self._no_tokenizer_message())
         ids = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         require(
             max(ids, default=0) < self.adapter.d_vocab, f"the text has a token that {self.adapter.name} cannot embed"
@@ -60,46 +73,55 @@ class Vocabulary:
         return ids
 
     def encode(self, text: str) -> list[int]:
-        """The text's tokens after exactly one BOS, unless the model is given none."""
+        """Return the ids of a text after a BOS token, unless the model takes none or the text starts with one."""
         ids = self.tokenize(text)
-        return [self.first_token, *ids] if self.has_bos and ids[:1] != [self.first_token] else ids
+        if self.has_bos and ids[:1] != [self.first_token]:
+            return [self.first_token, *ids]
+        return ids
 
     def tokenize_after(self, prompt: str, text: str) -> list[int]:
-        """The tokens of `text` after a prompt. Alone, some tokenizers would mark its start as the start of a word.
+        """Return the ids that `text` has when it continues a prompt.
 
-        If the two would merge into one token, another ending that it cannot merge with stands in for the prompt's.
+        Given the text alone, some tokenizers would mark its start as the start of a word. If it would merge with the
+        prompt's last token, a prefix that it does not merge with stands in for the prompt.
         """
-        for before in (prompt, "\n", "0", "."):
-            own, together = self.tokenize(before), self.tokenize(before + text)
-            if together[: len(own)] == own and together[len(own) :]:
-                return together[len(own) :]
+        for prefix in (prompt, "\n", "0", "."):
+            prefix_ids = self.tokenize(prefix)
+            ids = self.tokenize(prefix + text)
+            if ids[: len(prefix_ids)] == prefix_ids and len(ids) > len(prefix_ids):
+                return ids[len(prefix_ids) :]
         return self.tokenize(text)
 
     def passages(self, text: str, length: int) -> list[list[int]]:
-        """The text cut into sequences of `length` tokens and a last, shorter one, each with its BOS."""
-        opening = [self.first_token] * self.has_bos
-        ids, room = self.encode(text)[len(opening) :], length - len(opening)
-        return [opening + ids[start : start + room] for start in range(0, len(ids), room)]
+        """Cut a text into sequences of `length` tokens, counting a BOS token in each. The last may be shorter."""
+        bos = [self.first_token] if self.has_bos else []
+        ids = self.encode(text)[len(bos) :]
+        step = length - len(bos)
+        return [bos + ids[start : start + step] for start in range(0, len(ids), step)]
 
     def token_texts(self, ids: Iterable[int]) -> tuple[str, ...]:
-        """Tokens that follow each other. Joined, they are the text as it was typed."""
+        """Return the text of each token of a sequence, or its id if there is no tokenizer.
+
+        The texts join up to what was typed. A character that spans tokens goes with the first of them.
+        """
         if self.tokenizer is None:
             return tuple(str(int(token)) for token in ids)
-        return token_text.joined([self._bytes(int(token)) for token in ids])
+        return token_text.decode_each([self._token_bytes(int(token)) for token in ids])
 
     def special_ids(self, kind: str) -> list[int]:
-        """The ids that the tokenizer or the config gives to a `kind` of token, such as "pad"."""
+        """Return the ids that the tokenizer or the config gives to a `kind` of token, such as "pad"."""
         name = f"{kind}_token_id"
-        return self._valid([getattr(self.tokenizer, name, None), self.adapter.config.get(name)])
+        return self._valid_ids([getattr(self.tokenizer, name, None), self.adapter.config.get(name)])
 
     def sha256(self) -> str:
-        """A hash of the tokenizer's pieces without its added tokens, which a fine-tune may have changed."""
+        """Hash the tokenizer's vocabulary without its added tokens, which a fine-tune may have changed."""
         return sha256(sorted(self.tokenizer.get_vocab().keys() - self.tokenizer.get_added_vocab().keys()))
 
     def describe_first(self, token: int) -> dict[str, Any]:
+        """Return a token's id and text, as a result records the token at position 0."""
         return {"id": int(token), "text": self.token_texts([token])[0]}
 
-    def _why_no_text(self) -> str:
+    def _no_tokenizer_message(self) -> str:
         message = f"{self.adapter.name} has no tokenizer, so it cannot read text"
         if reason := origin_of(self.adapter.bridge).no_tokenizer:
             message += f": {reason}"
@@ -107,6 +129,9 @@ class Vocabulary:
             message += ". Give it one with circuits.load(model, tokenizer=...)"
         return message
 
-    def _valid(self, candidates: Iterable[Any]) -> list[int]:
-        flat = [token for item in candidates for token in (item if isinstance(item, list) else [item])]
-        return [token for token in flat if isinstance(token, int) and 0 <= token < self.size]
+    def _valid_ids(self, settings: Iterable[Any]) -> list[int]:
+        """Collect the ids of this vocabulary from settings, each of which may be an id, a list of ids or None."""
+        candidates = []
+        for setting in settings:
+            candidates += setting if isinstance(setting, list) else [setting]
+        return [token for token in candidates if isinstance(token, int) and 0 <= token < self.size]

@@ -1,4 +1,4 @@
-"""The matrix of a linear layer, wherever and however the layer keeps it."""
+"""The weights of a linear layer or an embedding as a plain tensor, even if they are offloaded, quantised or adapted."""
 
 import torch
 from accelerate.utils import align_module_device
@@ -11,35 +11,47 @@ from circuits.probe.model.bridge.adapter import Adapter
 from circuits.probe.model.pytorch import weight_storage
 
 
-def matrix(adapter: Adapter, module: nn.Module) -> Float[Tensor, "out in"]:
-    """On the layer's own device. One that is more than its weight, as under an adapter, is fed a basis."""
-    if type(module) in (nn.Linear, Conv1D):
+def is_plain_linear(module: nn.Module) -> bool:
+    """Say whether a module is an `nn.Linear` or GPT-2's `Conv1D`. A subclass may do more than apply its weight."""
+    return type(module) in (nn.Linear, Conv1D)
+
+
+def matrix(adapter: Adapter, module: nn.Module) -> Float[Tensor, "d_out d_in"]:
+    """Return the matrix that a linear layer applies.
+
+    A plain layer gives its weight, on the device where it runs. Any other, such as one with a LoRA adapter, is
+    measured by running it on each basis vector.
+    """
+    if is_plain_linear(module):
         with align_module_device(module):
             weight = module.get_parameter("weight").detach()
         return weight.T if isinstance(module, Conv1D) else weight
-    width: int = module.in_features  # type: ignore[assignment]
-    made = adapter.call_module(module, torch.eye(width + 1, width, dtype=adapter.dtype)[None])[0]
-    return (made[:-1] - made[-1]).T
+    d_in: int = module.in_features  # type: ignore[assignment]
+    basis_and_zero = torch.eye(d_in + 1, d_in, dtype=adapter.dtype)
+    outputs = adapter.call_module(module, basis_and_zero[None])[0]
+    bias = outputs[-1]
+    return (outputs[:-1] - bias).T
 
 
 @capabilities.once_per_call
 def unembedding(adapter: Adapter) -> Float[Tensor, "vocab d_model"]:
+    """Return W_U, transposed: a row for each token."""
     return matrix(adapter, adapter.unembedding)
 
 
 @capabilities.once_per_call
 def logit_bias(adapter: Adapter) -> Float[Tensor, "vocab"] | None:
-    """None where it is zero."""
-    if type(adapter.unembedding) is not nn.Linear or weight_storage.is_offloaded(adapter.unembedding):
-        bias = adapter.call_module(
-            adapter.unembedding, torch.zeros(1, 1, adapter.unembedding.in_features, dtype=adapter.dtype)
-        )[0, 0]
+    """Return b_U, or None if it is missing or zero."""
+    module = adapter.unembedding
+    if type(module) is nn.Linear and not weight_storage.is_offloaded(module):
+        bias: Tensor | None = module.bias
     else:
-        bias = adapter.unembedding.bias
+        bias = adapter.call_module(module, torch.zeros(1, 1, module.in_features, dtype=adapter.dtype))[0, 0]
     return bias.detach() if bias is not None and bias.any() else None
 
 
 def embedding_table(adapter: Adapter) -> Float[Tensor, "vocab d_model"]:
+    """Return W_E."""
     module = adapter.bridge.embed.original_component
     if not isinstance(module, nn.Embedding):
         return adapter.call_module(module, torch.arange(adapter.d_vocab))

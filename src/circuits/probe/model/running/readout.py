@@ -1,8 +1,19 @@
-"""From a run to the logits that a metric reads, without making the others where that can be avoided."""
+"""Running a model for just the logits that a metric needs.
+
+The full [batch, pos, vocab] logits are often the largest tensor of a run, and a metric reads few of them. Only the
+requested positions are ever unembedded. With `fast`, and an unembedding that is a plain matrix, more is saved:
+
+- For the logits of a few tokens, only those tokens' rows of the unembedding are used.
+- For log-probabilities or the argmax, which depend on all logits, a CPU goes through the vocabulary in chunks that fit
+  in its cache.
+
+`check_layers`, here as in `Adapter.run`, says whether every layer's activations are checked for NaN.
+"""
 
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from jaxtyping import Float, Int
@@ -14,13 +25,21 @@ from circuits.probe.model.bridge.adapter import Adapter, Site
 from circuits.probe.model.pytorch.finite import FiniteCheck
 from circuits.probe.model.pytorch.temporary_hooks import Hook, wrap_forward
 
-POSITIONS = 128
-_CACHED_NUMBERS = 1_000_000  # Logits that a CPU keeps in its cache while it reduces them.
+POSITIONS = 128  # Positions of each sequence whose full logits `logprobs` holds at once, to bound its memory.
+_LOGITS_PER_CHUNK = 1_000_000  # About as many numbers as a CPU keeps in its cache while it reduces them.
+_MIN_TOKENS_PER_CHUNK = 256  # So that a large batch does not cut the vocabulary into very many small products.
 
 
 @dataclass(frozen=True)
 class LogitRequest:
-    """Without `columns`, all logits. With `normalised`, the columns' log-probabilities. `top` adds the argmax."""
+    """The logits that a metric needs.
+
+    Attributes:
+        positions: The positions to read in each sequence.
+        columns: The token ids whose logits are needed at each of those positions. None means the whole vocabulary.
+        normalised: Whether to give the log-probabilities of `columns` in place of their logits.
+        top: Whether to give the most likely token too.
+    """
 
     positions: Int[Tensor, "batch n"]
     columns: Int[Tensor, "batch n column"] | None = None
@@ -28,16 +47,20 @@ class LogitRequest:
     top: bool = False
 
     def repeated(self, copies: int) -> "LogitRequest":
+        """Return the request for a batch that holds several copies of this one, one after the other."""
         columns = None if self.columns is None else self.columns.repeat(copies, 1, 1)
         return replace(self, positions=self.positions.repeat(copies, 1), columns=columns)
 
 
 @dataclass(frozen=True)
 class Readout:
+    """The answer to a `LogitRequest`: logits or log-probabilities, and the most likely token if it was requested."""
+
     logits: Float[Tensor, "batch n column"]
     top: Int[Tensor, "batch n"] | None = None
 
     def rows(self, rows: slice) -> "Readout":
+        """Return the readout of some sequences of the batch."""
         return Readout(self.logits[rows], None if self.top is None else self.top[rows])
 
 
@@ -49,98 +72,132 @@ def read(
     fast: bool = False,
     check_layers: bool = True,
 ) -> Readout:
-    """Runs the model. The shortcuts that `fast` allows need an unembedding that is one matrix."""
+    """Run the model with hooks, and return the requested logits in at least 32 bits."""
     if fast and wanted.columns is not None and can_select_columns(adapter):
-        (
-            weight_matrices.unembedding(adapter),
-            weight_matrices.logit_bias(adapter),
-        )  # Read now, while the layer is still its own.
+        # These two are cached. Reading them may call the unembedding, so it is done before its `forward` is replaced.
+        weight_matrices.unembedding(adapter)
+        weight_matrices.logit_bias(adapter)
         if not (wanted.normalised or wanted.top):
-            with wrap_forward(adapter.unembedding, lambda _own, stream: _columns(adapter, wanted, stream)):
-                # What the model does to its logits, it does to these.
-                return Readout(_widened(adapter.run(tokens, hooks, wanted.positions, check_layers=check_layers)))
-        if _stretches_hold(adapter):
-            stream = adapter.final_stream(tokens, hooks, check_layers).take_along_dim(
-                wanted.positions[..., None], dim=1
-            )
-            return _in_stretches(adapter, stream, wanted)
-    return select_logits(_widened(adapter.run(tokens, hooks, wanted.positions, check_layers=check_layers)), wanted)
+            # The rest of the forward pass still runs, so the model's cap or scale on its logits applies to these.
+            with wrap_forward(adapter.unembedding, partial(_unembed_columns, adapter, wanted.columns)):
+                logits = adapter.run(tokens, hooks, wanted.positions, check_layers=check_layers)
+            return Readout(_at_least_float32(logits))
+        if _can_chunk_vocabulary(adapter):
+            stream = adapter.final_stream(tokens, hooks, check_layers)
+            return _read_in_chunks(adapter, stream.take_along_dim(wanted.positions[..., None], dim=1), wanted)
+    logits = _at_least_float32(adapter.run(tokens, hooks, wanted.positions, check_layers=check_layers))
+    return select_logits(logits, wanted)
 
 
 def logprobs(
     adapter: Adapter, stream: Float[Tensor, "batch pos d_model"], answers: Int[Tensor, "batch pos"], fast: bool
 ) -> Float[Tensor, "batch pos"]:
-    """From the final stream of a run that is over, with the logits of at most `POSITIONS` at once."""
+    """Return the log-probability of the answer at each position, from the unembedding's input in a finished run."""
     if not answers.numel():
         return stream.new_zeros(answers.shape, dtype=torch.float32)
-    if fast and can_select_columns(adapter) and _stretches_hold(adapter):
-        return _in_stretches(adapter, stream, LogitRequest(answers, answers[..., None], normalised=True)).logits[..., 0]
-    found, any_token = [], answers[:, :1]
+    if fast and can_select_columns(adapter) and _can_chunk_vocabulary(adapter):
+        # The stream is already cut to its positions, so those of the request are not used.
+        request = LogitRequest(positions=answers, columns=answers[..., None], normalised=True)
+        return _read_in_chunks(adapter, stream, request).logits[..., 0]
+
+    # Any cap or scale on the logits is in the model's forward pass. So the model runs on one arbitrary token, and its
+    # unembedding is handed a chunk of the stream in place of that token's.
+    any_token = answers[:, :1]
+    chunk_logprobs = []
     with ExitStack() as stack:
-        for layer, returns in enumerate(capabilities.block_output_lengths(adapter) if fast else ()):
-            stack.enter_context(adapter.skipping_block(layer, returns))
-        for part, own in zip(stream.split(POSITIONS, 1), answers.split(POSITIONS, 1), strict=True):
-            # A pass of one token, whose unembedding is handed these positions: any cap or scale is the model's own.
-            logits = adapter.run(any_token, read=lambda made, part=part: part.to(made.device), check_layers=False)  # type: ignore[misc]
-            found.append(_widened(logits).log_softmax(-1).gather(-1, own[..., None])[..., 0])
-            del logits
-    return torch.cat(found, 1)
+        if fast:
+            for layer, output_length in enumerate(capabilities.block_output_lengths(adapter)):
+                stack.enter_context(adapter.skipping_block(layer, output_length))
+        for chunk, chunk_answers in zip(stream.split(POSITIONS, 1), answers.split(POSITIONS, 1), strict=True):
+            logits = adapter.run(any_token, read=partial(_substitute, chunk), check_layers=False)
+            chunk_logprobs.append(
+                _at_least_float32(logits).log_softmax(-1).gather(-1, chunk_answers[..., None])[..., 0]
+            )
+            del logits  # Before the next chunk's are computed.
+    return torch.cat(chunk_logprobs, 1)
 
 
-def _stretches_hold(adapter: Adapter) -> bool:
+def select_logits(logits: Float[Tensor, "batch n vocab"], wanted: LogitRequest) -> Readout:
+    """Answer a request from the full logits at its positions."""
+    top = logits.argmax(-1) if wanted.top else None
+    if wanted.columns is None:
+        return Readout(logits, top)
+    if wanted.normalised:
+        logits = logits.log_softmax(-1)
+    return Readout(logits.gather(-1, wanted.columns), top)
+
+
+def can_select_columns(adapter: Adapter) -> bool:
+    """Say whether the unembedding is a plain matrix, so that some tokens' logits can be computed without the rest."""
+    return type(adapter.unembedding) is torch.nn.Linear
+
+
+def _can_chunk_vocabulary(adapter: Adapter) -> bool:
+    """Chunks are for a CPU. They work in place, which rules out gradients, and bypass any cap on the logits."""
     on_cpu = weight_matrices.unembedding(adapter).device.type == adapter.device.type == "cpu"
     return on_cpu and not torch.is_grad_enabled() and capabilities.logits_are_uncapped(adapter)
 
 
-def select_logits(logits: Float[Tensor, "batch n vocab"], wanted: LogitRequest) -> Readout:
-    columns = wanted.columns
-    top = logits.argmax(-1) if wanted.top else None
-    if columns is not None:
-        logits = (logits.log_softmax(-1) if wanted.normalised else logits).gather(-1, columns)
-    return Readout(logits, top)
-
-
-def can_select_columns(adapter: Adapter) -> bool:
-    return type(adapter.unembedding) is torch.nn.Linear
-
-
-def _widened(logits: Tensor) -> Tensor:
+def _at_least_float32(logits: Tensor) -> Tensor:
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
-def _columns(
-    adapter: Adapter, wanted: LogitRequest, stream: Float[Tensor, "batch n d_model"]
+def _substitute(replacement: Tensor, activation: Tensor) -> Tensor:
+    return replacement.to(activation.device)
+
+
+def _unembed_columns(
+    adapter: Adapter, columns: Int[Tensor, "batch n column"], _forward: object, stream: Float[Tensor, "batch n d_model"]
 ) -> Float[Tensor, "batch n column"]:
-    assert wanted.columns is not None
-    weight, bias = weight_matrices.unembedding(adapter), weight_matrices.logit_bias(adapter)
-    columns = wanted.columns.to(weight.device)
+    """Stand in for the unembedding's `forward`, and compute the logits of the tokens `columns` only."""
+    weight = weight_matrices.unembedding(adapter)
+    bias = weight_matrices.logit_bias(adapter)
+    columns = columns.to(weight.device)
     logits = (weight[columns] @ stream.to(weight.device)[..., None])[..., 0]
     return logits if bias is None else logits + bias.to(weight.device)[columns]
 
 
-def _in_stretches(adapter: Adapter, stream: Float[Tensor, "batch n d_model"], wanted: LogitRequest) -> Readout:
-    """The softmax over one stretch of the vocabulary after another, so that all logits are never held at once."""
-    assert wanted.columns is not None
-    rows, columns = stream.flatten(0, 1).T, wanted.columns.flatten(0, 1).T
-    size = max(256, _CACHED_NUMBERS // rows.shape[1])
-    whole, bias = weight_matrices.unembedding(adapter), weight_matrices.logit_bias(adapter)
-    found = _widened(rows.new_zeros(columns.shape))
-    peaks, sums, tops = [], [], []
-    for start in range(0, len(whole), size):
-        weight = whole[start : start + size]
-        logits = _widened(
-            weight @ rows if bias is None else torch.addmm(bias[start : start + size, None], weight, rows)
-        )
-        found = logits.gather(0, (columns - start).clamp(0, len(weight) - 1)).where(columns >= start, found)
-        peak, top = logits.max(0) if wanted.top else (logits.amax(0), columns[0])
-        peaks.append(peak.clamp(min=torch.finfo(peak.dtype).min))
-        sums.append(logits.sub_(peaks[-1]).exp_().sum(0))
-        tops.append(top + start)
-    peak, best = torch.stack(peaks).max(0)
-    total = (torch.stack(sums) * (torch.stack(peaks) - peak).exp()).sum(0).log()
-    totals = FiniteCheck()
-    totals.note("a logit", total)
-    totals.require_finite("the numbers overflow in this dtype")
-    values = found - peak - total if wanted.normalised else found
-    top = torch.stack(tops).gather(0, best[None]).view(stream.shape[:2])
-    return Readout(values.T.reshape(wanted.columns.shape), top if wanted.top else None)
+def _read_in_chunks(adapter: Adapter, stream: Float[Tensor, "batch n d_model"], request: LogitRequest) -> Readout:
+    """Answer a request one chunk of the vocabulary at a time, so that all logits are never held at once.
+
+    Each chunk leaves its maximum logit and its Σ exp(logit − maximum), from which the softmax's denominator follows.
+    """
+    assert request.columns is not None
+    inputs = stream.flatten(0, 1).T  # [d_model, position]
+    columns = request.columns.flatten(0, 1).T  # [column, position]
+    unembedding = weight_matrices.unembedding(adapter)
+    bias = weight_matrices.logit_bias(adapter)
+    chunk_size = max(_MIN_TOKENS_PER_CHUNK, _LOGITS_PER_CHUNK // inputs.shape[1])
+
+    selected = _at_least_float32(inputs.new_zeros(columns.shape))
+    chunk_maxima, chunk_sums, chunk_argmaxes = [], [], []
+    for start in range(0, len(unembedding), chunk_size):
+        chunk = slice(start, start + chunk_size)
+        if bias is None:
+            logits = _at_least_float32(unembedding[chunk] @ inputs)
+        else:
+            logits = _at_least_float32(torch.addmm(bias[chunk, None], unembedding[chunk], inputs))
+        # A token of a later chunk gets a wrong value here, which its chunk then overwrites.
+        selected = logits.gather(0, (columns - start).clamp(0, len(logits) - 1)).where(columns >= start, selected)
+        if request.top:
+            maximum, argmax = logits.max(0)
+            chunk_argmaxes.append(argmax + start)
+        else:
+            maximum = logits.amax(0)
+        maximum = maximum.clamp(min=torch.finfo(maximum.dtype).min)  # A chunk of banned tokens would give −∞ − −∞.
+        chunk_maxima.append(maximum)
+        chunk_sums.append(logits.sub_(maximum).exp_().sum(0))
+
+    maxima = torch.stack(chunk_maxima)
+    maximum, best_chunk = maxima.max(0)
+    log_sum = (torch.stack(chunk_sums) * (maxima - maximum).exp()).sum(0).log()
+    check = FiniteCheck()
+    check.note("a logit", log_sum)
+    check.require_finite("the numbers overflow in this dtype")
+
+    if request.normalised:
+        selected = selected - maximum - log_sum
+    top = None
+    if request.top:
+        top = torch.stack(chunk_argmaxes).gather(0, best_chunk[None]).view(stream.shape[:2])
+    return Readout(selected.T.reshape(request.columns.shape), top)

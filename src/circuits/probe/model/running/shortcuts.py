@@ -1,13 +1,16 @@
-"""Work that a run need not do, left out of the bridge's own forward pass.
+"""Making a patched run faster, by leaving out the work whose result is already known or is never read.
 
-The model still runs from its embedding to its logits, so that its masks and rotary angles are its own. On the way:
+The model's forward pass still runs from its embedding to its logits, so it makes its own masks and rotary angles.
+Within it:
 
-- blocks before the first patched one are skipped, and that block starts from the recorded stream;
-- a linear layer computes only the rows (example, position) that can both change and matter. The keys and values
-  of other rows come from the record. Their other activations are NaN, so that a module which reads them after all
-  spoils the logits, and is noticed.
+- Blocks before the first patched one are skipped, and that block starts from the recorded residual stream.
+- A linear layer computes only the rows that can both change and affect the result. A row is one position of one
+  example. The keys and values of other rows come from the recorded run. Their other activations are NaN, so that a
+  module which reads them after all spoils the logits, and is noticed.
+- Attention that runs several times in one layer, as in path patching, does not repeat its projections.
 
-Everything is undone when the block ends, however it ends.
+A site is the name of an activation with a layer, such as `("z", 3)`. Every change to the model is undone when the
+`with` block ends, however it ends.
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -26,79 +29,76 @@ from circuits.probe.model.bridge.layers import SITE_ORDER
 from circuits.probe.model.pytorch.temporary_hooks import output_hook, wrap_forward
 
 Forward = Callable[..., Tensor]
-_DENSE_ENOUGH = 0.97  # Above this share of rows, picking them out costs more than computing them all.
+_MAX_SELECTED_SHARE = 0.97  # Above this share of rows, picking them out costs more than computing them all.
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`live` rows are computed, and in the last layer only those `read`. A run that differs from a recorded one
-    from the site `start` on takes the rest from `base`, of whose examples the batch holds whole copies."""
+    """What one run has to compute.
+
+    Attributes:
+        live: The rows that are computed.
+        read: The rows whose logits are read. In the last layer, only these need queries and an MLP.
+        start: The first site at which the run differs from the recorded one. None to run from the embedding.
+        base: The activations of the recorded run. The batch holds one or more whole copies of its examples.
+        last_layer: The layer after which all blocks are skipped, in a run whose logits are not needed.
+        supplied: The sites that a hook overwrites without reading them, and which are therefore not computed.
+    """
 
     live: Bool[Tensor, "batch pos"]
     read: Bool[Tensor, "batch pos"]
     start: Site | None = None
     base: Activations | None = None
-    last_layer: int | None = None  # For a run whose logits are not wanted.
-    supplied: Collection[Site] = ()  # A hook will replace these unseen.
+    last_layer: int | None = None
+    supplied: Collection[Site] = ()
 
 
 def can_skip_layers(adapter: Adapter) -> bool:
-    """Blocks can be skipped only if each is given nothing but the stream, and not an earlier one's keys."""
-    return all("resid" in layer.layouts and (not layer.heads or "k" in layer.layouts) for layer in adapter.layers)
+    """Say whether each block is given only the residual stream, and not the keys of an earlier block too."""
+    has_inputs = all("resid" in layer.layouts for layer in adapter.layers)
+    return has_inputs and all("k" in layer.layouts for layer in adapter.layers if layer.heads)
 
 
 def can_skip_rows(adapter: Adapter) -> bool:
-    """A convolution or a recurrent layer reads every row, and latent keys are no linear layer's output."""
-    return all(not layer.mixes_positions and (layer.has_qkv_projections or not layer.heads) for layer in adapter.layers)
+    """Say whether positions meet only in attention, through keys and values that come straight from linear layers.
+
+    A convolution or a recurrent layer reads every row, and latent keys are no linear layer's output.
+    """
+    if any(layer.mixes_positions for layer in adapter.layers):
+        return False
+    return all(layer.has_qkv_projections for layer in adapter.layers if layer.heads)
 
 
 def sites_needed_to_resume(adapter: Adapter, start: Site) -> set[Site]:
-    """What `planned` takes from the record."""
-    later = {site for site in adapter.sites("k", "v") if site[1] >= start[1]}
-    return {("resid", start[1]), *later} | ({("z", start[1])} & set(adapter.sites("z")))
+    """Return the sites that `Plan.base` must hold for a run that first differs from it at `start`."""
+    _, first_layer = start
+    keys_and_values = {(name, layer) for name, layer in adapter.sites("k", "v") if layer >= first_layer}
+    sites = {("resid", first_layer), *keys_and_values}
+    if ("z", first_layer) in adapter.sites("z"):
+        sites.add(("z", first_layer))
+    return sites
 
 
 def attention_is_unchanged(start: Site, layer: int) -> bool:
-    """Whether this layer's attention comes before any change."""
-    return (layer, SITE_ORDER.index("z")) <= (start[1], SITE_ORDER.index(start[0]))
+    """Say whether a layer's attention has computed `z` before the first change, which is at `start`."""
+    start_name, start_layer = start
+    return (layer, SITE_ORDER.index("z")) <= (start_layer, SITE_ORDER.index(start_name))
 
 
 @contextmanager
 def following_plan(adapter: Adapter, plan: Plan) -> Iterator[None]:
-    def from_record(site: Site, raw: Tensor) -> Tensor:
-        assert plan.base is not None
-        value = plan.base[site].to(raw.device)
-        return value.flatten(2).repeat(len(plan.live) // len(value), 1, 1).view(raw.shape)
-
-    first, returns = plan.start[1] if plan.start else 0, capabilities.block_output_lengths(adapter)
-    everything = torch.ones_like(plan.live)
-    live, none = _Rows(adapter, plan.live if can_skip_rows(adapter) else everything), _Rows(adapter, ~everything)
-    read = _Rows(adapter, everything if adapter.layers[-1].mixes_positions else plan.read)
-
-    def rows(site: Site, otherwise: "_Rows") -> "_Rows":
-        return _Rows(adapter, ~everything, unseen=True) if site in plan.supplied else otherwise
-
+    """Make the runs inside the `with` block compute only what the plan asks for."""
+    first_layer = 0 if plan.start is None else plan.start[1]
+    last_layer = adapter.n_layers - 1 if plan.last_layer is None else plan.last_layer
+    output_lengths = capabilities.block_output_lengths(adapter)
     with ExitStack() as stack:
-        stop = adapter.n_layers if plan.last_layer is None else plan.last_layer + 1
-        for at in (*range(first), *range(stop, adapter.n_layers)):
-            stack.enter_context(adapter.skipping_block(at, returns[at]))
-        if plan.start:
-            stack.enter_context(output_hook(adapter.hook_point("resid", first), partial(from_record, ("resid", first))))
-        for at in range(first, stop):
-            block, layer = adapter.blocks[at], adapter.layers[at]
-            known = plan.start is not None and attention_is_unchanged(plan.start, at)
-            keys, queries = none if known else live, read if at == adapter.n_layers - 1 else live
-            if layer.has_qkv_projections:
-                rows(("q", at), none if known else queries).restrict(stack, [block.attn.q], block.attn.q)
-                for site in ("k", "v"):  # Never NaN: the mask hides a key by adding to its score.
-                    linear = getattr(block.attn, site)
-                    rows((site, at), keys).restrict(stack, [linear], linear, plan.base[site, at] if plan.base else 0.0)
-            if layer.heads:
-                if known:
-                    stack.enter_context(output_hook(adapter.hook_point("z", at), partial(from_record, ("z", at))))
-                rows(("attn_out", at), queries).restrict(stack, [block.attn.o], block.attn.o)
-            if "mlp" in layer.layouts and "mlp" in block._modules and (parts := _dense_mlp(block.mlp)):
-                rows(("resid_post", at), queries).restrict(stack, *parts)
+        shortcuts = _LayerShortcuts(adapter, plan, stack)
+        for layer in (*range(first_layer), *range(last_layer + 1, adapter.n_layers)):
+            stack.enter_context(adapter.skipping_block(layer, output_lengths[layer]))
+        if plan.start is not None:
+            shortcuts.take_from_record(("resid", first_layer))
+        for layer in range(first_layer, last_layer + 1):
+            shortcuts.skip_rows(layer)
         yield
 
 
@@ -106,75 +106,154 @@ def following_plan(adapter: Adapter, plan: Plan) -> Iterator[None]:
 def projections_shared(
     adapter: Adapter, layer: int, stage: Callable[[], str], previewed: Callable[[str], bool]
 ) -> Iterator[None]:
-    """Attention that runs several times projects its real input once, another input only to the sites
-    `previewed`, and its output only in the end."""
-    attention, points = adapter.blocks[layer].attn, adapter.layers[layer].layouts
-    made: dict[str, Tensor] = {}
+    """Spare the extra passes of a layer's attention the projections that they do not need.
 
-    def once(site: str, own: Forward, stream: Tensor) -> Tensor:
+    `stage()` names the current pass:
+
+    - A "preview" has a different input. It computes those of "q", "k" and "v" that are `previewed`; the rest are zero.
+    - A "rehearsal" has the real input, and shares one computation of q, k and v with the real pass.
+    - The "run" is the real pass. It comes last, and it alone applies W_O.
+    """
+    attention = adapter.blocks[layer].attn
+    info = adapter.layers[layer]
+    projections: dict[str, Tensor] = {}
+
+    def project(into: str, forward: Forward, normed: Tensor) -> Tensor:
         if stage() == "preview":
-            width = points[site].count * points[site].width * (1 + points[site].gated)
-            return own(stream) if previewed(site) else stream.new_zeros(*stream.shape[:-1], width)
-        if site not in made:
-            made[site] = own(stream)
-        return made.pop(site) if stage() == "run" else made[site].clone()
+            if previewed(into):
+                return forward(normed)
+            layout = info.layouts[into]
+            width_per_head = 2 * layout.width if layout.gated else layout.width  # An output gate follows each query.
+            return normed.new_zeros(*normed.shape[:-1], layout.count * width_per_head)
+        if into not in projections:
+            projections[into] = forward(normed)
+        return projections.pop(into) if stage() == "run" else projections[into].clone()
 
-    def output(own: Forward, z: Tensor) -> Tensor:
-        return own(z) if stage() == "run" else z.new_zeros(*z.shape[:-1], adapter.d_model)
+    def project_output(forward: Forward, z: Tensor) -> Tensor:
+        return forward(z) if stage() == "run" else z.new_zeros(*z.shape[:-1], adapter.d_model)
 
     with ExitStack() as stack:
-        for site in "qkv" if adapter.layers[layer].has_qkv_projections else ():
-            stack.enter_context(wrap_forward(getattr(attention, site).original_component, partial(once, site)))
-        stack.enter_context(wrap_forward(attention.o.original_component, output))
+        if info.has_qkv_projections:
+            for into in "qkv":
+                stack.enter_context(wrap_forward(getattr(attention, into).original_component, partial(project, into)))
+        stack.enter_context(wrap_forward(attention.o.original_component, project_output))
         yield
 
 
-def _dense_mlp(mlp: Any) -> tuple[list[Any], Any] | None:
-    """The linear layers that open and close an MLP. Mixtures of experts and fused gates simply run on all rows."""
-    names = {name for name in mlp.submodules if getattr(mlp._modules.get(name), "original_component", None) is not None}
-    if names != set(mlp.submodules) or names not in ({"in", "out"}, {"gate", "in", "out"}):
-        return None
-    return [mlp._modules[name] for name in names - {"out"}], mlp._modules["out"]
+class _LayerShortcuts:
+    """Applies a plan to the layers that run. Its changes to the model last until `stack` is closed."""
 
+    def __init__(self, adapter: Adapter, plan: Plan, stack: ExitStack) -> None:
+        self.adapter = adapter
+        self.plan = plan
+        self.stack = stack
+        all_rows = torch.ones_like(plan.live)
+        self.live_rows = _RowSelection(adapter, plan.live if can_skip_rows(adapter) else all_rows)
+        self.read_rows = _RowSelection(adapter, all_rows if adapter.layers[-1].mixes_positions else plan.read)
+        self.no_rows = _RowSelection(adapter, ~all_rows)
 
-class _Rows:
-    def __init__(self, adapter: Adapter, mask: Bool[Tensor, "batch pos"], unseen: bool = False) -> None:
-        self.total, self.unseen = mask.numel(), unseen
-        self.index, self.others = (rows.flatten().nonzero()[:, 0] for rows in (mask, ~mask))
-        self.whole = self.picked = self.index
-        # On some CPUs a quantised layer ends the process if it gets no rows, so it gets one of zeros.
-        self.padded = bool(adapter.quantisation) and not len(self.index)
+    def take_from_record(self, site: Site) -> None:
+        """Replace the activation at a site with the recorded one."""
 
-    def restrict(self, stack: ExitStack, firsts: list[Any], last: Any, rest: Tensor | float = torch.nan) -> None:
-        """From the linear layers `firsts` to `last`, only these rows pass. The others leave as a number, or as
-        they are in a recorded activation; if `unseen`, as whatever the memory held."""
-        if len(self.index) > _DENSE_ENOUGH * self.total:
+        def recorded(activation: Tensor) -> Tensor:
+            assert self.plan.base is not None
+            base = self.plan.base[site].to(activation.device)
+            copies = len(self.plan.live) // len(base)
+            return base.flatten(2).repeat(copies, 1, 1).view(activation.shape)
+
+        self.stack.enter_context(output_hook(self.adapter.hook_point(*site), recorded))
+
+    def skip_rows(self, layer: int) -> None:
+        """Restrict the layer's projections and its MLP to the rows that are needed."""
+        plan = self.plan
+        block = self.adapter.blocks[layer]
+        info = self.adapter.layers[layer]
+        output_rows = self.read_rows if layer == self.adapter.n_layers - 1 else self.live_rows
+        z_is_recorded = plan.start is not None and attention_is_unchanged(plan.start, layer)
+
+        if info.has_qkv_projections:
+            query_rows = self.no_rows if z_is_recorded else output_rows
+            key_rows = self.no_rows if z_is_recorded else self.live_rows
+            self._restrict(("q", layer), query_rows, [block.attn.q], block.attn.q)
+            for name in ("k", "v"):
+                linear = getattr(block.attn, name)
+                # Never NaN: the mask hides a key by adding to its score, which would leave it NaN.
+                fill = plan.base[name, layer] if plan.base else 0.0
+                self._restrict((name, layer), key_rows, [linear], linear, fill)
+        if info.heads:
+            if z_is_recorded:
+                self.take_from_record(("z", layer))
+            self._restrict(("attn_out", layer), output_rows, [block.attn.o], block.attn.o)
+        if "mlp" in info.layouts and "mlp" in block._modules and _is_dense(block.mlp):
+            input_linears = [block.mlp._modules[name] for name in block.mlp.submodules if name != "out"]
+            self._restrict(("resid_post", layer), output_rows, input_linears, block.mlp._modules["out"])
+
+    def _restrict(
+        self,
+        site: Site,
+        rows: "_RowSelection",
+        input_linears: list[Any],
+        output_linear: Any,
+        fill: Tensor | float | None = torch.nan,
+    ) -> None:
+        """Restrict the linear layers that lead to `site` to some rows, or to none if a hook will overwrite the site."""
+        if site in self.plan.supplied:
+            rows = _RowSelection(self.adapter, torch.zeros_like(self.plan.live))
+            fill = None
+        if len(rows.selected) > _MAX_SELECTED_SHARE * rows.n_rows:
             return
+        # These wrap the modules inside TransformerLens's hook points, so hooks go on seeing whole tensors.
+        for linear in input_linears:
+            self.stack.enter_context(wrap_forward(linear.original_component, rows.gather_input))
+        self.stack.enter_context(wrap_forward(output_linear.original_component, partial(rows.scatter_output, fill)))
 
-        def gather(own: Forward, whole: Tensor) -> Tensor:
-            # Queries, keys and values are made of one input, and so are the two halves of a gated MLP.
-            if self.whole is not whole:
-                self.whole, self.picked = (
-                    whole,
-                    whole.reshape(self.total, -1).index_select(0, self.index.to(whole.device)),
-                )
-            return own(whole.new_zeros(1, whole.shape[-1]) if self.padded else self.picked)
 
-        def scatter(own: Forward, given: Tensor) -> Tensor:
-            rows = own(given)[: len(self.index)] if self.padded else own(given)
-            index, others = self.index.to(rows.device), self.others.to(rows.device)
-            whole = rows.new_empty(self.total, rows.shape[-1]).index_copy_(0, index, rows)
-            if self.unseen:
-                whole = whole.detach()
-            elif isinstance(rest, Tensor):
-                recorded = rest.flatten(2).flatten(0, 1)
-                whole.index_copy_(0, others, recorded[self.others % len(recorded)].to(rows.device))
-            else:
-                # A backward pass would spread NaN from rows that no forward pass reads.
-                whole.index_fill_(0, others, 0.0 if torch.is_grad_enabled() else rest)
-            return whole.view(*self.whole.shape[:-1], -1)
+def _is_dense(mlp: Any) -> bool:
+    """Say whether an MLP is two or three linear layers. Mixtures of experts and fused gates simply run on all rows."""
+    if set(mlp.submodules) not in ({"in", "out"}, {"gate", "in", "out"}):
+        return False
+    return all(getattr(mlp._modules.get(name), "original_component", None) is not None for name in mlp.submodules)
 
-        # Just inside the bridge's hook points, which go on seeing whole tensors.
-        for linear in firsts:
-            stack.enter_context(wrap_forward(linear.original_component, gather))
-        stack.enter_context(wrap_forward(last.original_component, scatter))
+
+class _RowSelection:
+    """Some rows of a batch, with wrappers for a linear layer's `forward` that pick them out and put them back."""
+
+    def __init__(self, adapter: Adapter, mask: Bool[Tensor, "batch pos"]) -> None:
+        self.n_rows = mask.numel()
+        self.selected = mask.flatten().nonzero()[:, 0]
+        self.skipped = (~mask).flatten().nonzero()[:, 0]
+        # On some CPUs a quantised layer ends the process if it gets no rows, so it gets one row of zeros.
+        self.needs_dummy_row = bool(adapter.quantisation) and len(self.selected) == 0
+        # The latest input and its selected rows. Queries, keys and values share one, as do the halves of a gated MLP.
+        self.latest_input: Tensor | None = None
+        self.latest_rows: Tensor | None = None
+
+    def gather_input(self, forward: Forward, full_input: Tensor) -> Tensor:
+        """Run a linear layer on the selected rows of its input."""
+        if full_input is not self.latest_input:
+            self.latest_input = full_input
+            self.latest_rows = full_input.reshape(self.n_rows, -1).index_select(0, self.selected.to(full_input.device))
+        if self.needs_dummy_row:
+            return forward(full_input.new_zeros(1, full_input.shape[-1]))
+        return forward(self.latest_rows)
+
+    def scatter_output(self, fill: Tensor | float | None, forward: Forward, layer_input: Tensor) -> Tensor:
+        """Run a linear layer that gives the selected rows, and spread them over an output of the full size.
+
+        The skipped rows get `fill`: a recorded activation, a number, or with None whatever the memory held.
+        """
+        rows = forward(layer_input)
+        if self.needs_dummy_row:
+            rows = rows[:0]
+        skipped = self.skipped.to(rows.device)
+        output = rows.new_empty(self.n_rows, rows.shape[-1]).index_copy_(0, self.selected.to(rows.device), rows)
+        if fill is None:
+            output = output.detach()
+        elif isinstance(fill, Tensor):
+            recorded = fill.flatten(2).flatten(0, 1)
+            output.index_copy_(0, skipped, recorded[self.skipped % len(recorded)].to(rows.device))
+        else:
+            # A backward pass would spread NaN from rows that no forward pass reads.
+            output.index_fill_(0, skipped, 0.0 if torch.is_grad_enabled() else fill)
+        assert self.latest_input is not None
+        return output.view(*self.latest_input.shape[:-1], -1)
