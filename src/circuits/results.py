@@ -1,4 +1,8 @@
-"""What every result shares: strict JSON, a table, a figure and a readable repr."""
+"""The base class of all results, which gives each its JSON, its table, its figures and a readable repr.
+
+An analysis returns a frozen dataclass that derives from `Result`. Its `provenance` field records how it was made: the
+model, the options and the versions of the libraries.
+"""
 
 from __future__ import annotations
 
@@ -19,67 +23,132 @@ if TYPE_CHECKING:
     import pandas as pd
     from plotly.graph_objects import Figure
 
-FORMAT, VERSION = "induction-circuits/result", 1
+FORMAT = "induction-circuits/result"  # The "format" in a result's JSON.
+VERSION = 1  # The version of that format (see docs/formats.md).
+
+# The file that each loaded result came from. It is kept here because results are frozen, and it is not part of them.
+_LOADED_FROM: WeakKeyDictionary[Result, str] = WeakKeyDictionary()
 
 
 def versions(packages: Iterable[str] = ("torch", "transformer-lens", "transformers")) -> dict[str, str]:
+    """Return the installed version of this package and of each of `packages`, for a result's provenance."""
     return {package: version(package) for package in ("induction-circuits", *packages)}
 
 
 class Result:
-    """Numbers and their provenance, never a model. Subclasses are frozen dataclasses."""
+    """The numbers that an analysis measured, and how it measured them. A result never holds the model.
 
-    _ALWAYS: ClassVar[tuple[str, ...]] = ()  # The columns of a table without rows.
+    A subclass is a frozen dataclass that defines `_rows` and `_summary`. If its JSON is not simply its public fields,
+    it also overrides the methods that write the JSON, and `_restored`, which undoes them.
+    """
 
-    def _rows(self) -> list[dict[str, Any]]:
-        raise NotImplementedError
-
-    def _content(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
-
-    def _summary(self) -> str:
-        raise NotImplementedError
-
-    def _also(self) -> dict[str, Any]:
-        """What it needs to be loaded again, unless it is inside another result."""
-        return {}
-
-    def _bulk(self) -> dict[str, Any]:
-        """What only `save_result` writes."""
-        return {}
-
-    @classmethod
-    def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
-        """The JSON of those fields that `content` does not hold as they are, under their own names."""
-        return {}
+    _ALWAYS: ClassVar[tuple[str, ...]] = ()  # The columns that the table has even when it has no rows.
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints, and `load_result` reads."""
-        return to_json_value(
-            {"format": FORMAT, "version": VERSION, "result": type(self).__name__, **self._content(), **self._also()}
-        )
+        """Return the result as plain dicts, lists, strings and numbers: what a command prints with `--json`.
+
+        Returns:
+            A dict with the keys "format", "version" and "result" (the name of the class), and then the result's own.
+            `load_result` reads a JSON file of it.
+
+        Caveats:
+            NaN and infinity become None, as strict JSON requires. Bulky parts, such as a text study's table of tokens,
+            are left out: `save_result` writes those too.
+
+        Example:
+            >>> import circuits
+            >>> content = circuits.score_heads("toy").to_dict()
+            >>> content["result"], content["heads"][1]["label"]
+            ('HeadScores', 'induction')
+        """
+        header = {"format": FORMAT, "version": VERSION, "result": type(self).__name__}
+        return to_json_value({**header, **self._content(), **self._also()})
 
     def to_frame(self) -> pd.DataFrame:
+        """Return the result's main table.
+
+        Returns:
+            A new pandas DataFrame with a row for each thing that was measured, such as a head, an edge or a check.
+
+        Caveats:
+            The table has neither the result's notes, which may warn about its numbers, nor its provenance.
+
+        Example:
+            >>> import circuits
+            >>> circuits.score_heads("toy").to_frame()["label"].tolist()
+            ['previous_token', 'induction']
+        """
         with self._blaming_its_file():
-            return _frame(self._rows(), self._ALWAYS)
-
-    def _other_rows(self) -> list[dict[str, Any]]:
-        """Rows that do not belong in the grid of `to_frame`."""
-        return []
-
-    def _whole_frame(self) -> pd.DataFrame:
-        return _frame(self._rows() + self._other_rows(), self._ALWAYS)
+            return _make_frame(self._rows(), self._ALWAYS)
 
     def plot(self, kind: str | None = None) -> Figure:
-        """A plotly figure. Where a result has several, `kind` names one; a wrong name lists them."""
-        # The one import against the grain, and only on demand: results stay free of plotly.
+        """Draw one of the result's figures.
+
+        Args:
+            kind: Which figure, where the result has several. The default is its main one. The error for an unknown
+                name lists the names.
+
+        Returns:
+            A plotly figure.
+
+        Caveats:
+            Outside a notebook nothing is shown until you call the figure's `show` or `write_html`. A figure names a
+            model by the last part of its path only.
+
+        Example:
+            >>> import circuits
+            >>> figure = circuits.score_heads("toy").plot()
+            >>> type(figure).__name__
+            'Figure'
+        """
+        # Imported here: the plots import the results, and a result that is never drawn should not load plotly.
         from circuits.plots.registry import figure
 
         with self._blaming_its_file():
             return figure(self, kind)
 
+    def __repr__(self) -> str:
+        return self._summary()
+
+    # What a subclass defines, or may override.
+
+    def _summary(self) -> str:
+        """Return a few lines of text about the result, which are its repr."""
+        raise NotImplementedError
+
+    def _rows(self) -> list[dict[str, Any]]:
+        """Return the rows of `to_frame`."""
+        raise NotImplementedError
+
+    def _other_rows(self) -> list[dict[str, Any]]:
+        """Return rows that only a CSV file gets, such as those of MLPs where `to_frame` is a grid of heads."""
+        return []
+
+    def _whole_frame(self) -> pd.DataFrame:
+        """Return the table that a command writes with `--csv`."""
+        return _make_frame(self._rows() + self._other_rows(), self._ALWAYS)
+
+    def _content(self) -> dict[str, Any]:
+        """Return the keys that the result's JSON always has, even inside another result's. By default: its fields."""
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def _also(self) -> dict[str, Any]:
+        """Return further keys that loading needs. They are left out when the result is inside another result."""
+        return {}
+
+    def _bulk(self) -> dict[str, Any]:
+        """Return further keys that are too bulky to print, and that only `save_result` writes."""
+        return {}
+
+    @classmethod
+    def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+        """Return, by field name, the JSON of each field that the stored `content` holds in another place or layout."""
+        return {}
+
+    # For results that were loaded from a file.
+
     def _came_from(self, path: str) -> None:
-        """Notes the file that this result, and those inside it, were loaded from."""
+        """Record the file that this result, and the results inside it, were loaded from."""
         _LOADED_FROM[self] = path
         for value in vars(self).values():
             if isinstance(value, Result):
@@ -87,22 +156,23 @@ class Result:
 
     @property
     def _file(self) -> str | None:
+        """The file that the result was loaded from, or None if it was computed in this process."""
         return _LOADED_FROM.get(self)
 
     def _blaming_its_file(self) -> AbstractContextManager[None]:
-        """A loaded result may lack a key that only one of its uses needs. A fresh result has no such excuse."""
-        return reporting_damage(self._file) if self._file else nullcontext()
+        """Return a context in which a missing or malformed value is reported as damage to the result's file.
 
-    def __repr__(self) -> str:
-        return self._summary()
-
-
-_LOADED_FROM: WeakKeyDictionary[Result, str] = WeakKeyDictionary()
+        A loaded result may lack a key that only one of its uses needs. In a result that was just computed the same
+        error is a bug, and is raised as it is.
+        """
+        if self._file:
+            return reporting_damage(self._file)
+        return nullcontext()
 
 
 @contextmanager
 def reporting_damage(path: str) -> Iterator[None]:
-    """Turns the errors that a missing or misshapen value causes into one line about the result's file."""
+    """Turn the errors that a missing or malformed value causes into a one-line error about the file `path`."""
     try:
         yield
     except CircuitsError:
@@ -113,33 +183,37 @@ def reporting_damage(path: str) -> Iterator[None]:
 
 
 def printable(value: Any) -> Any:
-    """A file's name can hold bytes that are no UTF-8, which pandas refuses. They become escapes."""
-    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+    """Escape what is not valid UTF-8 in a string, and return any other value as it is.
+
+    A file's name can hold such bytes, and pandas refuses them.
+    """
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    return value
 
 
-def _frame(rows: list[dict[str, Any]], always: tuple[str, ...]) -> pd.DataFrame:
+def _make_frame(rows: list[dict[str, Any]], columns_if_empty: tuple[str, ...]) -> pd.DataFrame:
     import pandas as pd
 
-    cells = [{name: printable(cell) for name, cell in row.items()} for row in rows]
-    return pd.DataFrame(cells, columns=None if rows else always)
+    if not rows:
+        return pd.DataFrame([], columns=columns_if_empty)
+    return pd.DataFrame([{column: printable(cell) for column, cell in row.items()} for row in rows])
 
 
 def null_to_nan(value: Any, nullable: Collection[str] = ()) -> Any:
-    """JSON rows as they were: null was NaN, except under the keys that are `nullable`."""
+    """Turn each None in nested lists and dicts back into NaN, except under the keys in `nullable`."""
+    if value is None:
+        return math.nan
+    if isinstance(value, list):
+        return [null_to_nan(item, nullable) for item in value]
     if isinstance(value, dict):
-        return {key: own if key in nullable else null_to_nan(own, nullable) for key, own in value.items()}
-    return (
-        [null_to_nan(own, nullable) for own in value]
-        if isinstance(value, list)
-        else math.nan
-        if value is None
-        else value
-    )
+        return {key: item if key in nullable else null_to_nan(item, nullable) for key, item in value.items()}
+    return value
 
 
 @singledispatch
 def to_json_value(value: Any) -> Any:
-    """`value` as the lists, dicts and numbers of strict JSON: NaN and infinity become None."""
+    """Convert a value to the lists, dicts and numbers of strict JSON, in which NaN and infinity become None."""
     if is_dataclass(value):
         return {field.name: to_json_value(getattr(value, field.name)) for field in fields(value)}
     return value

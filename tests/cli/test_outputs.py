@@ -101,7 +101,8 @@ def test_a_full_disk_is_found_before_training_or_loses_only_checkpoints(tmp_path
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(os, "fsync", full)
+        usage = shutil.disk_usage(tmp_path)
+        patch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
         patch.setattr(torch.optim.AdamW, "step", None)
         with pytest.raises(CircuitsError, match="has no room .* No space left"):
             circuits.train(tmp_path, steps=2)

@@ -30,8 +30,8 @@ def serial(names):
 
 @pytest.fixture
 def measured(monkeypatch):
-    jobs, probe = [], survey._probe
-    monkeypatch.setattr(survey, "_probe", lambda job: jobs.append(job) or probe(job))
+    jobs, probe = [], survey._measure_model
+    monkeypatch.setattr(survey, "_measure_model", lambda job: jobs.append(job) or probe(job))
     return jobs
 
 
@@ -114,8 +114,8 @@ def test_an_adapters_result_is_not_reused_after_its_base_was_replaced(tmp_path, 
 @pytest.mark.parametrize("method", [{}, {"method": 1}])
 def test_an_older_workers_verdict_is_an_error_and_is_not_stored(method, tmp_path):
     class OlderWorker(ThreadPoolExecutor):
-        def submit(self, examine, job):
-            return super().submit(lambda: {k: v for k, v in examine(job).items() if k != "method"} | method)
+        def submit(self, run_job, job):
+            return super().submit(lambda: {k: v for k, v in run_job(job).items() if k != "method"} | method)
 
     with OlderWorker() as executor:
         (row,) = circuits.run_survey(["toy"], tmp_path, executor=executor).models

@@ -9,8 +9,8 @@ from families import tiny
 
 import circuits
 from circuits import CircuitsError
-from circuits.store import disk, saved_models
-from circuits.training import data, loop
+from circuits.store import disk, formats, saved_models
+from circuits.training import data
 
 
 def test_a_circuit_forms_suddenly_and_in_context_learning_with_it(trained):
@@ -33,7 +33,7 @@ def test_a_fixed_period_teaches_a_shortcut(tmp_path):
 
 
 def test_what_counts_as_predictable_follows_from_the_plain_rule():
-    tokens, predictable = data.batch(np.random.default_rng(0), 20, None)
+    tokens, predictable = data.sample_batch(np.random.default_rng(0), 20, None)
     for row, position in predictable.nonzero().tolist():
         first = tokens[row].tolist().index(tokens[row, position])
         assert first < position and tokens[row, first + 1] == tokens[row, position + 1]
@@ -41,7 +41,7 @@ def test_what_counts_as_predictable_follows_from_the_plain_rule():
 
 
 def test_ctrl_c_keeps_what_was_trained(tmp_path, monkeypatch, cli):
-    whole, calls, batch = circuits.train(tmp_path / "whole", steps=3), [], data.batch
+    whole, calls, batch = circuits.train(tmp_path / "whole", steps=3), [], data.sample_batch
 
     def interrupted(*arguments):
         calls.append(1)
@@ -49,10 +49,10 @@ def test_ctrl_c_keeps_what_was_trained(tmp_path, monkeypatch, cli):
             raise KeyboardInterrupt
         return batch(*arguments)
 
-    save = saved_models.save
-    monkeypatch.setattr(data, "batch", interrupted)
+    write = saved_models.write
+    monkeypatch.setattr(data, "sample_batch", interrupted)
     monkeypatch.setattr(
-        saved_models, "save", lambda *given, **more: signal.raise_signal(signal.SIGINT) or save(*given, **more)
+        saved_models, "write", lambda *given, **more: signal.raise_signal(signal.SIGINT) or write(*given, **more)
     )
     code, out, _ = cli.run("train", "-o", tmp_path / "cut", "--json")
     assert code == 130 and json.loads(out)["interrupted"] and json.loads(out)["history"][-1] == whole.history[-1]
@@ -100,8 +100,8 @@ def test_a_folder_that_cannot_be_read_whole_is_refused(trained, tmp_path, change
 
 
 def test_a_history_of_format_version_1_has_todays_keys(request, trained):
-    stored = disk.read_stored(
-        request.config.rootpath / "tests/stored/training-v1/training.json", loop.FORMAT, loop.VERSION
-    )
+    path = request.config.rootpath / "tests/stored/training-v1/training.json"
+    stored = disk.read_json(path)
+    formats.TRAINING_HISTORY.require_readable(stored, path)
     assert set(stored) - {"format", "version"} <= set(trained.to_dict())
     assert set(stored["history"][0]) <= set(trained.history[0])

@@ -1,7 +1,12 @@
-"""Reading JSON objects, and writing files so that a failure leaves the old one whole."""
+"""Reading JSON files, and writing files so that a failure or a kill leaves the old file intact.
+
+A file is written as a hidden temporary file beside its target, which is then renamed. Errors of the operating system
+become a `CircuitsError` of one line.
+"""
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import platform
@@ -13,7 +18,6 @@ import uuid
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,25 +29,20 @@ if TYPE_CHECKING:
     import pandas as pd
 
 PathLike = str | os.PathLike[str]
-_SECONDS_IN_A_DAY = 24 * 60 * 60
 
-
-def _read_text(path: PathLike, limit_mb: int) -> str:
-    limit, too_large = limit_mb * 10**6, f"{path} is larger than the limit of {limit_mb:,} MB"
-    require(not os.path.isfile(path) or os.path.getsize(path) <= limit, too_large)
-    try:
-        with open(path, encoding="utf-8-sig") as file:
-            parts = list(islice(iter(lambda: file.read(10**6), ""), limit_mb + 1))
-    except OSError as error:
-        raise CircuitsError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise CircuitsError(f"{path} is not UTF-8 text: save it as UTF-8") from error
-    require(len(parts) <= limit_mb, too_large)
-    return "".join(parts)
+_BYTES_PER_MB = 10**6
+# Seconds. A process on another host cannot be looked up, so its temporary file counts as abandoned after a day.
+_OTHER_HOST_TIMEOUT = 24 * 60 * 60
+_TEMPORARY_NAME = re.compile(r"\.[0-9a-f]{32}\.(?P<host>[0-9a-f]{8})\.(?P<pid>[0-9]{1,9})\.part")
+# A spreadsheet runs a cell that starts with one of these as a formula.
+_FORMULA_PREFIXES = ("=", "+", "-", "@", "\t", "\r")
 
 
 def read_json(path: PathLike, limit_mb: int = 50) -> dict[str, Any]:
-    """One JSON object, such as a config or a stored result. Users' data is read through `probe/tasks/files`."""
+    """Read a file that holds one JSON object, such as a config or a stored result.
+
+    Users' data sets are read by `probe/tasks/files` instead.
+    """
     text = _read_text(path, limit_mb)
     try:
         content = json.loads(text)
@@ -53,117 +52,135 @@ def read_json(path: PathLike, limit_mb: int = 50) -> dict[str, Any]:
     return content
 
 
-def read_stored(path: PathLike, name: str, version: int) -> dict[str, Any]:
-    """A JSON file of ours, in the format `name` up to `version`."""
-    content = read_json(path)
-    require(content.get("format") == name, f"{path} is not in the format {name!r}")
-    require_version(content, path, version)
-    return content
-
-
-def require_version(content: dict[str, Any], path: PathLike, version: int) -> None:
-    found = content.get("version")
-    require(
-        isinstance(found, int) and 1 <= found <= version,
-        f"{path} has format version {found!r}, and this release reads up to {version}: upgrade induction-circuits",
-    )
+def _read_text(path: PathLike, limit_mb: int) -> str:
+    """Read UTF-8 text of limited size. A pipe has no size to look up, so the limit is also checked while reading."""
+    too_large = f"{path} is larger than the limit of {limit_mb:,} MB"
+    if os.path.isfile(path):
+        require(os.path.getsize(path) <= limit_mb * _BYTES_PER_MB, too_large)
+    chunks = []
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            while chunk := file.read(_BYTES_PER_MB):
+                chunks.append(chunk)
+                require(len(chunks) <= limit_mb, too_large)
+    except OSError as error:
+        raise CircuitsError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise CircuitsError(f"{path} is not UTF-8 text: save it as UTF-8") from error
+    return "".join(chunks)
 
 
 def check_writable(path: PathLike) -> None:
-    """Refuses an output file before any time is spent on its content."""
+    """Refuse an output file that cannot be written, before any time is spent on its content."""
     path = Path(path)
     require(not path.is_dir(), f"cannot write {path}: it is a folder")
     require(path.parent.is_dir(), f"cannot write {path}: there is no folder {path.parent}")
     require(not path.exists() or path.is_file(), f"cannot write {path}: it is not a regular file")
     require_not_read_only(path)
     try:
-        with _draft(path.resolve().parent):
+        with _temporary_file(path.resolve().parent):
             pass
     except OSError as error:
         raise CircuitsError(f"cannot write {path}: {error.strerror}") from error
 
 
 def require_not_read_only(path: Path) -> None:
-    """Refuses a read-only file. A rename would replace it all the same, and root may write to anything."""
+    """Refuse a read-only file. The system would not: a rename replaces it, and root may write to anything."""
     if path.is_file():
         has_write_bit = path.stat().st_mode & (stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH)
         require(has_write_bit and os.access(path, os.W_OK), f"cannot write {path}: it is read-only")
 
 
+def require_free_space(folder: Path, n_bytes: int) -> None:
+    """Refuse a run whose files would not fit on the folder's disk. This reserves nothing, and does not see quotas."""
+    usage = shutil.disk_usage(folder)
+    reports_no_sizes = usage.total == 0  # As some mounted cloud storage does.
+    require(
+        reports_no_sizes or usage.free >= n_bytes,
+        f"{folder} has no room for the {n_bytes / _BYTES_PER_MB:.1f} MB of this run: {os.strerror(errno.ENOSPC)}",
+    )
+
+
 def make_folder(path: PathLike) -> Path:
+    """Make a folder and its parents if they are missing, and check that files can be written in it."""
     path = Path(path)
     try:
         path.mkdir(parents=True, exist_ok=True)
-        with _draft(path):
+        with _temporary_file(path):
             return path
     except OSError as error:
         raise CircuitsError(f"cannot make the folder {path}, or write in it: {error.strerror}") from error
 
 
 def write(path: PathLike, content: str | bytes) -> None:
-    """Writes a file atomically: after a kill it is the old one or the new one. A replaced file keeps its mode."""
+    """Write a file atomically: after a kill it is the old one or the new one. A replaced file keeps its mode."""
     check_writable(path)
     target = Path(path).resolve()
+    if isinstance(content, str):
+        content = content.encode(errors="backslashreplace")
     try:
-        with _draft(target.parent) as draft:
-            with open(draft, "wb") as file:
+        with _temporary_file(target.parent) as temporary:
+            with open(temporary, "wb") as file:
                 if target.exists():
-                    shutil.copymode(target, draft)
-                file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+                    shutil.copymode(target, temporary)
+                file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(target)
+            temporary.replace(target)
     except OSError as error:
         raise CircuitsError(f"cannot write {path}: {error.strerror}") from error
 
 
 def write_json(path: PathLike, content: dict[str, Any]) -> None:
+    """Write indented, strict JSON atomically. The content must hold no NaN or infinity."""
     write(path, json.dumps(content, indent=1, allow_nan=False) + "\n")
 
 
 def write_csv(path: PathLike, frame: pd.DataFrame) -> None:
-    """Writes a table. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-
-    def as_text(cell: object) -> object:
-        return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
-
+    """Write a table atomically, with tabs if the name ends in .tsv and otherwise with commas."""
     separator = "\t" if Path(path).suffix.lower() == ".tsv" else ","
     # Python's writer quotes a cell for the characters of the line ending, so a cell with "\r" needs both in it.
-    write(path, frame.map(as_text).to_csv(index=False, sep=separator, lineterminator="\r\n"))
+    write(path, frame.map(_escape_formula).to_csv(index=False, sep=separator, lineterminator="\r\n"))
+
+
+def _escape_formula(cell: object) -> object:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    if isinstance(cell, str) and cell.startswith(_FORMULA_PREFIXES):
+        return f"'{cell}"
+    return cell
 
 
 @contextmanager
-def _draft(folder: Path) -> Iterator[Path]:
-    """Yields a new empty file in the folder, and removes it afterwards unless it was renamed.
+def _temporary_file(folder: Path) -> Iterator[Path]:
+    """Yield a new empty file in the folder, and remove it afterwards unless it was renamed.
 
-    Its name holds the host and the process, so that a later run can remove the drafts that a killed one left.
+    Its name holds the host and the process, so that a later call can remove the files that a killed process left.
     """
-    for old in folder.glob(".*.part"):
-        if _was_abandoned(old):
-            with suppress(OSError):  # Another user's, or another process was quicker.
-                old.unlink()
-    draft = folder / f".{uuid.uuid4().hex}.{_host()}.{os.getpid()}.part"
-    draft.touch()
+    for leftover in folder.glob(".*.part"):
+        if _is_abandoned(leftover):
+            with suppress(OSError):  # It is another user's, or another process removed it first.
+                leftover.unlink()
+    temporary = folder / f".{uuid.uuid4().hex}.{_host_id()}.{os.getpid()}.part"
+    temporary.touch()
     try:
-        yield draft
+        yield temporary
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
-def _was_abandoned(draft: Path) -> bool:
-    """Whether this is a draft of ours whose writer is gone. One from another host gets a day to finish."""
-    match = re.fullmatch(r"\.[0-9a-f]{32}(?:\.([0-9a-f]{8})\.([0-9]{1,9}))?\.part", draft.name)
-    if not match:
+def _is_abandoned(path: Path) -> bool:
+    """Return whether `_temporary_file` made this file, in a process that has since ended."""
+    name = _TEMPORARY_NAME.fullmatch(path.name)
+    if name is None:
         return False
-    host, process = match.groups()
-    if host is None:
-        return True
-    if host == _host():
-        return not psutil.pid_exists(int(process))
-    with suppress(FileNotFoundError):
-        return time.time() - draft.stat().st_mtime > _SECONDS_IN_A_DAY
-    return False
+    if name["host"] == _host_id():
+        return not psutil.pid_exists(int(name["pid"]))
+    try:
+        return time.time() - path.stat().st_mtime > _OTHER_HOST_TIMEOUT
+    except FileNotFoundError:
+        return False
 
 
-def _host() -> str:
+def _host_id() -> str:
+    """Return eight hexadecimal digits that stand for this machine's name."""
     return f"{zlib.crc32(platform.node().encode()):08x}"

@@ -1,13 +1,15 @@
-"""Replacing several files of a folder at once: after a kill, all are the old ones or all the new.
+"""Replacing several files of a folder at once, so that after a kill they are all the old ones or all the new.
 
-The new files are written into a draft inside the folder. One rename makes that draft count. Its files are then
-moved into place, and whoever opens the folder next finishes the moving if it was cut short.
+1. The new files are written into a hidden draft folder inside the folder, with a list of the old files to delete.
+2. One rename commits the draft. Before it the old files count, and after it the new ones.
+3. The listed files are deleted, and the new ones are moved into place.
+
+If step 3 is cut short, whoever opens the folder next completes it by calling `finish`.
 """
 
 import json
 import os
 import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,64 +17,71 @@ from pathlib import Path
 from circuits.errors import CircuitsError
 from circuits.store import disk
 
-_DRAFT, _READY, _STALE = ".circuits-draft", ".circuits-next", ".stale.json"
+_DRAFT = ".circuits-draft"  # The folder of the new files while they are written.
+_COMMITTED = ".circuits-next"  # The same folder once it is complete.
+_STALE_LIST = ".stale.json"  # Inside it: the paths to delete, each as a list of its components.
 
 
 @contextmanager
 def replacing(folder: Path, stale: Iterable[Path] = ()) -> Iterator[Path]:
-    """Yields the folder to write into. The `stale` files and folders go when the new ones come."""
+    """Yield a draft folder, whose files replace those of `folder` if the block ends without an error.
+
+    The files and folders in `stale` are deleted at the same time. Other files of `folder` stay.
+    """
     finish(folder)
-    shutil.rmtree(draft := folder / _DRAFT, ignore_errors=True)
+    draft = folder / _DRAFT
+    shutil.rmtree(draft, ignore_errors=True)
     try:
-        disk.write(disk.make_folder(draft) / _STALE, json.dumps([path.relative_to(folder).parts for path in stale]))
+        disk.make_folder(draft)
+        disk.write(draft / _STALE_LIST, json.dumps([path.relative_to(folder).parts for path in stale]))
         yield draft
-        draft.rename(folder / _READY)
+        draft.rename(folder / _COMMITTED)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     finish(folder)
 
 
 def finish(folder: Path) -> None:
-    if not os.path.isdir(ready := folder / _READY):
+    """Put the files of a committed draft in place, if the folder has one. It is safe to call this again."""
+    committed = folder / _COMMITTED
+    if not os.path.isdir(committed):
         return
     try:
-        with suppress(FileNotFoundError):  # That step is done already.
-            for parts in json.loads((ready / _STALE).read_text()):
-                if (path := folder.joinpath(*parts)).resolve().parent.is_relative_to(folder.resolve()):
-                    _remove(path, folder)
-            (ready / _STALE).unlink()
-        for path in sorted(path for path in ready.rglob("*") if path.is_file()):
-            (target := folder / path.relative_to(ready)).parent.mkdir(parents=True, exist_ok=True)
-            with suppress(FileNotFoundError):
-                shutil.copymode(target, path)
-            with suppress(FileNotFoundError):
-                path.replace(target)
+        with suppress(FileNotFoundError):  # The list is removed last, so without it this step is done already.
+            _delete_stale_paths(committed / _STALE_LIST, folder)
+        _move_files(committed, folder)
     except (OSError, ValueError) as error:
         raise CircuitsError(f"the saving of {folder} was cut short, and cannot be finished: {error}") from error
-    shutil.rmtree(ready, ignore_errors=True)
+    shutil.rmtree(committed, ignore_errors=True)
 
 
-def _remove(path: Path, folder: Path) -> None:
-    """Removes a stale file or folder, and the folders between it and `folder` that this leaves empty."""
+def _delete_stale_paths(stale_list: Path, folder: Path) -> None:
+    """Delete the listed paths that lie inside `folder`, and then the list."""
+    for components in json.loads(stale_list.read_text()):
+        path = folder.joinpath(*components)
+        if path.resolve().parent.is_relative_to(folder.resolve()):
+            _delete_with_empty_parents(path, folder)
+    stale_list.unlink()
+
+
+def _delete_with_empty_parents(path: Path, folder: Path) -> None:
+    """Delete a file or a folder, and the folders between it and `folder` that this leaves empty."""
     if path.is_dir():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
     for parent in path.relative_to(folder).parents[:-1]:
-        with suppress(OSError):  # It holds more.
+        with suppress(OSError):  # It is not empty.
             (folder / parent).rmdir()
 
 
-@contextmanager
-def reserving(folder: Path, size: int) -> Iterator[None]:
-    """Holds so many bytes of the folder's disk for the length of the block."""
-    with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
-        try:
-            while file.tell() < size:
-                file.write(os.urandom(min(2**20, size - file.tell())))  # Zeros would take no room on some disks.
-            os.fsync(file.fileno())
-        except OSError as error:
-            raise CircuitsError(
-                f"{folder} has no room for the {size / 1e6:.1f} MB of this run: {error.strerror}"
-            ) from error
-        yield
+def _move_files(source: Path, destination: Path) -> None:
+    """Move every file to the same place under `destination`. A replaced file keeps its mode."""
+    files = sorted(path for path in source.rglob("*") if path.is_file())
+    for file in files:
+        target = destination / file.relative_to(source)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileNotFoundError):  # There is no file to replace.
+            shutil.copymode(target, file)
+        with suppress(FileNotFoundError):  # Another process moved it first.
+            file.replace(target)

@@ -1,19 +1,26 @@
-"""The sizes of a model made here, and the file that holds them in its folder. No torch is needed to read it."""
+"""The manifest of a hand-built or trained model: `circuits.json`, the file in its folder that gives its sizes.
+
+This module also finds such a model's checkpoints. It does not import torch, so `circuits cost` can use it.
+"""
 
 import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from circuits.errors import CircuitsError, one_line, require, require_count
-from circuits.store import disk, folder_swap
+from circuits.store import disk, folder_swap, formats
+from circuits.store.upgrades import upgrade
 
-FORMAT, VERSION, MANIFEST = "induction-circuits/model", 2, "circuits.json"
-CHECKPOINTS = "checkpoints"
-MAX_NUMBERS, MAX_LAYERS = 500_000_000, 10_000
+MANIFEST = "circuits.json"
+CHECKPOINTS = "checkpoints"  # The subfolder that holds a model's folder for each checkpoint.
+MAX_NUMBERS = 500_000_000  # 2 GB in float32. Larger sizes are refused before anything is allocated.
+MAX_LAYERS = 10_000  # Each layer takes time to build, however small it is.
 
 
 @dataclass(frozen=True)
 class Sizes:
+    """The sizes of a hand-built or trained model, under TransformerLens's names. A `d_mlp` of 0 means no MLPs."""
+
     n_layers: int
     n_heads: int
     d_model: int
@@ -23,8 +30,10 @@ class Sizes:
     d_mlp: int = 0
 
     def __post_init__(self) -> None:
-        for name, value in asdict(self).items():
-            object.__setattr__(self, name, require_count(name, value, int(name != "d_mlp")))
+        for name, size in asdict(self).items():
+            minimum = 0 if name == "d_mlp" else 1
+            # This stores Python's own integer in place of a NumPy one, though the dataclass is frozen.
+            object.__setattr__(self, name, require_count(name, size, minimum))
         require(
             self.n_layers <= MAX_LAYERS, f"this model would have {self.n_layers:,} layers; the limit is {MAX_LAYERS:,}"
         )
@@ -34,42 +43,57 @@ class Sizes:
 
     @property
     def numbers(self) -> int:
-        layer = 4 * self.n_heads * self.d_model * self.d_head + self.n_ctx**2  # weights, and the causal mask
-        return self.n_layers * (layer + 2 * self.d_mlp * self.d_model) + (2 * self.d_vocab + self.n_ctx) * self.d_model
+        """The number of elements in the model's weight matrices and causal masks. Biases are not counted."""
+        attention = 4 * self.n_heads * self.d_model * self.d_head
+        causal_mask = self.n_ctx**2
+        mlp = 2 * self.d_mlp * self.d_model
+        embeddings = (2 * self.d_vocab + self.n_ctx) * self.d_model  # W_E, W_U and W_pos.
+        return self.n_layers * (attention + causal_mask + mlp) + embeddings
 
 
 def is_saved(folder: disk.PathLike) -> bool:
+    """Return whether the folder holds a hand-built or trained model. A save that was cut short is finished first."""
     folder_swap.finish(Path(folder))
     return os.path.isfile(Path(folder) / MANIFEST)
 
 
 def split_revision(name: str) -> tuple[str, str | None]:
-    model, at, revision = name.rpartition("@")
-    if not at or Path(name).is_dir():
-        model, revision = name, ""
-    require(model and (revision or model == name), f"{name!r} is not of the form MODEL or MODEL@REVISION")
-    return model, revision or None
+    """Split "MODEL@REVISION" in two. The revision is None without an "@", or if the whole name is a folder."""
+    model, separator, revision = name.rpartition("@")
+    malformed = f"{name!r} is not of the form MODEL or MODEL@REVISION"
+    if not separator or Path(name).is_dir():
+        require(name, malformed)
+        return name, None
+    require(model and revision, malformed)
+    return model, revision
+
+
+def checkpoint_folders(folder: disk.PathLike) -> dict[str, Path]:
+    """Return the folder of each of a saved model's checkpoints, by the checkpoint's name."""
+    return {path.parent.name: path.parent for path in Path(folder).glob(f"{CHECKPOINTS}/*/{MANIFEST}")}
 
 
 def locate(folder: disk.PathLike, revision: str | None) -> Path:
-    """The folder itself, or that of its checkpoint `revision`."""
+    """Return the folder of the checkpoint named `revision`, or the model's own folder if that is None."""
     if revision is None:
         return Path(folder)
-    found = {path.parent.name: path.parent for path in Path(folder).glob(f"{CHECKPOINTS}/*/{MANIFEST}")}
-    names = ", ".join(sorted(found, key=lambda name: (len(name), name))) or "none"
-    require(revision in found, f"{folder} has no checkpoint {revision!r}; it has {names}")
-    return found[revision]
+    checkpoints = checkpoint_folders(folder)
+    names = sorted(checkpoints, key=lambda name: (len(name), name))  # So "step80" comes before "step160".
+    listed = ", ".join(names) if names else "none"
+    require(revision in checkpoints, f"{folder} has no checkpoint {revision!r}; it has {listed}")
+    return checkpoints[revision]
 
 
 def read(folder: Path) -> Sizes:
-    content = disk.read_stored(folder / MANIFEST, FORMAT, VERSION)
+    """Read the sizes from the manifest in a model's folder."""
+    document = disk.read_json(folder / MANIFEST)
+    formats.MODEL.require_readable(document, folder / MANIFEST)
     try:
-        return Sizes(**content["sizes"])
+        return Sizes(**upgrade(document)["sizes"])
     except (KeyError, TypeError) as error:
         raise CircuitsError(f"the model in {folder} is damaged: {one_line(error)}") from error
 
 
 def write(folder: Path, sizes: Sizes) -> None:
-    """Version 2 adds MLPs. A model without them is written as version 1, which older releases open too."""
-    listed = {name: size for name, size in asdict(sizes).items() if size}
-    disk.write_json(folder / MANIFEST, {"format": FORMAT, "version": VERSION if sizes.d_mlp else 1, "sizes": listed})
+    """Write the manifest into a model's folder."""
+    disk.write_json(folder / MANIFEST, formats.MODEL.header() | {"sizes": asdict(sizes)})

@@ -1,7 +1,8 @@
-"""Where a result may be written.
+"""Checks that writing an output file destroys nothing of the user's.
 
-An existing file is replaced only if it is an earlier output of the same kind, or if the caller asks to overwrite it.
-An input, a model's own file and a read-only file are never replaced.
+An existing file is replaced only if this package wrote it as the same kind of output (a table, a page, ...), or if
+the caller asks to overwrite it. The package recognises its own files by their suffix and their first bytes.
+An input, a file of a model's folder and a read-only file are never replaced.
 """
 
 import os
@@ -15,17 +16,24 @@ from circuits.store import disk
 
 
 @dataclass(frozen=True)
-class Kind:
-    """A kind of output. `mark` matches the opening bytes of one that this package wrote; an image has no mark."""
+class OutputKind:
+    """A kind of output file.
+
+    Attributes:
+        noun: What messages call it.
+        suffixes: The suffixes that its name may have.
+        signature: Matches the first bytes of such a file that this package wrote. Images have none.
+    """
 
     noun: str
     suffixes: tuple[str, ...]
-    mark: re.Pattern[bytes] | None = None
+    signature: re.Pattern[bytes] | None = None
 
 
-# The header of each command's table, whole: a copy to which the user has added a column is theirs.
+# A pattern for the header of each command's table. It must match the whole line, so that a copy to which the user has
+# added a column counts as the user's file.
 _EFFECT_COLUMNS = "effect,low,high,recovered,recovered_low,recovered_high"
-_HEADERS = (
+_TABLE_HEADERS = (
     r"head,label,previous_token,previous_token_low,[\w,]+,offset,out_of_reach",
     rf"(head|layer,position|intervention),{_EFFECT_COLUMNS}(,estimate)?",
     "sender,receiver,into,score",
@@ -37,29 +45,54 @@ _HEADERS = (
     r"length,projection_flops,core_flops,[\w,]+,activation_bytes_per_layer",
     r"model,revision,verdict,route,accuracy,[\w,]+,same_weights_as,error",
 )
-_ANY_HEADER = "|".join(_HEADERS)
-_ANY_HEADER += "|" + _ANY_HEADER.replace(",", r"\t")
+_ANY_CSV_HEADER = "|".join(_TABLE_HEADERS)
+_ANY_TSV_HEADER = _ANY_CSV_HEADER.replace(",", r"\t")
+_TABLE_SIGNATURE = re.compile(rf"({_ANY_CSV_HEADER}|{_ANY_TSV_HEADER})\r?\n".encode())
 
+# An HTML page is this package's if it has this tag and one of these titles in its first 600 bytes.
 PAGE_MARK = '<link rel="icon" href="data:,">'
 _PAGE_TITLE = "<title>(circuits</title>|Circuit: |Induction circuit report: )"
+_PAGE_SIGNATURE = re.compile(rf"<!doctype html>(?=.{{,600}}{_PAGE_TITLE})(?=.{{,600}}{PAGE_MARK})".encode(), re.DOTALL)
+
+# An exported circuit is in another tool's format, to which this package adds a first key.
 GRAPH_MARK = {"written_by": "induction-circuits"}
+_GRAPH_SIGNATURE = re.compile(rb'\{"written_by": "induction-circuits"')
 
-TABLE = Kind("table", (".csv", ".tsv"), re.compile(rf"({_ANY_HEADER})\r?\n".encode()))
-PAGE = Kind(
-    "page",
-    (".html", ".htm"),
-    re.compile(rf"<!doctype html>(?=.{{,600}}{_PAGE_TITLE})(?=.{{,600}}{PAGE_MARK})".encode(), re.DOTALL),
+TABLE = OutputKind("table", (".csv", ".tsv"), _TABLE_SIGNATURE)
+PAGE = OutputKind("page", (".html", ".htm"), _PAGE_SIGNATURE)
+RESULT = OutputKind("result", (".json",), re.compile(rb'\s*\{\s*"format":\s*"induction-circuits/result"'))
+TRAINING_HISTORY = OutputKind("history", (".json",), re.compile(rb'\s*\{\s*"format":\s*"induction-circuits/training"'))
+GRAPH = OutputKind("graph file", (".json",), _GRAPH_SIGNATURE)
+IMAGE = OutputKind("image", (".pdf", ".svg", ".png", ".jpg", ".jpeg", ".webp"))
+
+_ALL_SIGNATURES = (
+    _TABLE_SIGNATURE,
+    _PAGE_SIGNATURE,
+    _GRAPH_SIGNATURE,
+    re.compile(rb'\s*\{\s*"format":\s*"induction-circuits/'),  # Any stored JSON.
+    re.compile(rb'<svg class="main-svg"'),  # A plotly figure.
 )
-RESULT = Kind("result", (".json",), re.compile(rb'\s*\{\s*"format":\s*"induction-circuits/result"'))
-TRAINING_HISTORY = Kind("history", (".json",), re.compile(rb'\s*\{\s*"format":\s*"induction-circuits/training"'))
-GRAPH = Kind("graph file", (".json",), re.compile(rb'\{"written_by": "induction-circuits"'))
-IMAGE = Kind("image", (".pdf", ".svg", ".png", ".jpg", ".jpeg", ".webp"))
+_SIGNATURE_BYTES = 200_000  # How much of a file is matched. The longest header lists every head of a model.
 
-_ANY_STORED_JSON_OR_FIGURE = re.compile(rb'\s*\{\s*"format":\s*"induction-circuits/|<svg class="main-svg"')
-_OPENING_BYTES = 200_000  # The longest header lists every head of a model.
-_OTHER_FORMATS = (".xlsx", ".xls", ".parquet", ".eps", ".ps", ".gif", ".tif", ".tiff", ".docx", ".gz", ".zip", ".jsonl")
-_FORMATS = (*PAGE.suffixes, *TABLE.suffixes, *IMAGE.suffixes, *RESULT.suffixes, *_OTHER_FORMATS)
-_MANIFESTS = ("config.json", "circuits.json", "adapter_config.json")
+# Formats that a user might ask for by a suffix, but that the package does not write.
+_OTHER_SUFFIXES = (
+    ".xlsx",
+    ".xls",
+    ".parquet",
+    ".eps",
+    ".ps",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".docx",
+    ".gz",
+    ".zip",
+    ".jsonl",
+)
+_KNOWN_SUFFIXES = (*PAGE.suffixes, *TABLE.suffixes, *IMAGE.suffixes, *RESULT.suffixes, *_OTHER_SUFFIXES)
+
+# A folder with one of these files holds a model, and the files in it that match the pattern belong to that model.
+_MODEL_CONFIGS = ("config.json", "circuits.json", "adapter_config.json")
 _MODEL_FILE = re.compile(
     r".*\.(safetensors|bin|pt|model|tiktoken|jinja|index\.json)|merges\.txt|vocab\..*|"
     r"(.*config|circuits|training|tokenizer|special_tokens_map|added_tokens|chat_template)\.json",
@@ -67,28 +100,34 @@ _MODEL_FILE = re.compile(
 )
 
 
-def check(path: disk.PathLike, kind: Kind, overwrite: bool = False, also: tuple[str, ...] = ()) -> None:
-    """Refuses a path that cannot take an output of this kind.
+def check(path: disk.PathLike, kind: OutputKind, overwrite: bool = False, also: tuple[str, ...] = ()) -> None:
+    """Refuse a path to which an output of this kind cannot or must not be written.
 
-    A suffix that names no known format is accepted. The refusal of another `also` lists these suffixes.
+    A suffix is refused only if it names another known format. The message then lists the kind's suffixes, and those
+    in `also`, which the caller can write in another way.
     """
     path = Path(path)
-    for place in (path, path.resolve()):
-        in_a_model = any((place.parent / name).is_file() for name in _MANIFESTS)
-        require(
-            not (in_a_model and _MODEL_FILE.fullmatch(place.name)), f"cannot write {path}: it is a model's own file"
-        )
+    require(
+        not _belongs_to_model(path) and not _belongs_to_model(path.resolve()),
+        f"cannot write {path}: it is a model's own file",
+    )
     suffix = path.suffix.lower()
     require(
-        suffix in kind.suffixes or suffix not in _FORMATS,
+        suffix in kind.suffixes or suffix not in _KNOWN_SUFFIXES,
         f"cannot write {path}: its name must end in {', '.join(kind.suffixes + also)}",
     )
     disk.check_writable(path)
     require_replaceable(path, kind, overwrite)
 
 
-def require_replaceable(path: Path, kind: Kind, overwrite: bool) -> None:
-    """Refuses to replace a file that is no earlier output of this kind, unless `overwrite` is given."""
+def _belongs_to_model(path: Path) -> bool:
+    """Return whether the path is in a model's folder, and is named like its weights, config or tokenizer."""
+    in_model_folder = any((path.parent / name).is_file() for name in _MODEL_CONFIGS)
+    return in_model_folder and _MODEL_FILE.fullmatch(path.name) is not None
+
+
+def require_replaceable(path: Path, kind: OutputKind, overwrite: bool) -> None:
+    """Refuse to replace a file that is not an earlier output of this kind, unless `overwrite` is set."""
     if overwrite or not path.exists():
         return
     require(
@@ -98,47 +137,50 @@ def require_replaceable(path: Path, kind: Kind, overwrite: bool) -> None:
     )
 
 
-def is_earlier_output(path: Path, kind: Kind) -> bool:
-    """Whether the file has this kind's suffix and mark. An empty one holds nothing that could be lost."""
+def is_earlier_output(path: Path, kind: OutputKind) -> bool:
+    """Return whether a file has this kind's suffix and signature. An empty file counts: it holds nothing to lose."""
     if not path.is_file():
         return False
     if path.stat().st_size == 0:
         return True
     if path.resolve().suffix.lower() not in kind.suffixes:
         return False
-    return kind.mark is None or bool(kind.mark.match(_opening(path)))
+    if kind.signature is None:
+        return True
+    return kind.signature.match(_first_bytes(path)) is not None
 
 
 def is_ours(path: Path) -> bool:
-    """Whether this package wrote the file, whatever it is called."""
-    opening = _opening(path)
-    marks = (TABLE.mark, PAGE.mark, GRAPH.mark, _ANY_STORED_JSON_OR_FIGURE)
-    return any(mark and mark.match(opening) for mark in marks)
+    """Return whether this package wrote a file, judging by its content alone."""
+    first_bytes = _first_bytes(path)
+    return any(signature.match(first_bytes) for signature in _ALL_SIGNATURES)
 
 
 def require_apart(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
-    """Refuses an output that is also an input, or another output. A folder stands for the user's files in it."""
-    read = [path.resolve() for path in inputs]
-    taken = set(read)
+    """Refuse an output that is the same file as an input or as another output. An input may be a folder."""
+    resolved_inputs = [path.resolve() for path in inputs]
+    in_use = set(resolved_inputs)
     for path in outputs:
-        target = path.resolve()
+        output = path.resolve()
         require(
-            target not in taken and not any(_is_read(target, source) for source in read),
+            output not in in_use and not any(_is_read_as_input(output, source) for source in resolved_inputs),
             f"cannot write {path}: this command already reads or writes it",
         )
-        taken.add(target)
+        in_use.add(output)
 
 
-def _is_read(target: Path, source: Path) -> bool:
-    if not (target.is_file() and source.exists()):
+def _is_read_as_input(output: Path, source: Path) -> bool:
+    """Return whether reading the input `source` reads the file `output`. In a folder, only users' files are read."""
+    if not (output.is_file() and source.exists()):
         return False
     if source.is_dir():
-        return target.is_relative_to(source) and not is_ours(target) and not is_earlier_output(target, IMAGE)
-    return target.samefile(source)
+        return output.is_relative_to(source) and not is_ours(output) and not is_earlier_output(output, IMAGE)
+    return output.samefile(source)
 
 
-def _opening(path: Path) -> bytes:
+def _first_bytes(path: Path) -> bytes:
+    """Return the start of a file, or nothing if it may not be read."""
     if not os.access(path, os.R_OK):
         return b""
     with open(path, "rb") as file:
-        return file.read(_OPENING_BYTES)
+        return file.read(_SIGNATURE_BYTES)

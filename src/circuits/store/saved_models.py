@@ -1,4 +1,8 @@
-"""Hand-built and trained models on disk: versioned JSON and safetensors (see docs/formats.md)."""
+"""Saving and loading hand-built and trained models (see docs/formats.md).
+
+A model is a folder with its sizes in `circuits.json`, called the manifest, and its weights in safetensors. A training
+run adds its checkpoints, its history and a figure.
+"""
 
 import os
 from dataclasses import fields
@@ -18,39 +22,52 @@ from circuits.store.native_model import blank, mlp_weights
 WEIGHTS = "weights.safetensors"
 HISTORY = "training.json"
 FIGURE = "training.html"
-RUN_FILES = {HISTORY: outputs.TRAINING_HISTORY, FIGURE: outputs.PAGE}
-# The format stores sizes only, so a model that differs from ours in any of these cannot be saved in it.
+
+# The format stores only sizes, so it cannot hold a model that differs in any of these settings of its config.
 _FIXED_SETTINGS = (
-    *("attn_only", "normalization_type", "positional_embedding_type", "attention_dir", "attn_scale"),
-    *("n_key_value_heads", "attn_scores_soft_cap", "output_logits_soft_cap", "d_vocab_out"),
+    "attn_only",
+    "normalization_type",
+    "positional_embedding_type",
+    "attention_dir",
+    "attn_scale",
+    "n_key_value_heads",
+    "attn_scores_soft_cap",
+    "output_logits_soft_cap",
+    "d_vocab_out",
 )
-
-
-def claim(folder: disk.PathLike, overwrite: bool) -> Path:
-    """Makes the folder for a model. One that already holds a model is refused, unless `overwrite` is given."""
-    folder_swap.finish(folder := Path(folder))
-    require(not (folder / "config.json").exists(), f"{folder} holds a transformers model: choose another folder")
-    require(
-        overwrite or not any((folder / name).exists() for name in (MANIFEST, WEIGHTS, CHECKPOINTS)),
-        f"{folder} already holds a model: choose another folder, or ask to overwrite it",
-    )
-    for path in (folder / MANIFEST, folder / WEIGHTS, *files_of_old_run(folder)):
-        disk.require_not_read_only(path)
-    return disk.make_folder(folder)
-
-
-def files_of_old_run(folder: Path) -> list[Path]:
-    """The checkpoints, history and figure that an earlier run left. They go when its model is replaced."""
-    checkpoints = [path.parent for path in folder.glob(f"{CHECKPOINTS}/*/{MANIFEST}")]
-    found = [checkpoint / name for checkpoint in checkpoints for name in (MANIFEST, WEIGHTS)]
-    return found + [folder / name for name, kind in RUN_FILES.items() if outputs.is_earlier_output(folder / name, kind)]
+_FIXED_MLP_SETTINGS = ("act_fn", "gated_mlp")
 
 
 def save(model: TransformerBridge, folder: disk.PathLike, *, overwrite: bool = False) -> None:
-    """Writes a hand-built or trained model to a folder, which then loads wherever a model is taken.
+    """Write a hand-built or trained model to a folder, which can then be given wherever a model is taken.
 
-    With `overwrite` it replaces the model that is there, and that model's checkpoints and history go too.
+    Args:
+        model: A model from `circuits.handbuilt`, or a loaded one that `circuits.train` made.
+        folder: Where to write it. The folder is made if it is missing.
+        overwrite: Whether to replace a model that is in the folder already.
+
+    Returns:
+        Nothing.
+
+    Caveats:
+        Overwriting also deletes the old model's checkpoints, training history and training figure. Only sizes and
+        weights are stored, not hooks. A transformers model is refused: use its own `save_pretrained`.
+
+    Example:
+        >>> import circuits
+        >>> circuits.save(circuits.load("toy"), "my-model")
+        >>> circuits.load("my-model").cfg.n_layers
+        2
     """
+    sizes = _sizes_of_savable_model(model)
+    folder = prepare_folder(folder, overwrite)
+    stale = files_of_old_run(folder) if overwrite else []
+    with folder_swap.replacing(folder, stale) as draft:
+        write(model, sizes, draft)
+
+
+def _sizes_of_savable_model(model: TransformerBridge) -> Sizes:
+    """Return a model's sizes, and refuse a model that its sizes and weights do not describe in full."""
     require(not isinstance(model, str | os.PathLike), "this is a model's name: save what circuits.load returns")
     refusal = "only hand-built and trained models are saved this way"
     require(
@@ -62,51 +79,92 @@ def save(model: TransformerBridge, folder: disk.PathLike, *, overwrite: bool = F
         f"{refusal}, and a bridge cannot save itself: load the model with transformers, make any changes there, "
         "and call save_pretrained(folder) on that model and on its tokenizer",
     )
-    own = {field.name: getattr(model.cfg, field.name) for field in fields(Sizes)}
-    sizes = Sizes(**own | {"d_mlp": 0} if model.cfg.attn_only else own)
-    settings = _FIXED_SETTINGS + ("act_fn", "gated_mlp") * bool(sizes.d_mlp)
-    reference = blank(sizes, "").cfg
+    config_sizes = {field.name: getattr(model.cfg, field.name) for field in fields(Sizes)}
+    if model.cfg.attn_only:
+        config_sizes["d_mlp"] = 0
+    sizes = Sizes(**config_sizes)
+
+    settings = list(_FIXED_SETTINGS)
+    if sizes.d_mlp:
+        settings += _FIXED_MLP_SETTINGS
+    config_after_loading = blank(sizes, "").cfg
     require(
-        all(getattr(model.cfg, name) == getattr(reference, name) for name in settings),
+        all(getattr(model.cfg, name) == getattr(config_after_loading, name) for name in settings),
         f"{refusal}, and this one has other norms, positions or activations",
     )
+    return sizes
 
-    folder = claim(folder, overwrite)
-    with folder_swap.replacing(folder, files_of_old_run(folder) if overwrite else []) as draft:
-        write(model, sizes, draft)
+
+def prepare_folder(folder: disk.PathLike, overwrite: bool) -> Path:
+    """Make the folder for a model. One that already holds a model is refused, unless `overwrite` is set."""
+    folder = Path(folder)
+    folder_swap.finish(folder)
+    require(not (folder / "config.json").exists(), f"{folder} holds a transformers model: choose another folder")
+    holds_model = any((folder / name).exists() for name in (MANIFEST, WEIGHTS, CHECKPOINTS))
+    require(
+        overwrite or not holds_model, f"{folder} already holds a model: choose another folder, or ask to overwrite it"
+    )
+    for path in (folder / MANIFEST, folder / WEIGHTS, *files_of_old_run(folder)):
+        disk.require_not_read_only(path)
+    return disk.make_folder(folder)
+
+
+def files_of_old_run(folder: Path) -> list[Path]:
+    """Return the checkpoints' files, the history and the figure that a training run left in the folder.
+
+    They are deleted when the run's model is replaced. A user's own file of the same name is not among them.
+    """
+    files = []
+    for checkpoint in manifest.checkpoint_folders(folder).values():
+        files += [checkpoint / MANIFEST, checkpoint / WEIGHTS]
+    if outputs.is_earlier_output(folder / HISTORY, outputs.TRAINING_HISTORY):
+        files.append(folder / HISTORY)
+    if outputs.is_earlier_output(folder / FIGURE, outputs.PAGE):
+        files.append(folder / FIGURE)
+    return files
 
 
 def write(model: TransformerBridge, sizes: Sizes, folder: Path) -> None:
-    tensors = {name: weight.cpu().contiguous() for name, weight in _weights(model).items()}
+    """Write a model's weights and manifest into a folder that exists, replacing any that are there."""
+    tensors = {name: weight.cpu().contiguous() for name, weight in _named_weights(model).items()}
     disk.write(folder / WEIGHTS, safetensors.torch.save(tensors))
     manifest.write(folder, sizes)
 
 
 @torch_modes.default_modes()
 def restore(folder: Path, name: str) -> TransformerBridge:
+    """Load the model in a folder onto the CPU, and call it `name`."""
     sizes = manifest.read(folder)
+    damaged = f"the model in {folder} is damaged"
     try:
-        stored = safetensors.torch.load((folder / WEIGHTS).read_bytes())  # By name, it would refuse some folders.
+        # The bytes are read here because safetensors refuses some paths, such as those that are not UTF-8.
+        stored = safetensors.torch.load((folder / WEIGHTS).read_bytes())
     except (OSError, SafetensorError) as error:
-        raise CircuitsError(f"the model in {folder} is damaged: {one_line(error)}") from error
-    last = f"blocks.{sizes.n_layers - 1}.W_Q"
-    require(last in stored, f"the model in {folder} is damaged: it lacks {last}")
+        raise CircuitsError(f"{damaged}: {one_line(error)}") from error
+    # A manifest that claims thousands of layers is refused before they are built.
+    last_layer_key = f"blocks.{sizes.n_layers - 1}.W_Q"
+    require(last_layer_key in stored, f"{damaged}: it lacks {last_layer_key}")
+
     model = blank(sizes, name)
-    for key, weight in _weights(model).items():
+    for key, weight in _named_weights(model).items():
         require(
             key in stored and stored[key].shape == weight.shape,
-            f"the model in {folder} is damaged: it lacks {key} of shape {list(weight.shape)}",
+            f"{damaged}: it lacks {key} of shape {list(weight.shape)}",
         )
         weight.copy_(stored[key])
     return model
 
 
-def _weights(model: TransformerBridge) -> dict[str, Tensor]:
-    """Writable views, under names of our own, so that the format outlives the library's state-dict keys."""
+def _named_weights(model: TransformerBridge) -> dict[str, Tensor]:
+    """Return a writable view of each weight, by its name in the file.
+
+    The names are not those of the state dict, so that stored models survive a change of those in TransformerLens.
+    """
     views = {"W_E": model.W_E, "W_pos": model.W_pos, "W_U": model.W_U, "b_U": model.b_U}
     for layer, block in enumerate(model.blocks):
         for name in ("W_Q", "W_K", "W_V", "W_O", "b_Q", "b_K", "b_V", "b_O"):
             views[f"blocks.{layer}.{name}"] = getattr(block.attn, name)
         if not model.cfg.attn_only:
-            views |= {f"blocks.{layer}.{name}": view for name, view in mlp_weights(block).items()}
+            for name, view in mlp_weights(block).items():
+                views[f"blocks.{layer}.{name}"] = view
     return {name: view.detach() for name, view in views.items()}

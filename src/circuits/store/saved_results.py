@@ -1,4 +1,4 @@
-"""Results on disk: what `--json` prints, and what is too bulky for that (see docs/formats.md)."""
+"""Saving a result as a JSON file, and loading it again (see docs/formats.md)."""
 
 import json
 import os
@@ -6,49 +6,65 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from circuits.errors import require
-from circuits.results import FORMAT, VERSION, Result, reporting_damage, to_json_value
-from circuits.store import disk, outputs
-from circuits.store.from_json import decoded
+from circuits.errors import CircuitsError, require
+from circuits.results import Result, reporting_damage, to_json_value
+from circuits.store import disk, formats, outputs
+from circuits.store.upgrades import upgrade
 
-MAX_MB = 1000
-SURVEY_ENTRY = "induction-circuits/survey-entry"
-_TRAINING = "induction-circuits/training"
-# A file can name only these, so loading runs no code of its choosing. Each is imported when it is needed. The keys
-# tell it from those below it in the output of releases that wrote no `format`.
-_KINDS = {
-    "Report": ("reporting.report", "circuit", "heads"),
-    "Verdict": ("probe.induction.verdict", "verdict", "checks"),
-    "Sweep": ("probe.patching.effects", "effects", "per_example"),
-    "Effect": ("probe.patching.effects", "effect", "per_example"),
-    "Attribution": ("probe.patching.effects", "heads", "per_example"),
-    "InContext": ("probe.induction.in_context", "intact", "without_heads"),
-    "HeadScores": ("probe.attention.head_scores", "heads"),
-    "Attention": ("probe.attention.patterns", "patterns"),
-    "Composition": ("probe.weights.composition", "pairs", "baseline"),
-    "Cost": ("cost.cost_table", "kv_cache_bytes", "lengths"),
-    "Reach": ("probe.induction.reach", "lengths"),
-    "Curves": ("limits.curves", "measured", "predicted"),
-    "SelfTest": ("studies.planted_selftest", "passed", "models"),
-    "Survey": ("studies.survey.survey_table", "models"),
-    "TrainingRun": ("training.loop", "history", "checkpoints"),
-    "ToyRun": ("handbuilt.toy_run",),
-    "OVCopying": ("probe.weights.ov_copying",),
-    "Circuit": ("probe.discovery.circuit",),
-    "Faithfulness": ("probe.discovery.circuit",),
-    "TextStudy": ("probe.induction.text_result",),
-    "Profiles": ("probe.induction.profiles",),
-    "Comparison": ("studies.comparison.changes",),
+MAX_MB = 1000  # The largest file that is written or read. It is parsed in memory, as a whole.
+
+# The module of each class of result, which is imported when a file names the class. A file can name only these, so
+# loading runs no code of the file's choosing.
+_MODULE_OF_CLASS = {
+    "Attention": "circuits.probe.attention.patterns",
+    "Attribution": "circuits.probe.patching.effects",
+    "Circuit": "circuits.probe.discovery.circuit",
+    "Comparison": "circuits.studies.comparison.changes",
+    "Composition": "circuits.probe.weights.composition",
+    "Cost": "circuits.cost.cost_table",
+    "Curves": "circuits.limits.curves",
+    "Effect": "circuits.probe.patching.effects",
+    "Faithfulness": "circuits.probe.discovery.circuit",
+    "HeadScores": "circuits.probe.attention.head_scores",
+    "InContext": "circuits.probe.induction.in_context",
+    "OVCopying": "circuits.probe.weights.ov_copying",
+    "Profiles": "circuits.probe.induction.profiles",
+    "Reach": "circuits.probe.induction.reach",
+    "Report": "circuits.reporting.report",
+    "SelfTest": "circuits.studies.planted_selftest",
+    "Survey": "circuits.studies.survey.survey_table",
+    "Sweep": "circuits.probe.patching.effects",
+    "TextStudy": "circuits.probe.induction.text_result",
+    "ToyRun": "circuits.handbuilt.toy_run",
+    "TrainingRun": "circuits.training.loop",
+    "Verdict": "circuits.probe.induction.verdict",
 }
 
 
 def save_result(result: Result, path: disk.PathLike, *, overwrite: bool = False) -> Path:
-    """Writes any result as JSON, from which `load_result` makes it again, figures included.
+    """Write any result to a JSON file, from which `load_result` makes it again.
 
-    A file that is no earlier saved result is replaced only with `overwrite`.
+    The file holds `result.to_dict()` and what is too bulky to print, such as a text study's table of tokens.
+
+    Args:
+        result: What an analysis returned.
+        path: The file to write, in a folder that exists.
+        overwrite: Whether to replace a file that is not a saved result. A saved result is replaced without it.
+
+    Returns:
+        The path of the file.
+
+    Caveats:
+        NaN and infinity are both stored as null, so infinity does not load as it was. The file keeps paths as you
+        gave them, which matters if you share it. A result of more than 1,000 MB is refused.
+
+    Example:
+        >>> import circuits
+        >>> circuits.save_result(circuits.score_heads("toy"), "heads.json").name
+        'heads.json'
     """
     require(
-        type(result).__name__ in _KINDS and isinstance(result, Result),
+        type(result).__name__ in _MODULE_OF_CLASS and isinstance(result, Result),
         f"a {type(result).__name__} is no result (models are saved by circuits.save)",
     )
     outputs.check(path, outputs.RESULT, overwrite)
@@ -59,41 +75,66 @@ def save_result(result: Result, path: disk.PathLike, *, overwrite: bool = False)
 
 
 def load_result(path: disk.PathLike) -> Any:
-    """Loads what `save_result` wrote, what a command printed with `--json`, a run's history or a survey's entry.
+    """Load a result from a JSON file, without loading its model.
 
-    No model is loaded.
+    Args:
+        path: What `save_result` wrote, what a command printed with `--json`, the `training.json` of a training run,
+            or one of the files in a survey's `results` folder. It may come from an earlier release.
+
+    Returns:
+        The result, of the class that was saved, with its table and figures. A survey's file gives the survey of that
+        one model.
+
+    Caveats:
+        The output of `--json` lacks the bulky parts: a text study's table of tokens, and the attention patterns of
+        each of several prompts. A damaged file is refused, but a missing value that only a table or a figure needs
+        is reported when that is made.
+
+    Example:
+        >>> import circuits
+        >>> path = circuits.save_result(circuits.score_heads("toy"), "heads.json")
+        >>> circuits.load_result(path).heads("induction")
+        ('L1H0',)
     """
-    content = disk.read_json(path, MAX_MB)
+    # Imported here, because pydantic would slow the start of every command.
+    from circuits.store.from_json import load_dataclass
+
+    document = disk.read_json(path, MAX_MB)
     with reporting_damage(str(path)):
-        name, complete = _kind_of(content, path)
-        require(name in _KINDS, f"{path} holds a result of a kind that this release does not know: {name[:40]}")
-        if content.get("format") == SURVEY_ENTRY:
-            content = _as_survey(content)
-        elif not complete:
-            content = _completed(content)
-        kind = getattr(import_module(f"circuits.{_KINDS[name][0]}"), name)
-        result = decoded(kind, content, complete)
-        repr(result), result.to_dict()
+        class_name, content = _class_name_and_content(upgrade(document), path)
+        require(
+            class_name in _MODULE_OF_CLASS,
+            f"{path} holds a result of a kind that this release does not know: {class_name[:40]}",
+        )
+        result_class = getattr(import_module(_MODULE_OF_CLASS[class_name]), class_name)
+        result = load_dataclass(result_class, content)
+        # Types say nothing of the keys inside a field that is a dict. Using the result finds most missing ones now.
+        repr(result)
+        result.to_dict()
     result._came_from(str(path))
     return result
 
 
-def _kind_of(content: dict[str, Any], path: disk.PathLike) -> tuple[str, bool]:
-    """The name of the result's class, and whether its writer gave every field."""
-    if content.get("format") in (FORMAT, SURVEY_ENTRY, _TRAINING):
-        disk.require_version(content, path, VERSION)
-        others = {SURVEY_ENTRY: "Survey", _TRAINING: "TrainingRun"}
-        return others.get(content["format"]) or str(content["result"]), True
-    if content.get("result") in list(_KINDS):
-        raise KeyError("format")
-    name = next((name for name, (_, *keys) in _KINDS.items() if keys and content.keys() >= set(keys)), "")
-    require(name and ("provenance" in content or name == "Report"), f"{path} is no saved result")
-    return name, False
+def _class_name_and_content(document: dict[str, Any], path: disk.PathLike) -> tuple[str, dict[str, Any]]:
+    """Return the name of the class of the result in a stored document, and the JSON of its fields."""
+    if formats.RESULT.matches(document):
+        formats.RESULT.require_readable(document, path)
+        return str(document["result"]), document
+    if formats.TRAINING_HISTORY.matches(document):
+        formats.TRAINING_HISTORY.require_readable(document, path)
+        return "TrainingRun", document
+    if formats.SURVEY_ENTRY.matches(document):
+        formats.SURVEY_ENTRY.require_readable(document, path)
+        return "Survey", _survey_of_one_model(document)
+    if str(document.get("result")) in _MODULE_OF_CLASS:
+        raise KeyError("format")  # It is a result, and so is reported as a damaged one.
+    raise CircuitsError(f"{path} is no saved result")
 
 
-def _as_survey(entry: dict[str, Any]) -> dict[str, Any]:
-    """A survey's entry as the survey of that one model."""
-    settings, row = entry["settings"], entry["result"]
+def _survey_of_one_model(entry: dict[str, Any]) -> dict[str, Any]:
+    """Return the JSON of a `Survey` whose only row is the one that a survey stored for one of its models."""
+    settings = entry["settings"]
+    row = entry["result"]
     provenance = {
         "seed": settings["seed"],
         "sequences": settings["n_sequences"],
@@ -103,17 +144,13 @@ def _as_survey(entry: dict[str, Any]) -> dict[str, Any]:
     return {"models": [{"model": settings["model"], "revision": settings["revision"], **row}], "provenance": provenance}
 
 
-def _completed(content: dict[str, Any]) -> dict[str, Any]:
-    """With what the first release did not print."""
-    for own in (content, content.get("circuit")):
-        if isinstance(own, dict) and isinstance(own.get("provenance"), dict):
-            own["provenance"].setdefault("layers_without_attention", [])
-    examples = len(content["clean"]) if isinstance(content.get("clean"), list) else 0
-    return {"notes": [], "rows": list(range(examples)), **content}
-
-
-def as_result(given: Any) -> Any:
-    """A result, or the one in a file. None for anything else, such as a model or its name."""
-    if isinstance(given, str | os.PathLike) and (os.path.isfile(given) or str(given).lower().endswith(".json")):
-        return None if os.path.isdir(given) else load_result(given)
-    return given if isinstance(given, Result) else None
+def as_result(argument: Any) -> Any:
+    """Return the argument if it is a result, the loaded result if it names a file, and None for a model or its name."""
+    if isinstance(argument, Result):
+        return argument
+    if not isinstance(argument, str | os.PathLike) or os.path.isdir(argument):
+        return None
+    # A missing .json file is reported as such, and is not looked up as a model.
+    if os.path.isfile(argument) or str(argument).lower().endswith(".json"):
+        return load_result(argument)
+    return None

@@ -1,4 +1,8 @@
-"""Results on disk, one file for each job (see docs/formats.md)."""
+"""The stored results of a survey, from which an interrupted survey resumes (see docs/formats.md).
+
+Each model's row of the survey is stored in a JSON file of its own, called an entry. The file's name holds a hash of
+the job (the model's files and all settings), so a row is reused only for exactly the job that made it.
+"""
 
 import hashlib
 import json
@@ -8,45 +12,65 @@ from pathlib import Path
 from typing import Any
 
 from circuits.errors import CircuitsError
-from circuits.store import disk
-from circuits.store.saved_results import SURVEY_ENTRY
+from circuits.store import disk, formats
+from circuits.store.upgrades import upgrade
 from circuits.studies.survey.jobs import Job
 
-VERSION = 1
-_ROW: dict[str, Any] = {"verdict": str, "weights_sha256": str, "induction_heads": list, "heads": list, "circuit": dict}
-_ROW |= {
-    "accuracy": float | int,
+# The keys that a stored row must have, and their types. Any other row is damaged.
+_ROW_TYPES: dict[str, Any] = {
+    "verdict": str,
     "route": str | None,
+    "accuracy": float | int,
     "induction": float | int | None,
     "previous_token": float | int | None,
+    "induction_heads": list,
+    "weights_sha256": str,
+    "heads": list,
+    "circuit": dict,
 }
+_HASH_LENGTH = 16  # Hexadecimal digits of the job's hash in a file's name.
+_MAX_NAME_LENGTH = 80  # Characters of the model's name in it, well within what file systems allow.
 
 
-class Store:
+class EntryStore:
+    """The entries in the subfolder `results` of a survey's folder."""
+
     def __init__(self, folder: disk.PathLike) -> None:
         self.folder = disk.make_folder(Path(folder) / "results")
 
     def read(self, job: Job) -> dict[str, Any] | None:
-        """None if there is no entry, or a damaged one. That of a later release is refused, and not overwritten."""
+        """Return the job's stored row, or None if its entry is missing or damaged.
+
+        An entry of a later release raises an error, so that it is not overwritten.
+        """
+        path = self._path(job)
         try:
-            entry = disk.read_json(path := self._path(job))
+            entry = disk.read_json(path)
         except CircuitsError:
             return None
-        if entry.get("format") != SURVEY_ENTRY or not isinstance(entry.get("version"), int):
+        if not formats.SURVEY_ENTRY.matches(entry) or not isinstance(entry.get("version"), int):
             return None
-        disk.require_version(entry, path, VERSION)
-        row = entry.get("result")
-        if not isinstance(row, dict) or not all(isinstance(row.get(key, ...), kind) for key, kind in _ROW.items()):
-            return None
-        return row
+        formats.SURVEY_ENTRY.require_readable(entry, path)
+        row = upgrade(entry).get("result")
+        return row if _is_intact(row) else None
 
     def write(self, job: Job, row: dict[str, Any]) -> None:
-        disk.write_json(
-            self._path(job), {"format": SURVEY_ENTRY, "version": VERSION, "settings": asdict(job), "result": row}
-        )
+        """Store the job's row, together with the job's settings."""
+        disk.write_json(self._path(job), formats.SURVEY_ENTRY.header() | {"settings": asdict(job), "result": row})
 
     def _path(self, job: Job) -> Path:
-        settings = {key: value for key, value in asdict(job).items() if key != "model"}
-        digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
-        readable = re.sub(r"[^A-Za-z0-9]+", "-", f"{Path(job.location).name} {job.revision or ''}").strip("-")
-        return self.folder / f"{readable[-80:]}-{digest}.json"
+        """Return the path of the job's entry: a readable form of the model's name, and then the job's hash."""
+        settings = asdict(job)
+        del settings["model"]  # "run" and "./run" are one model. The job's `location` identifies it.
+        digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
+        name = Path(job.location).name
+        if job.revision:
+            name += f" {job.revision}"
+        name = re.sub(r"[^A-Za-z0-9]+", "-", name).strip("-")
+        return self.folder / f"{name[-_MAX_NAME_LENGTH:]}-{digest[:_HASH_LENGTH]}.json"
+
+
+def _is_intact(row: Any) -> bool:
+    if not isinstance(row, dict):
+        return False
+    return all(key in row and isinstance(row[key], expected_type) for key, expected_type in _ROW_TYPES.items())

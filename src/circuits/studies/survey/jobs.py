@@ -1,4 +1,7 @@
-"""One model of a survey: what decides its result, and the work that a worker does."""
+"""One job of a survey: loading one model, and testing it for an induction circuit with `confirm`.
+
+A `Job` and the row that it gives are both plain data, so a job can run in another process or on another machine.
+"""
 
 import gc
 import hashlib
@@ -9,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformer_lens.model_bridge import TransformerBridge
 
 from circuits import loader
 from circuits.errors import CircuitsError, one_line
@@ -17,14 +21,27 @@ from circuits.probe.model.pytorch import weight_storage
 from circuits.results import to_json_value
 from circuits.store import hub, manifest
 
-# Raised when a change of method makes stored results incomparable with new ones. They still open, but are not reused.
+# The version of the method of measurement. Increase it when a change makes stored results incomparable with new ones.
+# They then still open, but are not reused.
 METHOD = 2
-_ONE_MODEL = threading.Lock()  # A worker with many threads still holds one model.
+
+_MODEL_FILE_SUFFIXES = (".json", ".safetensors", ".bin", ".model")  # Configs, weights and tokenizers.
+_ONE_MODEL_AT_A_TIME = threading.Lock()  # This bounds a worker's memory, however many threads it has.
 
 
 @dataclass(frozen=True)
 class Job:
-    """Everything that decides a result. `files` notices a model, or an adapter's base, that has been replaced."""
+    """Everything that decides one model's result.
+
+    Attributes:
+        model: The model's name as the user gave it, without the revision.
+        location: The absolute path of its folder, or else its name.
+        files: `[name, size, time of change]` for each local file of the model, or `[repository, commit]` on the hub.
+            This changes when the model, or the base model of a peft adapter, is replaced.
+        method: The `METHOD` of the process that made the job.
+
+    The other fields are arguments of `circuits.load` and `circuits.confirm`.
+    """
 
     model: str
     revision: str | None
@@ -34,73 +51,103 @@ class Job:
     n_sequences: int
     dtype: str
     device: str | None
-    device_map: str | None = None
-    method: int = METHOD
+    device_map: str | None
+    method: int
 
 
-def job_for(name: str, seed: int, n_sequences: int, dtype: str, device: str | None, device_map: str | None) -> Job:
+def make_job(name: str, *, seed: int, n_sequences: int, dtype: str, device: str | None, device_map: str | None) -> Job:
+    """Return the job for a name of the form "MODEL" or "MODEL@REVISION"."""
     model, revision = manifest.split_revision(name)
     folder = Path(model).expanduser()
-    location = str(folder.resolve()) if model != loader.TOY and folder.is_dir() else model
+    is_folder = model != loader.TOY and folder.is_dir()
+    location = str(folder.resolve()) if is_folder else model
     return Job(
-        model, revision, location, _stamps(location, revision), seed, n_sequences, dtype, device, device_map, METHOD
+        model=model,
+        revision=revision,
+        location=location,
+        files=_fingerprint_model(location, revision),
+        seed=seed,
+        n_sequences=n_sequences,
+        dtype=dtype,
+        device=device,
+        device_map=device_map,
+        method=METHOD,
     )
 
 
-def _stamps(location: str, revision: str | None) -> list[list[Any]]:
-    """The size and time of each file that the model is made from, or a repository's commit."""
+def _fingerprint_model(location: str, revision: str | None) -> list[list[Any]]:
+    """Return a job's `files`, without reading any weights. They are empty for a model that cannot be found."""
     if location == loader.TOY:
         return []
     try:
-        if manifest.is_saved(location):
-            return _file_stamps(manifest.locate(location, revision))
+        if manifest.is_saved(location):  # A hand-built or trained model.
+            return _fingerprint_folder(manifest.locate(location, revision))
         base, adapters = hub.locate(location, revision).base_and_adapters()
-    except CircuitsError:  # The worker will say why, unless it can reach what this process cannot.
+    except CircuitsError:  # The worker will report why, unless it can reach what this process cannot.
         return []
-    stamps: list[list[Any]] = []
-    for source in dict.fromkeys([*adapters, base]):
-        stamps += [[source.name, source.commit]] if source.commit else _file_stamps(source.folder)
-    return stamps
+    fingerprint: list[list[Any]] = []
+    for source in dict.fromkeys([*adapters, base]):  # A folder that holds an adapter and its base counts once.
+        if source.commit:
+            fingerprint.append([source.name, source.commit])
+        else:
+            fingerprint += _fingerprint_folder(source.folder)
+    return fingerprint
 
 
-def _file_stamps(folder: Path) -> list[list[Any]]:
-    paths = (path for path in sorted(folder.glob("*")) if path.suffix in (".json", ".safetensors", ".bin", ".model"))
-    return [[path.name, path.stat().st_size, path.stat().st_mtime_ns] for path in paths if path.is_file()]
+def _fingerprint_folder(folder: Path) -> list[list[Any]]:
+    """Return the name, size and time of change of each of a model's files."""
+    fingerprint = []
+    for path in sorted(folder.glob("*")):
+        if path.suffix in _MODEL_FILE_SUFFIXES and path.is_file():
+            status = path.stat()
+            fingerprint.append([path.name, status.st_size, status.st_mtime_ns])
+    return fingerprint
 
 
-def examine(job: Job) -> dict[str, Any]:
-    """One model's row, or its `error`. The row's `method` is that of the process which made it."""
-    with _ONE_MODEL:
+def run_job(job: Job) -> dict[str, Any]:
+    """Return the model's row of the survey, or `{"error": message}` if anything fails.
+
+    The row also has the `METHOD` of the process that ran the job, so that the caller can notice a mismatch.
+    """
+    with _ONE_MODEL_AT_A_TIME:
         try:
-            return _probe(job) | {"method": METHOD}
+            return _measure_model(job) | {"method": METHOD}
         except CircuitsError as error:
             return {"error": str(error)}
-        except Exception as error:  # One model's failure must not cost the others' results. It is named for what it is.
+        except Exception as error:  # One model's unexpected failure must not cost the results of the others.
             return {"error": f"{type(error).__name__}: {one_line(error)}"}
         finally:
-            gc.collect()  # A bridge is full of cycles, and would otherwise stay until well into the next model.
+            gc.collect()  # A bridge has reference cycles, and would otherwise stay in memory beside the next model.
 
 
-def _probe(job: Job) -> dict[str, Any]:
+def _measure_model(job: Job) -> dict[str, Any]:
+    """Load the model, run `confirm` on it, and return its row as JSON values."""
     model = loader.load(
         job.location, revision=job.revision, device=job.device, dtype=job.dtype, device_map=job.device_map
     )
-    found = confirm.confirm(model, seed=job.seed, n_sequences=job.n_sequences)
-    digest = hashlib.sha256()
-    for parameter in weight_storage.each_weight(model):
-        digest.update(parameter.cpu().flatten().view(torch.uint8).numpy().data)
-    behaviour = found.checks[0]
+    verdict = confirm.confirm(model, seed=job.seed, n_sequences=job.n_sequences)
+    accuracy = verdict.checks[0]  # The first check measures how well the model predicts a repeated sequence.
     return to_json_value(
         {
-            "verdict": found.verdict,
-            "route": found.route,
-            "accuracy": behaviour.value,
-            "accuracy_low": behaviour.low,
-            "accuracy_high": behaviour.high,
-            **{score: np.fmax.reduce(found.scores[score], axis=None) for score in ("induction", "previous_token")},
-            "induction_heads": found.induction_heads,
-            "weights_sha256": digest.hexdigest(),
-            "heads": found.scores._rows(),
-            "circuit": found,
+            "verdict": verdict.verdict,
+            "route": verdict.route,
+            "accuracy": accuracy.value,
+            "accuracy_low": accuracy.low,
+            "accuracy_high": accuracy.high,
+            # The best head's scores. `fmax` skips the NaN of heads that have none.
+            "induction": np.fmax.reduce(verdict.scores["induction"], axis=None),
+            "previous_token": np.fmax.reduce(verdict.scores["previous_token"], axis=None),
+            "induction_heads": verdict.induction_heads,
+            "weights_sha256": _hash_weights(model),
+            "heads": verdict.scores._rows(),
+            "circuit": verdict,
         }
     )
+
+
+def _hash_weights(model: TransformerBridge) -> str:
+    """Return the SHA-256 of the bytes of all the model's weights."""
+    digest = hashlib.sha256()
+    for weight in weight_storage.each_weight(model):
+        digest.update(weight.cpu().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -1,12 +1,17 @@
-"""The probe over many models or checkpoints, on any executor.
+"""A survey: the test for an induction circuit, run on many models or checkpoints.
 
-A worker gets a name and returns plain data. Only the caller writes, so workers need no shared folder for results.
+1. Make a job for each model, which holds everything that decides its result.
+2. Take the rows that an earlier survey stored for the same jobs.
+3. Run the other jobs, here or on an executor's workers, and store each row as it arrives.
+4. Warn about models that have the same weights.
+
+Only the calling process writes, so workers need no shared folder for results.
 """
 
 import os
 import warnings
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Executor, as_completed
+from concurrent.futures import Executor, Future, as_completed
 from typing import Any
 
 import torch
@@ -18,9 +23,11 @@ from circuits.probe.model.loading.devices import choose_device, choose_device_ma
 from circuits.provenance import records_options
 from circuits.results import versions
 from circuits.store import disk
-from circuits.studies.survey.entry_store import Store
-from circuits.studies.survey.jobs import Job, examine, job_for
+from circuits.studies.survey.entry_store import EntryStore
+from circuits.studies.survey.jobs import Job, make_job, run_job
 from circuits.studies.survey.survey_table import Survey, flag_same_weights
+
+Row = dict[str, Any]  # One model's results, or only its "error".
 
 
 @records_options
@@ -35,64 +42,131 @@ def run_survey(
     dtype: str | torch.dtype | None = None,
     device_map: str | None = None,
 ) -> Survey:
-    """Scores and verdict for each `MODEL` or `MODEL@REVISION`, in this process or on `executor`.
+    """Score the heads of many models or checkpoints, and test each for an induction circuit as `confirm` does.
 
-    With `folder`, each result is stored as it arrives, and the same call resumes. A model that fails gets
-    an error row, and is tried again next time.
+    Args:
+        names: Hub names, folders or "toy", each as "MODEL" or "MODEL@REVISION". A repeated name counts once.
+        folder: Where each model's result is stored as it arrives, so that the same call resumes. By default nothing
+            is stored.
+        executor: Any `concurrent.futures` executor, such as a Dask client's. By default the models run in this
+            process, one after another.
+        seed: The seed of the random sequences.
+        n_sequences: How many repeated random sequences each model is tested on.
+        device: The device for each model, as in `circuits.load`.
+        dtype: The precision of each model, as in `circuits.load`.
+        device_map: How to spread each model over devices, as in `circuits.load`.
+
+    Returns:
+        A `Survey`. Its `models` has a dict for each model, with its `verdict`, its `accuracy` on repeats, its
+        `induction_heads` and more, or with an `error`.
+
+    Caveats:
+        A model that fails raises no error: look for `error` in its row. It is tried again by the next call. A stored
+        result is reused while the settings, and the sizes and times of the model's files or its commit, are the
+        same. Workers need the same version of this package, and any model folders at the same paths.
+
+    Example:
+        >>> import circuits
+        >>> survey = circuits.run_survey(["toy"], "my-survey")
+        >>> survey.models[0]["verdict"], survey.models[0]["induction_heads"]
+        ('confirmed', ['L1H0'])
     """
     seed = require_seed(seed)
     n_sequences = require_count("the number of sequences", n_sequences, 4, 10_000)
-    precision = str(choose_dtype(dtype)).removeprefix("torch.")
-    if executor is None:  # Workers may have devices that this machine has not.
+    dtype_name = str(choose_dtype(dtype)).removeprefix("torch.")
+    if executor is None:  # Bad devices are refused early, but only here: workers may have others.
         choose_device(device)
         if device_map is not None:
             choose_device_map(device_map)
-    given: list[Any] = [names] if isinstance(names, torch.nn.Module) else as_list(names)
-    for name in given:
+    if device:
+        device = str(device)  # It may be a `torch.device`, which JSON cannot hold.
+    jobs = [
+        make_job(name, seed=seed, n_sequences=n_sequences, dtype=dtype_name, device=device, device_map=device_map)
+        for name in _distinct_names(names)
+    ]
+    store = None if folder is None else EntryStore(folder)
+
+    rows = _read_stored_rows(jobs, store)
+    pending = {index: job for index, job in enumerate(jobs) if index not in rows}
+    with progress.step("Surveying", len(pending)) as advance:
+        for index, worker_row in _run_jobs(pending, executor):
+            rows[index] = _check_method(worker_row, jobs[index])
+            if store is not None and _is_final(rows[index]):
+                _store_or_warn(store, jobs[index], rows[index])
+            advance(1)
+
+    models = [{"model": job.model, "revision": job.revision, **rows[index]} for index, job in enumerate(jobs)]
+    flag_same_weights(models)
+    provenance = {"seed": seed, "sequences": n_sequences, "dtype": dtype_name, "versions": versions()}
+    return Survey(tuple(models), provenance)
+
+
+def _distinct_names(names: Any) -> list[str]:
+    """Return the names as strings, in order and without repeats. Loaded models are refused."""
+    # A module can be iterable, and would otherwise be taken for a list of its layers.
+    names = [names] if isinstance(names, torch.nn.Module) else as_list(names)
+    for name in names:
         require(
             isinstance(name, str | os.PathLike),
             f"a survey takes names and folders, not a {type(name).__name__}: save the model, or call circuits.confirm",
         )
-    distinct = dict.fromkeys(map(os.fspath, given))
-    require(distinct, "name at least one model")
-    jobs = [job_for(name, seed, n_sequences, precision, device and str(device), device_map) for name in distinct]
-    store = None if folder is None else Store(folder)
-
-    rows = {index: row for index, job in enumerate(jobs) if store and (row := store.read(job))}
-    waiting = {index: job for index, job in enumerate(jobs) if index not in rows}
-    with progress.step("Surveying", len(waiting)) as advance:
-        for index, row in _finished(waiting, executor):
-            if "error" not in row and row.pop("method", None) != jobs[index].method:
-                row = {"error": "the worker has another version of induction-circuits: install this one there"}
-            rows[index] = row
-            if store and _is_final(row):
-                try:
-                    store.write(jobs[index], row)
-                except CircuitsError as error:
-                    warnings.warn(
-                        f"a result was not stored, and is only returned: {error}", CircuitsWarning, stacklevel=3
-                    )
-            advance(1)
-
-    ordered = [{"model": job.model, "revision": job.revision, **rows[index]} for index, job in enumerate(jobs)]
-    flag_same_weights(ordered)
-    return Survey(tuple(ordered), {"seed": seed, "sequences": n_sequences, "dtype": precision, "versions": versions()})
+    require(names, "name at least one model")
+    return list(dict.fromkeys(os.fspath(name) for name in names))
 
 
-def _is_final(row: dict[str, Any]) -> bool:
-    """Whether another try could give no more. A failure, or a verdict that lacks its search, is tried again."""
+def _read_stored_rows(jobs: list[Job], store: EntryStore | None) -> dict[int, Row]:
+    """Return the rows that are stored already, by the index of their job."""
+    if store is None:
+        return {}
+    rows = {index: store.read(job) for index, job in enumerate(jobs)}
+    return {index: row for index, row in rows.items() if row is not None}
+
+
+def _run_jobs(jobs: dict[int, Job], executor: Executor | None) -> Iterator[tuple[int, Row]]:
+    """Yield each job's index and row as it finishes. If the caller stops early, jobs that wait are cancelled."""
+    if executor is None:
+        for index, job in jobs.items():
+            yield index, run_job(job)
+        return
+    index_of_future = {executor.submit(run_job, job): index for index, job in jobs.items()}
+    try:
+        for future in as_completed(index_of_future):
+            yield index_of_future[future], _row_of_future(future)
+    finally:
+        for future in index_of_future:
+            future.cancel()
+
+
+def _row_of_future(future: Future[Row]) -> Row:
+    """Return a finished job's row, or an error row if its worker died or it was cancelled."""
+    if future.cancelled():
+        return {"error": "the worker failed: cancelled"}
+    error = future.exception()
+    if error is not None:
+        return {"error": f"the worker failed: {one_line(error)}"}
+    return future.result()
+
+
+def _check_method(row: Row, job: Job) -> Row:
+    """Return a worker's row without its "method", or an error row if the worker measured by another method."""
+    if "error" in row:
+        return row
+    if row.get("method") != job.method:
+        return {"error": "the worker has another version of induction-circuits: install this one there"}
+    return {key: value for key, value in row.items() if key != "method"}
+
+
+def _is_final(row: Row) -> bool:
+    """Return whether running the job again could give no more.
+
+    It could after an error, and when `confirm` lacked the memory for its search for further edges.
+    """
     return "error" not in row and not row["circuit"]["provenance"].get("search_missing")
 
 
-def _finished(jobs: dict[int, Job], executor: Executor | None) -> Iterator[tuple[int, dict[str, Any]]]:
-    if executor is None:
-        yield from ((index, examine(job)) for index, job in jobs.items())
-        return
-    futures = {executor.submit(examine, job): index for index, job in jobs.items()}
+def _store_or_warn(store: EntryStore, job: Job, row: Row) -> None:
+    """Store a row. A failure, such as a full disk, must not end the survey."""
     try:
-        for future in as_completed(futures):
-            error = CircuitsError("cancelled") if future.cancelled() else future.exception()
-            yield futures[future], {"error": f"the worker failed: {one_line(error)}"} if error else future.result()
-    finally:
-        for future in futures:
-            future.cancel()
+        store.write(job, row)
+    except CircuitsError as error:
+        warnings.warn(f"a result was not stored, and is only returned: {error}", CircuitsWarning, stacklevel=4)

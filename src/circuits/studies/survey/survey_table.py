@@ -1,4 +1,4 @@
-"""The result of a survey."""
+"""The result of a survey, which tests many models or checkpoints for an induction circuit: a row for each model."""
 
 import warnings
 from collections import defaultdict
@@ -9,43 +9,72 @@ from circuits.errors import CircuitsWarning
 from circuits.results import Result
 
 _COLUMNS = (
-    *("model", "revision", "verdict", "route", "accuracy", "accuracy_low", "accuracy_high"),
-    *("induction", "previous_token", "induction_heads", "same_weights_as", "error"),
+    "model",
+    "revision",
+    "verdict",  # "confirmed", "unconfirmed" or "absent".
+    "route",  # Whether the induction heads are guided through their keys, their queries or both.
+    "accuracy",  # On repeated random tokens, with its confidence interval.
+    "accuracy_low",
+    "accuracy_high",
+    "induction",  # The highest induction score of any head.
+    "previous_token",  # The highest previous-token score of any head.
+    "induction_heads",
+    "same_weights_as",  # An earlier model of the survey with exactly these weights.
+    "error",
 )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Survey(Result):
-    """A row per model, with its `verdict` or its `error`. `heads` and `circuit` are those commands' whole results."""
+    """Whether each of several models has an induction circuit.
+
+    Attributes:
+        models: A row for each model, with its `model` and `revision`. A model that failed has an `error`. Any other
+            has the columns of `to_frame`, its `weights_sha256`, every head's scores under `heads`, and the full
+            result of `confirm` under `circuit`.
+        provenance: The survey's settings, and the versions of the libraries.
+    """
 
     models: tuple[dict[str, Any], ...]
     provenance: dict[str, Any]
 
     def _rows(self) -> list[dict[str, Any]]:
-        rows = [{column: row.get(column) for column in _COLUMNS} for row in self.models]
-        return [{**row, "induction_heads": " ".join(row["induction_heads"] or ())} for row in rows]
+        rows = []
+        for model in self.models:
+            row = {column: model.get(column) for column in _COLUMNS}
+            heads = row["induction_heads"]
+            row["induction_heads"] = " ".join(heads) if heads else ""
+            rows.append(row)
+        return rows
 
     def _summary(self) -> str:
-        return "\n".join(
-            f"{label(row)}: {row['error']}"
-            if "error" in row
-            else f"{label(row)}: {row['verdict']}, accuracy {row['accuracy']:.0%}"
-            for row in self.models
-        )
+        lines = []
+        for row in self.models:
+            if "error" in row:
+                lines.append(f"{label(row)}: {row['error']}")
+            else:
+                lines.append(f"{label(row)}: {row['verdict']}, accuracy {row['accuracy']:.0%}")
+        return "\n".join(lines)
 
 
 def label(row: dict[str, Any]) -> str:
-    return row["model"] + (f"@{row['revision']}" if row["revision"] else "")
+    """Return the name of a row's model, as "MODEL" or "MODEL@REVISION"."""
+    if row["revision"]:
+        return f"{row['model']}@{row['revision']}"
+    return row["model"]
 
 
 def flag_same_weights(rows: list[dict[str, Any]]) -> None:
-    """Hubs have served one model under several revisions, which makes a curve look flat."""
-    alike = defaultdict(list)
+    """Set `same_weights_as` in each row without an error, and warn about each that repeats an earlier row's weights.
+
+    Hubs have served one model under several revisions, which makes a curve over training steps look flat.
+    """
+    rows_by_weights = defaultdict(list)
     for row in rows:
         if "error" not in row:
-            alike[row["weights_sha256"]].append(row)
-    for first, *others in alike.values():
+            rows_by_weights[row["weights_sha256"]].append(row)
+    for first, *duplicates in rows_by_weights.values():
         first["same_weights_as"] = None
-        for row in others:
+        for row in duplicates:
             row["same_weights_as"] = label(first)
             warnings.warn(f"{label(row)} has the same weights as {label(first)}", CircuitsWarning, stacklevel=4)
