@@ -57,7 +57,7 @@ class Result:
 
         Example:
             >>> import circuits
-            >>> content = circuits.score_heads("toy").to_dict()
+            >>> content = circuits.score_heads(circuits.load("toy")).to_dict()
             >>> content["result"], content["heads"][1]["label"]
             ('HeadScores', 'induction')
         """
@@ -75,7 +75,7 @@ class Result:
 
         Example:
             >>> import circuits
-            >>> circuits.score_heads("toy").to_frame()["label"].tolist()
+            >>> circuits.score_heads(circuits.load("toy")).to_frame()["label"].tolist()
             ['previous_token', 'induction']
         """
         with self._blaming_its_file():
@@ -97,7 +97,7 @@ class Result:
 
         Example:
             >>> import circuits
-            >>> figure = circuits.score_heads("toy").plot()
+            >>> figure = circuits.score_heads(circuits.load("toy")).plot()
             >>> type(figure).__name__
             'Figure'
         """

@@ -60,7 +60,7 @@ def save_result(result: Result, path: disk.PathLike, *, overwrite: bool = False)
 
     Example:
         >>> import circuits
-        >>> circuits.save_result(circuits.score_heads("toy"), "heads.json").name
+        >>> circuits.save_result(circuits.score_heads(circuits.load("toy")), "heads.json").name
         'heads.json'
     """
     require(
@@ -92,7 +92,7 @@ def load_result(path: disk.PathLike) -> Any:
 
     Example:
         >>> import circuits
-        >>> path = circuits.save_result(circuits.score_heads("toy"), "heads.json")
+        >>> path = circuits.save_result(circuits.score_heads(circuits.load("toy")), "heads.json")
         >>> circuits.load_result(path).heads("induction")
         ('L1H0',)
     """
