@@ -1,4 +1,7 @@
-"""The public loader: everything that the probe loads, and the name `toy`."""
+"""`circuits.load`: get any supported model as TransformerLens's `TransformerBridge`.
+
+This file adds one name to the general loader: "toy", a two-layer induction model whose weights are written by hand.
+"""
 
 from typing import Any
 
@@ -24,13 +27,38 @@ def load(
     device_map: DeviceMap | None = None,
     tokenizer: Any = None,
 ) -> TransformerBridge:
-    """A bridge from a hub name, a folder, a transformers or peft model, a bridge, or `"toy"`.
+    """Load a model as a TransformerLens `TransformerBridge`, which every analysis accepts.
 
-    Weights are float32, on CUDA if there is one, unless asked otherwise. A transformers model is
-    copied, and stays on its device. A bridge is returned as it is. A folder named toy is `"./toy"`.
+    Analyses also take a name or a transformers model directly. Load it first to read it only once, or to choose its
+    revision, device or dtype.
 
-    `device_map` spreads the layers over devices and the disk, as in transformers: `"auto"`, or a dict.
-    `tokenizer` is one of transformers', a name or a folder, for a model whose own cannot be found.
+    Args:
+        model: A name on the Hugging Face hub; a folder with a checkpoint, a LoRA adapter or a model from
+            `circuits.save`; a transformers or peft model, which is copied; a bridge, which is returned as it is; or
+            "toy", a hand-built induction model. A folder named toy is "./toy".
+        revision: A branch, tag or commit on the hub, or a checkpoint of a `circuits.train` run, such as "step80".
+        device: "cpu", "cuda", "cuda:N" or "mps". The default is CUDA if there is one, and else the CPU, but the copy
+            of a transformers model stays on that model's device.
+        dtype: "float32", "float64", "bfloat16" or "float16", or the torch dtype. The default is float32, whatever the
+            checkpoint's.
+        device_map: Spreads the layers over devices and the disk, as in transformers, in place of `device`: a strategy
+            such as "auto", or a dict from modules to devices.
+        tokenizer: A transformers tokenizer, or its hub name or folder, for a model whose own cannot be found.
+
+    Returns:
+        The bridge, with any LoRA adapters merged into its weights, unless those are quantised or already offloaded.
+
+    Caveats:
+        Only decoder-only language models load, and only if TransformerLens reproduces their logits to 0.1%. A
+        repository's own code is never run. A model without a tokenizer works on token ids, but not on text. A
+        transformers model that is quantised, offloaded or on several devices keeps its dtype and devices, and shares
+        its weights with the bridge. In 16 bits, rounding can hide the effects that analyses measure.
+
+    Example:
+        >>> import circuits
+        >>> model = circuits.load("toy", device="cpu", dtype="float64")
+        >>> model.cfg.n_layers, next(model.parameters()).dtype
+        (2, torch.float64)
     """
     if isinstance(model, str) and model == TOY:
         require(revision is None, f"the toy has no revision {revision!r}")

@@ -111,7 +111,7 @@ def test_the_callers_model_is_never_changed_nor_copied_twice(way, task, tmp_path
 
     state()  # Some layers set themselves up in their first run.
     before, made, build = state(), [], build_bridge.build_bridge
-    monkeypatch.setattr(build_bridge, "build_bridge", lambda *arguments: made.append(1) or build(*arguments))
+    monkeypatch.setattr(build_bridge, "build_bridge", lambda *args, **kwargs: made.append(1) or build(*args, **kwargs))
     first, second = (circuits.patch_heads(model, task).effects for _ in range(2))
     circuits.confirm(model, n_sequences=4)
     assert len(made) == (way != "bridge") and (first == second).all()

@@ -1,7 +1,8 @@
-"""ALiBi's bias, counted once.
+"""Make sure that ALiBi's position bias is added to the attention scores only once.
 
-Falcon adds the bias to its attention mask, which is all that its default attention reads. Its eager attention, which
-the bridge follows, adds it to the scores as well.
+ALiBi encodes position as a bias on each attention score, which grows with the distance from query to key. In
+transformers, Falcon folds this bias into the attention mask, and its default attention reads only the mask. Its eager
+attention, which TransformerLens's bridge follows, adds the bias to the scores as well, and so counts it twice.
 """
 
 from typing import Any
@@ -14,26 +15,35 @@ from circuits.probe.model.pytorch import weight_storage
 
 
 def is_counted_twice(bridge: Any) -> bool:
-    """Whether the first attention layer is given a bias both by itself and inside its mask."""
+    """Return whether the first attention layer gets the bias both as an argument and inside its mask."""
     attention = bridge.blocks[0]._modules.get("attn")
     if attention is None:
         return False
-    given: dict[str, Any] = {}
+    attention_kwargs: dict[str, Any] = {}
+
+    def record_kwargs(_module: nn.Module, _args: Any, kwargs: dict[str, Any]) -> None:
+        attention_kwargs.update(kwargs)
+
     device = weight_storage.device_of(bridge.embed.modules(), torch.device("cpu"))
-    note = attention.register_forward_pre_hook(lambda _module, _args, kwargs: given.update(kwargs), with_kwargs=True)
-    with note:
-        bridge(torch.zeros(1, 2, dtype=torch.long, device=device), use_cache=False)
-    bias, mask = given.get("alibi"), given.get("attention_mask")
-    return bias is not None and mask is not None and bool(bias.any() and mask[..., -1, :].any())
+    two_tokens = torch.zeros(1, 2, dtype=torch.long, device=device)
+    with attention.register_forward_pre_hook(record_kwargs, with_kwargs=True):
+        bridge(two_tokens, use_cache=False)
+    bias = attention_kwargs.get("alibi")
+    mask = attention_kwargs.get("attention_mask")
+    if bias is None or mask is None:
+        return False
+    # The last query sees every key, so its row of the mask is zero unless the bias is in it.
+    return bool(bias.any() and mask[..., -1, :].any())
 
 
 def count_once(bridge: Any) -> None:
-    """Leaves the bias to the mask, in every layer."""
+    """Zero the `alibi` argument of every attention layer from now on, which leaves the bias in the mask alone."""
     for block in bridge.blocks:
-        block.attn.register_forward_pre_hook(_without_bias, with_kwargs=True)
+        block.attn.register_forward_pre_hook(_zero_alibi_argument, with_kwargs=True)
 
 
 def require_counted_once(bridge: Any) -> None:
+    """Refuse a bridge that adds the bias twice, as one that the user made with TransformerLens can."""
     require(
         not is_counted_twice(bridge),
         f"this bridge of {bridge.cfg.model_name} adds ALiBi's bias twice, as transformers' eager attention does: "
@@ -41,5 +51,5 @@ def require_counted_once(bridge: Any) -> None:
     )
 
 
-def _without_bias(_module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _zero_alibi_argument(_module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return args, kwargs | {"alibi": torch.zeros_like(kwargs["alibi"])}

@@ -1,4 +1,4 @@
-"""What a bridge was made from: its revision, its commit and its LoRA adapters."""
+"""Record which checkpoint and LoRA adapters a `TransformerBridge` was loaded from, so that results can name them."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,15 @@ from transformer_lens.model_bridge import TransformerBridge
 
 @dataclass(frozen=True)
 class Origin:
-    """What a bridge was made from, which it does not record itself. `no_tokenizer` says why it has none."""
+    """Where a bridge's weights came from, which TransformerLens does not record.
+
+    Attributes:
+        revision: The branch, tag, commit or training step that the user asked for.
+        commit: The commit on the Hugging Face hub that was read. A folder has none.
+        adapters: The names of the LoRA (or other peft) adapters, in the order in which they were applied.
+        base_commit: The base model's commit, if `commit` is that of an adapter.
+        no_tokenizer: Why the bridge has no tokenizer, if there is more to say than that the model came without one.
+    """
 
     revision: str | None = None
     commit: str | None = None
@@ -17,9 +25,10 @@ class Origin:
 
 
 def origin_of(bridge: TransformerBridge) -> Origin:
+    """Return the bridge's origin. It is empty for a bridge that the user made with TransformerLens."""
     return vars(bridge).get("_origin", Origin())
 
 
 def set_origin(bridge: TransformerBridge, origin: Origin) -> None:
-    """Keeps it on the bridge itself, so that a copy has it too."""
+    """Store the origin on the bridge itself, so that a copy of the bridge has it too."""
     vars(bridge)["_origin"] = origin

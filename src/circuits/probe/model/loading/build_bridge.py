@@ -1,33 +1,42 @@
-"""From a transformers model that is ours to rewire to a bridge that is known to reproduce it."""
+"""Turn a transformers model into TransformerLens's `TransformerBridge`, and check that it computes the same logits.
+
+TransformerLens wraps the model's modules in place, and recomputes some of them, such as attention, in its own code. It
+ignores some settings of some families, and never calls the modules that it recomputes. So `build_bridge` does this:
+
+1. Record the model's logits on a few tokens, and which of the modules that it calls the user has *customised*: given
+   a hook, or another `forward`.
+2. Merge any LoRA adapters into the weights, and spread the model over devices if that is asked for.
+3. Let TransformerLens build the bridge.
+4. Move the user's hooks off the modules that the bridge no longer calls, or refuse the model if that cannot be done.
+5. Refuse the model unless the bridge gives the logits of step 1.
+"""
 
 import copy
-import os
-import threading
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
 import torch
-import transformers
+from jaxtyping import Float
 from torch import Tensor, nn
 from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_ARCHITECTURES
 from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.model_bridge.sources import build_bridge_from_module, detect_tokenizer_bos_eos
 
-from circuits import memory, torch_modes
+from circuits import torch_modes
 from circuits.errors import CircuitsError, require
 from circuits.probe.model.bridge import alibi, layers
 from circuits.probe.model.bridge.origin import Origin, set_origin
 from circuits.probe.model.loading import devices
 from circuits.probe.model.pytorch import lora, user_hooks, weight_storage
 from circuits.probe.model.pytorch.float32_pass import HALF_PRECISIONS, in_float32
-from circuits.probe.model.pytorch.temporary_hooks import overridden, uncalled_modules
-from circuits.store import hub
+from circuits.probe.model.pytorch.temporary_hooks import uncalled_modules
 
-_ONE_AT_A_TIME = threading.RLock()  # Loading changes transformers' logging, and torch's random state.
-_MOST_ERROR = 1e-3  # Of the logits' spread.
+_LOGIT_TOLERANCE = 1e-3  # How far the bridge's logits may be from the model's, as a fraction of their spread.
+_MATMUL_MARGIN = 16  # Or this many times the error of one matrix product on the device, which is large under TF32.
+_SAMPLE_LENGTH = 12  # Tokens on which the logits are compared: enough to pass the end of a small sliding window.
 
 
 def build_bridge(
@@ -36,54 +45,59 @@ def build_bridge(
     name: str,
     origin: Origin,
     device_map: str | dict[str, Any] | None = None,
-    chosen_attention: str | None = None,
+    user_attention: str | None = None,
 ) -> TransformerBridge:
-    """Rewires a private copy of a model into a bridge, and refuses it unless it gives the model's own logits.
+    """Return a bridge that is known to reproduce the model. Call it inside `reporting_load_errors`.
 
-    Call it inside `guarded`. Adapters are merged, unless the weights are quantised or already offloaded.
-    `chosen_attention` is the implementation with which the caller runs this model, if they have loaded it.
+    Args:
+        model: A transformers model. It is changed in place, so it must not be the user's own. Its LoRA adapters are
+            merged, unless its weights are quantised or already offloaded.
+        tokenizer: The tokenizer to attach, or None.
+        name: The model's name, for messages and results.
+        origin: The revision, commit and adapters that results will record.
+        device_map: How accelerate is to spread the model over devices. None leaves it where it is.
+        user_attention: The `attn_implementation` with which the user runs this model, if they loaded it themselves.
     """
     architecture = architecture_of(type(model), name)
-    origin = replace(origin, adapters=origin.adapters or lora.active(model))
+    if not origin.adapters:
+        origin = replace(origin, adapters=lora.active_names(model))
     with torch.random.fork_rng(devices=[]), torch_modes.full_precision_matmul():
-        if model.eval().dtype == torch.float64:  # The grouped kernels have no float64.
+        model.eval()
+        if model.dtype == torch.float64:  # The grouped kernels of mixture-of-experts layers have no float64.
             model.set_experts_implementation("eager")
-        customised = {module: path for path, module in model.named_modules() if _is_customised(module)}
-        with uncalled_modules(customised) as unused:
-            expected = _default_logits(model)
-        customised = {module: path for module, path in customised.items() if module not in unused}
+        expected_logits, customised = _run_original(model)
+
         if not weight_storage.quantisation(model) and not weight_storage.is_offloaded(model):
-            _require_no_hooks_among(lora.inner_modules(model), customised)
+            _require_not_customised(lora.modules_changed_by_merging(model), customised)
             lora.merge(model)
         if device_map is not None:
             devices.dispatch(model, device_map)
-        bridge = _built(model, architecture, name)
-        if layers.config_of(bridge).get("alibi") and alibi.is_counted_twice(bridge):
-            require(
-                chosen_attention != "eager",
-                f"in eager attention, {name} adds ALiBi's bias twice: load it without attn_implementation",
-            )
-            alibi.count_once(bridge)
-        _keep_hooks(bridge, customised)
-        layers.describe(bridge)
-        # The bridge recomputes attention, and ignores some settings of some families.
-        error = _relative_error(expected, _sample_logits(bridge))
-        rounding = torch_modes.matmul_error(weight_storage.device_of(model.modules(), torch.device("cpu")))
-    require(
-        not error > max(_MOST_ERROR, 16 * rounding),
-        f"TransformerLens does not reproduce {name}: its logits differ by {error:.1%}",
-    )
-    bridge.cfg.default_prepend_bos = True  # Also for a tokenizer that the caller attaches later.
+
+        bridge = _wrap_in_place(model, architecture, name)
+        _correct_alibi(bridge, name, user_attention)
+        _preserve_user_hooks(bridge, customised)
+        layers.describe(bridge)  # Refuses a model whose attention cannot be studied.
+        _require_same_logits(bridge, expected_logits, name)
+
+    bridge.cfg.default_prepend_bos = True  # Also for a tokenizer that the user attaches later.
     if tokenizer is not None:
         set_tokenizer(bridge, tokenizer)
     set_origin(bridge, origin)
     return bridge
 
 
-def set_tokenizer(bridge: TransformerBridge, tokenizer: Any) -> None:
-    """Attaches a tokenizer, so that the bridge opens text with a BOS exactly when the tokenizer has one, as tasks do.
+def architecture_of(model_class: type, name: str) -> str:
+    """Return the name of the model's class, or of its nearest base class, that TransformerLens can bridge."""
+    for base in model_class.__mro__:
+        if base.__name__ in SUPPORTED_ARCHITECTURES:
+            return base.__name__
+    raise CircuitsError(f"TransformerLens has no bridge for {name} ({model_class.__name__})")
 
-    The bridge's builder would fetch it again from another revision, and invent a BOS for it.
+
+def set_tokenizer(bridge: TransformerBridge, tokenizer: Any) -> None:
+    """Attach a tokenizer, so that the bridge starts text with a BOS exactly when the tokenizer has one, as tasks do.
+
+    If TransformerLens attached it, it would fetch the tokenizer again from another revision, and invent a BOS for it.
     """
     bridge.tokenizer = tokenizer
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token or tokenizer.unk_token
@@ -91,111 +105,133 @@ def set_tokenizer(bridge: TransformerBridge, tokenizer: Any) -> None:
     bridge.cfg.default_prepend_bos = tokenizer.bos_token is not None
 
 
-def _built(model: Any, architecture: str, name: str) -> TransformerBridge:
+def _run_original(model: Any) -> tuple[Float[Tensor, "1 pos vocab"], dict[nn.Module, str]]:
+    """Return the model's logits under its default attention, and the customised modules that ran, with their names.
+
+    The model is left in eager attention, which computes the attention patterns that are hooked later.
+    """
+    customised = {module: name for name, module in model.named_modules() if _is_customised(module)}
+    with uncalled_modules(customised) as uncalled:
+        _set_attention(model, model.get_correct_attn_implementation(requested_attention=None))
+        logits = _sample_logits(model)
+        _set_attention(model, "eager")
+    return logits, {module: name for module, name in customised.items() if module not in uncalled}
+
+
+def _set_attention(model: Any, implementation: str) -> None:
+    """Set the attention implementation in the model's config, and in the copies that layers replicated by peft hold."""
+    model.config._attn_implementation = implementation
+    text_config_class = type(model.config.get_text_config())
+    for module in model.modules():
+        if type(getattr(module, "config", None)) is text_config_class:
+            module.config._attn_implementation = implementation
+
+
+def _wrap_in_place(model: Any, architecture: str, name: str) -> TransformerBridge:
     config = copy.deepcopy(model.config)
-    # Some adapters ask for the libraries that prepare pictures, which are never needed here.
+    # For some architectures TransformerLens asks for the libraries that prepare images, which are never needed here.
     with patch.object(SUPPORTED_ARCHITECTURES[architecture], "required_libraries", []):
         bridge = build_bridge_from_module(model, architecture, hf_config=config, model_name=name)
-    for entries, forward in weight_storage.delegations(bridge):
-        entries["forward"] = forward
+    # Linear attention with offloaded weights must run in transformers' code, where accelerate loads them.
+    for attributes, forward in weight_storage.delegations(bridge):
+        attributes["forward"] = forward
     return bridge
 
 
+def _correct_alibi(bridge: TransformerBridge, name: str, user_attention: str | None) -> None:
+    """Make a bridge that adds ALiBi's position bias twice add it once, as the model's default attention does.
+
+    If the user's own model adds it twice too, the corrected bridge would not be their model, so it is refused.
+    """
+    if layers.config_of(bridge).get("alibi") and alibi.is_counted_twice(bridge):
+        require(
+            user_attention != "eager",
+            f"in eager attention, {name} adds ALiBi's bias twice: load it without attn_implementation",
+        )
+        alibi.count_once(bridge)
+
+
+# The user's hooks and forwards
+
+
 def _is_customised(module: nn.Module) -> bool:
-    """Whether the caller has hooked the module, or has replaced its `forward`."""
-    forward = getattr(module, "_old_forward", module.forward)  # accelerate wraps it, to place the weights.
-    replaced = "forward" in vars(module) and getattr(forward, "__func__", None) is not type(module).forward
-    return replaced or _has_foreign_forward(type(module)) or bool(user_hooks.hooks_on(module))
+    """Return whether the user has hooked the module, or has replaced its `forward` or its class's."""
+    return _has_replaced_forward(module) or _class_has_user_forward(type(module)) or bool(user_hooks.hooks_on(module))
 
 
-def _has_foreign_forward(kind: type[nn.Module]) -> bool:
-    """Whether a class of transformers' has been patched with another `forward`, or subclassed with one."""
-    is_theirs = any(base.__module__.startswith("transformers.models.") for base in kind.__mro__)
-    written_in = getattr(kind.forward, "__globals__", {}).get("__name__", "")
-    return is_theirs and not written_in.startswith(("transformers.", "torch."))
+def _has_replaced_forward(module: nn.Module) -> bool:
+    """Return whether this one module has been assigned a `forward` other than its class's."""
+    if "forward" not in vars(module):
+        return False
+    forward = getattr(module, "_old_forward", module.forward)  # accelerate wraps `forward`, to place the weights.
+    return getattr(forward, "__func__", None) is not type(module).forward
 
 
-def _keep_hooks(bridge: TransformerBridge, customised: dict[nn.Module, str]) -> None:
-    """Carries hooks over from modules that the bridge never calls to what stands in for them, or refuses them."""
+def _class_has_user_forward(module_class: type[nn.Module]) -> bool:
+    """Return whether a class of transformers has been patched with another `forward`, or subclassed with one."""
+    is_from_transformers = any(base.__module__.startswith("transformers.models.") for base in module_class.__mro__)
+    forward_defined_in = getattr(module_class.forward, "__globals__", {}).get("__name__", "")
+    return is_from_transformers and not forward_defined_in.startswith(("transformers.", "torch."))
+
+
+def _preserve_user_hooks(bridge: TransformerBridge, customised: dict[nn.Module, str]) -> None:
+    """Move hooks from the modules that the bridge never calls to the components that it calls in their place.
+
+    Refuse the model if a hook or a replaced `forward` is still left on a module that is never called.
+    """
     if not customised:
         return
-    components = {module._modules.get("_original_component"): module for module in user_hooks.modules_of(bridge)}
-    stand_ins = {module: components[module] for module in customised if module in components}
-    with uncalled_modules([*customised, *stand_ins.values()]) as bypassed:
+    # A component of the bridge keeps the transformers module that it wraps as `_original_component`.
+    all_wrappers = {module._modules.get("_original_component"): module for module in user_hooks.modules_of(bridge)}
+    wrappers = {module: all_wrappers[module] for module in customised if module in all_wrappers}
+    with uncalled_modules([*customised, *wrappers.values()]) as uncalled:
         _sample_logits(bridge)
-    for module, stand_in in stand_ins.items():
-        if module in bypassed and stand_in not in bypassed and user_hooks.hooks_on(module):
-            user_hooks.carry_over(module, stand_in)
-    _require_no_hooks_among(filter(_is_customised, bypassed), customised)
+    for module, wrapper in wrappers.items():
+        if module in uncalled and wrapper not in uncalled and user_hooks.hooks_on(module):
+            user_hooks.move_hooks(module, wrapper)
+    still_customised = [module for module in uncalled if _is_customised(module)]
+    _require_not_customised(still_customised, customised)
 
 
-def _require_no_hooks_among(bypassed: Iterable[nn.Module], customised: dict[nn.Module, str]) -> None:
-    lost = sorted(customised[module] or "the model" for module in bypassed if module in customised)
+def _require_not_customised(bypassed: Iterable[nn.Module], customised: dict[nn.Module, str]) -> None:
+    """Refuse the model if any module that the bridge will not call is among the `customised`."""
+    names = [customised[module] for module in bypassed if module in customised]
+    names = sorted(name or "the model" for name in names)  # The root module's name is empty.
     require(
-        not lost,
-        f"TransformerLens bypasses {', '.join(lost[:3])}, so your hook or forward there would take no part: remove "
+        not names,
+        f"TransformerLens bypasses {', '.join(names[:3])}, so your hook or forward there would take no part: remove "
         "it, and hook the bridge from circuits.load",
     )
 
 
-def _default_logits(model: Any) -> Tensor:
-    """The logits under transformers' default attention. The model is left in eager attention, which has patterns."""
-    _set_attention(model, model.get_correct_attn_implementation(None))
-    logits = _sample_logits(model)
-    _set_attention(model, "eager")
-    return logits
+# Comparing logits
 
 
-def _set_attention(model: Any, implementation: str) -> None:
-    """Layers that an adapter has replicated each hold a copy of the config."""
-    model.config._attn_implementation = implementation
-    text_config = model.config.get_text_config()
-    for module in model.modules():
-        if type(getattr(module, "config", None)) is type(text_config):
-            module.config._attn_implementation = implementation
+def _require_same_logits(bridge: TransformerBridge, expected: Float[Tensor, "1 pos vocab"], name: str) -> None:
+    """Refuse the bridge if its logits differ from the expected ones by more than rounding."""
+    actual = _sample_logits(bridge)
+    finite = expected.isfinite()  # A banned token's logit is minus infinity.
+    spread = (expected[finite] - expected[finite].mean()).norm()
+    error = float((expected - actual)[finite].norm() / spread)
+    device = weight_storage.device_of(bridge.original_model.modules(), torch.device("cpu"))
+    # An error of NaN passes here. Damaged weights are reported, with their place, when an analysis starts.
+    if error > max(_LOGIT_TOLERANCE, _MATMUL_MARGIN * torch_modes.matmul_error(device)):
+        raise CircuitsError(f"TransformerLens does not reproduce {name}: its logits differ by {error:.1%}")
 
 
-def _sample_logits(model: Any) -> Tensor:
-    """In float32, since in 16 bits rounding would hide a real difference. Long enough to pass a small window."""
-    plain = getattr(model, "original_model", model)
-    config, narrow = (
-        plain.config.get_text_config(),
-        any(weight.dtype in HALF_PRECISIONS for weight in plain.parameters()),
-    )
-    length = min(12, getattr(config, "max_position_embeddings", None) or 12)
-    device = weight_storage.device_of(plain.modules(), torch.device("cpu"))
-    with in_float32(plain.modules()) if narrow else nullcontext():
-        output = model(torch.arange(length, device=device)[None] % config.vocab_size, use_cache=False)
+def _sample_logits(model: Any) -> Float[Tensor, "1 pos vocab"]:
+    """Return the logits of a transformers model, or of a bridge, on the tokens 0, 1, 2 and so on.
+
+    A 16-bit model is run in float32, since its rounding would hide a real difference.
+    """
+    hf_model = getattr(model, "original_model", model)
+    config = hf_model.config.get_text_config()
+    length = _SAMPLE_LENGTH
+    if getattr(config, "max_position_embeddings", None):
+        length = min(length, config.max_position_embeddings)
+    device = weight_storage.device_of(hf_model.modules(), torch.device("cpu"))
+    tokens = torch.arange(length, device=device)[None] % config.vocab_size
+    is_half_precision = any(weight.dtype in HALF_PRECISIONS for weight in hf_model.parameters())
+    with in_float32(hf_model.modules()) if is_half_precision else nullcontext():
+        output = model(tokens, use_cache=False)
     return getattr(output, "logits", output).float().cpu()
-
-
-def _relative_error(expected: Tensor, found: Tensor) -> float:
-    finite = expected.isfinite()
-    return float((expected - found)[finite].norm() / (expected[finite] - expected[finite].mean()).norm())
-
-
-def architecture_of(kind: type, name: str) -> str:
-    """The class that TransformerLens knows: the model's own, or one that it is a subclass of."""
-    known = [base.__name__ for base in kind.__mro__ if base.__name__ in SUPPORTED_ARCHITECTURES]
-    require(known, f"TransformerLens has no bridge for {name} ({kind.__name__})")
-    return known[0]
-
-
-@contextmanager
-def reporting_load_errors(name: str) -> Iterator[None]:
-    """Files can be broken in more ways than the libraries have exception types; each becomes one line."""
-    log = transformers.logging
-    with _ONE_AT_A_TIME, ExitStack() as stack:
-        stack.callback(log.set_verbosity, log.get_verbosity())
-        log.set_verbosity_error()
-        quiet = log.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))
-        stack.callback(log.set_tqdm_hook, quiet)
-        # For a repository with only .bin weights, transformers would ask the hub to open a pull request.
-        stack.enter_context(overridden(os.environ, "DISABLE_SAFETENSORS_CONVERSION", "1"))
-        try:
-            with memory.reporting_out_of_memory(f"{name} was loaded"):
-                yield
-        except CircuitsError:
-            raise
-        except Exception as error:
-            raise CircuitsError(f"cannot load {name}: {hub.trouble(error)}") from error

@@ -1,195 +1,236 @@
-"""Reading a checkpoint whole, from a folder or the hub.
+"""Load a transformers checkpoint, from a folder or the Hugging Face hub, as a `TransformerBridge`.
 
-transformers does the reading, because the bridge's own loader hides missing weights, invents a
-tokenizer for a folder that has none, and ignores a folder's revision.
+1. If the name is that of a LoRA (or other peft) adapter, follow it to its base model.
+2. Refuse what cannot be studied from the config alone, before any weights are downloaded.
+3. Load the base model, and refuse it if weights are missing or are left unused.
+4. Apply the adapters, find the tokenizer, and build the bridge.
+
+transformers does the loading, because TransformerLens's own loader hides missing weights, invents a tokenizer for a
+folder that has none, and ignores a folder's revision. A `hub.Source` is a folder or a repository at one revision.
 """
 
 import re
 import tempfile
-from collections import ChainMap
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
 from transformer_lens.model_bridge import TransformerBridge
-from transformers.modeling_utils import load_state_dict
 
 from circuits import memory
 from circuits.errors import CircuitsError, require
 from circuits.probe.model.bridge.decoder_only import require_decoder
 from circuits.probe.model.bridge.origin import Origin
 from circuits.probe.model.loading import build_bridge, devices, find_tokenizer
+from circuits.probe.model.loading.find_tokenizer import TokenizerLookup
+from circuits.probe.model.loading.load_errors import reporting_load_errors
+from circuits.probe.model.loading.stale_weights import require_one_set_of_weights
 from circuits.probe.model.pytorch import lora
 from circuits.store import disk, hub
 from circuits.store.manifest import MAX_LAYERS
 
-# Tables that older versions of transformers saved, and that the model now computes.
-_RECOMPUTED = re.compile(
+# Buffers that older versions of transformers saved, and that the model now computes.
+_RECOMPUTED_BUFFER = re.compile(
     r"(attn|attention)\.(bias|masked_bias|causal_mask|mask)$|inv_freq$|position_ids$|_cached$|embed_positions(\.weights)?$"
 )
-# Where a text model's weights lie in the checkpoint of a model that also has a tower.
-_TEXT_WEIGHTS = {r"^(model\.language_model|language_model\.model)\.": "model.", r"^language_model\.lm_head": "lm_head"}
+# Renames the weights of the text model inside a multimodal checkpoint to those of the text model on its own.
+_TEXT_MODEL_KEY_MAPPING = {
+    r"^(model\.language_model|language_model\.model)\.": "model.",
+    r"^language_model\.lm_head": "lm_head",
+}
+# What the configs of different families call their number of layers.
+_LAYER_COUNT_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 
 
 def read(
     name: str, revision: str | None, dtype: torch.dtype, device_map: str | dict[str, Any], tokenizer: Any = None
 ) -> TransformerBridge:
-    """The model of this name or folder, with each of its adapters merged in once."""
+    """Return a bridge of the model with this hub name or folder, with each of its adapters merged in once.
+
+    `tokenizer`, if it is given, is used in place of the model's own.
+    """
     source = hub.locate(name, revision)
-    with build_bridge.reporting_load_errors(name):
+    with reporting_load_errors(name):
         base, adapters = source.base_and_adapters()
-        _require_transformers_format(base)
-        config = transformers.AutoConfig.from_pretrained(base.folder, trust_remote_code=False)
-        require_decoder(name, config)
-        build_bridge.architecture_of(_model_class(config), name)
-        base.require_one_of((*hub.WEIGHTS, *filter(None, [getattr(config, "transformers_weights", None)])))
-        _require_one_set_of_weights(base)
+        config = _read_supported_config(base, name)
+        _require_weight_files(base, config)
 
         if isinstance(device_map, dict) and getattr(config.get_text_config(), "tie_word_embeddings", False):
-            device_map = devices.with_tied_together(device_map, _model_class(config)._tied_weights_keys or {})
-        options: dict[str, Any] = {"dtype": dtype, "device_map": None if adapters else device_map}
-        if adapters and config.get_text_config() is not config and lora.is_for_text_model(adapters[-1]):
-            config = config.get_text_config()
-            options |= {"config": config, "key_mapping": _TEXT_WEIGHTS}
-        model = _whole_model(base, _model_class(config), options)
-        for index, adapter in enumerate(adapters):  # They are merged on the CPU, and the model is placed afterwards.
-            _require_one_set_of_weights(adapter, lora.WEIGHTS)
-            if index:
-                lora.merge(model)
-            model = lora.inner(lora.attached(model, adapter))
+            tied_weights = _model_class(config)._tied_weights_keys or {}
+            device_map = devices.with_tied_weights_together(device_map, tied_weights)
+        if adapters:  # They are merged on the CPU, and `build_bridge` moves the model afterwards.
+            model = _load_with_adapters(base, adapters, config, dtype)
+            pending_device_map = device_map
+        else:
+            model = _load_base_model(base, _model_class(config), dtype=dtype, device_map=device_map)
+            pending_device_map = None
 
-        found = find_tokenizer.Found(tokenizer)
-        for place in dict.fromkeys([*reversed(adapters), base]):
-            if found.tokenizer is None:
-                found = find_tokenizer.of_source(place)
+        lookup = _first_tokenizer([*reversed(adapters), base]) if tokenizer is None else TokenizerLookup(tokenizer)
         origin = Origin(
             revision,
             source.commit,
             adapters=tuple(adapter.name for adapter in adapters),
             base_commit=base.commit if adapters else None,
-            no_tokenizer=found.reason,
+            no_tokenizer=lookup.reason,
         )
-        return build_bridge.build_bridge(model, found.tokenizer, name, origin, device_map if adapters else None)
+        return build_bridge.build_bridge(model, lookup.tokenizer, name, origin, pending_device_map)
 
 
-def _whole_model(source: hub.Source, kind: Any, options: dict[str, Any]) -> Any:
-    """The model without any adapter. One with weights that are missing, or that go unused, is refused."""
-    spill = tempfile.TemporaryDirectory(prefix="circuits-")
-    if source.has(hub.ADAPTER):
-        # transformers would apply it, and report on its weights and not on the base's. Here it finds none.
-        options = options | {"adapter_kwargs": {"subfolder": "no-adapter"}}
-    try:
-        model, report = kind.from_pretrained(
-            source.name,
-            revision=source.revision,
-            local_files_only=source.cached_only,
-            offload_folder=spill.name,
-            attn_implementation="eager",
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-            **options,
-        )
-    except OSError as error:
-        if not source.cached_only or memory.is_out_of_memory(error):
-            raise
-        raise CircuitsError(f"cannot get {source.name}: it is only partly cached, and {source.hub_trouble}") from error
-    vars(model)["_offload_folder"] = spill  # It is removed when the model goes.
-    lost = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
+def _first_tokenizer(sources: list[hub.Source]) -> TokenizerLookup:
+    """Return the tokenizer of the first source that has one; failing that, the last source's reason for having none."""
+    for source in dict.fromkeys(sources):  # One folder can be both an adapter and its base.
+        lookup = find_tokenizer.of_source(source)
+        if lookup.tokenizer is not None:
+            break
+    return lookup
+
+
+# The config
+
+
+def _read_supported_config(source: hub.Source, name: str) -> Any:
+    """Return the transformers config, if it is that of a decoder-only language model that TransformerLens bridges."""
+    raw_config = disk.read_json(source.folder / hub.CONFIG)
+    _require_plausible_layer_count(raw_config, source.name)
+    _require_transformers_format(raw_config, source.name)
+    config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+    require_decoder(name, config)
+    build_bridge.architecture_of(_model_class(config), name)  # Raises if TransformerLens has no bridge for it.
+    return config
+
+
+def _require_plausible_layer_count(raw_config: dict[str, Any], name: str) -> None:
+    """Refuse a config.json that claims an absurd number of layers, before transformers tries to build them."""
+    for section in (raw_config, raw_config.get("text_config")):
+        if isinstance(section, dict):
+            counts = [section[key] for key in _LAYER_COUNT_KEYS if isinstance(section.get(key), int)]
+            n_layers = max(counts, default=0)
+            require(n_layers <= MAX_LAYERS, f"{name} claims {n_layers:,} layers; the limit is {MAX_LAYERS:,}")
+
+
+def _require_transformers_format(raw_config: dict[str, Any], name: str) -> None:
+    """Refuse a config.json that is in TransformerLens's older format, or that needs remote code."""
+    is_transformer_lens_format = "model_type" not in raw_config and "d_model" in raw_config and "n_layers" in raw_config
     require(
-        not lost, f"{source.name} lacks {len(lost)} of the weights that its config describes: {', '.join(lost[:3])}"
+        not is_transformer_lens_format,
+        f"{name} is in TransformerLens's older format: load it in Python with "
+        "TransformerBridge.boot_tl_legacy(its name on the hub), and pass that bridge",
     )
-    unused = sorted(_that_matter(model, report["unexpected_keys"]))
+    needs_remote_code = "auto_map" in raw_config and raw_config.get("model_type") not in transformers.CONFIG_MAPPING
     require(
-        not unused,
-        f"{source.name} holds {len(unused)} tensors that its config leaves unused, so the model would not be the one "
-        f"that was saved: {', '.join(unused[:3])}",
-    )
-    return model
-
-
-def _require_one_set_of_weights(source: hub.Source, names: Sequence[str] = hub.WEIGHTS) -> None:
-    """Refuses a folder in which transformers might read an earlier save, and pass over a later one."""
-    if source.commit is not None:
-        return
-    complete = [source.folder / file for file in names if _is_complete(source.folder / file)]
-    for other in complete[1:]:
-        taken = complete[0]
-        # Repositories often hold the same weights in both formats, and a later save is usually the safetensors.
-        converted = "safetensors" in taken.name and "safetensors" not in other.name
-        if converted and (other.stat().st_mtime <= taken.stat().st_mtime or _same_weights(taken, other)):
-            continue
-        raise CircuitsError(
-            f"{source.name} holds two sets of weights, {taken.name} and {other.name}, and one may be stale: "
-            "remove the one that is not wanted"
-        )
-
-
-def _shards(path: Path) -> list[Path]:
-    """The files that an index lists. Any other file of weights is its own only shard."""
-    if path.suffix != ".json":
-        return [path]
-    return sorted({path.parent / name for name in disk.read_json(path)["weight_map"].values()})
-
-
-def _is_complete(path: Path) -> bool:
-    return path.is_file() and all(shard.is_file() for shard in _shards(path))
-
-
-def _same_weights(first: Path, second: Path) -> bool:
-    """Whether the tensors that both hold under one name are equal, up to the rounding of 16 bits."""
-    a, b = (ChainMap(*(load_state_dict(str(shard)) for shard in _shards(path))) for path in (first, second))
-    return all(
-        a[key].shape == b[key].shape and torch.allclose(a[key].float(), b[key].float(), rtol=2**-7, atol=1e-6)
-        for key in a.keys() & b.keys()
-    )
-
-
-def _require_transformers_format(source: hub.Source) -> None:
-    config = disk.read_json(source.folder / hub.CONFIG)
-    for own in (config, config.get("text_config")):
-        layers = (
-            [own.get(key) for key in ("num_hidden_layers", "n_layer", "n_layers", "num_layers")]
-            if isinstance(own, dict)
-            else []
-        )
-        most = max((count for count in layers if isinstance(count, int)), default=0)
-        require(most <= MAX_LAYERS, f"{source.name} claims {most:,} layers; the limit is {MAX_LAYERS:,}")
-    require(
-        "model_type" in config or not {"d_model", "n_layers"} <= set(config),
-        f"{source.name} is in TransformerLens's older format: load it in Python with "
-        f"TransformerBridge.boot_tl_legacy(its name on the hub), and pass that bridge",
-    )
-    require(
-        "auto_map" not in config or config.get("model_type") in transformers.CONFIG_MAPPING,
-        f"{source.name} needs code from its own repository, which is never run here: load it with transformers "
+        not needs_remote_code,
+        f"{name} needs code from its own repository, which is never run here: load it with transformers "
         "yourself, and pass that model",
     )
 
 
 def _model_class(config: Any) -> Any:
-    """A vision-language or audio checkpoint is read whole, and its text model is studied."""
+    """Return the transformers class to load. A vision-language or audio model is loaded whole, for its text model."""
     for mapping in (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         if type(config) in mapping:
             return mapping[type(config)]
     return getattr(transformers, config.architectures[0])
 
 
-def _that_matter(model: Any, unexpected: Iterable[str]) -> Iterable[str]:
-    """Unused tensors inside the model's own layers, such as FP8 scales or whole blocks. Other heads are harmless."""
-    modules, text = dict(model.named_modules()), model.config.get_text_config()
-    for key in unexpected:
-        for path in (key.split("."), [model.base_model_prefix, *key.split(".")]):
-            owners = [(modules.get(".".join(path[:end])), path[end]) for end in range(1, len(path))]
-            # Blocks past the last that predict further tokens are used in training alone.
-            spare = getattr(text, "num_nextn_predict_layers", None) or 0
-            inside = [
-                not (isinstance(owner, nn.ModuleList) and child.isdigit() and 0 <= int(child) - len(owner) < spare)
-                for owner, child in owners
-                if isinstance(owner, nn.ModuleList) or (owner is not None and owner._parameters)
-            ]
-            if inside and inside[0] and not _RECOMPUTED.search(key):
-                yield key
-                break
+# The weights
+
+
+def _require_weight_files(source: hub.Source, config: Any) -> None:
+    """Refuse a source that has no weights, or that has two sets of which one may be stale."""
+    file_names = list(hub.WEIGHTS)
+    if getattr(config, "transformers_weights", None):  # A config can name a weight file of its own.
+        file_names.append(config.transformers_weights)
+    source.require_one_of(tuple(file_names))
+    require_one_set_of_weights(source, hub.WEIGHTS)
+
+
+def _load_with_adapters(base: hub.Source, adapters: list[hub.Source], config: Any, dtype: torch.dtype) -> Any:
+    """Return the base model, on the CPU, with the adapters applied in order. The last is not yet merged."""
+    text_config = config.get_text_config()
+    options = {}
+    if text_config is not config and lora.is_for_text_model(adapters[-1]):
+        # The base is multimodal, but the adapter was trained on its text model alone, so only that is loaded.
+        config = text_config
+        options = {"config": text_config, "key_mapping": _TEXT_MODEL_KEY_MAPPING}
+    model = _load_base_model(base, _model_class(config), dtype=dtype, device_map=None, **options)
+    for index, adapter in enumerate(adapters):
+        require_one_set_of_weights(adapter, lora.WEIGHT_FILES)
+        if index > 0:
+            lora.merge(model)  # Each adapter was trained on top of the one before.
+        model = lora.unwrap_peft_model(lora.attach(model, adapter))
+    return model
+
+
+def _load_base_model(source: hub.Source, model_class: Any, **options: Any) -> Any:
+    """Return the model without any adapter. `options` go to transformers' `from_pretrained`."""
+    offload_folder = tempfile.TemporaryDirectory(prefix="circuits-")
+    if source.has(hub.ADAPTER):
+        # transformers would apply an adapter that lies beside the weights, and report on the adapter's weights and
+        # not on the base's. It is sent to look for one in a subfolder that does not exist.
+        options["adapter_kwargs"] = {"subfolder": "no-adapter"}
+    try:
+        model, loading_info = model_class.from_pretrained(
+            source.name,
+            revision=source.revision,
+            local_files_only=source.cached_only,
+            offload_folder=offload_folder.name,
+            attn_implementation="eager",
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # They are refused below, by name.
+            **options,
+        )
+    except OSError as error:
+        if not source.cached_only or memory.is_out_of_memory(error):
+            raise
+        raise CircuitsError(f"cannot get {source.name}: it is only partly cached, and {source.hub_trouble}") from error
+    vars(model)["_offload_folder"] = offload_folder  # The folder is deleted when the model is garbage-collected.
+    _require_all_weights_loaded(model, loading_info, source.name)
+    return model
+
+
+def _require_all_weights_loaded(model: Any, loading_info: dict[str, Any], name: str) -> None:
+    """Refuse a model with weights that are missing or misshapen, or with saved tensors in its layers left unused."""
+    misshapen = [mismatch[0] for mismatch in loading_info["mismatched_keys"]]
+    missing = sorted({*loading_info["missing_keys"], *misshapen})
+    require(
+        not missing, f"{name} lacks {len(missing)} of the weights that its config describes: {', '.join(missing[:3])}"
+    )
+    unused = sorted(_needed_keys(model, loading_info["unexpected_keys"]))
+    require(
+        not unused,
+        f"{name} holds {len(unused)} tensors that its config leaves unused, so the model would not be the one "
+        f"that was saved: {', '.join(unused[:3])}",
+    )
+
+
+def _needed_keys(model: Any, unused_keys: Iterable[str]) -> Iterator[str]:
+    """Yield the unused tensors without which the model is another one, such as FP8 scales or whole blocks.
+
+    Tensors outside the model's own layers, such as those of another task's output head, are harmless.
+    """
+    modules = dict(model.named_modules())
+    # Blocks past the last that predict further tokens (multi-token prediction) are used in training alone.
+    n_training_blocks = getattr(model.config.get_text_config(), "num_nextn_predict_layers", None) or 0
+    for key in unused_keys:
+        if _RECOMPUTED_BUFFER.search(key):
+            continue
+        # A checkpoint that was saved without its output head has keys without the base model's prefix.
+        spellings = (key, f"{model.base_model_prefix}.{key}")
+        if any(_is_inside_layer(spelling, modules, n_training_blocks) for spelling in spellings):
+            yield key
+
+
+def _is_inside_layer(key: str, modules: dict[str, nn.Module], n_training_blocks: int) -> bool:
+    """Return whether a tensor's dotted name leads into a list of blocks, or into a module that has weights."""
+    path = key.split(".")
+    for length in range(1, len(path)):
+        module = modules.get(".".join(path[:length]))
+        next_name = path[length]
+        if isinstance(module, nn.ModuleList):
+            is_training_block = next_name.isdigit() and len(module) <= int(next_name) < len(module) + n_training_blocks
+            return not is_training_block
+        if module is not None and module._parameters:
+            return True
+    return False

@@ -1,4 +1,8 @@
-"""Finding the tokenizer that belongs to a model."""
+"""Find the tokenizer that belongs to a model.
+
+A wrong tokenizer would give wrong results without any error, so in doubt the answer is that there is none. The model
+then still works on token ids.
+"""
 
 import copy
 import os
@@ -10,7 +14,7 @@ import transformers
 from circuits.errors import CircuitsError, one_line, require
 from circuits.store import hub
 
-_FILES = (
+_TOKENIZER_FILES = (
     "tokenizer_config.json",
     "tokenizer.json",
     "tokenizer.model",
@@ -21,47 +25,64 @@ _FILES = (
 )
 
 
-class Found(NamedTuple):
-    """A tokenizer; or None, with the reason if that is more than that the model came without one."""
+class TokenizerLookup(NamedTuple):
+    """The outcome of looking for a tokenizer.
+
+    Attributes:
+        tokenizer: The tokenizer, or None.
+        reason: Why there is none, if there is more to say than that the model came without one.
+    """
 
     tokenizer: Any = None
     reason: str | None = None
 
 
-def of_source(source: hub.Source) -> Found:
-    """The tokenizer in a folder or a repository. Without its files, transformers would make one up."""
-    if not any(map(source.has, _FILES)):
-        return Found(reason=source.hub_trouble and f"none is cached, and {source.hub_trouble}")
+def of_source(source: hub.Source) -> TokenizerLookup:
+    """Look for the tokenizer in a model's folder or hub repository."""
+    # Without its files, transformers would make up a tokenizer.
+    if not any(source.has(file) for file in _TOKENIZER_FILES):
+        if source.hub_trouble:
+            return TokenizerLookup(reason=f"none is cached, and {source.hub_trouble}")
+        return TokenizerLookup()
     tokenizer = transformers.AutoTokenizer.from_pretrained(
         source.name, revision=source.revision, local_files_only=source.cached_only, trust_remote_code=False
     )
-    return Found(tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None)
+    has_ordinary_tokens = len(tokenizer) > len(tokenizer.all_special_ids)
+    return TokenizerLookup(tokenizer if has_ordinary_tokens else None)
 
 
-def of_loaded_model(name: str) -> Found:
-    """The tokenizer of a transformers model whose `name_or_path` this is.
+def of_loaded_model(name: str) -> TokenizerLookup:
+    """Look for the tokenizer of a transformers model that the user has loaded, from its `name_or_path`.
 
-    The model records neither its revision nor its subfolder, so the tokenizers of all that it may be must agree.
+    The model records neither its revision nor its subfolder. So the tokenizers of all revisions in the hub's cache, or
+    of the folder and its subfolders, must agree.
     """
     if not name:
-        return Found()
+        return TokenizerLookup()
     try:
         revisions = [None] if os.path.isdir(name) else hub.cached_revisions(name)
         if not revisions:
-            return Found(reason="it is in no folder and not in the hub's cache, so its revision is not known")
-        first, *others = (of_source(hub.locate(name, revision)) for revision in revisions)
-        subfolders = [of_source(hub.locate(str(config.parent), None)) for config in Path(name).glob("*/config.json")]
-    except (CircuitsError, OSError, ValueError) as error:  # The model itself is here, and works in token ids.
-        return Found(reason=one_line(error))
-    if any(_behaviour(other.tokenizer) != _behaviour(first.tokenizer) for other in others):
-        return Found(reason="it does not say which revision it is, and the cached ones have different tokenizers")
-    if any(other.tokenizer and _behaviour(other.tokenizer) != _behaviour(first.tokenizer) for other in subfolders):
-        return Found(reason="it does not say which subfolder it is from, and they have different tokenizers")
-    return first
+            return TokenizerLookup(reason="it is in no folder and not in the hub's cache, so its revision is not known")
+        lookup, *other_revisions = [of_source(hub.locate(name, revision)) for revision in revisions]
+        subfolders = [of_source(hub.locate(str(config.parent))) for config in Path(name).glob("*/config.json")]
+    except (CircuitsError, OSError, ValueError) as error:  # The model itself is loaded, and works on token ids.
+        return TokenizerLookup(reason=one_line(error))
+
+    for other in other_revisions:
+        if _encoding_rules(other.tokenizer) != _encoding_rules(lookup.tokenizer):
+            return TokenizerLookup(
+                reason="it does not say which revision it is, and the cached ones have different tokenizers"
+            )
+    for other in subfolders:
+        if other.tokenizer is not None and _encoding_rules(other.tokenizer) != _encoding_rules(lookup.tokenizer):
+            return TokenizerLookup(
+                reason="it does not say which subfolder it is from, and they have different tokenizers"
+            )
+    return lookup
 
 
-def given(tokenizer: Any) -> Any:
-    """A private copy of the caller's tokenizer, or the one of that name or folder."""
+def from_argument(tokenizer: Any) -> Any:
+    """Return the tokenizer for the user's `tokenizer=`: loaded from a name or a folder, or a copy of their object."""
     if isinstance(tokenizer, str | os.PathLike):
         return transformers.AutoTokenizer.from_pretrained(os.path.expanduser(tokenizer), trust_remote_code=False)
     require(
@@ -71,8 +92,8 @@ def given(tokenizer: Any) -> Any:
     return copy.deepcopy(tokenizer)
 
 
-def _behaviour(tokenizer: Any) -> object:
-    """What decides the ids of a text or a chat."""
+def _encoding_rules(tokenizer: Any) -> object:
+    """Return all that decides the token ids of a text or a chat, in a form that can be compared."""
     if tokenizer is None:
         return None
     backend = getattr(tokenizer, "backend_tokenizer", None)

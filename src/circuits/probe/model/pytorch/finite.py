@@ -1,4 +1,7 @@
-"""NaN and infinity are refused, in the weights and in every run, with the place where they first appear."""
+"""Detect NaN and infinity in weights and activations, and name the place where they first appear.
+
+The sum of a tensor is finite only if all of its entries are, so one number a tensor is enough.
+"""
 
 import torch
 from jaxtyping import Float
@@ -8,26 +11,36 @@ from circuits.errors import CircuitsError
 
 
 class NotFinite(CircuitsError):
-    pass
+    """A weight, an activation or a logit is NaN or infinite."""
 
 
 class FiniteCheck:
-    """One sum for each part, kept on its device until all are looked at together."""
+    """Collects the sums of tensors, and then checks them all at once.
+
+    Each sum stays on its device until `require_finite`, so a forward pass never waits for a GPU.
+    """
 
     def __init__(self) -> None:
-        self.parts: list[tuple[str, Tensor]] = []
+        self._places: list[str] = []
+        self._sums: list[Float[Tensor, ""]] = []
 
-    def note(self, part: str, values: Tensor) -> None:
-        self.parts.append((part, values.detach().sum(dtype=torch.promote_types(values.dtype, torch.float32))))
+    def note(self, place: str, values: Float[Tensor, "*any"]) -> None:
+        """Add a tensor to the check. `place` names it in the error, as in "the attention of layer 3"."""
+        at_least_float32 = torch.promote_types(values.dtype, torch.float32)
+        self._places.append(place)
+        self._sums.append(values.detach().sum(dtype=at_least_float32))
 
-    def note_logits(self, part: str, logits: Float[Tensor, "*any vocab"]) -> None:
-        """A logit of minus infinity bans a token, and is no damage."""
+    def note_logits(self, place: str, logits: Float[Tensor, "*any vocab"]) -> None:
+        """Add logits to the check, allowing minus infinity, with which a model bans a token."""
         if logits.numel():
-            self.note(part, logits.detach().amax(-1).clamp(min=0))
+            self.note(place, logits.detach().amax(-1).clamp(min=0))
 
     def require_finite(self, cause: str) -> None:
-        if self.parts:
-            device = self.parts[0][1].device
-            finite = torch.stack([total.float().to(device) for _, total in self.parts]).isfinite().tolist()
-            if not all(finite):
-                raise NotFinite(f"{self.parts[finite.index(False)][0]} is not finite: {cause}")
+        """Raise `NotFinite` for the first tensor that is not finite. `cause` is the likely reason, for the message."""
+        if not self._sums:
+            return
+        device = self._sums[0].device
+        sums = torch.stack([total.float().to(device) for total in self._sums])
+        for place, is_finite in zip(self._places, sums.isfinite().tolist(), strict=True):
+            if not is_finite:
+                raise NotFinite(f"{place} is not finite: {cause}")

@@ -1,63 +1,81 @@
-"""Changes to a module for the length of a block, seen only by the thread that makes them.
+"""Hook a module, or replace its `forward`, for the length of a `with` block.
 
-They are plain torch hooks. They never enter TransformerLens's own lists, so removing them cannot disturb the caller's.
+Hooks and wrappers act only in the thread that adds them, so the user's passes in other threads are not patched. They
+are plain torch hooks, which never enter TransformerLens's hook lists: removing them cannot disturb the user's hooks.
 """
 
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from threading import get_ident
 from typing import Any
 
 from torch import Tensor, nn
 
+# Gets an activation, and returns its replacement, or None to leave it as it is.
 Hook = Callable[[Tensor], Tensor | None]
 
 
 def output_hook(module: nn.Module, hook: Callable[[Any], Any]) -> AbstractContextManager[Any]:
-    """`hook` gets the module's output, and may return another."""
-    owner = get_ident()
-    return module.register_forward_hook(lambda _module, _inputs, output: hook(output) if get_ident() == owner else None)
+    """Call `hook` on each output of the module, from now until the returned context exits.
+
+    Whatever the hook returns, other than None, replaces the output.
+    """
+    thread = get_ident()
+
+    def torch_hook(_module: nn.Module, _inputs: Any, output: Any) -> Any:
+        return hook(output) if get_ident() == thread else None
+
+    return module.register_forward_hook(torch_hook)
 
 
 def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-    """`wrapper` is called in place of the module's `forward`, which it gets as its first argument."""
-    owner, own = get_ident(), module.forward
+    """Return a context in which the module calls `wrapper(forward, *args, **kwargs)` in place of its `forward`."""
+    thread = get_ident()
+    inner_forward = module.forward
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(own, *args, **kwargs) if get_ident() == owner else own(*args, **kwargs)
+        if get_ident() == thread:
+            return wrapper(inner_forward, *args, **kwargs)
+        return inner_forward(*args, **kwargs)
 
-    forward.__dict__["ours_around"] = own
-    # Not by assignment, which a bridge component passes on to the module that it wraps.
+    vars(forward)["circuits_inner_forward"] = inner_forward  # For `original_forward`.
+    # Not `module.forward = ...`: a TransformerLens component passes an assignment on to the module that it wraps.
     return overridden(vars(module), "forward", forward)
 
 
 def original_forward(module: nn.Module) -> Callable[..., Any]:
-    """The module's `forward`, without its hooks and without what `wrapped` has put around it."""
+    """Return the module's `forward`, without its hooks and without what `wrap_forward` has put around it."""
     forward = module.forward
-    while hasattr(forward, "ours_around"):
-        forward = forward.ours_around
+    while hasattr(forward, "circuits_inner_forward"):
+        forward = forward.circuits_inner_forward
     return forward
 
 
 @contextmanager
 def uncalled_modules(modules: Iterable[nn.Module]) -> Iterator[set[nn.Module]]:
-    """Those of these modules that have not yet been called in the block."""
-    left = set(modules)
+    """Yield a set of these modules, from which each is removed when it is called inside the `with` block."""
+    uncalled = set(modules)
+
+    def mark_called(module: nn.Module, _output: Any) -> None:
+        uncalled.discard(module)
+
     with ExitStack() as stack:
-        for module in left:
-            stack.enter_context(output_hook(module, lambda _, module=module: left.discard(module)))  # type: ignore[misc]
-        yield left
+        for module in uncalled:
+            stack.enter_context(output_hook(module, partial(mark_called, module)))
+        yield uncalled
 
 
 @contextmanager
 def overridden(entries: MutableMapping[Any, Any], name: Any, value: Any) -> Iterator[None]:
-    """For all threads."""
-    before = {name: entries[name]} if name in entries else {}
+    """Set `entries[name]` to `value` inside the `with` block, and then restore or remove it. All threads see it."""
+    existed = name in entries
+    previous = entries.get(name)
     try:
         entries[name] = value
         yield
     finally:
-        if before:
-            entries.update(before)
+        if existed:
+            entries[name] = previous
         else:
             entries.pop(name, None)

@@ -1,4 +1,15 @@
-"""The hooks that a caller has put on a model."""
+"""Find, watch, move and suspend the hooks that the user has put on a model.
+
+A model can carry three kinds of forward hook, which this file tells apart:
+
+- Hooks that torch, transformers or TransformerLens add for themselves. They are known by the Python module in which
+  they are defined, and are ignored.
+- Hooks that the user wrote, added with torch's `register_forward_hook` or TransformerLens's `add_hook`.
+- Hooks of a `with circuits.ablated(...)` block, known by their attribute `ablation`. While that block is open they
+  count as the user's, except where a function says otherwise.
+
+A `bridge` is TransformerLens's `TransformerBridge`, which wraps the transformers model `bridge.original_model`.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,111 +22,137 @@ from torch.utils._pytree import tree_leaves
 
 from circuits.probe.model.pytorch.temporary_hooks import overridden
 
-# The modules in which hooks are written that are not the caller's: those of a fresh bridge, and of torch's profilers.
-_LIBRARIES = (
+# The attributes in which a torch module keeps its hooks, each a dict from an id to the hook.
+TABLES = ("_forward_hooks", "_forward_pre_hooks")
+# Hooks that are defined here are not the user's: a newly loaded bridge has them, or torch's profilers add them.
+_LIBRARY_PREFIXES = (
     "torch.",
     "transformers.",
     "transformer_lens.model_bridge.generalized_components",
     "transformer_lens.model_bridge.component_setup",
     "circuits.probe.model.bridge.alibi",
 )
-_FORKS = ("use_attn_result", "use_split_qkv_input", "use_attn_in", "use_hook_mlp_in")
-TABLES = ("_forward_hooks", "_forward_pre_hooks")
+# Flags of a bridge's config that switch on further hook points, such as `hook_result` and `hook_q_input`.
+_OPTIONAL_HOOK_FLAGS = ("use_attn_result", "use_split_qkv_input", "use_attn_in", "use_hook_mlp_in")
 
 
 def modules_of(bridge: Any) -> dict[Any, str]:
-    """Every module with a name of it, the bridge's where it has one."""
-    return {module: name for root in (bridge.original_model, bridge) for name, module in root.named_modules()}
+    """Return every module of the bridge and of its transformers model, with its name: the bridge's, if it has one."""
+    names = {}
+    for root in (bridge.original_model, bridge):
+        for name, module in root.named_modules():
+            names[module] = name
+    return names
 
 
-def hooked_places(bridge: Any) -> list[str]:
-    """The names of the modules that carry the caller's hooks, or an ablation that lasts."""
-    places = [name for module, name in modules_of(bridge).items() if any(_callers(module, table) for table in TABLES)]
+def hooked_module_names(bridge: Any) -> list[str]:
+    """Return the names of the modules that carry the user's hooks, and "every module" if there is a global hook."""
+    names = []
+    for module, name in modules_of(bridge).items():
+        if any(_user_hook_ids(module, table) for table in TABLES):
+            names.append(name)
     if has_global_hooks():
-        places.append("every module")
-    return places
+        names.append("every module")
+    return names
 
 
 def has_global_hooks() -> bool:
-    everywhere = nn.modules.module._global_forward_hooks | nn.modules.module._global_forward_pre_hooks
-    return any(map(_is_callers, everywhere.values()))
+    """Return whether the user has hooked all modules at once, as with torch's `register_module_forward_hook`."""
+    global_hooks = nn.modules.module._global_forward_hooks | nn.modules.module._global_forward_pre_hooks
+    return any(_is_user_hook(hook) for hook in global_hooks.values())
+
+
+def uses_optional_hook_points(bridge: Any) -> bool:
+    """Return whether a flag such as `use_attn_result` is on, with which TransformerLens computes in another way."""
+    return any(getattr(bridge.cfg, flag, False) for flag in _OPTIONAL_HOOK_FLAGS)
 
 
 def hooks_on(module: nn.Module) -> list[Any]:
-    """The hooks of the caller's own making. Those of `circuits.ablated` are not among them."""
-    hooks = [vars(module)[table][key] for table in TABLES for key in _callers(module, table)]
-    return [hook for hook in hooks if not hasattr(hook, "ablation")]
+    """Return the hooks on this module that the user wrote, which leaves out those of `circuits.ablated`."""
+    return [hooks[hook_id] for hooks, hook_id in _user_written_entries(module)]
 
 
 @contextmanager
-def noting_edits(bridge: Any) -> Iterator[list[Any]]:
-    """Yields a list that gains each of the caller's hooks which returns a value, or writes to what it is given."""
-    editing: list[Any] = []
+def recording_edits(bridge: Any) -> Iterator[list[Any]]:
+    """Yield a list to which a hook that the user wrote is added whenever it edits, inside the `with` block.
 
-    def spy(hook: Any, module: nn.Module, *given: Any) -> Any:
-        tensors = [leaf for leaf in tree_leaves(given) if isinstance(leaf, Tensor)]
-        versions = [tensor._version for tensor in tensors]
-        returned = hook(module, *given)
-        if returned is not None or versions != [tensor._version for tensor in tensors]:
-            editing.append(hook)
+    A hook edits if it returns a value, or writes in place to a tensor that it is given.
+    """
+    editing_hooks: list[Any] = []
+
+    def call_and_watch(hook: Any, module: nn.Module, *arguments: Any) -> Any:
+        tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+        versions_before = [tensor._version for tensor in tensors]  # Torch counts each tensor's writes in place.
+        returned = hook(module, *arguments)
+        if returned is not None or versions_before != [tensor._version for tensor in tensors]:
+            editing_hooks.append(hook)
         return returned
 
     with ExitStack() as stack:
         for module in modules_of(bridge):
-            for name in TABLES:
-                table = vars(module)[name]
-                for key in _callers(module, name):
-                    if not hasattr(table[key], "ablation"):
-                        stack.enter_context(overridden(table, key, partial(spy, table[key])))
-        yield editing
-
-
-def carry_over(module: nn.Module, stand_in: nn.Module) -> None:
-    """Moves the caller's hooks to the component that the bridge calls in place of their module."""
-    for key in _callers(module, "_forward_pre_hooks"):
-        hook = _CarriedHook(module._forward_pre_hooks.pop(key), module)
-        stand_in.register_forward_pre_hook(hook, with_kwargs=key in module._forward_pre_hooks_with_kwargs)
-    for key in _callers(module, "_forward_hooks"):
-        hook = _CarriedHook(module._forward_hooks.pop(key), module)
-        stand_in.register_forward_hook(hook, with_kwargs=key in module._forward_hooks_with_kwargs)
-
-
-@dataclass(eq=False)
-class _CarriedHook:
-    """A hook that is still handed the module which it was written for."""
-
-    hook: Callable[..., Any]
-    module: nn.Module
-
-    def __call__(self, _stand_in: nn.Module, *arguments: Any) -> Any:
-        return self.hook(self.module, *arguments)
-
-
-def has_forks(bridge: Any) -> bool:
-    """The per-head forks that hooks use."""
-    return any(getattr(bridge.cfg, flag, False) for flag in _FORKS)
+            for hooks, hook_id in _user_written_entries(module):
+                stack.enter_context(overridden(hooks, hook_id, partial(call_and_watch, hooks[hook_id])))
+        yield editing_hooks
 
 
 @contextmanager
 def suspended(bridge: Any) -> Iterator[None]:
-    """For short runs that look at the model itself. The caller's hooks may be written for the task's shape."""
+    """Take the user's hooks off the model inside the `with` block.
+
+    This is for short runs that examine the model itself. The user's hooks may work only on their prompts' shape.
+    """
     with ExitStack() as stack:
         for module in modules_of(bridge):
             for table in TABLES:
-                if theirs := _callers(module, table):
-                    others = type(vars(module)[table])(
-                        (k, v) for k, v in vars(module)[table].items() if k not in theirs
-                    )
-                    stack.enter_context(overridden(vars(module), table, others))
+                user_ids = _user_hook_ids(module, table)
+                if user_ids:
+                    remaining_hooks = vars(module)[table].copy()
+                    for hook_id in user_ids:
+                        del remaining_hooks[hook_id]
+                    stack.enter_context(overridden(vars(module), table, remaining_hooks))
         yield
 
 
-def _callers(module: nn.Module, table: str) -> list[int]:
-    through_the_library = {handle.hook.id: handle.user_hook for handle in vars(module).get("fwd_hooks", ())}
-    return [key for key, hook in vars(module)[table].items() if _is_callers(through_the_library.get(key, hook))]
+def move_hooks(module: nn.Module, replacement: nn.Module) -> None:
+    """Move the user's hooks from a module to `replacement`, the component that the bridge calls in its place."""
+    for hook_id in _user_hook_ids(module, "_forward_pre_hooks"):
+        hook = _MovedHook(module._forward_pre_hooks.pop(hook_id), module)
+        replacement.register_forward_pre_hook(hook, with_kwargs=hook_id in module._forward_pre_hooks_with_kwargs)
+    for hook_id in _user_hook_ids(module, "_forward_hooks"):
+        hook = _MovedHook(module._forward_hooks.pop(hook_id), module)
+        replacement.register_forward_hook(hook, with_kwargs=hook_id in module._forward_hooks_with_kwargs)
 
 
-def _is_callers(hook: Any) -> bool:
-    if hasattr(hook, "ablation"):  # A copy of the model keeps these hooks after their block has ended.
+@dataclass(eq=False)
+class _MovedHook:
+    """A hook that sits on another module now, and is still passed the module that it was written for."""
+
+    hook: Callable[..., Any]
+    module: nn.Module
+
+    def __call__(self, _replacement: nn.Module, *arguments: Any) -> Any:
+        return self.hook(self.module, *arguments)
+
+
+def _user_written_entries(module: nn.Module) -> Iterator[tuple[dict[int, Any], int]]:
+    """Yield the dict and the id under which the module keeps each hook that the user wrote."""
+    for table in TABLES:
+        hooks = vars(module)[table]
+        for hook_id in _user_hook_ids(module, table):
+            if not hasattr(hooks[hook_id], "ablation"):
+                yield hooks, hook_id
+
+
+def _user_hook_ids(module: nn.Module, table: str) -> list[int]:
+    """Return the ids of the user's hooks in one of the module's `TABLES`."""
+    # TransformerLens's `add_hook` registers a wrapper of its own, and lists the wrapped function in `fwd_hooks`.
+    wrapped = {handle.hook.id: handle.user_hook for handle in vars(module).get("fwd_hooks", ())}
+    return [hook_id for hook_id, hook in vars(module)[table].items() if _is_user_hook(wrapped.get(hook_id, hook))]
+
+
+def _is_user_hook(hook: Any) -> bool:
+    if hasattr(hook, "ablation"):  # A copy of the model keeps these hooks after their `ablated` block has ended.
         return hook.ablation.active
-    return not (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith(_LIBRARIES)
+    function = getattr(hook, "func", hook)  # Looks inside a `functools.partial`.
+    defined_in = getattr(function, "__module__", None) or ""
+    return not defined_in.startswith(_LIBRARY_PREFIXES)

@@ -1,7 +1,10 @@
-"""How a model's weights are kept: quantised, offloaded, or on several devices."""
+"""Find out how a model's weights are stored: quantised, offloaded, or on several devices.
 
-from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+An offloaded weight is one that accelerate keeps on the disk or the CPU. The module holds an empty placeholder on the
+`meta` device, and accelerate's hook, `module._hf_hook`, loads the real weight each time that the module is called.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,60 +13,81 @@ from torch import Tensor, nn
 
 
 def is_packed(weight: Tensor) -> bool:
-    """Not a plain array of floats."""
+    """Return whether a weight is in a quantised format, and not a plain tensor of floats of at least 16 bits."""
     return type(weight) not in (Tensor, nn.Parameter) or not weight.is_floating_point() or weight.element_size() < 2
 
 
 def quantisation(model: nn.Module) -> str | None:
-    """The method's name, where the model tells it."""
-    kept = (weight for weight in model.parameters() if weight.ndim > 1 and is_packed(weight))
-    packed = next((type(weight).__name__ for weight in kept), None)
-    packed = packed or next((type(module).__name__ for module in model.modules() if _packs_its_weights(module)), None)
-    method = getattr(getattr(getattr(model, "config", None), "quantization_config", None), "quant_method", None)
-    return packed and str(getattr(method, "value", method or packed))
+    """Return the name of the model's quantisation method, or None if it is not quantised.
+
+    If the config names no method, the name is that of the class of the first quantised weight or layer.
+    """
+    class_name = _first_quantised_class(model)
+    if class_name is None:
+        return None
+    config = getattr(model, "config", None)
+    method = getattr(getattr(config, "quantization_config", None), "quant_method", None)
+    if not method:
+        return class_name
+    return str(getattr(method, "value", method))  # It is an enum or a string.
 
 
-def _packs_its_weights(module: nn.Module) -> bool:
-    """Torch's own quantised layers, GPTQ's and AWQ's have no parameter for them."""
-    return "_packed_params" in module._modules or "qweight" in module._buffers
+def _first_quantised_class(model: nn.Module) -> str | None:
+    for weight in model.parameters():
+        if weight.ndim > 1 and is_packed(weight):
+            return type(weight).__name__
+    for module in model.modules():
+        # The quantised layers of torch, GPTQ and AWQ do not hold their weights as parameters.
+        if "_packed_params" in module._modules or "qweight" in module._buffers:
+            return type(module).__name__
+    return None
 
 
 def is_offloaded(model: nn.Module) -> bool:
+    """Return whether any of the model's weights is a placeholder on the `meta` device."""
     return any(weight.is_meta for weight in model.parameters())
 
 
-def device_of(modules: Iterable[Any], otherwise: torch.device) -> torch.device:
-    """Where the first of these modules that has weights computes."""
-    for module in modules:
-        for weight in module._parameters.values():
-            hook = vars(module).get("_hf_hook")
-            if (
-                weight is not None
-                and (place := getattr(hook, "execution_device", None) if weight.is_meta else weight.device) is not None
-            ):
-                return torch.device(place)
-    return otherwise
-
-
 def is_spread(model: nn.Module) -> bool:
+    """Return whether the model is offloaded, or lies on more than one device."""
     return is_offloaded(model) or len({weight.device for weight in model.parameters()}) > 1
 
 
+def device_of(modules: Iterable[Any], otherwise: torch.device) -> torch.device:
+    """Return the device on which the first of these modules that has weights computes, or `otherwise` if none has."""
+    for module in modules:
+        for weight in module._parameters.values():
+            if weight is None:
+                continue
+            if not weight.is_meta:
+                return weight.device
+            execution_device = getattr(vars(module).get("_hf_hook"), "execution_device", None)
+            if execution_device is not None:
+                return torch.device(execution_device)
+    return otherwise
+
+
 def each_weight(model: nn.Module) -> Iterator[Tensor]:
-    """In the order of `parameters`. Offloaded ones are read one module at a time."""
-    seen: set[int] = set()
+    """Yield the model's weights in the order of `model.parameters()`, loading offloaded ones a module at a time."""
+    seen_ids: set[int] = set()  # A tied weight belongs to two modules.
     for module in model.modules():
-        names = [name for name, weight in module.named_parameters(recurse=False) if id(weight) not in seen]
-        seen |= {id(weight) for weight in module.parameters(recurse=False) if not weight.is_meta}
-        with align_module_device(module) if names else nullcontext():
-            weights = [module.get_parameter(name).data for name in names]
-        yield from weights
+        names = [name for name, weight in module.named_parameters(recurse=False) if id(weight) not in seen_ids]
+        seen_ids |= {id(weight) for weight in module.parameters(recurse=False) if not weight.is_meta}
+        if names:
+            with align_module_device(module):
+                weights = [module.get_parameter(name).data for name in names]
+            yield from weights
 
 
-def delegations(bridge: Any) -> Iterator[tuple[dict[str, Any], Any]]:
-    """The bridge's own linear attention reads its weights past accelerate. Where they are offloaded, the model's
-    code must stand in for it: the component's `vars`, and the `forward` to put there."""
+def delegations(bridge: Any) -> Iterator[tuple[dict[str, Any], Callable[..., Any]]]:
+    """Yield `(vars(component), forward)` for each offloaded linear attention, whose `forward` must be replaced.
+
+    TransformerLens's linear attention reads its weights directly, so accelerate never loads them. The `forward` that
+    is yielded calls the transformers module instead. Store it under "forward" in the dict that comes with it.
+    """
     for block in bridge._modules.get("blocks", ()):
-        mixer = block._modules.get("linear_attn")
-        if mixer is not None and "forward" not in vars(mixer) and is_offloaded(mixer):
-            yield vars(mixer), mixer.original_component.__call__
+        linear_attention = block._modules.get("linear_attn")
+        if linear_attention is None or "forward" in vars(linear_attention):
+            continue
+        if is_offloaded(linear_attention):
+            yield vars(linear_attention), linear_attention.original_component.__call__
