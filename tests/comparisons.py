@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 import circuits
 from circuits.probe.discovery import model_graph
 from circuits.probe.discovery.circuit_runner import CircuitRunner
-from circuits.probe.induction import candidates
+from circuits.probe.induction import feeders
 from circuits.probe.induction.reach import measure
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.running import kv_cache_chunks
@@ -152,17 +152,18 @@ def verdict(bridge, reference):
         task = own_task(probes, against)
         return replace(task, answers=plain.at_positions(reference.logits(probes.tokens), task).argmax(-1))
 
-    def feeders(adapter, probes, route, *_):
-        return candidates.Feeders(
-            senders * (route == "key" and not candidates.why_path_unsupported(adapter, heads, "qkv")), {}
-        )
+    def given_feeders(adapter, probes, route, *_):
+        can_feed = route == "key" and not feeders.why_path_unsupported(adapter, heads, "qkv")
+        return feeders.Feeders(senders if can_feed else (), {})
 
     near = property(
         lambda probes: probes.second_start[:, None] + probes.scored_offsets - 2
     )  # A key that every window holds.
     with (
         patch.multiple(repeated_sequences.RepeatedSequences, induction_keys=near, task=task_of),
-        patch.multiple(candidates, by_function=lambda *_: (heads, ()), controls=lambda *_: controls, feeders=feeders),
+        patch("circuits.probe.induction.candidates.choose_by_label", lambda *_: (heads, ())),
+        patch("circuits.probe.induction.controls.draw_control_heads", lambda *_: controls),
+        patch("circuits.probe.induction.direct_circuit.find_direct_feeders", given_feeders),
         patch("circuits.probe.induction.five_checks.ABOVE_CHANCE", 0),
     ):
         checks = {check.name: check for check in circuits.confirm(bridge, n_sequences=6, search=False).checks}

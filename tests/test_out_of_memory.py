@@ -72,7 +72,7 @@ def test_a_lack_of_memory_in_loading_is_no_fault_of_the_model(worded, monkeypatc
 def test_a_refused_search_costs_no_check(toy, tmp_path, monkeypatch):
     expected, model = circuits.confirm(toy, search=False), reading(circuits.handbuilt.induction_model(50, 64))
     with monkeypatch.context() as patch:
-        patch.setattr(role_tracing, "trace", refuse)
+        patch.setattr(role_tracing, "find_roles", refuse)
         with pytest.warns(CircuitsWarning, match="search .* is missing for lack of memory"):
             verdict = circuits.confirm(toy)
         study = circuits.study_text(model, TEXT)

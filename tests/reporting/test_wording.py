@@ -19,7 +19,7 @@ def words(report, folder):
 
 
 def test_a_failed_check_shows_the_end_that_decided(toy, tmp_path):
-    check = five_checks.behaviour(np.array([0.0, 0.1, 0.2, 0.3]), np.zeros(4), 50)
+    check = five_checks.check_behaviour(np.array([0.0, 0.1, 0.2, 0.3]), np.zeros(4), 50)
     assert check.value > 0.12 and check.status == "fail"
     verdict = circuits.confirm(planted("shortcut").model)
     page = words(circuits.report(replace(verdict, checks=(check, *verdict.checks[1:]))), tmp_path)

@@ -15,7 +15,7 @@ import circuits
 from circuits import CircuitsError, CircuitsWarning, memory
 from circuits.handbuilt import induction_model, planted
 from circuits.probe.engine import token_losses
-from circuits.probe.induction.token_repeats import TOKEN_KINDS, recurrence
+from circuits.probe.induction.token_repeats import TOKEN_KINDS, find_repeats
 from circuits.probe.model.running.access import open_model
 
 
@@ -68,7 +68,7 @@ def test_zeros_mlps_and_documents_of_several_lengths(bos):
 @given(st.lists(st.integers(1, 3), min_size=1, max_size=25))
 def test_kinds_distances_and_matches_follow_their_definitions(text):
     t = [0, *text]
-    for i, found in enumerate(list(zip(*recurrence(np.array(t)), strict=True))[1:]):
+    for i, found in enumerate(list(zip(*find_repeats(np.array(t)), strict=True))[1:]):
         same = [j for j in range(i) if t[j] == t[i]]
         right = [j for j in same if t[j + 1] == t[i + 1]]
         match = max(

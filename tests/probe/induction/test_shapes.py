@@ -8,7 +8,7 @@ import circuits
 from circuits.handbuilt import Copy, Head, Match, Mlp, rules
 from circuits.handbuilt.planted_models import Design, PlantedNode, build_planted
 from circuits.probe.discovery import search
-from circuits.probe.induction import five_checks, role_tracing
+from circuits.probe.induction import check_runs, five_checks, role_tracing
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.running.access import open_model
 from circuits.probe.nodes import Head as At
@@ -162,7 +162,7 @@ def test_copying_through_a_relay_is_its_gain_and_fails_if_that_is_negative(gain)
     model = build_planted("", Design("", BLOCKS, [[feeder()], [STAGED], [relay("staging", "token", gain)]]), None).model
     with open_model(model) as adapter:
         probes = repeated_sequences.draw_repeated(Vocabulary(adapter), np.random.default_rng(0), 8)
-        check = five_checks.copying(adapter, probes, (At(1, 0),), (), (At(2, 0),))
+        check = five_checks.check_copying(adapter, probes, (At(1, 0),), (), (At(2, 0),))
     # Without the repeat, the head spreads over tokens that are not the answer, and nearly all have an average logit.
     assert check.value == pytest.approx(gain, rel=0.01) and check.status == ("pass" if gain > 0 else "fail")
 
@@ -175,10 +175,12 @@ def test_composition_fails_through_a_node_that_is_no_relay():
             (At(2, 0),),
         )
         found = [
-            five_checks.composition(
+            five_checks.check_composition(
                 "k",
                 senders,
-                five_checks.damage(adapter, probes, heads, five_checks.paths(adapter, senders, heads, "k", (node,))),
+                check_runs.resample(
+                    adapter, probes, heads, check_runs.path_cuts(adapter, senders, heads, "k", (node,))
+                ),
             )
             for node in (At(1, 0), At(1, 1))
         ]
@@ -189,5 +191,5 @@ def test_a_large_model_is_searched_only_after_a_failure(toy, monkeypatch):
     monkeypatch.setattr(search, "_WORK", 1)
     plant = grow("an MLP before the keys")
     assert reported_circuit(circuits.confirm(plant.model), plant) == plant.circuit
-    monkeypatch.setattr(role_tracing, "trace", lambda *_: pytest.fail("it searched"))
+    monkeypatch.setattr(role_tracing, "find_roles", lambda *_: pytest.fail("it searched"))
     assert circuits.confirm(toy).verdict == "confirmed"

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 import circuits
 from circuits.handbuilt import Copy, Head, Match, build, induction_model, planted, rules
-from circuits.probe.induction import candidates, five_checks
+from circuits.probe.induction import check_runs, five_checks
+from circuits.probe.induction.controls import draw_control_heads
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.running.access import open_model
 from circuits.probe.nodes import Head as At
@@ -52,8 +53,8 @@ def test_necessity_fails_for_one_of_two_heads_that_back_each_other_up():
     with open_model(model) as adapter:
         heads = (At(1, 0),)
         assert (
-            five_checks.necessity(
-                five_checks.damage(adapter, probes_of(adapter), heads, five_checks.ablations(heads, [])), heads, []
+            five_checks.check_necessity(
+                check_runs.resample(adapter, probes_of(adapter), heads, check_runs.head_ablations(heads, [])), heads, []
             ).status
             == "fail"
         )
@@ -62,8 +63,8 @@ def test_necessity_fails_for_one_of_two_heads_that_back_each_other_up():
 def test_necessity_fails_when_the_controls_do_as_much_harm(toy):
     with open_model(toy) as adapter:
         heads, controls = (At(1, 0),), [(At(0, 0),)] * 10
-        check = five_checks.necessity(
-            five_checks.damage(adapter, probes_of(adapter), heads, five_checks.ablations(heads, controls)),
+        check = five_checks.check_necessity(
+            check_runs.resample(adapter, probes_of(adapter), heads, check_runs.head_ablations(heads, controls)),
             heads,
             controls,
         )
@@ -94,8 +95,8 @@ def test_composition_fails_when_the_path_is_indirect():
 def test_composition_fails_on_the_wrong_route(toy):
     with open_model(toy) as adapter:
         senders, heads = (At(0, 0),), (At(1, 0),)
-        outcome = five_checks.damage(adapter, probes_of(adapter), heads, five_checks.paths(adapter, senders, heads))
-    assert [five_checks.composition(into, senders, outcome).status for into in "kq"] == ["pass", "fail"]
+        outcome = check_runs.resample(adapter, probes_of(adapter), heads, check_runs.path_cuts(adapter, senders, heads))
+    assert [five_checks.check_composition(into, senders, outcome).status for into in "kq"] == ["pass", "fail"]
 
 
 def test_composition_fails_when_the_queries_need_the_same_heads_as_much():
@@ -103,14 +104,14 @@ def test_composition_fails_when_the_queries_need_the_same_heads_as_much():
     reader = Head([Match("current", "previous", 20.0, not_at_start=True)], Copy("token", "token", 20))
     with open_model(build({**BLOCKS, "current": V}, [[rules.previous_token(T), both], [reader]])) as adapter:
         senders, heads = (At(0, 0), At(0, 1)), (At(1, 0),)
-        outcome = five_checks.damage(adapter, probes_of(adapter), heads, five_checks.paths(adapter, senders, heads))
-    check = five_checks.composition("k", senders, outcome)
+        outcome = check_runs.resample(adapter, probes_of(adapter), heads, check_runs.path_cuts(adapter, senders, heads))
+    check = five_checks.check_composition("k", senders, outcome)
     assert check.status == "fail" and check.low > 0.9
 
 
 def test_copying_fails_for_a_suppressor():
     with open_model(planted("negative").model) as adapter:
-        check = five_checks.copying(adapter, probes_of(adapter), (At(1, 1),), ())
+        check = five_checks.check_copying(adapter, probes_of(adapter), (At(1, 1),), ())
     assert check.status == "fail" and check.value == pytest.approx(-10 * 63 / 64, abs=1e-3)
 
 
@@ -144,7 +145,7 @@ def test_the_same_seed_gives_the_same_numbers(trained):
 def test_controls_are_other_heads_as_many_and_no_earlier(llama):
     with open_model(llama) as adapter:
         heads, spared = (At(1, 0), At(1, 1)), {At(1, 2)}
-        sets = candidates.controls(adapter, heads, spared, np.random.default_rng(0), 10)
+        sets = draw_control_heads(adapter, heads, spared, np.random.default_rng(0), 10)
     assert len(sets) == 10 and len(set(sets)) > 3
     assert all(len(set(drawn) - {*heads, *spared}) == 2 and min(drawn).layer >= 1 for drawn in sets)
 
@@ -152,7 +153,7 @@ def test_controls_are_other_heads_as_many_and_no_earlier(llama):
 @given(st.integers(7, 80), st.integers(7, 80), st.integers(0, 99))
 def test_probes_fit_any_model_and_their_controls_differ(vocab, context, seed):
     class Fake:
-        ordinary, start = np.arange(1, vocab), 0
+        ordinary, first_token = np.arange(1, vocab), 0
 
         class adapter:
             n_ctx = context

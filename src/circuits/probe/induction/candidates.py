@@ -1,130 +1,122 @@
-"""Choosing the heads that the verdict will test, on sequences that it will not test them on."""
+"""Choose the candidate induction heads, which causal checks will then test on other sequences.
 
-from collections.abc import Set
-from dataclasses import dataclass
+Heads are judged on *probe sequences*: random tokens in which one segment occurs twice. Their *unrepeated* version has
+the first copy replaced by fresh tokens. A head has the *induction pattern* if, in the second copy, it attends to the
+token that followed the current token in the first copy. That token is the right prediction. Such a head is
+
+- an *induction head* if it raises that token, and
+- a *suppressor* if it lowers it.
+
+There are two ways to choose. `choose_by_label` takes the heads that `score_heads` labels "induction", and suits most
+models. `choose_by_patching` also accepts a faint pattern, and serves for the heads that a circuit search turns up.
+"""
+
+from collections.abc import Iterable
 
 import numpy as np
 from jaxtyping import Float
 
-from circuits.probe.attention import head_kinds
 from circuits.probe.attention.head_scores import HeadScores
 from circuits.probe.engine.activation_patching import Patch
-from circuits.probe.engine.experiment import Experiment
+from circuits.probe.engine.experiment import Experiment, Outcome
 from circuits.probe.engine.paired_runs import WatchedAttention
-from circuits.probe.engine.path_patching import path_patch, why_path_unsupported
 from circuits.probe.model.bridge.adapter import Adapter
-from circuits.probe.nodes import AnyNode, Head, parse_head
-from circuits.probe.stats import estimate
+from circuits.probe.nodes import Head, parse_head
+from circuits.probe.stats import Estimate, estimate, interval
 from circuits.probe.tasks.generated.repeated_sequences import LOGPROB, RepeatedSequences
 from circuits.probe.tasks.metrics import NO_METRIC
+from circuits.probe.tasks.task import amended
 
-SEQUENCES = 4
-NEGLIGIBLE = 0.02  # Share of the strongest copier's logits, or of the receivers' attention.
-NEGLIGIBLE_NATS = 0.05
-ROUTES = {"key": "k", "query": "q"}
+CHOOSING_SEQUENCES = 4  # Probe sequences for the patching that picks candidates. The checks use others, and more.
 
+# An attention pattern is present, however faintly, if it gets more than FAINT_RATIO * null + FAINT_MARGIN of a head's
+# attention. The null is what the same positions get when there is nothing to find there.
+FAINT_RATIO = 1.2
+FAINT_MARGIN = 0.002
 
-@dataclass(frozen=True)
-class Feeders:
-    """Heads whose output the induction heads read by one route, with the attention that each edge carries."""
-
-    heads: tuple[Head, ...]
-    edges: dict[tuple[Head, Head], float]
+_MIN_COPYING_SHARE = 0.02  # Of the strongest head's direct effect on the logit. Less counts as no direct effect.
+_MIN_NATS = 0.05  # A smaller effect on the right token's log-probability counts as none.
 
 
-def by_function(
+def choose_by_label(
     adapter: Adapter, scores: HeadScores, probes: RepeatedSequences
 ) -> tuple[tuple[Head, ...], tuple[Head, ...]]:
-    """Of the heads that attend like induction heads: those that raise the token, and those that lower it.
+    """Split the heads labelled "induction" into induction heads and suppressors, highest induction score first.
 
-    Most write it straight to the logits. One that does not may still hand it to later layers, so it is
-    judged by patching. A head that does neither is left out.
+    Most write straight to the logits, so the sign of their `copying` score decides. A head with no direct effect may
+    still hand the token to later layers, so it is judged by patching. A head that does neither is left out.
     """
-    attending = [parse_head(name) for name in scores.heads("induction")]
-    copying, low, high = scores["copying"], scores["copying_low"], scores["copying_high"]
-    floor = NEGLIGIBLE * max((abs(copying[head]) for head in attending), default=0)
-    raising = {head for head in attending if low[head] > floor}
-    lowering = tuple(head for head in attending if high[head] < -floor)
-    if silent := [head for head in attending if head not in raising and head not in lowering]:
-        experiment = Experiment(adapter, probes.task(probes.unrepeated), LOGPROB, "denoise", score_source=False)
-        outcome = experiment.run(
-            {head: Patch("z", (head,)) for head in silent}, "Testing heads that do not copy directly"
-        )
-        gains = {head: estimate(outcome.effect(head)) for head in silent}
-        raising |= {head for head, gain in gains.items() if gain.low > 0 and gain.value > NEGLIGIBLE_NATS}
-    return tuple(head for head in attending if head in raising), lowering
+    labelled = [parse_head(name) for name in scores.heads("induction")]
+    copying = scores["copying"]
+    copying_low = scores["copying_low"]
+    copying_high = scores["copying_high"]
+    threshold = _MIN_COPYING_SHARE * max((abs(copying[head]) for head in labelled), default=0)
+    raising = {head for head in labelled if copying_low[head] > threshold}
+    suppressors = tuple(head for head in labelled if copying_high[head] < -threshold)
+
+    undecided = [head for head in labelled if head not in raising and head not in suppressors]
+    if undecided:
+        gains = _patch_each_head(adapter, probes, undecided, "denoise", "Testing heads that do not copy directly")
+        raising |= {head for head, gain in gains.items() if gain.low > 0 and gain.value > _MIN_NATS}
+    return tuple(head for head in labelled if head in raising), suppressors
 
 
-def senders(scores: HeadScores, route: str, receivers: tuple[Head, ...]) -> tuple[Head, ...]:
-    """Keys can be fed by heads that look a fixed step back, and queries by heads that find the duplicate."""
-    score = "previous_token" if route == "key" else "duplicate_token"
-    rows = [
-        row
-        for row in sorted(scores._rows(), key=lambda row: -np.nan_to_num(row[score]))
-        if head_kinds.stands_out(row, score) or (route == "key" and row["offset"])
-    ]
-    heads = [parse_head(row["head"]) for row in rows]
-    return tuple(head for head in heads if head.layer < max(receivers).layer and head not in receivers)
+def choose_by_patching(
+    adapter: Adapter, probes: RepeatedSequences, heads: tuple[Head, ...], needed: set[Head]
+) -> tuple[tuple[Head, ...], tuple[Head, ...]]:
+    """Return the induction heads and the suppressors among `heads`, however faint their pattern and by any path.
 
+    Each head with the pattern is restored alone in the unrepeated run, and the sign of its effect decides.
 
-def feeders(
-    adapter: Adapter, probes: RepeatedSequences, route: str, heads: tuple[Head, ...], receivers: tuple[Head, ...]
-) -> Feeders:
-    """Keeps the senders whose direct path matters to the receivers' attention."""
-    if not heads or why_path_unsupported(adapter, receivers, "qkv"):
-        return Feeders((), {})
-    amounts, attended = carried(adapter, probes, route, heads, receivers)
-    kept = [head for head in heads if amounts[head].sum() > NEGLIGIBLE * attended.sum()]
-    kept.sort(key=lambda head: -amounts[head].sum())
-    edges = {
-        (head, receiver): float(amount)
-        for head in kept
-        for receiver, amount in zip(receivers, amounts[head], strict=True)
-        if receiver.layer > head.layer
-    }
-    return Feeders(tuple(kept), edges)
-
-
-def carried(
-    adapter: Adapter,
-    probes: RepeatedSequences,
-    route: str,
-    heads: tuple[Head, ...],
-    receivers: tuple[Head, ...],
-    relays: tuple[AnyNode, ...] = (),
-) -> tuple[dict[Head, Float[np.ndarray, "receiver"]], Float[np.ndarray, "receiver"]]:
-    """The attention to the right token that each head's path carries, and all of that attention.
-
-    A path is cut alone, and once all the others are. The second finds a head that another one backs up.
+    `needed` are heads that the circuit is known to need. Alone, such a head may do nothing, or even harm. So it counts
+    as an induction head unless it lowers the token and the intact model also does no worse without it.
     """
-    alone = [(head,) for head in heads]
-    others = [tuple(other for other in heads if other != head) for head in heads]
-    paths = {
-        group: path_patch(adapter, group, receivers, ROUTES[route], relays)
-        for group in (heads, *alone, *others)
-        if group
-    }
-    watch = WatchedAttention(receivers, probes.induction_keys)
-    experiment = Experiment(adapter, probes.task(probes.donor), NO_METRIC, "noise", watch=watch)
-    outcome = experiment.run(paths, "Finding who feeds them")
-    left = {group: run.attention.mean(0) for group, run in {**outcome.patched, (): outcome.base}.items()}
-    return {
-        head: np.maximum(left[()] - left[(head,)], left[rest] - left[heads])
-        for head, rest in zip(heads, others, strict=True)
-    }, left[()]
+    description = "Testing the heads that were found"
+    attending = _with_induction_pattern(adapter, probes, heads)
+    gains = _patch_each_head(adapter, probes, attending, "denoise", description)
+    sizeable = {head: gain for head, gain in gains.items() if abs(gain.value) > _MIN_NATS}
+    raising = needed | {head for head, gain in sizeable.items() if gain.low > 0}
+    suppressors = tuple(head for head, gain in sizeable.items() if gain.high < 0)
+
+    if doubtful := needed & set(suppressors):
+        removal_effects = _patch_each_head(adapter, probes, doubtful, "noise", description)
+        helpful = {head for head, effect in removal_effects.items() if effect.high < -_MIN_NATS}
+        suppressors = tuple(head for head in suppressors if head not in helpful)
+    return tuple(head for head in attending if head in raising and head not in suppressors), suppressors
 
 
-def controls(
-    adapter: Adapter, heads: tuple[Head, ...], spared: Set[AnyNode], rng: np.random.Generator, draws: int
-) -> list[tuple[Head, ...]]:
-    """Random sets of as many other heads, from the layers that `heads` span, and later ones if those offer few.
+def induction_attention(
+    adapter: Adapter, probes: RepeatedSequences, heads: tuple[Head, ...], *, repeated: bool
+) -> Float[np.ndarray, "example head"]:
+    """Measure each head's attention to the positions where an induction head would look.
 
-    Earlier layers are not used: they prepare the circuit's input. With too few other heads the sets are
-    smaller, and with none there are no sets.
+    With `repeated=False` the first copy is replaced, which gives the null for that attention.
     """
-    pool: list[Head] = []
-    for layer in range(min(heads).layer, adapter.n_layers):
-        if layer <= max(heads).layer or len(pool) < 2 * len(heads):
-            pool += sorted({head for head in adapter.heads if head.layer == layer} - spared - set(heads))
-    drawn = (sorted(rng.permutation(len(pool))[: len(heads)]) for _ in range(draws if pool else 0))
-    return [tuple(pool[index] for index in indices) for indices in drawn]
+    tokens = probes.tokens if repeated else probes.unrepeated
+    task = amended(probes.task(tokens), clean=tokens)
+    experiment = Experiment(adapter, task, NO_METRIC, "noise", watch=WatchedAttention(heads, probes.induction_keys))
+    outcome: Outcome = experiment.run({}, "Watching heads")
+    return outcome.base.attention
+
+
+def _with_induction_pattern(adapter: Adapter, probes: RepeatedSequences, heads: tuple[Head, ...]) -> tuple[Head, ...]:
+    """Keep the heads that have the pattern at least faintly, at the low end of the interval. Strongest first."""
+    if not heads:
+        return ()
+    attention = induction_attention(adapter, probes, heads, repeated=True)
+    null = induction_attention(adapter, probes, heads, repeated=False)
+    _, excess_low, _ = interval((attention - FAINT_RATIO * null).T)
+    strongest_first = np.argsort(-attention.mean(0), kind="stable")
+    return tuple(heads[index] for index in strongest_first if excess_low[index] > FAINT_MARGIN)
+
+
+def _patch_each_head(
+    adapter: Adapter, probes: RepeatedSequences, heads: Iterable[Head], direction: str, description: str
+) -> dict[Head, Estimate]:
+    """Patch one head's output at a time, and return the change in the right token's log-probability.
+
+    "denoise" patches from the repeated run into the unrepeated one, and "noise" the other way.
+    """
+    experiment = Experiment(adapter, probes.task(probes.unrepeated), LOGPROB, direction, score_source=False)
+    outcome = experiment.run({head: Patch("z", (head,)) for head in heads}, description)
+    return {head: estimate(outcome.effect(head)) for head in outcome.patched}

@@ -1,247 +1,309 @@
-"""The five checks of the verdict. Each is a measurement, a rule and a sentence.
+"""The five checks that an induction circuit must pass. Each turns measurements into a pass or a fail, and a sentence.
 
-A rule must hold at the unfavourable end of the 95% interval.
+The measurements come from *probe sequences*, random tokens in which one segment occurs twice. Accuracy is that of
+predicting the second copy. To *resample* a head, or to *cut* a path, is to give it activations from an unrelated
+sequence.
+
+1. **Behaviour.** The model predicts the repeat, well above chance.
+2. **Necessity.** Resampling the induction heads removes most of the accuracy. Resampling *controls*, which are random
+   sets of as many other heads, removes far less.
+3. **Sufficiency.** With the first copy replaced, restoring only the induction heads' outputs brings most of it back.
+4. **Composition.** *Feeders* are the earlier heads that tell the induction heads where to look. Cutting their path
+   into the keys (or the queries) removes most of the attention and the accuracy, and far more than the same cut into
+   any other input.
+5. **Copying.** The induction heads' outputs raise the right token's logit.
+
+A check's rule is a list of `Bar`s, each a value that must exceed a threshold. The value is the unfavourable end of a
+95% confidence interval over sequences.
 """
 
-from collections.abc import Mapping
-from functools import partial
+from dataclasses import dataclass
 
 import numpy as np
-import torch
-from jaxtyping import Float
-from torch import Tensor
 
 from circuits.probe.checks import FAIL, NOT_APPLICABLE, PASS, Bar, Check
-from circuits.probe.engine.activation_patching import Patch
-from circuits.probe.engine.experiment import Experiment, Outcome
-from circuits.probe.engine.interventions import Intervention
-from circuits.probe.engine.paired_runs import WatchedAttention
-from circuits.probe.engine.path_patching import path_patch
-from circuits.probe.model.anatomy.vocabulary import BANNED
+from circuits.probe.engine.experiment import Outcome
+from circuits.probe.induction.check_runs import ACCURACY_COLUMN, LOGPROB_COLUMN, PerSequence, logit_effects
 from circuits.probe.model.bridge.adapter import Adapter
-from circuits.probe.model.running.readout import Readout
-from circuits.probe.nodes import LOGITS, AnyNode, Head, names
-from circuits.probe.patching.direct_attribution import direct_logits
+from circuits.probe.nodes import AnyNode, Head, names
 from circuits.probe.stats import Estimate, contributions, estimate, proportion
-from circuits.probe.tasks.generated.repeated_sequences import RepeatedSequences, clamped_logprobs
-from circuits.probe.tasks.metrics import Metric, all_logits, answer_logprobs, hits
-from circuits.probe.tasks.task import Task
+from circuits.probe.tasks.generated.repeated_sequences import RepeatedSequences
 
-ABOVE_CHANCE = 0.1
-MOST = 0.5
-FAR_MORE = 2.0
+ABOVE_CHANCE = 0.1  # The accuracy by which a model must beat chance.
+MAJORITY = 0.5  # The share of the accuracy or the attention that counts as "most" of it.
+FAR_MORE = 2.0  # The factor by which an effect must exceed the one that it is compared with.
 
-_INPUTS = {"k": "keys", "q": "queries", "v": "values", "kq": "keys and queries"}
-_BOTH = Metric(
-    "accuracy and log-probability",
-    partial(answer_logprobs, top=True),
-    lambda read, task, _: torch.stack([hits(read, task), clamped_logprobs(read)], -1).mean(1),
-)
+_INPUT_NAMES = {"k": "keys", "q": "queries", "v": "values", "kq": "keys and queries"}
+_MAX_RELAYS_NAMED = 5  # In a sentence. More are only counted.
 
 
-def _lift(read: Readout, task: Task, _clean: Readout | None) -> Float[Tensor, "example"]:
-    own = read.logits.gather(-1, task.answers[..., None])[..., 0].clamp(min=-BANNED)
-    return (own - read.logits.nan_to_num(neginf=0).mean(-1)).mean(-1)
+def check_behaviour(intact_accuracy: PerSequence, unrepeated_accuracy: PerSequence, n_tokens: int) -> Check:
+    """Check that the model predicts the repeat.
 
-
-_LIFT = Metric("the answer's logit over the average token's", all_logits, _lift)
-
-
-def _decided(
-    name: str, bars: list[Bar], summary: str, rule: str, each: Float[np.ndarray, "example"], **measurements: Estimate
-) -> Check:
-    status, key = (
-        PASS if all(bar.holds for bar in bars) else FAIL,
-        (proportion if name == "behaviour" else estimate)(each),
-    )
-    rule += "; the unfavourable end of the 95% interval must clear the bar"
-    return Check(
-        name, status, summary, rule, key.value, key.low, key.high, measurements, tuple(bars), tuple(each.tolist())
-    )
-
-
-def unsupported(name: str, obstacle: str) -> Check:
-    return Check(name, NOT_APPLICABLE, f"This cannot be measured exactly on this model: {obstacle}.")
-
-
-def behaviour(with_repeat: Float[np.ndarray, "example"], without: Float[np.ndarray, "example"], tokens: int) -> Check:
-    intact, unrepeated = proportion(with_repeat), proportion(without)
-    chance = max(1 / tokens, unrepeated.value)
-    return _decided(
+    Chance is a guess among `n_tokens`, or the accuracy with the first copy replaced if that is higher.
+    """
+    intact = proportion(intact_accuracy)
+    unrepeated = proportion(unrepeated_accuracy)
+    guess = 1 / n_tokens
+    chance = max(guess, unrepeated.value)
+    return _decide(
         "behaviour",
-        [Bar("accuracy, at the low end", intact.low, chance + ABOVE_CHANCE)],
-        f"It predicts {intact:.0%} of a repeated random segment, and {unrepeated.value:.0%} of the same tokens "
+        bars=[Bar("accuracy, at the low end", intact.low, chance + ABOVE_CHANCE)],
+        summary=f"It predicts {intact:.0%} of a repeated random segment, and {unrepeated.value:.0%} of the same tokens "
         "when they have not come before.",
-        f"accuracy over {ABOVE_CHANCE * 100:.0f} points above chance, which is {chance:.0%}",
-        with_repeat,
-        intact=intact,
-        no_repeat=unrepeated,
-        chance=Estimate(1 / tokens, 1 / tokens, 1 / tokens),
+        rule=f"accuracy over {ABOVE_CHANCE * 100:.0f} points above chance, which is {chance:.0%}",
+        headline=intact,
+        per_sequence=intact_accuracy,
+        measurements={"intact": intact, "no_repeat": unrepeated, "chance": Estimate(guess, guess, guess)},
     )
 
 
-def damage(
-    adapter: Adapter, probes: RepeatedSequences, heads: tuple[Head, ...], cuts: Mapping[str, Intervention]
-) -> Outcome[str]:
-    """Resamples from the donor sequences. The last axis of the values is (accuracy, log-probability)."""
-    watch = WatchedAttention(heads, probes.induction_keys)
-    experiment = Experiment(adapter, probes.task(probes.donor), _BOTH, "noise", watch=watch, score_source=False)
-    return experiment.run(cuts, "Removing heads and paths")
+def check_necessity(resampling: Outcome[str], heads: tuple[Head, ...], control_sets: list[tuple[Head, ...]]) -> Check:
+    """Check that the accuracy depends on `heads`, and far less on the controls.
 
-
-def ablations(heads: tuple[Head, ...], controls: list[tuple[Head, ...]]) -> dict[str, Intervention]:
-    return {"heads": Patch("z", heads), **{f"control {draw}": Patch("z", drawn) for draw, drawn in enumerate(controls)}}
-
-
-def necessity(outcome: Outcome[str], heads: tuple[Head, ...], control_sets: list[tuple[Head, ...]]) -> Check:
-    """`outcome` is the `damage` done by the `ablations` of these heads and sets."""
-    intact, resampled = outcome.base.values[:, 0], outcome["heads"].values[:, 0]
-    controls = np.array([outcome[f"control {draw}"].values[:, 0] for draw in range(len(control_sets))])
-    removed = estimate(each := contributions(intact - resampled, per=intact))
-    bars = [Bar("accuracy removed, at the low end", removed.low, MOST)]
-    found = {"intact": proportion(intact), "heads_resampled": proportion(resampled)}
+    `resampling` must hold the runs of `head_ablations(heads, control_sets)`.
+    """
+    intact = resampling.base.values[:, ACCURACY_COLUMN]
+    resampled = resampling["heads"].values[:, ACCURACY_COLUMN]
+    removed_per_sequence = contributions(intact - resampled, per=intact)
+    removed = estimate(removed_per_sequence)
+    bars = [Bar("accuracy removed, at the low end", removed.low, MAJORITY)]
+    measurements = {"intact": proportion(intact), "heads_resampled": proportion(resampled)}
     summary = (
         f"Giving {_count(len(heads), 'candidate head')} outputs from another sequence takes accuracy from "
         f"{intact.mean():.0%} to {resampled.mean():.0%}, which removes {removed:.0%} of it. "
     )
-    if len(controls):
-        found["random_heads"] = proportion(controls.mean(0))
-        found["worst_random_heads"] = proportion(controls[controls.mean(1).argmin()])
-        by_chance = estimate(intact - controls.mean(0), per=intact)
+
+    if control_sets:
+        control_runs = [resampling[f"control {draw}"] for draw in range(len(control_sets))]
+        controls = np.array([run.values[:, ACCURACY_COLUMN] for run in control_runs])  # [draw, example]
+        accuracy_by_draw = controls.mean(1)
+        worst_draw = proportion(controls[accuracy_by_draw.argmin()])
+        control_removed = estimate(intact - controls.mean(0), per=intact)
+        measurements["random_heads"] = proportion(controls.mean(0))
+        measurements["worst_random_heads"] = worst_draw
         bars += [
-            Bar("the same, against twice the high end of random heads", removed.low, FAR_MORE * by_chance.high),
-            Bar("accuracy left by the worst draw, against these heads'", controls.mean(1).min(), resampled.mean()),
+            Bar("the same, against twice the high end of random heads", removed.low, FAR_MORE * control_removed.high),
+            Bar("accuracy left by the worst draw, against these heads'", accuracy_by_draw.min(), resampled.mean()),
         ]
         summary += (
             f"Doing so to {_count(len(control_sets[0]), 'other head')} leaves {controls.mean():.0%} "
-            f"({len(controls)} random draws, the worst {found['worst_random_heads'].value:.0%})."
+            f"({len(controls)} random draws, the worst {worst_draw.value:.0%})."
         )
     else:
         summary += "These layers have no other head to compare with."
-    rule = "removes over half of the accuracy, twice what random heads remove, and more than any one draw"
-    return _decided("necessity", bars, summary, rule, each, **found)
+
+    return _decide(
+        "necessity",
+        bars=bars,
+        summary=summary,
+        rule="removes over half of the accuracy, twice what random heads remove, and more than any one draw",
+        headline=removed,
+        per_sequence=removed_per_sequence,
+        measurements=measurements,
+    )
 
 
-def sufficiency(
-    intact: Float[np.ndarray, "example"], corrupt: Float[np.ndarray, "example"], restored: Float[np.ndarray, "example"]
-) -> Check:
-    share = estimate(each := contributions(restored - corrupt, per=intact - corrupt))
-    return _decided(
+def check_sufficiency(intact: PerSequence, unrepeated: PerSequence, restored: PerSequence) -> Check:
+    """Check that the induction heads' outputs alone bring back the accuracy that is lost with the first copy.
+
+    The arguments are accuracies: on the probe sequences, with the first copy replaced, and with the heads restored.
+    """
+    recovered_per_sequence = contributions(restored - unrepeated, per=intact - unrepeated)
+    recovered = estimate(recovered_per_sequence)
+    return _decide(
         "sufficiency",
-        [Bar("accuracy restored, at the low end", share.low, MOST)],
-        f"With the first copy replaced, accuracy is {corrupt.mean():.0%}. Putting back only these heads' outputs "
-        f"brings it to {restored.mean():.0%}, which restores {share:.0%} of what was lost.",
-        "restores over half of the lost accuracy",
-        each,
-        intact=proportion(intact),
-        no_repeat=proportion(corrupt),
-        heads_restored=proportion(restored),
+        bars=[Bar("accuracy restored, at the low end", recovered.low, MAJORITY)],
+        summary=f"With the first copy replaced, accuracy is {unrepeated.mean():.0%}. Putting back only these heads' "
+        f"outputs brings it to {restored.mean():.0%}, which restores {recovered:.0%} of what was lost.",
+        rule="restores over half of the lost accuracy",
+        headline=recovered,
+        per_sequence=recovered_per_sequence,
+        measurements={
+            "intact": proportion(intact),
+            "no_repeat": proportion(unrepeated),
+            "heads_restored": proportion(restored),
+        },
     )
 
 
-def paths(
-    adapter: Adapter,
-    senders: tuple[Head, ...],
-    receivers: tuple[Head, ...],
-    into: str = "k",
-    relays: tuple[AnyNode, ...] = (),
-) -> dict[str, Intervention]:
-    """Into each input, and `into` those that are thought to carry the signal."""
-    return {f"into {site}": path_patch(adapter, senders, receivers, site, relays) for site in (*"kqv", into) if senders}
+@dataclass(frozen=True)
+class _Cut:
+    """What happens when the feeders' path into one input of the induction heads is cut."""
+
+    input_name: str
+    accuracy: PerSequence
+    attention: PerSequence  # To the right token, averaged over the induction heads.
+    attention_lost: PerSequence
+    nats_lost: PerSequence  # Of the right token's log-probability.
+
+    @classmethod
+    def read(cls, resampling: Outcome[str], into: str) -> "_Cut":
+        run = resampling[f"into {into}"]
+        return cls(
+            input_name=_INPUT_NAMES[into],
+            accuracy=run.values[:, ACCURACY_COLUMN],
+            attention=run.attention.mean(-1),
+            attention_lost=resampling.base.attention.mean(-1) - run.attention.mean(-1),
+            nats_lost=-resampling.effect(f"into {into}")[:, LOGPROB_COLUMN],
+        )
 
 
-def composition(
+def check_composition(
     into: str,
-    senders: tuple[Head, ...],
-    outcome: Outcome[str],
+    feeders: tuple[Head, ...],
+    resampling: Outcome[str],
     relays: tuple[AnyNode, ...] = (),
-    unrepeated: Float[np.ndarray, "example"] | None = None,
+    null_attention: PerSequence | None = None,
 ) -> Check:
-    """`outcome` is the `damage` done by the `paths` from these senders. With the attention that the same positions
-    get when `unrepeated`, only what is above that can be lost."""
-    if not senders:
+    """Check that the feeders act through the input `into` ("k", "q" or "kq"), and not through the other inputs.
+
+    `resampling` must hold the runs of `path_cuts` from these feeders. `relays` are the heads and MLPs that those paths
+    go through. `null_attention` is what the right positions get with the first copy replaced. If it is given, the loss
+    of attention is a share of only what lies above it, since a faint head has little more to lose.
+    """
+    if not feeders:
         return Check("composition", FAIL, "No previous-token or duplicate-token head feeds them.")
-    intact, attended, sites = outcome.base.values[:, 0], outcome.base.attention.mean(-1), dict.fromkeys((*"kqv", into))
-    accuracy = {site: outcome[f"into {site}"].values[:, 0] for site in sites}
-    nats_lost = {site: -outcome.effect(f"into {site}")[:, 1] for site in sites}
-    attention = {site: outcome[f"into {site}"].attention.mean(-1) for site in sites}
-    attention_lost = {site: attended - attention[site] for site in sites}
-    rivals, keys = (
-        [site for site in sites if site not in into],
-        {site: _INPUTS[site].replace(" ", "_") for site in sites},
-    )
+    intact_accuracy = resampling.base.values[:, ACCURACY_COLUMN]
+    intact_attention = resampling.base.attention.mean(-1)
+    cuts = {name: _Cut.read(resampling, name) for name in ("k", "q", "v", into)}
+    cut = cuts[into]
+    other_cuts = [cuts[name] for name in "kqv" if name not in into]
 
-    removed = estimate(each := contributions(intact - accuracy[into], per=intact))
-    blinded = estimate(attention_lost[into], per=attended - (0 if unrepeated is None else unrepeated))
-    # Sizes of damage are compared in log-probability. Accuracy stops falling at zero, and in a model whose
-    # answers are narrow wins, a slight disturbance takes much of it.
-    leads = [
-        Bar(f"{what} lost beyond twice that by the {_INPUTS[site]}, at the low end", lead.low, 0, unit)
-        for what, lost, unit in (("attention", attention_lost, "share"), ("log-probability", nats_lost, "nats"))
-        for site in rivals
-        for lead in [estimate(lost[into] - FAR_MORE * lost[site])]
-    ]
-    return _decided(
+    removed_per_sequence = contributions(intact_accuracy - cut.accuracy, per=intact_accuracy)
+    removed = estimate(removed_per_sequence)
+    if null_attention is None:
+        attention_removed = estimate(cut.attention_lost, per=intact_attention)
+        which_attention = "the attention"
+    else:
+        attention_removed = estimate(cut.attention_lost, per=intact_attention - null_attention)
+        which_attention = "the attention above its null"
+
+    left_by_others = " and ".join(
+        f"{other.accuracy.mean():.0%} through their {other.input_name}" for other in other_cuts
+    )
+    return _decide(
         "composition",
-        [
-            Bar("accuracy removed, at the low end", removed.low, MOST),
-            Bar("attention removed, at the low end", blinded.low, MOST),
-            *leads,
+        bars=[
+            Bar("accuracy removed, at the low end", removed.low, MAJORITY),
+            Bar("attention removed, at the low end", attention_removed.low, MAJORITY),
+            *_bars_against_other_inputs(cut, other_cuts),
         ],
-        f"Cutting the path from {', '.join(names(senders))}{_through(relays)} into their {_INPUTS[into]} "
-        "takes their attention to the "
-        f"right token from {attended.mean():.2f} to {attention[into].mean():.2f} and accuracy to "
-        f"{accuracy[into].mean():.0%}, which removes {removed:.0%} of it. The same cut leaves "
-        + " and ".join(f"{accuracy[site].mean():.0%} through their {_INPUTS[site]}" for site in rivals)
-        + ".",
-        f"removes over half of the attention{'' if unrepeated is None else ' above its null'} and of the accuracy, and "
-        "costs twice the attention and log-probability that either other input does",
-        each,
-        intact=proportion(intact),
-        **{f"into_{keys[site]}": proportion(accuracy[site]) for site in sites},
-        **{f"nats_lost_into_{keys[site]}": estimate(nats_lost[site]) for site in sites},
-        attention_intact=proportion(attended),
-        **{f"attention_into_{keys[site]}": proportion(attention[site]) for site in sites},
+        summary=f"Cutting the path from {', '.join(names(feeders))}{_through(relays)} into their {cut.input_name} "
+        f"takes their attention to the right token from {intact_attention.mean():.2f} to {cut.attention.mean():.2f} "
+        f"and accuracy to {cut.accuracy.mean():.0%}, which removes {removed:.0%} of it. "
+        f"The same cut leaves {left_by_others}.",
+        rule=f"removes over half of {which_attention} and of the accuracy, and costs twice the attention and "
+        "log-probability that either other input does",
+        headline=removed,
+        per_sequence=removed_per_sequence,
+        measurements=_cut_measurements(intact_accuracy, intact_attention, list(cuts.values())),
     )
 
 
-def copying(
+def _bars_against_other_inputs(cut: _Cut, other_cuts: list[_Cut]) -> list[Bar]:
+    """Require `cut` to cost far more attention, and far more log-probability, than each of the other cuts.
+
+    Accuracy would not do for this comparison. It stops falling at zero, and in a model whose right answers win
+    narrowly, a slight disturbance takes much of it.
+    """
+
+    def bar(quantity: str, unit: str, other: _Cut, lost: PerSequence, lost_by_other: PerSequence) -> Bar:
+        lead = estimate(lost - FAR_MORE * lost_by_other)
+        return Bar(f"{quantity} lost beyond twice that by the {other.input_name}, at the low end", lead.low, 0, unit)
+
+    bars = [bar("attention", "share", other, cut.attention_lost, other.attention_lost) for other in other_cuts]
+    bars += [bar("log-probability", "nats", other, cut.nats_lost, other.nats_lost) for other in other_cuts]
+    return bars
+
+
+def _cut_measurements(accuracy: PerSequence, attention: PerSequence, cuts: list[_Cut]) -> dict[str, Estimate]:
+    """Name the intact model's `accuracy` and `attention`, and what each cut does to them, for the result."""
+    named = {f"into_{cut.input_name.replace(' ', '_')}": cut for cut in cuts}
+    return {
+        "intact": proportion(accuracy),
+        **{name: proportion(cut.accuracy) for name, cut in named.items()},
+        **{f"nats_lost_{name}": estimate(cut.nats_lost) for name, cut in named.items()},
+        "attention_intact": proportion(attention),
+        **{f"attention_{name}": proportion(cut.attention) for name, cut in named.items()},
+    }
+
+
+def check_copying(
     adapter: Adapter,
     probes: RepeatedSequences,
     heads: tuple[Head, ...],
     suppressors: tuple[Head, ...],
     relays: tuple[AnyNode, ...] = (),
 ) -> Check:
-    """Without relays, what the heads write is read off. With them, it is put into a run that has no repeat."""
-    task, each = probes.task(probes.unrepeated), (*heads, *suppressors)
+    """Check that `heads` together raise the right token's logit, directly or through the heads and MLPs in `relays`.
+
+    `suppressors` attend like induction heads and lower the token. They are reported, and do not count in the total.
+    """
+    effect_by_head, total_per_sequence = logit_effects(adapter, probes, heads, suppressors, relays)
+    total = estimate(total_per_sequence)
     if relays:
-        cuts = {own: path_patch(adapter, own, (LOGITS,), "in", relays) for own in (heads, *((head,) for head in each))}
-        outcome = Experiment(adapter, task, _LIFT, "denoise", score_source=False).run(cuts, "Following their outputs")
-        logits, total = {head: outcome.effect((head,)) for head in each}, outcome.effect(heads)
+        summary = f"Their outputs add {total:+.1f}, directly and{_through(relays)}, to the right token's logit."
+        rule = "their effect along those paths is above zero"
     else:
-        direct, _ = direct_logits(adapter, task)
-        logits, total = {head: direct[head] for head in each}, np.sum([direct[head] for head in heads], 0)
-    how = f"directly and{_through(relays)}," if relays else "straight"
-    summary = f"Their outputs add {estimate(total):+.1f}{',' * bool(relays)} {how} to the right token's logit."
+        summary = f"Their outputs add {total:+.1f} straight to the right token's logit."
+        rule = "the sum of their direct effects is above zero"
+
     if suppressors:
-        against = sum(logits[head].mean() for head in suppressors)
+        suppression = sum(effect_by_head[head].mean() for head in suppressors)
         verb = "attends the same way and lowers" if len(suppressors) == 1 else "attend the same way and lower"
-        summary += f" {', '.join(names(suppressors))} {verb} it "
-        summary += f"({against:+.1f})." if round(against, 1) < 0 else "through later layers."
-    rule = f"{'their effect along those paths' if relays else 'the sum of their direct effects'} is above zero"
-    return _decided(
+        how = f"({suppression:+.1f})" if round(suppression, 1) < 0 else "through later layers"
+        summary += f" {', '.join(names(suppressors))} {verb} it {how}."
+
+    return _decide(
         "copying",
-        [Bar("their total, at the low end", estimate(total).low, 0, "logits")],
-        summary,
-        rule,
-        total,
-        **{str(head): estimate(logits[head]) for head in each},
+        bars=[Bar("their total, at the low end", total.low, 0, "logits")],
+        summary=summary,
+        rule=rule,
+        headline=total,
+        per_sequence=total_per_sequence,
+        measurements={str(head): estimate(effect) for head, effect in effect_by_head.items()},
+    )
+
+
+def unmeasurable_check(name: str, reason: str) -> Check:
+    """Return a check that neither passes nor fails, because the model's architecture rules its measurement out."""
+    return Check(name, NOT_APPLICABLE, f"This cannot be measured exactly on this model: {reason}.")
+
+
+def _decide(
+    name: str,
+    *,
+    bars: list[Bar],
+    summary: str,
+    rule: str,
+    headline: Estimate,
+    per_sequence: PerSequence,
+    measurements: dict[str, Estimate],
+) -> Check:
+    """Make a check that passes if it clears every bar. `headline` is its main number, the mean of `per_sequence`."""
+    return Check(
+        name=name,
+        status=PASS if all(bar.holds for bar in bars) else FAIL,
+        summary=summary,
+        rule=f"{rule}; the unfavourable end of the 95% interval must clear the bar",
+        value=headline.value,
+        low=headline.low,
+        high=headline.high,
+        measurements=measurements,
+        bars=tuple(bars),
+        per_sequence=tuple(per_sequence.tolist()),
     )
 
 
 def _through(relays: tuple[AnyNode, ...]) -> str:
-    return f" through {', '.join(names(relays)) if len(relays) < 6 else f'{len(relays)} relays'}" if relays else ""
+    """Return words such as " through L1H0, MLP1" for a sentence, or nothing if there are no relays."""
+    if not relays:
+        return ""
+    if len(relays) > _MAX_RELAYS_NAMED:
+        return f" through {len(relays)} relays"
+    return f" through {', '.join(names(relays))}"
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"

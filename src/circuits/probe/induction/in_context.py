@@ -1,4 +1,9 @@
-"""The in-context score of Olsson et al. 2022: the loss late in a text minus the loss early. Lower is better."""
+"""The in-context learning score of Olsson et al. 2022: the loss late in a text minus the loss early. Lower is better.
+
+1. Cut the text into consecutive passages that end at the late token.
+2. In each, take the mean loss of the last few tokens up to the late token, minus the same at the early token.
+3. Do so again with the induction heads mean-ablated, and with *controls*: random sets of as many other heads.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from jaxtyping import Float
 
 from circuits.errors import require, require_count, require_seed
 from circuits.probe.attention.head_scores import score_on_repeats
@@ -26,15 +32,26 @@ from circuits.probe.tasks.task import Task
 from circuits.provenance import records_options, sha256
 from circuits.results import Result
 
-EARLY, LATE, SPAN, MAX_PASSAGES, DRAWS = 50, 500, 10, 8, 5
-_LOSSES = Metric("loss", answer_logprobs, lambda read, _task, _: -read.logits[..., 0])
+EARLY = 50  # The position of the early token, as in the paper.
+LATE = 500  # The position of the late token, as in the paper.
+SPAN = 10  # Tokens whose losses are averaged at each of the two, since one token's loss is very noisy.
+MAX_PASSAGES = 8  # Enough for a confidence interval, and few enough to run quickly.
+_CONTROL_DRAWS = 5  # Random sets of heads.
+
+_TOKEN_LOSSES = Metric("loss", answer_logprobs, lambda readout, _task, _clean: -readout.logits[..., 0])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class InContext(Result):
-    """Scores in nats, with intervals over passages. `random_heads` is None where there are no other heads.
+    """In-context learning scores, in nats, with 95% confidence intervals over passages.
 
-    `difference` is `without_heads` minus `intact`, paired by passage, and `random_difference` is its like.
+    Attributes:
+        intact: The score of the model as it is.
+        without_heads: The score with `heads` mean-ablated. None if there are no such heads.
+        random_heads: The mean score with random other heads ablated instead. None if there are no other heads.
+        heads: The heads that were ablated.
+        difference: `without_heads` minus `intact`, paired by passage.
+        random_difference: `random_heads` minus `intact`, paired by passage.
     """
 
     intact: Estimate
@@ -45,21 +62,27 @@ class InContext(Result):
     difference: Estimate | None = None
     random_difference: Estimate | None = None
 
-    def _rows(self) -> list[dict[str, Any]]:
-        conditions = {
+    def _measured_scores(self) -> dict[str, Estimate]:
+        scores = {
             "intact": self.intact,
             "without the induction heads": self.without_heads,
             "without random heads": self.random_heads,
         }
-        return [{"condition": name, **vars(score)} for name, score in conditions.items() if score is not None]
+        return {condition: score for condition, score in scores.items() if score is not None}
+
+    def _rows(self) -> list[dict[str, Any]]:
+        return [{"condition": condition, **vars(score)} for condition, score in self._measured_scores().items()]
 
     def _summary(self) -> str:
-        about = self.provenance
-        lines = [f"  {row.pop('condition'):<30}{Estimate(**row):+.2f}" for row in self._rows()]
-        paired = {"the heads change it by": self.difference, "random heads change it by": self.random_difference}
-        lines += [f"  {name:<30}{change:+.2f}" for name, change in paired.items() if change is not None]
-        title = f"Loss at token {about['late']} minus loss at token {about['early']} in {about['model']}"
-        return "\n".join([f"{title}, over {about['passages']} passage(s) of the text", *lines])
+        provenance = self.provenance
+        lines = [
+            f"Loss at token {provenance['late']} minus loss at token {provenance['early']} in {provenance['model']}, "
+            f"over {provenance['passages']} passage(s) of the text"
+        ]
+        lines += [f"  {condition:<30}{score:+.2f}" for condition, score in self._measured_scores().items()]
+        changes = {"the heads change it by": self.difference, "random heads change it by": self.random_difference}
+        lines += [f"  {label:<30}{change:+.2f}" for label, change in changes.items() if change is not None]
+        return "\n".join(lines)
 
 
 @records_options
@@ -74,10 +97,41 @@ def in_context_score(
     max_passages: int = MAX_PASSAGES,
     seed: int = 0,
 ) -> InContext:
-    """With and without `heads` (by default the induction heads), and without as many random ones.
+    """Measure the loss late in a text minus the loss early, with and without the induction heads.
 
-    The text is cut into passages that end at token `late`. One token's loss is very noisy, so each loss is the mean
-    over the `span` tokens that end there. Heads are removed by mean ablation.
+    This is the in-context learning score of Olsson et al. 2022, so lower is better. Heads are removed by mean ablation,
+    and compared with five random sets of as many others.
+
+    Args:
+        model: A name, a folder, or a loaded model. It needs a tokenizer.
+        text: The text as a string, or a `Path` to a file. It is cut into passages that end at token `late`.
+        heads: The heads to ablate. By default, those that attend like induction heads and raise the token they find.
+        early: The position of the early token.
+        late: The position of the late token. It must lie within the model's context and within the text.
+        span: The number of tokens, ending at each of the two, whose losses are averaged. At most `early` are used.
+        max_passages: The most passages to use, from the start of the text.
+        seed: The seed for finding the induction heads and for drawing the random ones.
+
+    Returns:
+        An `InContext` with the scores `intact`, `without_heads` and `random_heads`, and the changes `difference` and
+        `random_difference`. Each has a `value` in nats, and the `low` and `high` ends of its 95% interval.
+
+    Caveats:
+        A score includes how hard those two places in the text happen to be. The differences do not, since they are
+        paired by passage. One passage gives no interval. The default heads are not put through `confirm`'s checks.
+
+    Example:
+        A tiny untrained GPT-2 that reads letters stands in for a real model here.
+
+        >>> import circuits, tokenizers, transformers
+        >>> ids = {token: index for index, token in enumerate(["<s>", *"abcdefgh"])}
+        >>> letters = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges=[]))
+        >>> tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=letters, bos_token="<s>")
+        >>> config = transformers.GPT2Config(n_layer=2, n_head=2, n_embd=16, vocab_size=9, bos_token_id=0)
+        >>> model = circuits.load(transformers.GPT2LMHeadModel(config), tokenizer=tokenizer)
+        >>> score = circuits.in_context_score(model, "abcdefgh" * 20, heads="L1H0", early=10, late=40)
+        >>> score.heads, score.provenance["passages"]
+        (('L1H0',), 4)
     """
     seed = require_seed(seed)
     text = texts.whole(text)
@@ -90,49 +144,65 @@ def in_context_score(
         require(late < adapter.n_ctx, f"token {late} lies past the context of {adapter.name}, which is {adapter.n_ctx}")
         passages = whole_passages(vocabulary, text, late)[:max_passages]
         require(passages, f"the text has {len(vocabulary.encode(text))} tokens, and token {late} needs {late + 1}")
-        chosen = None if heads is None else adapter.parse_nodes(heads)
+        nodes = None if heads is None else adapter.parse_nodes(heads)
         scores = score_on_repeats(vocabulary, seed)
-        if chosen is None:
-            choosing = draw_repeated(vocabulary, random_generator(seed, "choose"), candidates.SEQUENCES)
-            chosen, _ = candidates.by_function(adapter, scores, choosing)
-        return measure(vocabulary, passages, StudiedHeads(chosen, scores), seed, early, span)
+        if nodes is None:
+            probes = draw_repeated(vocabulary, random_generator(seed, "choose"), candidates.CHOOSING_SEQUENCES)
+            nodes, _suppressors = candidates.choose_by_label(adapter, scores, probes)
+        return measure(vocabulary, passages, StudiedHeads(nodes, scores), seed, early, span)
 
 
 def whole_passages(vocabulary: Vocabulary, text: str, late: int = LATE) -> list[list[int]]:
+    """Cut the text into passages of token ids that end at position `late`. A shorter remainder is dropped."""
     return [passage for passage in vocabulary.passages(text, late + 1) if len(passage) > late]
 
 
 def measure(
     vocabulary: Vocabulary,
     passages: list[list[int]],
-    subjects: StudiedHeads,
+    studied: StudiedHeads,
     seed: int,
     early: int = EARLY,
     span: int = SPAN,
 ) -> InContext:
-    adapter, tokens = vocabulary.adapter, torch.tensor(passages)
-    late, span = tokens.shape[1] - 1, min(span, early)
-    positions = torch.cat([torch.arange(end - span, end) for end in (early, late)])
-    heads = subjects.nodes
-    removed = {"heads": heads} if heads else {}
-    controls = {f"control {draw}": group for draw, group in enumerate(subjects.controls(adapter, seed, DRAWS))}
-    experiment = Experiment(adapter, Task(tokens, tokens, positions, tokens[:, positions + 1]), _LOSSES, "noise")
-    patches = {name: ablation(group, "mean") for name, group in (removed | controls).items()}
-    outcome = experiment.run(patches, "Measuring in-context learning")
+    """Score passages of equal length: intact, without the studied heads, and without controls.
 
-    def late_minus_early(losses: np.ndarray) -> np.ndarray:
+    The late token is each passage's last.
+    """
+    adapter = vocabulary.adapter
+    tokens = torch.tensor(passages)
+    late = tokens.shape[1] - 1
+    span = min(span, early)
+    # The prediction of token t is made at position t - 1.
+    positions = torch.cat([torch.arange(early - span, early), torch.arange(late - span, late)])
+    task = Task(clean=tokens, corrupt=tokens, positions=positions, answers=tokens[:, positions + 1])
+
+    heads = studied.nodes
+    control_sets = studied.controls(adapter, seed, _CONTROL_DRAWS)
+    control_ablations = {f"control {draw}": ablation(nodes, "mean") for draw, nodes in enumerate(control_sets)}
+    head_ablation = {"heads": ablation(heads, "mean")} if heads else {}
+    experiment = Experiment(adapter, task, _TOKEN_LOSSES, "noise")
+    outcome = experiment.run(head_ablation | control_ablations, "Measuring in-context learning")
+
+    def late_minus_early(losses: Float[np.ndarray, "passage position"]) -> Float[np.ndarray, "passage"]:
         return losses[:, span:].mean(-1) - losses[:, :span].mean(-1)
 
-    score = {name: late_minus_early(run.values) for name, run in {"intact": outcome.base, **outcome.patched}.items()}
-    effect = score["heads"] - score["intact"] if heads else score["intact"]
-    noise = rounding.measure_noise(experiment, outcome, effect.mean(), late_minus_early)
-    by_chance = np.mean([score[name] for name in controls], 0) if controls else None
+    intact = late_minus_early(outcome.base.values)
+    without_heads = None
+    if heads:
+        without_heads = late_minus_early(outcome["heads"].values)
+    without_controls = None
+    if control_sets:
+        without_controls = np.mean([late_minus_early(outcome[name].values) for name in control_ablations], 0)
+
+    main_effect = intact if without_heads is None else without_heads - intact
+    rounding_noise = rounding.measure_noise(experiment, outcome, main_effect.mean(), late_minus_early)
     return InContext(
-        estimate(score["intact"]),
-        estimate(score["heads"]) if heads else None,
-        None if by_chance is None else estimate(by_chance),
-        names(heads),
-        adapter.provenance(
+        intact=estimate(intact),
+        without_heads=None if without_heads is None else estimate(without_heads),
+        random_heads=None if without_controls is None else estimate(without_controls),
+        heads=names(heads),
+        provenance=adapter.provenance(
             seed=seed,
             early=early,
             late=late,
@@ -140,8 +210,8 @@ def measure(
             passages=len(passages),
             text_sha256=sha256(tokens),
             tokenizer_sha256=vocabulary.sha256(),
-            rounding_noise=noise,
+            rounding_noise=rounding_noise,
         ),
-        estimate(effect) if heads else None,
-        None if by_chance is None else estimate(by_chance - score["intact"]),
+        difference=None if without_heads is None else estimate(without_heads - intact),
+        random_difference=None if without_controls is None else estimate(without_controls - intact),
     )

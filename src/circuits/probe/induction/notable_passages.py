@@ -1,64 +1,87 @@
-"""The places in a text where the heads help most and hurt most."""
+"""Pick the passages of a text where a set of heads helps the model most, and where it hurts most.
+
+The input is a table with a row for each token, and an `index` is a row of it. A token's `effect` is the rise in its
+loss when the heads are ablated. Its *source* is the earlier token that the heads attend to most when they predict it.
+The text was run in *windows*, separate sequences of one context length, and a passage never leaves its window.
+"""
 
 import numpy as np
 
 from circuits.probe.induction.token_repeats import TOKEN_KINDS
 from circuits.probe.induction.token_table import Row, TokenTable
 
-EACH = 5
-_QUOTED, _QUOTED_AFTER = 8, 2  # Tokens before a token, and after it.
-_SHOWN, _SHOWN_AFTER = 48, 8
-_SMALLEST = 1e-4  # In nats. Less is rounding.
+_PASSAGES_PER_DIRECTION = 5
+_QUOTED_BEFORE = 8  # Tokens of context that are quoted before a token, or before its source.
+_SHOWN_AFTER_SOURCE = 2  # Tokens that a figure shows after the source.
+_SHOWN_BEFORE = 48  # Tokens that a figure shows before the notable token.
+_SHOWN_AFTER = 8  # Tokens that it shows after it.
+_MIN_EFFECT = 1e-4  # In nats. Less is rounding.
 
 
 def strongest(table: TokenTable) -> tuple[Row, ...]:
-    """Each is around one token, and no two of a direction quote each other's. Where the heads had nothing to look at,
-    as at a window's first token, there is none."""
-    found = []
+    """Return a passage around each of the tokens with the largest positive effects, and then the largest negative.
+
+    Tokens chosen for one direction lie too far apart to quote each other. A token without a source, such as a window's
+    first, is passed over, since the heads had nothing to look at. If only MLPs were ablated, no token has a source,
+    and any may be chosen.
+    """
+    passages = []
     for direction, sign in (("helps", 1), ("hurts", -1)):
-        left = np.nan_to_num(sign * table.effect) * ((table.source > 0) | (not table.source.any()))
-        for _ in range(EACH):
-            if left[at := int(left.argmax())] > _SMALLEST:
-                found.append({"direction": direction, **_passage(table, at)})
-                left[_around(table, at, _QUOTED, _QUOTED)] = 0
-    return tuple(found)
+        strength = np.nan_to_num(sign * table.effect)
+        if table.source.any():
+            strength[table.source == 0] = 0
+        for _ in range(_PASSAGES_PER_DIRECTION):
+            index = int(strength.argmax())
+            if strength[index] <= _MIN_EFFECT:
+                break
+            passages.append({"direction": direction, **_describe_passage(table, index)})
+            strength[_neighbours(table, index, before=_QUOTED_BEFORE, after=_QUOTED_BEFORE)] = 0
+    return tuple(passages)
 
 
-def _around(table: TokenTable, at: int, before: int, after: int) -> list[int]:
-    """The predicted tokens of its own window."""
-    near = range(max(0, at - before), min(len(table.window), at + after + 1))
-    return [one for one in near if table.window[one] == table.window[at] and table.position[one]]
-
-
-def _source(table: TokenTable, at: int) -> int | None:
-    return int(at - table.position[at] + table.source[at]) if table.source[at] else None
-
-
-def _before(table: TokenTable, at: int) -> str:
-    return table.text(_around(table, at, _QUOTED, 0)[0], at)
-
-
-def _token(table: TokenTable, at: int) -> Row:
-    source = _source(table, at)
+def _describe_passage(table: TokenTable, index: int) -> Row:
+    """Describe a notable token, and under "tokens" the surroundings of it and of its source."""
+    shown = set(_neighbours(table, index, before=_SHOWN_BEFORE, after=_SHOWN_AFTER))
+    source = _source_index(table, index)
+    if source is not None:
+        shown.update(_neighbours(table, source, before=_QUOTED_BEFORE, after=_SHOWN_AFTER_SOURCE))
+    window = int(table.window[index])
     return {
-        "position": int(table.position[at]),
-        "token": table.text(at, at + 1),
-        "kind": list(TOKEN_KINDS)[table.kind[at]],
-        **{name: float(getattr(table, name)[at]) for name in ("loss", "effect", "random_effect", "attention")},
-        "source": None if source is None else int(table.source[at]),
-        "source_before": None if source is None else _before(table, source),
+        "document": table.names[table.document[window]],
+        "window": window,
+        "before": _text_before(table, index),
+        **_describe_token(table, index),
+        "tokens": [_describe_token(table, shown_index) for shown_index in sorted(shown)],
+    }
+
+
+def _describe_token(table: TokenTable, index: int) -> Row:
+    source = _source_index(table, index)
+    return {
+        "position": int(table.position[index]),
+        "token": table.text(index, index + 1),
+        "kind": list(TOKEN_KINDS)[table.kind[index]],
+        **{name: float(getattr(table, name)[index]) for name in ("loss", "effect", "random_effect", "attention")},
+        "source": None if source is None else int(table.source[index]),
+        "source_before": None if source is None else _text_before(table, source),
         "source_token": None if source is None else table.text(source, source + 1),
     }
 
 
-def _passage(table: TokenTable, at: int) -> Row:
-    source, window = _source(table, at), int(table.window[at])
-    earlier = [] if source is None else _around(table, source, _QUOTED, _QUOTED_AFTER)
-    shown = sorted({*earlier, *_around(table, at, _SHOWN, _SHOWN_AFTER)})
-    return {
-        "document": table.names[table.document[window]],
-        "window": window,
-        "before": _before(table, at),
-        **_token(table, at),
-        "tokens": [_token(table, one) for one in shown],
-    }
+def _neighbours(table: TokenTable, index: int, *, before: int, after: int) -> list[int]:
+    """Return the indices around `index`, itself included, that lie in its window. Position 0 is left out."""
+    nearby = range(max(0, index - before), min(len(table.window), index + after + 1))
+    return [other for other in nearby if table.window[other] == table.window[index] and table.position[other] > 0]
+
+
+def _source_index(table: TokenTable, index: int) -> int | None:
+    """Return the index of a token's source. The table holds it as a position in the window, with 0 for none."""
+    if table.source[index] == 0:
+        return None
+    window_start = index - table.position[index]
+    return int(window_start + table.source[index])
+
+
+def _text_before(table: TokenTable, index: int) -> str:
+    start = _neighbours(table, index, before=_QUOTED_BEFORE, after=0)[0]
+    return table.text(start, index)

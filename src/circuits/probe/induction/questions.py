@@ -1,4 +1,7 @@
-"""The question that each of the verdict's five checks answers, in the order in which they are asked."""
+"""The question that each of the five checks of `circuits.confirm` answers, in the order in which they are made.
+
+Reports and the command line print these as headings. This module imports no torch, so that they can do so cheaply.
+"""
 
 QUESTIONS = {
     "behaviour": "Does the model predict a repeat?",

@@ -1,184 +1,230 @@
-"""The roles in an induction circuit of any shape, read off the graph that a search finds.
+"""Find an induction circuit of any shape by a search over edges, and give each of its nodes a role.
 
-Induction heads are those of its heads that attend to the token after the earlier occurrence, however faintly. Feeders
-have a path into their keys or queries, and look back. Relays are all other nodes on a path to or from them.
+The search runs on *probe sequences*, random tokens in which one segment occurs twice. Its corrupt prompts have the
+first copy replaced. The roles are:
+
+- *Induction heads* attend, however faintly, to the token that followed the current token before, and raise its logit.
+  *Suppressors* attend there too, and lower it.
+- *Feeders* have a path into the induction heads' keys or queries, and so tell them where to look. A feeder's attention
+  pattern gives its *route*: "key" for a previous-token head, and "query" for a duplicate-token head.
+- *Relays* are all other heads and MLPs on a path to or from the induction heads.
+
+The steps of `find_roles`:
+
+1. Search for the smallest circuit that predicts the repeat, and add its backups.
+2. Pick the induction heads and suppressors, by their attention and by patching.
+3. Follow the circuit's edges from them to the feeders and relays.
+4. If both routes have feeders, drop a route that carries too little of the behaviour.
+5. Add the edges into queries that the search cannot see.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
-from jaxtyping import Float
 
 from circuits.probe.attention.head_scores import HeadScores
 from circuits.probe.discovery.backups import backups
 from circuits.probe.discovery.graph import Graph, Mask
 from circuits.probe.discovery.search import Search
-from circuits.probe.engine.activation_patching import Patch
-from circuits.probe.engine.experiment import Experiment, Outcome
-from circuits.probe.engine.paired_runs import WatchedAttention
+from circuits.probe.engine.experiment import Experiment
 from circuits.probe.engine.path_patching import path_patch
-from circuits.probe.induction import candidates, five_checks
+from circuits.probe.induction import candidates
+from circuits.probe.induction.candidates import CHOOSING_SEQUENCES, FAINT_MARGIN, FAINT_RATIO
+from circuits.probe.induction.feeders import ROUTE_SCORES, attention_carried, candidate_feeders
+from circuits.probe.induction.five_checks import MAJORITY
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.bridge.adapter import Adapter
 from circuits.probe.model.running.access import differentiable
 from circuits.probe.nodes import AnyNode, Head, execution_order, parse_head
-from circuits.probe.stats import Estimate, estimate, interval
 from circuits.probe.tasks.generated.repeated_sequences import LOGPROB, RepeatedSequences, draw_repeated
-from circuits.probe.tasks.metrics import NO_METRIC
-from circuits.probe.tasks.task import amended
 
-SEQUENCES = 16
-_SMALL_SEQUENCES = 96  # For the roles in a small model. A head may serve only a few tokens in a hundred.
-ABOVE_NULL, FAINTEST = 1.2, 0.002  # A faint pattern gets this multiple of its null's attention, and this much more.
-ROUTE_SHARE = 0.1  # Of the log-probability that both routes carry together.
-_PATTERNS = {"key": "previous_token", "query": "duplicate_token"}
+SEARCH_SEQUENCES = 16  # Probe sequences for the search, and as many again for weighing the routes.
+_SMALL_MODEL_SEQUENCES = 96  # For step 2 in a small model, where a head may serve only a few tokens in a hundred.
+_MIN_ROUTE_SHARE = 0.1  # Of the log-probability that both routes carry together.
 
 
 @dataclass(frozen=True)
 class Roles:
-    """`feeders` are by their kind of route."""
+    """A circuit, and the role of each node in it.
+
+    Attributes:
+        graph: All nodes and edges of the model.
+        circuit: A mask over the graph's edges.
+        heads: The induction heads, strongest attention first. Some may lie outside the circuit.
+        feeders_by_route: The feeders under "key" and under "query".
+        relays: The relays, in the order in which the model runs them.
+    """
 
     graph: Graph
     circuit: Mask
     heads: tuple[Head, ...]
     suppressors: tuple[Head, ...]
-    feeders: dict[str, tuple[Head, ...]]
+    feeders_by_route: dict[str, tuple[Head, ...]]
     relays: tuple[AnyNode, ...]
 
     @property
-    def senders(self) -> tuple[Head, ...]:
-        return self.feeders["key"] + self.feeders["query"]
+    def feeders(self) -> tuple[Head, ...]:
+        """The feeders of both routes."""
+        return self.feeders_by_route["key"] + self.feeders_by_route["query"]
 
-    def feeding(self, into: str, heads: tuple[Head, ...] | None = None) -> tuple[Head, ...]:
-        upstream = self.graph.upstream(self.circuit, heads or self.heads, into)
-        return tuple(head for head in self.senders if head in upstream)
+    def feeders_into(self, into: str, receivers: tuple[Head, ...]) -> tuple[Head, ...]:
+        """Return the feeders, of either route, that have a path into the input `into` ("k" or "q") of `receivers`."""
+        upstream = self.graph.upstream(self.circuit, receivers, into)
+        return tuple(head for head in self.feeders if head in upstream)
 
-    def relaying(
-        self, senders: tuple[Head, ...], heads: tuple[Head, ...] = (), inputs: str = ""
+    def relays_after(self, senders: tuple[Head, ...]) -> tuple[AnyNode, ...]:
+        """Return the relays that `senders` have a path to."""
+        downstream = self.graph.downstream(self.circuit, senders)
+        return tuple(node for node in self.relays if node in downstream)
+
+    def relays_between(
+        self, senders: tuple[Head, ...], receivers: tuple[Head, ...], inputs: str
     ) -> tuple[AnyNode, ...]:
-        """The relays on the way from these senders to those inputs of these heads; without heads, to the logits."""
-        on_the_way = self.graph.downstream(self.circuit, senders)
-        if heads:
-            on_the_way &= set().union(*(self.graph.upstream(self.circuit, heads, into) for into in inputs))
-        return tuple(node for node in self.relays if node in on_the_way)
+        """Return the relays on the paths from `senders` into any of the `inputs` of `receivers`, such as "kq"."""
+        upstream: set[AnyNode] = set()
+        for into in inputs:
+            upstream |= self.graph.upstream(self.circuit, receivers, into)
+        return tuple(node for node in self.relays_after(senders) if node in upstream)
 
 
-def trace(
+@dataclass(frozen=True)
+class _SearchResult:
+    """The circuit that the search found, with its backups."""
+
+    graph: Graph
+    circuit: Mask
+    is_small_model: bool  # Every head can be given runs of its own.
+    is_trimmed: bool  # Exact runs removed the edges that are not needed. Otherwise a head in it may be idle.
+
+
+def find_roles(
     vocabulary: Vocabulary, scores: HeadScores, probes: RepeatedSequences, rng: np.random.Generator
 ) -> Roles | None:
-    """None if no circuit with induction heads in it is found."""
+    """Search for the circuit that predicts `probes`, and assign its roles. Returns None if it has no induction head."""
     adapter = vocabulary.adapter
+    result = _search(adapter, probes, rng)
+    if result is None:
+        return None
+
+    # The search drops a head that serves only a few tokens in a hundred, so heads outside its circuit are tried too.
+    circuit_heads = {node for node in result.graph.inner(result.circuit) if isinstance(node, Head)}
+    if result.is_small_model:
+        heads_to_try = circuit_heads | set(adapter.heads)
+        probes = draw_repeated(vocabulary, rng, _SMALL_MODEL_SEQUENCES)
+    else:
+        heads_to_try = circuit_heads | {parse_head(name) for name in scores.heads("induction")}
+    needed = circuit_heads if result.is_trimmed else set()
+    heads, suppressors = candidates.choose_by_patching(adapter, probes, tuple(sorted(heads_to_try)), needed)
+    if not heads:
+        return None
+
+    roles = _trace_feeders_and_relays(adapter, scores, result, heads, suppressors)
+    roles = _drop_idle_route(adapter, draw_repeated(vocabulary, rng, SEARCH_SEQUENCES), roles)
+    return _add_query_edges(adapter, draw_repeated(vocabulary, rng, CHOOSING_SEQUENCES), roles)
+
+
+def _search(adapter: Adapter, probes: RepeatedSequences, rng: np.random.Generator) -> _SearchResult | None:
+    """Find the smallest faithful circuit and add its backups. Returns None if no circuit is faithful.
+
+    The search's own memory is freed on return.
+    """
     with differentiable(adapter):
         search = Search(adapter, probes.task(probes.unrepeated), LOGPROB, rng)
         search.start()
         if not search.smallest():
             return None
-        graph, circuit, small = search.graph, search.best, search.small
-        trimmed = small or search.trimmable(circuit)  # Otherwise, that a head is in it does not show that it is needed.
-        for new, _ in backups(search, scored=False):
-            circuit = circuit | new
-    del search
+        circuit = search.best
+        is_trimmed = search.small or search.trimmable(circuit)
+        for backup_edges, _ in backups(search, scored=False):
+            circuit = circuit | backup_edges
+    return _SearchResult(search.graph, circuit, is_small_model=search.small, is_trimmed=is_trimmed)
 
-    found = {node for node in graph.inner(circuit) if isinstance(node, Head)}
-    # The search drops a head that serves a few tokens in a hundred, so others are looked at too.
-    others = adapter.heads if small else map(parse_head, scores.heads("induction"))
-    probes = draw_repeated(vocabulary, rng, _SMALL_SEQUENCES) if small else probes
-    looking = _attending(adapter, probes, tuple(sorted({*found, *others})))
-    heads, suppressors = _by_sign(adapter, probes, looking, found if trimmed else set())
-    if not heads:
-        return None
+
+def _trace_feeders_and_relays(
+    adapter: Adapter, scores: HeadScores, result: _SearchResult, heads: tuple[Head, ...], suppressors: tuple[Head, ...]
+) -> Roles:
+    """Assign the remaining roles from the circuit's edges and the heads' attention scores. This runs no model."""
+    graph = result.graph
+    circuit = result.circuit
     upstream = {into: graph.upstream(circuit, heads, into) for into in "kqv"}
-    steering = (upstream["k"] | upstream["q"]) - {*heads, *suppressors}
-    plain = {
-        route: [head for head in candidates.senders(scores, route, heads) if head in steering] for route in _PATTERNS
-    }
-    # A head that looks back only faintly is a feeder too, unless it merely passes on what a plain one wrote.
-    unfed = steering - graph.downstream(circuit, fed := [*plain["key"], *plain["query"]]) - set(fed)
-    feeders: dict[str, tuple[Head, ...]] = {}
-    for route, pattern in _PATTERNS.items():
-        leaning = scores[f"{pattern}_low"] > ABOVE_NULL * scores[f"{pattern}_null"] + FAINTEST
-        faint = [head for head in adapter.heads if head in unfed and leaning[head]]
-        feeders[route] = tuple(head for head in plain[route] + faint if head not in feeders.get("key", ()))
-    linked = set().union(*upstream.values(), graph.downstream(circuit, heads))
-    relays = linked - {*heads, *suppressors, *feeders["key"], *feeders["query"]}
-    roles = Roles(graph, circuit, heads, suppressors, feeders, tuple(sorted(relays, key=execution_order)))
-    roles = _without_idle_route(adapter, draw_repeated(vocabulary, rng, SEQUENCES), roles)
-    return _with_queries(adapter, draw_repeated(vocabulary, rng, candidates.SEQUENCES), roles)
+    steering_attention = (upstream["k"] | upstream["q"]) - {*heads, *suppressors}
 
+    clear_feeders = {}
+    for route in ROUTE_SCORES:
+        clear_feeders[route] = [head for head in candidate_feeders(scores, route, heads) if head in steering_attention]
 
-def _without_idle_route(adapter: Adapter, probes: RepeatedSequences, roles: Roles) -> Roles:
-    """In a circuit of many edges, heads of both patterns have some path to the induction heads. A route must carry a
-    part of the behaviour, alone or once the other is cut. The feeders of one that does not are only relays."""
-    if not all(roles.feeders.values()):
-        return roles
-    senders = {site: roles.feeders[route] for route, site in candidates.ROUTES.items()} | {"kq": roles.senders}
-    cuts = {
-        into: path_patch(adapter, own, roles.heads, into, roles.relaying(own, roles.heads, into))
-        for into, own in senders.items()
-    }
-    outcome = Experiment(adapter, probes.task(probes.unrepeated), LOGPROB, "noise", score_source=False).run(
-        cuts, "Testing each route"
+    # A head with only a faint pattern is a feeder too, unless it may be passing on what a clear feeder wrote.
+    all_clear_feeders = clear_feeders["key"] + clear_feeders["query"]
+    unexplained = steering_attention - graph.downstream(circuit, all_clear_feeders) - set(all_clear_feeders)
+
+    def faint_feeders(route: str) -> list[Head]:
+        score = ROUTE_SCORES[route]
+        has_pattern = scores[f"{score}_low"] > FAINT_RATIO * scores[f"{score}_null"] + FAINT_MARGIN
+        return [head for head in adapter.heads if head in unexplained and has_pattern[head]]
+
+    # A head with both patterns belongs to the key route.
+    key_feeders = tuple(clear_feeders["key"] + faint_feeders("key"))
+    query_feeders = tuple(head for head in clear_feeders["query"] + faint_feeders("query") if head not in key_feeders)
+
+    connected = upstream["k"] | upstream["q"] | upstream["v"] | graph.downstream(circuit, heads)
+    relays = connected - {*heads, *suppressors, *key_feeders, *query_feeders}
+    return Roles(
+        graph=graph,
+        circuit=circuit,
+        heads=heads,
+        suppressors=suppressors,
+        feeders_by_route={"key": key_feeders, "query": query_feeders},
+        relays=tuple(sorted(relays, key=execution_order)),
     )
-    lost = {into: -outcome.effect(into).mean() for into in cuts}
-    carried = {"key": max(lost["k"], lost["kq"] - lost["q"]), "query": max(lost["q"], lost["kq"] - lost["k"])}
-    idle = min(carried, key=carried.__getitem__)
-    if carried[idle] >= ROUTE_SHARE * lost["kq"]:
+
+
+def _drop_idle_route(adapter: Adapter, probes: RepeatedSequences, roles: Roles) -> Roles:
+    """Make relays of the weaker route's feeders, if that route carries too little of the behaviour.
+
+    In a circuit of many edges, heads of both patterns have some path to the induction heads, whether it matters or not.
+    A route's paths are patched alone, and after the other route's. The larger loss of log-probability counts.
+    """
+    if not all(roles.feeders_by_route.values()):
         return roles
-    relays = tuple(sorted({*roles.relays, *roles.feeders[idle]}, key=execution_order))
-    return replace(roles, feeders=roles.feeders | {idle: ()}, relays=relays)
+    senders_by_input = {"k": roles.feeders_by_route["key"], "q": roles.feeders_by_route["query"], "kq": roles.feeders}
+    cuts = {}
+    for into, senders in senders_by_input.items():
+        cuts[into] = path_patch(adapter, senders, roles.heads, into, roles.relays_between(senders, roles.heads, into))
+    experiment = Experiment(adapter, probes.task(probes.unrepeated), LOGPROB, "noise", score_source=False)
+    outcome = experiment.run(cuts, "Testing each route")
+
+    nats_lost = {into: -outcome.effect(into).mean() for into in cuts}
+    nats_carried = {
+        "key": max(nats_lost["k"], nats_lost["kq"] - nats_lost["q"]),
+        "query": max(nats_lost["q"], nats_lost["kq"] - nats_lost["k"]),
+    }
+    weaker_route = min(nats_carried, key=lambda route: nats_carried[route])
+    if nats_carried[weaker_route] >= _MIN_ROUTE_SHARE * nats_lost["kq"]:
+        return roles
+    relays = tuple(sorted({*roles.relays, *roles.feeders_by_route[weaker_route]}, key=execution_order))
+    return replace(roles, feeders_by_route=roles.feeders_by_route | {weaker_route: ()}, relays=relays)
 
 
-def _with_queries(adapter: Adapter, probes: RepeatedSequences, roles: Roles) -> Roles:
-    """A head that matches several tokens also reads its feeders in its queries. The search cannot see those edges,
-    since the second copy is the same in both of its prompts. They are added if they carry most of its attention."""
-    graph, circuit, feeders = roles.graph, roles.circuit.copy(), roles.feeders["key"]
-    for relays in dict.fromkeys([(), roles.relaying(feeders, roles.heads, "k")]) if feeders else ():
-        amounts, attended = candidates.carried(adapter, probes, "query", feeders, roles.heads, relays)
-        for column, head in enumerate(roles.heads):
-            for feeder in set(feeders) - graph.upstream(circuit, (head,), "q"):
-                if amounts[feeder][column] > five_checks.MOST * attended[column]:
-                    last = roles.relaying((feeder,), (head,), "k") if relays else (feeder,)
-                    circuit[[graph.find(node, head, "q") for node in last if node.layer < head.layer]] = True
+def _add_query_edges(adapter: Adapter, probes: RepeatedSequences, roles: Roles) -> Roles:
+    """Add a path from a key feeder into an induction head's queries, where it carries most of that head's attention.
+
+    A head that matches several tokens compares the previous token at the key with the previous token at the query, so
+    it reads the same feeder in both. The search cannot see the edge into the query, since the second copy is the same
+    in its clean and corrupt prompts. Direct paths are tried first, and then those through the relays to the keys.
+    """
+    feeders = roles.feeders_by_route["key"]
+    if not feeders:
+        return roles
+    circuit = roles.circuit.copy()
+    key_relays = roles.relays_between(feeders, roles.heads, "k")
+    relay_choices: list[tuple[AnyNode, ...]] = [(), key_relays] if key_relays else [()]
+    for relays in relay_choices:
+        carried, intact_attention = attention_carried(adapter, probes, "query", feeders, roles.heads, relays)
+        for index, head in enumerate(roles.heads):
+            not_yet_connected = set(feeders) - roles.graph.upstream(circuit, (head,), "q")
+            for feeder in not_yet_connected:
+                if carried[feeder][index] > MAJORITY * intact_attention[index]:
+                    senders = roles.relays_between((feeder,), (head,), "k") if relays else (feeder,)
+                    new_edges = [roles.graph.find(sender, head, "q") for sender in senders if sender.layer < head.layer]
+                    circuit[new_edges] = True
     return replace(roles, circuit=circuit)
-
-
-def attention(
-    adapter: Adapter, probes: RepeatedSequences, heads: tuple[Head, ...], repeats: bool
-) -> Float[np.ndarray, "example head"]:
-    """To the position after the first copy's token, with that copy or without it."""
-    tokens = probes.tokens if repeats else probes.unrepeated
-    task = amended(probes.task(tokens), clean=tokens)
-    outcome: Outcome = Experiment(
-        adapter, task, NO_METRIC, "noise", watch=WatchedAttention(heads, probes.induction_keys)
-    ).run({}, "Watching heads")
-    return outcome.base.attention
-
-
-def _attending(adapter: Adapter, probes: RepeatedSequences, heads: tuple[Head, ...]) -> tuple[Head, ...]:
-    if not heads:
-        return ()
-    own, null = (attention(adapter, probes, heads, repeats) for repeats in (True, False))
-    _, low, _ = interval((own - ABOVE_NULL * null).T)
-    return tuple(heads[index] for index in np.argsort(-own.mean(0), kind="stable") if low[index] > FAINTEST)
-
-
-def _by_sign(
-    adapter: Adapter, probes: RepeatedSequences, heads: tuple[Head, ...], needed: set[Head]
-) -> tuple[tuple[Head, ...], tuple[Head, ...]]:
-    """Those that raise the token by any path, and those that lower it. One that is `needed` may do nothing alone, or
-    even harm: it lowers the token only if the intact model does no worse without it."""
-
-    def effects(direction: str, chosen: Iterable[Head]) -> dict[Head, Estimate]:
-        experiment = Experiment(adapter, probes.task(probes.unrepeated), LOGPROB, direction, score_source=False)
-        outcome = experiment.run({head: Patch("z", (head,)) for head in chosen}, "Testing the heads that were found")
-        return {head: estimate(outcome.effect(head)) for head in outcome.patched}
-
-    gains = effects("denoise", heads)
-    sizeable = {head: gain for head, gain in gains.items() if abs(gain.value) > candidates.NEGLIGIBLE_NATS}
-    lowering = tuple(head for head, gain in sizeable.items() if gain.high < 0)
-    if doubtful := needed & set(lowering):
-        missed = {head for head, loss in effects("noise", doubtful).items() if loss.high < -candidates.NEGLIGIBLE_NATS}
-        lowering = tuple(head for head in lowering if head not in missed)
-    raising = (head for head in heads if head in needed or (head in sizeable and gains[head].low > 0))
-    return tuple(head for head in raising if head not in lowering), lowering

@@ -1,4 +1,4 @@
-"""A study of running text, as it is given."""
+"""The result of `circuits.study_text`: how ablating a set of heads changes the loss of each token of a text."""
 
 from __future__ import annotations
 
@@ -16,9 +16,24 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TextStudy(Result):
-    """Rows of `share`, `loss`, `effect`, `random_effect` and their difference `excess`, each with `_low` and `_high`.
+    """The effect of a set of heads on a text, by kind of token. `to_frame()` has every token.
 
-    An effect is the rise in loss, in nats, so heads that help have a positive one. `to_frame()` has every token.
+    In `A B ... A ?`, the token at `?` is of the kind "repeat" if it is B, and "misleading" if it is not. If A has not
+    come before, it is "new". An effect is the rise in loss under ablation, in nats, so heads that help have a positive
+    one.
+
+    `kinds` and the `by_` tables have a row for each group of tokens. It holds their `share` of all tokens, their mean
+    `loss`, `effect` and `random_effect`, and `excess`, which is the difference of those two. Each of these has the ends
+    of its 95% interval in `_low` and `_high`.
+
+    Attributes:
+        heads: The heads, or MLPs, that were ablated.
+        random_heads: The random sets of as many others, which give `random_effect`.
+        kinds: A row each for "repeat", "misleading" and "new".
+        by_distance: Rows by kind, and by the distance back to the earlier A.
+        by_match: Rows by kind, and by the number of tokens that agree up to the two A's.
+        by_position: Rows by kind, and by position in the context. This is the in-context learning curve.
+        passages: The places where the heads help most and hurt most.
     """
 
     heads: tuple[str, ...]
@@ -30,31 +45,36 @@ class TextStudy(Result):
     passages: tuple[Row, ...]
     notes: tuple[str, ...]
     provenance: dict[str, Any]
-    _table: TokenTable | None = None
+    _table: TokenTable | None = None  # Every token's values. A study that was loaded from `--json` output has none.
 
     @property
     def summary(self) -> str:
-        repeat, model = self.kinds[0], self.provenance["model"]
-        if not repeat["tokens"]:
+        """The effect on repeated tokens, in a sentence."""
+        repeats = self.kinds[0]
+        model = self.provenance["model"]
+        if not repeats["tokens"]:
             return "No pair of tokens repeats within a window of this text."
         if not self.heads:
-            return f"{repeat['share']:.0%} of the tokens repeat a pair, and no head of {model} was ablated."
-        which = self.heads[0] if len(self.heads) == 1 else f"{len(self.heads)} {self._noun}"
-        others = f", and by {repeat['random_effect']:+z.2f} without random ones" * bool(self.random_heads)
-        return (
-            f"On the {repeat['share']:.0%} of tokens that repeat a pair, the loss of {model} changes by "
-            f"{repeat['effect']:+z.2f} nats without {which}{others}."
+            return f"{repeats['share']:.0%} of the tokens repeat a pair, and no head of {model} was ablated."
+        ablated = self.heads[0] if len(self.heads) == 1 else f"{len(self.heads)} {self._noun}"
+        sentence = (
+            f"On the {repeats['share']:.0%} of tokens that repeat a pair, the loss of {model} changes by "
+            f"{repeats['effect']:+z.2f} nats without {ablated}"
         )
+        if self.random_heads:
+            sentence += f", and by {repeats['random_effect']:+z.2f} without random ones"
+        return f"{sentence}."
 
     @property
     def _noun(self) -> str:
+        """The word for what was ablated: "heads" if all have names like L5H1, and otherwise "nodes"."""
         return "heads" if all(name.startswith("L") for name in self.heads) else "nodes"
 
     def to_frame(self) -> pd.DataFrame:
-        """A row for each predicted token."""
+        """Return a table with a row for each predicted token."""
         require(self._table, "--json output has no row for each token: --csv and save_result keep them")
         assert self._table is not None
-        return self._table.frame()
+        return self._table.to_frame()
 
     def _whole_frame(self) -> pd.DataFrame:
         return self.to_frame()
@@ -67,16 +87,20 @@ class TextStudy(Result):
 
     @classmethod
     def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
-        nullable, rows = (
-            ("source", "source_before", "source_token"),
-            ("kinds", "by_distance", "by_match", "by_position", "passages"),
-        )
-        return {name: null_to_nan(content[name], nullable) for name in rows} | {"_table": content.get("table")}
+        nullable = ("source", "source_before", "source_token")
+        tables = ("kinds", "by_distance", "by_match", "by_position", "passages")
+        return {name: null_to_nan(content[name], nullable) for name in tables} | {"_table": content.get("table")}
 
     def _summary(self) -> str:
         lines = [self.summary]
-        for row in (row for row in self.kinds if row["tokens"]):
-            effects = [f"effect {estimate_from_row(row, 'effect'):+z.2f}"] * bool(self.heads)
-            effects += [f"random {estimate_from_row(row, 'random_effect'):+z.2f}"] * bool(self.random_heads)
-            lines.append(", ".join([f"  {row['kind']:<11}{row['share']:>4.0%}", f"loss {row['loss']:.2f}", *effects]))
-        return "\n".join([*lines, *(f"  {note}" for note in self.notes)])
+        for row in self.kinds:
+            if not row["tokens"]:
+                continue
+            line = f"  {row['kind']:<11}{row['share']:>4.0%}, loss {row['loss']:.2f}"
+            if self.heads:
+                line += f", effect {estimate_from_row(row, 'effect'):+z.2f}"
+            if self.random_heads:
+                line += f", random {estimate_from_row(row, 'random_effect'):+z.2f}"
+            lines.append(line)
+        lines += [f"  {note}" for note in self.notes]
+        return "\n".join(lines)

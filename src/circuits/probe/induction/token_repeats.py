@@ -1,4 +1,8 @@
-"""What came before each token of a window. No model is asked."""
+"""Classify each token of a text by whether induction could predict it. This reads token ids, and runs no model.
+
+Induction predicts that the current token will be followed by whatever followed it before. In `A B ... A ?`, the token
+at `?` is a "repeat" if it is B, and "misleading" if it is not. If A has not come before, it is "new".
+"""
 
 from typing import NamedTuple
 
@@ -10,28 +14,50 @@ TOKEN_KINDS = {
     "misleading": "The token before it has come earlier, but only with other followers, so copying is wrong.",
     "new": "The token before it has not come earlier, so there is nothing to copy.",
 }
-REPEAT, MISLEADING, NEW = range(3)
+# Arrays hold a kind as its index in TOKEN_KINDS.
+REPEAT = 0
+MISLEADING = 1
+NEW = 2
 
 
-class Recurrence(NamedTuple):
-    """Of the prediction of each token. The earlier occurrences are those of the token before it: for a `repeat`, only
-    those with the same follower. `distance` is to the nearest, and `match` counts the tokens that agree up to the one
-    that agrees longest. Both are 0 for a `new` token."""
+class TokenRepeats(NamedTuple):
+    """For each token, what came earlier that could help to predict it.
+
+    The *occurrences* that count are the earlier ones of the token before it. For a repeat, only those count that were
+    followed by this same token.
+
+    Attributes:
+        kind: `REPEAT`, `MISLEADING` or `NEW`.
+        distance: How many tokens back the nearest occurrence is. 0 for a new token.
+        match: The most tokens that agree, counting backwards from here and from any occurrence. 0 for a new token.
+    """
 
     kind: Int[np.ndarray, "pos"]
     distance: Int[np.ndarray, "pos"]
     match: Int[np.ndarray, "pos"]
 
 
-def recurrence(tokens: Int[np.ndarray, "pos"]) -> Recurrence:
-    kind, distance, match = np.zeros((3, len(tokens)), np.int32)
-    kind[:] = NEW
-    agreeing = np.zeros(len(tokens) + 1, np.int32)  # At j + 1, how many tokens up to j agree with those up to `at`.
-    for at in range(1, len(tokens) - 1):
-        same = tokens[:at] == tokens[at]
-        agreeing[1 : at + 1] = (agreeing[:at] + 1) * same
-        if len(earlier := same.nonzero()[0]):
-            right = earlier[tokens[earlier + 1] == tokens[at + 1]]
-            kind[at + 1], earlier = (REPEAT, right) if len(right) else (MISLEADING, earlier)
-            distance[at + 1], match[at + 1] = at - earlier[-1], agreeing[earlier + 1].max()
-    return Recurrence(kind, distance, match)
+def find_repeats(tokens: Int[np.ndarray, "pos"]) -> TokenRepeats:
+    """Classify every token of one sequence, in time quadratic in its length."""
+    kind = np.full(len(tokens), NEW, np.int32)
+    distance = np.zeros(len(tokens), np.int32)
+    match = np.zeros(len(tokens), np.int32)
+    # At index j + 1: how many tokens agree, counting backwards from position j and from position `current`.
+    match_lengths = np.zeros(len(tokens) + 1, np.int32)
+    for current in range(1, len(tokens) - 1):
+        predicted = current + 1
+        is_same_token = tokens[:current] == tokens[current]
+        # A match that ended one token earlier grows by one where the tokens agree, and breaks off elsewhere.
+        match_lengths[1 : current + 1] = (match_lengths[:current] + 1) * is_same_token
+        occurrences = is_same_token.nonzero()[0]
+        if not len(occurrences):
+            continue
+        with_same_follower = occurrences[tokens[occurrences + 1] == tokens[predicted]]
+        if len(with_same_follower):
+            kind[predicted] = REPEAT
+            occurrences = with_same_follower
+        else:
+            kind[predicted] = MISLEADING
+        distance[predicted] = current - occurrences[-1]
+        match[predicted] = match_lengths[occurrences + 1].max()
+    return TokenRepeats(kind, distance, match)

@@ -200,7 +200,7 @@ def induction_task(model: ModelLike, *, seed: int = 0, n_sequences: int = 8) -> 
     first copy is replaced by other tokens. Predictions count from the third token of the second copy on.
 
     Args:
-        model: A name, a folder, "toy", or a loaded model. It supplies the vocabulary and the context length.
+        model: A name, a folder, or a loaded model. It supplies the vocabulary and the context length.
         seed: The seed of the random tokens.
         n_sequences: The number of pairs of prompts.
 
@@ -213,7 +213,7 @@ def induction_task(model: ModelLike, *, seed: int = 0, n_sequences: int = 8) -> 
 
     Example:
         >>> import circuits
-        >>> task = circuits.induction_task("toy", n_sequences=4)
+        >>> task = circuits.induction_task(circuits.load("toy"), n_sequences=4)
         >>> tuple(task.answers.shape)
         (4, 18)
     """
