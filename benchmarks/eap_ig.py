@@ -31,7 +31,7 @@ class Remembering(SenderOutputs):
 
 def scores(runner: CircuitRunner, column: int) -> np.ndarray:
     whole, total = runner.graph.everything(), torch.zeros(len(runner.graph))
-    for index, (examples, _) in enumerate(runner.parts):
+    for index, (examples, _) in enumerate(runner.batches):
         runner.measure(index, model_graph.gates_for(runner.adapter, whole))
         changes = Remembering.latest.outputs
         for point in range(POINTS):
@@ -48,7 +48,8 @@ def scores(runner: CircuitRunner, column: int) -> np.ndarray:
 def circuit(model, task, edges: int, on_kl: bool) -> list[tuple[str, str, str]]:
     """The top edges by size of score, as many as leave `edges` once the dangling ones are dropped."""
     with open_model(model) as adapter, patch.object(edge_gates, "SenderOutputs", Remembering):
-        runner = CircuitRunner(adapter, task, choose_metric(None, task), None, rows=128)
+        runner = CircuitRunner(adapter, task, choose_metric(None, task), None, search_batch_positions=128)
         return [
-            runner.graph.edge(edge) for edge in np.flatnonzero(runner.graph.best(scores(runner, int(on_kl)), edges))
+            runner.graph.edge(edge)
+            for edge in np.flatnonzero(runner.graph.top_circuit(scores(runner, int(on_kl)), edges))
         ]

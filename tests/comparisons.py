@@ -14,7 +14,7 @@ import circuits
 from circuits.probe.discovery import model_graph
 from circuits.probe.discovery.circuit_runner import CircuitRunner
 from circuits.probe.induction import feeders
-from circuits.probe.induction.reach import measure
+from circuits.probe.induction.reach import measure_batch
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.running import kv_cache_chunks
 from circuits.probe.model.running.access import open_model
@@ -82,7 +82,7 @@ def scores(bridge, reference):
             Vocabulary(adapter), repeated_sequences.random_generator(0, "score"), 3, 32
         )
         tokens, segment = draw_far_apart(Vocabulary(adapter), np.random.default_rng(0), 2, 36)
-        chunked = [measure(adapter, tokens, segment, lambda _: None, chunk) for chunk in (36, 7)]
+        chunked = [measure_batch(adapter, tokens, segment, lambda _: None, chunk) for chunk in (36, 7)]
 
     def attention(patterns, queries, keys):
         """Over the queries from which the key can be seen at all."""
@@ -222,7 +222,7 @@ def gates(model, reference):
     with open_model(model) as adapter:
         model_graph.require_possible(adapter)
         runner = CircuitRunner(adapter, task, METRICS["logit_diff"], None)
-        graph, ((examples, _),) = runner.graph, runner.parts
+        graph, ((examples, _),) = runner.graph, runner.batches
         for circuit, soft in ((graph.everything(), True), (graph.connected(rng.random(len(graph)) < 0.5), False)):
             values = torch.tensor(rng.random(len(graph)) ** 0.3 if soft else circuit * 1.0, dtype=torch.float32)
             by_edge = {graph.edge(index): float(value) for index, value in enumerate(values)}
@@ -242,7 +242,7 @@ def text(bridge, reference, length=40, context=18, chunk=7):
     words = "".join(np.random.default_rng(0).choice([" A", " B", " C", " to", " the"], length))
     ids = tokenizer(words).input_ids
     windows = [torch.tensor([[0, *ids[at : at + context - 1]]]) for at in range(0, length, context - 1)]
-    with patch.object(kv_cache_chunks, "CHUNK", chunk), patch.object(type(bridge), "tokenizer", tokenizer):
+    with patch.object(kv_cache_chunks, "CHUNK_LENGTH", chunk), patch.object(type(bridge), "tokenizer", tokenizer):
         study = circuits.study_text(bridge, words, [(layer, 1) for layer in layers], context=context, draws=1)
 
     def losses(heads):

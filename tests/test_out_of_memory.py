@@ -84,7 +84,7 @@ def test_a_refused_search_costs_no_check(toy, tmp_path, monkeypatch):
 
 
 def test_a_refused_extra_costs_no_report_and_no_circuit(toy, tmp_path, monkeypatch):
-    monkeypatch.setattr(running_text, "measure", refuse)
+    monkeypatch.setattr(running_text, "study_windows", refuse)
     report = circuits.report(reading(tiny("gpt2")), text=TEXT, n_sequences=4, early=5, late=20)
     assert report.in_context and "study of the text could not be made" in report.save(tmp_path / "r.html").read_text()
     monkeypatch.setattr(discover, "backups", refuse)

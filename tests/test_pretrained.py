@@ -127,7 +127,7 @@ def test_no_trial_fails_on_a_real_models_rounding(name, dtype):
         assert (
             kv_cache_chunks.can_chunk(adapter, 1000)
             and shortcuts_allowed(adapter)
-            and token_losses._resumes_in_chunks(adapter)
+            and token_losses._chunks_can_start_late(adapter)
         )
         assert (
             model_graph.why_edges_unsupported(adapter) is None

@@ -13,7 +13,7 @@ import circuits
 from circuits.probe.attention.attention_sums import AttentionSums, Corpus
 from circuits.probe.attention.head_scores import SEGMENT, SEQUENCES
 from circuits.probe.engine.shortcut_check import shortcuts_allowed
-from circuits.probe.induction.reach import measure
+from circuits.probe.induction.reach import measure_batch
 from circuits.probe.model.anatomy import residual_sum
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.running.access import open_model
@@ -124,7 +124,9 @@ def test_chunks_give_what_the_whole_sequence_gives(family):
         whole, chunked = (AttentionSums(adapter, corpus).run(lambda n: None, True, size) for size in (60, 7))
         for statistic in ("induction", "previous_token", "sink", "broad", "copying"):
             assert_allclose(chunked.mean(statistic), whole.mean(statistic), atol=1e-4)
-        for a, b in zip(*(measure(adapter, tokens, segment, lambda n: None, size) for size in (60, 7)), strict=True):
+        for a, b in zip(
+            *(measure_batch(adapter, tokens, segment, lambda n: None, size) for size in (60, 7)), strict=True
+        ):
             assert_allclose(a, b, atol=1e-4)
 
 

@@ -301,7 +301,7 @@ def _study_documents(
     even_split = n_tokens // _TARGET_WINDOWS + 2  # One more token for each window's BOS, and one to round up.
     context = min(vocabulary.adapter.n_ctx, int(np.clip(even_split, _MIN_CONTEXT, _MAX_CONTEXT)))
     text_windows = windows.cut(vocabulary, texts.of_documents(documents), context, _MAX_STUDIED_TOKENS)
-    return running_text.measure(
+    return running_text.study_windows(
         vocabulary,
         text_windows,
         left_out,

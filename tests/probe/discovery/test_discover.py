@@ -14,11 +14,10 @@ from circuits.handbuilt import Copy, Head, Match, build, induction_model, plante
 from circuits.probe.discovery import holdout, search
 from circuits.probe.discovery.circuit_runner import CircuitRunner
 from circuits.probe.discovery.gate_learning import Learner
-from circuits.probe.tasks.task import subset
 
 
 def part_of(task, rows):
-    return subset(task, torch.tensor(rows), task.clean.shape[1], task.clean.device)
+    return task.subset(rows)
 
 
 def dangling(circuit):
@@ -90,7 +89,7 @@ def test_the_figures_are_from_examples_that_the_search_never_ran(llama, monkeypa
     task, seen, measure = own_task(llama), set(), CircuitRunner.measure
 
     def noting(runner, index, *more):
-        seen.update(runner.parts[index][1].rows if torch.is_grad_enabled() else ())
+        seen.update(runner.batches[index][1].rows if torch.is_grad_enabled() else ())
         return measure(runner, index, *more)
 
     monkeypatch.setattr(CircuitRunner, "measure", noting)
@@ -114,10 +113,10 @@ def test_a_pair_and_its_reverse_stay_on_one_side(toy):
     clean, corrupt = torch.cat([task.clean, task.corrupt]), torch.cat([task.corrupt, task.clean])
     mirrored = circuits.Task(clean, corrupt, task.positions.repeat(2, 1), task.answers.repeat(2, 1))
     for seed in range(5):
-        held = holdout.split(mirrored, np.random.default_rng(seed))[1].rows
+        held = holdout.split_examples(mirrored, np.random.default_rng(seed))[1].rows
         assert len(held) == 8 and {(row + 16) % 32 for row in held} == set(held)
     shuffled = circuits.Task(task.clean, task.clean.roll(1, 0), task.positions, task.answers)
-    assert len(holdout.split(shuffled, np.random.default_rng(0))[1]) == 4
+    assert len(holdout.split_examples(shuffled, np.random.default_rng(0))[1]) == 4
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gemma2"])

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import pytest
 
 from circuits import CircuitsError
-from circuits.probe.discovery import graph_files
 from circuits.probe.discovery.graph import Graph, ModelShape
 
 GRAPH = Graph(ModelShape((12,) * 4, (True,) * 4, (False,) * 4, 8))
@@ -24,7 +23,7 @@ ACDC = [
 
 
 def edges(given):
-    return {tuple(GRAPH.edge(at)) for at in graph_files.read(GRAPH, given)[0].nonzero()[0]}
+    return {tuple(GRAPH.edge(at)) for at in circuit_input.read_circuit(GRAPH, given)[0].nonzero()[0]}
 
 
 def auto_circuit_edge(name, seq_idx=None):

@@ -23,7 +23,7 @@ def edges_of(mask):
 
 def test_gpt2s_graph():
     graph = Graph(ModelShape([12] * 12, [True] * 12, [False] * 12, 768))
-    assert (len(graph.nodes) - 1, len(graph.slots), len(graph)) == (157, 445, 32_491)
+    assert (len(graph.nodes) - 1, len(graph.inputs), len(graph)) == (157, 445, 32_491)
 
 
 def test_every_edge_is_found_by_its_name():

@@ -37,12 +37,12 @@ def test_every_family_equals_plain_hooks_and_resumes_in_chunks(family):
     model, bridge = family
     comparisons.text(bridge, Reference(model))
     with open_model(bridge) as adapter:
-        assert token_losses._resumes_in_chunks(adapter)
+        assert token_losses._chunks_can_start_late(adapter)
 
 
 def test_a_resumption_that_is_wrong_is_noticed_and_not_used(monkeypatch):
-    model, resumed = tiny("llama"), token_losses._resumed
-    monkeypatch.setattr(token_losses, "_resumed", lambda first, stream, span: resumed(first, stream.flip(1), span))
+    model, start_at = tiny("llama"), token_losses.StartAt
+    monkeypatch.setattr(token_losses, "StartAt", lambda layer, stream: start_at(layer, stream.flip(1)))
     comparisons.text(circuits.load(model), Reference(model), length=34)
 
 

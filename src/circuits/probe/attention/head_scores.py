@@ -181,7 +181,7 @@ def score_on_repeats(vocabulary: Vocabulary, seed: int, count: int = SEQUENCES) 
 
 
 @memory.retried_in_smaller_batches
-def score_text(vocabulary: Vocabulary, text: str, chunk: int = kv_cache_chunks.CHUNK) -> HeadScores:
+def score_text(vocabulary: Vocabulary, text: str, chunk: int = kv_cache_chunks.CHUNK_LENGTH) -> HeadScores:
     """Score the heads on a text, which is cut into passages of the model's context and run `chunk` tokens at a time.
 
     A text has no independent sequences, so its intervals are over consecutive stretches of it.

@@ -1,65 +1,75 @@
-"""Attention patterns themselves, on prompts or a repeated sequence, to look at."""
+"""`circuits.attention`: the attention patterns of some heads, on given prompts or on a random repeated sequence."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from jaxtyping import Float, Float32
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from circuits import memory
 from circuits.errors import as_list, require, require_seed
+from circuits.probe.engine.driver import Driver
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
-from circuits.probe.model.bridge import capabilities
+from circuits.probe.model.bridge.adapter import Adapter, Site
 from circuits.probe.model.loading.any_model import ModelLike
 from circuits.probe.model.running import memory_estimates
 from circuits.probe.model.running.access import open_model
-from circuits.probe.model.running.batching import by_length
 from circuits.probe.nodes import Head, HeadLike
-from circuits.probe.tasks import positions
 from circuits.probe.tasks.files import sources, texts
-from circuits.probe.tasks.generated import repeated_sequences
-from circuits.probe.tasks.task import Task, as_token_ids, example_lengths, require_usable
+from circuits.probe.tasks.generated.repeated_sequences import draw_repeated, random_generator
+from circuits.probe.tasks.positions import examples_of_commonest_length
+from circuits.probe.tasks.task import Task, as_token_ids, task_of_sequences
+from circuits.probe.tasks.validation import require_usable_task
 from circuits.provenance import records_options, sha256
 from circuits.results import Result
 
-SHOWN_SEGMENT = 10
+Pattern = Float32[np.ndarray, "query key"]
+SHOWN_SEGMENT = 10  # The length of the repeated segment in the default sequence, short enough to read off a figure.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Attention(Result):
-    """`patterns["L5H1"][query, key]`. Of several prompts it is the mean over those of the commonest length, since
-    positions of others do not line up with theirs. `tokens` are the first of those, and `per_example` has all."""
+    """Attention patterns by head, as in `patterns["L5H1"][query, key]`.
+
+    For several prompts, a pattern is the mean over those of the commonest length, since the positions of other prompts
+    do not line up with theirs. `tokens` are those of the first such prompt, and `per_example` has every prompt.
+    """
 
     tokens: tuple[str, ...]
-    patterns: dict[str, Float32[np.ndarray, "query key"]]
+    patterns: dict[str, Pattern]
     provenance: dict[str, Any]
-    _each: dict[str, list[Float32[np.ndarray, "query key"]]]
+    _each: dict[str, list[Pattern]]
 
     @property
-    def per_example(self) -> dict[str, list[Float32[np.ndarray, "query key"]]]:
-        """For each head, each prompt's own pattern."""
+    def per_example(self) -> dict[str, list[Pattern]]:
+        """For each head, the pattern on each prompt."""
         return self._each
 
+    @property
+    def _n_prompts(self) -> int:
+        return self.provenance.get("examples", 1)
+
     def _bulk(self) -> dict[str, Any]:
-        return {"per_example": self._each} if self.provenance["examples"] > 1 else {}
+        """A saved file holds each prompt's pattern too, unless there is one prompt, whose pattern is the mean."""
+        return {"per_example": self._each} if self._n_prompts > 1 else {}
 
     @classmethod
     def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
-        alone = {
-            head: [own] for head, own in content["patterns"].items() if content["provenance"].get("examples", 1) == 1
-        }
-        return {"_each": content.get("per_example", alone)}
+        if "per_example" in content:
+            return {"_each": content["per_example"]}
+        if content["provenance"].get("examples", 1) == 1:
+            return {"_each": {head: [pattern] for head, pattern in content["patterns"].items()}}
+        return {"_each": {}}
 
     def _rows(self) -> list[dict[str, Any]]:
+        queries, keys = np.tril_indices(len(self.tokens))
         return [
             {"head": head, "query": query, "key": key, "attention": float(pattern[query, key])}
             for head, pattern in self.patterns.items()
-            for query, key in zip(*np.tril_indices(len(self.tokens)), strict=True)
+            for query, key in zip(queries, keys, strict=True)
         ]
 
     def _summary(self) -> str:
@@ -68,12 +78,13 @@ class Attention(Result):
 
     @property
     def _mean_of(self) -> str:
-        """Words on the prompts in the mean, if there are several."""
-        count = self.provenance.get("examples", 1)
-        averaged = len(self.provenance.get("averaged_examples", range(count)))
-        if averaged < count:
-            return f"the mean of the {averaged} of {count} prompts that have this length"
-        return f"the mean of {count} prompts" if count > 1 else ""
+        """Words that say which prompts were averaged. They are empty for a single prompt."""
+        if self._n_prompts == 1:
+            return ""
+        n_averaged = len(self.provenance.get("averaged_examples", range(self._n_prompts)))
+        if n_averaged < self._n_prompts:
+            return f"the mean of the {n_averaged} of {self._n_prompts} prompts that have this length"
+        return f"the mean of {self._n_prompts} prompts"
 
 
 @records_options
@@ -84,79 +95,104 @@ def attention(
     *,
     seed: int = 0,
 ) -> Attention:
-    """On a text, a `Path`, a list of those, token ids or a task's clean prompts; by default on a random repeat."""
+    """Record the attention patterns of some heads.
+
+    Args:
+        model: A name, a folder, or a loaded model.
+        heads: One head or several, such as "L5H5".
+        text: A string or a `Path`, a list of those, the token ids of one sequence, or a task, whose clean prompts are
+            used. By default, a short random sequence that repeats.
+        seed: Draws that random sequence.
+
+    Returns:
+        `patterns[head]` is [query, key], and `tokens` labels both axes. `per_example[head]` has each prompt's pattern.
+
+    Caveats:
+        For several prompts, `patterns` is the mean over only those of the commonest length. A pattern shows where a
+        head looks, and not whether what it reads there matters: that takes patching.
+
+    Example:
+        >>> import circuits
+        >>> model = circuits.load("toy")
+        >>> pattern = circuits.attention(model, "L1H0", [0, 5, 7, 3, 5]).patterns["L1H0"]
+        >>> int(pattern[4].argmax())  # From the second 5 to the token after the first.
+        2
+    """
     seed = require_seed(seed)
     with open_model(model) as adapter:
         vocabulary = Vocabulary(adapter)
-        if text is None:
-            prompts = [repeated_ids(vocabulary, seed)]
-        elif isinstance(text, Task):
-            require_usable(text, adapter)
-            prompts = [
-                ids[:length] for ids, length in zip(text.clean.tolist(), example_lengths(text).tolist(), strict=True)
-            ]
-        elif each := _texts_in(text):
-            prompts = [vocabulary.encode(document) for item in each for document in texts.documents_by_default(item)]
-        else:
-            given = as_token_ids("token ids", text).squeeze(0)
-            require(
-                given.ndim <= 1, f"token ids are one sequence, and these have shape {list(given.shape)}: make a Task"
-            )
-            prompts = [given.flatten().tolist()]
+        prompts = [repeated_ids(vocabulary, seed)] if text is None else _as_prompts(vocabulary, text)
         return record_patterns(vocabulary, adapter.parse_heads(heads), *prompts)
 
 
-def _texts_in(given: Any) -> list[Any]:
-    """One text or several, as a list. It is empty if these are token ids."""
-    items = [given] if sources.is_file(given) else as_list(given)
-    return items if all(isinstance(item, str) or sources.is_file(item) for item in items) else []
-
-
 def repeated_ids(vocabulary: Vocabulary, seed: int) -> list[int]:
-    return (
-        repeated_sequences.draw_repeated(
-            vocabulary, repeated_sequences.random_generator(seed, "show"), 1, SHOWN_SEGMENT
-        )
-        .tokens[0]
-        .tolist()
-    )
+    """A short random sequence in which one segment occurs twice."""
+    return draw_repeated(vocabulary, random_generator(seed, "show"), 1, SHOWN_SEGMENT).tokens[0].tolist()
 
 
 @memory.retried_in_smaller_batches
 def record_patterns(vocabulary: Vocabulary, heads: Iterable[Head], *prompts: list[int]) -> Attention:
-    adapter, heads, longest = vocabulary.adapter, list(heads), max(prompts, key=len)
-    sizes, size = np.array([len(ids) for ids in prompts]), len(longest)
-    require(sizes.min() > 0, "a prompt has no tokens")
-    require(size <= adapter.n_ctx, f"there are {size:,} tokens, past the model's context of {adapter.n_ctx:,}")
-    require(
-        all(min(ids) >= 0 and max(ids) < adapter.d_vocab for ids in prompts),
-        f"token ids must be from 0 to {adapter.d_vocab - 1}",
-    )
-    kept = 4 * len(heads) * (int((sizes**2).sum()) + size**2)
-    memory.require_room(kept, f"the patterns of {len(heads)} heads on {size:,} tokens")
-    memory_estimates.require_room(
-        adapter, memory_estimates.run_bytes(adapter, size) + kept * (adapter.device.type == "cpu"), size
-    )
-    each: dict[str, list[np.ndarray]] = {str(head): [np.empty(0)] * len(prompts) for head in heads}
+    """The patterns of these heads on prompts of token ids."""
+    adapter = vocabulary.adapter
+    heads = list(heads)
+    lengths = np.array([len(prompt) for prompt in prompts])
+    _require_runnable(adapter, prompts)
+    _require_room(adapter, len(heads), lengths)
 
-    def keep(rows: np.ndarray, layer: int, pattern: Float[Tensor, "batch head query key"]) -> None:
-        for head in (head for head in heads if head.layer == layer):
-            for row, own in zip(rows, pattern[:, head.head].float().cpu().numpy(), strict=True):
-                each[str(head)][row] = own[: sizes[row], : sizes[row]].copy()
+    heads_by_layer = defaultdict(list)
+    for head in heads:
+        heads_by_layer[head.layer].append(head.head)
 
-    capabilities.extend_to_length(adapter, size)
-    budget = memory_estimates.budget(adapter)
-    for rows in by_length(adapter, sizes, lambda length: budget // memory_estimates.run_bytes(adapter, length)):
-        tokens = pad_sequence([torch.tensor(prompts[row]) for row in rows], batch_first=True)
-        adapter.run(
-            tokens, [(("pattern", layer), partial(keep, rows, layer)) for layer in {head.layer for head in heads}]
-        )
-    averaged = positions.of_commonest_length(sizes).tolist()
-    patterns = {head: np.mean([found[index] for index in averaged], axis=0) for head, found in each.items()}
+    def keep(site: Site, pattern: Float[Tensor, "batch head query key"]) -> Float[Tensor, "batch chosen query key"]:
+        return pattern[:, heads_by_layer[site[1]]].float().cpu()
+
+    per_example: dict[str, list[Pattern]] = {str(head): [np.empty(0, np.float32)] * len(prompts) for head in heads}
+    sites = [("pattern", layer) for layer in heads_by_layer]
+    for indices, _, kept in Driver(adapter).record(task_of_sequences(prompts), "clean", sites, keep=keep):
+        for head in heads:
+            padded_patterns = kept["pattern", head.layer][:, heads_by_layer[head.layer].index(head.head)].numpy()
+            for index, padded in zip(indices, padded_patterns, strict=True):
+                per_example[str(head)][index] = padded[: lengths[index], : lengths[index]].copy()
+
+    averaged = examples_of_commonest_length(lengths).tolist()
+    means = {head: np.mean([patterns[index] for index in averaged], axis=0) for head, patterns in per_example.items()}
+    shown_prompt = prompts[averaged[0]]
     provenance = adapter.provenance(
-        first_token=vocabulary.describe_first(prompts[averaged[0]][0]),
+        first_token=vocabulary.describe_first(shown_prompt[0]),
         examples=len(prompts),
         averaged_examples=averaged,
         text_sha256=sha256(prompts),
     )
-    return Attention(vocabulary.token_texts(prompts[averaged[0]]), patterns, provenance, each)
+    return Attention(vocabulary.token_texts(shown_prompt), means, provenance, per_example)
+
+
+def _as_prompts(vocabulary: Vocabulary, given: Any) -> list[list[int]]:
+    """The token ids of whatever a user passed as `text`."""
+    if isinstance(given, Task):
+        require_usable_task(given, vocabulary.adapter)
+        return [ids[:length] for ids, length in zip(given.clean.tolist(), given.lengths.tolist(), strict=True)]
+    items = [given] if sources.is_file(given) else as_list(given)
+    if items and all(isinstance(item, str) or sources.is_file(item) for item in items):
+        return [vocabulary.encode(document) for item in items for document in texts.documents_by_default(item)]
+    ids = as_token_ids("token ids", given).squeeze(0)
+    require(ids.ndim <= 1, f"token ids are one sequence, and these have shape {list(ids.shape)}: make a Task")
+    return [ids.flatten().tolist()]
+
+
+def _require_runnable(adapter: Adapter, prompts: Sequence[list[int]]) -> None:
+    longest = max(map(len, prompts))
+    require(all(prompts), "a prompt has no tokens")
+    require(longest <= adapter.n_ctx, f"there are {longest:,} tokens, past the model's context of {adapter.n_ctx:,}")
+    require(
+        all(min(prompt) >= 0 and max(prompt) < adapter.d_vocab for prompt in prompts),
+        f"token ids must be from 0 to {adapter.d_vocab - 1}",
+    )
+
+
+def _require_room(adapter: Adapter, n_heads: int, lengths: np.ndarray) -> None:
+    """Refuses patterns that cannot all be kept, in float32 on the host, together with their mean."""
+    longest = int(lengths.max())
+    pattern_bytes = 4 * n_heads * (int((lengths**2).sum()) + longest**2)
+    memory.require_room(pattern_bytes, f"the patterns of {n_heads} heads on {longest:,} tokens")
+    if adapter.device.type == "cpu":  # The run then takes from the same memory.
+        memory_estimates.require_room(adapter, memory_estimates.run_bytes(adapter, longest) + pattern_bytes, longest)

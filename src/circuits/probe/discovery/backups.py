@@ -26,7 +26,7 @@ def backups(search: Search, scored: bool = True) -> Iterator[tuple[Mask, Scores]
     graph, known, every = search.graph, search.best, 1 if search.small else _EVERY
 
     def kept(circuit: Mask) -> float:
-        return min(1, search.runner.fit(graph.connected(circuit), every).faithfulness)
+        return min(1, search.runner.score(graph.connected(circuit), every).faithfulness)
 
     def trimmed(circuit: Mask, goal: float, spared: Mask) -> Mask:
         return search.trimmed(circuit, lambda one: kept(one) >= goal, spared=spared)
@@ -36,17 +36,19 @@ def backups(search: Search, scored: bool = True) -> Iterator[tuple[Mask, Scores]
             yield from map(graph.touching, _strongest(graph, known, search.effects(known, known)))
             return
         # Each node; and only the edges that it sends by, since its signal may have another way to go.
-        waiting = [graph.touching([node]) for node in graph.inner(known)]
-        waiting += [known & (graph.sender == graph.index[node]) for node in graph.inner(known)]
+        waiting = [graph.touching([node]) for node in graph.heads_and_mlps(known)]
+        waiting += [known & (graph.sender == graph.index[node]) for node in graph.heads_and_mlps(known)]
         while waiting:
-            before = graph.inner(known)
+            before = graph.heads_and_mlps(known)
             yield (knocked := waiting.pop(0))
-            waiting += [knocked | graph.touching([node]) for node in graph.inner(known) if node not in before]
+            waiting += [knocked | graph.touching([node]) for node in graph.heads_and_mlps(known) if node not in before]
         # A third of its kind shows only when two are out. So, from the logits down, as many as the behaviour survives.
         # That may end a whole route at its last node, so it is done again with the backups out first.
-        for first in (set(), set(graph.inner(known)) - set(graph.inner(search.best))):
+        for first in (set(), set(graph.heads_and_mlps(known)) - set(graph.heads_and_mlps(search.best))):
             knocked, tried = ~graph.everything(), set()
-            while left := sorted((node for node in graph.inner(known) if node not in tried), key=first.__contains__):
+            while left := sorted(
+                (node for node in graph.heads_and_mlps(known) if node not in tried), key=first.__contains__
+            ):
                 tried.add(left[-1])
                 if kept(~(more := knocked | graph.touching(left[-1:]))) >= SURVIVES:
                     yield (knocked := more)
@@ -64,13 +66,15 @@ def backups(search: Search, scored: bool = True) -> Iterator[tuple[Mask, Scores]
             if search.trimmable(mended & ~known):
                 # With all their edges, the nodes that were needed may do better than the whole model, in which others
                 # work against the answer. What only lifts the circuit a little takes over nothing.
-                outside = set(graph.inner(whole)) - set(graph.inner(mended))
+                outside = set(graph.heads_and_mlps(whole)) - set(graph.heads_and_mlps(mended))
                 mended, lost = graph.connected(whole & ~graph.touching(outside)), kept(known) - kept(own)
                 # New nodes must make up a part themselves. Where two signals tie, even noise adds a little.
-                among_known = mended & ~graph.touching(set(graph.inner(mended)) - set(graph.inner(known)))
+                among_known = mended & ~graph.touching(
+                    set(graph.heads_and_mlps(mended)) - set(graph.heads_and_mlps(known))
+                )
                 if kept(mended) - kept(among_known) < FOR_SEVERAL * lost:
                     mended = graph.connected(among_known)
-                several = sum(not (graph.touching([node]) & ~knocked).any() for node in graph.inner(known)) > 1
+                several = sum(not (graph.touching([node]) & ~knocked).any() for node in graph.heads_and_mlps(known)) > 1
                 if kept(mended) - kept(own) < (FOR_SEVERAL if several else FOR_ONE) * lost:
                     continue
                 mended = trimmed(mended, kept(mended) - max(ENOUGH.tolerance, PART * lost), own)
@@ -89,7 +93,7 @@ def _strongest(graph: Graph, circuit: Mask, effects: Scores) -> list[list[AnyNod
     """What is knocked out in a large model: the heads that write most to the logits, the first of them alone, and the
     head that writes most to other nodes."""
     heads, last = (
-        [node for node in graph.inner(circuit) if isinstance(node, Head)],
+        [node for node in graph.heads_and_mlps(circuit) if isinstance(node, Head)],
         graph.receiver == len(graph.nodes) - 1,
     )
 
@@ -108,5 +112,5 @@ def _proposed(search: Search, own: Mask, whole: Mask) -> tuple[Mask, Scores]:
     for share in (_PROPOSED, _KEPT):
         gains = search.gradients.effects(circuit, _BATCHES)
         most = int(own.sum()) + max(_FEWEST, round(share * own.sum()))
-        circuit = graph.best(np.where(own, np.inf, np.where(gains > 0, gains, -np.inf)), most)
+        circuit = graph.top_circuit(np.where(own, np.inf, np.where(gains > 0, gains, -np.inf)), most)
     return circuit & ~own, gains

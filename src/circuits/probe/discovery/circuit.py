@@ -1,4 +1,8 @@
-"""A circuit, and how faithful it is."""
+"""The results of `faithfulness` and `discover`: how faithful a circuit is, and the circuit itself.
+
+The methods with a leading underscore serve `Result`, which makes a table, JSON and a repr of them: `_rows` is the
+table, `_content` the JSON, `_restored` reads back what `_content` reshaped, and `_summary` is the repr.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +18,7 @@ from circuits.probe.stats import estimate_from_row
 from circuits.results import Result, null_to_nan
 from circuits.store import disk, outputs
 
-Row = dict[str, float]  # `faithfulness` and `kl`, each also with `_low` and `_high`.
+Figures = dict[str, float]  # `faithfulness` and `kl`, each also with the ends of its interval, `_low` and `_high`.
 CONDITIONS = {
     "circuit": "the circuit alone",
     "random": "random circuits",
@@ -25,61 +29,69 @@ CONDITIONS = {
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Faithfulness(Result):
-    """Faithfulness is (circuit − empty) / (whole − empty) on the mean `metric`, which is `clean` in the whole model
-    and `corrupt` in the empty circuit. The KL is from the whole model, in nats.
+    """How much of a model's behaviour on a task a circuit keeps.
 
-    `conditions` has both, with intervals, for the circuit, for the model with the circuit `removed`, and the same
-    for `random` circuits of equal `size`.
+    Faithfulness is (circuit − empty circuit) / (whole model − empty circuit), on the mean of the metric. The KL is the
+    divergence of the circuit's predictions from the whole model's, in nats.
     """
 
-    size: int
-    conditions: dict[str, Row]
+    size: int  # The number of edges.
+    conditions: dict[str, Figures]  # For the circuit and its controls; the keys are those of CONDITIONS.
     metric: str
-    clean: float
-    corrupt: float
+    clean: float  # The mean metric of the whole model.
+    corrupt: float  # That of the empty circuit.
     empty_kl: float
     provenance: dict[str, Any]
     notes: tuple[str, ...]
-    per_example: dict[str, Float[np.ndarray, "example"]]  # Each example's part in the faithfulness and the KL.
+    per_example: dict[str, Float[np.ndarray, "example"]]  # Numbers whose means are the "faithfulness" and the "kl".
 
     @property
     def faithfulness(self) -> float:
+        """The circuit's own, or NaN if it was not measured."""
         return self.conditions.get("circuit", {}).get("faithfulness", np.nan)
 
     @property
     def kl(self) -> float:
+        """The circuit's own, or NaN if it was not measured."""
         return self.conditions.get("circuit", {}).get("kl", np.nan)
 
     @property
     def summary(self) -> str:
         """The result in a sentence."""
-        whole = f"{self.size:,} of the {self.provenance['edges']:,} edges of {self.provenance['model']}"
+        edges = f"{self.size:,} of the {self.provenance['edges']:,} edges of {self.provenance['model']}"
         if np.isnan(self.faithfulness):
-            return f"{whole} have a KL of {self.kl:z.2g} nats, and no faithfulness: clean and corrupt score the same."
-        return f"{whole} keep {self.faithfulness:z.0%} of the task's effect, at a KL of {self.kl:z.2g} nats."
+            return f"{edges} have a KL of {self.kl:z.2g} nats, and no faithfulness: clean and corrupt score the same."
+        return f"{edges} keep {self.faithfulness:z.0%} of the task's effect, at a KL of {self.kl:z.2g} nats."
 
     def _rows(self) -> list[dict[str, Any]]:
-        return [{"condition": name, **row} for name, row in self.conditions.items()]
+        return [{"condition": name, **figures} for name, figures in self.conditions.items()]
 
     def _content(self) -> dict[str, Any]:
         return {"summary": self.summary, "faithfulness": self.faithfulness, "kl": self.kl, **super()._content()}
 
     def _summary(self) -> str:
-        lines = [
-            f"  {CONDITIONS[name]:<21}faithfulness {estimate_from_row(row, 'faithfulness'):z.2f}, "
-            f"KL {estimate_from_row(row, 'kl'):z.3f}"
-            for name, row in self.conditions.items()
-        ]
-        return "\n".join([self.summary, *lines, *(f"  {note}" for note in self.notes)])
+        lines = [self.summary]
+        for name, figures in self.conditions.items():
+            faithfulness, kl = estimate_from_row(figures, "faithfulness"), estimate_from_row(figures, "kl")
+            lines.append(f"  {CONDITIONS[name]:<21}faithfulness {faithfulness:z.2f}, KL {kl:z.3f}")
+        lines += [f"  {note}" for note in self.notes]
+        return "\n".join(lines)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Circuit(Faithfulness):
-    """`status` is `found`, `not_found` (the edges are then the nearest miss) or `no_behaviour`.
+    """A circuit that a search found, with its faithfulness on held-out examples.
 
-    `edges` and `backups` come strongest first. An edge's score is the faithfulness that is lost when it alone is cut;
-    a backup's, when the node that it stands in for is out. Those of an interrupted search may only rank the edges.
-    `curve` has rows of `edges`, `faithfulness` and `kl`.
+    Attributes:
+        status: "found"; "not_found", in which case the edges are the nearest miss; or "no_behaviour", if the model
+            does not do the task.
+        interrupted: Whether Ctrl-C ended the search. The scores may then only rank the edges.
+        edges: As (sender, receiver, into), the strongest first.
+        backups: Edges outside the circuit that take over when a node of it is knocked out.
+        scores: For an edge, the faithfulness that is lost when it alone is cut. For a backup, the same while the node
+            that it stands in for is out.
+        curve: Rows of `edges`, `faithfulness` and `kl`, for circuits of several sizes.
+        labels: Each head's kind, such as "induction", from its attention on repeated random tokens.
     """
 
     status: str
@@ -87,7 +99,7 @@ class Circuit(Faithfulness):
     edges: tuple[Edge, ...]
     backups: tuple[Edge, ...]
     scores: dict[Edge, float]
-    curve: tuple[Row, ...]
+    curve: tuple[Figures, ...]
     labels: dict[str, str]
     _shape: ModelShape = field(repr=False)
     _ALWAYS = (*Edge._fields, "score")
@@ -99,39 +111,62 @@ class Circuit(Faithfulness):
 
     @property
     def summary(self) -> str:
-        model = self.provenance["model"]
+        """The result in a sentence."""
         if self.status == "no_behaviour":
             return (
-                f"{model} does not do this task, so there was no search: {self.metric} is {self.clean:z.2f} on the "
-                f"clean prompts and {self.corrupt:z.2f} on the corrupt ones."
+                f"{self.provenance['model']} does not do this task, so there was no search: {self.metric} is "
+                f"{self.clean:z.2f} on the clean prompts and {self.corrupt:z.2f} on the corrupt ones."
             )
+        if self.interrupted and not self.edges:
+            return "The search was interrupted at its start."
         if self.interrupted:
-            return "The search was interrupted" + (f". So far, {super().summary}" if self.edges else " at its start.")
-        return "No faithful circuit was found. At best, " * (self.status == "not_found") + super().summary
+            return f"The search was interrupted. So far, {super().summary}"
+        if self.status == "not_found":
+            return f"No faithful circuit was found. At best, {super().summary}"
+        return super().summary
 
     def export(self, path: disk.PathLike, *, overwrite: bool = False) -> None:
-        """Writes EAP-IG's graph file, whose circuit leaves out the backups.
+        """Write the circuit as a graph file of EAP-IG, which the MIB benchmark also takes.
 
-        A file that is no earlier export of this package is replaced only with `overwrite`.
+        Args:
+            path: The JSON file to write.
+            overwrite: Replace a file that is not an earlier export of this package.
+
+        Returns:
+            Nothing.
+
+        Caveats:
+            The file lists every edge of the model, so it is large for a large model. Edges outside the circuit have
+            the score 0, and the backups are among them.
+
+        Example:
+            >>> import circuits, json, pathlib
+            >>> model = circuits.load("toy")
+            >>> circuits.discover(model).export("graph.json")
+            >>> json.loads(pathlib.Path("graph.json").read_text())["edges"]["a0.h0->a1.h0<k>"]["in_graph"]
+            True
         """
         require(self.edges, f"there is no circuit to export: {self.summary}")
         outputs.check(path, outputs.GRAPH, overwrite)
-        graph_files.write(path, Graph(self._shape), {edge: self.scores[edge] for edge in self.edges})
+        graph_files.write_graph_file(path, Graph(self._shape), {edge: self.scores[edge] for edge in self.edges})
 
     def _among(self, edges: tuple[Edge, ...]) -> tuple[str, ...]:
-        names = {name for edge in edges for name in edge[:2]}
-        return tuple(str(node) for node in sorted(map(parse_node, names - {"embed", "logits"}), key=execution_order))
+        """The heads and MLPs that these edges touch, in the model's order."""
+        names = {name for edge in edges for name in (edge.sender, edge.receiver)} - {"embed", "logits"}
+        return tuple(str(node) for node in sorted(map(parse_node, names), key=execution_order))
 
     def _listed(self, edges: tuple[Edge, ...]) -> list[dict[str, Any]]:
+        """These edges as rows, with their scores."""
         return [edge._asdict() | {"score": self.scores[edge]} for edge in edges]
 
     def _rows(self) -> list[dict[str, Any]]:
         return self._listed(self.edges)
 
     def _content(self) -> dict[str, Any]:
-        content = {name: value for name, value in super()._content().items() if name != "scores"}
+        content = super()._content()
+        del content["scores"]  # They are in the rows.
         return content | {
-            "edges": self._rows(),
+            "edges": self._listed(self.edges),
             "backups": self._listed(self.backups),
             "nodes": self.nodes,
             "shape": self._shape,
@@ -139,7 +174,10 @@ class Circuit(Faithfulness):
 
     @classmethod
     def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
-        rows = {name: null_to_nan(content[name]) for name in ("edges", "backups")}
-        edges = {name: [tuple(row[key] for key in Edge._fields) for row in own] for name, own in rows.items()}
-        scores = {edge: row["score"] for name in rows for edge, row in zip(edges[name], rows[name], strict=True)}
-        return edges | {"scores": scores, "_shape": content["shape"]}
+        restored: dict[str, Any] = {"edges": [], "backups": [], "scores": {}, "_shape": content["shape"]}
+        for name in ("edges", "backups"):
+            for row in null_to_nan(content[name]):
+                edge = (row["sender"], row["receiver"], row["into"])
+                restored[name].append(edge)
+                restored["scores"][edge] = row["score"]
+        return restored

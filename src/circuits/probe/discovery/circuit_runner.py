@@ -1,11 +1,13 @@
-"""A task on which many circuits are run, each measured by the task's metric and by its KL from the whole model.
+"""Runs many circuits on one task, and scores each by the task's metric and by its KL from the whole model.
 
-The examples are in small parts, which are also the batches of the search. A part's two unpatched runs are kept
-while they fit in half of the memory budget, and are otherwise made again.
+A circuit is a set of edges. It is run on the clean prompts' embeddings, and every edge outside it carries what its
+sender gave on the corrupt prompts. So the empty circuit gives the corrupt run, and the whole graph the clean run.
+
+The examples are split into batches. Each batch needs its two unpatched runs recorded. For a search, which comes back to
+the same batches many times, those records are kept as far as they fit in half of the memory budget.
 """
 
 from collections.abc import Callable, Hashable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -17,161 +19,214 @@ from torch import Tensor
 from circuits import memory
 from circuits.probe.discovery import model_graph
 from circuits.probe.discovery.graph import Mask
+from circuits.probe.engine.driver import Driver
 from circuits.probe.engine.edge_gates import EdgeGates
-from circuits.probe.engine.experiment import checked
-from circuits.probe.engine.paired_runs import PairedRuns, readings
+from circuits.probe.engine.experiment import finite_values
+from circuits.probe.engine.paired_runs import PairedRuns, required_readings
 from circuits.probe.engine.shortcut_check import shortcuts_allowed
 from circuits.probe.model.bridge import capabilities
 from circuits.probe.model.bridge.adapter import Adapter
-from circuits.probe.model.pytorch.finite import NotFinite
 from circuits.probe.model.running import memory_estimates, readout
 from circuits.probe.model.running.readout import Readout
-from circuits.probe.tasks import answers, batching
+from circuits.probe.tasks import answers
 from circuits.probe.tasks.metrics import Metric, all_logits, kl_from_clean
-from circuits.probe.tasks.multi_token_answers import unfolding
-from circuits.probe.tasks.task import Task, read_mask, subset
+from circuits.probe.tasks.multi_token_answers import unfold
+from circuits.probe.tasks.task import Task
 
 Name = TypeVar("Name", bound=Hashable)
-Values = Float[np.ndarray, "example 2"]  # The metric, and the KL.
-CPU_BUDGET_MB = 1200
-_LOGITS_COPIES = 6
-_TINY = 1e-12
+MetricAndKL = Float[np.ndarray, "example 2"]
+METRIC = 0  # The two columns of that.
+KL = 1
+CPU_BUDGET_MB = 1200  # More than for patching, since a run under gates holds every sender's output.
+_LOGITS_COPIES = 6  # For the KL: both runs' logits and log-softmaxes, their difference, and a gradient.
+_SMALLEST_KL = 1e-12  # Nats. Keeps a share of the empty circuit's KL finite.
 
 
 @dataclass(frozen=True)
 class CircuitScore:
-    """A circuit's faithfulness, and its KL as a share of the empty circuit's."""
+    """A circuit's faithfulness, which is its share of the clean run's lead over the corrupt run on the mean metric,
+    and its KL as a share of the empty circuit's."""
 
     faithfulness: float
     kl: float
 
 
 class CircuitRunner:
+    """A task on a model, ready to be run under circuits.
+
+    Attributes:
+        graph: The model's nodes and edges. A circuit is a mask over these edges.
+        batches: The indices of each batch's examples, and those examples as a task.
+        computed_positions: For each example, the number of positions that a run must compute.
+        clean: Each example's metric and KL in the whole model. It is filled in by the first `run`.
+        corrupt: The same in the empty circuit.
+    """
+
     def __init__(
-        self, adapter: Adapter, task: Task, metric: Metric, memory_mb: int | None, rows: int | None = None
+        self,
+        adapter: Adapter,
+        task: Task,
+        metric: Metric,
+        memory_mb: int | None,
+        search_batch_positions: int | None = None,
     ) -> None:
-        """With `rows` it is for a search: parts compute about so many positions, are kept, and leave room for
-        gradients."""
-        searching = rows is not None
-        self.adapter, self.task, self.metric, self.graph = adapter, task, metric, model_graph.graph_of(adapter)
-        self.fast, whole = shortcuts_allowed(adapter), model_graph.gates_for(adapter, self.graph.everything())
-        self.reads = readings(adapter, [whole], self.fast)
-        on_cpu = memory_mb is None and adapter.device.type == "cpu"
-        budget = memory_estimates.budget(adapter, CPU_BUDGET_MB if on_cpu else memory_mb) // 2
+        """For a search, `search_batch_positions` is about how many positions a batch should compute."""
+        self.adapter = adapter
+        self.task = task
+        self.metric = metric
+        self.graph = model_graph.graph_of(adapter)
+        self.clean: MetricAndKL = np.full((len(task), 2), np.nan)
+        self.corrupt: MetricAndKL = np.full((len(task), 2), np.nan)
+        if memory_mb is None and adapter.device.type == "cpu":
+            memory_mb = CPU_BUDGET_MB
+        self._driver = Driver(adapter, memory_mb, shortcuts_allowed(adapter), budget_share=0.5)
+        self._kept_runs: dict[int, PairedRuns] = {}
+        self._scores: dict[tuple[bytes, int], CircuitScore] = {}
+        self._make_batches(search_batch_positions)
 
-        unfolded = unfolding(task, metric)
-        copies = int(unfolded.rows.owner.bincount().max()) if unfolded else 1
-        read = unfolded.task.positions.shape[-1] if unfolded else task.positions.shape[-1]
-        tail, logits = read - 1 if unfolded else 0, memory_estimates.logits_bytes(adapter, read)
-        changed = (((task.clean != task.corrupt).cumsum(1) > 0) & read_mask(task)).sum(1)
-        self.rows = (changed.clamp(min=1) + tail).numpy() * copies  # By example, the positions that a run computes.
+    def _make_batches(self, search_batch_positions: int | None) -> None:
+        adapter, task = self.adapter, self.task
+        is_search = search_batch_positions is not None
+        all_gates = model_graph.gates_for(adapter, self.graph.everything())
+        self._readings = required_readings(self._driver, [all_gates])
+        recorded_sites = [site for _, site in self._readings]
 
-        def recorded(length: int) -> int:
-            return copies * (
-                logits + sum(memory_estimates.site_bytes(adapter, site, length + tail) for _, site in self.reads)
-            )
+        # If answers have several tokens, an example takes several rows, each with some answer tokens after the prompt.
+        rows_per_example, n_read, n_answer_tokens = 1, task.positions.shape[-1], 0
+        unfolding = unfold(task, self.metric)
+        if unfolding is not None:
+            rows_per_example = int(unfolding.rows.example.bincount().max())
+            n_read = unfolding.rows.n_steps
+            n_answer_tokens = n_read - 1
+        logits_bytes = memory_estimates.logits_bytes(adapter, n_read)
+        n_differing = (((task.clean != task.corrupt).cumsum(1) > 0) & task.unpadded).sum(1)
+        self.computed_positions = (n_differing.clamp(min=1) + n_answer_tokens).numpy() * rows_per_example
 
-        def running(length: int) -> int:
-            live = min(length, int(changed.max())) + tail if capabilities.is_causal(adapter) else length + tail
-            own = whole.bytes(adapter, live) + (searching and whole.backward_bytes(length + tail, live))
-            return recorded(length) + copies * (
-                memory_estimates.run_bytes(adapter, length + tail) + _LOGITS_COPIES * logits + own
-            )
+        def record_bytes(length: int) -> int:
+            activations = memory_estimates.activation_bytes(adapter, recorded_sites, length + n_answer_tokens)
+            return rows_per_example * (logits_bytes + activations)
 
-        most = max(1, round(rows / self.rows.mean())) if rows else None
-        self.parts = list(batching.parts(adapter, task, running, budget, most))
-        sizes = np.cumsum([len(part) * recorded(part.clean.shape[1]) for _, part in self.parts])
-        self._keeps, self._kept = int((sizes <= budget).sum()) * searching, dict[int, PairedRuns]()
-        self.clean, self.corrupt = np.full((2, len(task), 2), np.nan)  # Filled in by the first `run`.
-        self._fits: dict[tuple[bytes, int], CircuitScore] = {}
+        def bytes_for(length: int) -> int:
+            row_length = length + n_answer_tokens
+            n_computed = row_length
+            if capabilities.is_causal(adapter):
+                n_computed = min(length, int(n_differing.max())) + n_answer_tokens
+            row_bytes = memory_estimates.run_bytes(adapter, row_length) + _LOGITS_COPIES * logits_bytes
+            row_bytes += all_gates.scratch_bytes(adapter, n_computed)
+            if is_search:
+                row_bytes += all_gates.backward_bytes(row_length, n_computed)
+            return record_bytes(length) + rows_per_example * row_bytes
+
+        sample_size = None
+        if search_batch_positions is not None:
+            sample_size = max(1, round(search_batch_positions / self.computed_positions.mean()))
+        self.batches = list(self._driver.task_batches(task, bytes_for, sample_size))
+        total_record_bytes = np.cumsum([len(batch) * record_bytes(batch.width) for _, batch in self.batches])
+        self._n_batches_to_keep = int((total_record_bytes <= self._driver.budget).sum()) if is_search else 0
 
     def run(
-        self, circuits: Mapping[Name, Mask], advance: Callable[[float], object] = id, every: int = 1
-    ) -> dict[Name, Values]:
-        """Exact runs, on `every` so many parts. `advance` is told of each example under each circuit."""
-        some = {name: circuit for name, circuit in circuits.items() if circuit.any() and not circuit.all()}
-        gates = {name: model_graph.gates_for(self.adapter, circuit) for name, circuit in some.items()}
-        found = {name: np.full((len(self.task), 2), np.nan) for name in some}
-        for index, (examples, _) in list(enumerate(self.parts))[::every]:
-            part = self._part(index)
-            for name in some:
-                found[name][examples] = self._checked(self.measure(index, gates[name], part), index)
-                advance(len(examples))
-            del part  # Before the next one's records are made.
-        return {name: self.clean if one.any() else self.corrupt for name, one in circuits.items()} | found
+        self, circuits: Mapping[Name, Mask], advance: Callable[[float], object] | None = None, every: int = 1
+    ) -> dict[Name, MetricAndKL]:
+        """Runs each circuit exactly. With `every`, only every so many batches are run, and the other examples are NaN.
 
-    def fit(self, circuit: Mask, every: int = 1) -> CircuitScore:
-        if (key := (np.packbits(circuit).tobytes(), every)) not in self._fits:
-            values, ran = (
-                self.run({0: circuit}, every=every)[0],
-                np.concatenate([one for one, _ in self.parts[::every]]),
+        `advance` is told of each example that is done under each circuit.
+        """
+        values, gates = {}, {}
+        for name, circuit in circuits.items():
+            if circuit.all():
+                values[name] = self.clean
+            elif not circuit.any():
+                values[name] = self.corrupt
+            else:
+                values[name] = np.full((len(self.task), 2), np.nan)
+                gates[name] = model_graph.gates_for(self.adapter, circuit)
+        for index in range(0, len(self.batches), every):
+            examples, batch = self.batches[index]
+            runs = self._unpatched_runs(index)
+            for name in gates:
+                measured = self.measure(index, gates[name], runs)
+                values[name][examples] = finite_values(measured, self.metric.name, batch.rows)
+                if advance is not None:
+                    advance(len(examples))
+            del runs  # Frees this batch's activations before the next one's are recorded.
+        return values
+
+    def score(self, circuit: Mask, every: int = 1) -> CircuitScore:
+        """A circuit's mean figures, on every so many batches. They are remembered, since a search often asks again."""
+        key = (np.packbits(circuit).tobytes(), every)
+        if key not in self._scores:
+            values = self.run({"circuit": circuit}, every=every)["circuit"]
+            examples = np.concatenate([examples for examples, _ in self.batches[::every]])
+            in_circuit, clean, corrupt = (run[examples].mean(0) for run in (values, self.clean, self.corrupt))
+            self._scores[key] = CircuitScore(
+                faithfulness=(in_circuit[METRIC] - corrupt[METRIC]) / (clean[METRIC] - corrupt[METRIC]),
+                kl=in_circuit[KL] / max(corrupt[KL], _SMALLEST_KL),
             )
-            own, clean, corrupt = (one[ran].mean(0) for one in (values, self.clean, self.corrupt))
-            self._fits[key] = CircuitScore(
-                (own[0] - corrupt[0]) / (clean[0] - corrupt[0]), own[1] / max(corrupt[1], _TINY)
-            )
-        return self._fits[key]
+        return self._scores[key]
 
-    def measure(self, index: int, gates: EdgeGates, part: PairedRuns | None = None) -> Float[Tensor, "example 2"]:
-        """One part under gates, with their gradient if torch is recording."""
-        part = part or self._part(index)
-        if part.fast:
-            with suppress(NotFinite):  # A module that mixes distant positions has read one that was left out.
-                return part.patched([gates])[0].values
-            self.fast, self._kept = False, {}
-            part = self._part(index)
-        return part.patched([gates])[0].values
+    def measure(self, index: int, gates: EdgeGates, runs: PairedRuns | None = None) -> Float[Tensor, "example 2"]:
+        """The metric and the KL of one batch under gates on the edges, which may require a gradient.
 
-    def forget(self) -> None:
-        """Frees the parts that were kept."""
-        self._keeps, self._kept = 0, {}
+        `runs` are that batch's unpatched runs, if the caller has them.
+        """
 
-    def spread(self, index: int, values: Float[Tensor, "example"]) -> Float[Tensor, "row"]:
-        """To the rows that run: an example has one for each of its answers' tails."""
-        unfolded = unfolding(self.parts[index][1], self.metric)
-        return values if unfolded is None else values[unfolded.rows.owner]
+        def attempt(driver: Driver) -> Float[Tensor, "example 2"]:
+            if driver is not self._driver:  # The shortcuts failed, so what was recorded with them is of no use.
+                self._driver, self._kept_runs = driver, {}
+            usable_runs = runs if runs is not None and runs.driver is driver else self._unpatched_runs(index)
+            return usable_runs.patched([gates])[0].values
+
+        return self._driver.with_fallback(attempt)
+
+    def free_kept_runs(self) -> None:
+        self._n_batches_to_keep = 0
+        self._kept_runs = {}
+
+    def by_row(self, index: int, values: Float[Tensor, "example"]) -> Float[Tensor, "row"]:
+        """Repeats a value of each example of a batch for each row that is run for that example."""
+        unfolding = unfold(self.batches[index][1], self.metric)
+        return values if unfolding is None else values[unfolding.rows.example]
 
     @torch.no_grad()
-    def _part(self, index: int) -> PairedRuns:
-        if index in self._kept:
-            return self._kept[index]
-        examples, task = self.parts[index]
-        part = PairedRuns(self.adapter, *_with_kl(self.adapter, task, self.metric), "corrupt", self.reads, self.fast)
-        for recorded in part.context.records["base"].values():
-            recorded.nan_to_num_()  # Rows that were not computed would spoil a backward pass.
-        assert part.source is not None
-        self.clean[examples], self.corrupt[examples] = (
-            self._checked(one, index) for one in (part.source, part.base.values)
-        )
-        if index < self._keeps:
-            self._kept[index] = part
-        return part
-
-    def _checked(self, values: Tensor, index: int) -> Values:
-        return checked(values, self.metric.name, self.parts[index][1].rows)
+    def _unpatched_runs(self, index: int) -> PairedRuns:
+        if index in self._kept_runs:
+            return self._kept_runs[index]
+        examples, batch = self.batches[index]
+        rows, metric_and_kl = _with_kl(self.adapter, batch, self.metric)
+        runs = PairedRuns(self._driver, rows, metric_and_kl, "corrupt", self._readings)
+        for activation in runs.context.recorded["base"].values():
+            activation.nan_to_num_()  # Shortcuts leave NaN at skipped positions, which would spoil a backward pass.
+        assert runs.source is not None
+        self.clean[examples] = finite_values(runs.source, self.metric.name, batch.rows)
+        self.corrupt[examples] = finite_values(runs.base.values, self.metric.name, batch.rows)
+        if index < self._n_batches_to_keep:
+            self._kept_runs[index] = runs
+        return runs
 
 
-def _with_kl(adapter: Adapter, task: Task, metric: Metric) -> tuple[Task, Metric]:
-    """The rows to run, and one metric that gives both numbers for each example."""
-    unfolded = unfolding(task, metric)
-    if unfolded:
-        task = subset(unfolded.task, torch.arange(len(unfolded.task)), unfolded.task.clean.shape[1], adapter.device)
-    own = unfolded.metric if unfolded else metric
+def _with_kl(adapter: Adapter, batch: Task, metric: Metric) -> tuple[Task, Metric]:
+    """The rows to run for a batch, and a metric that gives both the task's metric and the KL for each example."""
+    unfolding = unfold(batch, metric)
+    row_metric = metric
+    if unfolding is not None:
+        batch = unfolding.task.subset(range(len(unfolding.task)), device=adapter.device)
+        row_metric = unfolding.answer_metric
 
-    def score(read: Readout, part: Task, clean: Readout | None) -> Float[Tensor, "example 2"]:
-        assert clean is not None
+    def score(output: Readout, rows: Task, clean: Readout | None) -> Float[Tensor, "example 2"]:
+        request = row_metric.request(rows)
         try:
-            values = own.score(readout.select_logits(read.logits, own.wants(part)), part, clean)
-        except RuntimeError as error:  # A caller's function may leave torch. Gradients then come from the KL alone.
+            values = row_metric.score(readout.select_logits(output.logits, request), rows, clean)
+        except RuntimeError as error:  # A user's function may leave torch. Gradients then come from the KL alone.
             if memory.is_out_of_memory(error):
                 raise
-            values = own.score(readout.select_logits(read.logits.detach(), own.wants(part)), part, clean)
-        each = kl_from_clean(read, clean)
-        if unfolded:
-            values = unfolded.folded(values.cpu())
-            kl = unfolded.rows.mean_over_right(answers.along(each.cpu(), unfolded.rows.tokens)).to(each)
+            values = row_metric.score(readout.select_logits(output.logits.detach(), request), rows, clean)
+        kl_by_position = kl_from_clean(output, clean)
+        if unfolding is None:
+            kl = kl_by_position.mean(-1)
         else:
-            kl = each.mean(-1)
+            values = unfolding.fold(values.cpu())
+            kl_by_answer = answers.sum_along_answers(kl_by_position.cpu(), unfolding.rows.tokens)
+            kl = unfolding.rows.mean_over_right_answers(kl_by_answer).to(kl_by_position)
         return torch.stack([values.to(kl), kl], dim=-1)
 
-    return task, Metric(metric.name, all_logits, score, against_clean=True)
+    return batch, Metric(metric.name, all_logits, score, needs_clean_run=True)

@@ -30,19 +30,19 @@ class EdgeGradients:
         """On the next batch: the gradient of the mean loss, and the metric's mean distance. `values` are the circuit's
         gates. With an `offset` from 0 to 1, the embeddings lie evenly along the way from the corrupt to the clean."""
         runner, batch = self.runner, [next(self._order)]
-        while len(batch) < len(runner.parts) and sum(self._rows(index) for index in batch) < BATCH_ROWS * 2 // 3:
+        while len(batch) < len(runner.batches) and sum(self._rows(index) for index in batch) < BATCH_ROWS * 2 // 3:
             batch.append(next(self._order))
-        sizes = [len(runner.parts[index][0]) for index in batch]
+        sizes = [len(runner.batches[index][0]) for index in batch]
         along = ((torch.arange(sum(sizes)) + (offset or 0)) / sum(sizes)).split(sizes)
         given = torch.tensor(np.ones(circuit.sum()) if values is None else values, dtype=torch.float32)
         gradient, distance = np.zeros(len(circuit)), 0.0
         for index, strength in zip(batch, along, strict=True):
             with torch.enable_grad():
-                spread = None if offset is None else runner.spread(index, strength)
+                spread = None if offset is None else runner.by_row(index, strength)
                 found = runner.measure(
                     index, model_graph.gates_for(runner.adapter, circuit, given.requires_grad_(), spread)
                 ).cpu()
-                away = (found[:, 0] - torch.tensor(runner.clean[runner.parts[index][0], 0])) / self.gap
+                away = (found[:, 0] - torch.tensor(runner.clean[runner.batches[index][0], 0])) / self.gap
                 # A sender's change shrinks with the embedding's, and the gradient in its gates with that.
                 each = loss(away, found[:, 1] / self.kl) / (1 if offset is None else strength + _WEAKEST)
                 gradient[circuit] += torch.autograd.grad(each.sum() / sum(sizes), given)[0].numpy()
@@ -66,8 +66,8 @@ class EdgeGradients:
         return sum(self.of(circuit, lambda away, kl: away, values)[0] for _ in range(batches)) / batches  # type: ignore[return-value]
 
     def _rows(self, index: int) -> int:
-        return int(self.runner.rows[self.runner.parts[index][0]].sum())
+        return int(self.runner.computed_positions[self.runner.batches[index][0]].sum())
 
     def _shuffled(self, rng: np.random.Generator) -> Iterator[int]:
         while True:
-            yield from rng.permutation(len(self.runner.parts)).tolist()
+            yield from rng.permutation(len(self.runner.batches)).tolist()

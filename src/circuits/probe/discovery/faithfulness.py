@@ -1,7 +1,14 @@
-"""How faithful a circuit is, by exact runs, beside its controls."""
+"""`circuits.faithfulness`: how much of a model's behaviour on a task a circuit keeps, by exact runs, beside controls.
+
+    faithfulness = (circuit − empty circuit) / (whole model − empty circuit), on the mean of the task's metric
+
+Four *conditions* are measured: the circuit alone, the model with the circuit removed, and the same two for random
+circuits of equal size.
+"""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,23 +16,22 @@ from jaxtyping import Float
 
 from circuits import memory, progress
 from circuits.errors import CircuitsWarning, require, require_seed
-from circuits.probe.discovery import graph_files, model_graph
-from circuits.probe.discovery.circuit import Circuit, Faithfulness, Row
-from circuits.probe.discovery.circuit_runner import CircuitRunner, Values
+from circuits.probe.discovery import circuit_input, model_graph
+from circuits.probe.discovery.circuit import Circuit, Faithfulness, Figures
+from circuits.probe.discovery.circuit_runner import KL, METRIC, CircuitRunner, MetricAndKL
 from circuits.probe.discovery.graph import Mask
 from circuits.probe.engine import rounding
 from circuits.probe.engine.experiment import Experiment
 from circuits.probe.model.bridge.adapter import Adapter
 from circuits.probe.model.loading.any_model import ModelLike
 from circuits.probe.model.running.access import open_model
-from circuits.probe.patching.effects import NO_GAP
-from circuits.probe.patching.patch import MetricLike, gap_is_small
 from circuits.probe.stats import Estimate, as_columns, contributions, estimate
-from circuits.probe.tasks.metrics import Metric, choose_metric
-from circuits.probe.tasks.task import Task, require_usable
+from circuits.probe.tasks.metrics import NO_GAP, Metric, MetricLike, choose_metric, prompts_hardly_differ
+from circuits.probe.tasks.task import Task
+from circuits.probe.tasks.validation import require_usable_task
 from circuits.provenance import records_options
 
-DRAWS = 3
+RANDOM_CIRCUITS = 3  # The number that are drawn as controls.
 
 
 @records_options
@@ -39,94 +45,146 @@ def faithfulness(
     seed: int = 0,
     memory_mb: int | None = None,
 ) -> Faithfulness:
-    """Runs a circuit on all of the task's examples. An edge outside it carries what its sender gave in the corrupt run.
+    """Run a circuit on all of a task's examples, and measure how much of the model's behaviour it keeps.
 
-    `circuit` is a `Circuit`, edges as `(sender, receiver, into)` or as rows, a file of those or EAP-IG's, or heads
-    to keep. With heads, all MLPs are kept too, unless some are named. `seed` draws the random circuits.
+    An edge outside the circuit carries what its sender gave on the corrupt prompt.
 
-    Read the KL beside the faithfulness: dropping the heads that work against the answer lifts that past 1.
+    Args:
+        model: A name, a folder, or a loaded model.
+        task: The pairs of prompts.
+        circuit: A result of `discover`; edges as `(sender, receiver, into)` or as rows; a file of those, or the graph
+            file of EAP-IG; or the heads to keep. With heads, all MLPs are kept too, unless some are named.
+        metric: As in `patch_heads`. By default the logit difference, or without wrong answers the log-probability.
+        seed: Draws the random circuits that serve as controls.
+        memory_mb: A bound on the activations held at once.
+
+    Returns:
+        `faithfulness` is 0 for the empty circuit and 1 for the whole model. `kl` is the divergence from the whole
+        model, in nats, and `empty_kl` the empty circuit's. `conditions` has both figures, with intervals, for the
+        circuit, for the model without it, and for random circuits of the same `size`.
+
+    Caveats:
+        Read the KL beside the faithfulness: leaving out heads that work against the answer lifts that past 1. If the
+        circuit was found on these examples, the figures flatter it.
+
+    Example:
+        >>> import circuits
+        >>> model = circuits.load("toy")
+        >>> task = circuits.induction_task(model)
+        >>> round(circuits.faithfulness(model, task, ["L0H0", "L1H0"]).faithfulness, 2)
+        1.0
+        >>> circuits.faithfulness(model, task, ["L1H0"]).faithfulness < 0.5  # Without the previous-token head.
+        True
     """
     seed = require_seed(seed)
     with open_model(model) as adapter:
-        chosen = prepared(adapter, task, metric)
+        chosen_metric = checked_metric(adapter, task, metric)
         graph = model_graph.graph_of(adapter)
         if isinstance(circuit, Circuit):
             require(circuit._shape == graph.shape, f"this circuit is of another model: {circuit.provenance['model']}")
             circuit = circuit.edges
-        mask, notes = graph_files.read(graph, circuit)
-        runner = CircuitRunner(adapter, task, chosen, memory_mb)
-        conditions, _, each = judged(runner, mask, {}, np.random.default_rng(seed))
-        if gap_is_small(chosen, runner.clean[:, 0], runner.corrupt[:, 0]):
-            message = f"clean and corrupt hardly differ on {chosen.name}, so faithfulness means little"
+        mask, notes = circuit_input.read_circuit(graph, circuit)
+
+        runner = CircuitRunner(adapter, task, chosen_metric, memory_mb)
+        evaluation = evaluate(runner, mask, controls_rng=np.random.default_rng(seed))
+        if prompts_hardly_differ(runner.clean[:, METRIC], runner.corrupt[:, METRIC]):
+            message = f"clean and corrupt hardly differ on {chosen_metric.name}, so faithfulness means little"
             warnings.warn(message, CircuitsWarning, stacklevel=3)
-        fields = common(runner, notes, seed=seed, examples=len(task), rounding_noise=rounding_noise(runner))
-        return Faithfulness(int(mask.sum()), conditions, **fields, per_example=each)
+        fields = task_fields(runner, notes, seed=seed, examples=len(task), rounding_noise=rounding_noise(runner))
+        return Faithfulness(int(mask.sum()), evaluation.conditions, per_example=evaluation.per_example, **fields)
 
 
-def prepared(adapter: Adapter, task: Task, metric: MetricLike) -> Metric:
-    """Refuses a task or a model that will not do."""
-    require_usable(task, adapter)
-    chosen = choose_metric(metric, task)
+def checked_metric(adapter: Adapter, task: Task, metric: MetricLike) -> Metric:
+    """The metric to run circuits with. A task or a model on which they cannot be run exactly is refused."""
+    require_usable_task(task, adapter)
+    chosen_metric = choose_metric(metric, task)
     model_graph.require_possible(adapter)
-    return chosen
+    return chosen_metric
 
 
-def judged(
-    runner: CircuitRunner, circuit: Mask, others: Mapping[int, Mask], rng: np.random.Generator | None
-) -> tuple[dict[str, Row], dict[int, Row], dict[str, np.ndarray]]:
-    """The `conditions`, a row for each of the `others`, and `per_example`. Without `rng` there are no controls."""
-    # Most edges that are drawn freely would dangle, and the control could then not fail.
-    drawn = [runner.graph.drawn(int(circuit.sum()), rng) for _ in range(DRAWS)] if rng else []
-    groups = {
-        "circuit": [circuit],
-        "random": drawn,
-        "removed": [~circuit] * bool(rng),
-        "random_removed": [~one for one in drawn],
-    }
-    runs: dict[Any, Mask] = {(name, at): one for name, group in groups.items() for at, one in enumerate(group)}
-    with progress.step("Running circuits", (len(runs) + len(others)) * len(runner.task)) as advance:
-        found = runner.run(runs | dict(others), advance)
-    conditions = {
-        name: _row(runner, *(found[name, at] for at in range(len(own)))) for name, own in groups.items() if own
-    }
-    return conditions, {key: _row(runner, found[key]) for key in others}, _each(runner, found["circuit", 0])
+@dataclass(frozen=True)
+class Evaluation:
+    conditions: dict[str, Figures]
+    curve: dict[int, Figures]  # Of circuits of other sizes, by their size.
+    per_example: dict[str, Float[np.ndarray, "example"]]  # Of the circuit itself.
 
 
-def common(runner: CircuitRunner, notes: tuple[str, ...], **settings: Any) -> dict[str, Any]:
-    """The fields of a `Faithfulness` that do not depend on the circuit."""
-    adapter, (clean, _), (corrupt, empty_kl) = runner.adapter, runner.clean.mean(0), runner.corrupt.mean(0)
-    if mixing := [str(at) for at, layer in enumerate(adapter.layers) if layer.mixes_positions]:
-        notes += (f"In layers {', '.join(mixing)}, the MLP's node also holds the part that mixes positions.",)
+def evaluate(
+    runner: CircuitRunner,
+    circuit: Mask,
+    controls_rng: np.random.Generator | None,
+    other_sizes: Mapping[int, Mask] | None = None,
+) -> Evaluation:
+    """Runs a circuit, its controls, and circuits of other sizes. Without `controls_rng` there are no controls."""
+    other_sizes = other_sizes or {}
+    circuits_by_condition = {"circuit": [circuit]}
+    if controls_rng is not None:
+        size = int(circuit.sum())
+        random_circuits = [runner.graph.random_circuit(size, controls_rng) for _ in range(RANDOM_CIRCUITS)]
+        circuits_by_condition["random"] = random_circuits
+        circuits_by_condition["removed"] = [~circuit]
+        circuits_by_condition["random_removed"] = [~random_circuit for random_circuit in random_circuits]
+
+    to_run: dict[Any, Mask] = {}
+    for condition, circuits in circuits_by_condition.items():
+        to_run |= {(condition, draw): mask for draw, mask in enumerate(circuits)}
+    to_run |= other_sizes
+    with progress.step("Running circuits", len(to_run) * len(runner.task)) as advance:
+        values = runner.run(to_run, advance)
+
+    conditions = {}
+    for condition, circuits in circuits_by_condition.items():
+        conditions[condition] = _figures(runner, [values[condition, draw] for draw in range(len(circuits))])
+    curve = {size: _figures(runner, [values[size]]) for size in other_sizes}
+    return Evaluation(conditions, curve, _per_example(runner, values["circuit", 0]))
+
+
+def task_fields(runner: CircuitRunner, notes: tuple[str, ...], **settings: Any) -> dict[str, Any]:
+    """The fields of a `Faithfulness` that do not depend on the circuit. `settings` go into the provenance."""
+    adapter = runner.adapter
+    mixing_layers = [str(index) for index, layer in enumerate(adapter.layers) if layer.mixes_positions]
+    if mixing_layers:
+        notes += (f"In layers {', '.join(mixing_layers)}, the MLP's node also holds the part that mixes positions.",)
+    clean, corrupt = runner.clean.mean(0), runner.corrupt.mean(0)
     return {
         "metric": runner.metric.name,
-        "clean": float(clean),
-        "corrupt": float(corrupt),
-        "empty_kl": float(empty_kl),
+        "clean": float(clean[METRIC]),
+        "corrupt": float(corrupt[METRIC]),
+        "empty_kl": float(corrupt[KL]),
         "provenance": adapter.provenance(edges=len(runner.graph), **settings),
         "notes": (*notes, *runner.task.notes),
     }
 
 
 def rounding_noise(runner: CircuitRunner) -> float | None:
-    """In 16 bits, it warns unless the gap between clean and corrupt is well above that."""
+    """In 16 bits, the metric's rounding error. It warns unless the gap between clean and corrupt is well above that."""
     experiment = Experiment(runner.adapter, runner.task, runner.metric, "denoise")
-    return rounding.measure_noise(experiment, None, (runner.clean - runner.corrupt)[:, 0].mean())
+    return rounding.measure_noise(experiment, None, (runner.clean - runner.corrupt)[:, METRIC].mean())
 
 
-def _each(runner: CircuitRunner, values: Values) -> dict[str, np.ndarray]:
-    gap = (runner.clean - runner.corrupt)[:, 0]
-    kept = contributions((values - runner.corrupt)[:, 0], per=gap if abs(gap.mean()) > NO_GAP else 0.0)
-    return {"faithfulness": kept, "kl": values[:, 1].copy()}
+def _per_example(runner: CircuitRunner, values: MetricAndKL) -> dict[str, Float[np.ndarray, "example"]]:
+    """Numbers for each example whose means are the circuit's faithfulness and KL. The first is NaN without a gap."""
+    gaps = (runner.clean - runner.corrupt)[:, METRIC]
+    kept = (values - runner.corrupt)[:, METRIC]
+    shares = contributions(kept, per=gaps if abs(gaps.mean()) > NO_GAP else 0.0)
+    return {"faithfulness": shares, "kl": values[:, KL].copy()}
 
 
-def _row(runner: CircuitRunner, *draws: Values) -> Row:
-    each = [_each(runner, values) for values in draws]
-    kept, kl = (_over_both(np.array([one[name] for one in each])) for name in ("faithfulness", "kl"))
-    return as_columns("faithfulness", kept) | as_columns("kl", Estimate(*np.maximum([*vars(kl).values()], 0).tolist()))
+def _figures(runner: CircuitRunner, draws: Sequence[MetricAndKL]) -> Figures:
+    """The faithfulness and the KL of one circuit, or their means over several random ones, with intervals."""
+    by_draw = [_per_example(runner, values) for values in draws]
+    shares = _mean_with_interval(np.array([draw["faithfulness"] for draw in by_draw]))
+    kl = _mean_with_interval(np.array([draw["kl"] for draw in by_draw]))
+    non_negative_kl = Estimate(*np.maximum([kl.value, kl.low, kl.high], 0).tolist())
+    return as_columns("faithfulness", shares) | as_columns("kl", non_negative_kl)
 
 
-def _over_both(values: Float[np.ndarray, "draw example"]) -> Estimate:
-    """The halves of the intervals over examples and over draws, added in squares."""
-    found = [estimate(values.mean(axis)) for axis in range(1 + (len(values) > 1))]
-    mean, half = found[0].value, float(np.linalg.norm([one.high - one.value for one in found]))
-    return Estimate(mean, mean - half, mean + half)
+def _mean_with_interval(values: Float[np.ndarray, "draw example"]) -> Estimate:
+    """The grand mean. The half-widths of its intervals over examples and over draws are added in quadrature."""
+    over_examples = estimate(values.mean(0))
+    half_widths = [over_examples.high - over_examples.value]
+    if len(values) > 1:
+        over_draws = estimate(values.mean(1))
+        half_widths.append(over_draws.high - over_draws.value)
+    half_width = float(np.linalg.norm(half_widths))
+    return Estimate(over_examples.value, over_examples.value - half_width, over_examples.value + half_width)

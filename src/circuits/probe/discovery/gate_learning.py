@@ -30,7 +30,7 @@ class Learner:
         self.steps, self.distance, self.pull = 0, 0.0, 0.0
 
     def circuit(self, size: int) -> Mask:
-        return self.graph.best(self.ranking, size)
+        return self.graph.top_circuit(self.ranking, size)
 
     def raise_metric_weight(self, distance: float) -> None:
         """An exact run has found the metric this far from the whole model's: it is pulled back harder from now on."""
@@ -39,13 +39,13 @@ class Learner:
     def calibrated(self, size: int) -> Iterator[Mask]:
         """The circuit, and others that come nearer the whole model's metric by exact runs. Each edge's ranking is
         tilted by its gradient in the metric, so that those near the last place go in or out."""
-        fit, kept = self.gradients.runner.fit, np.isfinite(self.ranking)
+        fit, kept = self.gradients.runner.score, np.isfinite(self.ranking)
         yield (chosen := self.circuit(size))
         if not chosen.any() or abs(lacking := 1 - fit(chosen).faithfulness) < _LEVEL:
             return
         gradient = self.gradients.effects(kept, _BATCHES, chosen[kept])
         tilts = np.sign(lacking) * np.geomspace(0.03, 100, 40) / (np.abs(gradient).max() or 1)
-        circuits = [self.graph.best(self.ranking + tilt * gradient, size) for tilt in tilts]
+        circuits = [self.graph.top_circuit(self.ranking + tilt * gradient, size) for tilt in tilts]
         gains, wanted = np.array([gradient[one].sum() - gradient[chosen].sum() for one in circuits]), lacking
         for _ in range(_TRIES):
             yield (circuit := circuits[np.abs(gains - wanted).argmin()])

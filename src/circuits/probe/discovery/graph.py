@@ -1,132 +1,193 @@
-"""A model as a graph. A circuit is a mask over its edges."""
+"""A transformer as a graph, in which a circuit is a set of edges.
+
+The nodes are the embedding, the heads, the MLPs and the logits. Every node reads the residual stream, which is the sum
+of what all earlier nodes wrote. So an edge runs from each earlier node, its *sender*, to each *input* of a later one,
+its *receiver*. A head has three inputs, "q", "k" and "v". Other nodes have one, "in".
+
+Edges are numbered, and a circuit is a boolean mask over those numbers. An edge *dangles* if it lies on no path from the
+embedding to the logits, and then it has no effect.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import breadth_first_order
 
 from circuits.errors import require
 from circuits.probe.nodes import EMBED, LOGITS, AnyNode, Edge, Head, OtherNode
 
 Mask = Bool[np.ndarray, "edge"]
 Scores = Float[np.ndarray, "edge"]
+Input = tuple[AnyNode, str]
 
 
 @dataclass(frozen=True)
 class ModelShape:
-    """By layer: its heads, whether it has an MLP, and whether that runs beside the heads and does not read them."""
+    """All that decides a model's graph. The first three have an entry for each layer."""
 
-    heads: Sequence[int]
-    mlps: Sequence[bool]
-    parallel: Sequence[bool]
+    heads: Sequence[int]  # How many it has.
+    mlps: Sequence[bool]  # Whether it has one.
+    parallel: Sequence[bool]  # Whether that runs beside the layer's heads, and so does not read them.
     d_model: int
 
 
 class Graph:
-    """Nodes are in the model's order. For each edge, `sender` and `receiver` index them, and `slot` indexes `slots`."""
+    """All nodes and edges of a model.
+
+    Attributes:
+        nodes: In the order in which the model runs them, from the embedding to the logits.
+        index: Each node's place in `nodes`.
+        inputs: Each input of each node, in the same order.
+        sender: For each edge, its sender's place in `nodes`.
+        receiver: For each edge, its receiver's place in `nodes`.
+        input: For each edge, its place in `inputs`. The edges into one input have consecutive numbers.
+    """
 
     def __init__(self, shape: ModelShape) -> None:
-        self.shape, self.nodes = shape, list[AnyNode]([EMBED])
-        seen: dict[tuple[AnyNode, str], int] = {}  # How many nodes each input reads: always the first so many.
-        for at, (count, mlp, parallel) in enumerate(zip(shape.heads, shape.mlps, shape.parallel, strict=True)):
-            heads, earlier = [Head(at, head) for head in range(count)], len(self.nodes)
-            seen |= {(head, into): earlier for head in heads for into in "qkv"}
-            self.nodes += heads
-            if mlp:
-                seen[OtherNode("mlp", at), "in"] = earlier if parallel else len(self.nodes)
-                self.nodes.append(OtherNode("mlp", at))
-        seen[LOGITS, "in"] = len(self.nodes)
+        self.shape = shape
+        self.nodes: list[AnyNode] = [EMBED]
+        self._n_senders: dict[Input, int] = {}  # An input reads the first so many nodes.
+        for layer, n_heads in enumerate(shape.heads):
+            n_before_layer = len(self.nodes)
+            for head in range(n_heads):
+                self.nodes.append(Head(layer, head))
+                self._n_senders |= {(Head(layer, head), into): n_before_layer for into in "qkv"}
+            if shape.mlps[layer]:
+                mlp = OtherNode("mlp", layer)
+                self._n_senders[mlp, "in"] = n_before_layer if shape.parallel[layer] else len(self.nodes)
+                self.nodes.append(mlp)
+        self._n_senders[LOGITS, "in"] = len(self.nodes)
         self.nodes.append(LOGITS)
-        self.index, self.slots = {node: index for index, node in enumerate(self.nodes)}, list(seen)
-        counts = np.array(list(seen.values()))
-        self.slot, starts = np.repeat(np.arange(len(counts)), counts), counts.cumsum() - counts
-        self.sender = np.arange(counts.sum()) - starts[self.slot]
-        self.receiver = np.array([self.index[node] for node, _ in self.slots])[self.slot]
-        self._spans = {slot: (int(start), seen[slot]) for slot, start in zip(seen, starts, strict=True)}
+        self.index = {node: index for index, node in enumerate(self.nodes)}
+        self.inputs = list(self._n_senders)
+
+        counts = np.array(list(self._n_senders.values()))
+        first_edges = counts.cumsum() - counts
+        self._first_edge = dict(zip(self.inputs, first_edges.tolist(), strict=True))
+        self.input = np.repeat(np.arange(len(self.inputs)), counts)
+        self.sender = np.arange(counts.sum()) - first_edges[self.input]
+        self.receiver = np.array([self.index[node] for node, _ in self.inputs])[self.input]
 
     def __len__(self) -> int:
-        return len(self.slot)
+        """The number of edges."""
+        return len(self.input)
 
     def everything(self) -> Mask:
+        """The circuit that has every edge."""
         return np.ones(len(self), bool)
 
     def mask(self, edges: Iterable[int]) -> Mask:
-        chosen = np.zeros(len(self), bool)
-        chosen[edges if isinstance(edges, np.ndarray) else list(edges)] = True
-        return chosen
+        """The circuit of the edges that have these numbers."""
+        circuit = np.zeros(len(self), bool)
+        circuit[edges if isinstance(edges, np.ndarray) else list(edges)] = True
+        return circuit
 
-    def edge(self, index: int | np.integer) -> Edge:
-        receiver, into = self.slots[self.slot[index]]
-        return Edge(str(self.nodes[self.sender[index]]), str(receiver), into)
+    def edge(self, number: int | np.integer) -> Edge:
+        receiver, into = self.inputs[self.input[number]]
+        return Edge(str(self.nodes[self.sender[number]]), str(receiver), into)
 
     def find(self, sender: AnyNode, receiver: AnyNode, into: str) -> int:
+        """The number of an edge. One that the model does not have is refused."""
         for node in (sender, receiver):
             require(node in self.index, f"the model has no {node}")
-        inputs = "q, k or v" if isinstance(receiver, Head) else '"in"'
         require(receiver != EMBED, "embed can only send")
-        require((receiver, into) in self._spans, f"an edge goes into {inputs} of {receiver}, not {into!r}")
-        start, count = self._spans[receiver, into]
-        require(self.index[sender] < count, f"there is no edge from {sender} to {receiver}: it must come before")
-        return start + self.index[sender]
+        its_inputs = "q, k or v" if isinstance(receiver, Head) else '"in"'
+        require((receiver, into) in self._n_senders, f"an edge goes into {its_inputs} of {receiver}, not {into!r}")
+        require(
+            self.index[sender] < self._n_senders[receiver, into],
+            f"there is no edge from {sender} to {receiver}: it must come before",
+        )
+        return self._first_edge[receiver, into] + self.index[sender]
 
     def touching(self, nodes: Iterable[AnyNode]) -> Mask:
-        chosen = [self.index[node] for node in nodes]
-        return np.isin(self.sender, chosen) | np.isin(self.receiver, chosen)
+        """The edges into or out of these nodes."""
+        indices = [self.index[node] for node in nodes]
+        return np.isin(self.sender, indices) | np.isin(self.receiver, indices)
 
-    def inner(self, circuit: Mask) -> list[AnyNode]:
-        """Its heads and MLPs."""
-        used = np.union1d(self.sender[circuit], self.receiver[circuit])
-        return [self.nodes[index] for index in used if 0 < index < len(self.nodes) - 1]
+    def heads_and_mlps(self, circuit: Mask) -> list[AnyNode]:
+        """The nodes that a circuit's edges touch, without the embedding and the logits."""
+        nodes = [self.nodes[index] for index in np.union1d(self.sender[circuit], self.receiver[circuit])]
+        return [node for node in nodes if node not in (EMBED, LOGITS)]
 
     def connected(self, circuit: Mask) -> Mask:
-        """Without the edges that lie on no path from the embedding to the logits."""
+        """The circuit without its dangling edges."""
         edges = np.flatnonzero(circuit)
-        fed = self._spread([0], self.sender[edges], self.receiver[edges])
-        read = self._spread([len(self.nodes) - 1], self.receiver[edges], self.sender[edges])
-        return self.mask(edges[fed[self.sender[edges]] & read[self.receiver[edges]]])
+        senders, receivers = self.sender[edges], self.receiver[edges]
+        is_fed = self._reachable([self.index[EMBED]], senders, receivers)
+        reaches_logits = self._reachable([self.index[LOGITS]], receivers, senders)
+        return self.mask(edges[is_fed[senders] & reaches_logits[receivers]])
 
-    def best(self, scores: Scores, most: int) -> Mask:
-        """The longest run of top scores that leaves at most so many edges once dangling ones are dropped."""
-        order, low, high = np.argsort(-scores, kind="stable"), 0, int((scores > -np.inf).sum())
-        while low < high:
+    def top_circuit(self, scores: Scores, max_edges: int) -> Mask:
+        """The highest-scoring edges: as many as leave at most `max_edges` once the dangling ones are dropped.
+
+        An edge whose score is minus infinity is never taken.
+        """
+        order = np.argsort(-scores, kind="stable")
+        low, high = 0, int((scores > -np.inf).sum())
+        while low < high:  # A binary search for the number of top edges to take.
             middle = (low + high + 1) // 2
-            low, high = (middle, high) if self.connected(self.mask(order[:middle])).sum() <= most else (low, middle - 1)
+            if self.connected(self.mask(order[:middle])).sum() <= max_edges:
+                low = middle
+            else:
+                high = middle - 1
         return self.connected(self.mask(order[:low]))
 
-    def drawn(self, size: int, rng: np.random.Generator) -> Mask:
-        """A random circuit of exactly so many edges, of which none dangles."""
-        circuit = self.best(rng.random(len(self)), size)
-        while missing := size - circuit.sum():
-            used = [self.index[node] for node in (EMBED, LOGITS, *self.inner(circuit))]
-            fed, read = np.isin(self.sender, used), np.isin(self.receiver, used)
-            if missing == 1 and not (fed & read & ~circuit).any():  # No edge is left among them: make room for two.
-                circuit[self.find(EMBED, LOGITS, "in")], choices = False, fed & ~read
-            else:
-                choices = fed & ~circuit & (read | (missing > 1))
-            circuit[edge := rng.choice(np.flatnonzero(choices))] = True
-            if not read[edge]:  # It reaches a new node, which must send too.
-                circuit[rng.choice(np.flatnonzero((self.sender == self.receiver[edge]) & read))] = True
+    def random_circuit(self, size: int, rng: np.random.Generator) -> Mask:
+        """A random circuit of exactly so many edges, none of which dangles.
+
+        Edges that were drawn freely would mostly dangle, and a control made of them could not fail. So this takes the
+        top circuit of random scores, and then adds edges that keep it connected until it has its size.
+        """
+        circuit = self.top_circuit(rng.random(len(self)), size)
+        while circuit.sum() < size:
+            n_missing = size - circuit.sum()
+            used_nodes = [self.index[node] for node in (EMBED, LOGITS, *self.heads_and_mlps(circuit))]
+            from_used, into_used = np.isin(self.sender, used_nodes), np.isin(self.receiver, used_nodes)
+            among_used = from_used & into_used & ~circuit
+            if n_missing > 1:
+                choices = from_used & ~circuit
+            elif among_used.any():
+                choices = among_used
+            else:  # The last edge would reach a new node, which takes two. Dropping the direct edge makes room.
+                circuit[self.find(EMBED, LOGITS, "in")] = False
+                choices = from_used & ~into_used
+            edge = rng.choice(np.flatnonzero(choices))
+            circuit[edge] = True
+            if not into_used[edge]:  # It reaches a new node, which must send to the circuit too.
+                onward = (self.sender == self.receiver[edge]) & into_used
+                circuit[rng.choice(np.flatnonzero(onward))] = True
         return circuit
 
     def upstream(self, circuit: Mask, receivers: Iterable[AnyNode], into: str) -> set[AnyNode]:
-        """The nodes with a path into this input of these receivers."""
-        slots = [self.slots.index((node, into)) for node in receivers]
-        last = self.sender[circuit & np.isin(self.slot, slots)]
-        return self._among(self._spread(last, self.receiver[circuit], self.sender[circuit]))
+        """The heads and MLPs that have a path, inside the circuit, into this input of these receivers."""
+        inputs = [self.inputs.index((node, into)) for node in receivers]
+        direct_senders = self.sender[circuit & np.isin(self.input, inputs)]
+        return self._heads_and_mlps_among(self._reachable(direct_senders, self.receiver[circuit], self.sender[circuit]))
 
     def downstream(self, circuit: Mask, senders: Iterable[AnyNode]) -> set[AnyNode]:
-        first = self.receiver[circuit & np.isin(self.sender, [self.index[node] for node in senders])]
-        return self._among(self._spread(first, self.sender[circuit], self.receiver[circuit]))
+        """The heads and MLPs that these senders have a path to, inside the circuit."""
+        from_senders = np.isin(self.sender, [self.index[node] for node in senders])
+        direct_receivers = self.receiver[circuit & from_senders]
+        reached = self._reachable(direct_receivers, self.sender[circuit], self.receiver[circuit])
+        return self._heads_and_mlps_among(reached)
 
-    def _among(self, chosen: Bool[np.ndarray, "node"]) -> set[AnyNode]:
-        return {self.nodes[index] for index in np.flatnonzero(chosen)} - {EMBED, LOGITS}
+    def _heads_and_mlps_among(self, is_included: Bool[np.ndarray, "node"]) -> set[AnyNode]:
+        return {self.nodes[index] for index in np.flatnonzero(is_included)} - {EMBED, LOGITS}
 
-    def _spread(
-        self, starts: Sequence[int] | np.ndarray, tails: np.ndarray, tips: np.ndarray
+    def _reachable(
+        self,
+        starts: Sequence[int] | Int[np.ndarray, "start"],
+        arrows_from: Int[np.ndarray, "arrow"],
+        arrows_to: Int[np.ndarray, "arrow"],
     ) -> Bool[np.ndarray, "node"]:
-        reached, count = np.zeros(len(self.nodes), bool), -1
-        reached[starts] = True
-        while count < (count := int(reached.sum())):
-            reached[tips[reached[tails]]] = True
-        return reached
+        """The nodes that can be reached from any of the starts by following these arrows, the starts included."""
+        root = len(self.nodes)  # An extra node with an arrow to each start, so that one search covers them all.
+        rows = np.concatenate([arrows_from, np.full(len(starts), root)])
+        columns = np.concatenate([arrows_to, starts])
+        adjacency = csr_array((np.ones(len(rows)), (rows, columns)), shape=(root + 1, root + 1))
+        is_reached = np.zeros(root + 1, bool)
+        is_reached[breadth_first_order(adjacency, root, return_predecessors=False)] = True
+        return is_reached[:root]

@@ -1,4 +1,8 @@
-"""Which of a task's examples a search sees, and which are held out to judge it."""
+"""Splits a task's examples into those that a search for a circuit sees, and those that are held out to measure it.
+
+Pairs that share a clean prompt, and a pair and its reverse, would leak into each other. They form one *family*, which
+goes to one side as a whole.
+"""
 
 import numpy as np
 import torch
@@ -6,38 +10,45 @@ from jaxtyping import Int
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from circuits.probe.tasks.task import Task, read_mask, subset
+from circuits.probe.tasks.task import Task
 
-HELD_SHARE, FEWEST_HELD, MOST_HELD, MOST_SEARCHED = 1 / 4, 3, 512, 256
+HELD_OUT_SHARE = 1 / 4  # Of the families.
+MIN_HELD_OUT = 3  # Families. Fewer give no useful interval, so then none is held out.
+MAX_HELD_OUT = 512  # Examples. More on either side would cost time and change little.
+MAX_SEARCHED = 256
 
 
-def split(task: Task, rng: np.random.Generator) -> tuple[Task, Task | None, tuple[str, ...]]:
-    """The examples to search and to hold out, and notes. Pairs of one kind stay on one side."""
-    kinds = _kinds(task)
-    count = int(kinds.max()) + 1
-    held = rng.permutation(count)[kinds] < (wanted := int(HELD_SHARE * count)) * (wanted >= FEWEST_HELD)
-    sides = (rng.permutation(np.flatnonzero(side))[:most] for side, most in ((~held, MOST_SEARCHED), (held, MOST_HELD)))
-    searched, unseen = (
-        subset(task, torch.from_numpy(np.sort(side)), task.clean.shape[1], task.clean.device) for side in sides
-    )
-    if not held.any():
-        few = (
-            f"With only {count} different pair{'s' * (count > 1)} (a repeat or a reverse counts once), none is held out"
+def split_examples(task: Task, rng: np.random.Generator) -> tuple[Task, Task | None, str]:
+    """Returns the examples to search, those to hold out if there are enough, and a note that says how many."""
+    family = _families(task)
+    n_families = int(family.max()) + 1
+    n_held_out = int(HELD_OUT_SHARE * n_families)
+    if n_held_out < MIN_HELD_OUT:
+        n_held_out = 0
+    is_held_out = rng.permutation(n_families)[family] < n_held_out
+    searched = np.sort(rng.permutation(np.flatnonzero(~is_held_out))[:MAX_SEARCHED])
+    held_out = np.sort(rng.permutation(np.flatnonzero(is_held_out))[:MAX_HELD_OUT])
+
+    if n_held_out == 0:
+        pairs = "pair" if n_families == 1 else "pairs"
+        note = (
+            f"With only {n_families} different {pairs} (a repeat or a reverse counts once), none is held out: "
+            "these figures are from the search's own examples, and flatter the circuit."
         )
-        return searched, None, (f"{few}: these figures are from the search's own examples, and flatter the circuit.",)
-    unused = len(task) - len(searched) - len(unseen)
-    more = f", and {unused:,} were not needed" * bool(unused)
-    return (
-        searched,
-        unseen,
-        (f"The search saw {len(searched)} pairs. The figures are from {len(unseen)} others{more}.",),
-    )
+        return task.subset(searched), None, note
+    note = f"The search saw {len(searched)} pairs. The figures are from {len(held_out)} others"
+    n_unused = len(task) - len(searched) - len(held_out)
+    if n_unused:
+        note += f", and {n_unused:,} were not needed"
+    return task.subset(searched), task.subset(held_out), f"{note}."
 
 
-def _kinds(task: Task) -> Int[np.ndarray, "example"]:
-    """The same number for pairs with the same clean prompt, and for a pair and its reverse."""
-    prompts = torch.cat([side.where(read_mask(task), -1) for side in (task.clean, task.corrupt)])
-    clean, corrupt = prompts.unique(dim=0, return_inverse=True)[1].view(2, -1).numpy()
-    pairs = coo_array((np.ones(len(task)), (clean, corrupt)), shape=(len(prompts),) * 2).tocsr()
-    _, groups = connected_components(pairs.multiply(pairs.T), directed=False)
-    return np.unique(groups[clean], return_inverse=True)[1]
+def _families(task: Task) -> Int[np.ndarray, "example"]:
+    """Numbers the families from 0, and returns each example's."""
+    prompts = torch.cat([task.clean.where(task.unpadded, -1), task.corrupt.where(task.unpadded, -1)])
+    _, prompt_numbers = prompts.unique(dim=0, return_inverse=True)
+    clean, corrupt = prompt_numbers.view(2, -1).numpy()
+    # A graph on the prompts, which joins two if they occur as a pair in both orders.
+    is_pair = coo_array((np.ones(len(task)), (clean, corrupt)), shape=(len(prompts), len(prompts))).tocsr()
+    _, component = connected_components(is_pair.multiply(is_pair.T), directed=False)
+    return np.unique(component[clean], return_inverse=True)[1]

@@ -1,4 +1,9 @@
-"""A model's graph, the gates for a circuit in it, and the models on which those are not exact."""
+"""Connects the graph of nodes and edges to a real model: makes its graph, and turns a circuit into an intervention.
+
+That intervention puts a *gate* on each edge: at 1 the edge carries its sender's present output, and at 0 the output
+from the corrupt run. This is exact only if the residual stream is a plain sum of what the nodes write, which is checked
+here for each model.
+"""
 
 import numpy as np
 import torch
@@ -9,30 +14,29 @@ from circuits import memory
 from circuits.errors import require
 from circuits.probe.discovery.graph import Graph, Mask, ModelShape
 from circuits.probe.engine import path_patching
+from circuits.probe.engine.driver import Driver
 from circuits.probe.engine.edge_gates import EdgeGates
-from circuits.probe.engine.shortcut_check import sample_part
+from circuits.probe.engine.shortcut_check import sample_runs
 from circuits.probe.model.anatomy import folding, norms, residual_sum
 from circuits.probe.model.bridge import capabilities
 from circuits.probe.model.bridge.adapter import Adapter
 
-_EDGE_BYTES = 100  # Its ends, its scores, and the order of those.
+_BYTES_PER_EDGE = 100  # Its two ends, its scores, and their sorted order.
 
 
 @capabilities.once_per_call
 def graph_of(adapter: Adapter) -> Graph:
-    """A layer's MLP stands for all that it adds beside its heads."""
-    reads = residual_sum.multipliers(adapter).mlp_read
-    heads = [layer.heads for layer in adapter.layers]
-    mlps = [layer.mixes_positions or "mlp" in layer.layouts or "mlp_in" in layer.layouts for layer in adapter.layers]
-    memory.require_room(_EDGE_BYTES * 2 * (sum(heads) + sum(mlps)) ** 2, f"the graph of {adapter.name}")
-    return Graph(
-        ModelShape(
-            tuple(heads),
-            tuple(mlps),
-            tuple(reads.get(("z", at)) == 0 < count for at, count in enumerate(heads)),
-            adapter.d_model,
-        )
-    )
+    """The model's graph. A layer's MLP node stands for all that the layer adds beside its heads."""
+    mlp_input_multipliers = residual_sum.multipliers(adapter).mlp_read
+    heads, mlps, parallel = [], [], []
+    for index, layer in enumerate(adapter.layers):
+        heads.append(layer.heads)
+        mlps.append(layer.mixes_positions or "mlp" in layer.layouts or "mlp_in" in layer.layouts)
+        mlp_ignores_heads = mlp_input_multipliers.get(("z", index)) == 0
+        parallel.append(layer.heads > 0 and mlp_ignores_heads)
+    most_edges = 2 * (sum(heads) + sum(mlps)) ** 2
+    memory.require_room(_BYTES_PER_EDGE * most_edges, f"the graph of {adapter.name}")
+    return Graph(ModelShape(tuple(heads), tuple(mlps), tuple(parallel), adapter.d_model))
 
 
 def gates_for(
@@ -42,34 +46,50 @@ def gates_for(
     strength: Float[Tensor, "example"] | None = None,
     sliced: bool | None = None,
 ) -> EdgeGates:
-    """`values` are for the circuit's own edges, and 1 by default."""
+    """The intervention that runs a circuit.
+
+    Args:
+        adapter: The model.
+        circuit: Its edges. The gates of all others are 0.
+        values: A gate for each of the circuit's edges; by default 1.
+        strength: For each example, how far the embedding moves from the corrupt prompt's to the clean one's.
+        sliced: Whether each head's input is projected by its own slice of the weights, which is faster than extra
+            passes of attention. By default it is, if the model allows that.
+    """
     graph = graph_of(adapter)
-    (slots, rows), (senders, columns) = (
-        np.unique(ends[circuit], return_inverse=True) for ends in (graph.slot, graph.sender)
-    )
-    given = torch.ones(len(rows)) if values is None else values
-    matrix = given.new_zeros(len(slots), len(senders)).index_put((torch.tensor(rows), torch.tensor(columns)), given)
+    inputs, input_of_edge = np.unique(graph.input[circuit], return_inverse=True)
+    senders, sender_of_edge = np.unique(graph.sender[circuit], return_inverse=True)
+    if values is None:
+        values = torch.ones(len(input_of_edge))
+    cells = (torch.tensor(input_of_edge), torch.tensor(sender_of_edge))
+    matrix = values.new_zeros(len(inputs), len(senders)).index_put(cells, values)
     return EdgeGates(
         adapter,
         tuple(graph.nodes[index] for index in senders),
-        tuple(graph.slots[index] for index in slots),
+        tuple(graph.inputs[index] for index in inputs),
         matrix,
-        _slices_hold(adapter) if sliced is None else sliced,
+        _slices_match_extra_passes(adapter) if sliced is None else sliced,
         strength,
     )
 
 
+def require_possible(adapter: Adapter) -> None:
+    reason = why_edges_unsupported(adapter)
+    require(reason is None, f"circuits of edges are not possible on {adapter.name}: {reason}")
+
+
 @capabilities.once_per_call
 def why_edges_unsupported(adapter: Adapter) -> str | None:
-    """Why circuits of edges cannot be run exactly on this model."""
-    if found := path_patching.why_path_unsupported(adapter, adapter.heads, "qkv"):
-        return found
+    """The reason why circuits of edges cannot be run exactly on this model, or None if they can."""
+    reason = path_patching.why_path_unsupported(adapter, adapter.heads, "qkv")
+    if reason:
+        return reason
     try:
-        for _, at in adapter.sites("z"):
-            folding.norm(adapter, "post", at)
+        for _, layer in adapter.sites("z"):
+            folding.norm(adapter, "post", layer)
     except norms.NotANorm:
         return "it has a norm that is no division followed by a gain"
-    if not _adds_up(adapter):
+    if not _all_edges_give_the_clean_run(adapter):
         return (
             "all edges together do not give its own output, as when layers read the tokens by a way of their own, "
             "or round their inputs"
@@ -77,30 +97,29 @@ def why_edges_unsupported(adapter: Adapter) -> str | None:
     return None
 
 
-def require_possible(adapter: Adapter) -> None:
-    found = why_edges_unsupported(adapter)
-    require(found is None, f"circuits of edges are not possible on {adapter.name}: {found}")
-
-
 @capabilities.once_per_model
-def _slices_hold(adapter: Adapter) -> bool:
-    """Two heads in each layer, under random gates. A caller's hook on a projection would not see its slices."""
-    if adapter.has_user_hooks:
+def _slices_match_extra_passes(adapter: Adapter) -> bool:
+    """Runs the second and the last head of each layer under random gates, in both ways, and compares the logits."""
+    if adapter.has_user_hooks:  # A user's hook on a projection would not see its slices.
         return False
     graph = graph_of(adapter)
-    others = [head for head in adapter.heads if head.head not in (1 % (n := adapter.layers[head.layer].heads), n - 1)]
-    circuit = ~graph.touching(others)
+    left_out = []
+    for head in adapter.heads:
+        n_heads = adapter.layers[head.layer].heads
+        if head.head not in (1 % n_heads, n_heads - 1):
+            left_out.append(head)
+    circuit = ~graph.touching(left_out)
     values = torch.rand(int(circuit.sum()), generator=torch.Generator().manual_seed(0))
-    both = [gates_for(adapter, circuit, values, sliced=sliced) for sliced in (False, True)]
-    part = sample_part(adapter, both, fast=False)
-    return capabilities.outputs_agree(adapter, *(part.patched([one])[0].values.nan_to_num(neginf=0) for one in both))
+    both_ways = [gates_for(adapter, circuit, values, sliced=sliced) for sliced in (False, True)]
+    runs = sample_runs(Driver(adapter), both_ways)
+    by_extra_passes, by_slices = (runs.patched([gates])[0].values.nan_to_num(neginf=0) for gates in both_ways)
+    return capabilities.outputs_agree(adapter, by_extra_passes, by_slices)
 
 
 @capabilities.once_per_model
-def _adds_up(adapter: Adapter) -> bool:
-    whole = gates_for(adapter, graph_of(adapter).everything())
-    part = sample_part(adapter, [whole], fast=False, score_source=True)
-    assert part.source is not None
-    return capabilities.outputs_agree(
-        adapter, *(one.nan_to_num(neginf=0) for one in (part.source, part.patched([whole])[0].values))
-    )
+def _all_edges_give_the_clean_run(adapter: Adapter) -> bool:
+    gates = gates_for(adapter, graph_of(adapter).everything())
+    runs = sample_runs(Driver(adapter), [gates], score_source=True)
+    assert runs.source is not None
+    gated = runs.patched([gates])[0].values
+    return capabilities.outputs_agree(adapter, runs.source.nan_to_num(neginf=0), gated.nan_to_num(neginf=0))

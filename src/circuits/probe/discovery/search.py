@@ -77,7 +77,7 @@ class Search:
     def smallest(self) -> bool:
         """Whether some circuit meets the goal. If none does, `best` is the one that came nearest."""
         self._score()
-        self.best = self.graph.best(self.initial_scores, min(FIRST_SIZE, len(self.graph) // 2))
+        self.best = self.graph.top_circuit(self.initial_scores, min(FIRST_SIZE, len(self.graph) // 2))
         circuit = self.trimmed(self.graph.everything(), self._meeting(ENOUGH), self._keep)
         if not self.trimmable(circuit):
             circuit = self._descend(circuit)
@@ -85,7 +85,7 @@ class Search:
         if circuit.all():
             self.best = min(
                 (one for one in self.seen + self._tried if not one.all()),
-                key=lambda one: _loss(self.runner.fit(one)),
+                key=lambda one: _loss(self.runner.score(one)),
                 default=self.best,
             )
             return False
@@ -94,7 +94,7 @@ class Search:
 
     def at_most(self, size: int) -> None:
         self._score()
-        self.best = self.graph.best(self.initial_scores, size)
+        self.best = self.graph.top_circuit(self.initial_scores, size)
         within = self.trimmed(self.graph.everything(), self._meeting(UNCHANGED), self.seen.append)
         if within.sum() <= size:
             self.best = within
@@ -115,7 +115,7 @@ class Search:
         if self.small:
             self.trimmed(within, self._meeting(ENOUGH), self.seen.append)
             options += [one for one in self.seen if one.sum() <= size]
-        self.best = min(filter(np.any, options), key=lambda one: _loss(self.runner.fit(one)))
+        self.best = min(filter(np.any, options), key=lambda one: _loss(self.runner.score(one)))
 
     def trimmed(
         self, circuit: Mask, passes: trimming.Test, note: Callable[[Mask], object] = id, spared: Mask | None = None
@@ -135,10 +135,10 @@ class Search:
             if (key := circuit.tobytes()) not in self._effects:
                 self._effects[key] = self.gradients.effects(circuit, SCORING_BATCHES // 2)
             return self._effects[key] * edges
-        effects, whole = np.zeros(len(circuit)), self.runner.fit(circuit).faithfulness
+        effects, whole = np.zeros(len(circuit)), self.runner.score(circuit).faithfulness
         for edge in np.flatnonzero(edges).tolist():
             effects[edge] = (
-                whole - self.runner.fit(self.graph.connected(circuit & ~self.graph.mask([edge]))).faithfulness
+                whole - self.runner.score(self.graph.connected(circuit & ~self.graph.mask([edge]))).faithfulness
             )
         return effects
 
@@ -164,14 +164,14 @@ class Search:
         met, misses = None, 0
         for larger, smaller in pairwise(sizes):
             self._stage(learner, larger, smaller, advance)
-            fit = self.runner.fit(found := learner.circuit(smaller))
+            fit = self.runner.score(found := learner.circuit(smaller))
             # While the KL is far below its limit, a smaller circuit will come, so a miss is not worth mending.
             close = fit.kl > _CLOSE * ENOUGH.kl or smaller == sizes[-1]
             for _ in range(_RETRIES * close):
                 if not ENOUGH.met(fit) and fit.kl < ENOUGH.kl / SHRINK:
                     learner.raise_metric_weight(fit.faithfulness - 1)
                     self._stage(learner, smaller, smaller, advance, pace=0.5)
-                    fit = self.runner.fit(found := learner.circuit(smaller))
+                    fit = self.runner.score(found := learner.circuit(smaller))
             self.seen.append(found)
             met, misses = (found, 0) if ENOUGH.met(fit) else (met, misses + close)
             self.best = found if met is None else met
@@ -200,7 +200,7 @@ class Search:
     def _meeting(self, goal: Goal) -> trimming.Test:
         def passes(circuit: Mask) -> bool:
             self._tried.append(circuit)
-            return goal.met(self.runner.fit(circuit))
+            return goal.met(self.runner.score(circuit))
 
         return passes
 

@@ -11,8 +11,8 @@ Test = Callable[[Mask], bool]
 
 def by_nodes(graph: Graph, circuit: Mask, initial_scores: Scores, passes: Test, spared: Mask) -> Iterator[Mask]:
     """Ever smaller circuits that pass. The nodes of the `spared` edges stay."""
-    kept = graph.inner(spared)
-    nodes = [graph.touching([node]) for node in graph.inner(circuit) if node not in kept]
+    kept = graph.heads_and_mlps(spared)
+    nodes = [graph.touching([node]) for node in graph.heads_and_mlps(circuit) if node not in kept]
     return _dropping(graph, circuit, sorted(nodes, key=lambda edges: initial_scores[edges].sum()), passes)
 
 

@@ -1,5 +1,10 @@
-"""Ablation and activation patching: cells of one site are replaced."""
+"""Activation patching and ablation: some heads' or positions' activations are replaced.
 
+The replacement is the same activation in the other run of the pair ("resample"), zero, or a mean over the other run's
+prompts: over all their tokens ("mean"), or at the same position ("position_mean").
+"""
+
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -14,60 +19,74 @@ from circuits.probe.model.bridge.adapter import output_site
 from circuits.probe.model.bridge.layers import PER_HEAD_SITES
 from circuits.probe.nodes import AnyNode, Head
 
-Fill = Literal["resample", "zero", "mean", "position_mean"]
-_TAKEN_FROM = {"resample": "source", "mean": "mean", "position_mean": "position_mean"}
-FILLS = get_args(Fill)
+Method = Literal["resample", "zero", "mean", "position_mean"]
+METHODS = get_args(Method)
+_RECORDED_AS = {"resample": "source", "mean": "mean", "position_mean": "position_mean"}  # Keys of `context.recorded`.
 
 
 @dataclass(frozen=True)
 class Patch(Intervention):
-    """Cells are (layer, head) for `z`, `q`, `k` and `v`, and (layer, column) for `resid` and `mlp`. A column is a
-    position, unless the context says which positions of the rows belong together.
+    """Replaces parts of one kind of activation.
 
-    With None in second place, a cell is the whole of its layer.
+    Attributes:
+        site: The activation's name: "z", "q", "k" or "v" of heads, or the whole "resid" or "mlp" of a layer.
+        cells: The parts, as (layer, head) or (layer, position). With None in second place it is the whole layer.
+            In a sweep that has `context.columns`, a column's number stands in place of the position.
+        method: What replaces them.
     """
 
     site: str
     cells: tuple[tuple[int, int | None], ...]
-    fill: Fill = "resample"
+    method: Method = "resample"
 
     def edits(self) -> Iterator[Edit]:
         for layer in {layer for layer, _ in self.cells}:
             yield Edit((self.site, layer), partial(self._replace, layer))
 
     def reads(self) -> list[Reading]:
-        return [(_TAKEN_FROM[self.fill], edit.site) for edit in self.edits() if self.fill != "zero"]
+        if self.method == "zero":
+            return []
+        return [(_RECORDED_AS[self.method], edit.site) for edit in self.edits()]
 
-    def changes(self, context: RunContext) -> Bool[Tensor, "example pos"]:
-        changed = context.chosen & (context.differs | (self.fill != "resample"))
-        if self.site in PER_HEAD_SITES:
-            return changed
-        return changed & self._in_columns([column for _, column in self.cells], context)
+    def edited_positions(self, context: RunContext) -> Bool[Tensor, "example pos"]:
+        edited = context.selected
+        if self.method == "resample":  # Where the two runs agree, it replaces a value by itself.
+            edited = edited & context.differs
+        if self.site not in PER_HEAD_SITES:
+            edited = edited & _position_mask([position for _, position in self.cells], context)
+        return edited
 
-    def _replace(self, layer: int, value: Tensor, context: RunContext) -> Tensor:
-        indices = [index for at, index in self.cells if at == layer]
+    def _replace(self, layer: int, activation: Tensor, context: RunContext) -> Tensor:
+        indices = [index for cell_layer, index in self.cells if cell_layer == layer]
         if self.site in PER_HEAD_SITES:
-            cells = context.chosen[..., None] & self._among(indices, value.shape[2], value.device)
+            n_heads = activation.shape[2]
+            is_replaced = context.selected[..., None] & _index_mask(indices, n_heads, context.selected.device)
         else:
-            cells = context.chosen & self._in_columns(indices, context)
-        fill = 0 if self.fill == "zero" else context.records[_TAKEN_FROM[self.fill]][self.site, layer]
-        return value.where(~cells[..., None], fill)
-
-    def _in_columns(self, columns: list[int | None], context: RunContext) -> Bool[Tensor, "*example pos"]:
-        if context.columns is None or None in columns:
-            return self._among(columns, context.chosen.shape[1], context.chosen.device)
-        return torch.isin(context.columns, context.columns.new_tensor(columns))
-
-    @staticmethod
-    def _among(indices: list[int | None], size: int, device: torch.device) -> Bool[Tensor, "size"]:
-        wanted = set(indices)
-        return torch.tensor([None in wanted or index in wanted for index in range(size)], device=device)
+            is_replaced = context.selected & _position_mask(indices, context)
+        is_kept = ~is_replaced[..., None].to(activation.device)
+        if self.method == "zero":
+            return activation.where(is_kept, 0)
+        replacement = context.recorded[_RECORDED_AS[self.method]][self.site, layer]
+        return activation.where(is_kept, replacement.to(activation))
 
 
-def ablation(nodes: Iterable[AnyNode], fill: Fill = "resample") -> Intervention:
-    """Of the outputs of heads, MLPs and the embedding."""
-    cells: dict[str, list[tuple[int, int | None]]] = {}
+def ablation(nodes: Iterable[AnyNode], method: Method = "resample") -> Intervention:
+    """The intervention that replaces the outputs of these heads, MLPs or the embedding, all in the same run."""
+    cells_by_site: dict[str, list[tuple[int, int | None]]] = defaultdict(list)
     for node in nodes:
         site, layer = output_site(node)
-        cells.setdefault(site, []).append((layer, node.head if isinstance(node, Head) else None))
-    return Combined(tuple(Patch(site, tuple(own), fill) for site, own in cells.items()))
+        head = node.head if isinstance(node, Head) else None
+        cells_by_site[site].append((layer, head))
+    return Combined(tuple(Patch(site, tuple(cells), method) for site, cells in cells_by_site.items()))
+
+
+def _position_mask(positions: list[int | None], context: RunContext) -> Bool[Tensor, "*example pos"]:
+    if context.columns is None or None in positions:
+        return _index_mask(positions, context.selected.shape[1], context.selected.device)
+    return torch.isin(context.columns, context.columns.new_tensor(positions))
+
+
+def _index_mask(indices: list[int | None], size: int, device: torch.device) -> Bool[Tensor, "size"]:
+    """True at these indices, or everywhere if one of them is None."""
+    index_set = set(indices)
+    return torch.tensor([None in index_set or index in index_set for index in range(size)], device=device)

@@ -1,4 +1,10 @@
-"""Attribution patching (Nanda 2023): every head's effect to first order, from backward passes."""
+"""Attribution patching (Nanda 2023): a first-order estimate of the effect of patching each head, for all heads at once.
+
+    estimate = (patched activation − base activation) · (gradient of the metric at that activation)
+
+The *base* run is the one that would be patched. It takes two forward and two backward passes, one on the clean prompts
+and one on the corrupt, where patching every head exactly takes a pass for each.
+"""
 
 from dataclasses import dataclass
 from functools import partial
@@ -10,102 +16,155 @@ from torch import Tensor
 
 from circuits import memory, progress
 from circuits.errors import require
-from circuits.probe.engine.activation_patching import Fill, Patch
-from circuits.probe.engine.experiment import Experiment, Outcome
-from circuits.probe.engine.interventions import Combined
-from circuits.probe.engine.paired_runs import scene_of
+from circuits.probe.engine.activation_patching import Method, Patch
+from circuits.probe.engine.driver import Driver
+from circuits.probe.engine.experiment import Experiment
+from circuits.probe.engine.interventions import Combined, Edit, Intervention, RunContext
+from circuits.probe.engine.mean_activations import MeanActivations
+from circuits.probe.engine.paired_runs import context_for_batch
 from circuits.probe.engine.shortcut_check import shortcuts_allowed
 from circuits.probe.model.bridge.adapter import Activations, Site
-from circuits.probe.model.running import memory_estimates, readout
+from circuits.probe.model.running import memory_estimates
 from circuits.probe.model.running.access import differentiable
 from circuits.probe.model.running.readout import Readout
-from circuits.probe.tasks import batching
-from circuits.probe.tasks.task import Task
+from circuits.probe.tasks.metrics import Metric
+from circuits.probe.tasks.task import Prompts, Task
+
+_BOTH_RUNS: tuple[Prompts, Prompts] = ("clean", "corrupt")
+_LOGITS_COPIES = 4  # The logits, their log-softmax, and the gradients of both.
 
 
 @dataclass(frozen=True)
-class Screen:
-    """An estimate is (patched activation − base activation) · the metric's gradient in the base run.
+class HeadEstimates:
+    """What gradients say of each head. Entries are NaN where a layer has no such head.
 
-    One run can hide a head behind a saturated softmax, and its terms can cancel between positions by accident. So
-    `promise` adds up, over both runs, the size of the estimate and the sizes of its terms.
+    Attributes:
+        effects: The estimated effect of patching the head, with the gradient of the base run.
+        ranking_scores: How much the head may matter. An estimate can be small by accident: a saturated softmax can
+            hide a head in one run, and the terms of different positions can cancel. So this adds up, over both runs,
+            the size of the estimate and the sizes of its terms.
     """
 
-    estimates: Float[np.ndarray, "layer head"]
-    promise: Float[np.ndarray, "layer head"]
+    effects: Float[np.ndarray, "layer head"]
+    ranking_scores: Float[np.ndarray, "layer head"]
 
 
 @memory.retried_in_smaller_batches
-def screen(experiment: Experiment, site: str, fill: Fill) -> Screen:
-    adapter, metric = experiment.adapter, experiment.metric
-    require(metric.name != "accuracy", "accuracy has no gradient to screen heads with: use top with another metric")
-    require(
-        not (metric.against_clean and experiment.direction == "noise"),
-        "the KL has no gradient at the clean run, where it is smallest: use top with the direction denoise",
-    )
-    sites = [(adapter.layers[at].per_head_site(site), at) for _, at in adapter.sites(site)]
-    examples = len(experiment.task)
-    weights = dict.fromkeys(("clean", "corrupt"), torch.ones(examples))
-    if unfolded := experiment.unfolded():  # The chain rule, from each answer's log-probability to the metric.
-        experiment = unfolded[0]
-        outcome: Outcome = experiment.run({}, "Weighing the answers")
-        values = (outcome.base.values, outcome.source)[:: 1 if experiment.direction == "noise" else -1]
-        weights = dict(zip(weights, map(unfolded[1].slopes, values), strict=True))
-    patch = Combined(tuple(Patch(name, ((layer, None),), fill) for name, layer in sites))
-    means = experiment.means(patch.reads())
-    offloaded = adapter.offloaded_bytes
-    memory.require_room(offloaded, "gradients through the offloaded layers", adapter.device)
+def estimate_heads(experiment: Experiment, site_name: str, method: Method) -> HeadEstimates:
+    """Estimates the effect of patching each head's "z", "q", "k" or "v" by this method."""
+    _require_gradient(experiment)
+    adapter = experiment.adapter
+    n_examples = len(experiment.task)
+    n_heads = {}  # At each site. Under grouped queries, keys and values have fewer.
+    for _, layer in adapter.sites(site_name):
+        site = (adapter.layers[layer].per_head_site(site_name), layer)
+        n_heads[site] = adapter.layers[layer].layouts[site_name].count
+    patch = Combined(tuple(Patch(name, ((layer, None),), method) for name, layer in n_heads))
+
+    experiment, weights = _with_weighted_rows(experiment)
+    driver = Driver(adapter, experiment.memory_mb, shortcuts_allowed(adapter))
+    means = MeanActivations(driver, experiment.task, experiment.source_prompts, patch.reads())
+    memory.require_room(adapter.offloaded_bytes, "gradients through the offloaded layers", adapter.device)
 
     def bytes_for(length: int) -> int:
-        logits = 4 * memory_estimates.logits_bytes(adapter, experiment.task.answers.shape[1])
+        logits = _LOGITS_COPIES * memory_estimates.logits_bytes(adapter, experiment.task.answers.shape[1])
         return (adapter.n_layers + 1) * memory_estimates.run_bytes(adapter, length) + logits
 
-    counts = [adapter.layers[layer].layouts[site].count for _, layer in sites]
-    sums, sizes = torch.zeros(2, 2, adapter.n_layers, max(counts), device=adapter.device)  # Each [run, layer, head].
-    parts = batching.parts(adapter, experiment.task, bytes_for, memory_estimates.budget(adapter, experiment.memory_mb))
+    shape = (adapter.n_layers, max(n_heads.values()))
+    sums = {run: torch.zeros(shape, device=adapter.device) for run in _BOTH_RUNS}
+    absolute_sums = {run: torch.zeros(shape, device=adapter.device) for run in _BOTH_RUNS}
+    batches = driver.task_batches(experiment.task, bytes_for)
     with differentiable(adapter), progress.step("Screening heads", len(experiment.task)) as advance:
-        for indices, task in parts:
-            clean, at_clean, read = _backward(experiment, task, task.clean, sites, weights["clean"][indices], None)
-            corrupt, at_corrupt, _ = _backward(experiment, task, task.corrupt, sites, weights["corrupt"][indices], read)
-            base, source = (clean, corrupt) if experiment.direction == "noise" else (corrupt, clean)
-            context = scene_of(adapter, task, means.records(task) | {"source": source})
-            moves = {edit.site: edit.change(base[edit.site], context) - base[edit.site] for edit in patch.edits()}  # type: ignore[operator]
-            for run, gradients in enumerate((at_clean, at_corrupt)):
-                for at, count in zip(sites, counts, strict=True):
-                    terms = (moves[at].float() * gradients[at]).sum(-1)
-                    sums[run, at[1], :count] += terms.sum((0, 1))
-                    sizes[run, at[1], :count] += terms.abs().sum((0, 1))
-            advance(len(task))
-    estimates, promise = sums[int(experiment.direction == "denoise")], (sums.abs() + sizes).sum(0)
-    present = np.full(estimates.shape, np.nan)
-    for (_, layer), count in zip(sites, counts, strict=True):
-        present[layer, :count] = 1 / examples
-    return Screen(*(total.cpu().numpy() * present for total in (estimates, promise)))
+        for indices, batch in batches:
+            backward = partial(_forward_and_backward, driver, batch, experiment.metric, tuple(n_heads))
+            passes = {"clean": backward(batch.clean, weights["clean"][indices], clean_logits=None)}
+            passes["corrupt"] = backward(batch.corrupt, weights["corrupt"][indices], passes["clean"].logits)
+
+            recorded = means.for_batch(batch) | {"source": passes[experiment.source_prompts].activations}
+            context = context_for_batch(adapter, batch, recorded, experiment.selected_in(indices, batch))
+            for edit in patch.edits():
+                base = passes[experiment.base_prompts].activations[edit.site]
+                change = (edit.change(base, context) - base).float()  # type: ignore[operator]
+                cells = (edit.site[1], slice(n_heads[edit.site]))
+                for run in _BOTH_RUNS:
+                    terms = (change * passes[run].gradients[edit.site]).sum(-1)
+                    sums[run][cells] += terms.sum((0, 1))
+                    absolute_sums[run][cells] += terms.abs().sum((0, 1))
+            advance(len(batch))
+
+    to_mean = np.full(shape, np.nan)
+    for (_, layer), count in n_heads.items():
+        to_mean[layer, :count] = 1 / n_examples
+    clean_scores, corrupt_scores = (sums[run].abs() + absolute_sums[run] for run in _BOTH_RUNS)
+    return HeadEstimates(
+        effects=sums[experiment.base_prompts].cpu().numpy() * to_mean,
+        ranking_scores=(clean_scores + corrupt_scores).cpu().numpy() * to_mean,
+    )
 
 
-def _backward(
-    experiment: Experiment,
-    task: Task,
+def _require_gradient(experiment: Experiment) -> None:
+    metric = experiment.metric
+    require(metric.name != "accuracy", "accuracy has no gradient to screen heads with: use top with another metric")
+    require(
+        not (metric.needs_clean_run and experiment.direction == "noise"),
+        "the KL has no gradient at the clean run, where it is smallest: use top with the direction denoise",
+    )
+
+
+def _with_weighted_rows(experiment: Experiment) -> tuple[Experiment, dict[Prompts, Float[Tensor, "row *answer"]]]:
+    """The experiment to differentiate, and for each run the weight of each of its values in the metric.
+
+    Where answers are sets or have several tokens, its values are those of single answers, and the weights are the
+    chain rule's factors. Otherwise they are the metric itself, with weight 1.
+    """
+    unfolded = experiment.unfolded()
+    if unfolded is None:
+        return experiment, dict.fromkeys(_BOTH_RUNS, torch.ones(len(experiment.task)))
+    experiment, unfolding = unfolded
+    values = experiment.unpatched_values(experiment.run({}, "Weighing the answers"))
+    return experiment, {run: unfolding.fold_gradient(values[run]) for run in _BOTH_RUNS}
+
+
+@dataclass(frozen=True)
+class _AddZeros(Intervention):
+    """Adds zeros that require a gradient, and leaves them in the scratch. Their gradient is the activation's."""
+
+    sites: tuple[Site, ...]
+
+    def edits(self) -> list[Edit]:
+        return [Edit(site, partial(self._add, site)) for site in self.sites]
+
+    def _add(self, site: Site, activation: Tensor, context: RunContext) -> Tensor:
+        context.scratch[site] = torch.zeros_like(activation, requires_grad=True)
+        return activation + context.scratch[site]
+
+
+@dataclass(frozen=True)
+class _ForwardAndBackward:
+    activations: Activations
+    gradients: Activations
+    logits: Readout
+
+
+def _forward_and_backward(
+    driver: Driver,
+    batch: Task,
+    metric: Metric,
+    sites: tuple[Site, ...],
     tokens: Int[Tensor, "example pos"],
-    sites: list[Site],
-    weights: Tensor,
-    clean: Readout | None,
-) -> tuple[Activations, Activations, Readout]:
-    """The activations at the sites, the metric's gradient there, and what the metric read."""
-    adapter, metric, fast = experiment.adapter, experiment.metric, shortcuts_allowed(experiment.adapter)
-    values: Activations = {}
-    nudges: Activations = {}
-
-    def nudge(site: Site, value: Tensor) -> Tensor:
-        values[site], nudges[site] = value.detach().clone(), torch.zeros_like(value, requires_grad=True)
-        return value + nudges[site]
-
+    weights: Float[Tensor, "example *answer"],
+    clean_logits: Readout | None,
+) -> _ForwardAndBackward:
+    """Runs the tokens, and differentiates the weighted sum of the metric. The clean run gets no `clean_logits`."""
+    context = RunContext.for_any_input(driver.adapter, {})
     with torch.enable_grad():
-        read = readout.read(adapter, tokens, [(at, partial(nudge, at)) for at in sites], metric.wants(task), fast)
-        fixed = Readout(read.logits.detach())
-        scored = metric.score(read, task, clean or fixed)
-        require(scored.requires_grad, f"the metric {metric.name} has no gradient to screen heads with")
-        gradients = torch.autograd.grad(
-            (scored * weights.to(scored)).sum(), list(nudges.values()), materialize_grads=True
+        run = driver.run(
+            tokens, interventions=[(_AddZeros(sites), context)], record=sites, logits=metric.request(batch)
         )
-    return values, dict(zip(nudges, gradients, strict=True)), fixed
+        assert run.logits is not None
+        constant_logits = Readout(run.logits.logits.detach())
+        values = metric.score(run.logits, batch, clean_logits or constant_logits)
+        require(values.requires_grad, f"the metric {metric.name} has no gradient to screen heads with")
+        zeros = [context.scratch[site] for site in sites]
+        gradients = torch.autograd.grad((values * weights.to(values)).sum(), zeros, materialize_grads=True)
+    return _ForwardAndBackward(run.activations, dict(zip(sites, gradients, strict=True)), constant_logits)

@@ -75,10 +75,10 @@ class EdgeGates(Intervention):
         sites = [*adapter.sites("resid", "q", "k", "v", "z", "attn_out"), _site_after(adapter, adapter.n_layers - 1)]
         return [("source", ("resid", 0)), *(("base", site) for site in sites)]
 
-    def changes(self, context: RunContext) -> Bool[Tensor, "example pos"]:
+    def edited_positions(self, context: RunContext) -> Bool[Tensor, "example pos"]:
         return context.differs
 
-    def bytes(self, adapter: Adapter, length: int) -> int:
+    def scratch_bytes(self, adapter: Adapter, length: int) -> int:
         receivers_at_once = max(map(len, self.receivers_by_layer.values()), default=0)
         n_tensors = len(self.senders) + _TENSORS_PER_RECEIVER * receivers_at_once
         return n_tensors * length * _position_bytes(adapter)
@@ -90,7 +90,7 @@ class EdgeGates(Intervention):
         turns_by_layer = defaultdict(set)
         for edit in self._edits:
             _, layer = edit.site
-            turns_by_layer[layer].add(edit.turn)
+            turns_by_layer[layer].add(edit.pass_index)
         attention_passes = max(map(len, turns_by_layer.values()))
         saved_by_autograd = adapter.n_layers * memory_estimates.run_bytes(adapter, length) * (1 + attention_passes) // 2
         return n_tensors * changed * _position_bytes(adapter) + saved_by_autograd
@@ -105,9 +105,11 @@ class EdgeGates(Intervention):
                 sliced = self.sliced and per_head.is_sliceable(self.adapter, layer)
                 edits += self._sliced_attention(layer) if sliced else self._unsliced_attention(layer)
                 edits.append(Edit(("z", layer), self._hook(_GatedRun.store_head_outputs, layer)))
-                edits.append(Edit(("attn_out", layer), self._hook(_GatedRun.send_heads_to_mlp, layer), supplies=True))
+                edits.append(Edit(("attn_out", layer), self._hook(_GatedRun.send_heads_to_mlp, layer), overwrites=True))
             mlp_sends = OtherNode("mlp", layer) in self.senders
-            edits.append(Edit(("resid_post", layer), self._hook(_GatedRun.finish_layer, layer), supplies=not mlp_sends))
+            edits.append(
+                Edit(("resid_post", layer), self._hook(_GatedRun.finish_layer, layer), overwrites=not mlp_sends)
+            )
         return edits
 
     def _sliced_attention(self, layer: int) -> Iterator[Edit]:
@@ -121,9 +123,9 @@ class EdgeGates(Intervention):
             groups[head * info.layouts["k"].count // info.heads].append(head)
         for turn in range(max(map(len, groups.values()), default=1)):
             heads = [group[turn] for group in groups.values() if turn < len(group)]
-            edit = partial(Edit, stage="run" if turn == 0 else "rehearsal", turn=turn)
+            edit = partial(Edit, stage="run" if turn == 0 else "rehearsal", pass_index=turn)
             for into in "qkv":
-                yield edit((into, layer), self._hook(_GatedRun.project_inputs, into, layer, heads), supplies=True)
+                yield edit((into, layer), self._hook(_GatedRun.project_inputs, into, layer, heads), overwrites=True)
             yield edit(("z", layer), self._hook(_GatedRun.save_z, heads))
 
     def _unsliced_attention(self, layer: int) -> Iterator[Edit]:
@@ -134,11 +136,11 @@ class EdgeGates(Intervention):
         """
         for head in self._receiving_heads(layer):
             for turn, into in enumerate("kvq", start=3 * head):
-                edit = partial(Edit, stage="preview", turn=turn)
+                edit = partial(Edit, stage="preview", pass_index=turn)
                 yield edit(("ln1_out", layer), self._hook(_GatedRun.attention_input, Head(layer, head), into))
                 yield edit((into, layer), self._hook(_GatedRun.save_projection, into))
             for into in "kv":
-                yield edit((into, layer), self._hook(_GatedRun.restore_projection, into), supplies=True)
+                yield edit((into, layer), self._hook(_GatedRun.restore_projection, into), overwrites=True)
             yield edit(("z", layer), self._hook(_GatedRun.save_z, [head]))
 
     def _receiving_heads(self, layer: int) -> list[int]:
@@ -150,9 +152,9 @@ class EdgeGates(Intervention):
         """Make a hook that calls `method(run, *arguments, activation)`. The first hook to fire creates the run."""
 
         def hook(activation: Tensor, context: RunContext) -> Tensor | None:
-            if "run" not in context.notes:
-                context.notes["run"] = _GatedRun(self, context)
-            return method(context.notes["run"], *arguments, activation)
+            if "run" not in context.scratch:
+                context.scratch["run"] = _GatedRun(self, context)
+            return method(context.scratch["run"], *arguments, activation)
 
         return hook
 
@@ -167,13 +169,13 @@ class _GatedRun:
     def __init__(self, gates: EdgeGates, context: RunContext) -> None:
         self.gates = gates
         self.adapter = gates.adapter
-        self.base = context.records["base"]
+        self.base = context.recorded["base"]
         self.multipliers = residual_sum.multipliers(self.adapter)
-        self.rows = (context.differs & context.matters).nonzero(as_tuple=True)
+        self.rows = (context.differs & context.unpadded).nonzero(as_tuple=True)
         self.dtype = torch.promote_types(self.adapter.dtype, torch.float32)
         self.saved_projections: dict[str, Tensor] = {}
 
-        embed_change = context.records["source"]["resid", 0][self.rows] - self._base_rows(("resid", 0))
+        embed_change = context.recorded["source"]["resid", 0][self.rows] - self._base_rows(("resid", 0))
         self.sender_changes = SenderOutputs(len(gates.senders), embed_change)
         if gates.strength is not None:
             examples, _ = self.rows

@@ -1,62 +1,76 @@
-"""The one mechanism under ablation, activation patching and path patching.
+"""Measures a task's metric under many interventions, for ablation, activation patching and path patching alike.
 
-For each part of the examples that fits the memory budget: run the source prompts and the base prompts
-once and record them, then run the base prompts again under each intervention. Interventions that start
-at the same site share a batch, and `shortcuts` leaves out what cannot change or cannot matter.
+The *base* prompts are those that get patched, and the *source* prompts lend their activations. For each batch of
+examples that fits the memory budget:
+
+1. Run the source prompts and the base prompts once, and record what the interventions need.
+2. Run the base prompts again under each intervention. Interventions that start at the same hook point share a pass.
 """
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from math import ceil, prod
 from typing import Generic, TypeVar
 
 import numpy as np
+import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from circuits import memory, progress
 from circuits.errors import CircuitsError, require_choice
-from circuits.probe.engine.intervention_hooks import first_site
-from circuits.probe.engine.interventions import Intervention, Reading
-from circuits.probe.engine.mean_activations import Means
-from circuits.probe.engine.paired_runs import Measurement, PairedRuns, WatchedAttention, readings
+from circuits.probe.engine.driver import Driver, Indices
+from circuits.probe.engine.intervention_hooks import first_edited_site
+from circuits.probe.engine.interventions import Intervention
+from circuits.probe.engine.mean_activations import MeanActivations
+from circuits.probe.engine.paired_runs import Measurement, PairedRuns, WatchedAttention, required_readings
 from circuits.probe.engine.shortcut_check import shortcuts_allowed
 from circuits.probe.model.bridge import capabilities
 from circuits.probe.model.bridge.adapter import Adapter, Site
 from circuits.probe.model.pytorch.finite import NotFinite
 from circuits.probe.model.running import memory_estimates, readout
-from circuits.probe.tasks import batching
 from circuits.probe.tasks.metrics import Metric
-from circuits.probe.tasks.multi_token_answers import Unfolding, unfolding
-from circuits.probe.tasks.task import Task, require_fit
+from circuits.probe.tasks.multi_token_answers import Unfolding, unfold
+from circuits.probe.tasks.positions import SelectedPositions
+from circuits.probe.tasks.task import Prompts, Task
+from circuits.probe.tasks.validation import require_task_fits
 
 Name = TypeVar("Name", bound=Hashable)
-BASES = {"denoise": "corrupt", "noise": "clean"}
-# A CPU multiplies matrices at full speed from about this many rows. Larger batches only cost page faults.
-_CPU_ROWS = 1600
+DIRECTIONS = ("denoise", "noise")
+_CPU_TOKENS_PER_PASS = 1600  # A CPU multiplies at full speed from about so many. More only cost page faults.
+_LOGITS_COPIES = 2  # The logits, and their log-softmax.
+_LOGITS_COPIES_FOR_KL = 5  # Also the clean run's, their log-softmax, and the difference.
+_BYTES_PER_RESULT = 48  # A float64, and a few more when the caller arranges the results and finds their intervals.
 
 
 @dataclass(frozen=True)
 class Outcome(Generic[Name]):
-    """All in the order of the task's examples. `outcome[name]` is the run under the intervention of that name."""
+    """The measurements of an experiment, in the order of the task's examples. `outcome[name]` is a patched run's."""
 
     base: Measurement[np.ndarray]
-    source: Float[np.ndarray, "example ..."]
+    source: Float[np.ndarray, "example ..."]  # The metric of the source run.
     patched: dict[Name, Measurement[np.ndarray]]
 
     def __getitem__(self, name: Name) -> Measurement[np.ndarray]:
         return self.patched[name]
 
     def effect(self, name: Name) -> Float[np.ndarray, "example ..."]:
+        """The metric under this intervention, less that of the unpatched base run."""
         return self[name].values - self.base.values
 
 
 @dataclass(frozen=True)
 class Experiment:
-    """`denoise` puts clean activations into the corrupt run, `noise` the reverse.
+    """A task on a model, ready to be run under interventions.
 
-    Without `score_source`, the source prompts only lend their activations, and their metric is NaN.
+    Attributes:
+        direction: "denoise" puts clean activations into the corrupt run, and "noise" corrupt ones into the clean run.
+        memory_mb: The user's bound on the activations held at once.
+        watch: Heads whose attention is measured too.
+        score_source: Without it, the source prompts only lend their activations, and their metric is NaN.
+        selected: The positions at which interventions act; by default, all.
     """
 
     adapter: Adapter
@@ -66,137 +80,186 @@ class Experiment:
     memory_mb: int | None = None
     watch: WatchedAttention | None = None
     score_source: bool = True
+    selected: SelectedPositions | None = None
 
     def __post_init__(self) -> None:
-        require_choice("direction", self.direction, BASES)
-        require_fit(self.task, self.adapter)
+        require_choice("direction", self.direction, DIRECTIONS)
+        require_task_fits(self.task, self.adapter)
+
+    @property
+    def base_prompts(self) -> Prompts:
+        return "clean" if self.direction == "noise" else "corrupt"
+
+    @property
+    def source_prompts(self) -> Prompts:
+        return "corrupt" if self.direction == "noise" else "clean"
+
+    def unpatched_values(self, outcome: Outcome[Name]) -> dict[Prompts, Float[np.ndarray, "example ..."]]:
+        """The metric of the "clean" and of the "corrupt" run."""
+        return {self.base_prompts: outcome.base.values, self.source_prompts: outcome.source}
+
+    def on_examples(self, indices: Int[Tensor | np.ndarray, "index"], task: Task) -> "Experiment":
+        """The same experiment on `task`, whose rows stand for these examples of this one's. No head is watched."""
+        return replace(self, task=task, watch=None, selected=self.selected_in(indices, task))
+
+    def selected_in(self, indices: Int[Tensor | np.ndarray, "index"], batch: Task) -> SelectedPositions | None:
+        return None if self.selected is None else self.selected.subset(indices, batch)
+
+    def unfolded(self) -> "tuple[Experiment, Unfolding] | None":
+        """If answers are sets or have several tokens: an experiment that scores each answer, and the way back."""
+        unfolding = unfold(self.task, self.metric)
+        if unfolding is None:
+            return None
+        experiment = self.on_examples(unfolding.rows.example, unfolding.task)
+        return replace(experiment, metric=unfolding.answer_metric), unfolding
 
     def run(
         self, interventions: Mapping[Name, Intervention], description: str = "Patching", shortcuts: bool = True
     ) -> Outcome[Name]:
-        if unfolded := self.unfolded():
-            outcome, fold = unfolded[0].run(interventions, description, shortcuts), unfolded[1].fold
-            nothing = np.zeros((len(self.task), 0))
-            patched = {name: Measurement(fold(run.values), nothing) for name, run in outcome.patched.items()}
-            return Outcome(Measurement(fold(outcome.base.values), nothing), fold(outcome.source), patched)
+        """Runs each intervention by itself. `description` labels the progress bar."""
+        unfolded = self.unfolded()
+        if unfolded is not None:
+            experiment, unfolding = unfolded
+            return _folded(experiment.run(interventions, description, shortcuts), unfolding)
         for intervention in interventions.values():
             intervention.require_possible(self.adapter)
-        if shortcuts and shortcuts_allowed(self.adapter):
-            # The trial is short. A module that mixes distant positions shows only now, by the NaN that it reads.
-            with suppress(NotFinite):
-                return self._run(interventions, description, fast=True)
-        return self._run(interventions, description, fast=False)
-
-    def _logits_bytes(self, fast: bool) -> int:
-        wanted, on_cpu = self.metric.wants(self.task), self.adapter.device.type == "cpu"
-        few = not (wanted.normalised or wanted.top) or (
-            on_cpu and fast and capabilities.logits_are_uncapped(self.adapter)
-        )
-        copies = (
-            0
-            if fast and few and readout.can_select_columns(self.adapter) and wanted.columns is not None
-            else 2 + 3 * self.metric.against_clean
-        )
-        picked = 0 if wanted.columns is None else wanted.columns[0].numel() * self.adapter.d_model * 4
-        return picked + copies * memory_estimates.logits_bytes(self.adapter, wanted.positions.shape[-1])
+        driver = Driver(self.adapter, self.memory_mb, shortcuts and shortcuts_allowed(self.adapter))
+        return driver.with_fallback(partial(self._run_batches, interventions, description))
 
     @memory.retried_in_smaller_batches
-    def _run(self, interventions: Mapping[Name, Intervention], description: str, fast: bool) -> Outcome[Name]:
-        adapter, reads = self.adapter, readings(self.adapter, interventions.values(), fast)
-        budget, logits, outcome = memory_estimates.budget(adapter, self.memory_mb), self._logits_bytes(fast), None
+    def _run_batches(
+        self, interventions: Mapping[Name, Intervention], description: str, driver: Driver
+    ) -> Outcome[Name]:
+        adapter = self.adapter
+        readings = required_readings(driver, interventions.values())
+        recorded_sites = [site for origin, site in readings if origin != "mean"]  # One mean serves all examples.
+        logits_bytes = self._logits_bytes(driver)
 
-        def recorded(length: int) -> int:
-            return sum(memory_estimates.site_bytes(adapter, site, length) for run, site in reads if run != "mean")
+        def record_bytes(length: int) -> int:
+            return memory_estimates.activation_bytes(adapter, recorded_sites, length)
 
-        def running(length: int) -> int:
-            own = max((one.bytes(adapter, length) for one in interventions.values()), default=0)
-            return memory_estimates.run_bytes(adapter, length) + logits + own
+        def pass_bytes(length: int) -> int:
+            scratch = [intervention.scratch_bytes(adapter, length) for intervention in interventions.values()]
+            return memory_estimates.run_bytes(adapter, length) + logits_bytes + max(scratch, default=0)
 
-        parts = batching.parts(adapter, self.task, lambda length: recorded(length) + running(length), budget)
-        means = self.means(reads)
+        batches = driver.task_batches(self.task, lambda length: record_bytes(length) + pass_bytes(length))
+        means = MeanActivations(driver, self.task, self.source_prompts, readings)
+        outcome: Outcome[Name] | None = None
         with progress.step(description, len(self.task) * (len(interventions) + 2)) as advance:
-            for indices, task in parts:
-                watch = self.watch and WatchedAttention(self.watch.heads, self.watch.keys[indices].to(adapter.device))
-                part = PairedRuns(
-                    adapter,
-                    task,
+            for indices, batch in batches:
+                runs = PairedRuns(
+                    driver,
+                    batch,
                     self.metric,
-                    BASES[self.direction],
-                    reads,
-                    fast,
-                    means.records(task),
-                    watch,
-                    self.score_source,
+                    self.base_prompts,
+                    readings,
+                    means=means.for_batch(batch),
+                    selected=self.selected_in(indices, batch),
+                    watch=self._watched_in(indices),
+                    score_source=self.score_source,
                 )
-                outcome = outcome or _blank(interventions, len(self.task), part.base)
-                self._fill(outcome.base, indices, part.base)
-                if part.source is not None:
-                    outcome.source[indices] = self._checked(part.source, indices)
-                advance(2 * len(task))
+                if outcome is None:
+                    outcome = _empty_outcome(interventions, len(self.task), like=runs.base)
+                self._store(outcome.base, indices, batch, runs.base)
+                if runs.source is not None:
+                    outcome.source[indices] = finite_values(runs.source, self.metric.name, batch.rows)
+                advance(2 * len(batch))
 
-                length = task.clean.shape[1]
-                room = (budget // len(task) - recorded(length)) // running(length) if fast else 1
-                for names, idle in _batches(part, interventions, room):
-                    found = [part.base] * len(names) if idle else part.patched([interventions[name] for name in names])
-                    for name, measured in zip(names, found, strict=True):
-                        self._fill(outcome[name], indices, measured)
-                    advance(len(names) * len(task))
-                del part  # Before the next one's records are made.
+                max_copies = 1
+                if driver.shortcuts:
+                    max_copies = (driver.budget // len(batch) - record_bytes(batch.width)) // pass_bytes(batch.width)
+                for name, measurement in _patched_runs(runs, interventions, max_copies):
+                    self._store(outcome[name], indices, batch, measurement)
+                    advance(len(batch))
+                del runs  # Frees this batch's activations before the next one's are recorded.
         assert outcome is not None
         return outcome
 
-    def means(self, reads: Iterable[Reading]) -> Means:
-        source = "corrupt" if self.direction == "noise" else "clean"
-        return Means(
-            self.adapter, self.task, source, list(reads), memory_estimates.budget(self.adapter, self.memory_mb)
-        )
+    def _watched_in(self, indices: Indices) -> WatchedAttention | None:
+        if self.watch is None:
+            return None
+        return WatchedAttention(self.watch.heads, self.watch.keys[indices].to(self.adapter.device))
 
-    def unfolded(self) -> "tuple[Experiment, Unfolding] | None":
-        """The same on one row for each answer's tail, if the task and the metric need that."""
-        found = unfolding(self.task, self.metric)
-        return None if found is None else (replace(self, task=found.task, metric=found.metric), found)
-
-    def _fill(
-        self, whole: Measurement[np.ndarray], indices: Int[np.ndarray, "index"], part: Measurement[Tensor]
+    def _store(
+        self, whole_task: Measurement[np.ndarray], indices: Indices, batch: Task, measurement: Measurement[Tensor]
     ) -> None:
-        whole.values[indices] = self._checked(part.values, indices)
-        whole.attention[indices] = part.attention.cpu().numpy()
-        if np.isnan(whole.attention[indices]).any():
+        whole_task.values[indices] = finite_values(measurement.values, self.metric.name, batch.rows)
+        whole_task.attention[indices] = measurement.attention.cpu().numpy()
+        if np.isnan(whole_task.attention[indices]).any():
             raise NotFinite("the attention of a watched head is not finite")
 
-    def _checked(self, values: Float[Tensor, "example ..."], indices: Int[np.ndarray, "index"]) -> np.ndarray:
-        return checked(values, self.metric.name, [self.task.rows[index] for index in indices])
+    def _logits_bytes(self, driver: Driver) -> int:
+        """The memory that reading the metric takes for one example."""
+        adapter = self.adapter
+        request = self.metric.request(self.task)
+        copies = _LOGITS_COPIES_FOR_KL if self.metric.needs_clean_run else _LOGITS_COPIES
+        all_logits = copies * memory_estimates.logits_bytes(adapter, request.positions.shape[-1])
+        if request.columns is None:
+            return all_logits
+        unembedding_rows = 4 * request.columns[0].numel() * adapter.d_model
+        if driver.shortcuts and readout.can_select_columns(adapter):
+            needs_whole_vocabulary = request.normalised or request.top
+            # On a CPU, the softmax is then taken over one slice of the vocabulary at a time.
+            if not needs_whole_vocabulary or (
+                adapter.device.type == "cpu" and capabilities.logits_are_uncapped(adapter)
+            ):
+                return unembedding_rows
+        return unembedding_rows + all_logits
 
 
-def checked(values: Float[Tensor, "example ..."], metric: str, rows: Sequence[int]) -> Float[np.ndarray, "example ..."]:
+def finite_values(
+    values: Float[Tensor, "example ..."], metric_name: str, rows: Sequence[int]
+) -> Float[np.ndarray, "example ..."]:
+    """A batch's metric as float64 on the host. If a value is not finite, the error names its row."""
     array = values.detach().cpu().double().numpy()
-    if len(bad := np.argwhere(~np.isfinite(array))):
-        what = "not a number" if np.isnan(array[tuple(bad[0])]) else "infinite, as when the model bans an answer,"
-        raise CircuitsError(f"the metric {metric} is {what} for row {rows[bad[0][0]]}")
+    not_finite = np.argwhere(~np.isfinite(array))
+    if len(not_finite):
+        first = tuple(not_finite[0])
+        problem = "not a number" if np.isnan(array[first]) else "infinite, as when the model bans an answer,"
+        raise CircuitsError(f"the metric {metric_name} is {problem} for row {rows[first[0]]}")
     return array
 
 
-def _batches(
-    part: PairedRuns, interventions: Mapping[Name, Intervention], room: int
-) -> Iterator[tuple[list[Name], bool]]:
-    """Names to run together, or that are idle: they change nothing that this part reads."""
-    groups: dict[Site | None, list[Name]] = defaultdict(list)
-    rows = {name: int(part.live(one).sum()) for name, one in interventions.items()}
-    for name, one in interventions.items():
-        groups[first_site([one]) if rows[name] else None].append(name)
-    for site, names in groups.items():
-        most = room
-        if part.adapter.device.type == "cpu":
-            most = min(room, _CPU_ROWS // max(1, *(rows[name] for name in names)))
-        most = memory.batch_size(min(most, len(names)) * len(part.task)) // len(part.task)
-        for chosen in np.array_split(np.arange(len(names)), -(-len(names) // max(1, most))):
-            yield [names[index] for index in chosen], site is None
+def _patched_runs(
+    runs: PairedRuns, interventions: Mapping[Name, Intervention], max_copies: int
+) -> Iterator[tuple[Name, Measurement[Tensor]]]:
+    """Yields the measurement under each intervention. Up to `max_copies` of them share a forward pass."""
+    n_affected = {name: int(runs.affected_positions(interventions[name]).sum()) for name in interventions}
+    names_by_first_site: dict[Site, list[Name]] = defaultdict(list)
+    for name, intervention in interventions.items():
+        if n_affected[name]:
+            names_by_first_site[first_edited_site([intervention])].append(name)
+        else:  # It changes nothing that this batch reads.
+            yield name, runs.base
+
+    n_examples = len(runs.batch)
+    for names in names_by_first_site.values():
+        n_copies = min(max_copies, len(names))
+        if runs.driver.adapter.device.type == "cpu":
+            n_copies = min(n_copies, _CPU_TOKENS_PER_PASS // max(n_affected[name] for name in names))
+        n_copies = max(1, memory.batch_size(n_copies * n_examples) // n_examples)
+        for group in np.array_split(np.arange(len(names)), ceil(len(names) / n_copies)):
+            group_names = [names[index] for index in group]
+            yield from zip(group_names, runs.patched([interventions[name] for name in group_names]), strict=True)
 
 
-def _blank(interventions: Mapping[Name, Intervention], examples: int, like: Measurement[Tensor]) -> Outcome[Name]:
-    """Allocated once: small results kept between large activations would stop the heap from being reused."""
-    shapes = [(len(interventions) + 2, examples, *one.shape[1:]) for one in (like.values, like.attention)]
-    # Whoever asked will arrange them, and find their intervals, in a few more arrays of this size.
-    memory.require_room(6 * 8 * sum(int(np.prod(shape)) for shape in shapes), f"the results for {examples:,} examples")
-    base, source, *patched = map(Measurement, *(np.full(shape, np.nan) for shape in shapes))
-    return Outcome(base, source.values, dict(zip(interventions, patched, strict=True)))
+def _empty_outcome(names: Iterable[Name], n_examples: int, like: Measurement[Tensor]) -> Outcome[Name]:
+    """An outcome full of NaN, in two arrays. Small arrays made between large activations would fragment the heap."""
+    names = list(names)
+    values_shape = (len(names) + 2, n_examples, *like.values.shape[1:])
+    attention_shape = (len(names) + 2, n_examples, *like.attention.shape[1:])
+    n_numbers = prod(values_shape) + prod(attention_shape)
+    memory.require_room(_BYTES_PER_RESULT * n_numbers, f"the results for {n_examples:,} examples")
+    base, source, *patched = map(Measurement, np.full(values_shape, np.nan), np.full(attention_shape, np.nan))
+    return Outcome(base, source.values, dict(zip(names, patched, strict=True)))
+
+
+def _folded(outcome: Outcome[Name], unfolding: Unfolding) -> Outcome[Name]:
+    """From a value for each answer to the metric of each example."""
+    no_attention = np.zeros((unfolding.rows.n_examples, 0))
+
+    def fold(values: Float[np.ndarray, "row answer"]) -> Measurement[np.ndarray]:
+        return Measurement(unfolding.fold(torch.from_numpy(values)).numpy(), no_attention)
+
+    patched = {name: fold(measurement.values) for name, measurement in outcome.patched.items()}
+    return Outcome(fold(outcome.base.values), fold(outcome.source).values, patched)

@@ -1,81 +1,125 @@
-"""Several interventions in one run. The batch holds a copy of the examples for each, and each edits its own."""
+"""Turns interventions into the hooks of one forward pass.
+
+Several interventions can share a pass. The batch then holds one copy of the examples for each of them, and each edits
+only its own copy. A *site* is a hook point's name and its layer, such as ("z", 3).
+
+Some edits act in *extra passes* of a layer's attention, which run just before the real one and whose output is
+dropped. That is how path patching gives a single head another input. `Edit` describes the two kinds, "preview" and
+"rehearsal".
+"""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from circuits.probe.engine.interventions import Edit, Intervention, RunContext
-from circuits.probe.model.bridge.adapter import Site
+from circuits.probe.engine.interventions import Edit, Intervention, RunContext, Stage
+from circuits.probe.model.bridge.adapter import Adapter, Site
 from circuits.probe.model.bridge.layers import SITE_ORDER
 from circuits.probe.model.pytorch.temporary_hooks import Hook
 from circuits.probe.model.running import shortcuts
 
-_EXTRA = ("preview", "rehearsal")
+Observer = Callable[[Tensor], object]  # A hook that only looks.
+_EXTRA_STAGES = ("preview", "rehearsal")
 
 
-def first_site(interventions: Sequence[Intervention]) -> Site:
-    """The first site that any of them edits."""
-    sites = (edit.site for one in interventions for edit in one.edits())
+def first_edited_site(interventions: Sequence[Intervention]) -> Site:
+    """The earliest site in the forward pass that any of these interventions edits."""
+    sites = [edit.site for intervention in interventions for edit in intervention.edits()]
     return min(sites, key=lambda site: (site[1], SITE_ORDER.index(site[0])))
 
 
 def overwritten_sites(interventions: Sequence[Intervention]) -> set[Site]:
-    """The sites that all of them replace unseen."""
-    each = ({edit.site for edit in one.edits() if edit.supplies and edit.stage == "run"} for one in interventions)
-    return set.intersection(*each)
+    """The sites that every one of these interventions replaces without looking, which need not be computed."""
+    sites_of_each = [
+        {edit.site for edit in intervention.edits() if edit.overwrites and edit.stage == "run"}
+        for intervention in interventions
+    ]
+    return set.intersection(*sites_of_each)
 
 
 class InterventionHooks:
-    def __init__(self, interventions: Sequence[Intervention], contexts: Sequence[RunContext]) -> None:
-        self.adapter, self.stage, self.turn = contexts[0].adapter, "run", 0
-        self.contexts = contexts
-        self.edits: dict[Site, list[tuple[int, Edit]]] = defaultdict(list)
-        for copy, intervention in enumerate(interventions):
+    """The hooks of some interventions, each with its context. It keeps track of which pass of attention is running."""
+
+    def __init__(self, adapter: Adapter, interventions: Sequence[tuple[Intervention, RunContext]]) -> None:
+        self.adapter = adapter
+        self.contexts = [context for _, context in interventions]
+        self.edits_by_site: dict[Site, list[tuple[int, Edit]]] = defaultdict(list)  # Each with the copy that it edits.
+        for copy, (intervention, _) in enumerate(interventions):
             for edit in intervention.edits():
-                self.edits[edit.site].append((copy, edit))
+                self.edits_by_site[edit.site].append((copy, edit))
+        self.stage: Stage = "run"
+        self.pass_index = 0
+
+    def hooks(self) -> list[tuple[Site, Hook]]:
+        return [(site, partial(self.apply_edits, site)) for site in self.edits_by_site]
+
+    def apply_edits(self, site: Site, activation: Tensor, stage: Stage | None = None) -> Tensor | None:
+        """The activation after the edits of this stage, by default the running one. None if none of them changed it."""
+        current_pass = (stage or self.stage, self.pass_index)
+        copies = list(activation.chunk(len(self.contexts)))
+        is_changed = False
+        for copy, edit in self.edits_by_site[site]:
+            if (edit.stage, edit.pass_index) != current_pass:
+                continue
+            changed = edit.change(copies[copy], self.contexts[copy])
+            if changed is not None:
+                copies[copy] = changed
+                is_changed = True
+        return torch.cat(copies) if is_changed else None
+
+    def observing_hooks(self, observers: Sequence[tuple[Site, Observer]]) -> list[tuple[Site, Hook]]:
+        """Hooks that show the observers the activations of the real pass, and never those of an extra one."""
+        observers_by_site = defaultdict(list)
+        for site, observer in observers:
+            observers_by_site[site].append(observer)
+
+        def show(site: Site, activation: Tensor) -> None:
+            if self.stage in _EXTRA_STAGES:
+                return
+            watched = self.apply_edits(site, activation, "watch") if site in self.edits_by_site else None
+            for observer in observers_by_site[site]:
+                observer(activation if watched is None else watched)
+
+        return [(site, partial(show, site)) for site in observers_by_site]
 
     @contextmanager
-    def hooks(self, fast: bool) -> Iterator[list[tuple[Site, Hook]]]:
+    def extra_passes(self, share_projections: bool) -> Iterator[None]:
+        """Inside the block, each layer's attention makes the extra passes that its edits ask for.
+
+        With `share_projections`, those passes reuse queries, keys and values that another has already computed.
+        """
+        edits_by_layer: dict[int, list[Edit]] = defaultdict(list)
+        for (_, layer), edits in self.edits_by_site.items():
+            edits_by_layer[layer] += [edit for _, edit in edits if edit.stage in _EXTRA_STAGES]
         with ExitStack() as stack:
-            for layer in {layer for _, layer in self.edits}:
-                own = [edit for site, edits in self.edits.items() if site[1] == layer for _, edit in edits]
-                if passes := sorted({(edit.turn, edit.stage) for edit in own if edit.stage in _EXTRA}):
-                    stack.enter_context(
-                        self.adapter.extra_attention_passes(layer, [partial(self._staged, *one) for one in passes])
-                    )
-                    if fast:
-                        previews = {(e.turn, e.site[0]) for e in own if e.stage == "preview" and not e.supplies}
-                        previewed = partial(self._previewed, previews)
-                        stack.enter_context(
-                            shortcuts.projections_shared(self.adapter, layer, lambda: self.stage, previewed)
-                        )
-            yield [(site, partial(self._apply, site)) for site in self.edits]
+            for layer, extra_edits in edits_by_layer.items():
+                if not extra_edits:
+                    continue
+                passes = sorted({(edit.pass_index, edit.stage) for edit in extra_edits})
+                in_each_pass = [partial(self._in_pass, pass_index, stage) for pass_index, stage in passes]
+                stack.enter_context(self.adapter.extra_attention_passes(layer, in_each_pass))
+                if share_projections:
+                    stack.enter_context(self._sharing_projections(layer, extra_edits))
+            yield
 
     @contextmanager
-    def _staged(self, turn: int, stage: str) -> Iterator[None]:
-        self.stage, self.turn = stage, turn
+    def _in_pass(self, pass_index: int, stage: Stage) -> Iterator[None]:
+        self.stage, self.pass_index = stage, pass_index
         yield
-        self.stage, self.turn = "run", 0
+        self.stage, self.pass_index = "run", 0
 
-    def _previewed(self, previews: set[tuple[int, str]], site: str) -> bool:
-        return (self.turn, site) in previews
+    @contextmanager
+    def _sharing_projections(self, layer: int, extra_edits: Sequence[Edit]) -> Iterator[None]:
+        needed_in_previews = {
+            (edit.pass_index, edit.site[0]) for edit in extra_edits if edit.stage == "preview" and not edit.overwrites
+        }
 
-    def watched(self, site: Site, value: Tensor) -> Tensor | None:
-        """What to measure in place of this activation; None in an extra pass."""
-        if self.stage in _EXTRA:
-            return None
-        edited = self._apply(site, value, "watch")
-        return value if edited is None else edited
+        def is_needed_now(site_name: str) -> bool:
+            return (self.pass_index, site_name) in needed_in_previews
 
-    def _apply(self, site: Site, value: Tensor, stage: str | None = None) -> Tensor | None:
-        copies, edited = list(value.chunk(len(self.contexts))), False
-        for copy, edit in self.edits.get(site, ()):
-            if (edit.stage, edit.turn) == (stage or self.stage, self.turn):
-                changed = edit.change(copies[copy], self.contexts[copy])
-                if changed is not None:
-                    copies[copy], edited = changed, True
-        return torch.cat(copies) if edited else None
+        with shortcuts.projections_shared(self.adapter, layer, lambda: self.stage, is_needed_now):
+            yield

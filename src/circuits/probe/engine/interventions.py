@@ -1,7 +1,8 @@
-"""What the engine needs to know of an intervention, and all that it knows.
+"""The interface of an intervention: a small frozen value that says which activations of a run to replace, and by what.
 
-An intervention changes one run (the base), usually with activations from another (the source). It is a small
-frozen value, and `patches.py` and `paths.py` hold examples.
+An intervention acts on one run, the *base*, and usually takes activations from another, the *source*. One of the two
+is the run on the clean prompts, and the other that on the corrupt ones. A *site* is a hook point's name and its layer,
+such as ("z", 3). `activation_patching.py` has the simplest intervention.
 """
 
 from abc import ABC, abstractmethod
@@ -15,60 +16,88 @@ from torch import Tensor
 
 from circuits.probe.model.bridge.adapter import Activations, Adapter, Site
 
-# Where an activation is taken from: "base", "source", or one of the source prompts' `means`.
+# An activation that an intervention needs, and where it comes from: the "base" run, the "source" run, or the source
+# prompts' "mean" over all tokens or "position_mean".
 Reading = tuple[str, Site]
+Stage = Literal["run", "preview", "rehearsal", "watch"]
 
 
 @dataclass(frozen=True)
 class RunContext:
-    """What an intervention sees of one part of the examples. `notes` is its own, for the length of one run."""
+    """What an intervention can see while it acts on one batch of examples.
+
+    Attributes:
+        adapter: The model.
+        recorded: The activations that it asked for, by where they come from and then by site.
+        differs: The positions at which the base and the source run can differ: from the first differing token on.
+        unpadded: The positions that can affect the metric.
+        selected: The positions at which the user wants it to act.
+        columns: In a sweep by position, the column of each position. None if columns are the positions themselves.
+        scratch: For values that one of its edits passes to a later one. It lasts for one run.
+    """
 
     adapter: Adapter
-    records: Mapping[str, Activations]
-    differs: Bool[Tensor, "example pos"]  # Where the base and the source run can differ.
-    matters: Bool[Tensor, "example pos"]  # What is not padding.
-    chosen: Bool[Tensor, "example pos"]  # Where the caller wants it to act.
-    columns: Int[Tensor, "example pos"] | None = None  # Of a sweep by position, if they are not the positions.
-    notes: dict[Any, Any] = field(default_factory=dict)
+    recorded: Mapping[str, Activations]
+    differs: Bool[Tensor, "example pos"]
+    unpadded: Bool[Tensor, "example pos"]
+    selected: Bool[Tensor, "example pos"]
+    columns: Int[Tensor, "example pos"] | None = None
+    scratch: dict[Any, Any] = field(default_factory=dict)
+
+    @classmethod
+    def for_any_input(cls, adapter: Adapter, recorded: Mapping[str, Activations]) -> "RunContext":
+        """The context of an intervention that acts alike at every position, and so fits inputs of any shape."""
+        everywhere = torch.ones(1, 1, dtype=torch.bool, device=adapter.device)
+        return cls(adapter, recorded, differs=everywhere, unpadded=everywhere, selected=everywhere)
 
 
 @dataclass(frozen=True)
 class Edit:
-    """`change` gets the activation of this intervention's own examples, and returns a new one or None.
+    """One hook of an intervention.
 
-    In the stages "preview" and then "rehearsal" it acts on extra passes of the layer's attention, just before the real
-    one, whose output is dropped; each `turn` has passes of its own. A preview may change the site "ln1_out". In the
-    stage "watch" it changes only the pattern that an experiment measures.
+    To give one head an input of its own, a layer's attention can be run extra times just before its real pass. The
+    output of an extra pass is dropped, so an edit in it only leaves values in `context.scratch`.
 
-    One that `supplies` its site never looks at the activation, which then need not be computed.
+    Attributes:
+        site: Where it acts.
+        change: From the activation and the context to a new activation, or to None, which changes nothing.
+        stage: The pass in which it acts.
+            "run": the real pass.
+            "preview": an extra pass whose input is changed, at "ln1_out", to get its queries, keys or values.
+            "rehearsal": an extra pass on the real input, in which queries, keys or values are replaced.
+            "watch": no pass. It changes only the value that is recorded or measured.
+        pass_index: Tells apart the extra passes of one layer, which run in this order.
+        overwrites: Whether `change` ignores the activation's value, so that the model need not compute it.
     """
 
     site: Site
     change: Callable[[Tensor, RunContext], Tensor | None]
-    stage: Literal["run", "preview", "rehearsal", "watch"] = "run"
-    turn: int = 0
-    supplies: bool = False
+    stage: Stage = "run"
+    pass_index: int = 0
+    overwrites: bool = False
 
 
 class Intervention(ABC):
+    """A change to a run. Only `edits` must be written; the other methods help to prepare and speed up the run."""
+
     @abstractmethod
     def edits(self) -> Iterable[Edit]:
         """Its hooks, each at its site."""
 
     def reads(self) -> Iterable[Reading]:
-        """What its edits look up in `context.records`."""
+        """The activations that its edits look up in `context.recorded`."""
         return ()
 
-    def changes(self, context: RunContext) -> Bool[Tensor, "example pos"]:
-        """The positions that it edits. Those before the first need not be computed."""
+    def edited_positions(self, context: RunContext) -> Bool[Tensor, "example pos"]:
+        """The positions that it may change. Those before the first of them need not be computed again."""
         return torch.ones_like(context.differs)
 
-    def prelude(self) -> "Intervention | None":
-        """Another intervention, whose run comes first and only leaves this one its `context.notes`."""
+    def preliminary(self) -> "Intervention | None":
+        """Another intervention that must be run first, only to fill this one's `context.scratch`."""
         return None
 
-    def bytes(self, adapter: Adapter, length: int) -> int:
-        """What it keeps in `context.notes` for one example."""
+    def scratch_bytes(self, adapter: Adapter, length: int) -> int:
+        """The most that it keeps in `context.scratch` for one example of this length."""
         return 0
 
     def require_possible(self, adapter: Adapter) -> None:  # noqa: B027
@@ -77,15 +106,15 @@ class Intervention(ABC):
 
 @dataclass(frozen=True)
 class Combined(Intervention):
-    """Several at once, of those that keep no notes."""
+    """Several interventions in the same run. They must not need `context.scratch`."""
 
-    parts: tuple[Intervention, ...]
+    interventions: tuple[Intervention, ...]
 
     def edits(self) -> list[Edit]:
-        return [edit for part in self.parts for edit in part.edits()]
+        return [edit for intervention in self.interventions for edit in intervention.edits()]
 
     def reads(self) -> list[Reading]:
-        return [reading for part in self.parts for reading in part.reads()]
+        return [reading for intervention in self.interventions for reading in intervention.reads()]
 
-    def changes(self, context: RunContext) -> Bool[Tensor, "example pos"]:
-        return torch.stack([part.changes(context) for part in self.parts]).any(0)
+    def edited_positions(self, context: RunContext) -> Bool[Tensor, "example pos"]:
+        return torch.stack([intervention.edited_positions(context) for intervention in self.interventions]).any(0)

@@ -1,7 +1,11 @@
-"""One part of an experiment's examples: its two unpatched runs, and any number of patched ones."""
+"""The runs of one batch of a task: the two unpatched ones, and then any number of patched ones.
+
+The *base* prompts are those that get patched, and the *source* prompts lend their activations. One of the two is the
+task's clean prompts, and the other its corrupt ones. Both are run once, and what the interventions need is recorded.
+With shortcuts, a patched run then takes from the base run's record whatever its intervention cannot have changed.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Generic, TypeVar
@@ -10,24 +14,24 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from circuits.probe.engine.intervention_hooks import InterventionHooks, first_site, overwritten_sites
+from circuits.probe.engine.driver import Driver
+from circuits.probe.engine.intervention_hooks import Observer, first_edited_site, overwritten_sites
 from circuits.probe.engine.interventions import Intervention, Reading, RunContext
 from circuits.probe.model.bridge import capabilities
 from circuits.probe.model.bridge.adapter import Activations, Adapter, Site
-from circuits.probe.model.pytorch.temporary_hooks import Hook
-from circuits.probe.model.running import readout, shortcuts
+from circuits.probe.model.running import shortcuts
 from circuits.probe.model.running.readout import Readout
 from circuits.probe.nodes import Head
-from circuits.probe.tasks import positions
 from circuits.probe.tasks.metrics import NO_METRIC, Metric
-from circuits.probe.tasks.task import Task, read_mask
+from circuits.probe.tasks.positions import SelectedPositions
+from circuits.probe.tasks.task import Prompts, Task
 
 Array = TypeVar("Array")
 
 
 @dataclass(frozen=True)
 class WatchedAttention:
-    """Heads whose attention, from the task's positions to `keys`, is measured beside the metric."""
+    """Heads whose attention is measured beside the metric: from the positions that the task reads, to `keys`."""
 
     heads: tuple[Head, ...]
     keys: Int[Tensor, "example n"]
@@ -35,129 +39,190 @@ class WatchedAttention:
 
 @dataclass(frozen=True)
 class Measurement(Generic[Array]):
-    """Of one run: the metric [example, ...], and the attention of each watched head [example, watched]."""
+    """What was measured in one run."""
 
-    values: Array
-    attention: Array
-
-
-def readings(adapter: Adapter, interventions: Iterable[Intervention], fast: bool) -> set[Reading]:
-    """All that these interventions and their shortcuts take from the unpatched runs."""
-    interventions = [one for one in interventions if any(one.edits())]
-    interventions += filter(None, [one.prelude() for one in interventions])
-    starts = {first_site([one]) for one in interventions} if fast else set()
-    resuming = {("base", site) for first in starts for site in shortcuts.sites_needed_to_resume(adapter, first)}
-    return resuming | {reading for one in interventions for reading in one.reads()}
+    values: Array  # The metric, [example, ...].
+    attention: Array  # The mean attention of each watched head, [example, watched head].
 
 
-def scene_of(adapter: Adapter, task: Task, records: Mapping[str, Activations]) -> RunContext:
-    differs, matters = (task.clean != task.corrupt).cumsum(1) > 0, read_mask(task)
-    if not capabilities.is_causal(adapter):
-        differs, matters = differs.any().expand_as(differs), torch.ones_like(matters)
-    return RunContext(adapter, records, differs, matters, positions.chosen(task), positions.columns(task))
+def required_readings(driver: Driver, interventions: Iterable[Intervention]) -> set[Reading]:
+    """Every activation that these interventions, and the driver's shortcuts for them, take from unpatched runs."""
+    readings: set[Reading] = set()
+    first_sites = set()
+    for intervention in interventions:
+        if not any(intervention.edits()):
+            continue
+        for run in filter(None, (intervention, intervention.preliminary())):
+            readings.update(run.reads())
+            first_sites.add(first_edited_site([run]))
+    if driver.shortcuts:
+        for first_site in first_sites:
+            readings.update(("base", site) for site in shortcuts.sites_needed_to_resume(driver.adapter, first_site))
+    return readings
+
+
+def context_for_batch(
+    adapter: Adapter, batch: Task, recorded: Mapping[str, Activations], selected: SelectedPositions | None
+) -> RunContext:
+    """What an intervention sees of a batch. Without `selected`, it acts at every position."""
+    differs = (batch.clean != batch.corrupt).cumsum(1) > 0
+    unpadded = batch.unpadded
+    everywhere = torch.ones_like(unpadded)
+    if not capabilities.is_causal(adapter):  # Any token may then affect any position.
+        differs = differs.any().expand_as(differs)
+        unpadded = everywhere
+    if selected is None:
+        return RunContext(adapter, recorded, differs, unpadded, selected=everywhere)
+    return RunContext(adapter, recorded, differs, unpadded, selected.mask, selected.columns)
 
 
 class PairedRuns:
+    """Makes the two unpatched runs of a batch when it is constructed, and patched ones on request.
+
+    Attributes:
+        base: The measurement of the unpatched base run.
+        source: The metric of the source run, or None without `score_source`.
+        context: What interventions see, with the recorded activations of both runs.
+    """
+
     def __init__(
         self,
-        adapter: Adapter,
-        task: Task,
+        driver: Driver,
+        batch: Task,
         metric: Metric,
-        base: str,
-        reads: set[Reading],
-        fast: bool,
+        base_prompts: Prompts,
+        readings: set[Reading],
+        *,
         means: Mapping[str, Activations] | None = None,
+        selected: SelectedPositions | None = None,
         watch: WatchedAttention | None = None,
         score_source: bool = True,
     ) -> None:
-        """`base` names the prompts that are patched, "clean" or "corrupt". The others are the source."""
-        self.adapter, self.task, self.metric, self.fast = adapter, task, metric, fast
-        self.watch = watch or WatchedAttention((), task.positions)
-        self.tokens, source_tokens = (task.clean, task.corrupt)[:: 1 if base == "clean" else -1]
-        self.context = scene_of(adapter, task, means or {})
-        self.read = torch.zeros_like(self.context.differs).scatter(1, task.positions, True)
+        self.driver = driver
+        self.batch = batch
+        self.metric = metric
+        self._watch = watch or WatchedAttention((), batch.positions)
+        self._base_tokens = batch.prompts(base_prompts)
+        recorded = dict(means or {})
+        self.context = context_for_batch(driver.adapter, batch, recorded, selected)
+        self._is_read = torch.zeros_like(batch.unpadded).scatter(1, batch.positions, True)
 
-        same = not self.context.differs.any()
-        sites = {run: {site for of, site in reads if of == run} for run in ("base", "source")}
-        attention = torch.zeros(len(task), len(self.watch.heads), device=adapter.device)
-        base_record, base_read = self._unpatched(
-            self.tokens, sites["base"] | (sites["source"] if same else set()), metric, self._watching(attention)
-        )
-        source_record, source_read = base_record, base_read
-        if not same:
+        base_sites = {site for origin, site in readings if origin == "base"}
+        source_sites = {site for origin, site in readings if origin == "source"}
+        attention = torch.zeros(len(batch), len(self._watch.heads), device=driver.adapter.device)
+        observers = self._attention_observers(attention)
+        if self.context.differs.any():
+            source_tokens = batch.corrupt if base_prompts == "clean" else batch.clean
             source_metric = metric if score_source else NO_METRIC
-            source_record, source_read = self._unpatched(source_tokens, sites["source"], source_metric, [])
-        self.context = replace(
-            self.context, records={**self.context.records, "base": base_record, "source": source_record}
-        )
+            recorded["base"], base_logits = self._run_unpatched(self._base_tokens, base_sites, metric, observers)
+            recorded["source"], source_logits = self._run_unpatched(source_tokens, source_sites, source_metric, [])
+        else:  # The prompts are the same, so one run serves as both.
+            sites = base_sites | source_sites
+            recorded["base"], base_logits = self._run_unpatched(self._base_tokens, sites, metric, observers)
+            recorded["source"], source_logits = recorded["base"], base_logits
 
-        self.clean = (base_read if base == "clean" else source_read) if metric.against_clean else None
-        self.base = Measurement(metric.score(base_read, task, self.clean), attention)
-        self.source = metric.score(source_read, task, self.clean) if score_source else None
+        self._clean_logits = None
+        if metric.needs_clean_run:
+            self._clean_logits = base_logits if base_prompts == "clean" else source_logits
+        self.base = Measurement(self._score(base_logits), attention)
+        self.source = self._score(source_logits) if score_source else None
 
-    def live(self, intervention: Intervention) -> Bool[Tensor, "example pos"]:
-        """Causal attention: nothing changes before the first edited position, nor matters after the last one read."""
-        changed = intervention.changes(self.context) & any(intervention.edits())
-        return (changed.cumsum(1) > 0) & self.context.matters
+    def affected_positions(self, intervention: Intervention) -> Bool[Tensor, "example pos"]:
+        """The positions that a patched run must compute again: from the first edited one to the last one read."""
+        edited = intervention.edited_positions(self.context) & any(intervention.edits())
+        return (edited.cumsum(1) > 0) & self.context.unpadded
 
     def patched(self, interventions: Sequence[Intervention]) -> list[Measurement[Tensor]]:
-        copies, first = len(interventions), first_site(interventions)
-        contexts = [replace(self.context, notes={}) for _ in interventions]
-        batch, attention = InterventionHooks(interventions, contexts), self.base.attention.repeat(copies, 1)
-        live, read = torch.stack([self.live(one) | self.read for one in interventions]), self.read.repeat(copies, 1)
-        if preludes := {copy: prelude for copy, one in enumerate(interventions) if (prelude := one.prelude())}:
-            self._preludes(list(preludes.values()), [contexts[copy] for copy in preludes], live[list(preludes)])
-        watchers = self._watching(attention, batch)
-        if self.fast:
-            watchers = [(site, hook) for site, hook in watchers if not shortcuts.attention_is_unchanged(first, site[1])]
-        plan = shortcuts.Plan(
-            live.flatten(0, 1), read, first, self.context.records["base"], None, overwritten_sites(interventions)
-        )
-        with self._planned(plan), batch.hooks(self.fast) as hooks:
-            wanted = self.metric.wants(self.task).repeated(copies)
-            found = readout.read(
-                self.adapter, self.tokens.repeat(copies, 1), hooks + watchers, wanted, self.fast, not self.fast
-            )
-        each = (slice(copy * len(self.task), (copy + 1) * len(self.task)) for copy in range(copies))
-        return [
-            Measurement(self.metric.score(found.rows(rows), self.task, self.clean), attention[rows]) for rows in each
-        ]
+        """Runs the base prompts under each intervention. They share one forward pass, on a copy of the batch each."""
+        n_copies = len(interventions)
+        contexts = [replace(self.context, scratch={}) for _ in interventions]
+        to_compute = [self.affected_positions(intervention) | self._is_read for intervention in interventions]
+        self._run_preliminaries(interventions, contexts, to_compute)
 
-    def _preludes(
-        self, preludes: list[Intervention], contexts: list[RunContext], live: Bool[Tensor, "copy example pos"]
+        first_site = first_edited_site(interventions)
+        attention = self.base.attention.repeat(n_copies, 1)
+        observers = self._attention_observers(attention)
+        if self.driver.shortcuts:  # Attention before the first edit is not computed, and keeps the base run's value.
+            observers = [
+                (site, observer)
+                for site, observer in observers
+                if not shortcuts.attention_is_unchanged(first_site, site[1])
+            ]
+        plan = shortcuts.Plan(
+            live=torch.cat(to_compute),
+            read=self._is_read.repeat(n_copies, 1),
+            start=first_site,
+            base=self.context.recorded["base"],
+            supplied=overwritten_sites(interventions),
+        )
+        logits = self.driver.run(
+            self._base_tokens,
+            interventions=list(zip(interventions, contexts, strict=True)),
+            observers=observers,
+            logits=self.metric.request(self.batch),
+            plan=plan,
+        ).logits
+        assert logits is not None
+
+        measurements = []
+        for copy in range(n_copies):
+            rows = slice(copy * len(self.batch), (copy + 1) * len(self.batch))
+            measurements.append(Measurement(self._score(logits.rows(rows)), attention[rows]))
+        return measurements
+
+    def _run_preliminaries(
+        self,
+        interventions: Sequence[Intervention],
+        contexts: Sequence[RunContext],
+        to_compute: Sequence[Bool[Tensor, "example pos"]],
     ) -> None:
-        copies, last = len(preludes), max(edit.site[1] for one in preludes for edit in one.edits())
+        """Makes the first pass of those interventions that need two. It fills their contexts' scratch."""
+        preliminaries, their_contexts, their_positions = [], [], []
+        for intervention, context, positions in zip(interventions, contexts, to_compute, strict=True):
+            preliminary = intervention.preliminary()
+            if preliminary is not None:
+                preliminaries.append(preliminary)
+                their_contexts.append(context)
+                their_positions.append(positions)
+        if not preliminaries:
+            return
         plan = shortcuts.Plan(
-            live.flatten(0, 1), self.read.repeat(copies, 1), first_site(preludes), self.context.records["base"], last
+            live=torch.cat(their_positions),
+            read=self._is_read.repeat(len(preliminaries), 1),
+            start=first_edited_site(preliminaries),
+            base=self.context.recorded["base"],
+            last_layer=max(edit.site[1] for preliminary in preliminaries for edit in preliminary.edits()),
         )
-        with self._planned(plan), InterventionHooks(preludes, contexts).hooks(self.fast) as hooks:
-            self.adapter.run(self.tokens.repeat(copies, 1), hooks, check_layers=not self.fast)
+        with_contexts = list(zip(preliminaries, their_contexts, strict=True))
+        self.driver.run(self._base_tokens, interventions=with_contexts, plan=plan)
 
-    def _unpatched(
-        self, tokens: Int[Tensor, "example pos"], sites: set[Site], metric: Metric, hooks: list[tuple[Site, Hook]]
+    def _run_unpatched(
+        self,
+        tokens: Int[Tensor, "example pos"],
+        sites: set[Site],
+        metric: Metric,
+        observers: list[tuple[Site, Observer]],
     ) -> tuple[Activations, Readout]:
-        record, recorders = self.adapter.recording(sites)
-        with self._planned(shortcuts.Plan(self.context.matters, self.read)):
-            return record, readout.read(
-                self.adapter, tokens, recorders + hooks, metric.wants(self.task), self.fast, not self.fast
-            )
+        plan = shortcuts.Plan(live=self.context.unpadded, read=self._is_read)
+        run = self.driver.run(tokens, record=sites, observers=observers, logits=metric.request(self.batch), plan=plan)
+        assert run.logits is not None
+        return run.activations, run.logits
 
-    def _planned(self, plan: shortcuts.Plan) -> AbstractContextManager[None]:
-        return shortcuts.following_plan(self.adapter, plan) if self.fast else nullcontext()
+    def _score(self, logits: Readout) -> Float[Tensor, "example ..."]:
+        return self.metric.score(logits, self.batch, self._clean_logits)
 
-    def _watching(
-        self, attention: Float[Tensor, "batch watched"], batch: InterventionHooks | None = None
-    ) -> list[tuple[Site, Hook]]:
-        """Hooks that fill `attention`."""
-        copies = len(attention) // len(self.task)
-        queries, keys = self.task.positions.repeat(copies, 1), self.watch.keys.repeat(copies, 1)
-        examples = torch.arange(len(attention), device=queries.device)[:, None]
+    def _attention_observers(self, attention: Float[Tensor, "row watched_head"]) -> list[tuple[Site, Observer]]:
+        """Observers that fill `attention`, which has a row for each example in each copy of the batch."""
+        n_copies = len(attention) // len(self.batch)
+        queries = self.batch.positions.repeat(n_copies, 1)
+        keys = self._watch.keys.repeat(n_copies, 1)
+        rows = torch.arange(len(attention), device=queries.device)[:, None]
 
-        def note(layer: int, pattern: Float[Tensor, "batch head query key"]) -> None:
-            if (seen := batch.watched(("pattern", layer), pattern) if batch else pattern) is not None:
-                each = seen[examples, :, queries, keys].float().mean(1)
-                for column, head in enumerate(self.watch.heads):
-                    if head.layer == layer:
-                        attention[:, column] = each[:, head.head]
+        def measure(layer: int, pattern: Float[Tensor, "row head query key"]) -> None:
+            by_head = pattern[rows, :, queries, keys].float().mean(1)
+            for column, head in enumerate(self._watch.heads):
+                if head.layer == layer:
+                    attention[:, column] = by_head[:, head.head]
 
-        return [(("pattern", layer), partial(note, layer)) for layer in {head.layer for head in self.watch.heads}]
+        layers = {head.layer for head in self._watch.heads}
+        return [(("pattern", layer), partial(measure, layer)) for layer in layers]

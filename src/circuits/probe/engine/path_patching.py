@@ -13,7 +13,7 @@ the changed stream, and gives the queries, keys or values. The second (the stage
 head. The real pass then takes only the receivers' `z` from it. Writing to one head's key instead would reach its whole
 group under grouped-query attention, and through a norm over all heads (OLMo 2) every other head too.
 
-Hooks are placed at sites, which are pairs such as `("z", layer)`. They hand values to each other in `context.notes`.
+Hooks are placed at sites, which are pairs such as `("z", layer)`. They hand values to each other in `context.scratch`.
 """
 
 from collections.abc import Iterable, Iterator
@@ -82,18 +82,18 @@ class PathPatch(Intervention):
     def reads(self) -> list[Reading]:
         return [(run, output_site(node)) for run in ("base", "source") for node in self.senders]
 
-    def changes(self, context: RunContext) -> Bool[Tensor, "example pos"]:
-        return context.differs & context.chosen
+    def edited_positions(self, context: RunContext) -> Bool[Tensor, "example pos"]:
+        return context.differs & context.selected
 
-    def prelude(self) -> Intervention | None:
+    def preliminary(self) -> Intervention | None:
         return None if self.frozen is None else _FirstRun(self)
 
-    def bytes(self, adapter: Adapter, length: int) -> int:
+    def scratch_bytes(self, adapter: Adapter, length: int) -> int:
         n_streams = len({output_site(node) for node in self.senders}) + 2 * len(self.input_sites)
-        total = n_streams * memory_estimates.site_bytes(adapter, ("resid", 0), length)
+        total = n_streams * memory_estimates.activation_bytes(adapter, [("resid", 0)], length)
         if self.reached and isinstance(self.reached[-1], Head):
             layer = self.reached[-1].layer
-            total += sum(memory_estimates.site_bytes(adapter, (name, layer), length) for name in ("z", "pattern"))
+            total += memory_estimates.activation_bytes(adapter, [("z", layer), ("pattern", layer)], length)
         return total
 
     def require_possible(self, adapter: Adapter) -> None:
@@ -124,16 +124,16 @@ class PathPatch(Intervention):
         if self.frozen is None:
             change = self._direct_change(input_site, context)
         else:
-            change = context.notes["first run", ("resid", layer) if after_norm else input_site]
+            change = context.scratch["first run", ("resid", layer) if after_norm else input_site]
 
         if after_norm:
-            patched = adapter.call_module(adapter.norm("pre", layer), context.notes["resid"] + change)
+            patched = adapter.call_module(adapter.norm("pre", layer), context.scratch["resid"] + change)
             if name == "resid":
                 patched = patched * multipliers.attention_read[layer]
         else:
             patched = activation + change
         # Other positions cannot change, and a run that skips them has no valid residual stream there.
-        can_change = self.changes(context).cumsum(1).bool() & context.matters
+        can_change = self.edited_positions(context).cumsum(1).bool() & context.unpadded
         return patched.where(can_change[..., None], activation)
 
     def _direct_change(self, input_site: Site, context: RunContext) -> Float[Tensor, "example pos d_model"] | int:
@@ -151,22 +151,22 @@ class PathPatch(Intervention):
 
     def _output_change(self, site: Site, context: RunContext) -> Float[Tensor, "example pos d_model"]:
         """Return how a site's output changes when its senders are patched. It is exact under a post-norm too."""
-        if site not in context.notes:
+        if site not in context.scratch:
             name, layer = site
-            base = context.records["base"][site]
+            base = context.recorded["base"][site]
             (edit,) = ablation(node for node in self.senders if output_site(node) == site).edits()
             patched = edit.change(base, context)
             assert patched is not None
             if name == "z":
-                context.notes[site] = context.adapter.attn_out(layer, patched) - context.adapter.attn_out(layer, base)
+                context.scratch[site] = context.adapter.attn_out(layer, patched) - context.adapter.attn_out(layer, base)
             else:
-                context.notes[site] = patched.detach() - base.detach()
-        return context.notes[site]
+                context.scratch[site] = patched.detach() - base.detach()
+        return context.scratch[site]
 
     def _restore_receivers(self, name: str, layer: int, activation: Tensor, context: RunContext) -> Tensor:
         """Return `z` or the pattern, with the receiving heads' part taken from the second pass."""
         heads = [node.head for node in self.receivers if isinstance(node, Head) and node.layer == layer]
-        saved = context.notes.pop(name)
+        saved = context.scratch.pop(name)
         activation = activation.clone()
         if name == "z":
             activation[:, :, heads] = saved[:, :, heads]
@@ -203,7 +203,7 @@ class _FirstRun(Intervention):
         return [("base", site) for site in (*frozen, *self.saved_sites)]
 
     def _freeze(self, site: Site, activation: Tensor, context: RunContext) -> Tensor:
-        frozen = context.records["base"][site]
+        frozen = context.recorded["base"][site]
         unfrozen = [node.head for node in self.path.unfrozen_heads if output_site(node) == site]
         if unfrozen:
             frozen = frozen.clone()
@@ -211,7 +211,7 @@ class _FirstRun(Intervention):
         return frozen
 
     def _save_change(self, site: Site, activation: Tensor, context: RunContext) -> None:
-        context.notes["first run", site] = activation - context.records["base"][site]
+        context.scratch["first run", site] = activation - context.recorded["base"][site]
 
 
 def path_patch(
@@ -255,13 +255,13 @@ def why_path_unsupported(
 
 
 def _save(name: str, activation: Tensor, context: RunContext) -> None:
-    context.notes[name] = activation
+    context.scratch[name] = activation
 
 
 def _save_copy(name: str, activation: Tensor, context: RunContext) -> None:
     """Save a copy of queries, keys or values, which attention may go on to scale in place."""
-    context.notes[name] = activation.clone()
+    context.scratch[name] = activation.clone()
 
 
 def _restore(name: str, _activation: Tensor, context: RunContext) -> Tensor:
-    return context.notes.pop(name)
+    return context.scratch.pop(name)

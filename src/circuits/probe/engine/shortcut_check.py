@@ -1,60 +1,76 @@
-"""The shortcuts are tried before they are trusted."""
+"""Checks that the shortcuts of patched runs are exact on a model, before they are used.
+
+The shortcuts skip the layers before a patch, and the positions that it cannot change or that the metric does not read.
+They assume an ordinary causal transformer. Rather than trust the model's family, a few patches on a short prompt are
+run both ways and compared.
+"""
 
 from collections.abc import Sequence
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from circuits.probe.engine.activation_patching import Patch
+from circuits.probe.engine.driver import Driver
 from circuits.probe.engine.interventions import Intervention
-from circuits.probe.engine.paired_runs import PairedRuns, readings
+from circuits.probe.engine.paired_runs import PairedRuns, required_readings
 from circuits.probe.model.bridge import capabilities
 from circuits.probe.model.bridge.adapter import Adapter
 from circuits.probe.model.running import shortcuts
-from circuits.probe.tasks.metrics import LogitRequest, Metric
-from circuits.probe.tasks.task import Task, subset
+from circuits.probe.model.running.readout import LogitRequest, Readout
+from circuits.probe.tasks.metrics import Metric
+from circuits.probe.tasks.task import Task
 
-_SOME_LOGITS = Metric(
-    "trial", lambda task: LogitRequest(task.positions, task.clean[:, None]), lambda read, _task, _: read.logits[:, 0]
-)
+_SHARED_TOKENS = 2  # The two sample prompts agree in their first tokens, so that there are positions to skip.
 
 
 def shortcuts_allowed(adapter: Adapter) -> bool:
-    """Whether runs may leave out what cannot change or matter. If not, the result's provenance will say why."""
+    """Whether runs on this model may take shortcuts. If not, the result's provenance will say why."""
     if adapter.has_user_hooks:
         reason = "the model carries hooks, which may read or edit anything"
     elif not shortcuts.can_skip_layers(adapter):
         reason = "a layer takes an earlier one's keys"
-    elif not (capabilities.is_causal(adapter) and _shortcuts_hold(adapter)):
-        reason = "a trial of the shortcuts did not give the model's own numbers"
+    elif not (capabilities.is_causal(adapter) and _shortcuts_match_whole_passes(adapter)):
+        reason = "a check of the shortcuts did not give the model's own numbers"
     else:
         return True
     adapter.slow_paths.add(f"Every patched run was a whole pass: {reason}.")
     return False
 
 
+def sample_runs(driver: Driver, interventions: Sequence[Intervention], score_source: bool = False) -> PairedRuns:
+    """The unpatched runs of one short pair of prompts, ready for these interventions. The metric is a few logits."""
+    clean = capabilities.sample_tokens(driver.adapter)
+    corrupt = torch.cat([clean[:, :_SHARED_TOKENS], clean[:, _SHARED_TOKENS:].flip(1)], dim=1)
+    task = Task(clean, corrupt, positions=torch.tensor([-1]), answers=clean[:, :1])
+    batch = task.subset([0], device=driver.adapter.device)
+    metric = Metric("sample logits", _logits_of_prompt_tokens, _logits_as_they_are)
+    readings = required_readings(driver, interventions)
+    return PairedRuns(driver, batch, metric, "clean", readings, score_source=score_source)
+
+
 @capabilities.once_per_model
 @capabilities.false_if_the_model_raises
-def _shortcuts_hold(adapter: Adapter) -> bool:
+def _shortcuts_match_whole_passes(adapter: Adapter) -> bool:
     """Patches in the first, a middle and the last layer must give the same logits with the shortcuts as without."""
-    patches = [Patch("resid", ((layer, min(2, adapter.n_ctx - 1)),)) for layer in {0, adapter.n_layers - 1}]
-    patches.append(Patch("z", (adapter.heads[len(adapter.heads) // 2],)))
+    position = min(_SHARED_TOKENS, adapter.n_ctx - 1)
+    middle_head = adapter.heads[len(adapter.heads) // 2]
+    patches = [Patch("resid", ((layer, position),)) for layer in {0, adapter.n_layers - 1}]
+    patches.append(Patch("z", (middle_head,)))
 
-    def logits(fast: bool) -> torch.Tensor:
-        part = sample_part(adapter, patches, fast)
-        return torch.cat([part.patched([patch])[0].values for patch in patches]).nan_to_num(neginf=0)
+    def patched_logits(driver: Driver) -> Float[Tensor, "patch token"]:
+        runs = sample_runs(driver, patches)
+        return torch.cat([runs.patched([patch])[0].values for patch in patches]).nan_to_num(neginf=0)
 
-    return capabilities.outputs_agree(adapter, logits(fast=False), logits(fast=True))
+    whole = patched_logits(Driver(adapter, shortcuts=False))
+    shortened = patched_logits(Driver(adapter, shortcuts=True))
+    return capabilities.outputs_agree(adapter, whole, shortened)
 
 
-def sample_part(
-    adapter: Adapter, interventions: Sequence[Intervention], fast: bool, score_source: bool = False
-) -> PairedRuns:
-    """One short pair of prompts, ready for these interventions. Its metric is a few logits."""
-    clean = capabilities.sample_tokens(adapter)
-    corrupt = torch.cat([clean[:, :2], clean[:, 2:].flip(1)], dim=1)
-    task = subset(
-        Task(clean, corrupt, torch.tensor([-1]), clean[:, :1]), torch.arange(1), clean.shape[1], adapter.device
-    )
-    return PairedRuns(
-        adapter, task, _SOME_LOGITS, "clean", readings(adapter, interventions, fast), fast, score_source=score_source
-    )
+def _logits_of_prompt_tokens(batch: Task) -> LogitRequest:
+    return LogitRequest(batch.positions, batch.clean[:, None])
+
+
+def _logits_as_they_are(output: Readout, _batch: Task, _clean: Readout | None) -> Float[Tensor, "example token"]:
+    return output.logits[:, 0]

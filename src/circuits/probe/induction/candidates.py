@@ -25,7 +25,6 @@ from circuits.probe.nodes import Head, parse_head
 from circuits.probe.stats import Estimate, estimate, interval
 from circuits.probe.tasks.generated.repeated_sequences import LOGPROB, RepeatedSequences
 from circuits.probe.tasks.metrics import NO_METRIC
-from circuits.probe.tasks.task import amended
 
 CHOOSING_SEQUENCES = 4  # Probe sequences for the patching that picks candidates. The checks use others, and more.
 
@@ -93,7 +92,7 @@ def induction_attention(
     With `repeated=False` the first copy is replaced, which gives the null for that attention.
     """
     tokens = probes.tokens if repeated else probes.unrepeated
-    task = amended(probes.task(tokens), clean=tokens)
+    task = probes.task(tokens).copy_with(clean=tokens)
     experiment = Experiment(adapter, task, NO_METRIC, "noise", watch=WatchedAttention(heads, probes.induction_keys))
     outcome: Outcome = experiment.run({}, "Watching heads")
     return outcome.base.attention

@@ -107,7 +107,7 @@ def find_roles(
         return None
 
     # The search drops a head that serves only a few tokens in a hundred, so heads outside its circuit are tried too.
-    circuit_heads = {node for node in result.graph.inner(result.circuit) if isinstance(node, Head)}
+    circuit_heads = {node for node in result.graph.heads_and_mlps(result.circuit) if isinstance(node, Head)}
     if result.is_small_model:
         heads_to_try = circuit_heads | set(adapter.heads)
         probes = draw_repeated(vocabulary, rng, _SMALL_MODEL_SEQUENCES)

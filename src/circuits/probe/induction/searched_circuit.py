@@ -127,7 +127,7 @@ def _name_route(roles: Roles) -> str:
 
 def _feeder_edges(evidence: SharedEvidence, roles: Roles) -> Iterator[PathEffect]:
     """Measure each path from a feeder into an induction head, by the attention to the right token that it carries."""
-    nodes_in_circuit = roles.graph.inner(roles.circuit)
+    nodes_in_circuit = roles.graph.heads_and_mlps(roles.circuit)
     for route, into in ROUTE_INPUTS.items():
         feeders = roles.feeders_into(into, roles.heads)
         if not feeders:

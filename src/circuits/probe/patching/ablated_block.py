@@ -1,29 +1,30 @@
-"""Ablations that stay in place while the caller runs the model."""
+"""`circuits.ablated`: a `with` block inside which some heads are ablated in whatever the user does with the model."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
 import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from circuits import memory
 from circuits.errors import require, require_choice
-from circuits.probe.engine.mean_activations import Means
+from circuits.probe.engine.activation_patching import ablation
+from circuits.probe.engine.driver import Driver
+from circuits.probe.engine.interventions import Intervention
+from circuits.probe.engine.mean_activations import MeanActivations
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.bridge import persistent_hooks
-from circuits.probe.model.bridge.adapter import Activations, Adapter, Site, output_site
+from circuits.probe.model.bridge.adapter import Activations, Adapter
 from circuits.probe.model.loading import wrap_hf_model
 from circuits.probe.model.loading.any_model import ModelLike
-from circuits.probe.model.running import memory_estimates
 from circuits.probe.model.running.access import open_model
-from circuits.probe.nodes import AnyNode, Head, HeadLike
+from circuits.probe.nodes import HeadLike
 from circuits.probe.tasks.files import texts
-from circuits.probe.tasks.task import Task, amended, require_usable
+from circuits.probe.tasks.task import Task, task_of_sequences
+from circuits.probe.tasks.validation import require_usable_task
 
 Model = TypeVar("Model", bound=ModelLike)
-_PASSAGE = 1024
+_PASSAGE_LENGTH = 1024  # Tokens. A reference text is run in passages of this length, or of the model's context.
 
 
 @contextmanager
@@ -34,11 +35,33 @@ def ablated(
     *,
     reference: texts.Whole | Task | None = None,
 ) -> Iterator[Model]:
-    """Inside the block, these heads, MLPs or the embedding give zero, or their "mean" on `reference`, in every pass
-    of this model: your own, `generate` with its cache, and other threads'. A task's mean is over its corrupt prompts.
+    """Ablate heads in every forward pass of a model, for the length of a `with` block.
 
-    Analyses inside the block study the ablated model, and their provenance says so. Copies that are made inside it
-    are ablated until it ends.
+    That covers your own passes, `generate` with its cache, other threads, and copies of the model that are made inside
+    the block. Analyses inside it study the ablated model, and their provenance says so.
+
+    Args:
+        model: A loaded model: a transformers model, or what `circuits.load` returns. It cannot be a name.
+        heads: One node or several: heads ("L5H5"), MLPs ("MLP4") or "embed".
+        method: What they output instead: "zero", or their "mean" over all tokens of `reference`.
+        reference: For "mean", a text, a `Path` to one, or a task, whose corrupt prompts are used.
+
+    Yields:
+        The same model.
+
+    Caveats:
+        Zeros are far from anything that later layers see in training, so they can do more damage than the loss of the
+        heads' function would. A model that is pickled inside the block is saved intact.
+
+    Example:
+        >>> import circuits, torch
+        >>> model = circuits.load("toy")
+        >>> tokens = torch.tensor([[0, 5, 7, 3, 5]])
+        >>> int(model(tokens)[0, -1].argmax())
+        7
+        >>> with circuits.ablated(model, "L1H0"):
+        ...     int(model(tokens)[0, -1].argmax()) == 7
+        False
     """
     require_choice("method", method, ("zero", "mean"))
     require(
@@ -49,44 +72,28 @@ def ablated(
         'the method "mean" takes a text or a task as reference, and "zero" none',
     )
     with ExitStack() as stack:
-        with open_model(model) as adapter:
-            ablation = _ablation(adapter, adapter.parse_nodes(heads), method, reference)
-            stack.callback(ablation.end)
+        with open_model(model) as adapter:  # This locks the model, so it must end before the user's block begins.
+            nodes = adapter.parse_nodes(heads)
+            intervention = ablation(nodes, "zero" if reference is None else "mean")
+            means = {} if reference is None else _means(adapter, _as_task(adapter, reference), intervention)
+            edits = Driver(adapter).edits_for_any_pass(intervention, {"mean": means})
+            hooks = persistent_hooks.Ablation(nodes, method, edits)
+            stack.callback(hooks.end)
             if model is adapter.bridge:
-                ablation.hook_bridge(model)
+                hooks.hook_bridge(model)
             else:
-                ablation.hook_transformers_model(wrap_hf_model.unwrapped(model), adapter.bridge)
+                hooks.hook_transformers_model(wrap_hf_model.unwrapped(model), adapter.bridge)
         yield model
 
 
-def _ablation(
-    adapter: Adapter, nodes: tuple[AnyNode, ...], method: str, reference: texts.Whole | Task | None
-) -> persistent_hooks.Ablation:
-    masks: dict[Site, Tensor] = {}
-    for node in nodes:
-        name, layer = site = output_site(node)
-        point = adapter.layers[layer].layouts[name]
-        mask = masks.setdefault(site, torch.zeros(max(1, point.count) * point.width, dtype=torch.bool))
-        mask.view(-1, point.width)[node.head if isinstance(node, Head) else 0] = True
-    if reference is None:
-        fills = dict.fromkeys(masks, torch.zeros(()))
-    else:
-        if isinstance(reference, Task):
-            require_usable(reference, adapter)
-        else:
-            reference = _as_task(adapter, reference)
-        fills = {site: mean.flatten() for site, mean in _means(adapter, reference, set(masks)).items()}
-    return persistent_hooks.Ablation(nodes, method, masks, fills)
-
-
-def _as_task(adapter: Adapter, text: texts.Whole) -> Task:
-    passages = Vocabulary(adapter).passages(texts.whole(text), min(_PASSAGE, adapter.n_ctx))
-    tokens = pad_sequence([torch.tensor(passage) for passage in passages], batch_first=True)
-    task = Task(tokens, tokens, torch.tensor([[len(passage) - 1] for passage in passages]), tokens[:, :1])
-    return amended(task, _padded_here=True)
+def _as_task(adapter: Adapter, reference: texts.Whole | Task) -> Task:
+    if isinstance(reference, Task):
+        require_usable_task(reference, adapter)
+        return reference
+    passage_length = min(_PASSAGE_LENGTH, adapter.n_ctx)
+    return task_of_sequences(Vocabulary(adapter).passages(texts.whole(reference), passage_length))
 
 
 @memory.retried_in_smaller_batches
-def _means(adapter: Adapter, reference: Task, sites: set[Site]) -> Activations:
-    means = Means(adapter, reference, "corrupt", [("mean", site) for site in sites], memory_estimates.budget(adapter))
-    return means.records(reference)["mean"]
+def _means(adapter: Adapter, reference: Task, intervention: Intervention) -> Activations:
+    return MeanActivations(Driver(adapter), reference, "corrupt", intervention.reads()).over_tokens()

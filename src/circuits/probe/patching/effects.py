@@ -1,4 +1,11 @@
-"""Results of interventions. An effect is the patched metric minus the unpatched one."""
+"""The results of patching: one `Effect`, a `Sweep` of many, and a direct logit `Attribution`.
+
+An *effect* is the metric in the patched run less that in the unpatched one. It is *recovered* as a share of the gap
+between the clean and the corrupt run. Means are over examples, and intervals are 95% confidence intervals.
+
+The methods with a leading underscore serve `Result`, which makes a table, JSON and a repr of them: `_rows` is the
+table, `_content` the JSON, `_restored` reads back what `_content` reshaped, and `_summary` is the repr.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,10 +13,11 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from circuits.probe.nodes import Head
 from circuits.probe.stats import Estimate, Interval, format_or_dash, interval
+from circuits.probe.tasks.metrics import NO_GAP
 from circuits.results import Result
 
-NO_GAP = 1e-6
 SITE_NAMES = {
     "z": "head outputs",
     "q": "queries",
@@ -18,37 +26,49 @@ SITE_NAMES = {
     "resid": "the stream",
     "mlp": "MLP outputs",
 }
+_ROWS_IN_REPR = 8
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Effects(Result):
-    """`clean` and `corrupt` are the metric of the two unpatched runs, for the examples that `rows` numbers."""
+class _PatchingResult(Result):
+    """What one intervention and a sweep of many have in common."""
 
-    per_example: Float[np.ndarray, "*cell example"]
-    clean: Float[np.ndarray, "example"]
+    per_example: Float[np.ndarray, "*cell example"]  # The effects.
+    clean: Float[np.ndarray, "example"]  # The metric of the two unpatched runs.
     corrupt: Float[np.ndarray, "example"]
     metric: str
     direction: str
     provenance: dict[str, Any]
-    rows: tuple[int, ...]
-    tokens: tuple[dict[str, Any], ...]
+    rows: tuple[int, ...]  # Each example's number in the task.
+    tokens: tuple[dict[str, Any], ...]  # Each example's prompts and answers as text, if the task was made from text.
     notes: tuple[str, ...]
 
     @property
     def _averaged(self) -> list[int] | slice:
-        """The examples in the means: all, unless a sweep by position could align only some."""
+        """The examples that count in the means: all, unless a sweep by position could line up only some."""
         return self.provenance.get("averaged_examples") or slice(None)
 
-    def _recovered(self, per_example: np.ndarray | None = None) -> Interval:
-        gap = (self.clean - self.corrupt)[self._averaged] * (1 if self.direction == "denoise" else -1)
-        effects = (self.per_example if per_example is None else per_example)[..., self._averaged]
-        return interval(effects, per=gap if abs(gap.mean()) > NO_GAP else 0.0)
+    def _recovered(self, per_example: Float[np.ndarray, "*cell example"]) -> Interval:
+        """The effects as shares of the way from the unpatched run to the other one. NaN if there is no gap."""
+        gaps = self.clean - self.corrupt if self.direction == "denoise" else self.corrupt - self.clean
+        gaps = gaps[self._averaged]
+        return interval(per_example[..., self._averaged], per=gaps if abs(gaps.mean()) > NO_GAP else 0.0)
 
-    def _columns(self, per_example: np.ndarray) -> dict[str, np.ndarray]:
-        names = ("effect", "low", "high", "recovered", "recovered_low", "recovered_high")
-        return dict(
-            zip(names, (*interval(per_example[..., self._averaged]), *self._recovered(per_example)), strict=True)
-        )
+    def _columns(self, per_example: Float[np.ndarray, "*cell example"]) -> dict[str, Float[np.ndarray, "*cell"]]:
+        """The table's columns for these effects."""
+        effect, low, high = interval(per_example[..., self._averaged])
+        recovered, recovered_low, recovered_high = self._recovered(per_example)
+        return {
+            "effect": effect,
+            "low": low,
+            "high": high,
+            "recovered": recovered,
+            "recovered_low": recovered_low,
+            "recovered_high": recovered_high,
+        }
+
+    def _row_of(self, per_example: Float[np.ndarray, "example"]) -> dict[str, Any]:
+        return {name: float(value) for name, value in self._columns(per_example).items()}
 
     def _header(self) -> str:
         clean, corrupt = self.clean[self._averaged].mean(), self.corrupt[self._averaged].mean()
@@ -56,51 +76,44 @@ class _Effects(Result):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Effect(_Effects):
-    """One intervention."""
+class Effect(_PatchingResult):
+    """The effect of one intervention, which `intervention` describes in words."""
 
     intervention: str
 
     @property
     def effect(self) -> float:
+        """The mean over examples."""
         return float(self.per_example.mean())
 
     @property
     def recovered(self) -> float:
         """The effect as a share of the way from the unpatched run to the other one."""
-        return float(self._recovered()[0])
+        return float(self._recovered(self.per_example)[0])
 
     def _rows(self) -> list[dict[str, Any]]:
-        return [
-            {
-                "intervention": self.intervention,
-                **{name: float(value) for name, value in self._columns(self.per_example).items()},
-            }
-        ]
+        return [{"intervention": self.intervention, **self._row_of(self.per_example)}]
 
     def _content(self) -> dict[str, Any]:
         return super()._content() | self._rows()[0]
 
     def _summary(self) -> str:
-        row = self._rows()[0]
-        return (
-            f"{self.intervention}\n  {self._header()}\n"
-            f"  effect {Estimate(row['effect'], row['low'], row['high']):+z.3f}"
-            + f", {row['recovered']:z.0%} of the gap"
-            * (not np.isnan(row["recovered"]))
-        )
+        row = self._row_of(self.per_example)
+        effect = f"effect {Estimate(row['effect'], row['low'], row['high']):+z.3f}"
+        if not np.isnan(row["recovered"]):
+            effect += f", {row['recovered']:z.0%} of the gap"
+        return f"{self.intervention}\n  {self._header()}\n  {effect}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Sweep(_Effects):
-    """One intervention per cell [layer, column]. `axis` says whether a column is a head, a group of heads that
-    share keys and values, or a position. `estimates` are from gradients, and never mixed with measurements."""
+class Sweep(_PatchingResult):
+    """The effects of one intervention for each cell of a grid [layer, column]."""
 
-    site: str
-    axis: str
-    estimates: Float[np.ndarray, "layer column"] | None = None
+    site: str  # The activation that was patched, or for path patching a description of the paths.
+    axis: str  # What a column is: a "head", a "group" of heads that share keys and values, or a "position".
+    estimates: Float[np.ndarray, "layer column"] | None = None  # From gradients; never mixed with measured effects.
     method: str = "resample"
-    _others: dict[str, Float[np.ndarray, "example"]] = field(default_factory=dict)
+    _others: dict[str, Float[np.ndarray, "example"]] = field(default_factory=dict)  # Senders that are no heads.
 
     @property
     def effects(self) -> Float[np.ndarray, "layer column"]:
@@ -110,57 +123,65 @@ class Sweep(_Effects):
     @property
     def recovered(self) -> Float[np.ndarray, "layer column"]:
         """The effects as shares of the way from the unpatched run to the other one."""
-        return self._recovered()[0]
-
-    def _name(self, layer: int, column: int) -> str:
-        return f"MLP{layer}@{column}" if self.site == "mlp" else f"L{layer}{self.axis[0].upper()}{column}"
+        return self._recovered(self.per_example)[0]
 
     @property
     def others(self) -> dict[str, float]:
         """The effects of the senders that are no heads: "embed", "MLP0" and so on."""
-        return {name: float(values.mean()) for name, values in self._others.items()}
+        return {name: float(per_example.mean()) for name, per_example in self._others.items()}
 
-    def _other_rows(self) -> list[dict[str, Any]]:
-        return [
-            {"head": name} | {key: float(value) for key, value in self._columns(values).items()}
-            for name, values in self._others.items()
-        ]
+    def _name(self, layer: int, column: int) -> str:
+        """A cell's name, such as L5H5 for a head, L5G1 for a group, and L5P3 or MLP5@3 for a position."""
+        if self.site == "mlp":
+            return f"MLP{layer}@{column}"
+        return f"L{layer}{self.axis[0].upper()}{column}"
 
     def _rows(self) -> list[dict[str, Any]]:
-        columns = self._columns(self.per_example) | ({} if self.estimates is None else {"estimate": self.estimates})
-        return [
-            ({"layer": at[0], "position": at[1]} if self.axis == "position" else {"head": self._name(*at)})
-            | {name: float(values[at]) for name, values in columns.items()}
-            for at in np.ndindex(self.effects.shape)
-        ]
+        columns = self._columns(self.per_example)
+        if self.estimates is not None:
+            columns["estimate"] = self.estimates
+        rows = []
+        for layer, column in np.ndindex(self.effects.shape):
+            row: dict[str, Any] = {"head": self._name(layer, column)}
+            if self.axis == "position":
+                row = {"layer": layer, "position": column}
+            rows.append(row | {name: float(values[layer, column]) for name, values in columns.items()})
+        return rows
+
+    def _other_rows(self) -> list[dict[str, Any]]:
+        return [{"head": name, **self._row_of(per_example)} for name, per_example in self._others.items()]
 
     def _content(self) -> dict[str, Any]:
-        content = {name: value for name, value in super()._content().items() if name != "estimates"}
+        content = super()._content()
+        del content["estimates"]  # They are in the rows.
         return {"effects": self._rows(), "others": self._other_rows(), **content, "others_per_example": self._others}
 
     @classmethod
     def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
-        rows, shape = content["effects"], np.shape(content["per_example"])[:2]
-        estimates = np.reshape([row["estimate"] for row in rows], shape).tolist() if "estimate" in rows[0] else None
+        rows = content["effects"]
+        estimates = None
+        if "estimate" in rows[0]:
+            grid_shape = np.shape(content["per_example"])[:2]
+            estimates = np.reshape([row["estimate"] for row in rows], grid_shape).tolist()
         return {"estimates": estimates, "_others": content.get("others_per_example", {})}
 
     def _largest(self, count: int) -> list[tuple[str, dict[str, Any]]]:
-        named = zip((self._name(*at) for at in np.ndindex(self.effects.shape)), self._rows(), strict=True)
-        measured = [(name, row) for name, row in named if not np.isnan(row["effect"])]
+        """The names and rows of the largest measured effects, by size."""
+        names = [self._name(layer, column) for layer, column in np.ndindex(self.effects.shape)]
+        measured = [(name, row) for name, row in zip(names, self._rows(), strict=True) if not np.isnan(row["effect"])]
         measured += [(row["head"], row) for row in self._other_rows()]
-        return sorted(measured, key=lambda pair: -abs(pair[1]["effect"]))[:count]
-
-    def _summary(self) -> str:
-        lines = [
-            f"  {name:<10}{row['effect']:+9.3f}{format_or_dash(row['recovered'], '+z.0%'):>7}"
-            for name, row in self._largest(8)
-        ]
-        header = f"  {self._header()}; the largest effects, and their share of the gap:"
-        return "\n".join([self._title(), header, *lines, *(f"  {note}" for note in self.notes)])
+        return sorted(measured, key=lambda named_row: -abs(named_row[1]["effect"]))[:count]
 
     def _title(self) -> str:
         how = self.direction if self.method == "resample" else f"{self.direction}, {self.method}"
         return f"Patching {SITE_NAMES.get(self.site, self.site)} in {self.provenance['model']} ({how})"
+
+    def _summary(self) -> str:
+        lines = [self._title(), f"  {self._header()}; the largest effects, and their share of the gap:"]
+        for name, row in self._largest(_ROWS_IN_REPR):
+            lines.append(f"  {name:<10}{row['effect']:+9.3f}{format_or_dash(row['recovered'], '+z.0%'):>7}")
+        lines += [f"  {note}" for note in self.notes]
+        return "\n".join(lines)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -169,30 +190,31 @@ class Attribution(Result):
 
     per_example: Float[np.ndarray, "layer head example"]
     provenance: dict[str, Any]
-    _others: dict[str, Float[np.ndarray, "example"]]
+    _others: dict[str, Float[np.ndarray, "example"]]  # The embedding and the MLPs.
+
+    @property
+    def logits(self) -> Float[np.ndarray, "layer head"]:
+        """The mean over examples."""
+        return self.per_example.mean(-1)
 
     @property
     def others(self) -> dict[str, float]:
         """The logits of "embed", "MLP0" and so on."""
-        return {name: float(values.mean()) for name, values in self._others.items()}
-
-    def _other_rows(self) -> list[dict[str, Any]]:
-        keys = ("logits", "low", "high")
-        return [
-            {"head": name, **dict(zip(keys, map(float, interval(own)), strict=True))}
-            for name, own in self._others.items()
-        ]
-
-    @property
-    def logits(self) -> Float[np.ndarray, "layer head"]:
-        return self.per_example.mean(-1)
+        return {name: float(per_example.mean()) for name, per_example in self._others.items()}
 
     def _rows(self) -> list[dict[str, Any]]:
         mean, low, high = interval(self.per_example)
         return [
-            {"head": f"L{at[0]}H{at[1]}", "logits": float(mean[at]), "low": float(low[at]), "high": float(high[at])}
-            for at in np.ndindex(mean.shape)
+            {"head": str(Head(*cell)), "logits": float(mean[cell]), "low": float(low[cell]), "high": float(high[cell])}
+            for cell in np.ndindex(mean.shape)
         ]
+
+    def _other_rows(self) -> list[dict[str, Any]]:
+        rows = []
+        for name, per_example in self._others.items():
+            mean, low, high = interval(per_example)
+            rows.append({"head": name, "logits": float(mean), "low": float(low), "high": float(high)})
+        return rows
 
     def _content(self) -> dict[str, Any]:
         return {
@@ -207,6 +229,7 @@ class Attribution(Result):
         return {"_others": content.get("others_per_example", {})}
 
     def _summary(self) -> str:
-        top = sorted(self._rows() + self._other_rows(), key=lambda row: -np.nan_to_num(abs(row["logits"]), nan=-1))[:8]
-        lines = [f"  {row['head']:<8}{row['logits']:+9.3f}" for row in top if not np.isnan(row["logits"])]
+        measured = [row for row in self._rows() + self._other_rows() if not np.isnan(row["logits"])]
+        largest = sorted(measured, key=lambda row: -abs(row["logits"]))[:_ROWS_IN_REPR]
+        lines = [f"  {row['head']:<8}{row['logits']:+9.3f}" for row in largest]
         return "\n".join([f"Direct logit attribution in {self.provenance['model']}", *lines])

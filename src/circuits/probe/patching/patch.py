@@ -1,45 +1,34 @@
-"""Patching for any task. Each function only lists its interventions: `engine` runs them all.
+"""The public patching functions: activation patching, ablation, path patching and direct logit attribution.
 
-Common options: `direction` is "denoise" (clean activations into the corrupt run) or "noise" (the reverse).
-`method` is what replaces an activation: the other run's own ("resample"), "zero", or the other run's "mean" over all
-tokens or "position_mean" among rows of the same length. Zeros are far from what later layers ever see.
-`positions` restricts an intervention to [n] or [example, n] positions, or to names that the task's file gave.
-`metric` is "logprob", "logit_diff", "prob_diff", "accuracy", "kl", or a function (logits [example, n, vocab], task) ->
-[example]. `memory_mb` bounds the activations held at once, and so sets the batch size: by default 256 on a
-CPU, and half of what is free on a GPU.
+Each checks its arguments, lists its interventions, and leaves the runs to `engine.experiment`.
 """
 
-import warnings
 from collections.abc import Iterable
-from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from circuits.errors import CircuitsWarning, as_list, require, require_choice, require_count
-from circuits.probe.engine import attribution_patching, rounding
-from circuits.probe.engine.activation_patching import FILLS, Fill, Patch, ablation
-from circuits.probe.engine.experiment import Experiment, Outcome
-from circuits.probe.engine.interventions import Intervention
+from circuits.errors import require, require_choice, require_count
+from circuits.probe.engine import rounding
+from circuits.probe.engine.activation_patching import METHODS, Method, ablation
+from circuits.probe.engine.experiment import Experiment
 from circuits.probe.engine.path_patching import path_patch, why_path_unsupported
-from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.bridge.adapter import Adapter
 from circuits.probe.model.bridge.layers import HEAD_SITES
 from circuits.probe.model.loading.any_model import ModelLike
 from circuits.probe.model.running.access import open_model
-from circuits.probe.nodes import EMBED, LOGITS, AnyNode, Head, HeadLike, OtherNode, names
-from circuits.probe.patching import top_heads
+from circuits.probe.nodes import EMBED, LOGITS, AnyNode, Head, HeadLike, names
 from circuits.probe.patching.direct_attribution import direct_logits
 from circuits.probe.patching.effects import SITE_NAMES, Attribution, Effect, Sweep
-from circuits.probe.tasks.metrics import METRICS, Metric, MetricFunction, choose_metric
-from circuits.probe.tasks.positions import Positions, in_columns, of_commonest_length, restricted
-from circuits.probe.tasks.task import Task, example_lengths, require_usable
+from circuits.probe.patching.result_building import measure_effect, sweep_result
+from circuits.probe.patching.sweeps import sweep_heads, sweep_positions
+from circuits.probe.tasks.metrics import MetricLike, choose_metric
+from circuits.probe.tasks.positions import Positions, select_positions
+from circuits.probe.tasks.task import Task
+from circuits.probe.tasks.validation import require_usable_task
 from circuits.provenance import records_options
 
 SITES = (*HEAD_SITES, "resid", "mlp")
-Heads = HeadLike | Iterable[HeadLike]
-MetricLike = str | MetricFunction | None
-_SMALL_GAP = 0.05  # Nats, logits or accuracy. For a metric of unknown scale, a share of its size.
+Nodes = HeadLike | Iterable[HeadLike]
 
 
 @records_options
@@ -50,23 +39,48 @@ def patch_heads(
     top: int | None = None,
     *,
     site: str = "z",
-    method: Fill = "resample",
+    method: Method = "resample",
     positions: Positions = None,
     metric: MetricLike = None,
     memory_mb: int | None = None,
 ) -> Sweep:
-    """Patches one head at a time: its output "z", or its "q", "k" or "v". The sites "resid" (a
-    layer's input) and "mlp" (its MLP's output) are patched by layer and position.
+    """Patch one head at a time, or one layer and position at a time, and measure each effect on the task's metric.
 
-    With `top`, gradients at both runs screen all heads, and that many are measured; up to twice as many, where others
-    could still be among the ten largest. The screen is linear, so it can miss a head whose effect passes through a
-    saturated softmax. A head that another backs up shows little either way.
+    Args:
+        model: A name, a folder, or a loaded model.
+        task: The pairs of prompts.
+        direction: "denoise" puts clean activations into the corrupt run, and asks whether they are enough. "noise"
+            puts corrupt ones into the clean run, and asks whether the clean ones are needed.
+        top: Rank all heads by attribution patching, and patch only so many. Up to twice as many are patched if others
+            could still be among the ten largest effects.
+        site: A head's output "z", or its "q", "k" or "v". Or, by layer and position, the layer's input "resid" or its
+            MLP's output "mlp". In a sweep by position, each of `positions` is one column.
+        method: What replaces an activation: its value in the pair's other run ("resample"), "zero", or the other
+            run's mean over all tokens ("mean") or at the same position in prompts of that length ("position_mean").
+        positions: Where to patch; by default everywhere. They are [n] or [example, n] numbers, or names from the
+            task's file. Negative ones count from the last position that each example reads.
+        metric: "logit_diff" (the default with wrong answers), "logprob" (without), "prob_diff", "accuracy", "kl", or
+            a function (logits [example, n, vocab], task) -> [example], which is called on batches of the task.
+        memory_mb: A bound on the activations held at once. By default 256 on a CPU, and half of what is free on a GPU.
 
-    A sweep by position has a column for each of `positions`, wherever that lies in each row. Without them, its means
-    are over the rows of the commonest length.
+    Returns:
+        A sweep. `effects` [layer, head] is the patched metric less the unpatched one, and NaN where nothing was
+        measured. `recovered` is that as a share of the gap between the two runs. `to_frame()` adds 95% intervals.
+
+    Caveats:
+        A head that another backs up shows little by itself: test sets with `ablate`. The ranking for `top` is linear,
+        so it can miss a head that acts through a saturated softmax. Without `positions`, a sweep by position averages
+        only over the prompts of the commonest length.
+
+    Example:
+        >>> import circuits
+        >>> model = circuits.load("toy")
+        >>> task = circuits.induction_task(model)
+        >>> circuits.patch_heads(model, task).recovered[1].round(2)  # The induction head restores everything.
+        array([1.])
     """
     require_choice("site", site, SITES)
-    require_choice("method", method, FILLS)
+    require_choice("method", method, METHODS)
     if top is not None:
         top = require_count("top", top)
         require(site in HEAD_SITES, f"top screens heads, and the site {site} is patched by position")
@@ -74,85 +88,67 @@ def patch_heads(
         experiment = _experiment(adapter, task, metric, direction, memory_mb, positions)
         require(adapter.sites(site), f"{adapter.name} has no {SITE_NAMES[site]} that can be patched")
         if site in HEAD_SITES:
-            return _sweep_heads(experiment, site, method, positions, top)
-        return _sweep_positions(experiment, site, method, positions)
-
-
-def _sweep_heads(experiment: Experiment, site: str, method: Fill, positions: Positions, top: int | None) -> Sweep:
-    layers = {at: experiment.adapter.layers[at] for _, at in experiment.adapter.sites(site)}
-    counts = {at: layer.layouts[site].count for at, layer in layers.items()}
-    axis = "group" if any(counts[at] < layer.heads for at, layer in layers.items()) else "head"
-    patches = {
-        (at, head): Patch(layer.per_head_site(site), ((at, head),), method)
-        for at, layer in layers.items()
-        for head in range(counts[at])
-    }
-    if top is None:
-        outcome, estimates = experiment.run(patches), None
-    else:
-        screen = attribution_patching.screen(experiment, site, method)
-        outcome, estimates = top_heads.measure_best(experiment, patches, screen.promise, top), screen.estimates
-    width = max(counts.values())
-    return _sweep(experiment, outcome, width, positions, site=site, axis=axis, method=method, estimates=estimates)
-
-
-def _sweep_positions(experiment: Experiment, site: str, method: Fill, positions: Positions) -> Sweep:
-    task, width = experiment.task, experiment.task.clean.shape[1]
-    columns, row_lengths = list(range(width)), example_lengths(task).numpy()
-    if positions is not None:
-        experiment = replace(experiment, task=in_columns(task, positions))
-        columns = [column for column in experiment.task._extras["columns"].unique().tolist() if column >= 0]
-    layers = [at for _, at in experiment.adapter.sites(site)]
-    outcome = experiment.run(
-        {(at, column): Patch(site, ((at, column),), method) for at in layers for column in columns}
-    )
-    sweep = _sweep(experiment, outcome, width, positions, site=site, axis="position", method=method)
-    if len(set(row_lengths)) == 1:
-        return sweep
-    if positions is not None:
-        sweep.provenance["aligned_by_positions"] = True
-        note = "Each column is one of the given positions in every row, numbered by its place in the longest."
-        return replace(sweep, notes=(*sweep.notes, note))
-    if task._padded_here:
-        sweep.per_example[:, np.arange(width)[:, None] >= row_lengths] = np.nan
-    averaged = of_commonest_length(row_lengths)
-    sweep.provenance["averaged_examples"] = averaged.tolist()
-    note = (
-        f"The prompts differ in length, so the means are over the {len(averaged):,} of {len(task):,} that have "
-        f"{row_lengths[averaged[0]]} tokens. To average all, give positions that count from the end, or their names."
-    )
-    warnings.warn(note, CircuitsWarning, stacklevel=4)
-    return replace(sweep, notes=(*sweep.notes, note))
+            return sweep_heads(experiment, site, method, positions, top)
+        return sweep_positions(experiment, site, method, positions)
 
 
 @records_options
 def ablate(
     model: ModelLike,
     task: Task,
-    heads: Heads,
+    heads: Nodes,
     *,
-    method: Fill = "resample",
+    method: Method = "resample",
     positions: Positions = None,
     direction: str = "noise",
     metric: MetricLike = None,
     memory_mb: int | None = None,
 ) -> Effect:
-    """Replaces the outputs of these heads, MLPs ("MLP4") or the embedding ("embed") together."""
-    require_choice("method", method, FILLS)
+    """Replace the outputs of several heads or MLPs in the same run, and measure the effect on the task's metric.
+
+    Args:
+        model: A name, a folder, or a loaded model.
+        task: The pairs of prompts.
+        heads: One node or several: heads ("L5H5"), MLPs ("MLP4") or "embed".
+        method: What replaces an activation: its value in the pair's other run ("resample"), "zero", or the other
+            run's mean over all tokens ("mean") or at the same position in prompts of that length ("position_mean").
+        positions: Where to patch; by default everywhere. They are [n] or [example, n] numbers, or names from the
+            task's file. Negative ones count from the last position that each example reads.
+        direction: "denoise" puts clean activations into the corrupt run, and asks whether they are enough. "noise"
+            puts corrupt ones into the clean run, and asks whether the clean ones are needed.
+        metric: "logit_diff" (the default with wrong answers), "logprob" (without), "prob_diff", "accuracy", "kl", or
+            a function (logits [example, n, vocab], task) -> [example], which is called on batches of the task.
+        memory_mb: A bound on the activations held at once. By default 256 on a CPU, and half of what is free on a GPU.
+
+    Returns:
+        One effect. `effect` is the patched metric less the unpatched one, and `recovered` is that as a share of the
+        gap between the two runs. `per_example` has each example's, and `to_frame()` the 95% intervals.
+
+    Caveats:
+        The method is part of the claim. Zeros are far from anything that later layers see, and resampling removes only
+        what differs between the two prompts. The effect includes whatever later layers do to make up for the loss.
+
+    Example:
+        >>> import circuits
+        >>> model = circuits.load("toy")
+        >>> task = circuits.induction_task(model)
+        >>> round(circuits.ablate(model, task, "L1H0", metric="accuracy").effect, 1)
+        -1.0
+    """
+    require_choice("method", method, METHODS)
     with open_model(model) as adapter:
-        chosen = adapter.parse_nodes(heads)
+        nodes = adapter.parse_nodes(heads)
         experiment = _experiment(adapter, task, metric, direction, memory_mb, positions)
-        return _effect(
-            experiment, ablation(chosen, method), f"{method} ablation of {' '.join(names(chosen))}", positions
-        )
+        description = f"{method} ablation of {' '.join(names(nodes))}"
+        return measure_effect(experiment, ablation(nodes, method), description, positions)
 
 
 @records_options
 def patch_path(
     model: ModelLike,
     task: Task,
-    senders: Heads,
-    receivers: Heads,
+    senders: Nodes,
+    receivers: Nodes,
     *,
     into: str = "k",
     through_mlps: bool = False,
@@ -161,25 +157,56 @@ def patch_path(
     metric: MetricLike = None,
     memory_mb: int | None = None,
 ) -> Effect:
-    """Patches only the path from `senders` (heads, MLPs, "embed") into `receivers` (heads, MLPs, "logits"). `into`
-    is a receiving head's "q", "k" or "v".
+    """Patch only the path from some nodes into others, and measure the effect on the task's metric.
 
-    The path is direct, through the residual stream alone. `through_mlps` lets MLPs carry it too, with all other heads
-    frozen, as Wang et al. 2022 do. The receivers' outputs flow on, so a later receiver sees an earlier one's change.
+    The receivers read the senders' outputs from the pair's other run. Every other node reads them unpatched.
+
+    Args:
+        model: A name, a folder, or a loaded model.
+        task: The pairs of prompts.
+        senders: One node or several: heads ("L4H11"), MLPs ("MLP4") or "embed".
+        receivers: One node or several: heads, MLPs or "logits".
+        into: The input of a receiving head: "q", "k" or "v". MLPs and the logits have only one.
+        through_mlps: Let the MLPs in between respond and carry the change too, with all other heads frozen, as Wang
+            et al. 2022 do. By default only the residual stream carries it.
+        positions: Where to patch; by default everywhere. They are [n] or [example, n] numbers, or names from the
+            task's file. Negative ones count from the last position that each example reads.
+        direction: "denoise" puts clean activations into the corrupt run, and asks whether they are enough. "noise"
+            puts corrupt ones into the clean run, and asks whether the clean ones are needed.
+        metric: "logit_diff" (the default with wrong answers), "logprob" (without), "prob_diff", "accuracy", "kl", or
+            a function (logits [example, n, vocab], task) -> [example], which is called on batches of the task.
+        memory_mb: A bound on the activations held at once. By default 256 on a CPU, and half of what is free on a GPU.
+
+    Returns:
+        One effect, as from `ablate`: `effect`, `recovered`, `per_example`, and intervals in `to_frame()`.
+
+    Caveats:
+        The receivers' changed outputs flow on through the whole model, so a later receiver also sees an earlier one's
+        change. A sender that acts only through other heads shows nothing on a direct path.
+
+    Example:
+        >>> import circuits
+        >>> model = circuits.load("toy")
+        >>> task = circuits.induction_task(model)
+        >>> paths = {into: circuits.patch_path(model, task, "L0H0", "L1H0", into=into) for into in "qk"}
+        >>> abs(paths["q"].recovered) < 0.01, paths["k"].recovered > 0.5  # K-composition.
+        (True, True)
     """
     with open_model(model) as adapter:
-        chosen, target = _receivers(adapter, receivers, into, through_mlps)
-        cut = path_patch(adapter, adapter.parse_nodes(senders), chosen, into, adapter.mlps * bool(through_mlps))
-        require(cut.reached, "there is no such path: a sender must come before a receiver")
+        receiving_nodes = _parse_receivers(adapter, receivers, into)
+        through = adapter.mlps if through_mlps else ()
+        path = path_patch(adapter, adapter.parse_nodes(senders), receiving_nodes, into, through)
+        require(path.reached, "there is no such path: a sender must come before a receiver")
         experiment = _experiment(adapter, task, metric, direction, memory_mb, positions)
-        return _effect(experiment, cut, f"path from {' '.join(names(cut.senders))} {target}", positions)
+        target = _describe_target(receiving_nodes, into, through_mlps)
+        return measure_effect(experiment, path, f"path from {' '.join(names(path.senders))} {target}", positions)
 
 
 @records_options
 def patch_senders(
     model: ModelLike,
     task: Task,
-    receivers: Heads,
+    receivers: Nodes,
     *,
     into: str = "k",
     through_mlps: bool = False,
@@ -188,103 +215,113 @@ def patch_senders(
     metric: MetricLike = None,
     memory_mb: int | None = None,
 ) -> Sweep:
-    """Who feeds these? `patch_path` from each node in turn that comes before one of them. The heads are the result's
-    `effects`, and the embedding and the MLPs its `others`."""
+    """Find what feeds some nodes, by patching the path into them from each earlier node in turn.
+
+    Args:
+        model: A name, a folder, or a loaded model.
+        task: The pairs of prompts.
+        receivers: One node or several: heads, MLPs or "logits".
+        into: The input of a receiving head: "q", "k" or "v". MLPs and the logits have only one.
+        through_mlps: Let the MLPs in between respond and carry the change too, with all other heads frozen, as Wang
+            et al. 2022 do. By default only the residual stream carries it.
+        positions: Where to patch; by default everywhere. They are [n] or [example, n] numbers, or names from the
+            task's file. Negative ones count from the last position that each example reads.
+        direction: "denoise" puts clean activations into the corrupt run, and asks whether they are enough. "noise"
+            puts corrupt ones into the clean run, and asks whether the clean ones are needed.
+        metric: "logit_diff" (the default with wrong answers), "logprob" (without), "prob_diff", "accuracy", "kl", or
+            a function (logits [example, n, vocab], task) -> [example], which is called on batches of the task.
+        memory_mb: A bound on the activations held at once. By default 256 on a CPU, and half of what is free on a GPU.
+
+    Returns:
+        A sweep, as from `patch_heads`. `effects` [layer, head] has the sending heads, and NaN for those that come too
+        late. `others` has the embedding and the MLPs.
+
+    Caveats:
+        Senders are patched one at a time, so two that carry the same signal can each show little. Test them together
+        with `patch_path`.
+
+    Example:
+        >>> import circuits
+        >>> model = circuits.load("toy")
+        >>> task = circuits.induction_task(model)
+        >>> sweep = circuits.patch_senders(model, task, "L1H0", into="k")
+        >>> bool(sweep.recovered[0, 0] > 0.5), list(sweep.others)
+        (True, ['embed'])
+    """
     with open_model(model) as adapter:
-        chosen, target = _receivers(adapter, receivers, into, through_mlps)
+        receiving_nodes = _parse_receivers(adapter, receivers, into)
         experiment = _experiment(adapter, task, metric, direction, memory_mb, positions)
-        path_patch(adapter, (EMBED,), chosen, into).require_possible(adapter)
-        senders = [node for node in adapter.senders() if not why_path_unsupported(adapter, (), into, [node])]
-        paths = {
-            node: cut
-            for node in senders
-            if (cut := path_patch(adapter, (node,), chosen, into, adapter.mlps * bool(through_mlps))).reached
-        }
-        return _sweep(
-            experiment, experiment.run(paths), adapter.n_heads, positions, site=f"paths {target}", axis="head"
-        )
+        path_patch(adapter, (EMBED,), receiving_nodes, into).require_possible(adapter)
+        through = adapter.mlps if through_mlps else ()
+        paths = {}
+        for sender in adapter.senders():
+            path = path_patch(adapter, (sender,), receiving_nodes, into, through)
+            if path.reached and not why_path_unsupported(adapter, (), into, [sender]):
+                paths[sender] = path
+        site = f"paths {_describe_target(receiving_nodes, into, through_mlps)}"
+        return sweep_result(experiment, experiment.run(paths), adapter.n_heads, positions, site=site, axis="head")
 
 
 @records_options
 def logit_attribution(model: ModelLike, task: Task) -> Attribution:
-    """On the clean prompts, what each head adds directly to the answer's logit: over the wrong answer's where the
-    task has one, else over the average token's. The embedding and the MLPs are the result's `others`."""
+    """Measure what each head and MLP adds directly to the answer's logit, on the task's clean prompts.
+
+    The answer's logit is taken over the wrong answer's, or over the average token's if the task has no wrong answers.
+
+    Args:
+        model: A name, a folder, or a loaded model.
+        task: The pairs of prompts.
+
+    Returns:
+        `logits` [layer, head] is the mean over examples, and `per_example` has each. `others` has the embedding and
+        the MLPs.
+
+    Caveats:
+        This is no intervention. A head that works through later layers, as a previous-token head does, gets nothing.
+        The final norm is held at its scale in the run, and a soft cap on the logits is left out.
+
+    Example:
+        >>> import circuits
+        >>> model = circuits.load("toy")
+        >>> task = circuits.induction_task(model)
+        >>> previous_token_head, induction_head = circuits.logit_attribution(model, task).logits[:, 0]
+        >>> bool(abs(previous_token_head) < 0.01), bool(induction_head > 1)
+        (True, True)
+    """
     with open_model(model) as adapter:
-        require_usable(task, adapter)
+        require_usable_task(task, adapter)
         heads, others = direct_logits(adapter, task)
         experiment = Experiment(adapter, task, choose_metric(None, task), "noise", score_source=False)
-        noise = rounding.measure_noise(experiment, None, np.nanmax(np.abs(heads.mean(-1))))
+        rounding_noise = rounding.measure_noise(experiment, None, np.nanmax(np.abs(heads.mean(-1))))
         baseline = "the average token" if task.wrong_answers is None else "the wrong answer"
-        return Attribution(
-            heads, adapter.provenance(examples=len(task), baseline=baseline, rounding_noise=noise), others
-        )
-
-
-def _receivers(adapter: Adapter, receivers: Heads, into: str, through_mlps: bool) -> tuple[tuple[AnyNode, ...], str]:
-    """And the words for them."""
-    chosen = adapter.parse_nodes(receivers, LOGITS)
-    heads = any(isinstance(node, Head) for node in chosen)
-    require_choice("into", into, "qkv" if heads else (*"qkv", "in"))
-    return chosen, f"into {f'{into} of ' * heads}{' '.join(names(chosen))}{' through MLPs' * bool(through_mlps)}"
+        provenance = adapter.provenance(examples=len(task), baseline=baseline, rounding_noise=rounding_noise)
+        return Attribution(heads, provenance, others)
 
 
 def _experiment(
     adapter: Adapter, task: Task, metric: MetricLike, direction: str, memory_mb: int | None, positions: Positions
 ) -> Experiment:
-    require_usable(task, adapter)
-    return Experiment(adapter, restricted(task, positions), choose_metric(metric, task), direction, memory_mb)
+    require_usable_task(task, adapter)
+    selected = select_positions(task, positions)
+    return Experiment(adapter, task, choose_metric(metric, task), direction, memory_mb, selected=selected)
 
 
-def _effect(experiment: Experiment, intervention: Intervention, description: str, positions: Positions) -> Effect:
-    outcome = experiment.run({description: intervention})
-    return Effect(outcome.effect(description), **_common(experiment, outcome, positions), intervention=description)
+def _parse_receivers(adapter: Adapter, receivers: Nodes, into: str) -> tuple[AnyNode, ...]:
+    nodes = adapter.parse_nodes(receivers, LOGITS)
+    require_choice("into", into, ("q", "k", "v") if _has_head(nodes) else ("q", "k", "v", "in"))
+    return nodes
 
 
-def _sweep(experiment: Experiment, outcome: Outcome[Any], width: int, positions: Positions, **fields: Any) -> Sweep:
-    """The outcome's runs are named by their cell (layer, column), or by a node that is no head."""
-    cells = outcome.patched
-    per_example = np.full((experiment.adapter.n_layers, width, len(experiment.task)), np.nan)
-    others = {str(cell): outcome.effect(cell) for cell in cells if isinstance(cell, OtherNode)}
-    for cell in (cell for cell in cells if not isinstance(cell, OtherNode)):
-        per_example[cell] = outcome.effect(cell)
-    return Sweep(per_example, **_common(experiment, outcome, positions), _others=others, **fields)
+def _describe_target(receivers: tuple[AnyNode, ...], into: str, through_mlps: bool) -> str:
+    """Words such as "into k of L5H5 through MLPs"."""
+    words = ["into"]
+    if _has_head(receivers):
+        words.append(f"{into} of")
+    words += names(receivers)
+    if through_mlps:
+        words.append("through MLPs")
+    return " ".join(words)
 
 
-def gap_is_small(metric: Metric, clean: np.ndarray, corrupt: np.ndarray) -> bool:
-    """In itself, or beside its standard error."""
-    gap = clean - corrupt
-    small = _SMALL_GAP * (1 if metric in METRICS.values() else max(abs(clean.mean()), abs(corrupt.mean())))
-    return bool(abs(gap.mean()) <= max(small, gap.std() / np.sqrt(len(gap))))
-
-
-def _common(experiment: Experiment, outcome: Outcome[Any], positions: Positions) -> dict[str, Any]:
-    metric, direction = experiment.metric, experiment.direction
-    clean, corrupt = (outcome.source, outcome.base.values)[:: 1 if direction == "denoise" else -1]
-    if gap_is_small(metric, clean, corrupt):
-        warnings.warn(
-            f"clean and corrupt hardly differ on {metric.name} ({clean.mean():.3f} and {corrupt.mean():.3f}), "
-            "so shares of that gap mean little",
-            CircuitsWarning,
-            stacklevel=5,
-        )
-    noise = rounding.measure_noise(
-        experiment, outcome, max(abs(outcome.effect(name).mean()) for name in outcome.patched)
-    )
-    task, where = (
-        experiment.task,
-        None
-        if positions is None
-        else [one if isinstance(one, str) else np.array(one).tolist() for one in as_list(positions)],
-    )
-    first = Vocabulary(experiment.adapter).describe_first(int(task.clean[0, 0]))
-    provenance = experiment.adapter.provenance(
-        first_token=first, examples=len(task), positions=where, rounding_noise=noise
-    )
-    fields = {
-        "clean": clean,
-        "corrupt": corrupt,
-        "metric": metric.name,
-        "direction": direction,
-        "provenance": provenance,
-    }
-    return fields | {"rows": task.rows, "tokens": task.token_texts, "notes": task.notes}
+def _has_head(nodes: Iterable[AnyNode]) -> bool:
+    return any(isinstance(node, Head) for node in nodes)

@@ -1,4 +1,9 @@
-"""A sweep that measures only the heads which gradients point to, and more of them where the cut-off is in doubt."""
+"""`patch_heads(top=...)`: patches exactly only those heads that gradients rank highest.
+
+1. Patch the `top` heads of the ranking.
+2. Find the highest ratio of measured effect to ranking score so far. At that ratio, some heads further down the
+   ranking might still be among the ten largest effects. Patch the next few of those, and repeat.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,29 +14,31 @@ from jaxtyping import Float
 from circuits.probe.engine.experiment import Experiment, Outcome
 from circuits.probe.engine.interventions import Intervention
 
-Cell = tuple[int, int]
-LARGEST = 10  # The effects that a screened sweep must not miss.
-_MOST_TIMES_TOP = 2  # Doubt may raise the number of measured heads to so many times `top`.
+LayerAndHead = tuple[int, int]
+_N_LARGEST = 10  # The number of largest effects that must not be missed.
+_MAX_TIMES_TOP = 2  # Step 2 may raise the number of patched heads to so many times `top`.
 _HEADS_PER_ROUND = 8
 
 
-def measure_best(
-    experiment: Experiment, patches: Mapping[Cell, Intervention], scores: Float[np.ndarray, "layer head"], top: int
-) -> Outcome[Cell]:
-    """Measures the `top` heads by their screening scores, and then those that could still be among the ten largest.
+def patch_top_heads(
+    experiment: Experiment,
+    patches: Mapping[LayerAndHead, Intervention],
+    ranking_scores: Float[np.ndarray, "layer head"],
+    top: int,
+) -> Outcome[LayerAndHead]:
+    """Runs the patches of the `top` heads by score, and of others that could still be among the ten largest effects."""
+    ranking = sorted(patches, key=lambda head: -ranking_scores[head])
+    outcome = experiment.run({head: patches[head] for head in ranking[:top]})
+    while _N_LARGEST <= len(outcome.patched) < len(ranking):
+        effects = {head: abs(outcome.effect(head).mean()) for head in outcome.patched}
+        effect_to_beat = sorted(effects.values())[-_N_LARGEST]
+        ratios = [effect / ranking_scores[head] for head, effect in effects.items() if ranking_scores[head] > 0]
+        highest_ratio = max(ratios, default=0)
 
-    A head could be, if it would reach the tenth largest effect at the highest ratio of effect to score seen so far.
-    """
-    ranked = sorted(patches, key=lambda cell: -scores[cell])
-    outcome = experiment.run({cell: patches[cell] for cell in ranked[:top]})
-    while LARGEST <= len(outcome.patched) < len(ranked):
-        effects = {cell: abs(outcome.effect(cell).mean()) for cell in outcome.patched}
-        cut_off = sorted(effects.values())[-LARGEST]
-        ratio = max((effect / scores[cell] for cell, effect in effects.items() if scores[cell] > 0), default=0)
-        waiting = ranked[len(effects) : _MOST_TIMES_TOP * top][:_HEADS_PER_ROUND]
-        doubtful = [cell for cell in waiting if ratio * scores[cell] > cut_off]
-        if not doubtful:
+        next_heads = ranking[len(effects) : _MAX_TIMES_TOP * top][:_HEADS_PER_ROUND]
+        contenders = [head for head in next_heads if highest_ratio * ranking_scores[head] > effect_to_beat]
+        if not contenders:
             break
-        more = experiment.run({cell: patches[cell] for cell in doubtful})
-        outcome = replace(outcome, patched=outcome.patched | more.patched)
+        further = experiment.run({head: patches[head] for head in contenders})
+        outcome = replace(outcome, patched=outcome.patched | further.patched)
     return outcome

@@ -1,148 +1,178 @@
-"""A task whose answers are sets or several tokens, as one that the engine can run.
+"""Turns a task whose answers are sets or have several tokens into one that is run like any other.
 
-Each example becomes a row for each tail: the prompt, followed by all but the last token of an answer. A run gives a
-value for each answer in each row, and those are folded back into the example's metric.
+1. *Unfold*: each example becomes one row for each different prefix of its answers. A prefix is an answer without its
+   last token, and the row is the prompt followed by it.
+2. A run of those rows gives one value for each answer, usually its log-probability.
+3. *Fold*: the values of an example's answers are combined into that example's metric.
 """
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.nn.functional import pad
 
 from circuits.errors import CircuitsError
 from circuits.probe.model.anatomy.vocabulary import BANNED
 from circuits.probe.model.running.readout import LogitRequest, Readout
 from circuits.probe.tasks import answers
+from circuits.probe.tasks.answers import NO_TOKEN, RIGHT, WRONG
 from circuits.probe.tasks.metrics import Metric, all_logits, kl_from_clean
-from circuits.probe.tasks.task import Task, amended, example_lengths, subset
+from circuits.probe.tasks.task import Task
 
-ByAnswer = Float[Tensor, "row answer"]
+
+@dataclass(frozen=True, eq=False, repr=False)
+class UnfoldedTask(Task):
+    """A task with one row for each prefix. It is read at the positions that predict the tokens of the answers."""
+
+    answer_tokens: Int[Tensor, "row step answer"] = field(init=False)
+    answer_kinds: Int[Tensor, "row answer"] = field(init=False)  # RIGHT or WRONG, or 0 for none.
+    only_wrong_answer: Int[Tensor, "row step"] = field(init=False)  # The example's, if it has exactly one.
+    prompt_lengths: Int[Tensor, "row"] = field(init=False)  # Without the prefix.
+    is_first_row: Bool[Tensor, "row"] = field(init=False)  # Of its example.
 
 
 @dataclass(frozen=True)
 class Unfolding:
-    """`metric` gives a value for each answer in each row of `task`, and `fold` makes the `real` metric of them."""
+    """An unfolded task, and the way back from the values of its answers to the metric of the original examples."""
 
-    task: Task
-    metric: Metric
+    task: UnfoldedTask
     rows: answers.AnswerRows
-    real: Metric
+    answer_metric: Metric  # Gives a value for each answer in each row.
+    original_metric: Metric
 
-    def fold(self, values: Float[np.ndarray, "row answer"]) -> Float[np.ndarray, "example"]:
-        return self.folded(torch.from_numpy(values)).numpy()
+    def fold(self, values: Float[Tensor, "row answer"]) -> Float[Tensor, "example"]:
+        if self.original_metric.from_totals is None:
+            return self.rows.mean_over_right_answers(values)
+        right = self.rows.log_total_probability(values, RIGHT)
+        wrong = self.rows.log_total_probability(values, WRONG)
+        return self.original_metric.from_totals(right, wrong)
 
-    def slopes(self, values: Float[np.ndarray, "row answer"]) -> ByAnswer:
-        """The gradient of each example's metric in the values of its answers."""
+    def fold_gradient(self, values: Float[np.ndarray, "row answer"]) -> Float[Tensor, "row answer"]:
+        """The gradient of each example's metric with respect to the values of its answers."""
         with torch.enable_grad():
-            given = torch.tensor(values, requires_grad=True)
-            return torch.autograd.grad(self.folded(given).sum(), given)[0].float()
-
-    def folded(self, values: ByAnswer) -> Float[Tensor, "example"]:
-        if self.real.of_totals is None:
-            return self.rows.mean_over_right(values)
-        return self.real.of_totals(self.rows.total(values, answers.RIGHT), self.rows.total(values, answers.WRONG))
+            variables = torch.tensor(values, requires_grad=True)
+            (gradient,) = torch.autograd.grad(self.fold(variables).sum(), variables)
+        return gradient.float()
 
 
-def unfolding(task: Task, metric: Metric) -> Unfolding | None:
-    """The rows to run, or None if every answer is one token, and alone."""
+def unfold(task: Task, metric: Metric) -> Unfolding | None:
+    """Unfolds a task. Returns None if there is no need, because every answer is a single token."""
     if not task.full_answers:
         return None
     rows = answers.answer_rows(task.full_answers)
-    steps, inner = rows.tokens.shape[1], subset(task, rows.owner, task.clean.shape[1], task.clean.device)
-    prompt_lengths = example_lengths(inner)
-    prompts = [torch.nn.functional.pad(ids, (0, steps - 1)) for ids in (inner.clean, inner.corrupt)]
-    for row, tail in enumerate(rows.tails):
-        for ids in prompts if tail else ():
-            ids[row, prompt_lengths[row] : prompt_lengths[row] + len(tail)] = torch.tensor(tail)
-    extras = {
-        "tokens": rows.tokens,
-        "side": rows.side,
-        "wrong_tokens": _lone_wrong_answers(task, steps)[rows.owner],
-        "prompt_length": prompt_lengths,
-        "first": torch.cat([torch.tensor([True]), rows.owner.diff() > 0]),
-    }
-    inner = amended(
-        inner,
-        clean=prompts[0],
-        corrupt=prompts[1],
-        positions=answers.read_at(prompt_lengths - 1, rows.tails, steps),
+    repeated = task.subset(rows.example)
+    prompt_lengths = repeated.lengths
+
+    unfolded = object.__new__(UnfoldedTask)  # Without the constructor, which would drop the rows' numbers and texts.
+    vars(unfolded).update(
+        vars(repeated),
+        clean=_with_prefixes(repeated.clean, prompt_lengths, rows),
+        corrupt=_with_prefixes(repeated.corrupt, prompt_lengths, rows),
+        positions=rows.positions(prompt_lengths),
         answers=rows.tokens[..., 0].clamp(min=0),
         wrong_answers=None,
         full_answers=(),
-        _extras=inner._extras | extras,
+        answer_tokens=rows.tokens,
+        answer_kinds=rows.kind,
+        only_wrong_answer=_only_wrong_answers(task, rows.n_steps)[rows.example],
+        prompt_lengths=prompt_lengths,
+        is_first_row=torch.cat([torch.tensor([True]), rows.example.diff() > 0]),
     )
-    return Unfolding(inner, _by_answer(metric, steps), rows, metric)
+    return Unfolding(unfolded, rows, _answer_metric(metric, rows.n_steps), metric)
 
 
-def _by_answer(metric: Metric, steps: int) -> Metric:
-    """The metric of the unfolded rows."""
-    if metric.against_clean:
-        return Metric(metric.name, all_logits, _divergence_along_answers, against_clean=True)
-    if metric.of_totals is None:
-        return Metric(metric.name, all_logits, partial(_function_of_each_answer, metric))
-    by_top = metric.name == "accuracy"
+def _with_prefixes(
+    prompts: Int[Tensor, "row pos"], prompt_lengths: Int[Tensor, "row"], rows: answers.AnswerRows
+) -> Int[Tensor, "row longer_pos"]:
+    extended = pad(prompts, (0, rows.n_steps - 1))
+    for row, prefix in enumerate(rows.prefixes):
+        if prefix:
+            start = prompt_lengths[row]
+            extended[row, start : start + len(prefix)] = torch.tensor(prefix)
+    return extended
+
+
+def _only_wrong_answers(task: Task, n_steps: int) -> Int[Tensor, "example step"]:
+    """Each example's wrong answer if it has exactly one, and otherwise only NO_TOKEN."""
+    tokens = np.full((len(task), n_steps), NO_TOKEN)
+    for example, (_, wrong) in enumerate(task.full_answers):
+        if len(wrong) == 1:
+            tokens[example, : len(wrong[0])] = wrong[0]
+    return torch.from_numpy(tokens)
+
+
+def _answer_metric(metric: Metric, n_steps: int) -> Metric:
+    """The metric to run on the unfolded rows, so that folding its values gives `metric`."""
+    if metric.needs_clean_run:
+        return Metric(metric.name, all_logits, _kl_along_answers, needs_clean_run=True)
+    if metric.from_totals is None:
+        return Metric(metric.name, all_logits, partial(_user_metric_of_each_answer, metric))
+    if metric.name == "accuracy":
+        return Metric(metric.name, partial(_answer_logits, top=True), _greedy_logprobs)
     # In a difference between single tokens, the softmax's denominator cancels.
-    normalised = not by_top and (metric.name != "logit_diff" or steps > 1)
-
-    def wants(part: Task) -> LogitRequest:
-        return LogitRequest(part.positions, part._extras["tokens"].clamp(min=0), normalised, by_top)
-
-    return Metric(metric.name, wants, _logprobs)
+    logits_suffice = metric.name == "logit_diff" and n_steps == 1
+    return Metric(metric.name, partial(_answer_logits, normalised=not logits_suffice), _logprobs)
 
 
-def _logprobs(read: Readout, part: Task, _clean: Readout | None) -> ByAnswer:
-    if read.top is not None:
-        return torch.where(answers.greedy(read.top, part._extras["tokens"]), 0.0, -BANNED)
-    return answers.summed(read.logits, part._extras["tokens"])
+def _answer_logits(batch: UnfoldedTask, normalised: bool = False, top: bool = False) -> LogitRequest:
+    return LogitRequest(batch.positions, batch.answer_tokens.clamp(min=0), normalised, top)
 
 
-def _divergence_along_answers(read: Readout, part: Task, clean: Readout | None) -> ByAnswer:
-    return answers.along(kl_from_clean(read, clean), part._extras["tokens"])
+def _logprobs(output: Readout, batch: UnfoldedTask, _clean: Readout | None) -> Float[Tensor, "row answer"]:
+    return answers.logprob_of_answers(output.logits, batch.answer_tokens)
 
 
-def _function_of_each_answer(metric: Metric, read: Readout, part: Task, _clean: Readout | None) -> ByAnswer:
-    """Calls the user's function for each right answer, with the logits that predict each of its tokens.
+def _greedy_logprobs(output: Readout, batch: UnfoldedTask, _clean: Readout | None) -> Float[Tensor, "row answer"]:
+    """The log-probability of each answer under greedy decoding: 0 for the one that it gives, and tiny for others."""
+    assert output.top is not None
+    return torch.where(answers.is_greedy_continuation(output.top, batch.answer_tokens), 0.0, -BANNED)
 
-    A wrong answer is scored on those logits only if it differs in its last token alone. Else it is left out.
-    """
-    tokens, wrong, side = (part._extras[name].cpu() for name in ("tokens", "wrong_tokens", "side"))
-    alike = defaultdict(list)  # The rows that one call can serve.
-    for row, column in (side == answers.RIGHT).nonzero().tolist():
-        length = int((tokens[row, :, column] >= 0).sum())
-        same_tail = torch.equal(wrong[row, : length - 1], tokens[row, : length - 1, column])
-        alike[column, length, same_tail and int((wrong[row] >= 0).sum()) == length].append(row)
 
-    device = read.logits.device
-    values = read.logits.new_zeros(side.shape)
-    for (column, length, has_wrong), chosen in alike.items():
-        rows = torch.tensor(chosen)
-        task = subset(part, rows, part.clean.shape[1], device)
-        task = amended(
-            task,
-            positions=task.positions[:, :length],
-            answers=tokens[rows, :length, column].to(device),
-            wrong_answers=wrong[rows, :length].to(device) if has_wrong else None,
+def _kl_along_answers(output: Readout, batch: UnfoldedTask, clean: Readout | None) -> Float[Tensor, "row answer"]:
+    return answers.sum_along_answers(kl_from_clean(output, clean), batch.answer_tokens)
+
+
+def _user_metric_of_each_answer(
+    metric: Metric, output: Readout, batch: UnfoldedTask, _clean: Readout | None
+) -> Float[Tensor, "row answer"]:
+    """Calls a user's metric function for each right answer, with the logits that predict each of its tokens."""
+    device = output.logits.device
+    values = output.logits.new_zeros(batch.answer_kinds.shape)
+    for (column, length, has_wrong_answer), rows in _right_answers_by_shape(batch).items():
+        examples = batch.subset(rows, device=device)
+        examples = examples.copy_with(
+            positions=examples.positions[:, :length],
+            answers=examples.answer_tokens[:, :length, column],
+            wrong_answers=examples.only_wrong_answer[:, :length] if has_wrong_answer else None,
         )
         try:
-            values[rows, column] = metric.score(Readout(read.logits[rows, :length]), task, None).to(values)
+            values[rows, column] = metric.score(Readout(output.logits[rows, :length]), examples, None).to(values)
         except (TypeError, AttributeError) as error:
-            if has_wrong or "NoneType" not in str(error):
+            if has_wrong_answer or "NoneType" not in str(error):
                 raise
             raise CircuitsError(
-                f"the metric {metric.name} needs wrong_answers, and row {task.rows[0]} has none that the right "
+                f"the metric {metric.name} needs wrong_answers, and row {examples.rows[0]} has none that the right "
                 "answer's logits can score: that takes one which differs in its last token alone. logit_diff takes any"
             ) from error
     return values
 
 
-def _lone_wrong_answers(task: Task, steps: int) -> Int[Tensor, "example step"]:
-    """Each example's wrong answer, if it has exactly one. All else is -1."""
-    found = np.full((len(task), steps), -1)
-    for example, (_, wrong) in enumerate(task.full_answers):
-        if len(wrong) == 1:
-            found[example, : len(wrong[0])] = wrong[0]
-    return torch.from_numpy(found)
+def _right_answers_by_shape(batch: UnfoldedTask) -> dict[tuple[int, int, bool], list[int]]:
+    """Groups the rows that one call of a metric function can score together.
+
+    A group's key is the column of its right answer, that answer's length, and whether a wrong answer can be scored on
+    the same logits. It can if it differs from the right answer in its last token alone.
+    """
+    answer_tokens, wrong_answers = batch.answer_tokens.cpu(), batch.only_wrong_answer.cpu()
+    groups = defaultdict(list)
+    for row, column in (batch.answer_kinds == RIGHT).nonzero().tolist():
+        right = [token for token in answer_tokens[row, :, column].tolist() if token != NO_TOKEN]
+        wrong = [token for token in wrong_answers[row].tolist() if token != NO_TOKEN]
+        has_wrong_answer = len(wrong) == len(right) and wrong[:-1] == right[:-1]
+        groups[column, len(right), has_wrong_answer].append(row)
+    return groups

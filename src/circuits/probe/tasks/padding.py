@@ -1,64 +1,89 @@
-"""Padding in a task of token ids. The model gets no mask, so it must never read any."""
+"""Padding in a batch of prompts that a user gives as token ids.
+
+Models are run without an attention mask. That is exact if all padding comes after the last position that is read,
+where causal attention never looks. With the user's mask, padding is moved there. Without a mask, prompts that seem to
+have padding anywhere else are refused.
+"""
 
 from collections.abc import Sequence
 
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from circuits.errors import require
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.bridge.adapter import Adapter
 
-Prompts = Int[Tensor, "example pos"]
 
-
-def moved_to_the_right(
-    clean: Prompts, corrupt: Prompts, positions: Int[Tensor, "*example n"], attention_mask: Int[Tensor, "example pos"]
-) -> tuple[Prompts, Prompts, Int[Tensor, "example n"]]:
-    """Both prompts with their padding after their tokens, and each example's positions among those tokens."""
+def move_padding_to_the_right(
+    clean: Int[Tensor, "example pos"],
+    corrupt: Int[Tensor, "example pos"],
+    positions: Int[Tensor, "*example n"],
+    attention_mask: Int[Tensor, "example pos"],
+) -> tuple[Int[Tensor, "example pos"], Int[Tensor, "example pos"], Int[Tensor, "example n"]]:
+    """Returns both prompts with their padding after their tokens, and the positions where those tokens now stand."""
     require(
         attention_mask.shape == clean.shape,
         f"attention_mask must have the prompts' shape {list(clean.shape)}, not {list(attention_mask.shape)}",
     )
-    is_token, positions = attention_mask != 0, positions.expand(len(clean), -1)
-    from_end = positions + is_token.sum(1, keepdim=True)
-    from_start = (is_token.cumsum(1) - 1).where(is_token, -1).gather(1, positions.clamp(min=0))
-    positions = from_start.where(positions >= 0, from_end)
-    outside = (positions < 0).any(1)
-    require(not outside.any(), f"a position of row {int(outside.int().argmax())} lies in its padding")
-    order = (~is_token).int().argsort(dim=1, stable=True)
-    return clean.gather(1, order), corrupt.gather(1, order), positions
+    is_token = attention_mask != 0
+    positions = positions.expand(len(clean), -1)
+    position_among_tokens = (is_token.cumsum(1) - 1).where(is_token, -1)
+    counted_from_start = position_among_tokens.gather(1, positions.clamp(min=0))
+    counted_from_end = positions + is_token.sum(1, keepdim=True)
+    positions = counted_from_start.where(positions >= 0, counted_from_end)
+    reads_padding = (positions < 0).any(1)
+    require(not reads_padding.any(), f"a position of row {int(reads_padding.int().argmax())} lies in its padding")
+
+    tokens_first = (~is_token).int().argsort(dim=1, stable=True)
+    return clean.gather(1, tokens_first), corrupt.gather(1, tokens_first), positions
 
 
-def require_none_read(adapter: Adapter, prompts: Prompts, lengths: Int[Tensor, "example"], rows: Sequence[int]) -> None:
-    """Refuses prompts that open with padding, or whose `lengths`, up to their last position, reach into it.
+def require_no_padding_is_read(
+    adapter: Adapter, prompts: Int[Tensor, "example pos"], lengths: Int[Tensor, "example"], rows: Sequence[int]
+) -> None:
+    """Refuses prompts that open with padding, or whose first `lengths` tokens end in it.
 
-    A BOS that opens every row is no padding, nor is an EOS that the tokenizer appends. The BOS, the unknown token and
-    id 0 are seldom used to pad, so only a run of them counts.
+    A BOS that opens every row is no padding, nor is an EOS that the tokenizer appends. `rows` numbers the prompts.
     """
     vocabulary = Vocabulary(adapter)
-    ends = vocabulary.special_ids("eos")
-    unknown = set(vocabulary.special_ids("unk"))  # It also stands in for a missing pad token.
-    usual_pads = {*ends, *(set(vocabulary.special_ids("pad")) - unknown)}
-    rare_pads = {*unknown, *vocabulary.special_ids("bos")} - usual_pads
-    if vocabulary.tokenizer is not None:  # Without one, as in a hand-built model, a run of zeros is ordinary.
-        rare_pads |= {0} - usual_pads
-    appends_eos = vocabulary.appends_eos
     opens_with_bos = bool((prompts[:, 0] == vocabulary.first_token).all())
-    for token in usual_pads | rare_pads:
-        is_pad = prompts == token
-        leading = is_pad.cumprod(1).sum(1)
+    appended_tokens = vocabulary.special_ids("eos") if vocabulary.appends_eos else ()
+    for token, shortest_run in _padding_tokens(vocabulary).items():
+        is_token = prompts == token
         if opens_with_bos:
-            leading = is_pad[:, 1:].cumprod(1).sum(1).minimum(lengths - 1)
-        padding_starts = prompts.shape[1] - is_pad.flip(1).cumprod(1).sum(1)
-        trailing = (lengths - padding_starts.clamp(min=1)).clamp(min=0)
-        if appends_eos and token in ends and trailing.min() >= 1:
+            leading = _leading_run(is_token[:, 1:]).minimum(lengths - 1)
+        else:
+            leading = _leading_run(is_token)
+        final_run_start = prompts.shape[1] - _leading_run(is_token.flip(1))
+        trailing = (lengths - final_run_start.clamp(min=1)).clamp(min=0)
+        if token in appended_tokens and trailing.min() >= 1:
             trailing -= 1
-        for counts, side in ((leading, "left"), (trailing, "right")):
-            padded = counts > (1 if token in rare_pads else 0)
+
+        for side, run_lengths in (("left", leading), ("right", trailing)):
+            is_padded = run_lengths >= shortest_run
+            first_row = rows[int(is_padded.int().argmax())]
             require(
-                not padded.any(),
-                f"row {rows[int(padded.int().argmax())]} ({int(padded.sum())} of {len(rows)} are like it) is padded on "
+                not is_padded.any(),
+                f"row {first_row} ({int(is_padded.sum())} of {len(rows)} are like it) is padded on "
                 f"the {side} with id {token}, which the model would read as text: give Task the batch's "
                 "attention_mask (all ones, if this is no padding)",
             )
+
+
+def _padding_tokens(vocabulary: Vocabulary) -> dict[int, int]:
+    """The ids that people pad with, each with the shortest run of it that counts as padding.
+
+    One EOS or pad token counts. The BOS, the unknown token and id 0 are seldom used to pad, so it takes two.
+    """
+    unknown = set(vocabulary.special_ids("unk"))  # A tokenizer without a pad token reports this one in its place.
+    usual = set(vocabulary.special_ids("eos")) | (set(vocabulary.special_ids("pad")) - unknown)
+    seldom = unknown | set(vocabulary.special_ids("bos"))
+    if vocabulary.tokenizer is not None:  # Without one, as in a hand-built model, a run of zeros is ordinary.
+        seldom.add(0)
+    return dict.fromkeys(seldom, 2) | dict.fromkeys(usual, 1)
+
+
+def _leading_run(mask: Bool[Tensor, "example pos"]) -> Int[Tensor, "example"]:
+    """How many entries at the start of each row are true."""
+    return mask.cumprod(1).sum(1)

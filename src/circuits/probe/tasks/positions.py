@@ -1,81 +1,82 @@
-"""The positions at which an intervention acts, and which positions of different rows belong together."""
+"""The `positions=` argument of patching: at which tokens of each example an intervention acts.
+
+A user gives positions as [n] or [example, n] numbers, or by the names in the task's file. A negative number counts
+from the example's own end, which is the last position that the task reads.
+"""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
+from torch.nn.functional import pad
 
 from circuits.errors import as_list, require
-from circuits.probe.tasks.task import Task, amended, as_token_ids, example_lengths
+from circuits.probe.tasks.task import Task, as_token_ids
 
 Positions = int | str | Iterable[Any] | None
+NO_COLUMN = -1
 
 
-def restricted(task: Task, positions: Positions) -> Task:
-    """The task, with interventions confined to these positions.
+@dataclass(frozen=True)
+class SelectedPositions:
+    """The positions at which interventions act, for each example of a task.
 
-    They are [n] or [example, n], or names that the task's file gave. A negative one counts from the row's own end,
-    which is the last position that the task reads.
+    A sweep by position averages over examples in columns. `columns` gives the column of each position, for a sweep in
+    which a column stands at different positions in different examples.
     """
+
+    mask: Bool[Tensor, "example pos"]
+    columns: Int[Tensor, "example pos"] | None = None
+
+    def subset(self, indices: Int[Tensor | np.ndarray, "index"], like: Task) -> "SelectedPositions":
+        """The same for these examples, cut or extended to the width of `like` and on its device."""
+        added = (0, like.width - self.mask.shape[1])
+        device = like.clean.device
+        mask = pad(self.mask[indices], added, value=False).to(device)
+        if self.columns is None:
+            return SelectedPositions(mask)
+        return SelectedPositions(mask, pad(self.columns[indices], added, value=NO_COLUMN).to(device))
+
+
+def select_positions(task: Task, positions: Positions) -> SelectedPositions | None:
+    """The given positions in each example, or None if there is no restriction."""
     if positions is None:
-        return task
-    places, width = _places(task, positions), task.clean.shape[1]
-    mask = torch.zeros(len(task), width, dtype=torch.bool).scatter(1, places, True)
-    return amended(
-        task, _extras=task._extras | {"chosen": mask & (torch.arange(width) < example_lengths(task)[:, None])}
-    )
+        return None
+    return SelectedPositions(_as_mask(task, _resolve(task, positions)))
 
 
-def in_columns(task: Task, positions: Positions) -> Task:
-    """The `restricted` task for a sweep by position, in which each of the given positions is one column.
-
-    A row may have it at a place of its own. The column is numbered by its place in the longest row.
-    """
-    task = restricted(task, positions)
-    places = _places(task, positions)
-    places = places[:, (places < example_lengths(task)[:, None]).any(0)].unique(dim=1)
+def select_columns(task: Task, positions: Positions) -> SelectedPositions:
+    """The given positions, each as one column of a sweep. A column is numbered by its place in the longest example."""
+    resolved = _resolve(task, positions)
+    lengths = task.lengths[:, None]
+    is_ever_read = (resolved < lengths).any(0)
+    places = resolved[:, is_ever_read].unique(dim=1)
     require(places.numel(), "all of these positions come after the last one that the task reads")
-    _require_inside(task, places < example_lengths(task)[:, None])
-    twice = (places.sort(1).values.diff(dim=1) == 0).any(1)
-    require(not twice.any(), f"two of these positions are the same in row {task.rows[int(twice.int().argmax())]}")
-    numbers = places[int(example_lengths(task).argmax())].expand_as(places)
-    return amended(
-        task, _extras=task._extras | {"columns": torch.full_like(task.clean, -1).scatter(1, places, numbers)}
-    )
+    _require_inside_prompts(task, places < lengths)
+    has_duplicates = (places.sort(1).values.diff(dim=1) == 0).any(1)
+    require(not has_duplicates.any(), f"two of these positions are the same in row {_first_row(task, has_duplicates)}")
+
+    column_numbers = places[int(task.lengths.argmax())].expand_as(places)
+    columns = torch.full_like(task.clean, NO_COLUMN).scatter(1, places, column_numbers)
+    return SelectedPositions(_as_mask(task, resolved), columns)
 
 
-def of_commonest_length(row_lengths: Int[np.ndarray, "example"]) -> Int[np.ndarray, "index"]:
-    """The rows whose positions can be averaged without names: those of the commonest length, or the longest such."""
-    values, counts = np.unique(row_lengths, return_counts=True)
-    return np.flatnonzero(row_lengths == values[counts == counts.max()].max())
+def examples_of_commonest_length(lengths: Int[np.ndarray, "example"]) -> Int[np.ndarray, "index"]:
+    """The largest group of examples whose positions line up. Of two such groups, it is the one of longer prompts."""
+    distinct_lengths, counts = np.unique(lengths, return_counts=True)
+    commonest = distinct_lengths[counts == counts.max()].max()
+    return np.flatnonzero(lengths == commonest)
 
 
-def chosen(task: Task) -> Bool[Tensor, "example pos"]:
-    if "chosen" not in task._extras:
-        return torch.ones_like(task.clean, dtype=torch.bool)
-    return _to_width(task._extras["chosen"], task, False)
-
-
-def columns(task: Task) -> Int[Tensor, "example pos"] | None:
-    """The column of each position, or -1. None if the task is not `in_columns`."""
-    return _to_width(task._extras["columns"], task, -1) if "columns" in task._extras else None
-
-
-def _to_width(values: Tensor, task: Task, fill: int) -> Tensor:
-    return torch.nn.functional.pad(values, (0, task.clean.shape[1] - values.shape[1]), value=fill)
-
-
-def _places(task: Task, positions: Positions) -> Int[Tensor, "example n"]:
+def _resolve(task: Task, positions: Positions) -> Int[Tensor, "example n"]:
+    """A user's positions as indices from the start of each example."""
     given = as_list(positions)
     if any(isinstance(position, str) for position in given):
-        each = [
-            _named(task, position) if isinstance(position, str) else as_token_ids("positions", [position] * len(task))
-            for position in given
-        ]
-        places = torch.stack(each, dim=1)
+        places = torch.stack([_in_every_example(task, position) for position in given], dim=1)
     else:
         places = as_token_ids("positions", [as_list(row) if isinstance(row, Iterable) else row for row in given])
     require(
@@ -83,22 +84,36 @@ def _places(task: Task, positions: Positions) -> Int[Tensor, "example n"]:
         f"positions must have shape [n] or [{len(task)}, n], not {list(places.shape)}",
     )
     require(
-        not task._made.get("padding_moved") or (places < 0).all(),
+        task.padding != "moved_right" or (places < 0).all(),
         "this task's batch was padded on the left, so a position may count its padding or not: count from the end",
     )
+    lengths = task.lengths[:, None]
     places = places.expand(len(task), -1)
-    places = places.where(places >= 0, places + example_lengths(task)[:, None])
-    ends = example_lengths(task)[:, None] if task._padded_here else task.clean.shape[1]
-    _require_inside(task, (places >= 0) & (places < ends))
+    places = places.where(places >= 0, places + lengths)
+    prompt_ends = task.width if task.padding == "unknown" else lengths
+    _require_inside_prompts(task, (places >= 0) & (places < prompt_ends))
     return places
 
 
-def _require_inside(task: Task, inside: Bool[Tensor, "example n"]) -> None:
-    outside = ~inside.all(1)
-    require(not outside.any(), f"a position lies outside the prompt of row {task.rows[int(outside.int().argmax())]}")
+def _in_every_example(task: Task, position: int | str) -> Int[Tensor, "example"]:
+    """One position, given by its number or its name, for each example."""
+    if not isinstance(position, str):
+        return as_token_ids("positions", [position] * len(task))
+    names = set.intersection(*map(set, task.named_positions)) if task.named_positions else set()
+    listed = ", ".join(sorted(names)) or "none"
+    require(position in names, f"the task has no position named {position!r}; its word_idxs name {listed}")
+    return torch.tensor([named[position] for named in task.named_positions])
 
 
-def _named(task: Task, name: str) -> Tensor:
-    known = ", ".join(task._names) or "none"
-    require(name in task._names, f"the task has no position named {name!r}; its word_idxs name {known}")
-    return task._names[name]
+def _as_mask(task: Task, places: Int[Tensor, "example n"]) -> Bool[Tensor, "example pos"]:
+    return torch.zeros_like(task.clean, dtype=torch.bool).scatter(1, places, True) & task.unpadded
+
+
+def _require_inside_prompts(task: Task, is_inside: Bool[Tensor, "example n"]) -> None:
+    has_outside = ~is_inside.all(1)
+    require(not has_outside.any(), f"a position lies outside the prompt of row {_first_row(task, has_outside)}")
+
+
+def _first_row(task: Task, condition: Bool[Tensor, "example"]) -> int:
+    """The row number of the first example for which the condition holds."""
+    return task.rows[int(condition.int().argmax())]

@@ -1,12 +1,12 @@
-"""A task: pairs of prompts that differ in what matters, and the answers to read off."""
+"""A task: pairs of a clean and a corrupt prompt, with the positions to read and the answers to expect there."""
 
 from __future__ import annotations
 
 import copy
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, InitVar, dataclass, field
-from typing import Any
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -17,31 +17,60 @@ from torch.nn.utils.rnn import pad_sequence
 from circuits import memory, torch_modes
 from circuits.errors import CircuitsError, require
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
-from circuits.probe.model.bridge import capabilities
-from circuits.probe.model.bridge.adapter import Adapter
 from circuits.probe.model.loading.any_model import ModelLike
 from circuits.probe.model.running.access import open_model
-from circuits.probe.tasks import padding
-from circuits.probe.tasks.answers import Answers
-from circuits.probe.tasks.files.prompt_pairs import Pairs, read
+from circuits.probe.tasks.answers import Answers, Tokens
+from circuits.probe.tasks.files import prompt_pairs
+from circuits.probe.tasks.padding import move_padding_to_the_right
 from circuits.probe.tasks.text import encode_pairs
 from circuits.provenance import sha256
 
-_PER_EXAMPLE = ("clean", "corrupt", "positions", "answers", "wrong_answers")
+Prompts = Literal["clean", "corrupt"]
+# "unknown": the caller gave token ids without a mask, so what follows a row's last position may be text or padding.
+# "right": whatever follows a row's last position is padding.
+# "moved_right": the same, after padding was taken from the left, which shifted the tokens' positions.
+Padding = Literal["unknown", "right", "moved_right"]
+
+_SHARED_FIELDS = ("padding", "notes", "encoding")  # Every other field of a task has one entry for each example.
+_BYTES_PER_PADDED_TOKEN = 48  # Both prompts, as int64, in up to three copies while the task is made.
+
+
+@dataclass(frozen=True)
+class TextEncoding:
+    """How the text of a task was turned into tokens."""
+
+    first_token: str  # The text of the token that is put before each prompt, usually BOS.
+    options: dict[str, Any]  # The keyword arguments of `Task.from_prompts`.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Task:
-    """Token ids, as tensors, arrays or lists.
+    """Pairs of prompts, as token ids, that differ in what matters for a behaviour.
 
-    The prediction made at `positions[i]` is scored against `answers[:, i]`. Positions are shared, [n], or
-    given per example, [example, n]; negative ones count from the end. Pad shorter examples on the right,
-    with any token: nothing after an example's last position is read.
+    Ids may be tensors, arrays or lists. To start from text, use `Task.from_prompts`.
 
-    With a tokenizer's padded batch, give its `attention_mask`, which holds for both prompts. Padding on either side is
-    then left out, and negative positions count from each row's own end.
+    Args:
+        clean: The prompts on which the model shows the behaviour, [example, pos].
+        corrupt: The same prompts with the cause of the behaviour changed, [example, pos].
+        positions: Where predictions are read: [n] for all examples, or [example, n]. Negative ones count from the end.
+        answers: The token that should be predicted at each of those positions, [example, n].
+        wrong_answers: The tokens to compare the answers with in a logit difference, [example, n].
+        attention_mask: A tokenizer's mask for a padded batch, which holds for both prompts. Padding on either side is
+            then left out, and negative positions count from each row's own end.
 
-    `rows` numbers the examples, also in the parts that a metric function gets: from 0, or as in the task's file.
+    Attributes:
+        rows: The number of each example: from 0, or its row in the task's file. A metric function gets batches of the
+            task, and can tell their examples by these.
+
+    Caveats:
+        The model is run without a mask. If you give none, pad on the right and give each row its own positions:
+        nothing after a row's last position is read. An ordinary token that pads on the left cannot be told from text.
+
+    Example:
+        >>> import circuits
+        >>> task = circuits.Task(clean=[[0, 5, 7, 5]], corrupt=[[0, 6, 8, 5]], positions=[-1], answers=[[7]])
+        >>> len(task), task.positions.tolist()
+        (1, [3])
     """
 
     clean: Int[Tensor, "example pos"]
@@ -51,41 +80,51 @@ class Task:
     wrong_answers: Int[Tensor, "example n"] | None = None
     _: KW_ONLY
     attention_mask: InitVar[Any] = None
+
+    # The fields below describe those above. They are no arguments, so that `dataclasses.replace` leaves none stale.
     rows: tuple[int, ...] = field(default=(), init=False)
-    # Of a task made from text: its tokens as text, what was decided on the way, and answers that are no single token.
-    token_texts: tuple[dict[str, Any], ...] = field(default=(), init=False)
-    notes: tuple[str, ...] = field(default=(), init=False)
-    full_answers: tuple[Answers, ...] = field(default=(), init=False)
-    _names: dict[str, Int[Tensor, "example"]] = field(default_factory=dict, init=False)
-    _made: dict[str, Any] = field(default_factory=dict, init=False)
-    _padded_here: bool = field(default=False, init=False)  # All after an example's last position is our padding.
-    _extras: dict[str, Tensor] = field(default_factory=dict, init=False)  # By example, so that parts keep them.
+    padding: Padding = field(default="unknown", init=False)
+    # Only a task that was made from text has these.
+    token_texts: tuple[dict[str, list[str]], ...] = field(default=(), init=False)  # Prompts and answers, decoded.
+    named_positions: tuple[dict[str, int], ...] = field(default=(), init=False)  # The file's `word_idxs`.
+    full_answers: tuple[Answers, ...] = field(default=(), init=False)  # Empty if every answer is one token.
+    notes: tuple[str, ...] = field(default=(), init=False)  # What was decided while reading the text.
+    encoding: TextEncoding | None = field(default=None, init=False)
 
     def __post_init__(self, attention_mask: Any) -> None:
-        for name in _PER_EXAMPLE:
-            if name != "wrong_answers" or self.wrong_answers is not None:
-                object.__setattr__(self, name, as_token_ids(name, getattr(self, name)))
-        require(self.clean.ndim == self.corrupt.ndim == 2, "clean and corrupt must be token ids [example, pos]")
-        (examples, length), (others, other_length) = self.clean.shape, self.corrupt.shape
-        require(examples == others, f"there are {examples} clean prompts and {others} corrupt ones")
-        require(length == other_length, f"in every row, clean has {length} tokens and corrupt {other_length}")
-        require(
-            self.positions.ndim == 1 or self.positions.shape[:-1] == (examples,),
-            f"positions must have shape [n] or [{examples}, n], not {list(self.positions.shape)}",
-        )
-        require(
-            self.positions.min() >= -length and self.positions.max() < length,
-            f"positions must lie inside the prompts, from 0 to {length - 1}",
-        )
+        values = vars(self)  # The class is frozen, so its fields are set through this.
+        for name in ("clean", "corrupt", "positions", "answers"):
+            values[name] = as_token_ids(name, values[name])
+        if self.wrong_answers is not None:
+            values["wrong_answers"] = as_token_ids("wrong_answers", self.wrong_answers)
+        self._require_matching_prompts()
+
         if attention_mask is not None:
             mask = as_token_ids("attention_mask", torch.as_tensor(attention_mask).long())
-            clean, corrupt, positions = padding.moved_to_the_right(self.clean, self.corrupt, self.positions, mask)
-            vars(self).update(clean=clean, corrupt=corrupt, positions=positions, _padded_here=True)
-            if (mask.diff(dim=1) > 0).any():
-                self._made["padding_moved"] = True
-        object.__setattr__(self, "positions", self.positions % length)
-        object.__setattr__(self, "rows", tuple(range(examples)))
-        shape = [examples, self.positions.shape[-1]]
+            clean, corrupt, positions = move_padding_to_the_right(self.clean, self.corrupt, self.positions, mask)
+            token_follows_padding = (mask.diff(dim=1) > 0).any()
+            padding = "moved_right" if token_follows_padding else "right"
+            values.update(clean=clean, corrupt=corrupt, positions=positions, padding=padding)
+        values["positions"] = self.positions % self.width
+        values["rows"] = tuple(range(len(self)))
+        self._require_matching_answers()
+
+    def _require_matching_prompts(self) -> None:
+        require(self.clean.ndim == self.corrupt.ndim == 2, "clean and corrupt must be token ids [example, pos]")
+        n_corrupt, corrupt_width = self.corrupt.shape
+        require(len(self) == n_corrupt, f"there are {len(self)} clean prompts and {n_corrupt} corrupt ones")
+        require(self.width == corrupt_width, f"in every row, clean has {self.width} tokens and corrupt {corrupt_width}")
+        require(
+            self.positions.ndim == 1 or self.positions.shape[:-1] == (len(self),),
+            f"positions must have shape [n] or [{len(self)}, n], not {list(self.positions.shape)}",
+        )
+        require(
+            self.positions.min() >= -self.width and self.positions.max() < self.width,
+            f"positions must lie inside the prompts, from 0 to {self.width - 1}",
+        )
+
+    def _require_matching_answers(self) -> None:
+        shape = [len(self), self.positions.shape[-1]]
         for name, ids in (("answers", self.answers), ("wrong_answers", self.wrong_answers)):
             if ids is not None:
                 require(
@@ -97,71 +136,75 @@ class Task:
     def from_prompts(
         cls,
         model: ModelLike,
-        pairs: Pairs,
+        pairs: prompt_pairs.Pairs,
         *,
         verbatim: bool = False,
         columns: Mapping[str, str | None] | None = None,
         skip_bad: bool = False,
     ) -> Task:
-        """From a file (a table, JSON or Parquet), a DataFrame or dicts, with `clean`, `corrupt`, `answer` (or
-        `answer_id`) and optionally `wrong_answer` (or `wrong_answer_id`). `columns` maps those names to the file's.
+        """Make a task from pairs of prompts in text, with the model's tokenizer.
 
-        A prompt is text or a list of chat messages. An answer is text of any length, an id, or a list of them.
-        Spaces after a prompt are dropped, and an answer that starts a new word gets its leading space; `verbatim`
-        turns that off. Bad rows are an error, or with `skip_bad` are dropped with a warning.
+        Args:
+            model: A name, a folder, or a loaded model that has a tokenizer.
+            pairs: A file (a table, JSON or Parquet), a DataFrame or a list of dicts. Each row has `clean`, `corrupt`,
+                `answer` (or `answer_id`) and optionally `wrong_answer` (or `wrong_answer_id`). A prompt is text or a
+                list of chat messages. An answer is text of any length, an id, or a list of those.
+            verbatim: Take the text exactly as it is. By default, spaces after a prompt are dropped, and an answer that
+                starts a new word gets its leading space.
+            columns: For each of the names above, the column that holds it, if that has another name.
+            skip_bad: Drop the rows that cannot be used, with a warning. By default they are an error.
 
-        Where answers are sets or several tokens, `answers` holds the first token of the first. Every metric sees
-        all of them.
+        Returns:
+            A task that is read at the last token of each prompt. Its repr shows the first answer's tokens.
+
+        Caveats:
+            The two prompts of a row must have the same number of tokens. Where answers are sets or have several
+            tokens, `answers` holds only the first token of the first, though every metric sees all of them.
+
+        Example:
+            >>> import circuits
+            >>> from tokenizers import Tokenizer, models, pre_tokenizers
+            >>> from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+            >>> words = Tokenizer(models.WordLevel({"<s>": 0, "cats": 1, "cat": 2, "are": 3, "is": 4}))
+            >>> words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+            >>> tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, bos_token="<s>")
+            >>> config = GPT2Config(vocab_size=5, n_layer=1, n_embd=8, n_head=1, bos_token_id=0, eos_token_id=0)
+            >>> model = circuits.load(GPT2LMHeadModel(config), tokenizer=tokenizer)  # Or circuits.load("gpt2").
+            >>> rows = [{"clean": "cats", "corrupt": "cat", "answer": "are", "wrong_answer": "is"}]
+            >>> task = circuits.Task.from_prompts(model, rows)
+            >>> task.clean.tolist(), task.corrupt.tolist(), task.answers.tolist()
+            ([[0, 1]], [[0, 2]], [[3]])
         """
-        table = read(pairs, columns)
+        table = prompt_pairs.read(pairs, columns)
         with open_model(model) as adapter:
             vocabulary = Vocabulary(adapter)
-            rows, notes = encode_pairs.encode(vocabulary, table, verbatim, skip_bad)
-        examples, answers = zip(*rows, strict=True)
-        memory.require_room(6 * 8 * len(rows) * max(len(one.clean) for one in examples), "these prompts, padded")
-        clean, corrupt = (
-            pad_sequence([torch.tensor(getattr(one, name)) for one in examples], True, vocabulary.first_token)
-            for name in ("clean", "corrupt")
-        )
-        firsts = (
-            torch.tensor([[one[0][0]] for one in side]) if side[0] else None for side in zip(*answers, strict=True)
-        )
-        task = cls(clean, corrupt, torch.tensor([[len(one.clean) - 1] for one in examples]), *firsts)  # type: ignore[arg-type]
-        named = set.intersection(*(set(one.names) for one in examples))
-        spelled, bos = (
-            tuple(_spelled(*row, vocabulary.token_texts) for row in rows),
-            vocabulary.token_texts([vocabulary.first_token])[0],
-        )
-        as_text = [["".join(own).removeprefix(bos).strip() for own in row.values()] for row in spelled]
-        columns = table.columns and dict(table.columns)
-        options = {"verbatim": bool(verbatim), "columns": columns, "skip_bad": bool(skip_bad)}
-        return amended(
-            task,
-            rows=tuple(one.number for one in examples),
-            _made={
-                "single_tokens": all(answer.plain for answer in answers),
-                "prompts_sha256": sha256(as_text),
-                "task_options": options,
-            },
-            _padded_here=True,
-            token_texts=spelled,
-            notes=tuple(notes),
-            full_answers=() if all(one.plain for one in answers) else answers,
-            _names={name: torch.tensor([one.names[name] for one in examples]) for name in sorted(named)},
-        )
+            encoded, notes = encode_pairs.encode(vocabulary, table, verbatim, skip_bad)
+        examples = [example for example, _ in encoded]
+        answers = tuple(example_answers for _, example_answers in encoded)
 
-    @property
-    def provenance(self) -> dict[str, Any]:
-        """`task_sha256` is of the token ids that are read. `prompts_sha256` is of the text, whatever its tokenizer."""
-        read, length = read_mask(self), int(example_lengths(self).max())
-        prompts = (
-            ids.where(read, -1)[:, :length].contiguous().numpy().astype("<i8") for ids in (self.clean, self.corrupt)
+        longest = max(len(example.clean) for example in examples)
+        memory.require_room(_BYTES_PER_PADDED_TOKEN * len(examples) * longest, "these prompts, padded")
+        task = cls(
+            clean=_padded([example.clean for example in examples], vocabulary.first_token),
+            corrupt=_padded([example.corrupt for example in examples], vocabulary.first_token),
+            positions=torch.tensor([[len(example.clean) - 1] for example in examples]),
+            answers=_first_tokens([answer.right for answer in answers]),
+            wrong_answers=_first_tokens([answer.wrong for answer in answers]) if answers[0].wrong else None,
         )
-        digests = [hashlib.sha256(ids.tobytes()).hexdigest() for ids in prompts]
-        return {
-            "task_sha256": sha256(digests, read_positions(self), self.answers, self.wrong_answers, self.full_answers),
-            **self._made,
+        options = {
+            "verbatim": bool(verbatim),
+            "columns": dict(table.columns) if table.columns else table.columns,
+            "skip_bad": bool(skip_bad),
         }
+        return task.copy_with(
+            rows=tuple(example.number for example in examples),
+            padding="right",
+            token_texts=tuple(_decoded(vocabulary, example, answer) for example, answer in encoded),
+            named_positions=tuple(example.names for example in examples),
+            full_answers=() if all(answer.are_single_tokens for answer in answers) else answers,
+            notes=tuple(notes),
+            encoding=TextEncoding(vocabulary.token_texts([vocabulary.first_token])[0], options),
+        )
 
     def __len__(self) -> int:
         return len(self.clean)
@@ -169,91 +212,99 @@ class Task:
     def __repr__(self) -> str:
         answers = f"{self.answers.shape[1]} answers each"
         if self.token_texts:
-            answers = ", ".join(f"{name} {'|'.join(own)[:60]!r}" for name, own in list(self.token_texts[0].items())[2:])
-            answers = f"the first with {answers}"
-        return "\n".join([f"Task({len(self)} pairs of up to {self.clean.shape[1]} tokens, {answers})", *self.notes])
+            first_answers = [
+                f"{name} {'|'.join(texts)[:60]!r}"
+                for name, texts in self.token_texts[0].items()
+                if name not in ("clean", "corrupt")
+            ]
+            answers = f"the first with {', '.join(first_answers)}"
+        return "\n".join([f"Task({len(self)} pairs of up to {self.width} tokens, {answers})", *self.notes])
 
+    @property
+    def width(self) -> int:
+        """The number of tokens in each row, padding included."""
+        return self.clean.shape[1]
 
-def _spelled(
-    example: encode_pairs.Example, answers: Answers, spell: Callable[..., tuple[str, ...]]
-) -> dict[str, list[str]]:
-    """One answer is listed token by token, and a set, under the plural, answer by answer."""
-    spelled = {"clean": list(spell(example.clean)), "corrupt": list(spell(example.corrupt))}
-    for name, side in zip(("answer", "wrong_answer"), answers, strict=True):
-        if len(side) == 1:
-            spelled[name] = list(spell(side[0]))
-        elif side:
-            spelled[f"{name}s"] = ["".join(spell(tokens)) for tokens in side]
-    return spelled
+    @property
+    def positions_by_example(self) -> Int[Tensor, "example n"]:
+        return self.positions.expand(self.answers.shape)
 
+    @property
+    def lengths(self) -> Int[Tensor, "example"]:
+        """The number of tokens in each example, up to the last position that is read."""
+        return self.positions_by_example.amax(1) + 1
 
-def amended(task: Task, **fields: Any) -> Task:
-    """A copy with other fields, also those that the constructor does not take."""
-    changed = copy.copy(task)
-    vars(changed).update(fields)
-    return changed
+    @property
+    def unpadded(self) -> Bool[Tensor, "example pos"]:
+        """The positions up to the last one that is read. Later ones cannot affect a causal model's prediction."""
+        return torch.arange(self.width, device=self.clean.device) < self.lengths[:, None]
 
+    @property
+    def provenance(self) -> dict[str, Any]:
+        """What a result records of its task.
 
-def read_positions(task: Task) -> Int[Tensor, "example n"]:
-    return task.positions.expand(task.answers.shape)
+        `task_sha256` is a hash of the token ids that are read. `prompts_sha256` is one of the text, so it is the same
+        under any tokenizer.
+        """
+        longest = int(self.lengths.max())
+        digests = []
+        for prompts in (self.clean, self.corrupt):
+            ids = prompts.where(self.unpadded, -1)[:, :longest].contiguous().numpy().astype("<i8")
+            digests.append(hashlib.sha256(ids.tobytes()).hexdigest())
+        task_sha256 = sha256(digests, self.positions_by_example, self.answers, self.wrong_answers, self.full_answers)
+        provenance: dict[str, Any] = {"task_sha256": task_sha256}
+        if self.padding == "moved_right":
+            provenance["padding_moved"] = True
+        if self.encoding is not None:
+            plain_texts = [_plain_texts(texts, self.encoding.first_token) for texts in self.token_texts]
+            provenance["single_tokens"] = all(answer.are_single_tokens for answer in self.full_answers)
+            provenance["prompts_sha256"] = sha256(plain_texts)
+            provenance["task_options"] = self.encoding.options
+        return provenance
 
+    def prompts(self, which: Prompts) -> Int[Tensor, "example pos"]:
+        return self.clean if which == "clean" else self.corrupt
 
-def example_lengths(task: Task) -> Int[Tensor, "example"]:
-    """Up to each example's last position."""
-    return read_positions(task).amax(1) + 1
+    def copy_with(self, **changes: Any) -> Self:
+        """A copy in which these fields are replaced and all others are kept. Nothing is checked again."""
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed
 
-
-def subset(task: Task, indices: Int[Tensor, "index"], length: int, device: torch.device) -> Task:
-    """The first `length` tokens of some examples, on a device, with positions per example."""
-    chosen, fields = indices.tolist(), {}
-    for name in _PER_EXAMPLE:
-        if (ids := read_positions(task) if name == "positions" else getattr(task, name)) is not None:
-            fields[name] = (ids[indices, :length] if name in ("clean", "corrupt") else ids[indices]).to(device)
-    return amended(
-        task,
-        **fields,
-        rows=tuple(task.rows[index] for index in chosen),
-        full_answers=task.full_answers and tuple(task.full_answers[index] for index in chosen),
-        _extras={name: values[indices].to(device) for name, values in task._extras.items()},
-    )
-
-
-def read_mask(task: Task) -> Bool[Tensor, "example pos"]:
-    position = torch.arange(task.clean.shape[1], device=task.clean.device)
-    return position < example_lengths(task)[:, None]
-
-
-def require_fit(task: Task, adapter: Adapter) -> None:
-    require(
-        isinstance(task, Task),
-        f"the task must be a circuits.Task, not a {type(task).__name__}: Task.from_prompts makes one from a file",
-    )
-    length = int(task.positions.max()) + 1
-    require(length <= adapter.n_ctx, f"the prompts have {length} tokens, past the model's context of {adapter.n_ctx}")
-    capabilities.extend_to_length(adapter, task.clean.shape[1])
-    for name in ("clean", "corrupt", "answers", "wrong_answers"):
-        ids = getattr(task, name)
-        require(
-            ids is None or (ids.min() >= 0 and ids.max() < adapter.d_vocab),
-            f"{name} holds a token id outside the model's vocabulary, 0 to {adapter.d_vocab - 1}",
+    def subset(
+        self,
+        indices: Int[Tensor | np.ndarray, "index"] | Sequence[int],
+        width: int | None = None,
+        device: torch.device | None = None,
+    ) -> Self:
+        """These examples, with all that belongs to them. Prompts are cut to `width`, and tensors moved to `device`."""
+        indices = torch.as_tensor(indices)
+        index_list = indices.tolist()
+        source = self.copy_with(
+            clean=self.clean[:, :width], corrupt=self.corrupt[:, :width], positions=self.positions_by_example
         )
-    most = max((token for one in task.full_answers for side in one for tokens in side for token in tokens), default=0)
-    require(
-        most < adapter.d_vocab, f"an answer holds a token id outside the model's vocabulary, 0 to {adapter.d_vocab - 1}"
-    )
+        changes: dict[str, Any] = {}
+        for name, values in vars(source).items():
+            if name in _SHARED_FIELDS:
+                continue
+            if isinstance(values, Tensor):
+                changes[name] = values[indices].to(device)
+            elif values:
+                changes[name] = tuple(values[index] for index in index_list)
+        return self.copy_with(**changes)
 
 
-def require_usable(task: Task, adapter: Adapter) -> None:
-    """Refuses a caller's task that does not fit the model, or in which the model would read padding as text."""
-    require_fit(task, adapter)
-    if not task._padded_here:
-        for tokens in (task.clean, task.corrupt):
-            padding.require_none_read(adapter, tokens, example_lengths(task), task.rows)
+def task_of_sequences(sequences: Sequence[Sequence[int]]) -> Task:
+    """A task whose clean and corrupt prompts are both these sequences, for runs that only record activations."""
+    tokens = _padded(sequences, 0)
+    last_positions = torch.tensor([[len(sequence) - 1] for sequence in sequences])
+    return Task(tokens, tokens, last_positions, answers=tokens[:, :1]).copy_with(padding="right")
 
 
-def as_token_ids(name: str, values: Any) -> Tensor:
+def as_token_ids(name: str, values: Any) -> Int[Tensor, "..."]:
+    """A copy of a user's tensor, array or lists as int64 on the CPU. `name` is what an error calls it."""
     try:
-        ids = (values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))).cpu()
+        ids = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
     except (TypeError, ValueError) as error:
         raise CircuitsError(
             f"{name} must be whole numbers, in rows of one length (for text: Task.from_prompts)"
@@ -263,5 +314,33 @@ def as_token_ids(name: str, values: Any) -> Tensor:
         not (ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool),
         f"{name} must be whole numbers, not {ids.dtype}",
     )
-    with torch.inference_mode(False):
-        return ids.long().clone()
+    with torch.inference_mode(False):  # Autograd could not use a tensor that was made in that mode.
+        return ids.cpu().long().clone()
+
+
+def _padded(sequences: Sequence[Sequence[int]], padding_token: int) -> Int[Tensor, "example pos"]:
+    return pad_sequence([torch.tensor(ids) for ids in sequences], batch_first=True, padding_value=padding_token)
+
+
+def _first_tokens(answer_sets: Sequence[Sequence[Tokens]]) -> Int[Tensor, "example 1"]:
+    """The first token of each example's first answer."""
+    return torch.tensor([[answers[0][0]] for answers in answer_sets])
+
+
+def _decoded(vocabulary: Vocabulary, example: encode_pairs.Example, answers: Answers) -> dict[str, list[str]]:
+    """An example's prompts and answers as text, token by token. A set of answers is listed answer by answer."""
+    texts = {
+        "clean": list(vocabulary.token_texts(example.clean)),
+        "corrupt": list(vocabulary.token_texts(example.corrupt)),
+    }
+    for name, answer_set in (("answer", answers.right), ("wrong_answer", answers.wrong)):
+        if len(answer_set) == 1:
+            texts[name] = list(vocabulary.token_texts(answer_set[0]))
+        elif answer_set:
+            texts[f"{name}s"] = ["".join(vocabulary.token_texts(answer)) for answer in answer_set]
+    return texts
+
+
+def _plain_texts(token_texts: Mapping[str, list[str]], first_token: str) -> list[str]:
+    """An example's prompts and answers without what a tokenizer adds: the first token, and spaces at the ends."""
+    return ["".join(texts).removeprefix(first_token).strip() for texts in token_texts.values()]

@@ -19,8 +19,9 @@ from circuits.probe.induction.confirm import SEQUENCES, make_verdict
 from circuits.probe.induction.verdict import Verdict
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.running.access import open_model
-from circuits.probe.patching.patch import MetricLike, patch_heads
+from circuits.probe.patching.patch import patch_heads
 from circuits.probe.tasks.files.prompt_pairs import Pairs, read
+from circuits.probe.tasks.metrics import MetricLike
 from circuits.probe.tasks.task import Task
 from circuits.provenance import records_options
 from circuits.store.manifest import split_revision

@@ -19,7 +19,6 @@ import torch
 
 import circuits
 from circuits import CircuitsError
-from circuits.probe.discovery import graph_files
 from circuits.probe.discovery.graph import Graph, ModelShape
 from circuits.probe.tasks.files import prompt_pairs, texts, word_pairs
 
@@ -38,7 +37,7 @@ READERS = {
     "words": ({"english": ["dog", "to"], "french": ["chien", "à"]}, word_pairs.read, [("dog", "chien"), ("to", "à")]),
     "edges": (
         {"sender": ["embed", "L0H1"], "receiver": ["L0H1", "logits"], "into": ["v", "in"]},
-        lambda given: [tuple(GRAPH.edge(at)) for at in graph_files.read(GRAPH, given)[0].nonzero()[0]],
+        lambda given: [tuple(GRAPH.edge(at)) for at in circuit_input.read_circuit(GRAPH, given)[0].nonzero()[0]],
         [("embed", "L0H1", "v"), ("L0H1", "logits", "in")],
     ),
 }

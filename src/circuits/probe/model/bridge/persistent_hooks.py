@@ -1,13 +1,16 @@
-"""An ablation that lasts: hooks in the caller's own model, for all threads and for any shape of input.
+"""Keeps an ablation in a user's own model, as PyTorch hooks, until it is ended.
 
-Copies of the model that are made meanwhile share the one `Ablation`, so they are all intact again when it ends.
+The hooks act in every forward pass, in any thread and on inputs of any shape. Copies of the model that are made
+meanwhile share the one `Ablation` object, so ending it restores them too.
+
+A *site* is a hook point's name and its layer, such as ("z", 3). The *bridge* is TransformerLens's wrapper around a
+transformers model, which adds those hook points.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxtyping import Bool, Float
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -21,99 +24,111 @@ Site = tuple[str, int]
 
 @dataclass(eq=False)
 class Ablation:
-    """At each site, the numbers in `masks` are replaced by those in `fills`. Heads lie side by side in both."""
+    """An ablation of some nodes by some method, which results name in their provenance.
+
+    `edits` has a function for each site, from the activation there to its replacement. It is empty once the ablation
+    has ended.
+    """
 
     nodes: tuple[AnyNode, ...]
     method: str
-    masks: dict[Site, Bool[Tensor, "width"]]
-    fills: dict[Site, Float[Tensor, "*width"]]
-    active: bool = True
+    edits: dict[Site, Callable[[Tensor], Tensor]]
     _handles: list[RemovableHandle] = field(default_factory=list)
 
     def hook_bridge(self, bridge: Any) -> None:
-        for site in self.masks:
-            self._handles.append(_hook_point(bridge, site).register_forward_hook(_Hook(self, site)))
+        for site in self.edits:
+            self._handles.append(_hook_point(bridge, site).register_forward_hook(_OutputHook(self, site)))
 
-    def hook_transformers_model(self, model: nn.Module, twin: Any) -> None:
-        """Hooks the modules of `model` that the sites of its bridged `twin` stand for."""
-        for site in self.masks:
-            module, at_input = _counterpart(model, twin, _hook_point(twin, site))
-            if at_input:
+    def hook_transformers_model(self, model: nn.Module, bridge: Any) -> None:
+        """Hooks a model that has no hook points. `bridge` wraps a copy of it, and shows where the sites lie."""
+        for site in self.edits:
+            module, is_input = _module_at(model, bridge, _hook_point(bridge, site))
+            if is_input:
                 handle = module.register_forward_pre_hook(_InputHook(self, site), with_kwargs=True)
             else:
-                handle = module.register_forward_hook(_Hook(self, site))
+                handle = module.register_forward_hook(_OutputHook(self, site))
             self._handles.append(handle)
 
     def end(self) -> None:
-        self.active = False
+        """Removes the hooks. Those in copies of the model stay, and do nothing from now on."""
+        self.edits = {}
         while self._handles:
             self._handles.pop().remove()
-
-    def apply(self, site: Site, value: Tensor) -> Tensor:
-        if not self.active:
-            return value
-        return value.where(~self.masks[site].to(value.device), self.fills[site].to(value))
 
     def __deepcopy__(self, _memo: object) -> "Ablation":
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickled model cannot learn when the block ends, so it is the intact one."""
-        return Ablation, (self.nodes, self.method, {}, {}, False)
+        """Pickles as an ablation that has ended: an unpickled model could never learn when this one does."""
+        return Ablation, (self.nodes, self.method, {})
 
 
 @dataclass(eq=False)
 class _Hook:
-    """Ablates a module's output."""
-
     ablation: Ablation
     site: Site
 
+    def edit(self, activation: Tensor) -> Tensor:
+        edit = self.ablation.edits.get(self.site)
+        return activation if edit is None else edit(activation)
+
+
+class _OutputHook(_Hook):
+    """A forward hook that ablates a module's output."""
+
     def __call__(self, _module: nn.Module, _inputs: Any, output: Any) -> Any:
         if isinstance(output, tuple):
-            return (self.ablation.apply(self.site, output[0]), *output[1:])
-        return self.ablation.apply(self.site, output)
+            return (self.edit(output[0]), *output[1:])
+        return self.edit(output)
 
 
 class _InputHook(_Hook):
-    """Ablates a module's input."""
+    """A forward pre-hook that ablates a module's input."""
 
     def __call__(self, _module: nn.Module, args: Any, kwargs: Any) -> Any:
         if args:
-            return (self.ablation.apply(self.site, args[0]), *args[1:]), kwargs
-        return args, kwargs | {"hidden_states": self.ablation.apply(self.site, kwargs["hidden_states"])}
+            return (self.edit(args[0]), *args[1:]), kwargs
+        return args, kwargs | {"hidden_states": self.edit(kwargs["hidden_states"])}
 
 
 def active_on(modules: Iterable[nn.Module]) -> list[Ablation]:
-    """The ablations that are in force on these modules, the outermost block's first."""
-    hooks = [item for module in modules for table in user_hooks.TABLES for item in vars(module)[table].items()]
-    ablations = [hook.ablation for _, hook in sorted(hooks, key=lambda item: item[0]) if isinstance(hook, _Hook)]
-    return [ablation for ablation in dict.fromkeys(ablations) if ablation.active]
+    """The ablations that are in force on these modules, in the order in which they began."""
+    hooks_by_id = {}  # PyTorch numbers hooks as they are registered.
+    for module in modules:
+        for table in user_hooks.TABLES:
+            hooks_by_id.update(vars(module)[table])
+    hooks = [hooks_by_id[hook_id] for hook_id in sorted(hooks_by_id)]
+    ablations = [hook.ablation for hook in hooks if isinstance(hook, _Hook) and hook.ablation.edits]
+    return list(dict.fromkeys(ablations))
 
 
 def unhook(model: nn.Module) -> None:
-    """Takes the hooks of all ablations off a private copy of the caller's model."""
+    """Takes the hooks of all ablations off a model, which must be a private copy of the user's."""
     for module in model.modules():
-        for table in (vars(module)[name] for name in user_hooks.TABLES):
-            for key in [key for key, hook in table.items() if isinstance(hook, _Hook)]:
-                del table[key]
+        for table in user_hooks.TABLES:
+            hooks = vars(module)[table]
+            for hook_id, hook in list(hooks.items()):
+                if isinstance(hook, _Hook):
+                    del hooks[hook_id]
 
 
 def _hook_point(bridge: Any, site: Site) -> nn.Module:
     name, layer = site
-    return layers.hook_point_at(bridge.blocks[layer], layers.describe(bridge)[layer].layouts[name].path)
+    path = layers.describe(bridge)[layer].layouts[name].path
+    return layers.hook_point_at(bridge.blocks[layer], path)
 
 
-def _counterpart(model: nn.Module, twin: Any, point: nn.Module) -> tuple[nn.Module, bool]:
-    """The module of `model` at whose input or output the twin's hook point lies, and whether it is the input."""
-    component = next(
+def _module_at(model: nn.Module, bridge: Any, hook_point: nn.Module) -> tuple[nn.Module, bool]:
+    """The module of `model` at which one of the bridge's hook points lies, and whether that is at its input."""
+    wrapper = next(
         module
-        for module in user_hooks.modules_of(twin)
-        if point in (module._modules.get("hook_in"), module._modules.get("hook_out"))
+        for module in user_hooks.modules_of(bridge)
+        if hook_point in (module._modules.get("hook_in"), module._modules.get("hook_out"))
     )
-    theirs = dict(model.named_modules(remove_duplicate=False))
-    for name, module in twin.original_model.named_modules(remove_duplicate=False):
-        # The twin's modules have the same names, apart from those of the bridge's wrappers.
-        if module is component.original_component and (name := name.replace("._original_component", "")) in theirs:
-            return theirs[name], point is component._modules.get("hook_in")
-    raise CircuitsError(f"in {twin.cfg.model_name}, only what circuits.load returns can stay ablated")
+    is_input = hook_point is wrapper._modules.get("hook_in")
+    modules_by_name = dict(model.named_modules(remove_duplicate=False))
+    for bridged_name, module in bridge.original_model.named_modules(remove_duplicate=False):
+        name = bridged_name.replace("._original_component", "")  # Each wrapper adds this to the names inside it.
+        if module is wrapper.original_component and name in modules_by_name:
+            return modules_by_name[name], is_input
+    raise CircuitsError(f"in {bridge.cfg.model_name}, only what circuits.load returns can stay ablated")

@@ -1,6 +1,7 @@
-"""Batches of like length."""
+"""Groups sequences into batches of similar length, so that short ones are not run at the length of long ones."""
 
 from collections.abc import Callable, Iterator
+from math import ceil
 
 import numpy as np
 from jaxtyping import Int
@@ -8,33 +9,66 @@ from jaxtyping import Int
 from circuits import memory
 from circuits.probe.model.bridge import capabilities
 from circuits.probe.model.bridge.adapter import Adapter
+from circuits.probe.model.running import memory_estimates
 
-_PADDING, _PADDING_SHARE = 8, 1 / 3  # A row is padded by at most this many tokens, or this share of its batch's length.
+# A sequence is padded by at most so many tokens, or by this share of its batch's length if that is more.
+_MAX_PADDING_TOKENS = 8
+_MAX_PADDING_SHARE = 1 / 3
+
+
+def within_budget(
+    adapter: Adapter,
+    lengths: Int[np.ndarray, "sequence"],
+    bytes_for: Callable[[int], int],
+    budget: int,
+    sample_size: int | None = None,
+) -> Iterator[Int[np.ndarray, "index"]]:
+    """Batches that take at most `budget` bytes, if one sequence of a given length takes `bytes_for(length)`.
+
+    A single sequence is run even if it is past the budget. If it is past the free memory, this call refuses it.
+    With `sample_size`, each batch is a fair sample of at most so many sequences of its length.
+    """
+    longest = int(lengths.max())
+    memory_estimates.require_room(adapter, bytes_for(longest), longest)
+
+    def max_batch_size(length: int) -> int:
+        fitting = budget // bytes_for(length)
+        return fitting if sample_size is None else min(fitting, sample_size)
+
+    return by_length(adapter, lengths, max_batch_size, interleaved=sample_size is not None)
 
 
 def by_length(
-    adapter: Adapter, lengths: Int[np.ndarray, "example"], most: Callable[[int], int], mixed: bool = False
+    adapter: Adapter,
+    lengths: Int[np.ndarray, "sequence"],
+    max_batch_size: Callable[[int], int],
+    interleaved: bool = False,
 ) -> Iterator[Int[np.ndarray, "index"]]:
-    """Yields batches of like length, the longest first, of at most `most(length)` examples in their own order.
+    """Yields the indices of each batch, in ascending order. The batches of the longest sequences come first.
 
-    No row is padded where that would change its numbers. If `mixed`, examples of like length are dealt out in turn,
-    so that each of their batches is a fair sample.
+    `max_batch_size` says how many sequences of a given length may run at once; one always may. If `interleaved`,
+    sequences of similar length are dealt out to their batches in turn, so that each batch is a fair sample of them.
     """
-    left = np.argsort(-lengths, kind="stable")
-    while len(left):
-        longest = int(lengths[left[0]])
-        alike = int((lengths[left] >= _shortest_beside(adapter, longest)).sum())
-        count = -(-alike // memory.batch_size(min(alike, most(longest))))
-        dealt = [left[first:alike:count] for first in range(count)] if mixed else np.array_split(left[:alike], count)
-        yield from map(np.sort, dealt)
-        left = left[alike:]
+    remaining = np.argsort(-lengths, kind="stable")
+    while len(remaining):
+        longest = int(lengths[remaining[0]])
+        n_similar = int((lengths[remaining] >= _shortest_in_batch(adapter, longest)).sum())
+        similar, remaining = remaining[:n_similar], remaining[n_similar:]
+        n_batches = ceil(n_similar / memory.batch_size(min(n_similar, max_batch_size(longest))))
+        if interleaved:
+            batches = [similar[first::n_batches] for first in range(n_batches)]
+        else:
+            batches = np.array_split(similar, n_batches)
+        for batch in batches:
+            yield np.sort(batch)
 
 
-def _shortest_beside(adapter: Adapter, longest: int) -> float:
-    """The length of the shortest row that may be padded to `longest`."""
+def _shortest_in_batch(adapter: Adapter, longest: int) -> float:
+    """The length of the shortest sequence that may be padded to `longest`, which must not change its numbers."""
     if not capabilities.is_causal(adapter):
         return longest
-    shortest = longest - max(_PADDING, _PADDING_SHARE * longest)
+    shortest = longest - max(_MAX_PADDING_TOKENS, _MAX_PADDING_SHARE * longest)
+    # LongRoPE gives every sequence in a batch other rotary frequencies once the batch is longer than this.
     if adapter.rope_switch and longest > adapter.rope_switch:
         return max(shortest, adapter.rope_switch + 1)
     return shortest

@@ -1,37 +1,59 @@
-"""Long sequences in memory that is linear in their length: chunks of queries, through the KV cache."""
+"""Splits a long sequence into chunks that run one after another through the model's KV cache.
+
+A chunk's attention pattern is [chunk length, keys so far], so memory grows linearly with the sequence and not with its
+square. The numbers are those of one whole run. That is checked once for each model, and a model that fails the check
+runs whole.
+"""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
-from jaxtyping import Int
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from circuits.probe.model.bridge import capabilities
 from circuits.probe.model.bridge.adapter import Adapter
 from circuits.probe.model.pytorch import user_hooks
-from circuits.probe.model.running import memory_estimates
-from circuits.probe.model.running.batching import by_length
 
-CHUNK = 256
-BATCH_TOKENS = 1024
-# The C allocator maps every block of over 32 MB afresh, so late chunks shrink to keep their patterns under that.
-_REUSED_NUMBERS = 6_000_000
+CHUNK_LENGTH = 256  # Tokens.
+# On a CPU, late chunks shrink to keep a pattern under so many numbers. The C allocator maps every block of over 32 MB
+# afresh, which is slow.
+_MAX_PATTERN_NUMBERS = 6_000_000
+_MIN_CHUNK_LENGTH = 64
 
 
-def chunks(adapter: Adapter, length: int, size: int = CHUNK) -> Iterator[tuple[slice, Any]]:
-    """The positions of each chunk, and the cache to run it with. A model that cannot be chunked runs whole."""
-    if length <= size or not can_chunk(adapter, length):
-        yield slice(0, length), None
+@dataclass(frozen=True)
+class Chunk:
+    """Some consecutive positions, and the cache of the keys and values before them. A whole sequence has no cache."""
+
+    positions: slice
+    cache: Any = None
+
+
+def chunks(adapter: Adapter, length: int, chunk_length: int | None = None) -> Iterator[Chunk]:
+    """Yields the chunks of a sequence, which must be run in this order. There is only one if the model allows none."""
+    chunk_length = chunk_length or CHUNK_LENGTH
+    if length <= chunk_length or not can_chunk(adapter, length):
+        yield Chunk(slice(0, length))
         return
     cache = _empty_cache(adapter)
     start = 0
     while start < length:
-        small = max(CHUNK // 4, _REUSED_NUMBERS // (adapter.n_heads * (start + size)))
-        stop = min(length, start + (min(size, small) if adapter.device.type == "cpu" else size))
-        yield slice(start, stop), cache
+        n_queries = chunk_length
+        if adapter.device.type == "cpu":
+            fitting = _MAX_PATTERN_NUMBERS // (adapter.n_heads * (start + chunk_length))
+            n_queries = min(chunk_length, max(_MIN_CHUNK_LENGTH, fitting))
+        stop = min(length, start + n_queries)
+        yield Chunk(slice(start, stop), cache)
         start = stop
+
+
+def longest_chunk(adapter: Adapter, length: int) -> int:
+    """How many tokens of a sequence run at once: a chunk's, or all of them if the model must run whole."""
+    if length > CHUNK_LENGTH and can_chunk(adapter, length):
+        return CHUNK_LENGTH
+    return length
 
 
 def can_chunk(adapter: Adapter, length: int) -> bool:
@@ -42,8 +64,8 @@ def can_chunk(adapter: Adapter, length: int) -> bool:
         reason = "LongRoPE would leave the cached keys on other frequencies"
     elif not adapter.config:
         reason = "the model has no KV cache"
-    elif not _cache_holds(adapter):
-        reason = "a trial of chunks did not give the numbers of a whole run"
+    elif not _chunks_match_whole_run(adapter):
+        reason = "a check of chunks did not give the numbers of a whole run"
     else:
         return True
     adapter.slow_paths.add(f"Long sequences ran whole, in memory that grows with the square of their length: {reason}.")
@@ -52,38 +74,24 @@ def can_chunk(adapter: Adapter, length: int) -> bool:
 
 @capabilities.once_per_model
 @capabilities.false_if_the_model_raises
-def _cache_holds(adapter: Adapter) -> bool:
-    """Whether chunks give a whole run's numbers. Some recurrent layers take only one token at a time."""
+def _chunks_match_whole_run(adapter: Adapter) -> bool:
+    """Runs a short sequence both ways. Some recurrent layers take only one token at a time from a cache, and fail."""
     tokens = capabilities.sample_tokens(adapter)
-    cache, keys = _empty_cache(adapter), []
-    hooks = [(site, lambda pattern: keys.append(pattern.shape[-1])) for site in adapter.sites("pattern")]
+    cache = _empty_cache(adapter)
+    n_keys_seen: list[int] = []
+    hooks = [(site, lambda pattern: n_keys_seen.append(pattern.shape[-1])) for site in adapter.sites("pattern")]
     with user_hooks.suspended(adapter.bridge):
-        parts = [adapter.final_stream(part, hooks, cache=cache) for part in tokens.split(3, dim=1)]
+        chunked = [adapter.final_stream(chunk, hooks, cache=cache) for chunk in tokens.split(3, dim=1)]
         whole = adapter.final_stream(tokens)
-    return set(keys[-len(hooks) :]) == {tokens.shape[1]} and capabilities.outputs_agree(
-        adapter, whole, torch.cat(parts, dim=1)
-    )
+    last_chunk_saw_every_key = set(n_keys_seen[-len(hooks) :]) == {tokens.shape[1]}
+    return last_chunk_saw_every_key and capabilities.outputs_agree(adapter, whole, torch.cat(chunked, dim=1))
 
 
 def _empty_cache(adapter: Adapter) -> Any:
-    """It keeps every key, so that windows do not shift the key axis."""
+    """A cache that keeps every key, also under a sliding window, so that a pattern's key axis starts at position 0."""
     if not any(layer.mixes_positions for layer in adapter.layers):
         return DynamicCache()
+    # A hybrid model needs the cache layers for its recurrent states, which only its config tells.
     cache = DynamicCache(config=adapter.bridge.original_model.config)
     cache.layers = [DynamicLayer() if type(layer) is DynamicSlidingWindowLayer else layer for layer in cache.layers]
     return cache
-
-
-def batches(adapter: Adapter, lengths: Int[np.ndarray, "example"]) -> Iterator[Int[np.ndarray, "index"]]:
-    """Yields batches of about `BATCH_TOKENS` tokens."""
-    return by_length(adapter, lengths, lambda length: BATCH_TOKENS // length)
-
-
-def require_room(adapter: Adapter, length: int, per_pair: int = 0, extra: int = 0) -> None:
-    """For a batch of such sequences, with `per_pair` more bytes for each query and key, and `extra` for each."""
-    if capabilities.hooks_edit(adapter):
-        capabilities.extend_to_length(adapter, length)
-    queries = min(length, CHUNK) if length > CHUNK and can_chunk(adapter, length) else length
-    cache = sum(memory_estimates.site_bytes(adapter, site, length) for site in adapter.sites("k", "v"))
-    each = cache + memory_estimates.run_bytes(adapter, length, queries) + per_pair * queries * length + extra
-    memory_estimates.require_room(adapter, each * max(1, BATCH_TOKENS // length), length)

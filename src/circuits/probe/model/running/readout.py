@@ -14,6 +14,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from jaxtyping import Float, Int
@@ -68,25 +69,26 @@ def read(
     adapter: Adapter,
     tokens: Int[Tensor, "batch pos"],
     hooks: Iterable[tuple[Site, Hook]],
-    wanted: LogitRequest,
+    request: LogitRequest,
     fast: bool = False,
     check_layers: bool = True,
+    cache: Any = None,
 ) -> Readout:
-    """Run the model with hooks, and return the requested logits in at least 32 bits."""
-    if fast and wanted.columns is not None and can_select_columns(adapter):
+    """Run the model with hooks, and return the requested logits in at least 32 bits. `cache` is a KV cache."""
+    if fast and request.columns is not None and can_select_columns(adapter):
         # These two are cached. Reading them may call the unembedding, so it is done before its `forward` is replaced.
         weight_matrices.unembedding(adapter)
         weight_matrices.logit_bias(adapter)
-        if not (wanted.normalised or wanted.top):
+        if not (request.normalised or request.top):
             # The rest of the forward pass still runs, so the model's cap or scale on its logits applies to these.
-            with wrap_forward(adapter.unembedding, partial(_unembed_columns, adapter, wanted.columns)):
-                logits = adapter.run(tokens, hooks, wanted.positions, check_layers=check_layers)
+            with wrap_forward(adapter.unembedding, partial(_unembed_columns, adapter, request.columns)):
+                logits = adapter.run(tokens, hooks, request.positions, cache=cache, check_layers=check_layers)
             return Readout(_at_least_float32(logits))
         if _can_chunk_vocabulary(adapter):
-            stream = adapter.final_stream(tokens, hooks, check_layers)
-            return _read_in_chunks(adapter, stream.take_along_dim(wanted.positions[..., None], dim=1), wanted)
-    logits = _at_least_float32(adapter.run(tokens, hooks, wanted.positions, check_layers=check_layers))
-    return select_logits(logits, wanted)
+            stream = adapter.final_stream(tokens, hooks, check_layers=check_layers, cache=cache)
+            return _read_in_chunks(adapter, stream.take_along_dim(request.positions[..., None], dim=1), request)
+    logits = _at_least_float32(adapter.run(tokens, hooks, request.positions, cache=cache, check_layers=check_layers))
+    return select_logits(logits, request)
 
 
 def logprobs(
@@ -117,14 +119,14 @@ def logprobs(
     return torch.cat(chunk_logprobs, 1)
 
 
-def select_logits(logits: Float[Tensor, "batch n vocab"], wanted: LogitRequest) -> Readout:
+def select_logits(logits: Float[Tensor, "batch n vocab"], request: LogitRequest) -> Readout:
     """Answer a request from the full logits at its positions."""
-    top = logits.argmax(-1) if wanted.top else None
-    if wanted.columns is None:
+    top = logits.argmax(-1) if request.top else None
+    if request.columns is None:
         return Readout(logits, top)
-    if wanted.normalised:
+    if request.normalised:
         logits = logits.log_softmax(-1)
-    return Readout(logits.gather(-1, wanted.columns), top)
+    return Readout(logits.gather(-1, request.columns), top)
 
 
 def can_select_columns(adapter: Adapter) -> bool:

@@ -22,7 +22,7 @@ from circuits.probe.model.loading.any_model import ModelLike
 from circuits.probe.model.running.access import open_model
 from circuits.probe.model.running.readout import Readout
 from circuits.probe.tasks.metrics import Metric, answer_logprobs
-from circuits.probe.tasks.task import Task, amended
+from circuits.probe.tasks.task import Task
 from circuits.provenance import sha256
 
 SEGMENT = 20  # Tokens in the repeated segment, unless the caller asks for another length.
@@ -97,7 +97,7 @@ class RepeatedSequences:
         answers = self.tokens.take_along_dim(self.induction_keys, dim=1)
         positions = self.second_start[:, None] + self.scored_offsets
         task = Task(clean=self.tokens, corrupt=corrupt, positions=positions, answers=answers)
-        return amended(task, _padded_here=True)
+        return task.copy_with(padding="right")
 
     def settings(self) -> dict[str, object]:
         """Describe these sequences for a result's provenance."""

@@ -15,8 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from circuits import memory
 from circuits.probe.model.bridge.adapter import Adapter
-from circuits.probe.model.running import memory_estimates, readout
-from circuits.probe.model.running.batching import by_length
+from circuits.probe.model.running import batching, memory_estimates, readout
 from circuits.probe.tasks import answers
 from circuits.probe.tasks.answers import Answers
 
@@ -57,30 +56,23 @@ def mean_logprob(adapter: Adapter, prompts: Sequence[list[int]], prompt_answers:
 
     An answer of several tokens counts by the product of their probabilities, and a set of answers by the sum.
     """
-    # A row is a prompt (its `owner`) followed by all but the last token of an answer (its `tail`). One forward pass
-    # over it predicts every token of that answer, and of the others that start alike.
+    # A row is a prompt followed by a prefix: all but the last token of an answer. One forward pass over it predicts
+    # every token of that answer, and of the others that start alike.
     rows = answers.answer_rows([Answers(right=example.right, wrong=()) for example in prompt_answers])
-    sequences = [
-        torch.tensor([*prompts[owner], *tail]) for owner, tail in zip(rows.owner.tolist(), rows.tails, strict=True)
-    ]
-    last_prompt_positions = torch.tensor([len(prompt) - 1 for prompt in prompts])[rows.owner]
-    n_answer_positions = rows.tokens.shape[1]
-    positions = answers.read_at(last_prompt_positions, rows.tails, n_answer_positions)
+    row_prompts = [prompts[example] for example in rows.example.tolist()]
+    sequences = [torch.tensor([*prompt, *prefix]) for prompt, prefix in zip(row_prompts, rows.prefixes, strict=True)]
+    positions = rows.positions(torch.tensor([len(prompt) for prompt in row_prompts]))
 
     def bytes_per_sequence(length: int) -> int:
-        logits_and_logprobs = 2 * memory_estimates.logits_bytes(adapter, n_answer_positions)
+        logits_and_logprobs = 2 * memory_estimates.logits_bytes(adapter, rows.n_steps)
         return memory_estimates.run_bytes(adapter, length) + logits_and_logprobs
 
     lengths = np.array([len(sequence) for sequence in sequences])
-    longest = int(lengths.max())
-    budget = memory_estimates.budget(adapter)
-    memory_estimates.require_room(adapter, bytes_per_sequence(longest), longest)
-
-    answer_logprobs = torch.zeros(rows.side.shape)  # [row, answer]
-    for batch in by_length(adapter, lengths, lambda length: budget // bytes_per_sequence(length)):
+    answer_logprobs = torch.zeros(rows.kind.shape)  # [row, answer]
+    for batch in batching.within_budget(adapter, lengths, bytes_per_sequence, memory_estimates.budget(adapter)):
         answer_tokens = rows.tokens[batch].to(adapter.device)  # -1 past an answer's end.
         request = readout.LogitRequest(positions[batch], answer_tokens.clamp(min=0), normalised=True)
         tokens = pad_sequence([sequences[row] for row in batch], batch_first=True)
         token_logprobs = readout.read(adapter, tokens, (), request).logits
-        answer_logprobs[batch] = answers.summed(token_logprobs, answer_tokens).float().cpu()
-    return float(rows.total(answer_logprobs, answers.RIGHT).mean())
+        answer_logprobs[batch] = answers.logprob_of_answers(token_logprobs, answer_tokens).float().cpu()
+    return float(rows.log_total_probability(answer_logprobs, answers.RIGHT).mean())

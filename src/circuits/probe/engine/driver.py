@@ -1,0 +1,259 @@
+"""The one way in which analyses run a model: its own forward pass, with some activations replaced or recorded.
+
+The driver does three things for all of them.
+
+1. It splits sequences into batches that keep to the memory budget, and refuses what cannot fit at all.
+2. It runs a batch, with interventions that replace activations, and returns the activations and logits asked for.
+3. It may take *shortcuts*: leave out layers and positions that an intervention cannot change or a metric does not
+   read. If a model turns out not to allow them, it falls back to whole passes.
+
+A *site* is a hook point's name and its layer, such as ("z", 3).
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import TypeVar
+
+import numpy as np
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from circuits.probe.engine.intervention_hooks import InterventionHooks, Observer
+from circuits.probe.engine.interventions import Intervention, RunContext
+from circuits.probe.model.bridge import capabilities
+from circuits.probe.model.bridge.adapter import Activations, Adapter, Site
+from circuits.probe.model.pytorch.finite import NotFinite
+from circuits.probe.model.pytorch.temporary_hooks import Hook
+from circuits.probe.model.running import batching, kv_cache_chunks, memory_estimates, readout
+from circuits.probe.model.running.kv_cache_chunks import Chunk
+from circuits.probe.model.running.readout import LogitRequest, Readout
+from circuits.probe.model.running.shortcuts import Plan, following_plan
+from circuits.probe.tasks.task import Prompts, Task
+
+T = TypeVar("T")
+Indices = Int[np.ndarray, "index"]
+BytesForLength = Callable[[int], int]  # The memory that one sequence of a given length takes.
+_WHOLE_SEQUENCE = Chunk(slice(None))
+
+
+@dataclass(frozen=True)
+class Run:
+    """What one forward pass gave: the recorded activations, and either the requested logits or the final stream."""
+
+    activations: Activations
+    logits: Readout | None = None
+    final_stream: Float[Tensor, "batch pos d_model"] | None = None  # The unembedding's input.
+
+
+@dataclass(frozen=True)
+class StartAt:
+    """Starts a pass at this layer, from the residual stream that entered it in an earlier pass."""
+
+    layer: int
+    stream: Float[Tensor, "batch pos d_model"]
+
+
+@dataclass(frozen=True)
+class Driver:
+    """Batches and runs sequences on one model.
+
+    Attributes:
+        adapter: The model.
+        memory_mb: The user's bound on the activations held at once, or None for the device's default.
+        shortcuts: Whether to take shortcuts. `shortcut_check.shortcuts_allowed` says if they are exact on the model.
+        budget_share: The part of the budget that batches may use, if the caller needs the rest.
+    """
+
+    adapter: Adapter
+    memory_mb: int | None = None
+    shortcuts: bool = False
+    budget_share: float = 1.0
+
+    @cached_property
+    def budget(self) -> int:
+        """The bytes that one batch may take."""
+        return int(self.budget_share * memory_estimates.budget(self.adapter, self.memory_mb))
+
+    # Batches
+
+    def batches(
+        self, lengths: Int[np.ndarray, "sequence"], bytes_for: BytesForLength, sample_size: int | None = None
+    ) -> Iterator[Indices]:
+        """The indices of each batch of sequences of similar length.
+
+        A single sequence is run even if it is past the budget. If it is past the free memory, this call refuses it.
+        With `sample_size`, each batch is a fair sample of at most so many sequences of its length.
+        """
+        batches = batching.within_budget(self.adapter, lengths, bytes_for, self.budget, sample_size)
+        capabilities.extend_to_length(self.adapter, int(lengths.max()))
+        return batches
+
+    def task_batches(
+        self, task: Task, bytes_for: BytesForLength, sample_size: int | None = None
+    ) -> Iterator[tuple[Indices, Task]]:
+        """Like `batches`, with each batch as a task on the model's device, cut after the last position that is read."""
+        if task.padding != "unknown" or capabilities.is_causal(self.adapter):
+            lengths = task.lengths.numpy()
+        else:  # A user's hook may read the tokens after that position.
+            lengths = np.full(len(task), task.width)
+        return (
+            (indices, task.subset(indices, int(lengths[indices].max()), self.adapter.device))
+            for indices in self.batches(lengths, bytes_for, sample_size)
+        )
+
+    def chunked_batches(
+        self, lengths: Int[np.ndarray, "sequence"], extra_bytes: Callable[[int, int], int]
+    ) -> Iterator[Indices]:
+        """Like `batches`, for long sequences that will be run in chunks, through the KV cache.
+
+        `extra_bytes` gives what the caller holds for one sequence, from its length and that of its longest chunk.
+        """
+
+        def bytes_for(length: int) -> int:
+            n_queries = kv_cache_chunks.longest_chunk(self.adapter, length)
+            cache = memory_estimates.kv_cache_bytes(self.adapter, length)
+            return cache + memory_estimates.run_bytes(self.adapter, length, n_queries) + extra_bytes(length, n_queries)
+
+        batches = batching.within_budget(self.adapter, lengths, bytes_for, self.budget)
+        # Checking a user's hooks takes a whole pass. Under hooks that only look, that would undo what chunks save.
+        if capabilities.hooks_edit(self.adapter):
+            capabilities.extend_to_length(self.adapter, int(lengths.max()))
+        return batches
+
+    # Runs
+
+    def run(
+        self,
+        tokens: Int[Tensor, "batch pos"],
+        *,
+        interventions: Sequence[tuple[Intervention, RunContext]] = (),
+        record: Collection[Site] = (),
+        observers: Sequence[tuple[Site, Observer]] = (),
+        logits: LogitRequest | None = None,
+        plan: Plan | None = None,
+        chunk: Chunk = _WHOLE_SEQUENCE,
+        start: StartAt | None = None,
+    ) -> Run:
+        """Makes one forward pass.
+
+        Args:
+            tokens: One batch.
+            interventions: Each acts on its own copy of the batch. The copies are stacked in this order, in all that
+                is returned and observed.
+            record: The sites whose activations are returned, as they are after the interventions.
+            observers: Functions that are shown an activation, so that they can reduce it without its being kept.
+            logits: Which logits to compute. Without it none are, and the final residual stream is returned.
+            plan: The layers and positions that must be computed. It counts only if this driver takes shortcuts.
+            chunk: The positions to run, if the sequences go through the KV cache in several passes.
+            start: Skips the layers before this one.
+        """
+        adapter = self.adapter
+        n_copies = max(1, len(interventions))
+        tokens = tokens[:, chunk.positions].repeat(n_copies, 1)
+        follows_plan = self.shortcuts and plan is not None
+        check_layers = not follows_plan  # A plan fills the activations that it leaves out with NaN.
+        activations, recorders = adapter.recording(record)
+        intervention_hooks = InterventionHooks(adapter, interventions)
+
+        with ExitStack() as stack:
+            hooks: list[tuple[Site, Hook]] = []
+            if follows_plan and plan is not None:
+                stack.enter_context(following_plan(adapter, plan))
+            if start is not None:
+                hooks.append(stack.enter_context(self._starting_at(start, chunk)))
+            stack.enter_context(intervention_hooks.extra_passes(share_projections=follows_plan))
+            hooks += intervention_hooks.hooks()
+            hooks += intervention_hooks.observing_hooks([*recorders, *observers])
+
+            if logits is None:
+                stream = adapter.final_stream(tokens, hooks, check_layers=check_layers, cache=chunk.cache)
+                return Run(activations, final_stream=stream)
+            request = logits.repeated(n_copies)
+            output = readout.read(adapter, tokens, hooks, request, self.shortcuts, check_layers, cache=chunk.cache)
+            return Run(activations, logits=output)
+
+    def record(
+        self,
+        task: Task,
+        prompts: Prompts,
+        sites: Collection[Site],
+        *,
+        keep: Callable[[Site, Tensor], Tensor] | None = None,
+        extra_bytes: int = 0,
+    ) -> Iterator[tuple[Indices, Task, Activations]]:
+        """Runs a task's clean or corrupt prompts, and yields each batch with its activations at these sites.
+
+        A batch's activations are freed when the next batch is asked for. With `keep`, only what that function copies
+        out of an activation is recorded, and the caller answers for its size. `extra_bytes` is what the caller needs
+        for each example while it works on a batch.
+        """
+        adapter = self.adapter
+
+        def bytes_for(length: int) -> int:
+            recorded = 0 if keep else memory_estimates.activation_bytes(adapter, sites, length)
+            return memory_estimates.run_bytes(adapter, length) + recorded + extra_bytes
+
+        for indices, batch in self.task_batches(task, bytes_for):
+            tokens = batch.prompts(prompts)
+            if keep is None:
+                activations = self.run(tokens, record=sites).activations
+            else:
+                activations = {}
+                self.run(tokens, observers=[(site, partial(_store, activations, keep, site)) for site in sites])
+            yield indices, batch, activations
+            activations.clear()
+
+    def with_fallback(self, work: Callable[["Driver"], T]) -> T:
+        """Calls `work` with this driver, and again with one that takes no shortcuts if those gave NaN.
+
+        The check of the shortcuts uses a short input. A module that mixes distant positions shows only on a real one,
+        when it reads a position that was left out.
+        """
+        if not self.shortcuts:
+            return work(self)
+        with suppress(NotFinite):
+            return work(self)
+        self.adapter.slow_paths.add("Patched runs were whole passes: a module reads positions that shortcuts skip.")
+        return work(replace(self, shortcuts=False))
+
+    def edits_for_any_pass(
+        self, intervention: Intervention, recorded: Mapping[str, Activations]
+    ) -> dict[Site, Callable[[Tensor], Tensor]]:
+        """An intervention as one function for each site, to leave in a model that the user runs.
+
+        The intervention must act alike at every position. The functions take the model's own tensors, which may have
+        any leading shape, and in which the heads lie side by side on the last axis.
+        """
+        context = RunContext.for_any_input(self.adapter, recorded)
+        intervention_hooks = InterventionHooks(self.adapter, [(intervention, context)])
+
+        def edit(site: Site, activation: Tensor) -> Tensor:
+            name, layer = site
+            layout = self.adapter.layers[layer].layouts[name]
+            token_shape = (layout.count, layout.width) if layout.count else (layout.width,)
+            changed = intervention_hooks.apply_edits(site, activation.reshape(1, -1, *token_shape))
+            return activation if changed is None else changed.reshape(activation.shape)
+
+        return {site: partial(edit, site) for site in intervention_hooks.edits_by_site}
+
+    @contextmanager
+    def _starting_at(self, start: StartAt, chunk: Chunk) -> Iterator[tuple[Site, Hook]]:
+        """Inside the block, the earlier layers are skipped. Yields the hook that hands the first layer its input."""
+        stream = start.stream[:, chunk.positions]
+        output_lengths = capabilities.block_output_lengths(self.adapter)
+        with ExitStack() as stack:
+            for layer in range(start.layer):
+                stack.enter_context(self.adapter.skipping_block(layer, output_lengths[layer]))
+            yield ("resid", start.layer), lambda _: stream.clone()
+        if chunk.cache is not None:
+            # A model reads its positions and masks off the length of the cache, so skipped layers need entries too.
+            placeholder = stream[:, None, :, :1]
+            for layer in range(start.layer):
+                if self.adapter.layers[layer].heads:
+                    chunk.cache.update(placeholder, placeholder, layer)
+
+
+def _store(activations: Activations, keep: Callable[[Site, Tensor], Tensor], site: Site, activation: Tensor) -> None:
+    activations[site] = keep(site, activation)

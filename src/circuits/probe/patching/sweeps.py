@@ -1,0 +1,82 @@
+"""The two kinds of sweep behind `patch_heads`: one patch for each head, or one for each layer and position."""
+
+import warnings
+from dataclasses import replace
+
+import numpy as np
+
+from circuits.errors import CircuitsWarning
+from circuits.probe.engine.activation_patching import Method, Patch
+from circuits.probe.engine.attribution_patching import estimate_heads
+from circuits.probe.engine.experiment import Experiment
+from circuits.probe.patching.effects import Sweep
+from circuits.probe.patching.result_building import sweep_result
+from circuits.probe.patching.top_heads import patch_top_heads
+from circuits.probe.tasks.positions import NO_COLUMN, Positions, examples_of_commonest_length, select_columns
+
+
+def sweep_heads(experiment: Experiment, site: str, method: Method, positions: Positions, top: int | None) -> Sweep:
+    """Patches the "z", "q", "k" or "v" of one head at a time: of all heads, or of the `top` that gradients rank first.
+
+    Under grouped queries, several heads share their keys and values. A column of the sweep is then such a group.
+    """
+    adapter = experiment.adapter
+    patches = {}
+    axis = "head"
+    n_columns = 0
+    for _, index in adapter.sites(site):
+        layer = adapter.layers[index]
+        count = layer.layouts[site].count
+        n_columns = max(n_columns, count)
+        if count < layer.heads:
+            axis = "group"
+        for head in range(count):
+            patches[index, head] = Patch(layer.per_head_site(site), ((index, head),), method)
+
+    estimates = None
+    if top is None:
+        outcome = experiment.run(patches)
+    else:
+        by_gradients = estimate_heads(experiment, site, method)
+        estimates = by_gradients.effects
+        outcome = patch_top_heads(experiment, patches, by_gradients.ranking_scores, top)
+    return sweep_result(
+        experiment, outcome, n_columns, positions, site=site, axis=axis, method=method, estimates=estimates
+    )
+
+
+def sweep_positions(experiment: Experiment, site: str, method: Method, positions: Positions) -> Sweep:
+    """Patches the "resid" or "mlp" of one layer at one position at a time: at every position, or at those given."""
+    task = experiment.task
+    columns = list(range(task.width))
+    if positions is not None:
+        selected = select_columns(task, positions)
+        assert selected.columns is not None
+        experiment = replace(experiment, selected=selected)
+        columns = [column for column in selected.columns.unique().tolist() if column != NO_COLUMN]
+    patches = {
+        (layer, column): Patch(site, ((layer, column),), method)
+        for _, layer in experiment.adapter.sites(site)
+        for column in columns
+    }
+    outcome = experiment.run(patches)
+    sweep = sweep_result(experiment, outcome, task.width, positions, site=site, axis="position", method=method)
+
+    # What a column means needs saying if the prompts differ in length.
+    lengths = task.lengths.numpy()
+    if len(set(lengths)) == 1:
+        return sweep
+    if positions is not None:
+        sweep.provenance["aligned_by_positions"] = True
+        note = "Each column is one of the given positions in every row, numbered by its place in the longest."
+        return replace(sweep, notes=(*sweep.notes, note))
+    if task.padding != "unknown":
+        sweep.per_example[:, ~task.unpadded.numpy().T] = np.nan
+    averaged = examples_of_commonest_length(lengths)
+    sweep.provenance["averaged_examples"] = averaged.tolist()
+    note = (
+        f"The prompts differ in length, so the means are over the {len(averaged):,} of {len(task):,} that have "
+        f"{lengths[averaged[0]]} tokens. To average all, give positions that count from the end, or their names."
+    )
+    warnings.warn(note, CircuitsWarning, stacklevel=4)
+    return replace(sweep, notes=(*sweep.notes, note))

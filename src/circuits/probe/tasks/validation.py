@@ -1,0 +1,35 @@
+"""Refuses a task that a model cannot run, or on which it would give wrong numbers without an error."""
+
+from circuits.errors import require
+from circuits.probe.model.bridge import capabilities
+from circuits.probe.model.bridge.adapter import Adapter
+from circuits.probe.tasks.padding import require_no_padding_is_read
+from circuits.probe.tasks.task import Task
+
+
+def require_task_fits(task: Task, adapter: Adapter) -> None:
+    """Refuses a task that is longer than the model's context, or that has ids outside its vocabulary."""
+    require(
+        isinstance(task, Task),
+        f"the task must be a circuits.Task, not a {type(task).__name__}: Task.from_prompts makes one from a file",
+    )
+    longest = int(task.lengths.max())
+    require(longest <= adapter.n_ctx, f"the prompts have {longest} tokens, past the model's context of {adapter.n_ctx}")
+    capabilities.extend_to_length(adapter, task.width)
+
+    outside = f"holds a token id outside the model's vocabulary, 0 to {adapter.d_vocab - 1}"
+    for name in ("clean", "corrupt", "answers", "wrong_answers"):
+        ids = getattr(task, name)
+        if ids is not None:
+            require(ids.min() >= 0 and ids.max() < adapter.d_vocab, f"{name} {outside}")
+    for answers in task.full_answers:
+        for tokens in (*answers.right, *answers.wrong):
+            require(max(tokens) < adapter.d_vocab, f"an answer {outside}")
+
+
+def require_usable_task(task: Task, adapter: Adapter) -> None:
+    """Refuses a user's task that does not fit the model, or in which the model would read padding as text."""
+    require_task_fits(task, adapter)
+    if task.padding == "unknown":
+        require_no_padding_is_read(adapter, task.clean, task.lengths, task.rows)
+        require_no_padding_is_read(adapter, task.corrupt, task.lengths, task.rows)
