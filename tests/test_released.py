@@ -82,12 +82,12 @@ def test_a_lost_attribute_is_noticed(inputs, monkeypatch):
 
 
 def test_a_lost_figure_and_another_default_figure_are_noticed(inputs, monkeypatch):
-    figures = check_plots.verdict
+    figures = check_plots.verdict_figures
 
     def reversed_without_accuracy(verdict):
         return {kind: make for kind, make in reversed(figures(verdict).items()) if kind != "accuracy"}
 
-    monkeypatch.setattr(check_plots, "verdict", reversed_without_accuracy)
+    monkeypatch.setattr(check_plots, "verdict_figures", reversed_without_accuracy)
     assert what_is_lost(released_section(">>> circuits.report("), inputs) == ["accuracy, circuit as the default"]
 
 

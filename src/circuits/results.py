@@ -39,10 +39,10 @@ class Result:
     """The numbers that an analysis measured, and how it measured them. A result never holds the model.
 
     A subclass is a frozen dataclass that defines `_rows` and `_summary`. If its JSON is not simply its public fields,
-    it also overrides the methods that write the JSON, and `_restored`, which undoes them.
+    it also overrides the methods that write the JSON, and `_fields_from_json`, which undoes them.
     """
 
-    _ALWAYS: ClassVar[tuple[str, ...]] = ()  # The columns that the table has even when it has no rows.
+    _COLUMNS_IF_EMPTY: ClassVar[tuple[str, ...]] = ()  # The columns that the table has even when it has no rows.
 
     def to_dict(self) -> dict[str, Any]:
         """Return the result as plain dicts, lists, strings and numbers: what a command prints with `--json`.
@@ -62,7 +62,7 @@ class Result:
             ('HeadScores', 'induction')
         """
         header = {"format": FORMAT, "version": VERSION, "result": type(self).__name__}
-        return to_json_value({**header, **self._content(), **self._also()})
+        return to_json_value({**header, **self._json_fields(), **self._top_level_json_fields()})
 
     def to_frame(self) -> pd.DataFrame:
         """Return the result's main table.
@@ -78,8 +78,8 @@ class Result:
             >>> circuits.score_heads(circuits.load("toy")).to_frame()["label"].tolist()
             ['previous_token', 'induction']
         """
-        with self._blaming_its_file():
-            return _make_frame(self._rows(), self._ALWAYS)
+        with self._reporting_file_damage():
+            return _make_frame(self._rows(), self._COLUMNS_IF_EMPTY)
 
     def plot(self, kind: str | None = None) -> Figure:
         """Draw one of the result's figures.
@@ -104,7 +104,7 @@ class Result:
         # Imported here: the plots import the results, and a result that is never drawn should not load plotly.
         from circuits.plots.registry import figure
 
-        with self._blaming_its_file():
+        with self._reporting_file_damage():
             return figure(self, kind)
 
     def __repr__(self) -> str:
@@ -120,46 +120,46 @@ class Result:
         """Return the rows of `to_frame`."""
         raise NotImplementedError
 
-    def _other_rows(self) -> list[dict[str, Any]]:
+    def _extra_csv_rows(self) -> list[dict[str, Any]]:
         """Return rows that only a CSV file gets, such as those of MLPs where `to_frame` is a grid of heads."""
         return []
 
-    def _whole_frame(self) -> pd.DataFrame:
+    def _csv_frame(self) -> pd.DataFrame:
         """Return the table that a command writes with `--csv`."""
-        return _make_frame(self._rows() + self._other_rows(), self._ALWAYS)
+        return _make_frame(self._rows() + self._extra_csv_rows(), self._COLUMNS_IF_EMPTY)
 
-    def _content(self) -> dict[str, Any]:
+    def _json_fields(self) -> dict[str, Any]:
         """Return the keys that the result's JSON always has, even inside another result's. By default: its fields."""
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
-    def _also(self) -> dict[str, Any]:
+    def _top_level_json_fields(self) -> dict[str, Any]:
         """Return further keys that loading needs. They are left out when the result is inside another result."""
         return {}
 
-    def _bulk(self) -> dict[str, Any]:
+    def _bulky_json_fields(self) -> dict[str, Any]:
         """Return further keys that are too bulky to print, and that only `save_result` writes."""
         return {}
 
     @classmethod
-    def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+    def _fields_from_json(cls, content: dict[str, Any]) -> dict[str, Any]:
         """Return, by field name, the JSON of each field that the stored `content` holds in another place or layout."""
         return {}
 
     # For results that were loaded from a file.
 
-    def _came_from(self, path: str) -> None:
+    def _record_source_file(self, path: str) -> None:
         """Record the file that this result, and the results inside it, were loaded from."""
         _LOADED_FROM[self] = path
         for value in vars(self).values():
             if isinstance(value, Result):
-                value._came_from(path)
+                value._record_source_file(path)
 
     @property
     def _file(self) -> str | None:
         """The file that the result was loaded from, or None if it was computed in this process."""
         return _LOADED_FROM.get(self)
 
-    def _blaming_its_file(self) -> AbstractContextManager[None]:
+    def _reporting_file_damage(self) -> AbstractContextManager[None]:
         """Return a context in which a missing or malformed value is reported as damage to the result's file.
 
         A loaded result may lack a key that only one of its uses needs. In a result that was just computed the same
@@ -182,7 +182,7 @@ def reporting_damage(path: str) -> Iterator[None]:
         raise CircuitsError(f"the result in {path} is damaged: {cause}") from error
 
 
-def printable(value: Any) -> Any:
+def escape_invalid_utf8(value: Any) -> Any:
     """Escape what is not valid UTF-8 in a string, and return any other value as it is.
 
     A file's name can hold such bytes, and pandas refuses them.
@@ -197,7 +197,7 @@ def _make_frame(rows: list[dict[str, Any]], columns_if_empty: tuple[str, ...]) -
 
     if not rows:
         return pd.DataFrame([], columns=columns_if_empty)
-    return pd.DataFrame([{column: printable(cell) for column, cell in row.items()} for row in rows])
+    return pd.DataFrame([{column: escape_invalid_utf8(cell) for column, cell in row.items()} for row in rows])
 
 
 def null_to_nan(value: Any, nullable: Collection[str] = ()) -> Any:
@@ -219,7 +219,7 @@ def to_json_value(value: Any) -> Any:
     return value
 
 
-to_json_value.register(Result, lambda result: to_json_value(result._content()))
+to_json_value.register(Result, lambda result: to_json_value(result._json_fields()))
 to_json_value.register(np.ndarray | np.generic, lambda array: to_json_value(array.tolist()))
 to_json_value.register(Mapping, lambda mapping: {str(key): to_json_value(item) for key, item in mapping.items()})
 to_json_value.register(list | tuple, lambda items: [to_json_value(item) for item in items])

@@ -69,7 +69,7 @@ def _matmul_settings(device_type: str) -> Any:
     return torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
 
 
-def alias(tensor: Shaped[Tensor, "*shape"]) -> Shaped[Tensor, "*shape"]:
+def detached_view(tensor: Shaped[Tensor, "*shape"]) -> Shaped[Tensor, "*shape"]:
     """Return a tensor that shares this one's memory and belongs to no autograd graph.
 
     Autograd can use it even if the original was made under `inference_mode`, which `detach` does not achieve.

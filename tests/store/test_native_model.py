@@ -8,7 +8,7 @@ from circuits.store.manifest import Sizes
 
 def test_only_the_given_weights_are_set_layer_by_layer():
     sizes = Sizes(n_layers=2, n_heads=1, d_model=3, d_head=2, d_vocab=4, n_ctx=5, d_mlp=6)
-    model = native_model.blank(sizes, "small")
+    model = native_model.zero_model(sizes, "small")
     W_E, W_in = np.arange(12.0).reshape(4, 3), np.arange(36.0).reshape(2, 3, 6)
     native_model.set_weights(model, {"W_E": W_E, "W_in": W_in})
     assert model.W_E.tolist() == W_E.tolist()

@@ -52,10 +52,10 @@ class OutputFiles:
     def check(self, inputs: Iterable[Path | None]) -> None:
         """Refuse an output that cannot be written, or would replace an input, another output or a user's file."""
         paths = (self.csv, self.plot, self.page, self.export)
-        outputs.require_apart(filter(None, paths), filter(None, inputs))
+        outputs.require_distinct_from_inputs(filter(None, paths), filter(None, inputs))
         for path, kind in ((self.csv, outputs.TABLE), (self.page, outputs.PAGE), (self.export, outputs.GRAPH)):
             if path:
-                outputs.check(path, kind, self.overwrite)
+                outputs.check_output_path(path, kind, self.overwrite)
         if self.plot:
             from circuits.plots import image_export  # Plotly is slow to import.
 
@@ -137,13 +137,13 @@ def print_and_write(
 
     if files.csv:
         with writing(files.csv):
-            outputs.check(files.csv, outputs.TABLE, files.overwrite)
-            disk.write_csv(files.csv, result._whole_frame())
+            outputs.check_output_path(files.csv, outputs.TABLE, files.overwrite)
+            disk.write_csv(files.csv, result._csv_frame())
     if files.export:
         with writing(files.export):
             result.export(files.export, overwrite=files.overwrite)  # type: ignore[attr-defined]
 
-    with _collecting_failures(failures), result._blaming_its_file():
+    with _collecting_failures(failures), result._reporting_file_damage():
         if as_json:
             print(json.dumps(result.to_dict() | (extra_json or {}), allow_nan=False), flush=True)
         else:

@@ -99,11 +99,11 @@ def _format_comparison(comparison: Comparison) -> Blocks:
 
 def _table_of_changes(title: str, rows: list[dict[str, Any]], spec: str) -> Table:
     """Return a table of each number in A and in B. A change is bold if its confidence interval excludes zero."""
-    from circuits.studies.comparison.changes import label
+    from circuits.studies.comparison.changes import row_label
 
     cells = [
         (
-            label(row),
+            row_label(row),
             _format_value(row["a"], row["a_head"], spec),
             _format_value(row["b"], row["b_head"], spec),
             Text(format_cell(float(row["change"]), f"+{spec}"), "bold" if row["clear"] else ""),

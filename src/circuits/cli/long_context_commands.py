@@ -18,7 +18,7 @@ import circuits
 from circuits.cli.command_io import OutputFiles, load_model, path_if_file, print_and_write, running
 from circuits.cli.options import Csv, Device, DeviceMap, Dtype, Json, Model, Overwrite, Plot, Revision, Seed
 from circuits.cli.terminal_tables import Blocks, format_cell, make_table
-from circuits.cost.cost_table import Cost, parse_length, show_bytes
+from circuits.cost.cost_table import Cost, format_bytes, parse_length
 from circuits.errors import CircuitsError, CircuitsWarning, require
 
 if TYPE_CHECKING:
@@ -155,7 +155,7 @@ def _format_cost(estimate: Cost, timing: Curves | None) -> Blocks:
     for row in estimate.lengths:
         marker = "> " if row["length"] == estimate.context else ""
         flops = "unknown" if row["forward_flops"] is None else f"{row['forward_flops']:.2e}"
-        memory = [show_bytes(row[key]) for key in memory_headers]
+        memory = [format_bytes(row[key]) for key in memory_headers]
         rows.append((f"{marker}{row['length']:,}", flops, format_cell(row["core_share"], ".1%"), *memory))
     yield make_table(("tokens", "forward\nFLOPs", "core's\nshare", *memory_headers.values()), rows, left_aligned=0)
     yield f"{estimate!r}\n"

@@ -24,7 +24,7 @@ from circuits.cli.options import Device, DeviceMap, Dtype, Json, Overwrite, Plot
 from circuits.cli.terminal_tables import Blocks, format_status, make_table
 from circuits.errors import CircuitsError, one_line
 from circuits.store import disk
-from circuits.studies.survey.survey_table import Survey, label
+from circuits.studies.survey.survey_table import Survey, model_label
 
 if TYPE_CHECKING:
     from circuits.handbuilt.toy_run import ToyRun
@@ -260,7 +260,7 @@ def _format_survey(result: Survey) -> Blocks:
     """Yield a table with a row for each model, then the errors, and then why a model's circuit was not searched for."""
     rows = [
         (
-            label(row),
+            model_label(row),
             format_status(row["verdict"]) if row["verdict"] else Text("error", "bold red"),
             row["route"],
             row["accuracy"],
@@ -273,7 +273,7 @@ def _format_survey(result: Survey) -> Blocks:
     yield make_table(headers, rows, left_aligned=3)
     for row in result.models:
         if "error" in row:
-            yield f"{label(row)}: {row['error']}"
+            yield f"{model_label(row)}: {row['error']}"
     for row in result.models:
         if "error" not in row and row["circuit"]["provenance"].get("search_missing"):
-            yield f"{label(row)}: {row['circuit']['notes'][-1]}"
+            yield f"{model_label(row)}: {row['circuit']['notes'][-1]}"

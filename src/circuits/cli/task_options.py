@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from circuits.errors import require
-from circuits.probe.tasks.files.prompt_pairs import Table, read, settle
+from circuits.probe.tasks.files.prompt_pairs import PairTable, read, refuse_or_skip_bad_rows
 
 Pairs = Annotated[
     Path,
@@ -36,12 +36,14 @@ def parse_columns(values: list[str] | None) -> dict[str, str]:
     return column_names
 
 
-def read_pairs(path: Path, column_names: dict[str, str]) -> Table:
+def read_pairs(path: Path, column_names: dict[str, str]) -> PairTable:
     """Read a file of prompt pairs, and refuse it if no row is usable.
 
     This needs no model, so commands call it before they spend time on loading one.
     """
     table = read(path, column_names)
     if not table.rows:
-        settle(table.bad, len(table.bad), skip=False)  # Raises the error that says what is wrong with the rows.
+        refuse_or_skip_bad_rows(
+            table.bad, len(table.bad), skip=False
+        )  # Raises the error that says what is wrong with the rows.
     return table

@@ -35,7 +35,7 @@ class AttentionWindow:
         return (key <= query) & (key >= query - n_earlier_keys)
 
 
-def layer_kinds(config: Mapping[str, Any]) -> list[str] | None:
+def listed_layer_types(config: Mapping[str, Any]) -> list[str] | None:
     """Return each layer's type as the config lists it, or None if it has no such list."""
     for key in ("layer_types", "layers_block_type", "attention_layers"):
         if config.get(key):
@@ -49,7 +49,7 @@ def layer_kinds(config: Mapping[str, Any]) -> list[str] | None:
 
 def layer_windows(config: Mapping[str, Any], n_layers: int) -> tuple[AttentionWindow | None, ...]:
     """Return each layer's window, or None for a layer without attention."""
-    layer_types = layer_kinds(config)
+    layer_types = listed_layer_types(config)
     if layer_types is None:
         layer_types = _implied_layer_types(config, n_layers)
     require(len(layer_types) == n_layers, f"the config lists {len(layer_types)} layer types for {n_layers} layers")
@@ -90,7 +90,7 @@ def _window_of(layer_type: str, config: Mapping[str, Any]) -> AttentionWindow | 
     return None
 
 
-def settings(config: Any) -> dict[str, Any]:
+def text_config_values(config: Any) -> dict[str, Any]:
     """Return the text model's part of a transformers config object as a dict.
 
     It includes the layer types that the config's class works out. Unless there are any, it leaves out a window size
@@ -101,4 +101,4 @@ def settings(config: Any) -> dict[str, Any]:
     for key in ("layer_types", "layers_block_type"):
         values[key] = getattr(text_config, key, None)
     ignored_keys = set(_WINDOW_KEYS) - set(type(text_config).__dataclass_fields__)
-    return {key: value for key, value in values.items() if key not in ignored_keys or layer_kinds(values)}
+    return {key: value for key, value in values.items() if key not in ignored_keys or listed_layer_types(values)}

@@ -63,12 +63,12 @@ class Cost(Result):
         line = f"{self.model} at {self.context:,} tokens: "
         if self.core_share is not None:
             line += f"attention's core is {self.core_share:.1%} of the FLOPs, "
-        line += f"the KV cache takes {show_bytes(self.kv_cache_bytes)}, "
-        line += f"and one layer's scores {show_bytes(self.score_bytes_per_layer)}."
+        line += f"the KV cache takes {format_bytes(self.kv_cache_bytes)}, "
+        line += f"and one layer's scores {format_bytes(self.score_bytes_per_layer)}."
         if self.state_bytes is None:
             line += " The state of its other layers is not known."
         elif self.state_bytes > 0:
-            line += f" The state of its linear layers takes {show_bytes(self.state_bytes)} more."
+            line += f" The state of its linear layers takes {format_bytes(self.state_bytes)} more."
         return line
 
     def _crossover_line(self) -> str:
@@ -88,7 +88,7 @@ class Cost(Result):
         return line
 
 
-def show_bytes(count: int) -> str:
+def format_bytes(count: int) -> str:
     """Format a number of bytes in the largest binary unit that it reaches, such as "1.5 GiB"."""
     power = 0
     while power < len(_BYTE_UNITS) - 1 and count >= 1024 ** (power + 1):
@@ -193,7 +193,7 @@ def _read_architecture(model: disk.PathLike | Mapping[str, Any] | Architecture, 
     if is_preset or Path(name).is_file() or name.lower().endswith(".json"):
         require(revision is None, f"{name} is no hub name, so it has no revision {revision!r}")
         return PRESETS[name.lower()] if is_preset else from_config(disk.read_json(name), name)
-    if manifest.is_saved(name):  # A folder with a model that this package built or trained.
+    if manifest.holds_saved_model(name):  # A folder with a model that this package built or trained.
         return attention_only(manifest.read(manifest.locate(name, revision)), name)
     base_model, _ = hub.locate(name, revision).base_and_adapters()
     return from_config(disk.read_json(base_model.folder / hub.CONFIG), name)

@@ -23,7 +23,7 @@ from circuits.cost.architecture import (
     mlp_weight_count,
     require_equal_groups,
 )
-from circuits.cost.attention_windows import layer_kinds, layer_windows
+from circuits.cost.attention_windows import layer_windows, listed_layer_types
 from circuits.errors import CircuitsError, require, require_count
 from circuits.store.manifest import MAX_LAYERS
 
@@ -149,7 +149,7 @@ def _keys_are_enough(config: _Config, *, is_nested: bool) -> bool:
         return False
     if is_nested and not config.has("context"):
         return False  # Such a config is likely to hold only what differs from its class's defaults.
-    layer_types = layer_kinds(values)
+    layer_types = listed_layer_types(values)
     if layer_types is not None:
         return set(layer_types) <= _PLAIN_LAYER_TYPES
 
@@ -206,7 +206,7 @@ def _from_keys(config: _Config) -> Architecture:
 def _require_readable_keys(config: _Config) -> None:
     """Refuse a config whose keys show that reading them in the usual way would give wrong numbers."""
     values = config.values
-    if config.has_unfamiliar_family and layer_kinds(values) is None:
+    if config.has_unfamiliar_family and listed_layer_types(values) is None:
         hints = [key for key in values if _HYBRID_HINT.search(key) and values[key]]
         if values.get("sliding_window") and values.get("use_sliding_window") is not False:
             hints += [key for key in values if _MIXED_WINDOWS_HINT.search(key) and values[key]]

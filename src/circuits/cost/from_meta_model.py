@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from circuits.cost.architecture import EXPERTS_NOTE, LATENT_ATTENTION_NOTE, Architecture, Layer
-from circuits.cost.attention_windows import AttentionWindow, layer_kinds, layer_windows, settings
+from circuits.cost.attention_windows import AttentionWindow, layer_windows, listed_layer_types, text_config_values
 from circuits.errors import CircuitsError, one_line, require
 
 _N_TOKENS = 2  # The length of the run that fills the cache.
@@ -72,7 +72,7 @@ def measure_architecture(
 def _measure_model(outer_config: Any, name: str) -> Architecture:
     """Build and measure the text model of a transformers config object."""
     config = outer_config.get_text_config(decoder=True)
-    values = settings(outer_config)
+    values = text_config_values(outer_config)
     not_understood = f"the cost of {name} is not understood"
     is_encoder = config.model_type in transformers.models.auto.modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
     require(not is_encoder and not outer_config.is_encoder_decoder, f"{not_understood}: it is no plain decoder")
@@ -85,7 +85,7 @@ def _measure_model(outer_config: Any, name: str) -> Architecture:
     cache: Any = getattr(output, "past_key_values", None)
     require(hasattr(cache, "layers"), f"{not_understood}: transformers returns no cache for it")
 
-    layer_types = layer_kinds(values)
+    layer_types = listed_layer_types(values)
     layers = []
     for index, (block, window) in enumerate(zip(blocks, layer_windows(values, n_layers), strict=True)):
         layer_cache = vars(cache.layers[index]) if index < len(cache.layers) else {}

@@ -247,7 +247,7 @@ def to_model(weights: Weights, name: str) -> TransformerBridge:
         n_ctx=len(weights.W_pos),
         d_mlp=weights.b_in.shape[1],
     )
-    model = native_model.blank(sizes, name)
+    model = native_model.zero_model(sizes, name)
     # TransformerLens always divides the scores by the root of d_head, and this factor cancels that.
     weights = replace(weights, W_Q=weights.W_Q * np.sqrt(d_head))
     native_model.set_weights(model, vars(weights))

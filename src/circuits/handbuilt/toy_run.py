@@ -54,12 +54,12 @@ class ToyRun(Result):
         )
         return blocks, [head_weights(blocks, layer[0]) for layer in layers]
 
-    def _also(self) -> dict[str, Any]:
+    def _top_level_json_fields(self) -> dict[str, Any]:
         """Return the private fields, as the JSON stores them."""
         return {"example": {"tokens": self._tokens, "patterns": self._patterns, "predictions": self._predictions}}
 
     @classmethod
-    def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+    def _fields_from_json(cls, content: dict[str, Any]) -> dict[str, Any]:
         """Read the private fields back from the JSON."""
         return {f"_{name}": value for name, value in content["example"].items()}
 

@@ -39,12 +39,12 @@ class Curves(Result):
     _log_x: bool = True
     _log_y: bool = False
 
-    def _also(self) -> dict[str, Any]:
+    def _top_level_json_fields(self) -> dict[str, Any]:
         """Return the private fields, as the JSON stores them."""
         return {"log_x": self._log_x, "log_y": self._log_y}
 
     @classmethod
-    def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+    def _fields_from_json(cls, content: dict[str, Any]) -> dict[str, Any]:
         """Read the private fields back from the JSON."""
         return {f"_{name}": content[name] for name in ("log_x", "log_y") if name in content}
 

@@ -41,7 +41,7 @@ _CONDITIONS = {
 
 
 @figures.register
-def verdict(result: Verdict) -> Figures:
+def verdict_figures(result: Verdict) -> Figures:
     """List a verdict's figures: its circuit, all its checks, accuracy by position, and each measured check alone."""
     measured = [check for check in result.checks if check.measurements]
     return {

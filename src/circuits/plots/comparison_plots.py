@@ -26,7 +26,7 @@ from circuits.studies.comparison.changes import (
     change_with_interval,
     change_with_missing_as_zero,
     has_changed,
-    label,
+    row_label,
 )
 
 _MAX_PANELS = 5  # So that the figure fits on a page. The table has the rest.
@@ -100,7 +100,7 @@ def _add_panel(figure: go.Figure, group: RowGroup, panel: int) -> None:
     )
     figure.update_yaxes(
         tickvals=y,
-        ticktext=[wrap(label(row), 24) for row in rows],
+        ticktext=[wrap(row_label(row), 24) for row in rows],
         range=[len(rows) - 0.5, -0.5],
         zeroline=False,
         tickfont_size=11,

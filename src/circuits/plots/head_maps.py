@@ -12,7 +12,7 @@ from circuits.plots import theme
 from circuits.plots.label_text import with_spaces
 from circuits.plots.layer_heatmap import hover_grid, layer_heatmap, mark_layers_without_attention, signed_heatmap
 from circuits.plots.registry import Figures, figures
-from circuits.probe.attention.head_kinds import ABSENT, KINDS, ranked, scored
+from circuits.probe.attention.head_kinds import ABSENT, KINDS, kinds_by_rank, scored_kinds
 from circuits.probe.attention.head_scores import HeadScores
 from circuits.probe.stats import estimate_from_row
 from circuits.probe.weights.composition import Composition
@@ -23,7 +23,7 @@ _MAX_HEAD_TICKS = 32  # On an axis that lists every head. More labels would over
 
 @figures.register
 def _head_score_figures(result: HeadScores) -> Figures:
-    score_maps = {name: partial(_draw_score, result, name) for name in (*scored(), "copying")}
+    score_maps = {name: partial(_draw_score, result, name) for name in (*scored_kinds(), "copying")}
     return {"labels": partial(_draw_labels, result), **score_maps}
 
 
@@ -40,7 +40,7 @@ def _describe_head(row: dict[str, Any]) -> str:
     if row["label"] == "positional":
         heading += f", {row['offset']} back"
     lines = [heading]
-    for name in (*scored(), "copying"):
+    for name in (*scored_kinds(), "copying"):
         if np.isnan(row[name]):
             reason = "out of reach" if row["out_of_reach"] else "not measured"
             lines.append(f"{score_name(name)}: {reason}")
@@ -51,7 +51,7 @@ def _describe_head(row: dict[str, Any]) -> str:
 
 def _draw_labels(result: HeadScores) -> go.Figure:
     """Colour each head by its label, such as "induction", and count each label in the legend."""
-    all_labels = list(ranked())
+    all_labels = list(kinds_by_rank())
     head_labels = result["label"]
     # A heatmap takes numbers, so a label is its index, on a scale with one flat band of colour for each.
     bands = []

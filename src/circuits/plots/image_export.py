@@ -17,10 +17,10 @@ def check(path: disk.PathLike, overwrite: bool = False) -> None:
     """Refuse a path to which no figure could be written, before any time is spent on an analysis."""
     suffix = Path(path).suffix.lower()
     if suffix in outputs.IMAGE.suffixes:
-        outputs.check(path, outputs.IMAGE, overwrite)
+        outputs.check_output_path(path, outputs.IMAGE, overwrite)
         _require_kaleido_and_chrome(suffix)
     else:
-        outputs.check(path, outputs.PAGE, overwrite, also=outputs.IMAGE.suffixes)
+        outputs.check_output_path(path, outputs.PAGE, overwrite, also=outputs.IMAGE.suffixes)
 
 
 def _require_kaleido_and_chrome(suffix: str) -> None:

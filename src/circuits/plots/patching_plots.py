@@ -86,7 +86,7 @@ def _draw_heads_and_mlps(
     values = np.hstack([head_values, np.full(extra_shape, np.nan)])
     head_hover = np.array(hover_grid(result._rows(), head_values.shape), object)
     hover = np.hstack([head_hover, np.full(extra_shape, "")])
-    for row in result._other_rows():
+    for row in result._extra_csv_rows():
         name = row["head"]  # "embed", "MLP0" and so on.
         cell = (0, -1) if name == "embed" else (int(name.removeprefix("MLP")), n_heads)
         values[cell] = row[column]

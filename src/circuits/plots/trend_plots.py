@@ -14,7 +14,7 @@ from circuits.plots.label_text import escape, with_spaces
 from circuits.plots.registry import Figures, figures
 from circuits.probe.attention.head_kinds import KINDS
 from circuits.probe.induction.reach import Reach
-from circuits.studies.survey.survey_table import Survey, label
+from circuits.studies.survey.survey_table import Survey, model_label
 from circuits.training.loop import TrainingRun
 
 Row = dict[str, Any]
@@ -117,7 +117,7 @@ def _draw_checkpoints(checkpoints: list[Row], title_suffix: str) -> go.Figure:
 
 def _draw_models(rows: list[Row], title_suffix: str) -> go.Figure:
     """Draw a group of bars for each model, labelled with its name and its verdict."""
-    names = [f"{escape(label(row))}<br><i>{row['verdict']}</i>" for row in rows]
+    names = [f"{escape(model_label(row))}<br><i>{row['verdict']}</i>" for row in rows]
     figure = go.Figure()
     for column, (name, colour) in _CIRCUIT_SCORES.items():
         figure.add_bar(y=names, x=[row[column] for row in rows], name=name, marker_color=colour, orientation="h")

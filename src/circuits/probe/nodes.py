@@ -107,7 +107,7 @@ def names(nodes: Iterable[AnyNode]) -> tuple[str, ...]:
     return tuple(str(node) for node in nodes)
 
 
-def grid_of(rows: Sequence[Mapping[str, Any]]) -> tuple[int, int]:
+def head_grid_shape(rows: Sequence[Mapping[str, Any]]) -> tuple[int, int]:
     """Return (n_layers, n_heads) from a table that has a row for every head, in order, with its name under "head"."""
     if not rows:
         return 0, 0

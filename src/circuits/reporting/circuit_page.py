@@ -14,8 +14,8 @@ def save(path: disk.PathLike, circuit: Circuit, command: str, overwrite: bool = 
     Pages are made to be shared, so the paths in them lose their folders. A file that is not an earlier page of this
     package is replaced only with `overwrite`.
     """
-    outputs.check(path, outputs.PAGE, overwrite)
-    with circuit._blaming_its_file():
+    outputs.check_output_path(path, outputs.PAGE, overwrite)
+    with circuit._reporting_file_damage():
         html = _render_circuit(with_base_names(circuit), command_with_base_names(command))
     disk.write(path, html)
 

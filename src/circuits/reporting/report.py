@@ -96,8 +96,8 @@ class Report(Result):
             >>> circuits.report(circuits.load("toy"), n_sequences=4).save("toy.html").name
             'toy.html'
         """
-        outputs.check(path, outputs.PAGE, overwrite)
-        with self._blaming_its_file():
+        outputs.check_output_path(path, outputs.PAGE, overwrite)
+        with self._reporting_file_damage():
             shareable = with_base_names(self)
             html = render_report(
                 shareable.circuit,
@@ -113,22 +113,22 @@ class Report(Result):
     def _rows(self) -> list[dict[str, Any]]:
         return self.heads._rows()
 
-    def _content(self) -> dict[str, Any]:
-        return {"heads": self._rows(), **super()._content()}
+    def _json_fields(self) -> dict[str, Any]:
+        return {"heads": self._rows(), **super()._json_fields()}
 
-    def _also(self) -> dict[str, Any]:
-        """Return the JSON that is needed only to load the report again. The heads' rows are in `_content` already."""
-        scores = {key: value for key, value in self.heads._content().items() if key != "heads"}
+    def _top_level_json_fields(self) -> dict[str, Any]:
+        """Return the JSON that is needed only to load the report again. The heads' rows are in `_json_fields` already."""
+        scores = {key: value for key, value in self.heads._json_fields().items() if key != "heads"}
         return {"scores": scores, "text_note": self._text_note, "views": self._views}
 
-    def _bulk(self) -> dict[str, Any]:
+    def _bulky_json_fields(self) -> dict[str, Any]:
         """Return the JSON that only `save_result` writes: the study of the text with its table of every token."""
         if self.text is None:
             return {}
-        return {"text": self.text._content() | self.text._bulk()}
+        return {"text": self.text._json_fields() | self.text._bulky_json_fields()}
 
     @classmethod
-    def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+    def _fields_from_json(cls, content: dict[str, Any]) -> dict[str, Any]:
         """Return the fields that the JSON keeps elsewhere: the verdict's head scores, and the private fields."""
         scores = {
             "heads": content["heads"],
@@ -146,7 +146,7 @@ def report(
     model: ModelLike | Verdict | Report,
     *,
     seed: int = 0,
-    text: texts.Whole | None = None,
+    text: texts.TextOrFile | None = None,
     n_sequences: int = SEQUENCES,
     early: int = in_context.EARLY,
     late: int = in_context.LATE,
@@ -199,7 +199,7 @@ def report(
 def _report_of_verdict(verdict: Verdict) -> Report:
     """Wrap a finished verdict as a report, without running the model."""
     require(verdict.scores._rows(), "this verdict was printed without its head scores, which a report needs")
-    with verdict._blaming_its_file():  # A key that is missing is reported as damage to the verdict's file.
+    with verdict._reporting_file_damage():  # A key that is missing is reported as damage to the verdict's file.
         provenance = verdict.provenance
         options = {
             "revision": provenance.get("revision"),
@@ -211,14 +211,14 @@ def _report_of_verdict(verdict: Verdict) -> Report:
         command = command_line(["report", provenance["model"]], options)
         result = Report(verdict, in_context=None, command=command, provenance=dict(provenance))
     if verdict._file:
-        result._came_from(verdict._file)
+        result._record_source_file(verdict._file)
     return result
 
 
 @records_options
 def _measure_report(
     model: Any,
-    text: texts.Whole | None,
+    text: texts.TextOrFile | None,
     seed: int,
     n_sequences: int,
     early: int,
@@ -253,11 +253,11 @@ def _measure_report(
         score = None
         text_note = None
         if joined_text:
-            passages = in_context.whole_passages(vocabulary, joined_text, late) if late < adapter.n_ctx else []
+            passages = in_context.full_length_passages(vocabulary, joined_text, late) if late < adapter.n_ctx else []
             if passages:
                 with _optional_step("The in-context score", refusals):
                     passages = passages[: in_context.MAX_PASSAGES]
-                    score = in_context.measure(vocabulary, passages, StudiedHeads.of(verdict), seed, early)
+                    score = in_context.score_passages(vocabulary, passages, StudiedHeads.of(verdict), seed, early)
             else:
                 text_note = f"There is no in-context score: it needs a text, and a context, of more than {late} tokens."
 
@@ -300,7 +300,9 @@ def _study_documents(
     """Mean-ablate the verdict's induction heads on the start of the documents, and measure each token's loss."""
     even_split = n_tokens // _TARGET_WINDOWS + 2  # One more token for each window's BOS, and one to round up.
     context = min(vocabulary.adapter.n_ctx, int(np.clip(even_split, _MIN_CONTEXT, _MAX_CONTEXT)))
-    text_windows = windows.cut(vocabulary, texts.of_documents(documents), context, _MAX_STUDIED_TOKENS)
+    text_windows = windows.split_into_windows(
+        vocabulary, texts.pieces_of_documents(documents), context, _MAX_STUDIED_TOKENS
+    )
     return running_text.study_windows(
         vocabulary,
         text_windows,
@@ -339,4 +341,4 @@ def _optional_step(step: str, refusals: list[str]) -> Iterator[None]:
 @figures.register
 def _report_figures(result: Report) -> Figures:
     """Give `Report.plot` the figures of the report's verdict."""
-    return check_plots.verdict(result.circuit)
+    return check_plots.verdict_figures(result.circuit)

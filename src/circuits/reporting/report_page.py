@@ -13,7 +13,7 @@ import plotly.graph_objects as go
 from circuits.plots import check_plots, theme
 from circuits.plots.attention_plots import label_patterns, pattern_trace
 from circuits.plots.head_maps import score_name
-from circuits.probe.attention.head_kinds import ABSENT, KINDS, scored
+from circuits.probe.attention.head_kinds import ABSENT, KINDS, scored_kinds
 from circuits.probe.induction import token_repeats
 from circuits.probe.induction.in_context import InContext
 from circuits.probe.induction.questions import QUESTIONS
@@ -62,7 +62,7 @@ def render_report(
     head_rows = _head_rows(verdict, roles)
     data_for_scripts = {
         "figures": _figures(verdict, study, in_context),
-        "maps": {kind: figure_for_page(scores.plot(kind)) for kind in ("labels", *scored(), "copying")},
+        "maps": {kind: figure_for_page(scores.plot(kind)) for kind in ("labels", *scored_kinds(), "copying")},
         "views": [_pattern_data(sequence) for sequence in patterns],
         "heads": head_rows,
         "headsPerLayer": scores.shape[1],
@@ -115,7 +115,7 @@ def _head_rows(verdict: Verdict, roles: dict[str, str]) -> list[dict[str, Any]]:
 def _figures(verdict: Verdict, study: TextStudy | None, in_context: InContext | None) -> dict[str, Any]:
     """Return the figures as JSON, under the names that the templates place them by."""
     figures = {}
-    for kind, make_figure in check_plots.verdict(verdict).items():
+    for kind, make_figure in check_plots.verdict_figures(verdict).items():
         if kind != "checks":  # That one shows all checks together, and the page gives each its own figure.
             figures[kind] = figure_for_page(make_figure())
     if in_context:
@@ -130,7 +130,7 @@ def _figures(verdict: Verdict, study: TextStudy | None, in_context: InContext | 
 def _score_descriptions() -> dict[str, tuple[str, str]]:
     """Return the name and the meaning of each score that the page shows for the selected head, by its column."""
     descriptions = {}
-    for column in scored():
+    for column in scored_kinds():
         kind = KINDS[column]
         meaning = f"Attention to {kind.counts}." if kind.counts else kind.meaning
         descriptions[column] = (score_name(column), meaning)

@@ -29,7 +29,7 @@ def load_dataclass(dataclass_type: type[T], content: dict[str, Any]) -> T:
 
     Every public field must be there, also one that has a default: that would be a number which nobody measured.
     Content that does not fit raises a ValueError that names the first problem, or whatever error a result's
-    `_restored` meets in it.
+    `_fields_from_json` meets in it.
     """
     try:
         return _type_adapter(dataclass_type).validate_python(content)  # type: ignore[arg-type]
@@ -82,7 +82,7 @@ def _dataclass_as_stored(dataclass_type: Any) -> Any:
 def _with_restored_fields(dataclass_type: type, content: Any) -> Any:
     """Add the fields that a result stores under another name or in another layout."""
     if issubclass(dataclass_type, Result) and isinstance(content, dict):
-        return content | dataclass_type._restored(content)
+        return content | dataclass_type._fields_from_json(content)
     return content
 
 

@@ -38,19 +38,19 @@ class Source:
         revision: The branch, tag or commit that was asked for, if any.
         folder: The local folder, or the repository's snapshot in the cache, which lacks files not yet fetched.
         commit: The snapshot's commit. None for a local folder.
-        hub_trouble: Why the hub could not be used, if it could not.
+        hub_failure: Why the hub could not be used, if it could not.
     """
 
     name: str
     revision: str | None
     folder: Path
     commit: str | None = None
-    hub_trouble: str | None = None
+    hub_failure: str | None = None
 
     @property
     def cached_only(self) -> bool:
         """Whether the hub failed, so that only files in the cache can be used."""
-        return self.hub_trouble is not None
+        return self.hub_failure is not None
 
     def has(self, file: str) -> bool:
         """Return whether the file is in `folder` or can be downloaded."""
@@ -72,7 +72,7 @@ class Source:
             if status is None:
                 return
             statuses.append(status)
-        require(not self.cached_only, f"cannot get {self.name}: its weights are not cached, and {self.hub_trouble}")
+        require(not self.cached_only, f"cannot get {self.name}: its weights are not cached, and {self.hub_failure}")
         require(403 not in statuses, f"cannot get the weights of {self.name}: {_FORBIDDEN_MESSAGE}")
         raise CircuitsError(f"cannot load {self.name}: it has no {weight_files[0]}")
 
@@ -110,7 +110,7 @@ class Source:
             _require_file_on_hub(self.name, file, self.revision, _TIMEOUT)
         except _network_errors() as error:
             if not _means_missing_file(error):
-                raise CircuitsError(f"cannot get {self.name}: {trouble(error)}") from error
+                raise CircuitsError(f"cannot get {self.name}: {explain_error(error)}") from error
             return _http_status(error)
         return None
 
@@ -149,9 +149,9 @@ def _locate_repository(name: str, revision: str | None) -> Source:
             if not _means_missing_file(error):
                 break
 
-    reason = trouble(failure)
+    reason = explain_error(failure)
     if cached is not None:
-        return Source(name, revision, cached, commit=cached.name, hub_trouble=reason)
+        return Source(name, revision, cached, commit=cached.name, hub_failure=reason)
     requested = name if revision is None else f"{name} at revision {revision!r}"
     if _http_status(failure) in (401, 403, 404) and not _is_gated(failure):
         raise CircuitsError(f"cannot find {requested}: it is no folder, and {reason}") from failure
@@ -185,7 +185,7 @@ def cached_revisions(name: str) -> list[str]:
     return [snapshot.name for snapshot in with_config]
 
 
-def trouble(error: BaseException) -> str:
+def explain_error(error: BaseException) -> str:
     """Say what went wrong with the hub and what to do. For an error with another cause, give its own message."""
     if _is_gated(error):
         return "the model is gated: accept its terms on its page of the hub, then run `hf auth login`"

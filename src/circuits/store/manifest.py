@@ -51,7 +51,7 @@ class Sizes:
         return self.n_layers * (attention + causal_mask + mlp) + embeddings
 
 
-def is_saved(folder: disk.PathLike) -> bool:
+def holds_saved_model(folder: disk.PathLike) -> bool:
     """Return whether the folder holds a hand-built or trained model. A save that was cut short is finished first."""
     folder_swap.finish(Path(folder))
     return os.path.isfile(Path(folder) / MANIFEST)

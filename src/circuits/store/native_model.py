@@ -23,7 +23,7 @@ _ATTENTION_WEIGHTS = ("W_Q", "W_K", "W_V", "W_O", "b_Q", "b_K", "b_V", "b_O")
 
 
 @torch_modes.default_modes()
-def blank(sizes: Sizes, name: str) -> TransformerBridge:
+def zero_model(sizes: Sizes, name: str) -> TransformerBridge:
     """Make a model on the CPU, in eval mode, whose weights are all zero. The caller's random state is left alone.
 
     It has ReLU MLPs, or is attention-only if `sizes.d_mlp` is 0.

@@ -100,7 +100,9 @@ _MODEL_FILE = re.compile(
 )
 
 
-def check(path: disk.PathLike, kind: OutputKind, overwrite: bool = False, also: tuple[str, ...] = ()) -> None:
+def check_output_path(
+    path: disk.PathLike, kind: OutputKind, overwrite: bool = False, also: tuple[str, ...] = ()
+) -> None:
     """Refuse a path to which an output of this kind cannot or must not be written.
 
     A suffix is refused only if it names another known format. The message then lists the kind's suffixes, and those
@@ -150,13 +152,13 @@ def is_earlier_output(path: Path, kind: OutputKind) -> bool:
     return kind.signature.match(_first_bytes(path)) is not None
 
 
-def is_ours(path: Path) -> bool:
+def is_written_by_package(path: Path) -> bool:
     """Return whether this package wrote a file, judging by its content alone."""
     first_bytes = _first_bytes(path)
     return any(signature.match(first_bytes) for signature in _ALL_SIGNATURES)
 
 
-def require_apart(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
+def require_distinct_from_inputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
     """Refuse an output that is the same file as an input or as another output. An input may be a folder."""
     resolved_inputs = [path.resolve() for path in inputs]
     in_use = set(resolved_inputs)
@@ -174,7 +176,9 @@ def _is_read_as_input(output: Path, source: Path) -> bool:
     if not (output.is_file() and source.exists()):
         return False
     if source.is_dir():
-        return output.is_relative_to(source) and not is_ours(output) and not is_earlier_output(output, IMAGE)
+        return (
+            output.is_relative_to(source) and not is_written_by_package(output) and not is_earlier_output(output, IMAGE)
+        )
     return output.samefile(source)
 
 

@@ -17,7 +17,7 @@ from circuits import torch_modes
 from circuits.errors import CircuitsError, one_line, require
 from circuits.store import disk, folder_swap, manifest, outputs
 from circuits.store.manifest import CHECKPOINTS, MANIFEST, Sizes
-from circuits.store.native_model import blank, mlp_weights
+from circuits.store.native_model import mlp_weights, zero_model
 
 WEIGHTS = "weights.safetensors"
 HISTORY = "training.json"
@@ -87,7 +87,7 @@ def _sizes_of_savable_model(model: TransformerBridge) -> Sizes:
     settings = list(_FIXED_SETTINGS)
     if sizes.d_mlp:
         settings += _FIXED_MLP_SETTINGS
-    config_after_loading = blank(sizes, "").cfg
+    config_after_loading = zero_model(sizes, "").cfg
     require(
         all(getattr(model.cfg, name) == getattr(config_after_loading, name) for name in settings),
         f"{refusal}, and this one has other norms, positions or activations",
@@ -132,7 +132,7 @@ def write(model: TransformerBridge, sizes: Sizes, folder: Path) -> None:
 
 
 @torch_modes.default_modes()
-def restore(folder: Path, name: str) -> TransformerBridge:
+def load_saved_model(folder: Path, name: str) -> TransformerBridge:
     """Load the model in a folder onto the CPU, and call it `name`."""
     sizes = manifest.read(folder)
     damaged = f"the model in {folder} is damaged"
@@ -145,7 +145,7 @@ def restore(folder: Path, name: str) -> TransformerBridge:
     last_layer_key = f"blocks.{sizes.n_layers - 1}.W_Q"
     require(last_layer_key in stored, f"{damaged}: it lacks {last_layer_key}")
 
-    model = blank(sizes, name)
+    model = zero_model(sizes, name)
     for key, weight in _named_weights(model).items():
         require(
             key in stored and stored[key].shape == weight.shape,

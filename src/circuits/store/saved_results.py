@@ -67,8 +67,8 @@ def save_result(result: Result, path: disk.PathLike, *, overwrite: bool = False)
         type(result).__name__ in _MODULE_OF_CLASS and isinstance(result, Result),
         f"a {type(result).__name__} is no result (models are saved by circuits.save)",
     )
-    outputs.check(path, outputs.RESULT, overwrite)
-    text = json.dumps(result.to_dict() | to_json_value(result._bulk()), allow_nan=False) + "\n"
+    outputs.check_output_path(path, outputs.RESULT, overwrite)
+    text = json.dumps(result.to_dict() | to_json_value(result._bulky_json_fields()), allow_nan=False) + "\n"
     require(len(text) <= MAX_MB * 10**6, f"this result would be larger than the limit of {MAX_MB:,} MB")
     disk.write(path, text)
     return Path(path)
@@ -111,7 +111,7 @@ def load_result(path: disk.PathLike) -> Any:
         # Types say nothing of the keys inside a field that is a dict. Using the result finds most missing ones now.
         repr(result)
         result.to_dict()
-    result._came_from(str(path))
+    result._record_source_file(str(path))
     return result
 
 

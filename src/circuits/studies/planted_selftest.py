@@ -83,8 +83,8 @@ class SelfTest(Result):
             counts[method] = {grade: grades.count(grade) for grade in random_selftest.GRADES}
         return counts
 
-    def _content(self) -> dict[str, Any]:
-        return super()._content() | {"marks": self._grade_counts()}
+    def _json_fields(self) -> dict[str, Any]:
+        return super()._json_fields() | {"marks": self._grade_counts()}
 
 
 @records_options

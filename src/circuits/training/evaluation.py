@@ -42,7 +42,7 @@ def evaluate(
     correct = logits[:, :-1].argmax(-1) == tokens[:, 1:]
     scores_by_head = {}
     for row in scores._rows():
-        scores_by_head[row["head"]] = {name: row[name] for name in head_kinds.scored()}
+        scores_by_head[row["head"]] = {name: row[name] for name in head_kinds.scored_kinds()}
     return {
         "loss": losses.mean().item(),
         "accuracy": correct[predictable].float().mean().item(),

@@ -28,7 +28,7 @@ from circuits.errors import CircuitsError, CircuitsWarning, require_count, requi
 from circuits.results import Result, to_json_value, versions
 from circuits.store import disk, folder_swap, formats, manifest, outputs, saved_models
 from circuits.store.manifest import Sizes
-from circuits.store.native_model import blank
+from circuits.store.native_model import zero_model
 from circuits.training import data
 from circuits.training.evaluation import evaluate, next_token_losses
 
@@ -219,7 +219,7 @@ def _initial_model(sizes: Sizes, name: str, seed: int) -> TransformerBridge:
 
     With the usual standard deviation of 0.02, the phase change comes much later.
     """
-    model = blank(sizes, name)
+    model = zero_model(sizes, name)
     generator = torch.Generator().manual_seed(seed)
     matrices = []
     for block in model.blocks:

@@ -27,8 +27,8 @@ from torch.nn.functional import pad
 from circuits import memory
 from circuits.cost.attention_windows import AttentionWindow
 from circuits.errors import UnknownName, require_choice
-from circuits.probe.attention.copying_score import Copying
-from circuits.probe.attention.head_kinds import KINDS, LOCAL_KEYS, Grid
+from circuits.probe.attention.copying_score import CopyingScore
+from circuits.probe.attention.head_kinds import KINDS, LOCAL_KEYS, MaskInputs
 from circuits.probe.engine.driver import Driver
 from circuits.probe.engine.intervention_hooks import Observer
 from circuits.probe.model.bridge.adapter import Adapter, Site
@@ -125,13 +125,13 @@ class AttentionSums:
                 group=corpus.group[indices, :length].to(adapter.device),
                 repeats_of=corpus.repeats_of[indices, :length].to(adapter.device),
             )
-            copying_score = Copying(adapter, batch.tokens) if copying else None
+            copying_score = CopyingScore(adapter, batch.tokens) if copying else None
             for chunk in kv_cache_chunks.chunks(adapter, length, chunk_length):
                 self._run_chunk(driver, batch, chunk, copying_score)
                 advance(int((corpus.group[indices, chunk.positions] >= 0).sum()))
         return self
 
-    def _run_chunk(self, driver: Driver, batch: Corpus, chunk: Chunk, copying_score: Copying | None) -> None:
+    def _run_chunk(self, driver: Driver, batch: Corpus, chunk: Chunk, copying_score: CopyingScore | None) -> None:
         group = batch.group[:, chunk.positions]
         masks_within = cache(partial(_KeyMasks, self.masks, batch.repeats_of, chunk.positions))  # By attention window.
 
@@ -198,7 +198,7 @@ class _KeyMasks:
 
     def __init__(
         self,
-        mask_functions: dict[str, Callable[[Grid], Tensor]],
+        mask_functions: dict[str, Callable[[MaskInputs], Tensor]],
         tokens: Int[Tensor, "batch pos"],
         positions: slice,
         window: AttentionWindow,
@@ -212,7 +212,7 @@ class _KeyMasks:
 
         distance = self.queries[:, None] - keys
         is_earlier_copy = (tokens[:, positions, None] == tokens[:, None, : positions.stop]) & (distance > 0)
-        grid = Grid(keys, distance, is_earlier_copy, self.is_late)
+        grid = MaskInputs(keys, distance, is_earlier_copy, self.is_late)
         masks = [(function(grid) & is_visible).expand(is_earlier_copy.shape) for function in mask_functions.values()]
         stacked = torch.stack(masks, dim=2).float()
         self.masks: Float[Tensor, "batch query key kind"] = stacked.mT

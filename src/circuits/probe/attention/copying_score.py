@@ -19,7 +19,7 @@ from circuits.probe.model.bridge.adapter import Adapter, Site
 from circuits.probe.model.pytorch.temporary_hooks import Hook
 
 
-class Copying:
+class CopyingScore:
     """Measures the copying score on one batch of sequences: run the model with `hooks()`, then read `logits()`.
 
     Long sequences may be run in chunks of queries, with a KV cache. `logits()` is then about the latest chunk.
@@ -57,7 +57,7 @@ class Copying:
         self._add_factor(layer, pattern.float() @ self.z_directions[layer][:, :, :n_keys])
 
     def _on_z(self, layer: int, z: Float[Tensor, "batch query head d_head"]) -> None:
-        scaled_z = z.float() / folding.post_scale(self.adapter, layer, z)[..., None, None]
+        scaled_z = z.float() / folding.post_norm_scale(self.adapter, layer, z)[..., None, None]
         self._add_factor(layer, scaled_z.transpose(1, 2))
 
     def _on_final_resid(self, resid: Float[Tensor, "batch query d_model"]) -> None:

@@ -35,7 +35,7 @@ _MIN_OFFSET_LEAD = 1.5  # How many times the attention to the next best offset t
 
 
 @dataclass(frozen=True)
-class Grid:
+class MaskInputs:
     """The facts about each pair of a query and a key from which masks are built."""
 
     key: Int[Tensor, "key"]  # The key's position. Masks leave 0 to `sink`: idle heads attend there, whatever its token.
@@ -66,7 +66,7 @@ class Kind:
     rank: float
     colour: str
     meaning: str
-    mask: Callable[[Grid], Bool[Tensor, "*batch query key"]] | None = None
+    mask: Callable[[MaskInputs], Bool[Tensor, "*batch query key"]] | None = None
     null: Literal["even", "unrepeated"] = "even"
     margin: float = 0.2
     rule: Callable[[Row], bool] | None = None
@@ -177,19 +177,19 @@ KINDS = {
 }
 
 
-def scored() -> tuple[str, ...]:
+def scored_kinds() -> tuple[str, ...]:
     """Return the names of the kinds whose scores are reported in full."""
     return tuple(name for name, kind in KINDS.items() if kind.scored)
 
 
-def ranked() -> tuple[str, ...]:
+def kinds_by_rank() -> tuple[str, ...]:
     """Return the names of all kinds, in the order in which their rules are tried."""
     return tuple(sorted(KINDS, key=lambda name: KINDS[name].rank))
 
 
 def label(row: Row, barred: Collection[str] = ()) -> str:
     """Return the name of the first kind whose rule a head meets, passing over the kinds that are `barred`."""
-    for name in ranked():
+    for name in kinds_by_rank():
         if name in barred:
             continue
         kind = KINDS[name]

@@ -37,7 +37,7 @@ from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.loading.any_model import ModelLike
 from circuits.probe.model.running import kv_cache_chunks
 from circuits.probe.model.running.access import open_model
-from circuits.probe.nodes import Head, grid_of
+from circuits.probe.nodes import Head, head_grid_shape
 from circuits.probe.tasks.files import texts
 from circuits.probe.tasks.generated.repeated_sequences import draw_repeated, random_generator
 from circuits.provenance import records_options, sha256
@@ -90,14 +90,14 @@ class HeadScores(Result):
             >>> circuits.score_heads(circuits.load("toy")).heads("previous_token")
             ('L0H0',)
         """
-        require_choice("label", label, head_kinds.ranked())
+        require_choice("label", label, head_kinds.kinds_by_rank())
         rows = [row for row in self._heads if row["label"] == label]
         return tuple(row["head"] for row in sorted(rows, key=lambda row: -row.get(label, 0)))
 
     def _rows(self) -> list[dict[str, Any]]:
         return list(self._heads)
 
-    def _content(self) -> dict[str, Any]:
+    def _json_fields(self) -> dict[str, Any]:
         return {
             "heads": self._heads,
             "notes": self.notes,
@@ -106,13 +106,13 @@ class HeadScores(Result):
         }
 
     @classmethod
-    def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+    def _fields_from_json(cls, content: dict[str, Any]) -> dict[str, Any]:
         rows = null_to_nan(content["heads"], ("offset",))
-        return {"_heads": rows, "shape": grid_of(rows), "_per_sequence": content.get("per_sequence", {})}
+        return {"_heads": rows, "shape": head_grid_shape(rows), "_per_sequence": content.get("per_sequence", {})}
 
     def _summary(self) -> str:
         lines = [f"Head scores of {self.provenance['model']}: {self.shape[0]} layers of {self.shape[1]} heads"]
-        for label in head_kinds.ranked():
+        for label in head_kinds.kinds_by_rank():
             heads = self.heads(label)
             if heads and label != head_kinds.ABSENT:
                 ellipsis = " ..." if len(heads) > _HEADS_LISTED else ""
@@ -125,7 +125,7 @@ class HeadScores(Result):
 
 @records_options
 def score_heads(
-    model: ModelLike, *, seed: int = 0, text: texts.Whole | None = None, n_sequences: int = SEQUENCES
+    model: ModelLike, *, seed: int = 0, text: texts.TextOrFile | None = None, n_sequences: int = SEQUENCES
 ) -> HeadScores:
     """Score and label every head by where it attends, on repeated random tokens or on your text.
 
@@ -153,7 +153,7 @@ def score_heads(
     seed = require_seed(seed)
     n_sequences = require_count("the number of sequences", n_sequences, 2, 10_000)
     left_out = texts.LeftOut()
-    content = None if text is None else texts.whole(text, left_out)
+    content = None if text is None else texts.joined_documents(text, left_out)
     with open_model(model) as adapter:
         vocabulary = Vocabulary(adapter)
         scores = score_on_repeats(vocabulary, seed, n_sequences) if content is None else score_text(vocabulary, content)
@@ -175,7 +175,7 @@ def score_on_repeats(vocabulary: Vocabulary, seed: int, count: int = SEQUENCES) 
     with progress.step("Scoring heads", 2 * int(is_token.sum())) as advance:
         sums = AttentionSums(adapter, repeated).run(advance, copying=not folding.why_not_foldable(adapter))
         unrepeated_sums = AttentionSums(adapter, unrepeated).run(advance, copying=False)
-    first_token = vocabulary.describe_first(vocabulary.first_token)
+    first_token = vocabulary.describe_token(vocabulary.first_token)
     provenance = adapter.provenance(seed=seed, first_token=first_token, **probes.settings())
     return _label_heads(sums, provenance, unrepeated_sums=unrepeated_sums)
 
@@ -198,13 +198,15 @@ def score_text(vocabulary: Vocabulary, text: str, chunk: int = kv_cache_chunks.C
     tokens = pad_sequence(passages, batch_first=True, padding_value=vocabulary.first_token)
     corpus = Corpus(tokens=tokens, group=group, repeats_of=tokens)
     with progress.step("Scoring heads", n_tokens) as advance:
-        sums = AttentionSums(adapter, corpus).run(advance, copying=not folding.why_not_foldable(adapter), chunk=chunk)
+        sums = AttentionSums(adapter, corpus).run(
+            advance, copying=not folding.why_not_foldable(adapter), chunk_length=chunk
+        )
 
     provenance = adapter.provenance(
         text_tokens=n_tokens,
         text_sha256=sha256(text),
         sequences=len(passages),
-        first_token=vocabulary.describe_first(int(tokens[0, 0])),
+        first_token=vocabulary.describe_token(int(tokens[0, 0])),
     )
     withheld_labels, notes = _labels_needing_more_text(passages)
     return _label_heads(sums, provenance, withheld_labels=withheld_labels, notes=notes)
@@ -267,7 +269,7 @@ def _label_heads(
         shape=(adapter.n_layers, adapter.n_heads),
         provenance=provenance,
         notes=notes,
-        _per_sequence={name: sums.by_group(name).round(6) for name in (*head_kinds.scored(), "copying")},
+        _per_sequence={name: sums.by_group(name).round(6) for name in (*head_kinds.scored_kinds(), "copying")},
     )
 
 
@@ -290,6 +292,6 @@ def _score_columns(
 def _reported_columns() -> list[str]:
     """List the columns that a result may hold, in order: the main scores with interval and null, then the others."""
     columns = []
-    for name in (*head_kinds.scored(), "copying"):
+    for name in (*head_kinds.scored_kinds(), "copying"):
         columns += [name, f"{name}_low", f"{name}_high", f"{name}_null"]
     return columns + [name for name in KINDS if name not in columns]

@@ -52,12 +52,12 @@ class Attention(Result):
     def _n_prompts(self) -> int:
         return self.provenance.get("examples", 1)
 
-    def _bulk(self) -> dict[str, Any]:
+    def _bulky_json_fields(self) -> dict[str, Any]:
         """A saved file holds each prompt's pattern too, unless there is one prompt, whose pattern is the mean."""
         return {"per_example": self._each} if self._n_prompts > 1 else {}
 
     @classmethod
-    def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+    def _fields_from_json(cls, content: dict[str, Any]) -> dict[str, Any]:
         if "per_example" in content:
             return {"_each": content["per_example"]}
         if content["provenance"].get("examples", 1) == 1:
@@ -91,7 +91,7 @@ class Attention(Result):
 def attention(
     model: ModelLike,
     heads: HeadLike | Iterable[HeadLike],
-    text: texts.Whole | Sequence[int] | Sequence[texts.Whole] | Task | None = None,
+    text: texts.TextOrFile | Sequence[int] | Sequence[texts.TextOrFile] | Task | None = None,
     *,
     seed: int = 0,
 ) -> Attention:
@@ -158,7 +158,7 @@ def record_patterns(vocabulary: Vocabulary, heads: Iterable[Head], *prompts: lis
     means = {head: np.mean([patterns[index] for index in averaged], axis=0) for head, patterns in per_example.items()}
     shown_prompt = prompts[averaged[0]]
     provenance = adapter.provenance(
-        first_token=vocabulary.describe_first(shown_prompt[0]),
+        first_token=vocabulary.describe_token(shown_prompt[0]),
         examples=len(prompts),
         averaged_examples=averaged,
         text_sha256=sha256(prompts),
@@ -173,7 +173,7 @@ def _as_prompts(vocabulary: Vocabulary, given: Any) -> list[list[int]]:
         return [ids[:length] for ids, length in zip(given.clean.tolist(), given.lengths.tolist(), strict=True)]
     items = [given] if sources.is_file(given) else as_list(given)
     if items and all(isinstance(item, str) or sources.is_file(item) for item in items):
-        return [vocabulary.encode(document) for item in items for document in texts.documents_by_default(item)]
+        return [vocabulary.encode(document) for item in items for document in texts.documents_in_default_column(item)]
     ids = as_token_ids("token ids", given).squeeze(0)
     require(ids.ndim <= 1, f"token ids are one sequence, and these have shape {list(ids.shape)}: make a Task")
     return [ids.flatten().tolist()]

@@ -1,7 +1,7 @@
 """The results of `faithfulness` and `discover`: how faithful a circuit is, and the circuit itself.
 
 The methods with a leading underscore serve `Result`, which makes a table, JSON and a repr of them: `_rows` is the
-table, `_content` the JSON, `_restored` reads back what `_content` reshaped, and `_summary` is the repr.
+table, `_json_fields` the JSON, `_fields_from_json` reads back what `_json_fields` reshaped, and `_summary` is the repr.
 """
 
 from dataclasses import dataclass, field
@@ -66,8 +66,8 @@ class Faithfulness(Result):
     def _rows(self) -> list[dict[str, Any]]:
         return [{"condition": name, **figures} for name, figures in self.conditions.items()]
 
-    def _content(self) -> dict[str, Any]:
-        return {"summary": self.summary, "faithfulness": self.faithfulness, "kl": self.kl, **super()._content()}
+    def _json_fields(self) -> dict[str, Any]:
+        return {"summary": self.summary, "faithfulness": self.faithfulness, "kl": self.kl, **super()._json_fields()}
 
     def _summary(self) -> str:
         lines = [self.summary]
@@ -102,7 +102,7 @@ class Circuit(Faithfulness):
     curve: tuple[Figures, ...]
     labels: dict[str, str]
     _shape: ModelShape = field(repr=False)
-    _ALWAYS = (*Edge._fields, "score")
+    _COLUMNS_IF_EMPTY = (*Edge._fields, "score")
 
     @property
     def nodes(self) -> tuple[str, ...]:
@@ -147,7 +147,7 @@ class Circuit(Faithfulness):
             True
         """
         require(self.edges, f"there is no circuit to export: {self.summary}")
-        outputs.check(path, outputs.GRAPH, overwrite)
+        outputs.check_output_path(path, outputs.GRAPH, overwrite)
         graph_files.write_graph_file(path, Graph(self._shape), {edge: self.scores[edge] for edge in self.edges})
 
     def _among(self, edges: tuple[Edge, ...]) -> tuple[str, ...]:
@@ -162,8 +162,8 @@ class Circuit(Faithfulness):
     def _rows(self) -> list[dict[str, Any]]:
         return self._listed(self.edges)
 
-    def _content(self) -> dict[str, Any]:
-        content = super()._content()
+    def _json_fields(self) -> dict[str, Any]:
+        content = super()._json_fields()
         del content["scores"]  # They are in the rows.
         return content | {
             "edges": self._listed(self.edges),
@@ -173,7 +173,7 @@ class Circuit(Faithfulness):
         }
 
     @classmethod
-    def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+    def _fields_from_json(cls, content: dict[str, Any]) -> dict[str, Any]:
         restored: dict[str, Any] = {"edges": [], "backups": [], "scores": {}, "_shape": content["shape"]}
         for name in ("edges", "backups"):
             for row in null_to_nan(content[name]):

@@ -87,7 +87,7 @@ class Driver:
         With `sample_size`, each batch is a fair sample of at most so many sequences of its length.
         """
         batches = batching.within_budget(self.adapter, lengths, bytes_for, self.budget, sample_size)
-        capabilities.extend_to_length(self.adapter, int(lengths.max()))
+        capabilities.prepare_checks_for_length(self.adapter, int(lengths.max()))
         return batches
 
     def task_batches(
@@ -118,8 +118,8 @@ class Driver:
 
         batches = batching.within_budget(self.adapter, lengths, bytes_for, self.budget)
         # Checking a user's hooks takes a whole pass. Under hooks that only look, that would undo what chunks save.
-        if capabilities.hooks_edit(self.adapter):
-            capabilities.extend_to_length(self.adapter, int(lengths.max()))
+        if capabilities.user_hooks_edit(self.adapter):
+            capabilities.prepare_checks_for_length(self.adapter, int(lengths.max()))
         return batches
 
     # Runs

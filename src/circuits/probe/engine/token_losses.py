@@ -122,7 +122,7 @@ class TokenLosses:
             run = cache + memory_estimates.run_bytes(adapter, length, kv_cache_chunks.CHUNK_LENGTH)
         else:
             run = memory_estimates.run_bytes(adapter, length)
-        logits = _LOGITS_COPIES * memory_estimates.logits_bytes(adapter, min(length, readout.POSITIONS))
+        logits = _LOGITS_COPIES * memory_estimates.logits_bytes(adapter, min(length, readout.POSITIONS_AT_ONCE))
         streams = _STREAM_COPIES * length * adapter.d_model * memory_estimates.bytes_per_number(adapter)
         return streams + max(run, logits)
 

@@ -24,7 +24,7 @@ from circuits.probe.engine.experiment import Experiment, Outcome
 from circuits.probe.engine.interventions import Intervention
 from circuits.probe.engine.paired_runs import WatchedAttention
 from circuits.probe.engine.path_patching import path_patch
-from circuits.probe.model.anatomy.vocabulary import BANNED
+from circuits.probe.model.anatomy.vocabulary import BANNED_LOGIT_GAP
 from circuits.probe.model.bridge.adapter import Adapter
 from circuits.probe.model.running.readout import Readout
 from circuits.probe.nodes import LOGITS, AnyNode, Head
@@ -46,7 +46,7 @@ def _accuracy_and_logprob(readout: Readout, task: Task, _clean: Readout | None) 
 
 def _centred_answer_logit(readout: Readout, task: Task, _clean: Readout | None) -> Float[Tensor, "example"]:
     """Return the answer's logit minus the mean logit. A banned token's logit, minus infinity, is made finite."""
-    answer_logit = readout.logits.gather(-1, task.answers[..., None])[..., 0].clamp(min=-BANNED)
+    answer_logit = readout.logits.gather(-1, task.answers[..., None])[..., 0].clamp(min=-BANNED_LOGIT_GAP)
     return (answer_logit - readout.logits.nan_to_num(neginf=0).mean(-1)).mean(-1)
 
 

@@ -101,7 +101,7 @@ def make_verdict(vocabulary: Vocabulary, seed: int, n_sequences: int = SEQUENCES
         accuracy_by_position=outcome.source.mean(0),
         provenance=adapter.provenance(
             seed=seed,
-            first_token=vocabulary.describe_first(vocabulary.first_token),
+            first_token=vocabulary.describe_token(vocabulary.first_token),
             **test_probes.settings(),
             skipped=int(test_probes.scored_offsets[0]),
             rounding_noise=rounding_noise,

@@ -88,7 +88,7 @@ class InContext(Result):
 @records_options
 def in_context_score(
     model: ModelLike,
-    text: texts.Whole,
+    text: texts.TextOrFile,
     *,
     heads: HeadLike | Iterable[HeadLike] | None = None,
     early: int = EARLY,
@@ -134,7 +134,7 @@ def in_context_score(
         (('L1H0',), 4)
     """
     seed = require_seed(seed)
-    text = texts.whole(text)
+    text = texts.joined_documents(text)
     early = require_count("early", early)
     late = require_count("late", late, early + 1)
     span = require_count("span", span)
@@ -142,22 +142,22 @@ def in_context_score(
     with open_model(model) as adapter:
         vocabulary = Vocabulary(adapter)
         require(late < adapter.n_ctx, f"token {late} lies past the context of {adapter.name}, which is {adapter.n_ctx}")
-        passages = whole_passages(vocabulary, text, late)[:max_passages]
+        passages = full_length_passages(vocabulary, text, late)[:max_passages]
         require(passages, f"the text has {len(vocabulary.encode(text))} tokens, and token {late} needs {late + 1}")
         nodes = None if heads is None else adapter.parse_nodes(heads)
         scores = score_on_repeats(vocabulary, seed)
         if nodes is None:
             probes = draw_repeated(vocabulary, random_generator(seed, "choose"), candidates.CHOOSING_SEQUENCES)
             nodes, _suppressors = candidates.choose_by_label(adapter, scores, probes)
-        return measure(vocabulary, passages, StudiedHeads(nodes, scores), seed, early, span)
+        return score_passages(vocabulary, passages, StudiedHeads(nodes, scores), seed, early, span)
 
 
-def whole_passages(vocabulary: Vocabulary, text: str, late: int = LATE) -> list[list[int]]:
+def full_length_passages(vocabulary: Vocabulary, text: str, late: int = LATE) -> list[list[int]]:
     """Cut the text into passages of token ids that end at position `late`. A shorter remainder is dropped."""
     return [passage for passage in vocabulary.passages(text, late + 1) if len(passage) > late]
 
 
-def measure(
+def score_passages(
     vocabulary: Vocabulary,
     passages: list[list[int]],
     studied: StudiedHeads,

@@ -18,7 +18,7 @@ _SHOWN_AFTER = 8  # Tokens that it shows after it.
 _MIN_EFFECT = 1e-4  # In nats. Less is rounding.
 
 
-def strongest(table: TokenTable) -> tuple[Row, ...]:
+def find_notable_passages(table: TokenTable) -> tuple[Row, ...]:
     """Return a passage around each of the tokens with the largest positive effects, and then the largest negative.
 
     Tokens chosen for one direction lie too far apart to quote each other. A token without a source, such as a window's

@@ -40,7 +40,11 @@ from circuits.results import Result, null_to_nan
 Row = dict[str, Any]
 
 SEQUENCES = 32  # For each partial match and for conflicting followers. The other questions get half as many.
-LOOSE = {"case": "loose", "space": "loose_space", "pairs": "loose_pairs"}  # The column for each kind of variant.
+LOOSE_COLUMNS = {
+    "case": "loose",
+    "space": "loose_space",
+    "pairs": "loose_pairs",
+}  # The column for each kind of variant.
 OCCURRENCES = ("first", "frequent", "nearest")  # The followers that a head can prefer.
 
 _MATCH_LENGTHS = (1, 2, 4, 8, 16)  # Tokens in a partial match.
@@ -73,10 +77,10 @@ class Profiles(Result):
     heads: tuple[Row, ...]
     notes: tuple[str, ...]
     provenance: dict[str, Any]
-    _ALWAYS = ("head", "induction", "match_length", *LOOSE.values(), "prefers")
+    _COLUMNS_IF_EMPTY = ("head", "induction", "match_length", *LOOSE_COLUMNS.values(), "prefers")
 
     @classmethod
-    def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+    def _fields_from_json(cls, content: dict[str, Any]) -> dict[str, Any]:
         return {"heads": null_to_nan(content["heads"], ("match_length", "prefers"))}
 
     def _rows(self) -> list[Row]:
@@ -93,7 +97,11 @@ class Profiles(Result):
         noun = "head" if len(self.heads) == 1 else "heads"
         lines = [f"Profiles of {len(self.heads)} {noun} of {self.provenance['model']}"]
         if self.heads:
-            table = self.to_frame()[list(self._ALWAYS)].astype({"match_length": "Int64"}).dropna(axis=1, how="all")
+            table = (
+                self.to_frame()[list(self._COLUMNS_IF_EMPTY)]
+                .astype({"match_length": "Int64"})
+                .dropna(axis=1, how="all")
+            )
             lines.append(table.round(2).astype(object).fillna("-").to_string(index=False, max_rows=40))
         return "\n".join([*lines, *self.notes])
 
@@ -103,7 +111,7 @@ def profile_heads(
     model: ModelLike,
     heads: HeadLike | Iterable[HeadLike] | None = None,
     *,
-    pairs: word_pairs.Pairs | None = None,
+    pairs: word_pairs.WordPairsLike | None = None,
     seed: int = 0,
     n_sequences: int = SEQUENCES,
 ) -> Profiles:
@@ -161,7 +169,7 @@ def profile_heads(
         rows = tuple(_profile(head, attention[head], lengths, probes.segment_length) for head in profiled_heads)
         provenance = adapter.provenance(
             seed=seed,
-            first_token=vocabulary.describe_first(vocabulary.first_token),
+            first_token=vocabulary.describe_token(vocabulary.first_token),
             **probes.settings(),
             verdict=verdict,
             word_pairs={kind: len(pairs_of_kind) for kind, pairs_of_kind in variants.items()},
@@ -178,18 +186,18 @@ def _draw_conditions(
     for length in (0, *lengths, probes.segment_length):
         conditions[_Condition("partial", length)] = repeat_variations.partial_matches(probes, length)
 
-    for substream, kind in enumerate(LOOSE, start=1):
+    for substream, kind in enumerate(LOOSE_COLUMNS, start=1):
         rng = random_generator(seed, "profile", substream)
         draws = [repeat_variations.draw_loose_match(vocabulary, rng, variants[kind]) for _ in range(count // 2)]
         exact_and_loose = [draw for draw in draws if draw is not None]
         conditions[_Condition("exact", kind)] = [exact for exact, _ in exact_and_loose]
         conditions[_Condition("loose", kind)] = [loose for _, loose in exact_and_loose]
 
-    rng = random_generator(seed, "profile", len(LOOSE) + 1)
+    rng = random_generator(seed, "profile", len(LOOSE_COLUMNS) + 1)
     conflicting = [repeat_variations.draw_conflicting_followers(vocabulary, rng) for _ in range(count)]
     conditions[_Condition("conflicting")] = [draw for draw in conflicting if draw is not None]
 
-    rng = random_generator(seed, "profile", len(LOOSE) + 2)
+    rng = random_generator(seed, "profile", len(LOOSE_COLUMNS) + 2)
     longest = _MATCH_LENGTHS[-1]
     for length in lengths:
         competing = [
@@ -251,7 +259,7 @@ def _profile(head: Head, attention: _AttentionByCondition, lengths: list[int], f
         for length in lengths
     ]
 
-    for kind, column in LOOSE.items():
+    for kind, column in LOOSE_COLUMNS.items():
         exact = attention[_Condition("exact", kind)]
         loose = attention[_Condition("loose", kind)]
         row |= as_columns(column, estimate(loose, per=exact) if is_measurable(exact) else _UNMEASURED)

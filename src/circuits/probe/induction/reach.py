@@ -53,7 +53,7 @@ class Reach(Result):
     provenance: dict[str, Any]
 
     @classmethod
-    def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+    def _fields_from_json(cls, content: dict[str, Any]) -> dict[str, Any]:
         return {"lengths": null_to_nan(content["lengths"])}
 
     def _strongest(self, count: int) -> list[str]:
@@ -113,7 +113,7 @@ def reach(
             for length, count in counts.items():
                 tokens, segment = draw_far_apart(vocabulary, random_generator(seed, "reach", length), count, length)
                 rows.append(_measure_length(adapter, tokens, segment, advance))
-        first_token = vocabulary.describe_first(vocabulary.first_token)
+        first_token = vocabulary.describe_token(vocabulary.first_token)
         return Reach(tuple(rows), adapter.provenance(seed=seed, first_token=first_token))
 
 

@@ -42,7 +42,7 @@ _ROUNDING_TOKENS = 128  # In 16 bits, rounding is measured on so many tokens of 
 @records_options
 def study_text(
     model: ModelLike,
-    text: texts.Text,
+    text: texts.TextLike,
     heads: HeadLike | Iterable[HeadLike] | None = None,
     method: str = "mean",
     context: int | None = None,
@@ -102,7 +102,7 @@ def study_text(
         if context is None:
             context = min(CONTEXT, adapter.n_ctx)
         context = require_count("context", context, 2, adapter.n_ctx)
-        text_windows = windows.cut(vocabulary, pieces, context, max_tokens)
+        text_windows = windows.split_into_windows(vocabulary, pieces, context, max_tokens)
         TokenLosses(adapter).batches(text_windows.lengths)  # Refuses what cannot fit, before the verdict takes time.
 
         if nodes is None:
@@ -130,7 +130,7 @@ def study_windows(
     adapter = vocabulary.adapter
     nodes = studied.nodes
     controls = studied.controls(adapter, seed, draws)
-    table = token_table.blank(vocabulary, text)
+    table = token_table.unmeasured_table(vocabulary, text)
     text_passes.fill_table(adapter, text, table, nodes, controls, "mean" if method == "mean" else "zero")
 
     kinds = table.by_kind()
@@ -150,7 +150,7 @@ def study_windows(
         text_tokens=text.text_tokens,
         text_sha256=text.sha256(),
         tokenizer_sha256=vocabulary.sha256(),
-        first_token=vocabulary.describe_first(int(text.ids[0])),
+        first_token=vocabulary.describe_token(int(text.ids[0])),
         rounding_noise=rounding_noise,
     )
     return TextStudy(
@@ -160,7 +160,7 @@ def study_windows(
         by_distance=table.by("distance"),
         by_match=table.by("match"),
         by_position=table.by("position"),
-        passages=notable_passages.strongest(table),
+        passages=notable_passages.find_notable_passages(table),
         notes=studied.notes + left_out.notes() + _notes(text, nodes, controls, draws),
         provenance=provenance,
         _table=table,

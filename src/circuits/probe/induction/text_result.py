@@ -76,17 +76,17 @@ class TextStudy(Result):
         assert self._table is not None
         return self._table.to_frame()
 
-    def _whole_frame(self) -> pd.DataFrame:
+    def _csv_frame(self) -> pd.DataFrame:
         return self.to_frame()
 
-    def _content(self) -> dict[str, Any]:
-        return {"summary": self.summary, **super()._content()}
+    def _json_fields(self) -> dict[str, Any]:
+        return {"summary": self.summary, **super()._json_fields()}
 
-    def _bulk(self) -> dict[str, Any]:
+    def _bulky_json_fields(self) -> dict[str, Any]:
         return {"table": self._table}
 
     @classmethod
-    def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+    def _fields_from_json(cls, content: dict[str, Any]) -> dict[str, Any]:
         nullable = ("source", "source_before", "source_token")
         tables = ("kinds", "by_distance", "by_match", "by_position", "passages")
         return {name: null_to_nan(content[name], nullable) for name in tables} | {"_table": content.get("table")}

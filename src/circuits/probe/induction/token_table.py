@@ -157,7 +157,7 @@ def _doubling_bins(largest: int) -> list[tuple[int, int]]:
     return bins
 
 
-def blank(vocabulary: Vocabulary, windows: Windows) -> TokenTable:
+def unmeasured_table(vocabulary: Vocabulary, windows: Windows) -> TokenTable:
     """Make the table of a text, with every column that needs no run of the model. The others are NaN, or 0."""
     n_tokens = len(windows.ids)
     window, position, spelled, kind, distance, match, source = np.zeros((7, n_tokens), np.int32)

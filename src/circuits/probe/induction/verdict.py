@@ -111,18 +111,18 @@ class Verdict(Result):
         nested = ("measurements", "bars", "per_sequence")
         return [{key: value for key, value in vars(check).items() if key not in nested} for check in self.checks]
 
-    def _content(self) -> dict[str, Any]:
+    def _json_fields(self) -> dict[str, Any]:
         return {
             "summary": self.summary,
             **{key: to_json_value(value) for key, value in vars(self).items() if key != "scores"},
         }
 
     @classmethod
-    def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+    def _fields_from_json(cls, content: dict[str, Any]) -> dict[str, Any]:
         """Earlier releases printed no scores."""
         return {} if "scores" in content else {"scores": {"heads": [], "provenance": content["provenance"]}}
 
-    def _also(self) -> dict[str, Any]:
+    def _top_level_json_fields(self) -> dict[str, Any]:
         return {"scores": self.scores}
 
     def _summary(self) -> str:

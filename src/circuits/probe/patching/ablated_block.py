@@ -33,7 +33,7 @@ def ablated(
     heads: HeadLike | Iterable[HeadLike],
     method: str = "zero",
     *,
-    reference: texts.Whole | Task | None = None,
+    reference: texts.TextOrFile | Task | None = None,
 ) -> Iterator[Model]:
     """Ablate heads in every forward pass of a model, for the length of a `with` block.
 
@@ -86,12 +86,12 @@ def ablated(
         yield model
 
 
-def _as_task(adapter: Adapter, reference: texts.Whole | Task) -> Task:
+def _as_task(adapter: Adapter, reference: texts.TextOrFile | Task) -> Task:
     if isinstance(reference, Task):
         require_usable_task(reference, adapter)
         return reference
     passage_length = min(_PASSAGE_LENGTH, adapter.n_ctx)
-    return task_of_sequences(Vocabulary(adapter).passages(texts.whole(reference), passage_length))
+    return task_of_sequences(Vocabulary(adapter).passages(texts.joined_documents(reference), passage_length))
 
 
 @memory.retried_in_smaller_batches

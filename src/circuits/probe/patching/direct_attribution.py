@@ -93,7 +93,9 @@ def _head_logits(
     direction: Float[Tensor, "batch n d_model"],
 ) -> Float[Tensor, "head batch"]:
     """Each head's output along the direction. The direction is pulled back through W_O, so no output is formed."""
-    scaled = direction / folding.post_scale(adapter, layer, z)[..., None]  # Some models normalise attention's output.
+    scaled = (
+        direction / folding.post_norm_scale(adapter, layer, z)[..., None]
+    )  # Some models normalise attention's output.
     W_O = folding.output_weights(adapter, layer)
     direction_in_z = einsum(scaled, W_O, "batch n d_model, head d_head d_model -> batch n head d_head")
     return (direction_in_z * z).sum((1, 3)).T

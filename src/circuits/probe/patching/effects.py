@@ -4,7 +4,7 @@ An *effect* is the metric in the patched run less that in the unpatched one. It 
 between the clean and the corrupt run. Means are over examples, and intervals are 95% confidence intervals.
 
 The methods with a leading underscore serve `Result`, which makes a table, JSON and a repr of them: `_rows` is the
-table, `_content` the JSON, `_restored` reads back what `_content` reshaped, and `_summary` is the repr.
+table, `_json_fields` the JSON, `_fields_from_json` reads back what `_json_fields` reshaped, and `_summary` is the repr.
 """
 
 from dataclasses import dataclass, field
@@ -94,8 +94,8 @@ class Effect(_PatchingResult):
     def _rows(self) -> list[dict[str, Any]]:
         return [{"intervention": self.intervention, **self._row_of(self.per_example)}]
 
-    def _content(self) -> dict[str, Any]:
-        return super()._content() | self._rows()[0]
+    def _json_fields(self) -> dict[str, Any]:
+        return super()._json_fields() | self._rows()[0]
 
     def _summary(self) -> str:
         row = self._row_of(self.per_example)
@@ -148,16 +148,21 @@ class Sweep(_PatchingResult):
             rows.append(row | {name: float(values[layer, column]) for name, values in columns.items()})
         return rows
 
-    def _other_rows(self) -> list[dict[str, Any]]:
+    def _extra_csv_rows(self) -> list[dict[str, Any]]:
         return [{"head": name, **self._row_of(per_example)} for name, per_example in self._others.items()]
 
-    def _content(self) -> dict[str, Any]:
-        content = super()._content()
+    def _json_fields(self) -> dict[str, Any]:
+        content = super()._json_fields()
         del content["estimates"]  # They are in the rows.
-        return {"effects": self._rows(), "others": self._other_rows(), **content, "others_per_example": self._others}
+        return {
+            "effects": self._rows(),
+            "others": self._extra_csv_rows(),
+            **content,
+            "others_per_example": self._others,
+        }
 
     @classmethod
-    def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+    def _fields_from_json(cls, content: dict[str, Any]) -> dict[str, Any]:
         rows = content["effects"]
         estimates = None
         if "estimate" in rows[0]:
@@ -169,7 +174,7 @@ class Sweep(_PatchingResult):
         """The names and rows of the largest measured effects, by size."""
         names = [self._name(layer, column) for layer, column in np.ndindex(self.effects.shape)]
         measured = [(name, row) for name, row in zip(names, self._rows(), strict=True) if not np.isnan(row["effect"])]
-        measured += [(row["head"], row) for row in self._other_rows()]
+        measured += [(row["head"], row) for row in self._extra_csv_rows()]
         return sorted(measured, key=lambda named_row: -abs(named_row[1]["effect"]))[:count]
 
     def _title(self) -> str:
@@ -209,27 +214,27 @@ class Attribution(Result):
             for cell in np.ndindex(mean.shape)
         ]
 
-    def _other_rows(self) -> list[dict[str, Any]]:
+    def _extra_csv_rows(self) -> list[dict[str, Any]]:
         rows = []
         for name, per_example in self._others.items():
             mean, low, high = interval(per_example)
             rows.append({"head": name, "logits": float(mean), "low": float(low), "high": float(high)})
         return rows
 
-    def _content(self) -> dict[str, Any]:
+    def _json_fields(self) -> dict[str, Any]:
         return {
             "heads": self._rows(),
-            "others": self._other_rows(),
-            **super()._content(),
+            "others": self._extra_csv_rows(),
+            **super()._json_fields(),
             "others_per_example": self._others,
         }
 
     @classmethod
-    def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+    def _fields_from_json(cls, content: dict[str, Any]) -> dict[str, Any]:
         return {"_others": content.get("others_per_example", {})}
 
     def _summary(self) -> str:
-        measured = [row for row in self._rows() + self._other_rows() if not np.isnan(row["logits"])]
+        measured = [row for row in self._rows() + self._extra_csv_rows() if not np.isnan(row["logits"])]
         largest = sorted(measured, key=lambda row: -abs(row["logits"]))[:_ROWS_IN_REPR]
         lines = [f"  {row['head']:<8}{row['logits']:+9.3f}" for row in largest]
         return "\n".join([f"Direct logit attribution in {self.provenance['model']}", *lines])

@@ -55,7 +55,7 @@ def _shared_fields(experiment: Experiment, outcome: Outcome[Any], positions: Pos
     largest_effect = max(abs(outcome.effect(name).mean()) for name in outcome.patched)
     rounding_noise = rounding.measure_noise(experiment, outcome, largest_effect)
     provenance = experiment.adapter.provenance(
-        first_token=Vocabulary(experiment.adapter).describe_first(int(task.clean[0, 0])),
+        first_token=Vocabulary(experiment.adapter).describe_token(int(task.clean[0, 0])),
         examples=len(task),
         positions=_as_json(positions),
         rounding_noise=rounding_noise,

@@ -16,7 +16,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from circuits import memory
-from circuits.probe.model.anatomy.vocabulary import BANNED
+from circuits.probe.model.anatomy.vocabulary import BANNED_LOGIT_GAP
 
 Tokens = tuple[int, ...]
 RIGHT = 1
@@ -126,7 +126,7 @@ def logprob_of_answers(
     token_logprobs: Float[Tensor, "row step answer"], tokens: Int[Tensor, "row step answer"]
 ) -> Float[Tensor, "row answer"]:
     """Sums the log-probabilities of each answer's tokens. An answer that the model bans gets a finite, tiny one."""
-    return token_logprobs.clamp(min=-BANNED).where(tokens != NO_TOKEN, 0).sum(1)
+    return token_logprobs.clamp(min=-BANNED_LOGIT_GAP).where(tokens != NO_TOKEN, 0).sum(1)
 
 
 def sum_along_answers(

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from circuits.errors import CircuitsError
-from circuits.probe.model.anatomy.vocabulary import BANNED
+from circuits.probe.model.anatomy.vocabulary import BANNED_LOGIT_GAP
 from circuits.probe.model.running.readout import LogitRequest, Readout
 from circuits.probe.tasks import answers
 from circuits.probe.tasks.answers import NO_TOKEN, RIGHT, WRONG
@@ -130,7 +130,7 @@ def _logprobs(output: Readout, batch: UnfoldedTask, _clean: Readout | None) -> F
 def _greedy_logprobs(output: Readout, batch: UnfoldedTask, _clean: Readout | None) -> Float[Tensor, "row answer"]:
     """The log-probability of each answer under greedy decoding: 0 for the one that it gives, and tiny for others."""
     assert output.top is not None
-    return torch.where(answers.is_greedy_continuation(output.top, batch.answer_tokens), 0.0, -BANNED)
+    return torch.where(answers.is_greedy_continuation(output.top, batch.answer_tokens), 0.0, -BANNED_LOGIT_GAP)
 
 
 def _kl_along_answers(output: Readout, batch: UnfoldedTask, clean: Readout | None) -> Float[Tensor, "row answer"]:

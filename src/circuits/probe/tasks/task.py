@@ -136,7 +136,7 @@ class Task:
     def from_prompts(
         cls,
         model: ModelLike,
-        pairs: prompt_pairs.Pairs,
+        pairs: prompt_pairs.PairsLike,
         *,
         verbatim: bool = False,
         columns: Mapping[str, str | None] | None = None,

@@ -15,7 +15,7 @@ def require_task_fits(task: Task, adapter: Adapter) -> None:
     )
     longest = int(task.lengths.max())
     require(longest <= adapter.n_ctx, f"the prompts have {longest} tokens, past the model's context of {adapter.n_ctx}")
-    capabilities.extend_to_length(adapter, task.width)
+    capabilities.prepare_checks_for_length(adapter, task.width)
 
     outside = f"holds a token id outside the model's vocabulary, 0 to {adapter.d_vocab - 1}"
     for name in ("clean", "corrupt", "answers", "wrong_answers"):

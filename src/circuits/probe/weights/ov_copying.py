@@ -23,7 +23,7 @@ from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.bridge.adapter import Adapter
 from circuits.probe.model.loading.any_model import ModelLike
 from circuits.probe.model.running.access import open_model
-from circuits.probe.nodes import Head, grid_of
+from circuits.probe.nodes import Head, head_grid_shape
 from circuits.probe.weights.head_matrices import effective_output_weights, total_head_width
 from circuits.provenance import records_options
 from circuits.results import Result
@@ -52,13 +52,13 @@ class OVCopying(Result):
             for (layer, head), score in np.ndenumerate(self.eigenvalues)
         ]
 
-    def _content(self) -> dict[str, Any]:
+    def _json_fields(self) -> dict[str, Any]:
         return {"heads": self._rows(), "provenance": self.provenance}
 
     @classmethod
-    def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+    def _fields_from_json(cls, content: dict[str, Any]) -> dict[str, Any]:
         rows = content["heads"]
-        shape = grid_of(rows)
+        shape = head_grid_shape(rows)
         return {
             "eigenvalues": np.reshape([row["eigenvalues"] for row in rows], shape),
             "top1": np.reshape([row["top1"] for row in rows], shape),

@@ -95,11 +95,11 @@ class Comparison(Result):
     def _rows(self) -> list[Row]:
         return list(self.changes)
 
-    def _content(self) -> dict[str, Any]:
-        return {"summary": self.summary, **super()._content()}
+    def _json_fields(self) -> dict[str, Any]:
+        return {"summary": self.summary, **super()._json_fields()}
 
     @classmethod
-    def _restored(cls, content: dict[str, Any]) -> dict[str, Any]:
+    def _fields_from_json(cls, content: dict[str, Any]) -> dict[str, Any]:
         return {"changes": null_to_nan(content["changes"], ("a_head", "b_head"))}
 
     def _summary(self) -> str:
@@ -116,7 +116,7 @@ class Comparison(Result):
         return "\n".join([self.summary, *lines, *(f"  {note}" for note in self.notes)])
 
 
-def label(row: Row) -> str:
+def row_label(row: Row) -> str:
     """Return a row's name, followed by its measure unless the section and the unit already say what that is."""
     measure = row["measure"]
     if measure in ("count", "score", row["unit"]) or row["section"] in ("roles", "edges"):
@@ -129,7 +129,7 @@ def label(row: Row) -> str:
 
 def _table_line(row: Row) -> str:
     """Return a row as a line of the repr: its label, both values, and the change with its interval."""
-    name = label(row)
+    name = row_label(row)
     if row["section"] == "heads" or row["measure"] == row["unit"]:
         name += f": {row['unit']}"
     a = format_or_dash(row["a"], "z.3g")

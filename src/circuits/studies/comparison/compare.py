@@ -20,7 +20,7 @@ from circuits.probe.induction.verdict import Verdict
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.running.access import open_model
 from circuits.probe.patching.patch import patch_heads
-from circuits.probe.tasks.files.prompt_pairs import Pairs, read
+from circuits.probe.tasks.files.prompt_pairs import PairsLike, read
 from circuits.probe.tasks.metrics import MetricLike
 from circuits.probe.tasks.task import Task
 from circuits.provenance import records_options
@@ -52,7 +52,7 @@ class _Token(NamedTuple):
 def compare(
     a: Any,
     b: Any,
-    task: Task | Pairs | None = None,
+    task: Task | PairsLike | None = None,
     *,
     seed: int = 0,
     n_sequences: int = SEQUENCES,
@@ -118,7 +118,7 @@ def compare(
     # One side is a model, and the other a result.
     saved = result_b if result_a is None else result_a
     require(isinstance(saved, Verdict) and task is None, "a model is compared with a model, or with a saved verdict")
-    with saved._blaming_its_file():
+    with saved._reporting_file_damage():
         saved_seed = saved.provenance["seed"]
         saved_n_sequences = saved.provenance["sequences"]
     if (saved_seed, saved_n_sequences) != (seed, n_sequences):
@@ -217,7 +217,7 @@ def _verdict(
     return verdict
 
 
-def _tasks_for_both(model_a: Any, model_b: Any, pairs: Task | Pairs, **options: Any) -> tuple[Task, Task]:
+def _tasks_for_both(model_a: Any, model_b: Any, pairs: Task | PairsLike, **options: Any) -> tuple[Task, Task]:
     """Tokenise the prompt pairs for each model.
 
     The first model's task serves both, BOS included, if its token ids mean the same to the second.

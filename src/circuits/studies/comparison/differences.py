@@ -38,7 +38,7 @@ class _TrainingRun(Protocol):
 
 def compare_results(a: Any, b: Any) -> Comparison:
     """Compare two results. If one was loaded from a file that lacks a needed value, the error names that file."""
-    with a._blaming_its_file(), b._blaming_its_file():
+    with a._reporting_file_damage(), b._reporting_file_damage():
         comparability.require_same_question(a, b)
         by_role = not comparability.same_shape(a, b)
         same_examples = comparability.same_examples(a, b)

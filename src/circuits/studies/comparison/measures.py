@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from circuits.probe.attention.head_kinds import scored
+from circuits.probe.attention.head_kinds import scored_kinds
 from circuits.probe.attention.head_scores import HeadScores
 from circuits.probe.discovery.circuit import Circuit, Faithfulness
 from circuits.probe.induction.in_context import InContext
-from circuits.probe.induction.profiles import LOOSE, Profiles
+from circuits.probe.induction.profiles import LOOSE_COLUMNS, Profiles
 from circuits.probe.induction.text_result import TextStudy
 from circuits.probe.induction.verdict import Verdict
 from circuits.probe.nodes import Edge
@@ -131,7 +131,7 @@ def _head_score_measures(result: HeadScores) -> Measures:
         role = _hyphenated(score)
         yield Key(ROLES, f"best {role} head", score, "attention"), measure(best, score, rows[best]["head"])
         yield Key(ROLES, f"heads labelled {role}", "count", "heads"), _without_interval(len(result.heads(score)))
-    for score in dict.fromkeys((*_INDUCTION_CIRCUIT_SCORES, "copying", *scored())):
+    for score in dict.fromkeys((*_INDUCTION_CIRCUIT_SCORES, "copying", *scored_kinds())):
         unit = "attended-token logits" if score == "copying" else f"{_hyphenated(score)} attention"
         for index, row in enumerate(rows):
             yield Key(HEADS, row["head"], score, unit), measure(index, score)
@@ -245,7 +245,7 @@ def _profile_measures(result: Profiles) -> Measures:
         for value, count in sorted(head_counts.items()):
             yield Key(ROLES, f"{phrase} {value}", "count", "heads"), _without_interval(count)
     # The loose columns are the share of its attention that a head keeps when the repeat is not exact.
-    for column in ("induction", *LOOSE.values()):
+    for column in ("induction", *LOOSE_COLUMNS.values()):
         measured = [row for row in result.heads if not np.isnan(row[column])]
         if measured:
             best = max(measured, key=lambda row: row["induction"])

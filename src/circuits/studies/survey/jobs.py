@@ -80,7 +80,7 @@ def _fingerprint_model(location: str, revision: str | None) -> list[list[Any]]:
     if location == loader.TOY:
         return []
     try:
-        if manifest.is_saved(location):  # A hand-built or trained model.
+        if manifest.holds_saved_model(location):  # A hand-built or trained model.
             return _fingerprint_folder(manifest.locate(location, revision))
         base, adapters = hub.locate(location, revision).base_and_adapters()
     except CircuitsError:  # The worker will report why, unless it can reach what this process cannot.
@@ -148,6 +148,6 @@ def _measure_model(job: Job) -> dict[str, Any]:
 def _hash_weights(model: TransformerBridge) -> str:
     """Return the SHA-256 of the bytes of all the model's weights."""
     digest = hashlib.sha256()
-    for weight in weight_storage.each_weight(model):
+    for weight in weight_storage.iterate_weights(model):
         digest.update(weight.cpu().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()

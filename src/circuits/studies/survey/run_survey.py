@@ -19,7 +19,7 @@ import torch
 from circuits import progress
 from circuits.errors import CircuitsError, CircuitsWarning, as_list, one_line, require, require_count, require_seed
 from circuits.probe.induction import confirm
-from circuits.probe.model.loading.devices import choose_device, choose_device_map, choose_dtype
+from circuits.probe.model.loading.devices import parse_device, parse_device_map, parse_dtype
 from circuits.provenance import records_options
 from circuits.results import versions
 from circuits.store import disk
@@ -73,11 +73,11 @@ def run_survey(
     """
     seed = require_seed(seed)
     n_sequences = require_count("the number of sequences", n_sequences, 4, 10_000)
-    dtype_name = str(choose_dtype(dtype)).removeprefix("torch.")
+    dtype_name = str(parse_dtype(dtype)).removeprefix("torch.")
     if executor is None:  # Bad devices are refused early, but only here: workers may have others.
-        choose_device(device)
+        parse_device(device)
         if device_map is not None:
-            choose_device_map(device_map)
+            parse_device_map(device_map)
     if device:
         device = str(device)  # It may be a `torch.device`, which JSON cannot hold.
     jobs = [

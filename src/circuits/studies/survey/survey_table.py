@@ -51,13 +51,13 @@ class Survey(Result):
         lines = []
         for row in self.models:
             if "error" in row:
-                lines.append(f"{label(row)}: {row['error']}")
+                lines.append(f"{model_label(row)}: {row['error']}")
             else:
-                lines.append(f"{label(row)}: {row['verdict']}, accuracy {row['accuracy']:.0%}")
+                lines.append(f"{model_label(row)}: {row['verdict']}, accuracy {row['accuracy']:.0%}")
         return "\n".join(lines)
 
 
-def label(row: dict[str, Any]) -> str:
+def model_label(row: dict[str, Any]) -> str:
     """Return the name of a row's model, as "MODEL" or "MODEL@REVISION"."""
     if row["revision"]:
         return f"{row['model']}@{row['revision']}"
@@ -76,5 +76,7 @@ def flag_same_weights(rows: list[dict[str, Any]]) -> None:
     for first, *duplicates in rows_by_weights.values():
         first["same_weights_as"] = None
         for row in duplicates:
-            row["same_weights_as"] = label(first)
-            warnings.warn(f"{label(row)} has the same weights as {label(first)}", CircuitsWarning, stacklevel=4)
+            row["same_weights_as"] = model_label(first)
+            warnings.warn(
+                f"{model_label(row)} has the same weights as {model_label(first)}", CircuitsWarning, stacklevel=4
+            )

@@ -11,7 +11,7 @@ from families import tiny, word_tokenizer
 
 import circuits
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
-from circuits.probe.model.loading.devices import choose_device
+from circuits.probe.model.loading.devices import parse_device
 from circuits.probe.model.running.access import open_model
 
 
@@ -67,9 +67,9 @@ def test_half_precision_loads_as_float32_unless_asked(tmp_path):
 def test_mps_is_never_chosen_and_warns_when_asked_for(monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert choose_device(None).type == "cpu"
+    assert parse_device(None).type == "cpu"
     with pytest.warns(circuits.CircuitsWarning, match="MPS is untested"):
-        assert choose_device("mps").type == "mps"
+        assert parse_device("mps").type == "mps"
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])

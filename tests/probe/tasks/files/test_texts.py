@@ -147,7 +147,7 @@ def vocabulary(request):
 def test_a_text_read_in_pieces_has_the_tokens_of_the_whole(vocabulary, words, size):
     text = "".join(words) * 150
     pieces = (texts.Piece("a", text[at : at + size], not at) for at in range(0, len(text), size))
-    assert windows.cut(vocabulary, pieces, 10**6).ids.tolist() == vocabulary.encode(text)
+    assert windows.split_into_windows(vocabulary, pieces, 10**6).ids.tolist() == vocabulary.encode(text)
 
 
 @pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
@@ -188,7 +188,7 @@ def test_a_text_that_is_held_whole_has_a_limit_and_is_never_raw_records(tmp_path
     with pytest.raises(CircuitsError, match="limit of 1,000,000 characters"):
         texts.documents(written(tmp_path, "a.txt", "x" * (10**6 + 1)))
     with pytest.raises(CircuitsError, match="among 'a', 'b': call the one to read `text`"):
-        texts.whole(written(tmp_path, "a.csv", "a,b\n1,2"))
+        texts.joined_documents(written(tmp_path, "a.csv", "a,b\n1,2"))
 
 
 @pytest.mark.parametrize("run", ["0123456789" * 2000, "東京都" * 3000, "t" * 7001 + " the" * 2000])
@@ -201,7 +201,7 @@ def test_a_run_without_spaces_has_the_tokens_of_the_whole(run, size):
     tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Split(pattern, "isolated")
     vocabulary = Vocabulary(Adapter(reading(tiny("gpt2"), tokenizer)))
     pieces = (texts.Piece("a", run[at : at + size], not at) for at in range(0, len(run), size))
-    assert windows.cut(vocabulary, pieces, 10**6).ids.tolist() == vocabulary.encode(run)
+    assert windows.split_into_windows(vocabulary, pieces, 10**6).ids.tolist() == vocabulary.encode(run)
 
 
 def test_rows_that_give_no_text_are_counted_and_cost_no_others(worded, tmp_path):

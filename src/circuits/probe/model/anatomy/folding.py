@@ -120,7 +120,9 @@ def output_weights(adapter: Adapter, layer: int) -> Float[Tensor, "head d_head d
     return W_O * residual_sum.multipliers(adapter).between(("z", layer))
 
 
-def post_scale(adapter: Adapter, layer: int, z: Float[Tensor, "batch pos head d_head"]) -> Float[Tensor, "batch pos"]:
+def post_norm_scale(
+    adapter: Adapter, layer: int, z: Float[Tensor, "batch pos head d_head"]
+) -> Float[Tensor, "batch pos"]:
     """Return what the norm after a layer's attention divides the heads' outputs by, or ones if it has no such norm."""
     post_norm = norm(adapter, "post", layer)
     if post_norm.is_identity:

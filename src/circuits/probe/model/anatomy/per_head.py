@@ -65,8 +65,8 @@ def output_changes(
 
     if post_norm.is_identity:
         return head_outputs(new_z - old_z)
-    new_factor = 1 / folding.post_scale(adapter, layer, new_z[None]).T  # [row, 1]
-    old_factor = 1 / folding.post_scale(adapter, layer, old_z[None]).T
+    new_factor = 1 / folding.post_norm_scale(adapter, layer, new_z[None]).T  # [row, 1]
+    old_factor = 1 / folding.post_norm_scale(adapter, layer, old_z[None]).T
     b_O = adapter.apply_W_O(layer, torch.zeros_like(old_z[None, :1]))[0]
     bias_change = (new_factor - old_factor) * b_O / n_heads
     z_change = new_z * new_factor[..., None] - old_z * old_factor[..., None]

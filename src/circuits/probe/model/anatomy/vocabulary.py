@@ -18,7 +18,7 @@ from circuits.provenance import sha256
 # counts as one of them when it is nearer the centre than this share of the median distance.
 _UNTRAINED_DISTANCE = 0.6
 # A token this many nats below the best is banned, whether by minus infinity or by some large number.
-BANNED = 5000.0
+BANNED_LOGIT_GAP = 5000.0
 _TOKENS_AT_ONCE = 1024  # Embeddings that are centred together, so that the table is never copied whole.
 
 
@@ -51,7 +51,7 @@ class Vocabulary:
             excluded += [*self.tokenizer.all_special_ids, *self.tokenizer.added_tokens_decoder]
         bias = weight_matrices.logit_bias(self.adapter)
         if bias is not None:
-            excluded += (bias < bias.max() - BANNED).nonzero().flatten().tolist()
+            excluded += (bias < bias.max() - BANNED_LOGIT_GAP).nonzero().flatten().tolist()
         ids = np.setdiff1d(np.arange(self.size), self._valid_ids(excluded))
         require(len(ids), f"{self.adapter.name} has no ordinary tokens")
 
@@ -117,13 +117,13 @@ class Vocabulary:
         """Hash the tokenizer's vocabulary without its added tokens, which a fine-tune may have changed."""
         return sha256(sorted(self.tokenizer.get_vocab().keys() - self.tokenizer.get_added_vocab().keys()))
 
-    def describe_first(self, token: int) -> dict[str, Any]:
+    def describe_token(self, token: int) -> dict[str, Any]:
         """Return a token's id and text, as a result records the token at position 0."""
         return {"id": int(token), "text": self.token_texts([token])[0]}
 
     def _no_tokenizer_message(self) -> str:
         message = f"{self.adapter.name} has no tokenizer, so it cannot read text"
-        if reason := origin_of(self.adapter.bridge).no_tokenizer:
+        if reason := origin_of(self.adapter.bridge).no_tokenizer_reason:
             message += f": {reason}"
         if self.adapter.config:
             message += ". Give it one with circuits.load(model, tokenizer=...)"

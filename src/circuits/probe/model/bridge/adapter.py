@@ -101,7 +101,7 @@ class Adapter:
         ablations: The `circuits.ablated` blocks that are open on this model.
         has_user_hooks: Whether the user has hooked the model in any way, `circuits.ablated` included.
         has_unknown_hooks: The same without `circuits.ablated`: whether there are hooks that could do anything.
-        rope_switch: The length past which LongRoPE changes its frequencies. It is None in other models.
+        longrope_switch_length: The length past which LongRoPE changes its frequencies. It is None in other models.
         cache: What has been measured of the model in this call, such as the results of capability checks.
         check_length: The number of tokens that capability checks run on.
         slow_paths: A sentence for each optimisation that this call could not use, and why.
@@ -116,7 +116,7 @@ class Adapter:
 
         self.config = layers.config_of(bridge)
         self.structure = layers.structure_hash(bridge)
-        self.layers = layers.describe(bridge, self.structure)
+        self.layers = layers.describe_layers(bridge, self.structure)
         self.blocks: list[Any] = list(bridge.blocks)
         self.modules = list(user_hooks.modules_of(bridge))
         self.unembedding: Any = bridge.unembed.original_component
@@ -129,7 +129,7 @@ class Adapter:
         self.d_model = int(bridge.cfg.d_model)
         self.n_ctx = int(bridge.cfg.n_ctx)
         self.d_vocab = min(len(W_E), getattr(self.unembedding, "out_features", len(W_E)))
-        self.rope_switch = _longrope_switch_length(self.config)
+        self.longrope_switch_length = _longrope_switch_length(self.config)
 
         self.dtype = W_E.dtype
         self.device = weight_storage.device_of(bridge.embed.modules(), W_E.device)
@@ -305,7 +305,7 @@ class Adapter:
         if unfired_sites:
             name, layer = min(unfired_sites)
             raise CircuitsError(f"the hook on {name!r} in layer {layer} of {self.name} never fired")
-        finite_check.note_logits("a logit", logits)
+        finite_check.add_logits("a logit", logits)
         finite_check.require_finite("the numbers overflow in this dtype, or a hook has changed them")
         return logits.to(self.device)
 

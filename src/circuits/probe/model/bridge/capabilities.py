@@ -109,7 +109,7 @@ def sample_tokens(adapter: Adapter) -> Int[Tensor, "1 pos"]:
     return torch.arange(1, length + 1)[None] % adapter.d_vocab
 
 
-def extend_to_length(adapter: Adapter, length: int) -> None:
+def prepare_checks_for_length(adapter: Adapter, length: int) -> None:
     """Prepare the checks for prompts of this length, and refuse a hook that edits the logits by their position.
 
     If the user has hooks, checks run at the prompts' length from now on, since a hook may act on late positions only.
@@ -179,7 +179,7 @@ def _amplified_rounding(adapter: Adapter) -> float:
 
 
 @once_per_call
-def hooks_edit(adapter: Adapter) -> bool:
+def user_hooks_edit(adapter: Adapter) -> bool:
     """Return whether the user has a hook that changes activations, and does not only read them.
 
     Such a hook may count positions from the first token, so it must be shown whole sequences.
@@ -200,7 +200,7 @@ def _can_unembed_selected_positions(adapter: Adapter) -> bool:
     Only a user's hook that sees the logits can break this.
     """
     modules_that_see_logits = (adapter.bridge, adapter.bridge.original_model, *adapter.bridge.unembed.modules())
-    if not any(user_hooks.hooks_on(module) for module in modules_that_see_logits) or not hooks_edit(adapter):
+    if not any(user_hooks.hooks_on(module) for module in modules_that_see_logits) or not user_hooks_edit(adapter):
         return True
     tokens = sample_tokens(adapter)
     length = tokens.shape[1]
@@ -227,8 +227,8 @@ def is_causal(adapter: Adapter) -> bool:
     """
     tokens = sample_tokens(adapter)
     # LongRoPE changes its frequencies past this length, but sequences on either side of it never share a batch.
-    if adapter.rope_switch and tokens.shape[1] > adapter.rope_switch:
-        tokens = tokens[:, : adapter.rope_switch]
+    if adapter.longrope_switch_length and tokens.shape[1] > adapter.longrope_switch_length:
+        tokens = tokens[:, : adapter.longrope_switch_length]
     prefix_length = max(1, tokens.shape[1] // 2)
     in_batch = adapter.final_stream(torch.cat([tokens, tokens.flip(1)]))
     prefix_alone = adapter.final_stream(tokens[:, :prefix_length])

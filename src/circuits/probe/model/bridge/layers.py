@@ -19,7 +19,7 @@ though the hook point of TransformerLens's `TransformerBridge` that holds it, an
 
 With grouped-query attention there are fewer key-value heads (`kv_head`) than heads. A layer need not have every site.
 
-No family is known by name. `describe` works it all out from the model:
+No family is known by name. `describe_layers` works it all out from the model:
 
 1. Run the model on a few tokens, and record which hook points fire in each block, and their tensors.
 2. Refuse the model if its attention is hidden from TransformerLens, or is not causal.
@@ -39,7 +39,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from circuits.cost.attention_windows import AttentionWindow, layer_kinds, layer_windows, settings
+from circuits.cost.attention_windows import AttentionWindow, layer_windows, listed_layer_types, text_config_values
 from circuits.errors import CircuitsError, require
 from circuits.probe.model.bridge.block_observer import BATCH_SIZE, BlockObserver
 from circuits.probe.model.pytorch import lora, user_hooks, weight_storage
@@ -68,7 +68,7 @@ _CANDIDATE_PATHS = {
 SITE_ORDER = tuple(_CANDIDATE_PATHS)
 # Where one projection makes both keys and values, the keys are first on their own at the input of their norm.
 _KEY_NORM_INPUT = "attn.k_norm.hook_in"
-_RUN_LENGTH = 7  # Tokens in the run that `describe` watches. A few are enough to show shapes and masks.
+_RUN_LENGTH = 7  # Tokens in the run that `describe_layers` watches. A few are enough to show shapes and masks.
 
 # For each bridge, its `structure_hash` and the layers that were found under it.
 _described: WeakKeyDictionary[object, tuple[int, tuple["LayerInfo", ...]]] = WeakKeyDictionary()
@@ -149,7 +149,7 @@ def hook_point_at(block: Any, path: str) -> nn.Module:
 
 def config_of(bridge: Any) -> dict[str, Any]:
     """Return the transformers config of the bridge's text model. It is empty if the model is not of transformers."""
-    return settings(bridge.original_model.config) if hasattr(bridge.original_model, "config") else {}
+    return text_config_values(bridge.original_model.config) if hasattr(bridge.original_model, "config") else {}
 
 
 def structure_hash(bridge: Any) -> int:
@@ -164,7 +164,7 @@ def structure_hash(bridge: Any) -> int:
     return hash((modules, weights, lora_adapters, config, user_hooks.uses_optional_hook_points(bridge)))
 
 
-def describe(bridge: Any, structure: int | None = None) -> tuple[LayerInfo, ...]:
+def describe_layers(bridge: Any, structure: int | None = None) -> tuple[LayerInfo, ...]:
     """Return what each layer of the model has, or refuse a model whose attention cannot be studied.
 
     The answer is cached until the bridge's `structure_hash` changes. Pass that as `structure` if it is at hand.
@@ -197,7 +197,7 @@ def _describe_by_running(bridge: Any) -> tuple[LayerInfo, ...]:
     layers = []
     for layer, (block, observer, window) in enumerate(zip(blocks, observers, windows, strict=True)):
         require(observer.ran_once(), f"layer {layer} of {name} runs more than once in a pass")
-        listed_as_attention = bool(layer_kinds(config)) and window is not None
+        listed_as_attention = bool(listed_layer_types(config)) and window is not None
         n_heads = _count_causal_heads(observer, listed_as_attention, layer, name)
         layers.append(
             LayerInfo(

@@ -95,7 +95,7 @@ def active_on(modules: Iterable[nn.Module]) -> list[Ablation]:
     """The ablations that are in force on these modules, in the order in which they began."""
     hooks_by_id = {}  # PyTorch numbers hooks as they are registered.
     for module in modules:
-        for table in user_hooks.TABLES:
+        for table in user_hooks.HOOK_TABLES:
             hooks_by_id.update(vars(module)[table])
     hooks = [hooks_by_id[hook_id] for hook_id in sorted(hooks_by_id)]
     ablations = [hook.ablation for hook in hooks if isinstance(hook, _Hook) and hook.ablation.edits]
@@ -105,7 +105,7 @@ def active_on(modules: Iterable[nn.Module]) -> list[Ablation]:
 def unhook(model: nn.Module) -> None:
     """Takes the hooks of all ablations off a model, which must be a private copy of the user's."""
     for module in model.modules():
-        for table in user_hooks.TABLES:
+        for table in user_hooks.HOOK_TABLES:
             hooks = vars(module)[table]
             for hook_id, hook in list(hooks.items()):
                 if isinstance(hook, _Hook):
@@ -114,7 +114,7 @@ def unhook(model: nn.Module) -> None:
 
 def _hook_point(bridge: Any, site: Site) -> nn.Module:
     name, layer = site
-    path = layers.describe(bridge)[layer].layouts[name].path
+    path = layers.describe_layers(bridge)[layer].layouts[name].path
     return layers.hook_point_at(bridge.blocks[layer], path)
 
 

@@ -18,7 +18,7 @@ from transformer_lens.model_bridge import TransformerBridge
 from circuits.errors import require
 from circuits.probe.model.bridge.origin import Origin, set_origin
 from circuits.probe.model.loading import checkpoints, find_tokenizer, wrap_hf_model
-from circuits.probe.model.loading.devices import DeviceMap, choose_device, choose_device_map, choose_dtype
+from circuits.probe.model.loading.devices import DeviceMap, parse_device, parse_device_map, parse_dtype
 from circuits.probe.model.loading.load_errors import reporting_load_errors
 from circuits.store import manifest, saved_models
 
@@ -47,23 +47,23 @@ def load(
 ) -> TransformerBridge:
     """Return a bridge for the model. This is `circuits.load`, with the same arguments, but without the name "toy"."""
     require(device is None or device_map is None, "give a device or a device map, not both")
-    parsed_map = None if device_map is None else choose_device_map(device_map)
+    parsed_map = None if device_map is None else parse_device_map(device_map)
     if tokenizer is not None:
         with reporting_load_errors("the tokenizer"):
             tokenizer = find_tokenizer.from_argument(tokenizer)
 
     if isinstance(model, str | os.PathLike):
         name = os.path.expanduser(model)
-        if manifest.is_saved(name):
+        if manifest.holds_saved_model(name):
             require(tokenizer is None, TOKEN_IDS_ONLY)
-            bridge = saved_models.restore(manifest.locate(name, revision), name)
+            bridge = saved_models.load_saved_model(manifest.locate(name, revision), name)
             bridge = place_native_model(bridge, device, dtype, device_map)
             set_origin(bridge, Origin(revision))
             return bridge
         require(name != "toy" or Path(name).is_dir(), 'the toy is built, not read: pass circuits.load("toy")')
-        parsed_dtype = choose_dtype(dtype)
+        parsed_dtype = parse_dtype(dtype)
         if parsed_map is None:
-            return checkpoints.read(name, revision, parsed_dtype, {"": choose_device(device)}, tokenizer)
+            return checkpoints.read(name, revision, parsed_dtype, {"": parse_device(device)}, tokenizer)
         return checkpoints.read(name, revision, parsed_dtype, parsed_map, tokenizer)
 
     require(revision is None, "a revision goes with a model's name, not with a model that is already loaded")
@@ -73,8 +73,8 @@ def load(
         require(tokenizer is None, "a bridge keeps its own tokenizer: give one with the model that it was made from")
         return model
 
-    new_device = None if device is None else choose_device(device)
-    new_dtype = None if dtype is None else choose_dtype(dtype)
+    new_device = None if device is None else parse_device(device)
+    new_dtype = None if dtype is None else parse_dtype(dtype)
     return wrap_hf_model.wrap(
         wrap_hf_model.unwrapped(model), device=new_device, dtype=new_dtype, device_map=parsed_map, tokenizer=tokenizer
     )
@@ -86,8 +86,8 @@ def _require_device_and_dtype(
     """Refuse a device or a dtype other than the one that the user's bridge has, since a bridge is never moved."""
     weight = next(bridge.parameters())
     message = f"this bridge is {weight.dtype} on {weight.device}: move it with its own .to()"
-    require(device is None or choose_device(device).type == weight.device.type, message)
-    require(dtype is None or choose_dtype(dtype) == weight.dtype, message)
+    require(device is None or parse_device(device).type == weight.device.type, message)
+    require(dtype is None or parse_dtype(dtype) == weight.dtype, message)
 
 
 def place_native_model(
@@ -101,9 +101,9 @@ def place_native_model(
     Such a model is never split. A strategy such as "auto" has no effect, and a map from modules to devices is refused.
     """
     require(
-        device_map is None or isinstance(choose_device_map(device_map), str),
+        device_map is None or isinstance(parse_device_map(device_map), str),
         "a hand-built or trained model runs on one device: give that, and no device map",
     )
-    new_device = choose_device(device)
-    new_dtype = choose_dtype(dtype)
+    new_device = parse_device(device)
+    new_dtype = parse_dtype(dtype)
     return bridge.to(new_device, print_details=False).to(new_dtype, print_details=False)

@@ -76,7 +76,7 @@ def build_bridge(
         bridge = _wrap_in_place(model, architecture, name)
         _correct_alibi(bridge, name, user_attention)
         _preserve_user_hooks(bridge, customised)
-        layers.describe(bridge)  # Refuses a model whose attention cannot be studied.
+        layers.describe_layers(bridge)  # Refuses a model whose attention cannot be studied.
         _require_same_logits(bridge, expected_logits, name)
 
     bridge.cfg.default_prepend_bos = True  # Also for a tokenizer that the user attaches later.
@@ -133,7 +133,7 @@ def _wrap_in_place(model: Any, architecture: str, name: str) -> TransformerBridg
     with patch.object(SUPPORTED_ARCHITECTURES[architecture], "required_libraries", []):
         bridge = build_bridge_from_module(model, architecture, hf_config=config, model_name=name)
     # Linear attention with offloaded weights must run in transformers' code, where accelerate loads them.
-    for attributes, forward in weight_storage.delegations(bridge):
+    for attributes, forward in weight_storage.offloaded_linear_attention_forwards(bridge):
         attributes["forward"] = forward
     return bridge
 

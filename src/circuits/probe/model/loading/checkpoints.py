@@ -73,7 +73,7 @@ def read(
             source.commit,
             adapters=tuple(adapter.name for adapter in adapters),
             base_commit=base.commit if adapters else None,
-            no_tokenizer=lookup.reason,
+            no_tokenizer_reason=lookup.reason,
         )
         return build_bridge.build_bridge(model, lookup.tokenizer, name, origin, pending_device_map)
 
@@ -184,7 +184,7 @@ def _load_base_model(source: hub.Source, model_class: Any, **options: Any) -> An
     except OSError as error:
         if not source.cached_only or memory.is_out_of_memory(error):
             raise
-        raise CircuitsError(f"cannot get {source.name}: it is only partly cached, and {source.hub_trouble}") from error
+        raise CircuitsError(f"cannot get {source.name}: it is only partly cached, and {source.hub_failure}") from error
     vars(model)["_offload_folder"] = offload_folder  # The folder is deleted when the model is garbage-collected.
     _require_all_weights_loaded(model, loading_info, source.name)
     return model

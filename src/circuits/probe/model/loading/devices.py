@@ -22,7 +22,7 @@ _DTYPE_ABBREVIATIONS = {"fp32": "float32", "fp64": "float64", "bf16": "bfloat16"
 STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
-def choose_dtype(dtype: str | torch.dtype | None) -> torch.dtype:
+def parse_dtype(dtype: str | torch.dtype | None) -> torch.dtype:
     """Return the torch dtype for a name such as "bfloat16" or "bf16". The default is float32."""
     if not dtype:
         return torch.float32
@@ -32,7 +32,7 @@ def choose_dtype(dtype: str | torch.dtype | None) -> torch.dtype:
     return DTYPES[name]
 
 
-def choose_device(device: str | torch.device | None) -> torch.device:
+def parse_device(device: str | torch.device | None) -> torch.device:
     """Return the torch device of this name, if the machine has it. The default is CUDA if there is one, or the CPU."""
     if device is None or device == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -58,7 +58,7 @@ def _device_count(device_type: str) -> int:
     return 0
 
 
-def choose_device_map(device_map: DeviceMap) -> str | dict[str, str | int]:
+def parse_device_map(device_map: DeviceMap) -> str | dict[str, str | int]:
     """Return a device map as accelerate takes it: a strategy's name, or a dict whose devices this machine has.
 
     The user may also give the dict as JSON text or as the path of a JSON file, or give one device for all modules.
@@ -88,7 +88,7 @@ def _parse_map_entry(entry: object) -> str | int:
     name = str(entry).strip().lower()
     if name == "disk":
         return name
-    device = choose_device(f"cuda:{name}" if name.isdigit() else name)
+    device = parse_device(f"cuda:{name}" if name.isdigit() else name)
     return _device_index(device) if device.type == "cuda" else device.type
 
 

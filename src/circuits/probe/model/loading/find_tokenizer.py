@@ -41,8 +41,8 @@ def of_source(source: hub.Source) -> TokenizerLookup:
     """Look for the tokenizer in a model's folder or hub repository."""
     # Without its files, transformers would make up a tokenizer.
     if not any(source.has(file) for file in _TOKENIZER_FILES):
-        if source.hub_trouble:
-            return TokenizerLookup(reason=f"none is cached, and {source.hub_trouble}")
+        if source.hub_failure:
+            return TokenizerLookup(reason=f"none is cached, and {source.hub_failure}")
         return TokenizerLookup()
     tokenizer = transformers.AutoTokenizer.from_pretrained(
         source.name, revision=source.revision, local_files_only=source.cached_only, trust_remote_code=False

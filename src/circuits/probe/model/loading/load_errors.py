@@ -37,7 +37,7 @@ def reporting_load_errors(name: str) -> Iterator[None]:
         except CircuitsError:
             raise
         except Exception as error:
-            raise CircuitsError(f"cannot load {name}: {hub.trouble(error)}") from error
+            raise CircuitsError(f"cannot load {name}: {hub.explain_error(error)}") from error
 
 
 def _disabled_progress_bar(make_bar: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -134,7 +134,7 @@ def wrap(
             private_copy,
             tokenizer,
             name,
-            Origin(no_tokenizer=no_tokenizer_reason),
+            Origin(no_tokenizer_reason=no_tokenizer_reason),
             device_map=device_map,
             user_attention=model.config._attn_implementation,
         )
@@ -175,7 +175,7 @@ def _converted_weights(
 
     Each goes straight to its device and dtype, so that memory never has to hold it in a third form on the way.
     """
-    weights = [weight for weight in model.parameters() if not weight_storage.is_packed(weight)]
+    weights = [weight for weight in model.parameters() if not weight_storage.is_quantised(weight)]
     new_dtype = None if dtype == model.dtype else dtype  # None leaves each weight in the dtype that it has.
     target_device = model.device if device is None else device
     if new_dtype is not None or not share_weights or target_device != model.device:
@@ -184,7 +184,7 @@ def _converted_weights(
     parameters = {}
     for weight in weights:
         # `alias` is the same memory outside any graph, usable by autograd even if it was made in inference mode.
-        converted = torch_modes.alias(weight).to(device, new_dtype, copy=not share_weights)
+        converted = torch_modes.detached_view(weight).to(device, new_dtype, copy=not share_weights)
         parameters[id(weight)] = nn.Parameter(converted, weight.requires_grad)
     return parameters
 

@@ -30,7 +30,7 @@ class FiniteCheck:
         self._places.append(place)
         self._sums.append(values.detach().sum(dtype=at_least_float32))
 
-    def note_logits(self, place: str, logits: Float[Tensor, "*any vocab"]) -> None:
+    def add_logits(self, place: str, logits: Float[Tensor, "*any vocab"]) -> None:
         """Add logits to the check, allowing minus infinity, with which a model bans a token."""
         if logits.numel():
             self.note(place, logits.detach().amax(-1).clamp(min=0))

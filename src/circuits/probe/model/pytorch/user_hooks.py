@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_leaves
 from circuits.probe.model.pytorch.temporary_hooks import overridden
 
 # The attributes in which a torch module keeps its hooks, each a dict from an id to the hook.
-TABLES = ("_forward_hooks", "_forward_pre_hooks")
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
 # Hooks that are defined here are not the user's: a newly loaded bridge has them, or torch's profilers add them.
 _LIBRARY_PREFIXES = (
     "torch.",
@@ -49,7 +49,7 @@ def hooked_module_names(bridge: Any) -> list[str]:
     """Return the names of the modules that carry the user's hooks, and "every module" if there is a global hook."""
     names = []
     for module, name in modules_of(bridge).items():
-        if any(_user_hook_ids(module, table) for table in TABLES):
+        if any(_user_hook_ids(module, table) for table in HOOK_TABLES):
             names.append(name)
     if has_global_hooks():
         names.append("every module")
@@ -103,7 +103,7 @@ def suspended(bridge: Any) -> Iterator[None]:
     """
     with ExitStack() as stack:
         for module in modules_of(bridge):
-            for table in TABLES:
+            for table in HOOK_TABLES:
                 user_ids = _user_hook_ids(module, table)
                 if user_ids:
                     remaining_hooks = vars(module)[table].copy()
@@ -136,7 +136,7 @@ class _MovedHook:
 
 def _user_written_entries(module: nn.Module) -> Iterator[tuple[dict[int, Any], int]]:
     """Yield the dict and the id under which the module keeps each hook that the user wrote."""
-    for table in TABLES:
+    for table in HOOK_TABLES:
         hooks = vars(module)[table]
         for hook_id in _user_hook_ids(module, table):
             if not hasattr(hooks[hook_id], "ablation"):
@@ -144,7 +144,7 @@ def _user_written_entries(module: nn.Module) -> Iterator[tuple[dict[int, Any], i
 
 
 def _user_hook_ids(module: nn.Module, table: str) -> list[int]:
-    """Return the ids of the user's hooks in one of the module's `TABLES`."""
+    """Return the ids of the user's hooks in one of the module's `HOOK_TABLES`."""
     # TransformerLens's `add_hook` registers a wrapper of its own, and lists the wrapped function in `fwd_hooks`.
     wrapped = {handle.hook.id: handle.user_hook for handle in vars(module).get("fwd_hooks", ())}
     return [hook_id for hook_id, hook in vars(module)[table].items() if _is_user_hook(wrapped.get(hook_id, hook))]

@@ -12,7 +12,7 @@ from accelerate.utils import align_module_device
 from torch import Tensor, nn
 
 
-def is_packed(weight: Tensor) -> bool:
+def is_quantised(weight: Tensor) -> bool:
     """Return whether a weight is in a quantised format, and not a plain tensor of floats of at least 16 bits."""
     return type(weight) not in (Tensor, nn.Parameter) or not weight.is_floating_point() or weight.element_size() < 2
 
@@ -34,7 +34,7 @@ def quantisation(model: nn.Module) -> str | None:
 
 def _first_quantised_class(model: nn.Module) -> str | None:
     for weight in model.parameters():
-        if weight.ndim > 1 and is_packed(weight):
+        if weight.ndim > 1 and is_quantised(weight):
             return type(weight).__name__
     for module in model.modules():
         # The quantised layers of torch, GPTQ and AWQ do not hold their weights as parameters.
@@ -67,7 +67,7 @@ def device_of(modules: Iterable[Any], otherwise: torch.device) -> torch.device:
     return otherwise
 
 
-def each_weight(model: nn.Module) -> Iterator[Tensor]:
+def iterate_weights(model: nn.Module) -> Iterator[Tensor]:
     """Yield the model's weights in the order of `model.parameters()`, loading offloaded ones a module at a time."""
     seen_ids: set[int] = set()  # A tied weight belongs to two modules.
     for module in model.modules():
@@ -79,7 +79,7 @@ def each_weight(model: nn.Module) -> Iterator[Tensor]:
             yield from weights
 
 
-def delegations(bridge: Any) -> Iterator[tuple[dict[str, Any], Callable[..., Any]]]:
+def offloaded_linear_attention_forwards(bridge: Any) -> Iterator[tuple[dict[str, Any], Callable[..., Any]]]:
     """Yield `(vars(component), forward)` for each offloaded linear attention, whose `forward` must be replaced.
 
     TransformerLens's linear attention reads its weights directly, so accelerate never loads them. The `forward` that

@@ -37,7 +37,7 @@ def open_model(model: any_model.ModelLike) -> Iterator[Adapter]:
             if module.training:
                 stack.enter_context(overridden(vars(module), "training", False))
         # Offloaded linear-attention layers must run the model's own code, which fetches their weights.
-        for attributes, forward in weight_storage.delegations(bridge):
+        for attributes, forward in weight_storage.offloaded_linear_attention_forwards(bridge):
             stack.enter_context(overridden(attributes, "forward", forward))
         adapter = Adapter(bridge)
         _require_finite_weights(adapter)
@@ -57,7 +57,7 @@ def differentiable(adapter: Adapter) -> Iterator[None]:
             for tensors in (module._parameters, module._buffers):
                 for name, tensor in tensors.items():
                     if tensor is not None and tensor.is_inference():
-                        stack.enter_context(overridden(tensors, name, torch_modes.alias(tensor)))
+                        stack.enter_context(overridden(tensors, name, torch_modes.detached_view(tensor)))
         yield
 
 
@@ -72,11 +72,11 @@ def _require_finite_weights(adapter: Adapter) -> None:
     for part_name, weights in _weights_by_part(adapter).items():
         for weight in weights:
             # Offloaded and quantised weights cannot be summed here. They show their damage in a run.
-            if id(weight) in checked_ids or weight.is_meta or weight_storage.is_packed(weight):
+            if id(weight) in checked_ids or weight.is_meta or weight_storage.is_quantised(weight):
                 continue
             checked_ids.add(id(weight))
             if weight is logit_bias:  # It may hold minus infinity, to ban a token.
-                check.note_logits(part_name, weight)
+                check.add_logits(part_name, weight)
             else:
                 check.note(part_name, weight)
     check.require_finite(f"the weights of {adapter.name} are damaged")

@@ -69,6 +69,6 @@ def _shortest_in_batch(adapter: Adapter, longest: int) -> float:
         return longest
     shortest = longest - max(_MAX_PADDING_TOKENS, _MAX_PADDING_SHARE * longest)
     # LongRoPE gives every sequence in a batch other rotary frequencies once the batch is longer than this.
-    if adapter.rope_switch and longest > adapter.rope_switch:
-        return max(shortest, adapter.rope_switch + 1)
+    if adapter.longrope_switch_length and longest > adapter.longrope_switch_length:
+        return max(shortest, adapter.longrope_switch_length + 1)
     return shortest

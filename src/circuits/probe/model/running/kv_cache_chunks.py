@@ -58,9 +58,9 @@ def longest_chunk(adapter: Adapter, length: int) -> int:
 
 def can_chunk(adapter: Adapter, length: int) -> bool:
     """Whether a sequence of this length can run in chunks. If not, the result's provenance will say why."""
-    if capabilities.hooks_edit(adapter):
+    if capabilities.user_hooks_edit(adapter):
         reason = "a hook edits the model's activations, and may count positions"
-    elif adapter.rope_switch and length > adapter.rope_switch:
+    elif adapter.longrope_switch_length and length > adapter.longrope_switch_length:
         reason = "LongRoPE would leave the cached keys on other frequencies"
     elif not adapter.config:
         reason = "the model has no KV cache"

@@ -26,7 +26,7 @@ from circuits.probe.model.bridge.adapter import Adapter, Site
 from circuits.probe.model.pytorch.finite import FiniteCheck
 from circuits.probe.model.pytorch.temporary_hooks import Hook, wrap_forward
 
-POSITIONS = 128  # Positions of each sequence whose full logits `logprobs` holds at once, to bound its memory.
+POSITIONS_AT_ONCE = 128  # Positions of each sequence whose full logits `logprobs` holds at once, to bound its memory.
 _LOGITS_PER_CHUNK = 1_000_000  # About as many numbers as a CPU keeps in its cache while it reduces them.
 _MIN_TOKENS_PER_CHUNK = 256  # So that a large batch does not cut the vocabulary into very many small products.
 
@@ -110,7 +110,9 @@ def logprobs(
         if fast:
             for layer, output_length in enumerate(capabilities.block_output_lengths(adapter)):
                 stack.enter_context(adapter.skipping_block(layer, output_length))
-        for chunk, chunk_answers in zip(stream.split(POSITIONS, 1), answers.split(POSITIONS, 1), strict=True):
+        for chunk, chunk_answers in zip(
+            stream.split(POSITIONS_AT_ONCE, 1), answers.split(POSITIONS_AT_ONCE, 1), strict=True
+        ):
             logits = adapter.run(any_token, read=partial(_substitute, chunk), check_layers=False)
             chunk_logprobs.append(
                 _at_least_float32(logits).log_softmax(-1).gather(-1, chunk_answers[..., None])[..., 0]

@@ -30,7 +30,7 @@ _COLUMN_NAME = r"[^\W\d][\w.]*"  # One word that does not start with a digit.
 
 
 @dataclass(frozen=True)
-class Table:
+class PairTable:
     """The contents of a task's file."""
 
     rows: list[PromptPair]  # The usable ones.
@@ -39,15 +39,15 @@ class Table:
     columns: Columns | None = None  # The user's choice of columns, as it was passed.
 
 
-Pairs = disk.PathLike | IO[Any] | Iterable[Mapping[str, Any]] | Mapping[str, Any] | Table
+PairsLike = disk.PathLike | IO[Any] | Iterable[Mapping[str, Any]] | Mapping[str, Any] | PairTable
 
 
-def read(pairs: Pairs, columns: Columns | None = None) -> Table:
+def read(pairs: PairsLike, columns: Columns | None = None) -> PairTable:
     """Read the pairs of prompts in a file, a DataFrame or a list of dicts. What has been read already is returned.
 
     `columns` names the column for a role, as in {"answer": "capital"}. A single bad row raises no error here.
     """
-    if isinstance(pairs, Table):
+    if isinstance(pairs, PairTable):
         return pairs
     user_columns = pair_columns.validate(columns)
     rows, bad_rows = _read_rows(pairs, user_columns)
@@ -65,7 +65,7 @@ def read(pairs: Pairs, columns: Columns | None = None) -> Table:
             usable_pairs.append(pair_parsing.parse_row(number, row, column_keys))
         except BadRow as error:
             bad_rows[number] = error.with_traceback(None)  # A traceback would keep its frames in memory.
-    return Table(usable_pairs, bad_rows, notes, columns if columns else None)
+    return PairTable(usable_pairs, bad_rows, notes, columns if columns else None)
 
 
 def _read_rows(pairs: Any, columns: Columns) -> tuple[dict[int, NamedCells], dict[int, BadRow]]:
@@ -129,7 +129,7 @@ def _find_header(columns: Columns, table: tables.Table, file_name: str) -> table
     return header
 
 
-def settle(bad_rows: Mapping[int, BadRow], n_rows: int, skip: bool) -> list[str]:
+def refuse_or_skip_bad_rows(bad_rows: Mapping[int, BadRow], n_rows: int, skip: bool) -> list[str]:
     """Raise an error that reports the bad rows, or with `skip`, warn of them and return the warning as a note.
 
     `n_rows` counts good and bad rows together. If all are bad, it is an error even with `skip`.

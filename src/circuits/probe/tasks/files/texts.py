@@ -18,11 +18,11 @@ from typing import IO, Any, NamedTuple
 from circuits.errors import CircuitsError, CircuitsWarning, require
 from circuits.probe.tasks.files import cell_to_text, cells, records, sources, table_or_text, text_column
 from circuits.probe.tasks.files.records import Record
-from circuits.results import printable
+from circuits.results import escape_invalid_utf8
 from circuits.store import outputs
 
-Whole = str | os.PathLike[str] | IO[Any]  # The text itself, a path or an open file.
-Text = Whole | Iterable[Any]  # Also a DataFrame, or an iterable of strings, files or rows.
+TextOrFile = str | os.PathLike[str] | IO[Any]  # The text itself, a path or an open file.
+TextLike = TextOrFile | Iterable[Any]  # Also a DataFrame, or an iterable of strings, files or rows.
 MAX_CHARACTERS = 10**6  # Of a text that is held in memory all at once.
 _PIECE_CHARACTERS = 2**16  # Few enough that little is read and tokenised past the tokens that are needed.
 _SAMPLE_ROWS = 100  # So many further rows are looked at to find the text column, if the first row does not show it.
@@ -73,7 +73,7 @@ class LeftOut:
             warnings.warn(note, CircuitsWarning, stacklevel=4)
 
 
-def pieces(text: Text, column: str | None = None, left_out: LeftOut | None = None) -> Iterator[Piece]:
+def pieces(text: TextLike, column: str | None = None, left_out: LeftOut | None = None) -> Iterator[Piece]:
     """Return the pieces of a text's documents, which are read only as they are asked for.
 
     The first piece is read at once, so that an empty text or a bad file is refused by this call. `column` names the
@@ -86,7 +86,7 @@ def pieces(text: Text, column: str | None = None, left_out: LeftOut | None = Non
     return _require_first_piece(reader.read(text, name="text"), "the text is empty")
 
 
-def of_documents(documents: Iterable[str]) -> Iterator[Piece]:
+def pieces_of_documents(documents: Iterable[str]) -> Iterator[Piece]:
     """Yield the pieces of documents that have been read already."""
     for number, document in enumerate(documents, start=1):
         yield from _pieces_of_string(f"text {number}", document)
@@ -99,7 +99,7 @@ def check_files(paths: Iterable[Path], column: str | None = None) -> None:
             pieces(path, column)
 
 
-def documents(text: Whole, column: str | None = None, left_out: LeftOut | None = None) -> list[str]:
+def documents(text: TextOrFile, column: str | None = None, left_out: LeftOut | None = None) -> list[str]:
     """Return all documents of a string or a file, which may have up to `MAX_CHARACTERS` together."""
     require(
         isinstance(text, str) or sources.is_file(text),
@@ -117,7 +117,7 @@ def documents(text: Whole, column: str | None = None, left_out: LeftOut | None =
     return document_texts
 
 
-def documents_by_default(text: Whole, left_out: LeftOut | None = None) -> list[str]:
+def documents_in_default_column(text: TextOrFile, left_out: LeftOut | None = None) -> list[str]:
     """Return all documents of a string or a file, for a caller that has no `column` argument, and warn of any skipped.
 
     If the text column is not found, the error advises renaming it, since the user cannot pass its name.
@@ -132,9 +132,9 @@ def documents_by_default(text: Whole, left_out: LeftOut | None = None) -> list[s
     return document_texts
 
 
-def whole(text: Whole, left_out: LeftOut | None = None) -> str:
+def joined_documents(text: TextOrFile, left_out: LeftOut | None = None) -> str:
     """Return all documents of a string or a file as one string, with an empty line between them."""
-    return "\n\n".join(documents_by_default(text, left_out))
+    return "\n\n".join(documents_in_default_column(text, left_out))
 
 
 @dataclass(frozen=True)
@@ -247,7 +247,7 @@ class _TextReader:
         if not cell_pieces:
             self.left_out.add_row(f"{location} has no text")
         for piece in cell_pieces:
-            yield Piece(printable(document_name), piece.text, piece.starts_document)
+            yield Piece(escape_invalid_utf8(document_name), piece.text, piece.starts_document)
 
 
 def _files_below(folder: Path) -> Iterator[Path]:
@@ -256,7 +256,7 @@ def _files_below(folder: Path) -> Iterator[Path]:
         subfolders[:] = sorted(name for name in subfolders if not name.startswith(".") and name != "__pycache__")
         for name in sorted(file_names):
             path = Path(parent, name)
-            if not name.startswith(".") and path.is_file() and not outputs.is_ours(path):
+            if not name.startswith(".") and path.is_file() and not outputs.is_written_by_package(path):
                 yield path
 
 
@@ -301,6 +301,6 @@ def _pieces_of_blocks(name: str, blocks: Iterable[str]) -> Iterator[Piece]:
         if is_first and not block.strip() and len(leading_space) < MAX_CHARACTERS:
             leading_space += block
         else:
-            yield Piece(printable(name), leading_space + block, starts_document=is_first)
+            yield Piece(escape_invalid_utf8(name), leading_space + block, starts_document=is_first)
             is_first = False
             leading_space = ""

@@ -18,7 +18,7 @@ from circuits.probe.tasks.files import cells, records, sources, tables
 from circuits.probe.tasks.files.cells import key
 from circuits.store import disk
 
-Pairs = disk.PathLike | IO[Any] | Mapping[Any, Any] | Iterable[Any]
+WordPairsLike = disk.PathLike | IO[Any] | Mapping[Any, Any] | Iterable[Any]
 MAX_MB = 5  # Of the file, which is held in memory as a whole.
 _STANDARD_NAMES = ["word", "translation"]
 _NUMBER = re.compile(r"-?[\d.]+")
@@ -28,7 +28,7 @@ _MAY_BE_A_HEADER = re.compile(r"source target|src tgt|([^\W\d]+)1 \1[2]")
 _EXPECTED_FORM = "must have two words in each row, such as dog,chien, or columns named word and translation"
 
 
-def read(pairs: Pairs) -> list[tuple[Any, Any]]:
+def read(pairs: WordPairsLike) -> list[tuple[Any, Any]]:
     """Return the pairs in their order. An integer is a token id, and a file of nothing but digits gives integers."""
     file_name = sources.name_of(pairs)
     is_file = isinstance(pairs, str) or sources.is_file(pairs)

@@ -17,7 +17,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from circuits.errors import CircuitsError, require, require_count, require_seed
-from circuits.probe.model.anatomy.vocabulary import BANNED, Vocabulary
+from circuits.probe.model.anatomy.vocabulary import BANNED_LOGIT_GAP, Vocabulary
 from circuits.probe.model.loading.any_model import ModelLike
 from circuits.probe.model.running.access import open_model
 from circuits.probe.model.running.readout import Readout
@@ -43,7 +43,7 @@ def clamped_logprobs(readout: Readout) -> Float[Tensor, "example n"]:
     A sequence may hold a token that a user's hook bans, with a logit of minus infinity. At the floor it scores alike
     in every run, and so changes no difference between runs. `readout` must come from `answer_logprobs`.
     """
-    return readout.logits[..., 0].clamp(min=-BANNED)
+    return readout.logits[..., 0].clamp(min=-BANNED_LOGIT_GAP)
 
 
 LOGPROB = Metric("logprob", answer_logprobs, lambda readout, _task, _clean: clamped_logprobs(readout).mean(-1))

@@ -60,7 +60,7 @@ class Example:
 
 
 def encode(
-    vocabulary: Vocabulary, table: prompt_pairs.Table, verbatim: bool, skip_bad: bool
+    vocabulary: Vocabulary, table: prompt_pairs.PairTable, verbatim: bool, skip_bad: bool
 ) -> tuple[list[tuple[Example, Answers]], list[str]]:
     """Tokenise the rows of a task's file, and return each with its answers, and notes on what was decided.
 
@@ -75,7 +75,7 @@ def encode(
             examples.append(encoder.encode_pair(pair))
         except BadRow as error:
             bad_rows[pair.number] = error.with_traceback(None)  # A traceback would keep its frames in memory.
-    skipped_notes = prompt_pairs.settle(bad_rows, len(table.rows) + len(table.bad), skip=skip_bad)
+    skipped_notes = prompt_pairs.refuse_or_skip_bad_rows(bad_rows, len(table.rows) + len(table.bad), skip=skip_bad)
     notes = [*table.notes, *skipped_notes]
 
     examples_by_ending = defaultdict(list)

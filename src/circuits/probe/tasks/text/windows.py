@@ -68,7 +68,9 @@ class Windows:
         return hashlib.sha256(self.ids.astype("<i4").tobytes() + self.edges.astype("<i8").tobytes()).hexdigest()
 
 
-def cut(vocabulary: Vocabulary, pieces: Iterable[Piece], context: int, max_tokens: int | None = None) -> Windows:
+def split_into_windows(
+    vocabulary: Vocabulary, pieces: Iterable[Piece], context: int, max_tokens: int | None = None
+) -> Windows:
     """Tokenise documents, which come as pieces (blocks of text), and split them into windows of `context` tokens.
 
     At most `max_tokens` of the text are kept, and little is read past them. For a model that takes no BOS, a window
