@@ -196,7 +196,7 @@ def verdict(bridge, reference):
     random = [accuracy(clean, reference.resampling(donor, drawn)) for drawn in controls]
     both = {"intact": 1, "no_repeat": accuracy(unrepeated)}
     expected = {
-        "behaviour": lambda: both | {"chance": 1 / len(vocabulary.ordinary)},
+        "behaviour": lambda: both | {"chance": 1 / len(vocabulary.ordinary_ids)},
         "necessity": lambda: {
             "intact": 1,
             "heads_resampled": accuracy(clean, reference.resampling(donor, heads)),

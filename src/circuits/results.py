@@ -155,7 +155,7 @@ class Result:
                 value._record_source_file(path)
 
     @property
-    def _file(self) -> str | None:
+    def _source_file(self) -> str | None:
         """The file that the result was loaded from, or None if it was computed in this process."""
         return _LOADED_FROM.get(self)
 
@@ -165,8 +165,8 @@ class Result:
         A loaded result may lack a key that only one of its uses needs. In a result that was just computed the same
         error is a bug, and is raised as it is.
         """
-        if self._file:
-            return reporting_damage(self._file)
+        if self._source_file:
+            return reporting_damage(self._source_file)
         return nullcontext()
 
 

@@ -25,7 +25,7 @@ def test_a_failed_check_shows_the_end_that_decided(toy, tmp_path):
     page = words(circuits.report(replace(verdict, checks=(check, *verdict.checks[1:]))), tmp_path)
     assert "the unfavourable end of the 95% interval must clear the bar" in page
     assert "Accuracy, at the low end: 0%, not above 12%." in page
-    assert Bar("", 0.4999, 0.5)._shown() == ("49.99%", "50.00%")
+    assert Bar("", 0.4999, 0.5).formatted() == ("49.99%", "50.00%")
 
 
 def test_candidates_are_called_candidates(cli, tmp_path):

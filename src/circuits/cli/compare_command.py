@@ -76,7 +76,7 @@ def compare(
 def _format_comparison(comparison: Comparison) -> Blocks:
     """Yield the summary, a table for each section and unit, and what each set of heads or edges lost and gained."""
     yield comparison.summary
-    for (section, unit), (rows, n_rows) in comparison._groups(_MAX_ROWS).items():
+    for (section, unit), (rows, n_rows) in comparison._row_groups(_MAX_ROWS).items():
         title = f"{section} ({unit.replace('_', ' ')})"
         if n_rows > len(rows):
             title += f": the largest {len(rows)} of {n_rows:,}"

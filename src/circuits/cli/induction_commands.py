@@ -121,7 +121,7 @@ def _explain_check(check: Check, verdict: Verdict) -> str:
         sentences.append(f"To pass: {check.rule}.")
     for condition in check.bars:
         if not condition.holds:
-            value, threshold = condition._shown()
+            value, threshold = condition.formatted()
             sentences.append(f"Not met: {condition.what}: {value}, which must be above {threshold}.")
     if check.name == "composition" and verdict.weight_evidence:
         sentences.append(verdict.weight_evidence["summary"])

@@ -46,7 +46,7 @@ class Curves(Result):
     @classmethod
     def _fields_from_json(cls, content: dict[str, Any]) -> dict[str, Any]:
         """Read the private fields back from the JSON."""
-        return {f"_{name}": content[name] for name in ("log_x", "log_y") if name in content}
+        return {f"_{name}": content[name] for name in ("log_x", "log_y")}
 
     def _rows(self) -> list[dict[str, Any]]:
         columns = {self.x_label: self.x, **self.measured}

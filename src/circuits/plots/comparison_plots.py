@@ -47,7 +47,7 @@ def _comparison_figures(result: Comparison) -> Figures:
 
 def _draw_changes(result: Comparison) -> go.Figure:
     """Draw a panel for each group of rows in which something changed, or for any group if nothing did."""
-    groups = list(result._groups(_MAX_ROWS_PER_PANEL).values())
+    groups = list(result._row_groups(_MAX_ROWS_PER_PANEL).values())
     shown = [group for group in groups if any(map(has_changed, group.rows))]
     if not shown:
         shown = list(groups)

@@ -38,7 +38,7 @@ class Bar:
         """Whether the condition is met. A value of NaN does not meet it."""
         return bool(self.value > self.bar)
 
-    def _shown(self) -> tuple[str, str]:
+    def formatted(self) -> tuple[str, str]:
         """Format the value and the threshold, with enough digits to tell them apart."""
         for extra_digits in range(_MAX_EXTRA_DIGITS + 1):
             spec = f"z.{extra_digits}%" if self.unit == "share" else f"+z.{2 + extra_digits}f"

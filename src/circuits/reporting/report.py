@@ -117,7 +117,7 @@ class Report(Result):
         return {"heads": self._rows(), **super()._json_fields()}
 
     def _top_level_json_fields(self) -> dict[str, Any]:
-        """Return the JSON that is needed only to load the report again. The heads' rows are in `_json_fields` already."""
+        """Return the JSON that is needed only to load the report again. The heads' rows are not repeated."""
         scores = {key: value for key, value in self.heads._json_fields().items() if key != "heads"}
         return {"scores": scores, "text_note": self._text_note, "views": self._views}
 
@@ -133,9 +133,9 @@ class Report(Result):
         scores = {
             "heads": content["heads"],
             "provenance": content["circuit"]["provenance"],
-            **content.get("scores", {}),
+            **content["scores"],
         }
-        private_fields = {f"_{key}": content[key] for key in ("views", "text_note") if key in content}
+        private_fields = {f"_{key}": content[key] for key in ("views", "text_note")}
         return {"circuit": content["circuit"] | {"scores": scores}, **private_fields}
 
     def _summary(self) -> str:
@@ -210,8 +210,8 @@ def _report_of_verdict(verdict: Verdict) -> Report:
             options["search"] = False
         command = command_line(["report", provenance["model"]], options)
         result = Report(verdict, in_context=None, command=command, provenance=dict(provenance))
-    if verdict._file:
-        result._record_source_file(verdict._file)
+    if verdict._source_file:
+        result._record_source_file(verdict._source_file)
     return result
 
 
@@ -257,7 +257,9 @@ def _measure_report(
             if passages:
                 with _optional_step("The in-context score", refusals):
                     passages = passages[: in_context.MAX_PASSAGES]
-                    score = in_context.score_passages(vocabulary, passages, StudiedHeads.of(verdict), seed, early)
+                    score = in_context.score_passages(
+                        vocabulary, passages, StudiedHeads.from_verdict(verdict), seed, early
+                    )
             else:
                 text_note = f"There is no in-context score: it needs a text, and a context, of more than {late} tokens."
 
@@ -307,7 +309,7 @@ def _study_documents(
         vocabulary,
         text_windows,
         left_out,
-        StudiedHeads.of(verdict),
+        StudiedHeads.from_verdict(verdict),
         seed,
         method="mean",
         draws=running_text.DRAWS,

@@ -132,7 +132,7 @@ def _score_descriptions() -> dict[str, tuple[str, str]]:
     descriptions = {}
     for column in scored_kinds():
         kind = KINDS[column]
-        meaning = f"Attention to {kind.counts}." if kind.counts else kind.meaning
+        meaning = f"Attention to {kind.attends_to}." if kind.attends_to else kind.meaning
         descriptions[column] = (score_name(column), meaning)
     return descriptions | {
         "copying": (score_name("copying"), "What it adds to the logit of whichever tokens it attends to."),

@@ -87,7 +87,9 @@ def _with_added_keys(class_name: str, result: Document) -> Document:
             return _upgrade_in_context_score(_with_attention_in_every_layer(result))
         case "HeadScores":
             return _upgrade_head_scores(_with_attention_in_every_layer(result))
-        case "Attention" | "Composition" | "OVCopying" | "Reach":
+        case "Composition":
+            return _upgrade_composition(_with_attention_in_every_layer(result))
+        case "Attention" | "OVCopying" | "Reach":
             return _with_attention_in_every_layer(result)
         case "Cost":
             return {"state_bytes": None} | result
@@ -122,6 +124,14 @@ def _upgrade_patching_result(result: Document) -> Document:
     """Upgrade a sweep or a single effect. `rows` numbers the task's examples that were run: all of them, in order."""
     rows = list(range(len(result["clean"])))
     return {"notes": [], "rows": rows} | _with_attention_in_every_layer(result)
+
+
+def _upgrade_composition(composition: Document) -> Document:
+    """Record the model's numbers of layers and heads. The receiver of the last pair is its last head, as in "L11H11"."""
+    if "shape" in composition["provenance"]:
+        return composition
+    last_layer, last_head = composition["pairs"][-1]["receiver"].removeprefix("L").split("H")
+    return _with_provenance_default(composition, "shape", [int(last_layer) + 1, int(last_head) + 1])
 
 
 def _upgrade_head_scores(scores: Document) -> Document:

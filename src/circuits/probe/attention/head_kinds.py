@@ -39,8 +39,8 @@ class MaskInputs:
     """The facts about each pair of a query and a key from which masks are built."""
 
     key: Int[Tensor, "key"]  # The key's position. Masks leave 0 to `sink`: idle heads attend there, whatever its token.
-    back: Int[Tensor, "query key"]  # The query's position minus the key's.
-    same: Bool[Tensor, "batch query key"]  # The key is an earlier occurrence of the query's token.
+    distance: Int[Tensor, "query key"]  # The query's position minus the key's.
+    same_token: Bool[Tensor, "batch query key"]  # The key is an earlier occurrence of the query's token.
     late: Bool[Tensor, "query 1"]  # The query is far enough into the sequence that not every head looks local.
 
 
@@ -59,7 +59,7 @@ class Kind:
         margin: By how much a score must exceed its null to stand out.
         rule: Whether a head's measurements earn the label. By default, it is enough that the score `stands_out`.
         scored: Whether results give the score's interval and null, and figures a map of it.
-        counts: The keys of the mask in words, to complete "Attention to ...".
+        attends_to: The keys of the mask in words, to complete "Attention to ...".
     """
 
     name: str
@@ -71,7 +71,7 @@ class Kind:
     margin: float = 0.2
     rule: Callable[[Row], bool] | None = None
     scored: bool = True
-    counts: str = ""
+    attends_to: str = ""
 
 
 def stands_out(row: Row, name: str) -> bool:
@@ -98,39 +98,39 @@ KINDS = {
             rank=3,
             colour="#0072B2",
             meaning="It looks at the token just before the current one.",
-            mask=lambda grid: (grid.back == 1) & (grid.key > 0),
+            mask=lambda grid: (grid.distance == 1) & (grid.key > 0),
             rule=lambda row: row["offset"] == 1,
-            counts="the token just before",
+            attends_to="the token just before",
         ),
         Kind(
             "duplicate_token",
             rank=2,
             colour="#009E73",
             meaning="It looks at the earlier occurrence of the current token.",
-            mask=lambda grid: grid.same & (grid.key > 0),
+            mask=lambda grid: grid.same_token & (grid.key > 0),
             null="unrepeated",
             margin=_TOKEN_MATCH_MARGIN,
-            counts="earlier copies of the current token, where it has any",
+            attends_to="earlier copies of the current token, where it has any",
         ),
         Kind(
             "induction",
             rank=1,
             colour="#D55E00",
             meaning="It looks at the token that followed the current token's earlier occurrence.",
-            mask=lambda grid: grid.same.roll(1, dims=-1),
+            mask=lambda grid: grid.same_token.roll(1, dims=-1),
             null="unrepeated",
             margin=_TOKEN_MATCH_MARGIN,
             rule=_is_induction_head,
-            counts="the tokens after those copies, where it has any",
+            attends_to="the tokens after those copies, where it has any",
         ),
         Kind(
             "sink",
             rank=5,
             colour="#D5D8DD",
             meaning="It rests on the first token, as idle heads do.",
-            mask=lambda grid: (grid.key == 0) & (grid.back > 0),
+            mask=lambda grid: (grid.key == 0) & (grid.distance > 0),
             rule=lambda row: row["sink"] >= _MIN_SINK and stands_out(row, "sink"),
-            counts="the first token",
+            attends_to="the first token",
         ),
         Kind(
             "positional",
@@ -145,7 +145,7 @@ KINDS = {
             rank=6,
             colour="#F0E442",
             meaning="It looks at the last few tokens.",
-            mask=lambda grid: (grid.back < LOCAL_KEYS) & (grid.key > 0) & grid.late,
+            mask=lambda grid: (grid.distance < LOCAL_KEYS) & (grid.key > 0) & grid.late,
             rule=lambda row: row["local"] >= _MIN_LOCAL and row["local"] - row["local_null"] >= _LOCAL_MARGIN,
             scored=False,
         ),

@@ -35,7 +35,6 @@ from circuits.probe.attention.head_kinds import KINDS
 from circuits.probe.model.anatomy import folding
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.loading.any_model import ModelLike
-from circuits.probe.model.running import kv_cache_chunks
 from circuits.probe.model.running.access import open_model
 from circuits.probe.nodes import Head, head_grid_shape
 from circuits.probe.tasks.files import texts
@@ -108,7 +107,7 @@ class HeadScores(Result):
     @classmethod
     def _fields_from_json(cls, content: dict[str, Any]) -> dict[str, Any]:
         rows = null_to_nan(content["heads"], ("offset",))
-        return {"_heads": rows, "shape": head_grid_shape(rows), "_per_sequence": content.get("per_sequence", {})}
+        return {"_heads": rows, "shape": head_grid_shape(rows), "_per_sequence": content["per_sequence"]}
 
     def _summary(self) -> str:
         lines = [f"Head scores of {self.provenance['model']}: {self.shape[0]} layers of {self.shape[1]} heads"]
@@ -181,8 +180,8 @@ def score_on_repeats(vocabulary: Vocabulary, seed: int, count: int = SEQUENCES) 
 
 
 @memory.retried_in_smaller_batches
-def score_text(vocabulary: Vocabulary, text: str, chunk: int = kv_cache_chunks.CHUNK_LENGTH) -> HeadScores:
-    """Score the heads on a text, which is cut into passages of the model's context and run `chunk` tokens at a time.
+def score_text(vocabulary: Vocabulary, text: str) -> HeadScores:
+    """Score the heads on a text, which is cut into passages of the model's context.
 
     A text has no independent sequences, so its intervals are over consecutive stretches of it.
     """
@@ -198,9 +197,7 @@ def score_text(vocabulary: Vocabulary, text: str, chunk: int = kv_cache_chunks.C
     tokens = pad_sequence(passages, batch_first=True, padding_value=vocabulary.first_token)
     corpus = Corpus(tokens=tokens, group=group, repeats_of=tokens)
     with progress.step("Scoring heads", n_tokens) as advance:
-        sums = AttentionSums(adapter, corpus).run(
-            advance, copying=not folding.why_not_foldable(adapter), chunk_length=chunk
-        )
+        sums = AttentionSums(adapter, corpus).run(advance, copying=not folding.why_not_foldable(adapter))
 
     provenance = adapter.provenance(
         text_tokens=n_tokens,
@@ -248,7 +245,7 @@ def _label_heads(
     for layer, head in np.ndindex(attention_by_offset.shape[:2]):
         scores: dict[str, Any] = {name: float(values[layer, head]) for name, values in columns.items()}
         scores["offset"] = head_kinds.fixed_offset(attention_by_offset[layer, head].tolist())
-        exists = head < adapter.layers[layer].heads  # A layer may have fewer heads than the widest, or none.
+        exists = head < adapter.layers[layer].n_heads  # A layer may have fewer heads than the widest, or none.
         if exists:
             label = head_kinds.label(scores, withheld_labels)
         else:

@@ -50,7 +50,7 @@ class Attention(Result):
 
     @property
     def _n_prompts(self) -> int:
-        return self.provenance.get("examples", 1)
+        return self.provenance["examples"]
 
     def _bulky_json_fields(self) -> dict[str, Any]:
         """A saved file holds each prompt's pattern too, unless there is one prompt, whose pattern is the mean."""
@@ -60,7 +60,7 @@ class Attention(Result):
     def _fields_from_json(cls, content: dict[str, Any]) -> dict[str, Any]:
         if "per_example" in content:
             return {"_each": content["per_example"]}
-        if content["provenance"].get("examples", 1) == 1:
+        if content["provenance"]["examples"] == 1:
             return {"_each": {head: [pattern] for head, pattern in content["patterns"].items()}}
         return {"_each": {}}
 

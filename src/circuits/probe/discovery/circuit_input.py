@@ -59,7 +59,7 @@ def _as_items(given: Any) -> list[Any]:
 
 
 def _find_header(table: tables.Table, name: str) -> tables.Header:
-    for header in table.headers():
+    for header in table.possible_headers():
         if _has_edge_columns(header.names):
             return header
     raise CircuitsError(f"{name} has no header with the columns sender, receiver and into")

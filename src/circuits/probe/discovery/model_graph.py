@@ -30,10 +30,10 @@ def graph_of(adapter: Adapter) -> Graph:
     mlp_input_multipliers = residual_sum.multipliers(adapter).mlp_read
     heads, mlps, parallel = [], [], []
     for index, layer in enumerate(adapter.layers):
-        heads.append(layer.heads)
+        heads.append(layer.n_heads)
         mlps.append(layer.mixes_positions or "mlp" in layer.layouts or "mlp_in" in layer.layouts)
         mlp_ignores_heads = mlp_input_multipliers.get(("z", index)) == 0
-        parallel.append(layer.heads > 0 and mlp_ignores_heads)
+        parallel.append(layer.n_heads > 0 and mlp_ignores_heads)
     most_edges = 2 * (sum(heads) + sum(mlps)) ** 2
     memory.require_room(_BYTES_PER_EDGE * most_edges, f"the graph of {adapter.name}")
     return Graph(ModelShape(tuple(heads), tuple(mlps), tuple(parallel), adapter.d_model))
@@ -43,7 +43,7 @@ def gates_for(
     adapter: Adapter,
     circuit: Mask,
     values: Float[Tensor, "edge"] | None = None,
-    strength: Float[Tensor, "example"] | None = None,
+    embed_scale: Float[Tensor, "example"] | None = None,
     sliced: bool | None = None,
 ) -> EdgeGates:
     """The intervention that runs a circuit.
@@ -52,7 +52,7 @@ def gates_for(
         adapter: The model.
         circuit: Its edges. The gates of all others are 0.
         values: A gate for each of the circuit's edges; by default 1.
-        strength: For each example, how far the embedding moves from the corrupt prompt's to the clean one's.
+        embed_scale: For each example, how far the embedding moves from the corrupt prompt's to the clean one's.
         sliced: Whether each head's input is projected by its own slice of the weights, which is faster than extra
             passes of attention. By default it is, if the model allows that.
     """
@@ -69,7 +69,7 @@ def gates_for(
         tuple(graph.inputs[index] for index in inputs),
         matrix,
         _slices_match_extra_passes(adapter) if sliced is None else sliced,
-        strength,
+        embed_scale,
     )
 
 
@@ -105,7 +105,7 @@ def _slices_match_extra_passes(adapter: Adapter) -> bool:
     graph = graph_of(adapter)
     left_out = []
     for head in adapter.heads:
-        n_heads = adapter.layers[head.layer].heads
+        n_heads = adapter.layers[head.layer].n_heads
         if head.head not in (1 % n_heads, n_heads - 1):
             left_out.append(head)
     circuit = ~graph.touching(left_out)

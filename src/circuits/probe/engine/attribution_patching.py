@@ -58,7 +58,7 @@ def estimate_heads(experiment: Experiment, site_name: str, method: Method) -> He
     n_heads = {}  # At each site. Under grouped queries, keys and values have fewer.
     for _, layer in adapter.sites(site_name):
         site = (adapter.layers[layer].per_head_site(site_name), layer)
-        n_heads[site] = adapter.layers[layer].layouts[site_name].count
+        n_heads[site] = adapter.layers[layer].layouts[site_name].n_heads
     patch = Combined(tuple(Patch(name, ((layer, None),), method) for name, layer in n_heads))
 
     experiment, weights = _with_weighted_rows(experiment)

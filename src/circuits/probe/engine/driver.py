@@ -232,7 +232,7 @@ class Driver:
         def edit(site: Site, activation: Tensor) -> Tensor:
             name, layer = site
             layout = self.adapter.layers[layer].layouts[name]
-            token_shape = (layout.count, layout.width) if layout.count else (layout.width,)
+            token_shape = (layout.n_heads, layout.width) if layout.n_heads else (layout.width,)
             changed = intervention_hooks.apply_edits(site, activation.reshape(1, -1, *token_shape))
             return activation if changed is None else changed.reshape(activation.shape)
 
@@ -251,7 +251,7 @@ class Driver:
             # A model reads its positions and masks off the length of the cache, so skipped layers need entries too.
             placeholder = stream[:, None, :, :1]
             for layer in range(start.layer):
-                if self.adapter.layers[layer].heads:
+                if self.adapter.layers[layer].n_heads:
                     chunk.cache.update(placeholder, placeholder, layer)
 
 

@@ -49,7 +49,7 @@ class EdgeGates(Intervention):
         receivers: One that is not listed reads the base run.
         values: The gates. They may require a gradient.
         sliced: Whether to compute heads in the sliced way, in the layers whose weights allow it.
-        strength: Scales the embedding's change in each example, to interpolate from the base run to the source run.
+        embed_scale: Scales the embedding's change in each example, to interpolate from the base run to the source run.
     """
 
     adapter: Adapter = field(repr=False)
@@ -57,7 +57,7 @@ class EdgeGates(Intervention):
     receivers: tuple[Receiver, ...]
     values: Float[Tensor, "receiver sender"]
     sliced: bool
-    strength: Float[Tensor, "example"] | None = None
+    embed_scale: Float[Tensor, "example"] | None = None
 
     @cached_property
     def receivers_by_layer(self) -> dict[int, dict[Receiver, int]]:
@@ -101,7 +101,7 @@ class EdgeGates(Intervention):
         edits = []
         for layer in range(self.adapter.n_layers):
             edits.append(Edit(("resid", layer), self._hook(_GatedRun.start_layer, layer)))
-            if self.adapter.layers[layer].heads:
+            if self.adapter.layers[layer].n_heads:
                 sliced = self.sliced and per_head.is_sliceable(self.adapter, layer)
                 edits += self._sliced_attention(layer) if sliced else self._unsliced_attention(layer)
                 edits.append(Edit(("z", layer), self._hook(_GatedRun.store_head_outputs, layer)))
@@ -120,7 +120,7 @@ class EdgeGates(Intervention):
         info = self.adapter.layers[layer]
         groups = defaultdict(list)
         for head in self._receiving_heads(layer):
-            groups[head * info.layouts["k"].count // info.heads].append(head)
+            groups[head * info.layouts["k"].n_heads // info.n_heads].append(head)
         for turn in range(max(map(len, groups.values()), default=1)):
             heads = [group[turn] for group in groups.values() if turn < len(group)]
             edit = partial(Edit, stage="run" if turn == 0 else "rehearsal", pass_index=turn)
@@ -177,9 +177,9 @@ class _GatedRun:
 
         embed_change = context.recorded["source"]["resid", 0][self.rows] - self._base_rows(("resid", 0))
         self.sender_changes = SenderOutputs(len(gates.senders), embed_change)
-        if gates.strength is not None:
+        if gates.embed_scale is not None:
             examples, _ = self.rows
-            embed_change = embed_change * gates.strength.to(embed_change)[examples, None]
+            embed_change = embed_change * gates.embed_scale.to(embed_change)[examples, None]
         self.sender_changes.append([embed_change] if EMBED in gates.senders else [])
 
         # The gates are scaled as if each receiver were the final norm. An earlier one divides by what lies between.
@@ -210,7 +210,7 @@ class _GatedRun:
 
     def project_inputs(self, into: str, layer: int, heads: list[int], projection: Tensor) -> Tensor:
         """Return the layer's queries, keys or values, with those of `heads` computed from their inputs (sliced way)."""
-        group_size = self.adapter.layers[layer].heads // projection.shape[2]
+        group_size = self.adapter.layers[layer].n_heads // projection.shape[2]
         projected = {}
         for head in heads:
             normed = self.normed_inputs.get((Head(layer, head), into))

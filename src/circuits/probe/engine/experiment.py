@@ -194,9 +194,9 @@ class Experiment:
         request = self.metric.request(self.task)
         copies = _LOGITS_COPIES_FOR_KL if self.metric.needs_clean_run else _LOGITS_COPIES
         all_logits = copies * memory_estimates.logits_bytes(adapter, request.positions.shape[-1])
-        if request.columns is None:
+        if request.token_ids is None:
             return all_logits
-        unembedding_rows = 4 * request.columns[0].numel() * adapter.d_model
+        unembedding_rows = 4 * request.token_ids[0].numel() * adapter.d_model
         if driver.shortcuts and readout.can_select_columns(adapter):
             needs_whole_vocabulary = request.normalised or request.top
             # On a CPU, the softmax is then taken over one slice of the vocabulary at a time.

@@ -149,8 +149,8 @@ class PairedRuns:
                 if not shortcuts.attention_is_unchanged(first_site, site[1])
             ]
         plan = shortcuts.Plan(
-            live=torch.cat(to_compute),
-            read=self._is_read.repeat(n_copies, 1),
+            computed_rows=torch.cat(to_compute),
+            read_rows=self._is_read.repeat(n_copies, 1),
             start=first_site,
             base=self.context.recorded["base"],
             supplied=overwritten_sites(interventions),
@@ -187,8 +187,8 @@ class PairedRuns:
         if not preliminaries:
             return
         plan = shortcuts.Plan(
-            live=torch.cat(their_positions),
-            read=self._is_read.repeat(len(preliminaries), 1),
+            computed_rows=torch.cat(their_positions),
+            read_rows=self._is_read.repeat(len(preliminaries), 1),
             start=first_edited_site(preliminaries),
             base=self.context.recorded["base"],
             last_layer=max(edit.site[1] for preliminary in preliminaries for edit in preliminary.edits()),
@@ -203,7 +203,7 @@ class PairedRuns:
         metric: Metric,
         observers: list[tuple[Site, Observer]],
     ) -> tuple[Activations, Readout]:
-        plan = shortcuts.Plan(live=self.context.unpadded, read=self._is_read)
+        plan = shortcuts.Plan(computed_rows=self.context.unpadded, read_rows=self._is_read)
         run = self.driver.run(tokens, record=sites, observers=observers, logits=metric.request(self.batch), plan=plan)
         assert run.logits is not None
         return run.activations, run.logits

@@ -52,7 +52,7 @@ class PathPatch(Intervention):
     unfrozen_heads: tuple[Head, ...] = ()
 
     @property
-    def reached(self) -> tuple[AnyNode, ...]:
+    def reached_receivers(self) -> tuple[AnyNode, ...]:
         """The receivers that come after some sender."""
         return tuple(node for node in self.receivers if depth(node) > min(map(depth, self.senders)))
 
@@ -60,7 +60,7 @@ class PathPatch(Intervention):
     def input_sites(self) -> set[Site]:
         """Where the receivers read the residual stream: heads at "resid", MLPs at "mlp_in", logits at "resid_post"."""
         sites = set()
-        for node in self.reached:
+        for node in self.reached_receivers:
             if isinstance(node, Head):
                 sites.add(("resid", node.layer))
             elif node == LOGITS:
@@ -91,13 +91,13 @@ class PathPatch(Intervention):
     def scratch_bytes(self, adapter: Adapter, length: int) -> int:
         n_streams = len({output_site(node) for node in self.senders}) + 2 * len(self.input_sites)
         total = n_streams * memory_estimates.activation_bytes(adapter, [("resid", 0)], length)
-        if self.reached and isinstance(self.reached[-1], Head):
-            layer = self.reached[-1].layer
+        if self.reached_receivers and isinstance(self.reached_receivers[-1], Head):
+            layer = self.reached_receivers[-1].layer
             total += memory_estimates.activation_bytes(adapter, [("z", layer), ("pattern", layer)], length)
         return total
 
     def require_possible(self, adapter: Adapter) -> None:
-        reason = why_path_unsupported(adapter, self.reached, self.into, self.senders)
+        reason = why_path_unsupported(adapter, self.reached_receivers, self.into, self.senders)
         require(reason is None, f"path patching is not possible on {adapter.name}: {reason}")
 
     def _attention_edits(self, layer: int) -> Iterator[Edit]:

@@ -90,7 +90,7 @@ def make_verdict(vocabulary: Vocabulary, seed: int, n_sequences: int = SEQUENCES
     outcome = experiment.run({"restored": Patch("z", heads)} if heads else {}, "Testing the behaviour")
     intact_accuracy = outcome.source.mean(-1)
     unrepeated_accuracy = outcome.base.values.mean(-1)
-    behaviour = five_checks.check_behaviour(intact_accuracy, unrepeated_accuracy, len(vocabulary.ordinary))
+    behaviour = five_checks.check_behaviour(intact_accuracy, unrepeated_accuracy, len(vocabulary.ordinary_ids))
 
     gain_from_repeat = (intact_accuracy - unrepeated_accuracy).mean()
     rounding_noise = rounding.measure_noise(experiment, outcome, gain_from_repeat, lambda hits: hits.mean(-1))

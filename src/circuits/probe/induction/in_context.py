@@ -178,7 +178,7 @@ def score_passages(
     task = Task(clean=tokens, corrupt=tokens, positions=positions, answers=tokens[:, positions + 1])
 
     heads = studied.nodes
-    control_sets = studied.controls(adapter, seed, _CONTROL_DRAWS)
+    control_sets = studied.draw_controls(adapter, seed, _CONTROL_DRAWS)
     control_ablations = {f"control {draw}": ablation(nodes, "mean") for draw, nodes in enumerate(control_sets)}
     head_ablation = {"heads": ablation(heads, "mean")} if heads else {}
     experiment = Experiment(adapter, task, _TOKEN_LOSSES, "noise")

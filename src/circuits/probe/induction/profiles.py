@@ -157,7 +157,7 @@ def profile_heads(
         verdict = None
         verdict_notes: tuple[str, ...] = ()
         if profiled_heads is None:
-            studied = StudiedHeads.of(make_verdict(vocabulary, seed))
+            studied = StudiedHeads.from_verdict(make_verdict(vocabulary, seed))
             profiled_heads = tuple(node for node in studied.nodes if isinstance(node, Head))
             verdict = studied.verdict
             verdict_notes = studied.notes

@@ -208,5 +208,5 @@ def measure_batch(
     # A score is the mean over the queries whose key lies inside the layer's window, and NaN if there is none.
     n_counted = torch.zeros(adapter.n_layers, adapter.n_heads)
     for index, layer in enumerate(adapter.layers):
-        n_counted[index, : layer.heads] = layer.window.sees(queries, keys).sum()
+        n_counted[index, : layer.n_heads] = layer.window.sees(queries, keys).sum()
     return hits / len(queries), attention.cpu() / n_counted.where(n_counted > 0, torch.nan)

@@ -106,7 +106,7 @@ def study_text(
         TokenLosses(adapter).batches(text_windows.lengths)  # Refuses what cannot fit, before the verdict takes time.
 
         if nodes is None:
-            studied = StudiedHeads.of(make_verdict(vocabulary, seed))
+            studied = StudiedHeads.from_verdict(make_verdict(vocabulary, seed))
         else:
             studied = StudiedHeads(nodes, score_on_repeats(vocabulary, seed))
         left_out.warn()
@@ -129,7 +129,7 @@ def study_windows(
     """Steps 3 and 4, on a text that is already cut. `left_out` counts the rows and files that held no text."""
     adapter = vocabulary.adapter
     nodes = studied.nodes
-    controls = studied.controls(adapter, seed, draws)
+    controls = studied.draw_controls(adapter, seed, draws)
     table = token_table.unmeasured_table(vocabulary, text)
     text_passes.fill_table(adapter, text, table, nodes, controls, "mean" if method == "mean" else "zero")
 
@@ -157,9 +157,9 @@ def study_windows(
         names(nodes),
         random_heads=tuple(map(names, controls)),
         kinds=kinds,
-        by_distance=table.by("distance"),
-        by_match=table.by("match"),
-        by_position=table.by("position"),
+        by_distance=table.by_bins_of("distance"),
+        by_match=table.by_bins_of("match"),
+        by_position=table.by_bins_of("position"),
         passages=notable_passages.find_notable_passages(table),
         notes=studied.notes + left_out.notes() + _notes(text, nodes, controls, draws),
         provenance=provenance,
@@ -179,7 +179,7 @@ def _notes(
 ) -> tuple[str, ...]:
     """Sentences on what limits this study."""
     notes = []
-    if text.cut:
+    if text.is_truncated:
         notes.append(f"The text was read only up to token {text.text_tokens:,}.")
     if len(text) == 1:
         notes.append("One window gives no intervals: use more text, or a shorter context.")

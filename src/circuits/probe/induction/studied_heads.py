@@ -36,7 +36,7 @@ class StudiedHeads:
     search_missing: bool = False
 
     @classmethod
-    def of(cls, verdict: Verdict) -> "StudiedHeads":
+    def from_verdict(cls, verdict: Verdict) -> "StudiedHeads":
         """Take the induction heads of a verdict."""
         relay_heads = [name for name in verdict.relays if name.startswith("L")]  # The other relays are MLPs.
         return cls(
@@ -61,7 +61,7 @@ class StudiedHeads:
             notes.append("The verdict's search for other shapes of circuit is missing for lack of memory.")
         return tuple(notes)
 
-    def controls(self, adapter: Adapter, seed: int, draws: int) -> list[tuple[AnyNode, ...]]:
+    def draw_controls(self, adapter: Adapter, seed: int, draws: int) -> list[tuple[AnyNode, ...]]:
         """Draw random sets of as many other heads and MLPs. No head with a known part in induction is drawn.
 
         Where the model has too few others, the sets are smaller, or there are none.

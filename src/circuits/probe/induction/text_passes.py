@@ -66,7 +66,7 @@ class _Batch:
 
 def _batches_of(text: Windows, batches: Iterable[Int[np.ndarray, "index"]]) -> Iterable[_Batch]:
     for windows in batches:
-        starts, ends = text.edges[windows, None], text.edges[windows + 1, None]
+        starts, ends = text.boundaries[windows, None], text.boundaries[windows + 1, None]
         table_rows = starts + np.arange((ends - starts).max())
         is_token = table_rows < ends
         yield _Batch(text.padded(windows), is_token, table_rows[:, 1:][is_token[:, 1:]])

@@ -92,7 +92,7 @@ class TokenTable:
         """Return the means over the tokens of each kind."""
         return tuple({"kind": kind, **self._means(self.kind == code)} for code, kind in enumerate(TOKEN_KINDS))
 
-    def by_window(self, kind: int, column: str) -> Float[np.ndarray, "window"]:
+    def window_contributions(self, kind: int, column: str) -> Float[np.ndarray, "window"]:
         """Return each window's contribution to the mean of `column` over one kind, for paired comparisons.
 
         The contributions average to that mean. A window without tokens of the kind is left out.
@@ -102,7 +102,7 @@ class TokenTable:
         sums = np.bincount(self.window[selected], weights=getattr(self, column)[selected])
         return contributions(sums[counts > 0], counts[counts > 0])
 
-    def by(self, column: str) -> tuple[Row, ...]:
+    def by_bins_of(self, column: str) -> tuple[Row, ...]:
         """Return the means for each kind and each bin of `column`, which is "distance", "match" or "position".
 
         A bin runs from `first` to `last`. One without tokens has no row.

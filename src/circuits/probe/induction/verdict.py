@@ -117,11 +117,6 @@ class Verdict(Result):
             **{key: to_json_value(value) for key, value in vars(self).items() if key != "scores"},
         }
 
-    @classmethod
-    def _fields_from_json(cls, content: dict[str, Any]) -> dict[str, Any]:
-        """Earlier releases printed no scores."""
-        return {} if "scores" in content else {"scores": {"heads": [], "provenance": content["provenance"]}}
-
     def _top_level_json_fields(self) -> dict[str, Any]:
         return {"scores": self.scores}
 

@@ -78,7 +78,7 @@ def direct_logits(
 
     require(np.isfinite(heads).all(), f"the weights of {adapter.name} are damaged")
     for index, layer_description in enumerate(adapter.layers):
-        heads[index, layer_description.heads :] = np.nan
+        heads[index, layer_description.n_heads :] = np.nan
 
     def sum_by_example(by_row: Float[np.ndarray, "*any row"]) -> Float[np.ndarray, "*any example"]:
         return np.add.reduceat(by_row, target.first_row_of_example, axis=-1)

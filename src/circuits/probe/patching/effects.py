@@ -168,7 +168,7 @@ class Sweep(_PatchingResult):
         if "estimate" in rows[0]:
             grid_shape = np.shape(content["per_example"])[:2]
             estimates = np.reshape([row["estimate"] for row in rows], grid_shape).tolist()
-        return {"estimates": estimates, "_others": content.get("others_per_example", {})}
+        return {"estimates": estimates, "_others": content["others_per_example"]}
 
     def _largest(self, count: int) -> list[tuple[str, dict[str, Any]]]:
         """The names and rows of the largest measured effects, by size."""
@@ -231,7 +231,7 @@ class Attribution(Result):
 
     @classmethod
     def _fields_from_json(cls, content: dict[str, Any]) -> dict[str, Any]:
-        return {"_others": content.get("others_per_example", {})}
+        return {"_others": content["others_per_example"]}
 
     def _summary(self) -> str:
         measured = [row for row in self._rows() + self._extra_csv_rows() if not np.isnan(row["logits"])]

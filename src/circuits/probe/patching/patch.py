@@ -196,7 +196,7 @@ def patch_path(
         receiving_nodes = _parse_receivers(adapter, receivers, into)
         through = adapter.mlps if through_mlps else ()
         path = path_patch(adapter, adapter.parse_nodes(senders), receiving_nodes, into, through)
-        require(path.reached, "there is no such path: a sender must come before a receiver")
+        require(path.reached_receivers, "there is no such path: a sender must come before a receiver")
         experiment = _experiment(adapter, task, metric, direction, memory_mb, positions)
         target = _describe_target(receiving_nodes, into, through_mlps)
         return measure_effect(experiment, path, f"path from {' '.join(names(path.senders))} {target}", positions)
@@ -256,7 +256,7 @@ def patch_senders(
         paths = {}
         for sender in adapter.senders():
             path = path_patch(adapter, (sender,), receiving_nodes, into, through)
-            if path.reached and not why_path_unsupported(adapter, (), into, [sender]):
+            if path.reached_receivers and not why_path_unsupported(adapter, (), into, [sender]):
                 paths[sender] = path
         site = f"paths {_describe_target(receiving_nodes, into, through_mlps)}"
         return sweep_result(experiment, experiment.run(paths), adapter.n_heads, positions, site=site, axis="head")

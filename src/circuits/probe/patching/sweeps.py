@@ -26,9 +26,9 @@ def sweep_heads(experiment: Experiment, site: str, method: Method, positions: Po
     n_columns = 0
     for _, index in adapter.sites(site):
         layer = adapter.layers[index]
-        count = layer.layouts[site].count
+        count = layer.layouts[site].n_heads
         n_columns = max(n_columns, count)
-        if count < layer.heads:
+        if count < layer.n_heads:
             axis = "group"
         for head in range(count):
             patches[index, head] = Patch(layer.per_head_site(site), ((index, head),), method)

@@ -200,7 +200,7 @@ class Task:
             rows=tuple(example.number for example in examples),
             padding="right",
             token_texts=tuple(_decoded(vocabulary, example, answer) for example, answer in encoded),
-            named_positions=tuple(example.names for example in examples),
+            named_positions=tuple(example.named_positions for example in examples),
             full_answers=() if all(answer.are_single_tokens for answer in answers) else answers,
             notes=tuple(notes),
             encoding=TextEncoding(vocabulary.token_texts([vocabulary.first_token])[0], options),

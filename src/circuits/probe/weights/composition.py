@@ -30,7 +30,7 @@ from circuits.probe.model.anatomy import folding
 from circuits.probe.model.bridge.adapter import Adapter
 from circuits.probe.model.loading.any_model import ModelLike
 from circuits.probe.model.running.access import open_model
-from circuits.probe.nodes import Head, HeadLike, head_grid_shape, parse_head, parse_heads
+from circuits.probe.nodes import Head, HeadLike, parse_head, parse_heads
 from circuits.probe.weights.head_matrices import effective_output_weights, total_head_width
 from circuits.provenance import records_options
 from circuits.results import Result
@@ -85,9 +85,7 @@ class Composition(Result):
 
     @classmethod
     def _fields_from_json(cls, content: dict[str, Any]) -> dict[str, Any]:
-        shape = content["provenance"].get("shape")
-        if not shape:  # An early result did not record it. Its last receiver is the model's last head.
-            shape = head_grid_shape([{"head": content["pairs"][-1]["receiver"]}])
+        shape = content["provenance"]["shape"]
         scores = np.full([*shape, *shape], np.nan)
         for row in content["pairs"]:
             scores[(*parse_head(row["sender"]), *parse_head(row["receiver"]))] = row["score"]

@@ -103,7 +103,7 @@ def ov_copying(model: ModelLike, *, n_tokens: int = 2000, seed: int = 0) -> OVCo
     n_tokens = require_count("the number of tokens", n_tokens, 2, _MAX_SAMPLE)
     with open_model(model) as adapter:
         folding.require_foldable(adapter, "copying from the weights", inputs=True)
-        tokens = torch.from_numpy(np.random.default_rng(seed).permutation(Vocabulary(adapter).ordinary))
+        tokens = torch.from_numpy(np.random.default_rng(seed).permutation(Vocabulary(adapter).ordinary_ids))
         sample = tokens[:n_tokens]
         _require_memory(adapter, len(sample))
         W_U_W_E = _unembed_then_embed(adapter, tokens)

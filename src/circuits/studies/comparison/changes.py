@@ -77,7 +77,7 @@ class Comparison(Result):
             sentences.append(f"Of the {len(without_interval):,} without an interval, {n_changed:,} changed.")
         return sentences
 
-    def _groups(self, max_rows: int) -> dict[tuple[str, str], RowGroup]:
+    def _row_groups(self, max_rows: int) -> dict[tuple[str, str], RowGroup]:
         """Group the rows by (section, unit), and cut each long group to its `max_rows` largest changes."""
         all_rows: dict[tuple[str, str], list[Row]] = {}
         for row in self.changes:
@@ -105,7 +105,7 @@ class Comparison(Result):
     def _summary(self) -> str:
         groups = [
             group.rows
-            for (section, _), group in self._groups(_REPR_ROWS_PER_GROUP).items()
+            for (section, _), group in self._row_groups(_REPR_ROWS_PER_GROUP).items()
             if self.by_role or section != "roles"
         ]
         groups.sort(key=lambda rows: any(map(has_changed, rows)), reverse=True)

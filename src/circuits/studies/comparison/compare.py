@@ -209,7 +209,7 @@ def _verdict(
     with open_model(model) as adapter:
         vocabulary = Vocabulary(adapter)
         if token_ids is not None:
-            vocabulary.ordinary = token_ids
+            vocabulary.ordinary_ids = token_ids
         if first_token_id is not None:
             vocabulary.first_token = first_token_id
         verdict = make_verdict(vocabulary, seed, n_sequences, search)
@@ -270,7 +270,7 @@ def _ordinary_tokens(model: Any) -> set[tuple[int, str]]:
     """Return (id, text) of the tokens that random sequences are drawn from: not special, banned or untrained."""
     with open_model(model) as adapter:
         vocabulary = Vocabulary(adapter)
-        token_ids = vocabulary.ordinary.tolist()
+        token_ids = vocabulary.ordinary_ids.tolist()
         if vocabulary.tokenizer is None:
             return {(token_id, "") for token_id in token_ids}
         return set(zip(token_ids, vocabulary.tokenizer.convert_ids_to_tokens(token_ids), strict=True))

@@ -258,7 +258,7 @@ def _profile_measures(result: Profiles) -> Measures:
 def _text_study_measures(result: TextStudy) -> Measures:
     for kind_index, row in enumerate(result.kinds):
         for name in ("loss", "effect", "random_effect"):
-            per_window = result._table.by_window(kind_index, name) if result._table else None
+            per_window = result._table.window_contributions(kind_index, name) if result._table else None
             yield Key(OVERALL, f"{row['kind']} tokens", name, "nats"), Measure(estimate_from_row(row, name), per_window)
 
 

@@ -18,7 +18,7 @@ from circuits.probe.model.running.access import open_model
 def vocabulary(model):
     with open_model(model) as adapter:
         found = Vocabulary(adapter)
-        assert len(found.ordinary)
+        assert len(found.ordinary_ids)
         return found
 
 
@@ -38,19 +38,19 @@ def test_a_typed_bos_is_not_doubled(worded):
 
 
 def test_probes_use_only_real_ordinary_tokens(worded):
-    assert vocabulary(worded).ordinary.tolist() == list(range(2, 50))
+    assert vocabulary(worded).ordinary_ids.tolist() == list(range(2, 50))
 
 
 def test_without_a_tokenizer_ids_come_from_the_config():
     found = vocabulary(tiny("llama", bos_token_id=5, eos_token_id=[6, 7], pad_token_id=None))
-    assert found.first_token == 5 and set(range(96)) - set(found.ordinary) == {5, 6, 7}
+    assert found.first_token == 5 and set(range(96)) - set(found.ordinary_ids) == {5, 6, 7}
     assert vocabulary(tiny("gpt2", bos_token_id=50256)).first_token == 0
 
 
 def test_never_trained_tokens_are_left_out():
     model = tiny("gpt2")
     model.get_input_embeddings().weight.detach()[40:44] *= 0.05
-    assert set(range(96)) - set(vocabulary(model).ordinary) == {0, 40, 41, 42, 43}
+    assert set(range(96)) - set(vocabulary(model).ordinary_ids) == {0, 40, 41, 42, 43}
 
 
 def test_half_precision_loads_as_float32_unless_asked(tmp_path):

@@ -100,7 +100,7 @@ def input_weights(adapter: Adapter, into: str, layer: int) -> Float[Tensor, "hea
         linear = attention.k
     weight = weight_matrices.matrix(adapter, linear.original_component).T.to(adapter.device).float()
     # To [d_model, head, d_head], without the columns of an output gate, which may follow each head's query.
-    weight = weight.unflatten(1, (layout.count, -1))[..., : layout.width]
+    weight = weight.unflatten(1, (layout.n_heads, -1))[..., : layout.width]
 
     qkv_norm = qkv_norms(adapter).get((into, layer), Norm())
     if isinstance(qkv_norm.gain, Tensor) and qkv_norm.gain.shape[-1] > layout.width:  # One norm spans all heads.
@@ -110,13 +110,13 @@ def input_weights(adapter: Adapter, into: str, layer: int) -> Float[Tensor, "hea
 
     weight = norm(adapter, "pre", layer).fold_into_reader(weight.permute(1, 2, 0))
     weight = weight * residual_sum.multipliers(adapter).attention_read[layer]
-    return weight.repeat_interleave(adapter.layers[layer].heads // layout.count, dim=0)
+    return weight.repeat_interleave(adapter.layers[layer].n_heads // layout.n_heads, dim=0)
 
 
 def output_weights(adapter: Adapter, layer: int) -> Float[Tensor, "head d_head d_model"]:
     """Return the folded W_O, scaled as the heads' outputs are when they reach the final norm."""
     W_O = weight_matrices.matrix(adapter, adapter.blocks[layer].attn.o.original_component).T.to(adapter.device)
-    W_O = norm(adapter, "post", layer).fold_into_writer(W_O.unflatten(0, (adapter.layers[layer].heads, -1)))
+    W_O = norm(adapter, "post", layer).fold_into_writer(W_O.unflatten(0, (adapter.layers[layer].n_heads, -1)))
     return W_O * residual_sum.multipliers(adapter).between(("z", layer))
 
 

@@ -35,7 +35,7 @@ def project_head(
     """
     layout = adapter.layers[layer].layouts[into]
     linear = getattr(adapter.blocks[layer].attn, into).original_component
-    group = head * layout.count // adapter.layers[layer].heads
+    group = head * layout.n_heads // adapter.layers[layer].n_heads
     stride = 2 * layout.width if layout.gated else layout.width  # An output gate's features follow each head's query.
     features = slice(group * stride, group * stride + layout.width)
     weight = linear.weight.T if isinstance(linear, Conv1D) else linear.weight

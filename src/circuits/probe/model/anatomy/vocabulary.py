@@ -44,7 +44,7 @@ class Vocabulary:
         self._token_bytes = cache(partial(token_text.token_bytes, self.tokenizer))
 
     @cached_property
-    def ordinary(self) -> Int[np.ndarray, "token"]:
+    def ordinary_ids(self) -> Int[np.ndarray, "token"]:
         """The ids that are not special, added, padding, banned or never trained."""
         excluded = [self.first_token, *(self.adapter.config.get(f"{kind}_token_id") for kind in ("bos", "eos", "pad"))]
         if self.tokenizer is not None:

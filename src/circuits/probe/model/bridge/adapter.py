@@ -120,12 +120,12 @@ class Adapter:
         self.blocks: list[Any] = list(bridge.blocks)
         self.modules = list(user_hooks.modules_of(bridge))
         self.unembedding: Any = bridge.unembed.original_component
-        self.heads = [Head(layer, head) for layer, info in enumerate(self.layers) for head in range(info.heads)]
+        self.heads = [Head(layer, head) for layer, info in enumerate(self.layers) for head in range(info.n_heads)]
         self.mlps = [OtherNode("mlp", layer) for _, layer in self.sites("mlp")]
 
         W_E = bridge.embed.original_component.weight
         self.n_layers = len(self.layers)
-        self.n_heads = max(info.heads for info in self.layers)
+        self.n_heads = max(info.n_heads for info in self.layers)
         self.d_model = int(bridge.cfg.d_model)
         self.n_ctx = int(bridge.cfg.n_ctx)
         self.d_vocab = min(len(W_E), getattr(self.unembedding, "out_features", len(W_E)))
@@ -179,7 +179,7 @@ class Adapter:
         """Parse heads as the user writes them ("L5H1", "5.1", `(5, 1)`), and refuse any that the model lacks."""
         parsed = parse_heads(heads, self.n_layers, self.n_heads)
         for head in parsed:
-            n_heads = self.layers[head.layer].heads
+            n_heads = self.layers[head.layer].n_heads
             require(n_heads > 0, f"there is no head {head}: layer {head.layer} has no attention")
             require(head.head < n_heads, f"there is no head {head}: layer {head.layer} has {n_heads}")
         return parsed
@@ -237,7 +237,7 @@ class Adapter:
             "slow_paths": sorted(self.slow_paths),
             "shape": [self.n_layers, self.n_heads],
             "d_model": self.d_model,
-            "layers_without_attention": [layer for layer, info in enumerate(self.layers) if not info.heads],
+            "layers_without_attention": [layer for layer, info in enumerate(self.layers) if not info.n_heads],
             **settings,
             "versions": versions(),
         }
@@ -282,7 +282,7 @@ class Adapter:
 
         def select_unembedding_input(resid: Float[Tensor, "batch pos d_model"]) -> Tensor | None:
             if check_layers:
-                finite_check.note("the final residual stream", resid)
+                finite_check.add("the final residual stream", resid)
             if read is None:
                 return resid[:, :0]
             if isinstance(read, Tensor):
@@ -296,7 +296,7 @@ class Adapter:
             if check_layers:
                 for name, layer in self.sites(*_CHECKED_SITES):
                     place = f"the {_CHECKED_SITES[name]} of layer {layer}"
-                    stack.enter_context(output_hook(self.hook_point(name, layer), partial(finite_check.note, place)))
+                    stack.enter_context(output_hook(self.hook_point(name, layer), partial(finite_check.add, place)))
             stack.enter_context(output_hook(self.bridge.unembed.hook_in, select_unembedding_input))
             stack.enter_context(wrap_forward(self.unembedding, self._unembed))
             logits = self.bridge(

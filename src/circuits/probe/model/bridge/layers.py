@@ -81,24 +81,24 @@ class SiteLayout:
     Attributes:
         path: The hook point's path inside its block, such as "attn.q.hook_out".
         width: `d_head` for a site with heads, 0 for the pattern, and `d_model` for the others.
-        count: The number of heads, or of key-value heads. It is 0 for the pattern and for sites without heads.
+        n_heads: The number of heads, or of key-value heads. It is 0 for the pattern and for sites without heads.
         heads_first: Whether the raw tensor is [batch, head, pos, d_head].
         gated: Whether each head's query is followed by `width` more numbers, for a gate on the head's output.
     """
 
     path: str
     width: int
-    count: int = 0
+    n_heads: int = 0
     heads_first: bool = False
     gated: bool = False
 
     def view(self, raw: Float[Tensor, "..."], batch: int, length: int) -> Float[Tensor, "batch pos *head width"]:
         """Return the hook point's raw tensor in the site's standard shape. The pattern needs no such view."""
-        if not self.count:
+        if not self.n_heads:
             return raw.reshape(batch, length, -1)
         if self.heads_first:
             return raw.transpose(1, 2)
-        return raw.reshape(batch, length, self.count, -1)[..., : self.width]
+        return raw.reshape(batch, length, self.n_heads, -1)[..., : self.width]
 
     def restore(self, changed: Float[Tensor, "..."], raw: Float[Tensor, "..."]) -> Float[Tensor, "..."]:
         """Undo `view`: return `changed` arranged like `raw`, with the gates of `raw` if it has any."""
@@ -114,22 +114,22 @@ class LayerInfo:
 
     Attributes:
         layouts: The layout of each site that the layer has, by the site's name.
-        heads: The number of attention heads, which is 0 in a layer without attention.
+        n_heads: The number of attention heads, which is 0 in a layer without attention.
         window: Which keys a query can see: all earlier ones, a sliding window, or a chunk.
         device: Where the layer computes.
         mixes_positions: Whether something other than attention, such as a convolution, reads other positions.
-        widest: The largest number of output features among the layer's linear maps.
-        scratch: In a model with layers that mix positions, the bytes of the largest working tensor that one chunk of
-            one example needs. Such layers work through a sequence in chunks. It is the same in all layers.
+        widest_linear_output: The largest number of output features among the layer's linear maps.
+        scratch_bytes: In a model with layers that mix positions, the size of the largest working tensor that one chunk
+            of one example needs. Such layers work through a sequence in chunks. It is the same in all layers.
     """
 
     layouts: dict[str, SiteLayout]
-    heads: int
+    n_heads: int
     window: AttentionWindow
     device: torch.device
     mixes_positions: bool
-    widest: int
-    scratch: int = 0
+    widest_linear_output: int
+    scratch_bytes: int = 0
 
     def per_head_site(self, site: str) -> str:
         """Return the site at which a head's "q", "k", "v" or "z" can be changed without reaching the other heads."""
@@ -202,15 +202,15 @@ def _describe_by_running(bridge: Any) -> tuple[LayerInfo, ...]:
         layers.append(
             LayerInfo(
                 layouts=_site_layouts(block, observer, n_heads, gated_queries),
-                heads=n_heads,
+                n_heads=n_heads,
                 window=AttentionWindow() if window is None else window,
                 device=weight_storage.device_of(block.modules(), device),
                 mixes_positions=mixes_positions[layer],
-                widest=_widest_linear_output(block),
-                scratch=scratch,
+                widest_linear_output=_widest_linear_output(block),
+                scratch_bytes=scratch,
             )
         )
-    require(any(layer.heads for layer in layers), f"{name} has no attention heads that TransformerLens exposes")
+    require(any(layer.n_heads for layer in layers), f"{name} has no attention heads that TransformerLens exposes")
     return tuple(layers)
 
 
@@ -302,7 +302,7 @@ def _head_site_layouts(
         layouts[site] = SiteLayout(
             path,
             width=widths[site],
-            count=n_heads if site == "q" else observer.numbers_per_token(path) // widths[site],
+            n_heads=n_heads if site == "q" else observer.numbers_per_token(path) // widths[site],
             heads_first=getattr(observer.hook_points[path], "pos_dim", None) == 2,
             gated=gated_queries and site == "q",
         )
@@ -311,7 +311,7 @@ def _head_site_layouts(
             path = paths[normed_site]
             norm_spans_heads = observer.activations[path].shape[-1] > layouts[site].width
             if norm_spans_heads:
-                layouts[normed_site] = SiteLayout(path, width=layouts[site].width, count=layouts[site].count)
+                layouts[normed_site] = SiteLayout(path, width=layouts[site].width, n_heads=layouts[site].n_heads)
     return layouts
 
 

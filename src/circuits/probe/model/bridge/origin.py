@@ -14,7 +14,7 @@ class Origin:
         commit: The commit on the Hugging Face hub that was read. A folder has none.
         adapters: The names of the LoRA (or other peft) adapters, in the order in which they were applied.
         base_commit: The base model's commit, if `commit` is that of an adapter.
-        no_tokenizer_reason: Why the bridge has no tokenizer, if there is more to say than that the model came without one.
+        no_tokenizer_reason: Why the bridge has no tokenizer, if there is more to say than that it came without.
     """
 
     revision: str | None = None

@@ -24,7 +24,7 @@ class FiniteCheck:
         self._places: list[str] = []
         self._sums: list[Float[Tensor, ""]] = []
 
-    def note(self, place: str, values: Float[Tensor, "*any"]) -> None:
+    def add(self, place: str, values: Float[Tensor, "*any"]) -> None:
         """Add a tensor to the check. `place` names it in the error, as in "the attention of layer 3"."""
         at_least_float32 = torch.promote_types(values.dtype, torch.float32)
         self._places.append(place)
@@ -33,7 +33,7 @@ class FiniteCheck:
     def add_logits(self, place: str, logits: Float[Tensor, "*any vocab"]) -> None:
         """Add logits to the check, allowing minus infinity, with which a model bans a token."""
         if logits.numel():
-            self.note(place, logits.detach().amax(-1).clamp(min=0))
+            self.add(place, logits.detach().amax(-1).clamp(min=0))
 
     def require_finite(self, cause: str) -> None:
         """Raise `NotFinite` for the first tensor that is not finite. `cause` is the likely reason, for the message."""

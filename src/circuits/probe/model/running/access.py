@@ -78,7 +78,7 @@ def _require_finite_weights(adapter: Adapter) -> None:
             if weight is logit_bias:  # It may hold minus infinity, to ban a token.
                 check.add_logits(part_name, weight)
             else:
-                check.note(part_name, weight)
+                check.add(part_name, weight)
     check.require_finite(f"the weights of {adapter.name} are damaged")
 
 

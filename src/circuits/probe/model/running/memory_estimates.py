@@ -49,10 +49,10 @@ def activation_bytes(adapter: Adapter, sites: Iterable[Site], length: int) -> in
     for name, layer_index in sites:
         layer = adapter.layers[layer_index]
         if name == "pattern":
-            numbers_per_token += layer.heads * length
+            numbers_per_token += layer.n_heads * length
         else:
             layout = layer.layouts[name]
-            numbers_per_token += max(1, layout.count) * layout.width
+            numbers_per_token += max(1, layout.n_heads) * layout.width
     return length * numbers_per_token * adapter.dtype.itemsize
 
 
@@ -75,13 +75,13 @@ def run_bytes(adapter: Adapter, length: int, n_queries: int | None = None) -> in
     )
     # A Mamba or linear-attention layer keeps a fixed amount of scratch memory for each chunk of its input.
     chunk_size = config.get("mamba_chunk_size") or config.get("chunk_size") or _LINEAR_ATTENTION_CHUNK
-    scratch_bytes = _PATTERN_COPIES * ceil(n_queries / chunk_size) * adapter.layers[0].scratch
+    scratch_bytes = _PATTERN_COPIES * ceil(n_queries / chunk_size) * adapter.layers[0].scratch_bytes
     return n_queries * numbers_per_query * bytes_per_number(adapter) + scratch_bytes
 
 
 def _widest_attention(adapter: Adapter) -> int:
     """The most numbers per token in the queries, keys, values or outputs of all heads of a layer."""
-    head_widths = [layout.width for layer in adapter.layers for layout in layer.layouts.values() if layout.count]
+    head_widths = [layout.width for layer in adapter.layers for layout in layer.layouts.values() if layout.n_heads]
     return adapter.n_heads * max(head_widths)
 
 
@@ -90,4 +90,6 @@ def _widest_mlp(adapter: Adapter) -> int:
     config = adapter.config
     expert_width = int(np.max(config.get("moe_intermediate_size") or config.get("intermediate_size") or 0))
     experts_per_token = config.get("num_experts_per_tok") or 0
-    return max(experts_per_token * (expert_width + adapter.d_model), *(layer.widest for layer in adapter.layers))
+    return max(
+        experts_per_token * (expert_width + adapter.d_model), *(layer.widest_linear_output for layer in adapter.layers)
+    )

@@ -37,20 +37,20 @@ class LogitRequest:
 
     Attributes:
         positions: The positions to read in each sequence.
-        columns: The token ids whose logits are needed at each of those positions. None means the whole vocabulary.
-        normalised: Whether to give the log-probabilities of `columns` in place of their logits.
+        token_ids: The token ids whose logits are needed at each of those positions. None means the whole vocabulary.
+        normalised: Whether to give the log-probabilities of `token_ids` in place of their logits.
         top: Whether to give the most likely token too.
     """
 
     positions: Int[Tensor, "batch n"]
-    columns: Int[Tensor, "batch n column"] | None = None
+    token_ids: Int[Tensor, "batch n column"] | None = None
     normalised: bool = False
     top: bool = False
 
     def repeated(self, copies: int) -> "LogitRequest":
         """Return the request for a batch that holds several copies of this one, one after the other."""
-        columns = None if self.columns is None else self.columns.repeat(copies, 1, 1)
-        return replace(self, positions=self.positions.repeat(copies, 1), columns=columns)
+        token_ids = None if self.token_ids is None else self.token_ids.repeat(copies, 1, 1)
+        return replace(self, positions=self.positions.repeat(copies, 1), token_ids=token_ids)
 
 
 @dataclass(frozen=True)
@@ -75,13 +75,13 @@ def read(
     cache: Any = None,
 ) -> Readout:
     """Run the model with hooks, and return the requested logits in at least 32 bits. `cache` is a KV cache."""
-    if fast and request.columns is not None and can_select_columns(adapter):
+    if fast and request.token_ids is not None and can_select_columns(adapter):
         # These two are cached. Reading them may call the unembedding, so it is done before its `forward` is replaced.
         weight_matrices.unembedding(adapter)
         weight_matrices.logit_bias(adapter)
         if not (request.normalised or request.top):
             # The rest of the forward pass still runs, so the model's cap or scale on its logits applies to these.
-            with wrap_forward(adapter.unembedding, partial(_unembed_columns, adapter, request.columns)):
+            with wrap_forward(adapter.unembedding, partial(_unembed_columns, adapter, request.token_ids)):
                 logits = adapter.run(tokens, hooks, request.positions, cache=cache, check_layers=check_layers)
             return Readout(_at_least_float32(logits))
         if _can_chunk_vocabulary(adapter):
@@ -99,7 +99,7 @@ def logprobs(
         return stream.new_zeros(answers.shape, dtype=torch.float32)
     if fast and can_select_columns(adapter) and _can_chunk_vocabulary(adapter):
         # The stream is already cut to its positions, so those of the request are not used.
-        request = LogitRequest(positions=answers, columns=answers[..., None], normalised=True)
+        request = LogitRequest(positions=answers, token_ids=answers[..., None], normalised=True)
         return _read_in_chunks(adapter, stream, request).logits[..., 0]
 
     # Any cap or scale on the logits is in the model's forward pass. So the model runs on one arbitrary token, and its
@@ -124,11 +124,11 @@ def logprobs(
 def select_logits(logits: Float[Tensor, "batch n vocab"], request: LogitRequest) -> Readout:
     """Answer a request from the full logits at its positions."""
     top = logits.argmax(-1) if request.top else None
-    if request.columns is None:
+    if request.token_ids is None:
         return Readout(logits, top)
     if request.normalised:
         logits = logits.log_softmax(-1)
-    return Readout(logits.gather(-1, request.columns), top)
+    return Readout(logits.gather(-1, request.token_ids), top)
 
 
 def can_select_columns(adapter: Adapter) -> bool:
@@ -166,9 +166,9 @@ def _read_in_chunks(adapter: Adapter, stream: Float[Tensor, "batch n d_model"], 
 
     Each chunk leaves its maximum logit and its Σ exp(logit − maximum), from which the softmax's denominator follows.
     """
-    assert request.columns is not None
+    assert request.token_ids is not None
     inputs = stream.flatten(0, 1).T  # [d_model, position]
-    columns = request.columns.flatten(0, 1).T  # [column, position]
+    columns = request.token_ids.flatten(0, 1).T  # [column, position]
     unembedding = weight_matrices.unembedding(adapter)
     bias = weight_matrices.logit_bias(adapter)
     chunk_size = max(_MIN_TOKENS_PER_CHUNK, _LOGITS_PER_CHUNK // inputs.shape[1])
@@ -196,7 +196,7 @@ def _read_in_chunks(adapter: Adapter, stream: Float[Tensor, "batch n d_model"], 
     maximum, best_chunk = maxima.max(0)
     log_sum = (torch.stack(chunk_sums) * (maxima - maximum).exp()).sum(0).log()
     check = FiniteCheck()
-    check.note("a logit", log_sum)
+    check.add("a logit", log_sum)
     check.require_finite("the numbers overflow in this dtype")
 
     if request.normalised:
@@ -204,4 +204,4 @@ def _read_in_chunks(adapter: Adapter, stream: Float[Tensor, "batch n d_model"], 
     top = None
     if request.top:
         top = torch.stack(chunk_argmaxes).gather(0, best_chunk[None]).view(stream.shape[:2])
-    return Readout(selected.T.reshape(request.columns.shape), top)
+    return Readout(selected.T.reshape(request.token_ids.shape), top)

@@ -37,16 +37,16 @@ class Plan:
     """What one run has to compute.
 
     Attributes:
-        live: The rows that are computed.
-        read: The rows whose logits are read. In the last layer, only these need queries and an MLP.
+        computed_rows: The rows that are computed.
+        read_rows: The rows whose logits are read. In the last layer, only these need queries and an MLP.
         start: The first site at which the run differs from the recorded one. None to run from the embedding.
         base: The activations of the recorded run. The batch holds one or more whole copies of its examples.
         last_layer: The layer after which all blocks are skipped, in a run whose logits are not needed.
         supplied: The sites that a hook overwrites without reading them, and which are therefore not computed.
     """
 
-    live: Bool[Tensor, "batch pos"]
-    read: Bool[Tensor, "batch pos"]
+    computed_rows: Bool[Tensor, "batch pos"]
+    read_rows: Bool[Tensor, "batch pos"]
     start: Site | None = None
     base: Activations | None = None
     last_layer: int | None = None
@@ -56,7 +56,7 @@ class Plan:
 def can_skip_layers(adapter: Adapter) -> bool:
     """Say whether each block is given only the residual stream, and not the keys of an earlier block too."""
     has_inputs = all("resid" in layer.layouts for layer in adapter.layers)
-    return has_inputs and all("k" in layer.layouts for layer in adapter.layers if layer.heads)
+    return has_inputs and all("k" in layer.layouts for layer in adapter.layers if layer.n_heads)
 
 
 def can_skip_rows(adapter: Adapter) -> bool:
@@ -66,7 +66,7 @@ def can_skip_rows(adapter: Adapter) -> bool:
     """
     if any(layer.mixes_positions for layer in adapter.layers):
         return False
-    return all(layer.has_qkv_projections for layer in adapter.layers if layer.heads)
+    return all(layer.has_qkv_projections for layer in adapter.layers if layer.n_heads)
 
 
 def sites_needed_to_resume(adapter: Adapter, start: Site) -> set[Site]:
@@ -124,7 +124,7 @@ def projections_shared(
                 return forward(normed)
             layout = info.layouts[into]
             width_per_head = 2 * layout.width if layout.gated else layout.width  # An output gate follows each query.
-            return normed.new_zeros(*normed.shape[:-1], layout.count * width_per_head)
+            return normed.new_zeros(*normed.shape[:-1], layout.n_heads * width_per_head)
         if into not in projections:
             projections[into] = forward(normed)
         return projections.pop(into) if stage() == "run" else projections[into].clone()
@@ -147,9 +147,9 @@ class _LayerShortcuts:
         self.adapter = adapter
         self.plan = plan
         self.stack = stack
-        all_rows = torch.ones_like(plan.live)
-        self.live_rows = _RowSelection(adapter, plan.live if can_skip_rows(adapter) else all_rows)
-        self.read_rows = _RowSelection(adapter, all_rows if adapter.layers[-1].mixes_positions else plan.read)
+        all_rows = torch.ones_like(plan.computed_rows)
+        self.live_rows = _RowSelection(adapter, plan.computed_rows if can_skip_rows(adapter) else all_rows)
+        self.read_rows = _RowSelection(adapter, all_rows if adapter.layers[-1].mixes_positions else plan.read_rows)
         self.no_rows = _RowSelection(adapter, ~all_rows)
 
     def take_from_record(self, site: Site) -> None:
@@ -158,7 +158,7 @@ class _LayerShortcuts:
         def recorded(activation: Tensor) -> Tensor:
             assert self.plan.base is not None
             base = self.plan.base[site].to(activation.device)
-            copies = len(self.plan.live) // len(base)
+            copies = len(self.plan.computed_rows) // len(base)
             return base.flatten(2).repeat(copies, 1, 1).view(activation.shape)
 
         self.stack.enter_context(output_hook(self.adapter.hook_point(*site), recorded))
@@ -180,7 +180,7 @@ class _LayerShortcuts:
                 # Never NaN: the mask hides a key by adding to its score, which would leave it NaN.
                 fill = plan.base[name, layer] if plan.base else 0.0
                 self._restrict((name, layer), key_rows, [linear], linear, fill)
-        if info.heads:
+        if info.n_heads:
             if z_is_recorded:
                 self.take_from_record(("z", layer))
             self._restrict(("attn_out", layer), output_rows, [block.attn.o], block.attn.o)
@@ -198,7 +198,7 @@ class _LayerShortcuts:
     ) -> None:
         """Restrict the linear layers that lead to `site` to some rows, or to none if a hook will overwrite the site."""
         if site in self.plan.supplied:
-            rows = _RowSelection(self.adapter, torch.zeros_like(self.plan.live))
+            rows = _RowSelection(self.adapter, torch.zeros_like(self.plan.computed_rows))
             fill = None
         if len(rows.selected) > _MAX_SELECTED_SHARE * rows.n_rows:
             return

@@ -34,7 +34,7 @@ class PairTable:
     """The contents of a task's file."""
 
     rows: list[PromptPair]  # The usable ones.
-    bad: dict[int, BadRow]  # What is wrong with each other row, by its number.
+    bad_rows: dict[int, BadRow]  # What is wrong with each other row, by its number.
     notes: list[str] = field(default_factory=list)  # The warnings that reading it gave.
     columns: Columns | None = None  # The user's choice of columns, as it was passed.
 
@@ -110,7 +110,7 @@ def _find_header(columns: Columns, table: tables.Table, file_name: str) -> table
 
     If none does, return the line that is most like a header, so that the error can list the file's columns.
     """
-    candidates = list(table.headers())
+    candidates = list(table.possible_headers())
     require(candidates, f"{file_name} has no header row")
 
     def likeness_to_header(candidate: tables.Header) -> tuple[int, bool, bool]:

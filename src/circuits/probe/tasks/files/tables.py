@@ -59,7 +59,7 @@ class Table:
     def is_empty(self) -> bool:
         return len(self._first_lines) < _HEADER_SEARCH_LINES and not "".join(self._first_lines).strip()
 
-    def headers(self, separators: str = SEPARATORS) -> Iterator[Header]:
+    def possible_headers(self, separators: str = SEPARATORS) -> Iterator[Header]:
         """Yield every possible header: each of the first lines, split by each separator in turn."""
         for line_index, line in enumerate(self._first_lines):
             if not line.strip(f"{SEPARATORS} \n"):  # An empty row, which a spreadsheet saves as ",,,".

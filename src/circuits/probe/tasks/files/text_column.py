@@ -174,7 +174,7 @@ def _find_header(column: str | None, table: tables.Table, file_name: str) -> tab
 
 def _split_first_lines(table: tables.Table, column: str | None) -> list[tables.Header]:
     """Split each of a table's first lines by the separator that shows the text column, and then gives most cells."""
-    all_splits = table.headers(tables.NO_SEPARATOR + tables.SEPARATORS)
+    all_splits = table.possible_headers(tables.NO_SEPARATOR + tables.SEPARATORS)
     lines = []
     for _, splits in groupby(all_splits, key=lambda split: split.line_index):
         lines.append(max(splits, key=lambda split: (_names_text_column(split, column), len(split.names))))

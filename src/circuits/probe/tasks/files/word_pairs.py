@@ -161,12 +161,12 @@ def _split_first_lines(table: tables.Table) -> list[tables.Header]:
     """
 
     def count_divided_lines(separator: str) -> int:
-        return len([line for line in table.headers(separator) if _has_several_cells(line)])
+        return len([line for line in table.possible_headers(separator) if _has_several_cells(line)])
 
     separator = max(tables.SEPARATORS, key=count_divided_lines)
     if count_divided_lines(" ") > 2 * count_divided_lines(separator):
         separator = " "
-    return list(table.headers(separator))
+    return list(table.possible_headers(separator))
 
 
 def _drop_titles(lines: list[tables.Header]) -> list[tables.Header]:

@@ -27,7 +27,7 @@ def pairs_in_vocabulary(vocabulary: Vocabulary) -> dict[str, WordPairs]:
     """
     if vocabulary.tokenizer is None:
         return {"case": [], "space": []}
-    id_by_text = {vocabulary.token_texts([token])[0]: token for token in vocabulary.ordinary.tolist()}
+    id_by_text = {vocabulary.token_texts([token])[0]: token for token in vocabulary.ordinary_ids.tolist()}
     words = sorted(text for text in id_by_text if text.removeprefix(" ").isalnum() and text.islower())
     return {
         "case": _pair_with_variants(words, id_by_text, [str.title, str.upper]),

@@ -58,7 +58,7 @@ def draw_competing_matches(
     The two earlier occurrences come in random order. The query is the last token, and the keys are X and Y.
     The long match shrinks to fit the model. Returns None if it is then no longer than the short one.
     """
-    pool = vocabulary.ordinary
+    pool = vocabulary.ordinary_ids
     n_ctx = vocabulary.adapter.n_ctx
     max_filler = min(_MAX_FILLER // 2, n_ctx // 16 + 1)
     # The context holds BOS, two followers, three fillers and three occurrences. The pool needs the phrase only once.
@@ -101,7 +101,7 @@ def draw_loose_match(
     words = [word for word, _ in pairs]
     variants = [variant for _, variant in pairs]
 
-    unused = np.setdiff1d(vocabulary.ordinary, [token for word in words + variants for token in word])
+    unused = np.setdiff1d(vocabulary.ordinary_ids, [token for word in words + variants for token in word])
     n_before, n_between = rng.integers([0, 1], max_filler + 1).tolist()
     filler = rng.choice(unused, min(len(unused), n_before + n_between), replace=False).tolist()
 
@@ -130,7 +130,7 @@ def draw_conflicting_followers(vocabulary: Vocabulary, rng: np.random.Generator)
     X is the first follower, Y the most frequent and Z the nearest. The query is the last token, and the keys are the
     four followers in order. Returns None if the model's context or vocabulary is too small.
     """
-    pool = vocabulary.ordinary
+    pool = vocabulary.ordinary_ids
     room = vocabulary.adapter.n_ctx - 5  # For five fillers and five phrases, beside BOS and the four followers.
     max_filler = min(_MAX_FILLER, (len(pool) - 3 - _MAX_PHRASE) // 5, room // 15)
     phrase_length = min(_MAX_PHRASE, room // 5 - max_filler)

@@ -123,7 +123,7 @@ def draw_repeated(
 
     The segment shrinks, and the fillers with it, until a sequence fits the model's context and vocabulary.
     """
-    pool = vocabulary.ordinary
+    pool = vocabulary.ordinary_ids
     bos = vocabulary.first_token
     segment_length, max_prefix, max_gap = _lengths_that_fit(segment_length, len(pool), vocabulary.adapter.n_ctx)
     first_starts = 1 + rng.integers(0, max_prefix + 1, count)
@@ -181,7 +181,7 @@ def draw_far_apart(
     Returns the sequences and the segment's length. The filler never holds a token of the segment, and repeats itself
     only if the vocabulary is too small.
     """
-    pool = vocabulary.ordinary
+    pool = vocabulary.ordinary_ids
     segment_length = min(FAR_SEGMENT, (length - 1) // 3, len(pool) // 2)
     require(segment_length >= 2, f"{vocabulary.adapter.name} has too few ordinary tokens")
     gap = length - 1 - 2 * segment_length

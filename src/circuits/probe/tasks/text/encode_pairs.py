@@ -41,7 +41,7 @@ class Example:
         number: Its row in the file.
         clean: The clean prompt's token ids, with BOS if the model takes one.
         corrupt: The corrupt prompt's, equally many.
-        names: The token positions that the file names, such as {"S2": 10}, as indices into `clean`.
+        named_positions: The token positions that the file names, such as {"S2": 10}, as indices into `clean`.
         ambiguous_ending: How the prompt ends, such as "a digit", if the two forms of the answers differ. Else None.
         as_new_word: The answers if they start a new word after that ending.
         as_continuation: The answers if they continue the prompt without a space.
@@ -50,7 +50,7 @@ class Example:
     number: int
     clean: list[int]
     corrupt: list[int]
-    names: dict[str, int]
+    named_positions: dict[str, int]
     ambiguous_ending: str | None
     as_new_word: Answers
     as_continuation: Answers
@@ -69,13 +69,13 @@ def encode(
     _require_ids_in_vocabulary(vocabulary, table.rows)
     encoder = _PairEncoder(vocabulary, verbatim)
     examples = []
-    bad_rows = dict(table.bad)
+    bad_rows = dict(table.bad_rows)
     for pair in table.rows:
         try:
             examples.append(encoder.encode_pair(pair))
         except BadRow as error:
             bad_rows[pair.number] = error.with_traceback(None)  # A traceback would keep its frames in memory.
-    skipped_notes = prompt_pairs.refuse_or_skip_bad_rows(bad_rows, len(table.rows) + len(table.bad), skip=skip_bad)
+    skipped_notes = prompt_pairs.refuse_or_skip_bad_rows(bad_rows, len(table.rows) + len(table.bad_rows), skip=skip_bad)
     notes = [*table.notes, *skipped_notes]
 
     examples_by_ending = defaultdict(list)
@@ -181,7 +181,7 @@ class _PairEncoder:
             number=pair.number,
             clean=clean,
             corrupt=corrupt,
-            names=self._token_positions(pair, len(clean)),
+            named_positions=self._token_positions(pair, len(clean)),
             ambiguous_ending=None if as_new_word == as_continuation else ending,
             as_new_word=as_new_word,
             as_continuation=as_continuation,

@@ -33,30 +33,30 @@ class Windows:
 
     Attributes:
         ids: The tokens of all windows, each window with its BOS.
-        edges: Where the windows start, and where the last one ends. Window w is `ids[edges[w] : edges[w + 1]]`.
+        boundaries: Where the windows start, and where the last one ends. Window w is `ids[edges[w] : edges[w + 1]]`.
         document: For each window, the index of its document in `names`.
         names: The documents' names, such as "book.txt" or "rows.csv:12".
         text_tokens: How many tokens of the text there are, not counting each window's BOS.
-        cut: Whether the text goes on past the tokens that were read.
+        is_truncated: Whether the text goes on past the tokens that were read.
     """
 
     ids: Int[np.ndarray, "token"]
-    edges: Int[np.ndarray, "window+1"]
+    boundaries: Int[np.ndarray, "window+1"]
     document: Int[np.ndarray, "window"]
     names: tuple[str, ...]
     text_tokens: int
-    cut: bool
+    is_truncated: bool
 
     def __len__(self) -> int:
         return len(self.document)
 
     @property
     def lengths(self) -> Int[np.ndarray, "window"]:
-        return np.diff(self.edges)
+        return np.diff(self.boundaries)
 
     def span(self, window: int) -> slice:
         """Return the slice of `ids` that holds a window."""
-        return slice(self.edges[window], self.edges[window + 1])
+        return slice(self.boundaries[window], self.boundaries[window + 1])
 
     def padded(self, windows: Iterable[int]) -> Int[Tensor, "window pos"]:
         """Return these windows as one batch, padded on the right with token 0."""
@@ -65,7 +65,7 @@ class Windows:
 
     def sha256(self) -> str:
         """Return a hash of the tokens and of where the windows start, which is the same on every machine."""
-        return hashlib.sha256(self.ids.astype("<i4").tobytes() + self.edges.astype("<i8").tobytes()).hexdigest()
+        return hashlib.sha256(self.ids.astype("<i4").tobytes() + self.boundaries.astype("<i8").tobytes()).hexdigest()
 
 
 def split_into_windows(
@@ -105,11 +105,11 @@ def split_into_windows(
     require(len(builder.ids) > len(builder.window_starts), "the text has no token to predict")
     return Windows(
         ids=np.asarray(builder.ids),
-        edges=np.append(builder.window_starts, len(builder.ids)),
+        boundaries=np.append(builder.window_starts, len(builder.ids)),
         document=np.asarray(builder.window_documents),
         names=tuple(builder.document_names),
         text_tokens=n_tokens,
-        cut=is_truncated,
+        is_truncated=is_truncated,
     )
 
 
