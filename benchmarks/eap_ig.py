@@ -13,7 +13,7 @@ from circuits.probe.discovery import model_graph
 from circuits.probe.discovery.circuit_runner import CircuitRunner
 from circuits.probe.engine import edge_gates
 from circuits.probe.engine.sender_outputs import SenderOutputs
-from circuits.probe.model.running.access import open_model
+from circuits.probe.model.running.open_model import open_model
 from circuits.probe.tasks.metrics import choose_metric
 
 POINTS = 5

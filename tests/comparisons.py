@@ -17,7 +17,7 @@ from circuits.probe.induction import feeders
 from circuits.probe.induction.reach import measure_batch
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.running import kv_cache_chunks
-from circuits.probe.model.running.access import open_model
+from circuits.probe.model.running.open_model import open_model
 from circuits.probe.nodes import Head, parse_head
 from circuits.probe.tasks.generated import repeated_sequences
 from circuits.probe.tasks.generated.repeated_sequences import draw_far_apart

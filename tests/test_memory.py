@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 import circuits
 from circuits import CircuitsError, Task, memory
 from circuits.probe.model.running import memory_estimates
-from circuits.probe.model.running.access import open_model
+from circuits.probe.model.running.open_model import open_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
 MB = 10**6

@@ -12,7 +12,7 @@ from circuits.probe.engine import token_losses
 from circuits.probe.engine.shortcut_check import shortcuts_allowed
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.running import kv_cache_chunks
-from circuits.probe.model.running.access import open_model
+from circuits.probe.model.running.open_model import open_model
 
 pytestmark = pytest.mark.pretrained
 INDUCTION = {"L5H1", "L5H5", "L6H9", "L7H2", "L7H10"}

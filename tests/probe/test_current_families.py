@@ -12,7 +12,7 @@ from shrunk import shrunk
 import circuits
 from circuits import CircuitsError
 from circuits.probe.engine.shortcut_check import shortcuts_allowed
-from circuits.probe.model.running.access import open_model
+from circuits.probe.model.running.open_model import open_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
 MODELS = {

@@ -16,7 +16,7 @@ from circuits.probe.engine.shortcut_check import shortcuts_allowed
 from circuits.probe.induction.reach import measure_batch
 from circuits.probe.model.anatomy import residual_sum
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
-from circuits.probe.model.running.access import open_model
+from circuits.probe.model.running.open_model import open_model
 from circuits.probe.tasks.generated import repeated_sequences
 from circuits.probe.tasks.generated.repeated_sequences import draw_far_apart
 

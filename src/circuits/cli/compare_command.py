@@ -18,7 +18,7 @@ from circuits.store.manifest import split_revision
 from circuits.store.saved_results import as_result
 
 if TYPE_CHECKING:
-    from circuits.studies.comparison.changes import Comparison
+    from circuits.studies.comparison.comparison_result import Comparison
 
 _MAX_ROWS = 6  # Rows printed in each table. The CSV has them all.
 _MAX_NAMES = 12  # Heads or edges named as lost, and as gained. The JSON has them all.
@@ -99,7 +99,7 @@ def _format_comparison(comparison: Comparison) -> Blocks:
 
 def _table_of_changes(title: str, rows: list[dict[str, Any]], spec: str) -> Table:
     """Return a table of each number in A and in B. A change is bold if its confidence interval excludes zero."""
-    from circuits.studies.comparison.changes import row_label
+    from circuits.studies.comparison.comparison_result import row_label
 
     cells = [
         (

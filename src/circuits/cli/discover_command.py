@@ -14,7 +14,7 @@ from circuits.cli.command_io import EXIT_INTERRUPTED, OutputFiles, load_model, p
 from circuits.cli.options import Csv, Device, DeviceMap, Dtype, Json, Model, Overwrite, Plot, Revision, Seed
 from circuits.cli.task_options import Columns, Metric, SkipBad, Verbatim, parse_columns, read_pairs
 from circuits.cli.terminal_tables import Blocks, make_table
-from circuits.reporting.command_line import command_line
+from circuits.reporting.shell_command import command_line
 
 if TYPE_CHECKING:
     from circuits.probe.discovery.circuit import Circuit

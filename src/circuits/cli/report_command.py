@@ -29,7 +29,7 @@ from circuits.cli.options import (
 from circuits.cli.terminal_tables import Blocks
 from circuits.errors import require
 from circuits.probe.tasks.files import texts
-from circuits.reporting.command_line import command_line
+from circuits.reporting.shell_command import command_line
 from circuits.store.saved_results import as_result
 
 if TYPE_CHECKING:

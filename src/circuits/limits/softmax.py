@@ -118,7 +118,7 @@ def _attention_on_previous_token(length: int, gap: float) -> float:
     import torch
 
     from circuits.handbuilt import induction_model
-    from circuits.probe.model.running.access import open_model
+    from circuits.probe.model.running.open_model import open_model
 
     with open_model(induction_model(vocab_size=2, n_ctx=length, sharpness=gap)) as adapter:
         cache, hooks = adapter.recording([("pattern", 0)])

@@ -19,7 +19,7 @@ from circuits.plots.layer_heatmap import signed_heatmap
 from circuits.plots.registry import Figures, figures
 from circuits.probe.nodes import parse_head
 from circuits.probe.stats import format_or_dash
-from circuits.studies.comparison.changes import (
+from circuits.studies.comparison.comparison_result import (
     Comparison,
     Row,
     RowGroup,

@@ -33,13 +33,13 @@ from circuits.probe.induction.text_result import TextStudy
 from circuits.probe.induction.verdict import Verdict
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.loading.any_model import ModelLike
-from circuits.probe.model.running.access import open_model
+from circuits.probe.model.running.open_model import open_model
 from circuits.probe.tasks.files import texts
 from circuits.probe.tasks.text import windows
 from circuits.provenance import records_options
-from circuits.reporting.command_line import command_line
 from circuits.reporting.embedded_patterns import EmbeddedPatterns, embed_patterns
 from circuits.reporting.report_page import render_report
+from circuits.reporting.shell_command import command_line
 from circuits.results import Result
 from circuits.store import disk, outputs
 from circuits.store.saved_results import as_result

@@ -127,7 +127,7 @@ def _upgrade_patching_result(result: Document) -> Document:
 
 
 def _upgrade_composition(composition: Document) -> Document:
-    """Record the model's numbers of layers and heads. The receiver of the last pair is its last head, as in "L11H11"."""
+    """Record the model's numbers of layers and heads. The last pair's receiver is its last head, such as "L11H11"."""
     if "shape" in composition["provenance"]:
         return composition
     last_layer, last_head = composition["pairs"][-1]["receiver"].removeprefix("L").split("H")

@@ -21,7 +21,7 @@ from circuits.errors import require_count, require_seed
 from circuits.handbuilt.planted_models import FIXED_PERIOD, PLANTED, ROLES, Planted, planted
 from circuits.handbuilt.random_models import random_planted
 from circuits.probe.induction.confirm import confirm
-from circuits.probe.model.running.access import open_model
+from circuits.probe.model.running.open_model import open_model
 from circuits.probe.nodes import parse_head
 from circuits.provenance import records_options
 from circuits.results import Result, versions

@@ -13,7 +13,7 @@ from circuits import progress
 from circuits.probe.attention import head_kinds
 from circuits.probe.attention.head_scores import score_on_repeats
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
-from circuits.probe.model.running.access import open_model
+from circuits.probe.model.running.open_model import open_model
 
 # The in-context score is the mean loss at the late positions minus that at the early ones. Lower is better.
 _EARLY_POSITIONS = slice(2, 8)  # Before any token of a training sequence repeats.

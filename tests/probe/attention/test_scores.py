@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 import circuits
 from circuits.handbuilt import induction_model, planted
 from circuits.probe.attention.attention_sums import AttentionSums, Corpus
-from circuits.probe.model.running.access import open_model
+from circuits.probe.model.running.open_model import open_model
 from circuits.probe.nodes import parse_head, parse_heads
 from circuits.probe.stats import estimate
 

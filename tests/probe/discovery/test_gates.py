@@ -14,7 +14,7 @@ import circuits
 from circuits.probe.discovery import model_graph
 from circuits.probe.discovery.circuit_runner import CircuitRunner
 from circuits.probe.engine.experiment import Experiment
-from circuits.probe.model.running.access import open_model
+from circuits.probe.model.running.open_model import open_model
 from circuits.probe.nodes import Head
 from circuits.probe.tasks.metrics import METRICS
 

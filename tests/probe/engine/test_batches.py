@@ -12,8 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import circuits
 from circuits import Task
-from circuits.probe.model.running.access import open_model
 from circuits.probe.model.running.batching import by_length
+from circuits.probe.model.running.open_model import open_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
 

@@ -9,11 +9,12 @@ from families import tiny
 from numpy.testing import assert_allclose
 
 import circuits
+from circuits.probe.engine import driver
 from circuits.probe.engine.shortcut_check import shortcuts_allowed
 from circuits.probe.model.bridge import capabilities
 from circuits.probe.model.bridge.adapter import Adapter
-from circuits.probe.model.running import readout, shortcuts
-from circuits.probe.model.running.access import open_model
+from circuits.probe.model.running import readout
+from circuits.probe.model.running.open_model import open_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
 MIXERS = {
@@ -41,6 +42,18 @@ def test_a_module_that_mixes_positions_gets_whole_runs(task, layer, mixer, part)
     assert_allclose(circuits.patch_heads(model, task).per_example, plain.sweep(model, task), atol=1e-4)
 
 
+@pytest.mark.parametrize("analysis", [circuits.ablate, circuits.faithfulness])
+def test_the_result_says_when_a_long_prompt_showed_that_the_shortcuts_do_not_hold(task, analysis):
+    model = circuits.load(tiny("llama"))
+    assert analysis(model, task, ["L1H1"]).provenance["slow_paths"] == []
+    mlp = model.blocks[1].mlp.original_component
+    forward = mlp.forward
+    mlp.forward = lambda x: MIXERS["far back"](forward(x))
+    assert allowed(model)  # The check's prompt is shorter than the module's reach.
+    (sentence,) = analysis(model, task, ["L1H1"]).provenance["slow_paths"]
+    assert "reads positions that shortcuts skip" in sentence
+
+
 def test_a_hook_on_the_last_position_sees_the_prompts_whole(task):
     model = circuits.load(tiny("gpt2"))
     last = lambda length: (torch.arange(length) == length - 1)[:, None]  # noqa: E731
@@ -55,7 +68,7 @@ def test_running_out_of_memory_in_the_trial_is_not_remembered(task, monkeypatch,
 
     model = circuits.load(tiny("gpt2"))
     with monkeypatch.context() as patch:
-        patch.setattr(shortcuts, "following_plan", failing)
+        patch.setattr(driver, "following_plan", failing)
         with pytest.raises(circuits.CircuitsError, match="memory ran out"):
             circuits.patch_heads(model, task)
     assert allowed(model) and circuits.patch_heads(model, task).provenance["slow_paths"] == []

@@ -9,7 +9,7 @@ from circuits import CircuitsError
 from circuits.handbuilt import induction_model
 from circuits.probe.model.bridge.adapter import Adapter
 from circuits.probe.model.running import kv_cache_chunks
-from circuits.probe.model.running.access import open_model
+from circuits.probe.model.running.open_model import open_model
 
 
 def test_a_blunt_toy_loses_attention_as_softmax_predicts():

@@ -16,7 +16,7 @@ from circuits import CircuitsError, CircuitsWarning, memory
 from circuits.handbuilt import induction_model, planted
 from circuits.probe.engine import token_losses
 from circuits.probe.induction.token_repeats import TOKEN_KINDS, find_repeats
-from circuits.probe.model.running.access import open_model
+from circuits.probe.model.running.open_model import open_model
 
 
 def prose(count, seed=0):

@@ -10,7 +10,7 @@ from circuits.handbuilt.planted_models import Design, PlantedNode, build_planted
 from circuits.probe.discovery import search
 from circuits.probe.induction import check_runs, five_checks, role_tracing
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
-from circuits.probe.model.running.access import open_model
+from circuits.probe.model.running.open_model import open_model
 from circuits.probe.nodes import Head as At
 from circuits.probe.tasks.generated import repeated_sequences
 from circuits.studies.random_selftest import reported_circuit

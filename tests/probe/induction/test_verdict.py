@@ -11,7 +11,7 @@ from circuits.handbuilt import Copy, Head, Match, build, induction_model, plante
 from circuits.probe.induction import check_runs, five_checks
 from circuits.probe.induction.controls import draw_control_heads
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
-from circuits.probe.model.running.access import open_model
+from circuits.probe.model.running.open_model import open_model
 from circuits.probe.nodes import Head as At
 from circuits.probe.tasks.generated import repeated_sequences
 

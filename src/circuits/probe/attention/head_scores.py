@@ -35,7 +35,7 @@ from circuits.probe.attention.head_kinds import KINDS
 from circuits.probe.model.anatomy import folding
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.loading.any_model import ModelLike
-from circuits.probe.model.running.access import open_model
+from circuits.probe.model.running.open_model import open_model
 from circuits.probe.nodes import Head, head_grid_shape
 from circuits.probe.tasks.files import texts
 from circuits.probe.tasks.generated.repeated_sequences import draw_repeated, random_generator

@@ -16,7 +16,7 @@ from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.bridge.adapter import Adapter, Site
 from circuits.probe.model.loading.any_model import ModelLike
 from circuits.probe.model.running import memory_estimates
-from circuits.probe.model.running.access import open_model
+from circuits.probe.model.running.open_model import open_model
 from circuits.probe.nodes import Head, HeadLike
 from circuits.probe.tasks.files import sources, texts
 from circuits.probe.tasks.generated.repeated_sequences import draw_repeated, random_generator

@@ -92,7 +92,9 @@ class CircuitRunner:
         recorded_sites = [site for _, site in self._readings]
 
         # If answers have several tokens, an example takes several rows, each with some answer tokens after the prompt.
-        rows_per_example, n_read, n_answer_tokens = 1, task.positions.shape[-1], 0
+        rows_per_example = 1
+        n_read = task.positions.shape[-1]
+        n_answer_tokens = 0
         unfolding = unfold(task, self.metric)
         if unfolding is not None:
             rows_per_example = int(unfolding.rows.example.bincount().max())

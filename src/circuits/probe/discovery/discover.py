@@ -26,7 +26,7 @@ from circuits.probe.discovery.search import Search
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.bridge.adapter import Adapter
 from circuits.probe.model.loading.any_model import ModelLike
-from circuits.probe.model.running.access import differentiable, open_model
+from circuits.probe.model.running.open_model import differentiable, open_model
 from circuits.probe.nodes import Edge
 from circuits.probe.tasks.generated.repeated_sequences import TooSmallToProbe, draw_repeated, random_generator
 from circuits.probe.tasks.metrics import MetricLike, prompts_hardly_differ

@@ -24,7 +24,7 @@ from circuits.probe.engine import rounding
 from circuits.probe.engine.experiment import Experiment
 from circuits.probe.model.bridge.adapter import Adapter
 from circuits.probe.model.loading.any_model import ModelLike
-from circuits.probe.model.running.access import open_model
+from circuits.probe.model.running.open_model import open_model
 from circuits.probe.stats import Estimate, as_columns, contributions, estimate
 from circuits.probe.tasks.metrics import NO_GAP, Metric, MetricLike, choose_metric, prompts_hardly_differ
 from circuits.probe.tasks.task import Task

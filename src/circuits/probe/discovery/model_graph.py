@@ -28,7 +28,9 @@ _BYTES_PER_EDGE = 100  # Its two ends, its scores, and their sorted order.
 def graph_of(adapter: Adapter) -> Graph:
     """The model's graph. A layer's MLP node stands for all that the layer adds beside its heads."""
     mlp_input_multipliers = residual_sum.multipliers(adapter).mlp_read
-    heads, mlps, parallel = [], [], []
+    heads = []
+    mlps = []
+    parallel = []
     for index, layer in enumerate(adapter.layers):
         heads.append(layer.n_heads)
         mlps.append(layer.mixes_positions or "mlp" in layer.layouts or "mlp_in" in layer.layouts)

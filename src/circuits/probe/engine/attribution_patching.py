@@ -25,7 +25,7 @@ from circuits.probe.engine.paired_runs import context_for_batch
 from circuits.probe.engine.shortcut_check import shortcuts_allowed
 from circuits.probe.model.bridge.adapter import Activations, Site
 from circuits.probe.model.running import memory_estimates
-from circuits.probe.model.running.access import differentiable
+from circuits.probe.model.running.open_model import differentiable
 from circuits.probe.model.running.readout import Readout
 from circuits.probe.tasks.metrics import Metric
 from circuits.probe.tasks.task import Prompts, Task

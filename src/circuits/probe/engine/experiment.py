@@ -99,7 +99,7 @@ class Experiment:
         return {self.base_prompts: outcome.base.values, self.source_prompts: outcome.source}
 
     def on_examples(self, indices: Int[Tensor | np.ndarray, "index"], task: Task) -> "Experiment":
-        """The same experiment on `task`, whose rows stand for these examples of this one's. No head is watched."""
+        """A copy that runs on another task, whose rows stand for the examples at `indices`. It watches no head."""
         return replace(self, task=task, watch=None, selected=self.selected_in(indices, task))
 
     def selected_in(self, indices: Int[Tensor | np.ndarray, "index"], batch: Task) -> SelectedPositions | None:

@@ -177,7 +177,9 @@ class PairedRuns:
         to_compute: Sequence[Bool[Tensor, "example pos"]],
     ) -> None:
         """Makes the first pass of those interventions that need two. It fills their contexts' scratch."""
-        preliminaries, their_contexts, their_positions = [], [], []
+        preliminaries = []
+        their_contexts = []
+        their_positions = []
         for intervention, context, positions in zip(interventions, contexts, to_compute, strict=True):
             preliminary = intervention.preliminary()
             if preliminary is not None:

@@ -32,7 +32,7 @@ from circuits.probe.induction.verdict import Verdict, with_note
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.bridge.adapter import Adapter
 from circuits.probe.model.loading.any_model import ModelLike
-from circuits.probe.model.running.access import open_model
+from circuits.probe.model.running.open_model import open_model
 from circuits.probe.tasks.generated.repeated_sequences import draw_repeated, random_generator
 from circuits.provenance import records_options
 

@@ -22,7 +22,7 @@ from circuits.probe.induction import candidates
 from circuits.probe.induction.studied_heads import StudiedHeads
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.loading.any_model import ModelLike
-from circuits.probe.model.running.access import open_model
+from circuits.probe.model.running.open_model import open_model
 from circuits.probe.nodes import HeadLike, names
 from circuits.probe.stats import Estimate, estimate
 from circuits.probe.tasks.files import texts

@@ -26,7 +26,7 @@ from circuits.probe.induction.confirm import make_verdict
 from circuits.probe.induction.studied_heads import StudiedHeads
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.loading.any_model import ModelLike
-from circuits.probe.model.running.access import open_model
+from circuits.probe.model.running.open_model import open_model
 from circuits.probe.nodes import Head, HeadLike
 from circuits.probe.stats import Estimate, as_columns, estimate, proportion
 from circuits.probe.tasks.files import word_pairs

@@ -22,7 +22,7 @@ from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.bridge.adapter import Adapter
 from circuits.probe.model.loading.any_model import ModelLike
 from circuits.probe.model.running import kv_cache_chunks, memory_estimates
-from circuits.probe.model.running.access import open_model
+from circuits.probe.model.running.open_model import open_model
 from circuits.probe.model.running.readout import LogitRequest
 from circuits.probe.nodes import Head
 from circuits.probe.stats import proportion

@@ -34,7 +34,7 @@ from circuits.probe.induction.feeders import ROUTE_SCORES, attention_carried, ca
 from circuits.probe.induction.five_checks import MAJORITY
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.bridge.adapter import Adapter
-from circuits.probe.model.running.access import differentiable
+from circuits.probe.model.running.open_model import differentiable
 from circuits.probe.nodes import AnyNode, Head, execution_order, parse_head
 from circuits.probe.tasks.generated.repeated_sequences import LOGPROB, RepeatedSequences, draw_repeated
 

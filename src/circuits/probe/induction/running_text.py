@@ -25,7 +25,7 @@ from circuits.probe.induction.text_result import TextStudy
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.bridge.adapter import Adapter
 from circuits.probe.model.loading.any_model import ModelLike
-from circuits.probe.model.running.access import open_model
+from circuits.probe.model.running.open_model import open_model
 from circuits.probe.nodes import AnyNode, HeadLike, names
 from circuits.probe.tasks.files import texts
 from circuits.probe.tasks.metrics import METRICS

@@ -17,7 +17,7 @@ from circuits.probe.model.bridge import persistent_hooks
 from circuits.probe.model.bridge.adapter import Activations, Adapter
 from circuits.probe.model.loading import wrap_hf_model
 from circuits.probe.model.loading.any_model import ModelLike
-from circuits.probe.model.running.access import open_model
+from circuits.probe.model.running.open_model import open_model
 from circuits.probe.nodes import HeadLike
 from circuits.probe.tasks.files import texts
 from circuits.probe.tasks.task import Task, task_of_sequences

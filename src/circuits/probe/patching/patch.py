@@ -15,7 +15,7 @@ from circuits.probe.engine.path_patching import path_patch, why_path_unsupported
 from circuits.probe.model.bridge.adapter import Adapter
 from circuits.probe.model.bridge.layers import HEAD_SITES
 from circuits.probe.model.loading.any_model import ModelLike
-from circuits.probe.model.running.access import open_model
+from circuits.probe.model.running.open_model import open_model
 from circuits.probe.nodes import EMBED, LOGITS, AnyNode, Head, HeadLike, names
 from circuits.probe.patching.direct_attribution import direct_logits
 from circuits.probe.patching.effects import SITE_NAMES, Attribution, Effect, Sweep

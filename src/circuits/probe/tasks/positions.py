@@ -33,7 +33,7 @@ class SelectedPositions:
     columns: Int[Tensor, "example pos"] | None = None
 
     def subset(self, indices: Int[Tensor | np.ndarray, "index"], like: Task) -> "SelectedPositions":
-        """The same for these examples, cut or extended to the width of `like` and on its device."""
+        """The selection for these examples, cut or extended to the width of `like` and on its device."""
         added = (0, like.width - self.mask.shape[1])
         device = like.clean.device
         mask = pad(self.mask[indices], added, value=False).to(device)

@@ -18,7 +18,7 @@ from circuits import memory, torch_modes
 from circuits.errors import CircuitsError, require
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.loading.any_model import ModelLike
-from circuits.probe.model.running.access import open_model
+from circuits.probe.model.running.open_model import open_model
 from circuits.probe.tasks.answers import Answers, Tokens
 from circuits.probe.tasks.files import prompt_pairs
 from circuits.probe.tasks.padding import move_padding_to_the_right

@@ -29,7 +29,7 @@ from circuits.errors import require, require_choice
 from circuits.probe.model.anatomy import folding
 from circuits.probe.model.bridge.adapter import Adapter
 from circuits.probe.model.loading.any_model import ModelLike
-from circuits.probe.model.running.access import open_model
+from circuits.probe.model.running.open_model import open_model
 from circuits.probe.nodes import Head, HeadLike, parse_head, parse_heads
 from circuits.probe.weights.head_matrices import effective_output_weights, total_head_width
 from circuits.provenance import records_options

@@ -22,7 +22,7 @@ from circuits.probe.model.anatomy import folding
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.bridge.adapter import Adapter
 from circuits.probe.model.loading.any_model import ModelLike
-from circuits.probe.model.running.access import open_model
+from circuits.probe.model.running.open_model import open_model
 from circuits.probe.nodes import Head, head_grid_shape
 from circuits.probe.weights.head_matrices import effective_output_weights, total_head_width
 from circuits.provenance import records_options

@@ -14,7 +14,7 @@ from circuits.probe.induction.verdict import Verdict
 from circuits.probe.nodes import parse_head
 from circuits.probe.patching.effects import Effect, Sweep
 from circuits.probe.weights.composition import Composition
-from circuits.studies.comparison.changes import Comparison
+from circuits.studies.comparison.comparison_result import Comparison
 from circuits.studies.planted_selftest import SelfTest
 from circuits.studies.survey.survey_table import Survey
 

@@ -18,7 +18,7 @@ from circuits.errors import require, require_count, require_seed
 from circuits.probe.induction.confirm import SEQUENCES, make_verdict
 from circuits.probe.induction.verdict import Verdict
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
-from circuits.probe.model.running.access import open_model
+from circuits.probe.model.running.open_model import open_model
 from circuits.probe.patching.patch import patch_heads
 from circuits.probe.tasks.files.prompt_pairs import PairsLike, read
 from circuits.probe.tasks.metrics import MetricLike
@@ -26,8 +26,8 @@ from circuits.probe.tasks.task import Task
 from circuits.provenance import records_options
 from circuits.store.manifest import split_revision
 from circuits.store.saved_results import as_result
-from circuits.studies.comparison.changes import Comparison
 from circuits.studies.comparison.comparability import defining_settings
+from circuits.studies.comparison.comparison_result import Comparison
 from circuits.studies.comparison.differences import compare_results
 
 _UNNAMED_METRICS = ("<lambda>", "custom")  # What results call a metric function that has no name.

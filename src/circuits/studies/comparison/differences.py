@@ -20,7 +20,7 @@ from circuits.probe.induction.verdict import Verdict
 from circuits.probe.stats import Estimate, estimate
 from circuits.results import versions
 from circuits.studies.comparison import comparability
-from circuits.studies.comparison.changes import Comparison, Row, differ_beyond_rounding
+from circuits.studies.comparison.comparison_result import Comparison, Row, differ_beyond_rounding
 from circuits.studies.comparison.measures import EDGES, HEADS, OVERALL, Key, Measure, measures, member_sets
 from circuits.studies.comparison.method_mismatch import method_mismatch
 

@@ -12,7 +12,7 @@ from families import tiny, word_tokenizer
 import circuits
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.loading.devices import parse_device
-from circuits.probe.model.running.access import open_model
+from circuits.probe.model.running.open_model import open_model
 
 
 def vocabulary(model):

@@ -174,7 +174,9 @@ def _read_in_chunks(adapter: Adapter, stream: Float[Tensor, "batch n d_model"], 
     chunk_size = max(_MIN_TOKENS_PER_CHUNK, _LOGITS_PER_CHUNK // inputs.shape[1])
 
     selected = _at_least_float32(inputs.new_zeros(columns.shape))
-    chunk_maxima, chunk_sums, chunk_argmaxes = [], [], []
+    chunk_maxima = []
+    chunk_sums = []
+    chunk_argmaxes = []
     for start in range(0, len(unembedding), chunk_size):
         chunk = slice(start, start + chunk_size)
         if bias is None:

@@ -19,7 +19,7 @@ from torch import Tensor
 from circuits.errors import CircuitsError, require, require_count, require_seed
 from circuits.probe.model.anatomy.vocabulary import BANNED_LOGIT_GAP, Vocabulary
 from circuits.probe.model.loading.any_model import ModelLike
-from circuits.probe.model.running.access import open_model
+from circuits.probe.model.running.open_model import open_model
 from circuits.probe.model.running.readout import Readout
 from circuits.probe.tasks.metrics import Metric, answer_logprobs
 from circuits.probe.tasks.task import Task
