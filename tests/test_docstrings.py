@@ -52,8 +52,14 @@ def missing_from_docstring(function):
     return missing
 
 
+SLOW_EXAMPLES = {"selftest"}
 PUBLIC = pytest.mark.parametrize(
-    "function", public_functions() + METHODS + CLASSES, ids=lambda function: function.__qualname__
+    "function",
+    [
+        pytest.param(function, id=name, marks=[pytest.mark.slow] if name in SLOW_EXAMPLES else [])
+        for function in public_functions() + METHODS + CLASSES
+        for name in [function.__qualname__]
+    ],
 )
 
 

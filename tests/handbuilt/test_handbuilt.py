@@ -110,7 +110,7 @@ def test_mlps_and_tables_compute_their_rule():
 def test_format_version_2_holds_mlps(request, tmp_path):
     model, tokens = circuits.load(request.config.rootpath / "tests/stored/model-v2"), torch.tensor([[0, 3, 1]])
     assert torch.allclose(model(tokens), torch.eye(4)[tokens] + 3 * torch.eye(4)[[0, 0, 3]], atol=1e-5)
-    for version, own in enumerate((induction_model(4, 4), model), 1):
+    for own in (induction_model(4, 4), model):
         circuits.save(own, tmp_path, overwrite=True)
-        assert json.loads((tmp_path / "circuits.json").read_text())["version"] == version
+        assert json.loads((tmp_path / "circuits.json").read_text())["version"] == 2
         assert torch.equal(circuits.load(tmp_path)(tokens), own(tokens))

@@ -24,7 +24,7 @@ class Outer:
     shape: tuple[int, int]
     flags: Sequence[bool]
     share: float | None
-    arrays: dict[str, Float32[np.ndarray, "n"]]
+    arrays: dict[str, Float32[np.ndarray, "n"]]  # noqa: F821
     _private: int = 7
 
 

@@ -73,7 +73,7 @@ def test_no_kind_of_result_is_left_out():
         getattr(circuits, name)
     circuits.handbuilt.run_toy, circuits.cost.estimate, circuits.limits.dilution  # noqa: B018
     stored = {json.loads(path.read_text())["result"] for path in STORED.glob("result-v1/*.json")}
-    assert below(Result) - {"_Effects"} == set(saved_results._MODULE_OF_CLASS) == stored
+    assert below(Result) - {"_PatchingResult"} == set(saved_results._MODULE_OF_CLASS) == stored
 
 
 @pytest.mark.parametrize(

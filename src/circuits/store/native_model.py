@@ -52,12 +52,12 @@ def layer_weights(model: TransformerBridge) -> list[dict[str, Tensor]]:
     for block in model.blocks:
         views = {name: getattr(block.attn, name) for name in _ATTENTION_WEIGHTS}
         if not model.cfg.attn_only:
-            views |= mlp_weights(block)
+            views |= _mlp_weights(block)
         layers.append(views)
     return layers
 
 
-def mlp_weights(block: Any) -> dict[str, Tensor]:
+def _mlp_weights(block: Any) -> dict[str, Tensor]:
     """Return writable views of the MLP's weights in one of `model.blocks`, shaped for `x @ W_in + b_in`."""
     linear_in = block.mlp._modules["in"].original_component
     linear_out = block.mlp._modules["out"].original_component

@@ -17,7 +17,7 @@ from circuits import torch_modes
 from circuits.errors import CircuitsError, one_line, require
 from circuits.store import disk, folder_swap, manifest, outputs
 from circuits.store.manifest import CHECKPOINTS, MANIFEST, Sizes
-from circuits.store.native_model import mlp_weights, zero_model
+from circuits.store.native_model import embedding_weights, layer_weights, zero_model
 
 WEIGHTS = "weights.safetensors"
 HISTORY = "training.json"
@@ -160,11 +160,7 @@ def _named_weights(model: TransformerBridge) -> dict[str, Tensor]:
 
     The names are not those of the state dict, so that stored models survive a change of those in TransformerLens.
     """
-    views = {"W_E": model.W_E, "W_pos": model.W_pos, "W_U": model.W_U, "b_U": model.b_U}
-    for layer, block in enumerate(model.blocks):
-        for name in ("W_Q", "W_K", "W_V", "W_O", "b_Q", "b_K", "b_V", "b_O"):
-            views[f"blocks.{layer}.{name}"] = getattr(block.attn, name)
-        if not model.cfg.attn_only:
-            for name, view in mlp_weights(block).items():
-                views[f"blocks.{layer}.{name}"] = view
+    views = embedding_weights(model)
+    for layer, weights in enumerate(layer_weights(model)):
+        views |= {f"blocks.{layer}.{name}": view for name, view in weights.items()}
     return {name: view.detach() for name, view in views.items()}

@@ -26,9 +26,8 @@ from transformer_lens.model_bridge import TransformerBridge
 from circuits import progress, torch_modes
 from circuits.errors import CircuitsError, CircuitsWarning, require_count, require_seed
 from circuits.results import Result, to_json_value, versions
-from circuits.store import disk, folder_swap, formats, manifest, outputs, saved_models
+from circuits.store import disk, folder_swap, formats, manifest, native_model, outputs, saved_models
 from circuits.store.manifest import Sizes
-from circuits.store.native_model import zero_model
 from circuits.training import data
 from circuits.training.evaluation import evaluate, next_token_losses
 
@@ -219,15 +218,14 @@ def _initial_model(sizes: Sizes, name: str, seed: int) -> TransformerBridge:
 
     With the usual standard deviation of 0.02, the phase change comes much later.
     """
-    model = zero_model(sizes, name)
+    model = native_model.zero_model(sizes, name)
     generator = torch.Generator().manual_seed(seed)
-    matrices = []
-    for block in model.blocks:
-        matrices += [block.attn.W_Q, block.attn.W_K, block.attn.W_V, block.attn.W_O]
+    embeddings = native_model.embedding_weights(model)
+    matrices = [layer[name] for layer in native_model.layer_weights(model) for name in ("W_Q", "W_K", "W_V", "W_O")]
     with torch.no_grad():
-        for weight in (model.W_E, model.W_pos):
+        for weight in (embeddings["W_E"], embeddings["W_pos"]):
             weight.copy_(torch.randn(weight.shape, generator=generator))
-        for weight in (*matrices, model.W_U):
+        for weight in (*matrices, embeddings["W_U"]):
             weight.copy_(torch.randn(weight.shape, generator=generator) / (3 * sizes.d_model) ** 0.5)
     return model
 

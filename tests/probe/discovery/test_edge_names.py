@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from circuits import CircuitsError
+from circuits.probe.discovery import circuit_input
 from circuits.probe.discovery.graph import Graph, ModelShape
 
 GRAPH = Graph(ModelShape((12,) * 4, (True,) * 4, (False,) * 4, 8))

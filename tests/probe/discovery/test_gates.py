@@ -54,7 +54,7 @@ def test_one_cut_edge_into_a_head_is_a_path_patch(llama, task, into):
 @pytest.mark.parametrize("name", ["llama", "olmo2", "neox"])
 def test_the_gradient_is_that_of_finite_differences(name, task):
     with open_model(circuits.load(tiny(name))) as adapter:
-        runner = CircuitRunner(adapter, task, LOGIT_DIFF, None, rows=100)
+        runner = CircuitRunner(adapter, task, LOGIT_DIFF, None, search_batch_positions=100)
         whole, generator = runner.graph.everything(), torch.Generator().manual_seed(0)
         values, direction = torch.rand(2, len(whole), generator=generator)
 

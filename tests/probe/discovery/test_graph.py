@@ -41,10 +41,12 @@ def test_dangling_edges_are_dropped_and_no_others(seed, share):
 def test_the_best_edges_are_as_many_as_fit(seed, most):
     scores = np.random.default_rng(seed).random(len(SMALL))
     runs = (on_a_path(edges_of(scores >= least)) for least in scores)
-    assert edges_of(SMALL.best(scores, most)) == max((one for one in runs if len(one) <= most), key=len, default=set())
+    assert edges_of(SMALL.top_circuit(scores, most)) == max(
+        (one for one in runs if len(one) <= most), key=len, default=set()
+    )
 
 
 @given(st.integers(0, 999), st.integers(0, len(SMALL)) | st.integers(0, 6))
 def test_a_random_circuit_has_the_size_asked_for_and_nothing_dangles(seed, size):
-    drawn = edges_of(SMALL.drawn(size, np.random.default_rng(seed)))
+    drawn = edges_of(SMALL.random_circuit(size, np.random.default_rng(seed)))
     assert len(drawn) == size and on_a_path(drawn) == drawn

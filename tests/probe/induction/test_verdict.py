@@ -153,7 +153,7 @@ def test_controls_are_other_heads_as_many_and_no_earlier(llama):
 @given(st.integers(7, 80), st.integers(7, 80), st.integers(0, 99))
 def test_probes_fit_any_model_and_their_controls_differ(vocab, context, seed):
     class Fake:
-        ordinary, first_token = np.arange(1, vocab), 0
+        ordinary_ids, first_token = np.arange(1, vocab), 0
 
         class adapter:
             n_ctx = context

@@ -212,5 +212,5 @@ def test_the_screen_measures_more_heads_only_where_the_cut_off_is_in_doubt(hidde
             runs = {cell: Measurement(effects[[cell[1]]], None) for cell in patches}
             return Outcome(Measurement(np.zeros(1), None), np.zeros(1), runs)
 
-    outcome = top_heads.measure_best(Experiment(), dict.fromkeys(np.ndindex(scores.shape)), scores, 10)
+    outcome = top_heads.patch_top_heads(Experiment(), dict.fromkeys(np.ndindex(scores.shape)), scores, 10)
     assert len(outcome.patched) == measured

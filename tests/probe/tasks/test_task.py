@@ -1,6 +1,5 @@
 """A task is plain data: whatever belongs to an example goes with it."""
 
-import json
 from dataclasses import fields
 
 import numpy as np
@@ -26,17 +25,14 @@ def model(worded):
     return circuits.load(worded)
 
 
-def task_of(model, tmp_path_factory, indices):
-    path = tmp_path_factory.mktemp("task") / "pairs.json"
-    content = {"word_idxs": {"subject": [SUBJECTS[i] for i in indices]}, "prompts": [PROMPTS[i] for i in indices]}
-    path.write_text(json.dumps(content))
-    return Task.from_prompts(model, path)
+def task_of(model, indices):
+    return Task.from_prompts(model, [PROMPTS[index] | {"word_idxs": {"subject": SUBJECTS[index]}} for index in indices])
 
 
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=4))
-def test_a_subset_is_the_task_that_those_rows_would_make(model, tmp_path_factory, indices):
-    whole = task_of(model, tmp_path_factory, range(3))
-    subset, expected = whole.subset(indices), task_of(model, tmp_path_factory, indices)
+def test_a_subset_is_the_task_that_those_rows_would_make(model, indices):
+    whole = task_of(model, range(3))
+    subset, expected = whole.subset(indices), task_of(model, indices)
     assert subset.rows == tuple(whole.rows[index] for index in indices)
     assert [named["subject"] for named in subset.named_positions] == [SUBJECTS[index] + 1 for index in indices]
     assert (subset.token_texts, subset.full_answers) == (expected.token_texts, expected.full_answers)

@@ -77,15 +77,15 @@ def study_text(
         windows, so a text of one window has none. Nothing before a window's start is seen from inside it.
 
     Example:
-        >>> import circuits
-        >>> from tokenizers import Tokenizer, models, pre_tokenizers
-        >>> from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
-        >>> words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(20)}))
-        >>> words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-        >>> tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, bos_token="w0")
-        >>> config = GPT2Config(vocab_size=20, n_layer=2, n_embd=8, n_head=2, bos_token_id=0, eos_token_id=0)
-        >>> model = circuits.load(GPT2LMHeadModel(config), tokenizer=tokenizer)  # Or circuits.load("gpt2").
-        >>> study = circuits.study_text(model, "w1 w2 w3 w1 w2 w4", heads="L1H0")
+        A tiny untrained GPT-2 that reads letters stands in for a real model here.
+
+        >>> import circuits, tokenizers, transformers
+        >>> ids = {token: index for index, token in enumerate(["<s>", *"abcdefgh"])}
+        >>> letters = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges=[]))
+        >>> tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=letters, bos_token="<s>")
+        >>> config = transformers.GPT2Config(n_layer=2, n_head=2, n_embd=16, vocab_size=9, bos_token_id=0)
+        >>> model = circuits.load(transformers.GPT2LMHeadModel(config), tokenizer=tokenizer)
+        >>> study = circuits.study_text(model, "abcabd", heads="L1H0")
         >>> study.to_frame()["kind"].tolist()
         ['new', 'new', 'new', 'new', 'repeat', 'misleading']
     """

@@ -162,18 +162,16 @@ class Task:
             tokens, `answers` holds only the first token of the first, though every metric sees all of them.
 
         Example:
-            >>> import circuits
-            >>> from tokenizers import Tokenizer, models, pre_tokenizers
-            >>> from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
-            >>> words = Tokenizer(models.WordLevel({"<s>": 0, "cats": 1, "cat": 2, "are": 3, "is": 4}))
-            >>> words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-            >>> tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, bos_token="<s>")
-            >>> config = GPT2Config(vocab_size=5, n_layer=1, n_embd=8, n_head=1, bos_token_id=0, eos_token_id=0)
-            >>> model = circuits.load(GPT2LMHeadModel(config), tokenizer=tokenizer)  # Or circuits.load("gpt2").
-            >>> rows = [{"clean": "cats", "corrupt": "cat", "answer": "are", "wrong_answer": "is"}]
-            >>> task = circuits.Task.from_prompts(model, rows)
+            A tiny untrained GPT-2 that reads letters stands in for a real model here.
+
+            >>> import circuits, tokenizers, transformers
+            >>> letters = tokenizers.Tokenizer(tokenizers.models.BPE({"<s>": 0, "a": 1, "b": 2, "c": 3}, merges=[]))
+            >>> tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=letters, bos_token="<s>")
+            >>> config = transformers.GPT2Config(n_layer=2, n_head=2, n_embd=16, vocab_size=4, bos_token_id=0)
+            >>> model = circuits.load(transformers.GPT2LMHeadModel(config), tokenizer=tokenizer)
+            >>> task = circuits.Task.from_prompts(model, [{"clean": "aba", "corrupt": "aca", "answer": "b"}])
             >>> task.clean.tolist(), task.corrupt.tolist(), task.answers.tolist()
-            ([[0, 1]], [[0, 2]], [[3]])
+            ([[0, 1, 2, 1]], [[0, 1, 3, 1]], [[2]])
         """
         table = prompt_pairs.read(pairs, columns)
         with open_model(model) as adapter:

@@ -19,6 +19,7 @@ import torch
 
 import circuits
 from circuits import CircuitsError
+from circuits.probe.discovery import circuit_input
 from circuits.probe.discovery.graph import Graph, ModelShape
 from circuits.probe.tasks.files import prompt_pairs, texts, word_pairs
 

@@ -35,6 +35,10 @@ class Ablation:
     edits: dict[Site, Callable[[Tensor], Tensor]]
     _handles: list[RemovableHandle] = field(default_factory=list)
 
+    @property
+    def active(self) -> bool:
+        return bool(self.edits)
+
     def hook_bridge(self, bridge: Any) -> None:
         for site in self.edits:
             self._handles.append(_hook_point(bridge, site).register_forward_hook(_OutputHook(self, site)))
@@ -98,7 +102,7 @@ def active_on(modules: Iterable[nn.Module]) -> list[Ablation]:
         for table in user_hooks.HOOK_TABLES:
             hooks_by_id.update(vars(module)[table])
     hooks = [hooks_by_id[hook_id] for hook_id in sorted(hooks_by_id)]
-    ablations = [hook.ablation for hook in hooks if isinstance(hook, _Hook) and hook.ablation.edits]
+    ablations = [hook.ablation for hook in hooks if isinstance(hook, _Hook) and hook.ablation.active]
     return list(dict.fromkeys(ablations))
 
 
