@@ -103,7 +103,7 @@ def format_circuit(circuit: Circuit) -> Blocks:
     yield f"{len(circuit.nodes)} nodes: {' '.join(circuit.nodes)}"
     if circuit.backups:
         sentence = f"{len(circuit.backups)} backup edges take over when a part is knocked out"
-        backup_only_nodes = [node for node in circuit._among(circuit.backups) if node not in circuit.nodes]
+        backup_only_nodes = [node for node in circuit._nodes_of(circuit.backups) if node not in circuit.nodes]
         if backup_only_nodes:
             sentence += f", with {' '.join(backup_only_nodes)}"
         yield f"{sentence}."

@@ -95,7 +95,7 @@ class _GraphLayout:
         strongest_score = max((abs(circuit.scores[edge]) for edge in circuit.edges), default=0)
         self.score_scale = strongest_score if strongest_score else 1
 
-        nodes = {name: parse_node(name) for name in circuit._among(circuit.edges + circuit.backups)}
+        nodes = {name: parse_node(name) for name in circuit._nodes_of(circuit.edges + circuit.backups)}
         heads_by_layer: dict[int, list[str]] = defaultdict(list)
         for name, node in nodes.items():
             if isinstance(node, Head):

@@ -13,16 +13,16 @@ _UPPER_QUANTILE = 0.975  # Of Student's t, for a two-sided 95% interval.
 Interval = tuple[Float[np.ndarray, "..."], Float[np.ndarray, "..."], Float[np.ndarray, "..."]]  # Estimate, low, high.
 
 
-def interval(values: ArrayLike, per: ArrayLike = 1.0, present: ArrayLike = True) -> Interval:
-    """Estimate sum(values) / sum(per) along the last axis, and return it with the ends of its 95% interval.
+def interval(values: ArrayLike, denominators: ArrayLike = 1.0, present: ArrayLike = True) -> Interval:
+    """Estimate sum(values) / sum(denominators) along the last axis, and return it with the ends of its 95% interval.
 
     The last axis holds independent examples, of which only those that are `present` count. The interval is Student's t
-    on the linearised ratio (the delta method). With `per` = 1 that is the usual interval of a mean. One example gives
+    on the linearised ratio (the delta method). With `denominators` = 1 that is the usual interval of a mean. One example gives
     NaN for the interval, and a zero denominator gives NaN for the estimate too.
     """
     mask = np.asarray(present)
     numerators, denominators, mask = np.broadcast_arrays(
-        np.asarray(values, float) * mask, np.asarray(per, float) * mask, mask
+        np.asarray(values, float) * mask, np.asarray(denominators, float) * mask, mask
     )
     count = mask.sum(-1)
     denominator = denominators.sum(-1)
@@ -47,9 +47,9 @@ class Estimate:
         return value if np.isnan(self.low) else f"{value} ({self.low:{spec}} to {self.high:{spec}})"
 
 
-def estimate(values: ArrayLike, per: ArrayLike = 1.0) -> Estimate:
-    """Estimate sum(values) / sum(per) from one number for each example. By default that is the mean."""
-    return Estimate(*map(float, interval(values, per)))
+def estimate(values: ArrayLike, denominators: ArrayLike = 1.0) -> Estimate:
+    """Estimate sum(values) / sum(denominators) from one number for each example. By default that is the mean."""
+    return Estimate(*map(float, interval(values, denominators)))
 
 
 def proportion(values: ArrayLike) -> Estimate:
@@ -67,12 +67,12 @@ def estimate_from_row(row: Mapping[str, Any], name: str) -> Estimate:
     return Estimate(row[name], row[f"{name}_low"], row[f"{name}_high"])
 
 
-def contributions(values: ArrayLike, per: ArrayLike = 1.0) -> Float[np.ndarray, "... example"]:
-    """Linearise sum(values) / sum(per) into one number for each example, whose mean and interval are the ratio's.
+def contributions(values: ArrayLike, denominators: ArrayLike = 1.0) -> Float[np.ndarray, "... example"]:
+    """Linearise sum(values) / sum(denominators) into one number for each example, whose mean and interval are the ratio's.
 
     Subtracting the contributions to two ratios on the same examples gives a paired estimate of their difference.
     """
-    numerators, denominators = np.broadcast_arrays(np.asarray(values, float), np.asarray(per, float))
+    numerators, denominators = np.broadcast_arrays(np.asarray(values, float), np.asarray(denominators, float))
     ratio = interval(numerators, denominators)[0][..., None]
     n_examples = denominators.shape[-1]
     with np.errstate(divide="ignore", invalid="ignore"):

@@ -34,7 +34,7 @@ def grade_confirm_and_discover(planted_model: Planted, seed: int) -> dict[str, A
     with warnings.catch_warnings(action="ignore", category=CircuitsWarning):
         circuit = discover(planted_model.model, seed=seed)
     # Backups are edges outside the circuit that can take over when a part of it is ablated.
-    discovered_nodes = circuit._among(circuit.edges + circuit.backups)
+    discovered_nodes = circuit._nodes_of(circuit.edges + circuit.backups)
     return {
         "model": planted_model.name,
         "description": planted_model.description,

@@ -95,7 +95,7 @@ def test_the_interval_of_a_mean_is_students(values):
 def test_the_interval_of_a_ratio_covers_the_truth():
     rng = np.random.default_rng(0)
     gaps = rng.normal(3, 1, (1000, 16))
-    found = [estimate(0.4 * gap + rng.normal(0, 0.5, 16), per=gap) for gap in gaps]
+    found = [estimate(0.4 * gap + rng.normal(0, 0.5, 16), denominators=gap) for gap in gaps]
     assert np.mean([one.low < 0.4 < one.high for one in found]) == pytest.approx(0.95, abs=0.025)
 
 

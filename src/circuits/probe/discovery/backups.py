@@ -45,7 +45,7 @@ def backups(search: Search, scored: bool = True) -> Iterator[tuple[Mask, Scores]
         # A third of its kind shows only when two are out. So, from the logits down, as many as the behaviour survives.
         # That may end a whole route at its last node, so it is done again with the backups out first.
         for first in (set(), set(graph.heads_and_mlps(known)) - set(graph.heads_and_mlps(search.best))):
-            knocked, tried = ~graph.everything(), set()
+            knocked, tried = graph.nothing(), set()
             while left := sorted(
                 (node for node in graph.heads_and_mlps(known) if node not in tried), key=first.__contains__
             ):

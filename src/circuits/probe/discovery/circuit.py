@@ -107,7 +107,7 @@ class Circuit(Faithfulness):
     @property
     def nodes(self) -> tuple[str, ...]:
         """Its heads and MLPs, in the model's order."""
-        return self._among(self.edges)
+        return self._nodes_of(self.edges)
 
     @property
     def summary(self) -> str:
@@ -150,7 +150,7 @@ class Circuit(Faithfulness):
         outputs.check_output_path(path, outputs.GRAPH, overwrite)
         graph_files.write_graph_file(path, Graph(self._shape), {edge: self.scores[edge] for edge in self.edges})
 
-    def _among(self, edges: tuple[Edge, ...]) -> tuple[str, ...]:
+    def _nodes_of(self, edges: tuple[Edge, ...]) -> tuple[str, ...]:
         """The heads and MLPs that these edges touch, in the model's order."""
         names = {name for edge in edges for name in (edge.sender, edge.receiver)} - {"embed", "logits"}
         return tuple(str(node) for node in sorted(map(parse_node, names), key=execution_order))

@@ -35,8 +35,8 @@ from circuits.probe.tasks.task import Task
 
 Name = TypeVar("Name", bound=Hashable)
 MetricAndKL = Float[np.ndarray, "example 2"]
-METRIC = 0  # The two columns of that.
-KL = 1
+METRIC_COLUMN = 0  # The two columns of that.
+KL_COLUMN = 1
 CPU_BUDGET_MB = 1200  # More than for patching, since a run under gates holds every sender's output.
 _LOGITS_COPIES = 6  # For the KL: both runs' logits and log-softmaxes, their difference, and a gradient.
 _SMALLEST_KL = 1e-12  # Nats. Keeps a share of the empty circuit's KL finite.
@@ -161,8 +161,9 @@ class CircuitRunner:
             examples = np.concatenate([examples for examples, _ in self.batches[::every]])
             in_circuit, clean, corrupt = (run[examples].mean(0) for run in (values, self.clean, self.corrupt))
             self._scores[key] = CircuitScore(
-                faithfulness=(in_circuit[METRIC] - corrupt[METRIC]) / (clean[METRIC] - corrupt[METRIC]),
-                kl=in_circuit[KL] / max(corrupt[KL], _SMALLEST_KL),
+                faithfulness=(in_circuit[METRIC_COLUMN] - corrupt[METRIC_COLUMN])
+                / (clean[METRIC_COLUMN] - corrupt[METRIC_COLUMN]),
+                kl=in_circuit[KL_COLUMN] / max(corrupt[KL_COLUMN], _SMALLEST_KL),
             )
         return self._scores[key]
 

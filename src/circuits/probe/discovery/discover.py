@@ -18,7 +18,7 @@ from circuits.probe.attention.head_scores import score_on_repeats
 from circuits.probe.discovery import faithfulness
 from circuits.probe.discovery.backups import backups
 from circuits.probe.discovery.circuit import Circuit
-from circuits.probe.discovery.circuit_runner import METRIC, CircuitRunner
+from circuits.probe.discovery.circuit_runner import METRIC_COLUMN, CircuitRunner
 from circuits.probe.discovery.faithfulness import Evaluation
 from circuits.probe.discovery.graph import Graph, Mask, Scores
 from circuits.probe.discovery.holdout import split_examples
@@ -106,7 +106,7 @@ def discover(
         search = Search(adapter, searched, chosen_metric, rng, memory_mb)
         test_runner = search.runner if held_out is None else CircuitRunner(adapter, held_out, chosen_metric, memory_mb)
 
-        findings = _Findings(edge_scores=np.zeros(len(search.graph)), backups=~search.graph.everything())
+        findings = _Findings(edge_scores=np.zeros(len(search.graph)), backups=search.graph.nothing())
         try:
             _search_and_evaluate(search, test_runner, edges, seed, findings)
         except KeyboardInterrupt:
@@ -197,7 +197,7 @@ def _as_result(search: Search, findings: _Findings, task_fields: dict) -> Circui
 
 def _does_the_task(runner: CircuitRunner) -> bool:
     """Whether the clean prompts do clearly better than the corrupt ones, and than a wrong answer or a guess."""
-    clean, corrupt = runner.clean[:, METRIC], runner.corrupt[:, METRIC]
+    clean, corrupt = runner.clean[:, METRIC_COLUMN], runner.corrupt[:, METRIC_COLUMN]
     if prompts_hardly_differ(clean, corrupt):
         return False
     if runner.metric.from_totals is None:  # For the KL or a user's function, it is not known which way is better.

@@ -18,7 +18,7 @@ from circuits import memory, progress
 from circuits.errors import CircuitsWarning, require, require_seed
 from circuits.probe.discovery import circuit_input, model_graph
 from circuits.probe.discovery.circuit import Circuit, Faithfulness, Figures
-from circuits.probe.discovery.circuit_runner import KL, METRIC, CircuitRunner, MetricAndKL
+from circuits.probe.discovery.circuit_runner import KL_COLUMN, METRIC_COLUMN, CircuitRunner, MetricAndKL
 from circuits.probe.discovery.graph import Mask
 from circuits.probe.engine import rounding
 from circuits.probe.engine.experiment import Experiment
@@ -87,7 +87,7 @@ def faithfulness(
 
         runner = CircuitRunner(adapter, task, chosen_metric, memory_mb)
         evaluation = evaluate(runner, mask, controls_rng=np.random.default_rng(seed))
-        if prompts_hardly_differ(runner.clean[:, METRIC], runner.corrupt[:, METRIC]):
+        if prompts_hardly_differ(runner.clean[:, METRIC_COLUMN], runner.corrupt[:, METRIC_COLUMN]):
             message = f"clean and corrupt hardly differ on {chosen_metric.name}, so faithfulness means little"
             warnings.warn(message, CircuitsWarning, stacklevel=3)
         fields = task_fields(runner, notes, seed=seed, examples=len(task), rounding_noise=rounding_noise(runner))
@@ -148,9 +148,9 @@ def task_fields(runner: CircuitRunner, notes: tuple[str, ...], **settings: Any) 
     clean, corrupt = runner.clean.mean(0), runner.corrupt.mean(0)
     return {
         "metric": runner.metric.name,
-        "clean": float(clean[METRIC]),
-        "corrupt": float(corrupt[METRIC]),
-        "empty_kl": float(corrupt[KL]),
+        "clean": float(clean[METRIC_COLUMN]),
+        "corrupt": float(corrupt[METRIC_COLUMN]),
+        "empty_kl": float(corrupt[KL_COLUMN]),
         "provenance": adapter.provenance(edges=len(runner.graph), **settings),
         "notes": (*notes, *runner.task.notes),
     }
@@ -159,15 +159,15 @@ def task_fields(runner: CircuitRunner, notes: tuple[str, ...], **settings: Any) 
 def rounding_noise(runner: CircuitRunner) -> float | None:
     """In 16 bits, the metric's rounding error. It warns unless the gap between clean and corrupt is well above that."""
     experiment = Experiment(runner.adapter, runner.task, runner.metric, "denoise")
-    return rounding.measure_noise(experiment, None, (runner.clean - runner.corrupt)[:, METRIC].mean())
+    return rounding.measure_noise(experiment, None, (runner.clean - runner.corrupt)[:, METRIC_COLUMN].mean())
 
 
 def _per_example(runner: CircuitRunner, values: MetricAndKL) -> dict[str, Float[np.ndarray, "example"]]:
     """Numbers for each example whose means are the circuit's faithfulness and KL. The first is NaN without a gap."""
-    gaps = (runner.clean - runner.corrupt)[:, METRIC]
-    kept = (values - runner.corrupt)[:, METRIC]
-    shares = contributions(kept, per=gaps if abs(gaps.mean()) > NO_GAP else 0.0)
-    return {"faithfulness": shares, "kl": values[:, KL].copy()}
+    gaps = (runner.clean - runner.corrupt)[:, METRIC_COLUMN]
+    kept = (values - runner.corrupt)[:, METRIC_COLUMN]
+    shares = contributions(kept, denominators=gaps if abs(gaps.mean()) > NO_GAP else 0.0)
+    return {"faithfulness": shares, "kl": values[:, KL_COLUMN].copy()}
 
 
 def _figures(runner: CircuitRunner, draws: Sequence[MetricAndKL]) -> Figures:

@@ -79,6 +79,10 @@ class Graph:
         """The circuit that has every edge."""
         return np.ones(len(self), bool)
 
+    def nothing(self) -> Mask:
+        """The empty circuit."""
+        return np.zeros(len(self), bool)
+
     def mask(self, edges: Iterable[int]) -> Mask:
         """The circuit of the edges that have these numbers."""
         circuit = np.zeros(len(self), bool)

@@ -63,7 +63,7 @@ class Search:
     ) -> None:
         self.graph, self.small, self.rng = model_graph.graph_of(adapter), is_small(adapter), rng
         self.runner = CircuitRunner(adapter, task, metric, memory_mb, _WHOLE_ROWS if self.small else BATCH_ROWS)
-        self.best, self.seen = ~self.graph.everything(), list[Mask]()
+        self.best, self.seen = self.graph.nothing(), list[Mask]()
         self.initial_scores: Scores = np.zeros(len(self.graph))
         self._tried: list[Mask] = []
         self._effects: dict[bytes, Scores] = {}
@@ -121,7 +121,7 @@ class Search:
         self, circuit: Mask, passes: trimming.Test, note: Callable[[Mask], object] = id, spared: Mask | None = None
     ) -> Mask:
         """By nodes and then by edges, as far as each can be afforded. `note` is told of every smaller circuit."""
-        spared = ~self.graph.everything() if spared is None else spared
+        spared = self.graph.nothing() if spared is None else spared
         with progress.step("Trimming by exact runs"):
             for way in (trimming.by_nodes, trimming.by_edges):
                 if self.small if way is trimming.by_nodes else self.trimmable(circuit & ~spared):

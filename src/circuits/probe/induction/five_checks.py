@@ -65,7 +65,7 @@ def check_necessity(resampling: Outcome[str], heads: tuple[Head, ...], control_s
     """
     intact = resampling.base.values[:, ACCURACY_COLUMN]
     resampled = resampling["heads"].values[:, ACCURACY_COLUMN]
-    removed_per_sequence = contributions(intact - resampled, per=intact)
+    removed_per_sequence = contributions(intact - resampled, denominators=intact)
     removed = estimate(removed_per_sequence)
     bars = [Bar("accuracy removed, at the low end", removed.low, MAJORITY)]
     measurements = {"intact": proportion(intact), "heads_resampled": proportion(resampled)}
@@ -79,7 +79,7 @@ def check_necessity(resampling: Outcome[str], heads: tuple[Head, ...], control_s
         controls = np.array([run.values[:, ACCURACY_COLUMN] for run in control_runs])  # [draw, example]
         accuracy_by_draw = controls.mean(1)
         worst_draw = proportion(controls[accuracy_by_draw.argmin()])
-        control_removed = estimate(intact - controls.mean(0), per=intact)
+        control_removed = estimate(intact - controls.mean(0), denominators=intact)
         measurements["random_heads"] = proportion(controls.mean(0))
         measurements["worst_random_heads"] = worst_draw
         bars += [
@@ -109,7 +109,7 @@ def check_sufficiency(intact: PerSequence, unrepeated: PerSequence, restored: Pe
 
     The arguments are accuracies: on the probe sequences, with the first copy replaced, and with the heads restored.
     """
-    recovered_per_sequence = contributions(restored - unrepeated, per=intact - unrepeated)
+    recovered_per_sequence = contributions(restored - unrepeated, denominators=intact - unrepeated)
     recovered = estimate(recovered_per_sequence)
     return _decide(
         "sufficiency",
@@ -170,13 +170,13 @@ def check_composition(
     cut = cuts[into]
     other_cuts = [cuts[name] for name in "kqv" if name not in into]
 
-    removed_per_sequence = contributions(intact_accuracy - cut.accuracy, per=intact_accuracy)
+    removed_per_sequence = contributions(intact_accuracy - cut.accuracy, denominators=intact_accuracy)
     removed = estimate(removed_per_sequence)
     if null_attention is None:
-        attention_removed = estimate(cut.attention_lost, per=intact_attention)
+        attention_removed = estimate(cut.attention_lost, denominators=intact_attention)
         which_attention = "the attention"
     else:
-        attention_removed = estimate(cut.attention_lost, per=intact_attention - null_attention)
+        attention_removed = estimate(cut.attention_lost, denominators=intact_attention - null_attention)
         which_attention = "the attention above its null"
 
     left_by_others = " and ".join(

@@ -262,7 +262,7 @@ def _profile(head: Head, attention: _AttentionByCondition, lengths: list[int], f
     for kind, column in LOOSE_COLUMNS.items():
         exact = attention[_Condition("exact", kind)]
         loose = attention[_Condition("loose", kind)]
-        row |= as_columns(column, estimate(loose, per=exact) if is_measurable(exact) else _UNMEASURED)
+        row |= as_columns(column, estimate(loose, denominators=exact) if is_measurable(exact) else _UNMEASURED)
 
     row["prefers"] = None
     conflicting = attention[_Condition("conflicting")]  # To X, Y, Y and Z.
@@ -305,7 +305,7 @@ def _share_beside_longer_match(attention: _AttentionByCondition, length: int) ->
     short_and_long = attention[_Condition("competing", length)]
     if not len(short_and_long):
         return np.nan
-    return estimate(short_and_long[:, 0], per=short_and_long.sum(1)).value
+    return estimate(short_and_long[:, 0], denominators=short_and_long.sum(1)).value
 
 
 def _preferred_follower(
@@ -313,7 +313,9 @@ def _preferred_follower(
 ) -> str | None:
     """Return the follower that gets the most attention, if it clearly leads both others."""
     best = max(by_follower, key=lambda name: by_follower[name].mean())
-    leads = [estimate(by_follower[best] - by_follower[name], per=total) for name in by_follower if name != best]
+    leads = [
+        estimate(by_follower[best] - by_follower[name], denominators=total) for name in by_follower if name != best
+    ]
     return best if all(lead.low > _MIN_LEAD for lead in leads) else None
 
 

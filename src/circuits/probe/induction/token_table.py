@@ -137,10 +137,10 @@ class TokenTable:
             sums[name] = np.bincount(windows, weights=getattr(self, name)[selected], minlength=n_windows)
         sums["excess"] = sums["effect"] - sums["random_effect"]
 
-        share = np.clip(interval(n_selected, per=n_predicted, present=n_predicted > 0), 0, 1)
+        share = np.clip(interval(n_selected, denominators=n_predicted, present=n_predicted > 0), 0, 1)
         row: Row = {"tokens": len(windows), **as_columns("share", Estimate(*share.tolist()))}
         for name, sum_by_window in sums.items():
-            mean = interval(sum_by_window, per=n_selected, present=n_selected > 0)
+            mean = interval(sum_by_window, denominators=n_selected, present=n_selected > 0)
             row |= as_columns(name, Estimate(*map(float, mean)))
         return row
 

@@ -52,7 +52,7 @@ class _PatchingResult(Result):
         """The effects as shares of the way from the unpatched run to the other one. NaN if there is no gap."""
         gaps = self.clean - self.corrupt if self.direction == "denoise" else self.corrupt - self.clean
         gaps = gaps[self._averaged]
-        return interval(per_example[..., self._averaged], per=gaps if abs(gaps.mean()) > NO_GAP else 0.0)
+        return interval(per_example[..., self._averaged], denominators=gaps if abs(gaps.mean()) > NO_GAP else 0.0)
 
     def _columns(self, per_example: Float[np.ndarray, "*cell example"]) -> dict[str, Float[np.ndarray, "*cell"]]:
         """The table's columns for these effects."""
