@@ -17,7 +17,7 @@ from circuits.probe.model.loading.devices import DeviceMap
 TOY = "toy"
 
 
-@torch_modes.default_modes()
+@torch_modes.default_modes()  # No gradients, autocast or inference mode; new tensors are float32, on the CPU.
 def load(
     model: any_model.ModelLike,
     *,
@@ -37,8 +37,8 @@ def load(
             `circuits.save`; a transformers or peft model, which is copied; a bridge, which is returned as it is; or
             "toy", a hand-built induction model. A folder named toy is "./toy".
         revision: A branch, tag or commit on the hub, or a checkpoint of a `circuits.train` run, such as "step80".
-        device: "cpu", "cuda", "cuda:N" or "mps". The default is CUDA if there is one, and else the CPU, but the copy
-            of a transformers model stays on that model's device.
+        device: "cpu", "cuda", "cuda:N", "mps", or "auto": CUDA if there is one, and else the CPU. The default is
+            "auto", except that the copy of a transformers model stays on that model's device.
         dtype: "float32", "float64", "bfloat16" or "float16", or the torch dtype. The default is float32, whatever the
             checkpoint's.
         device_map: Spreads the layers over devices and the disk, as in transformers, in place of `device`: a strategy
@@ -49,10 +49,11 @@ def load(
         The bridge, with any LoRA adapters merged into its weights, unless those are quantised or already offloaded.
 
     Caveats:
-        Only decoder-only language models load, and only if TransformerLens reproduces their logits to 0.1%. A
-        repository's own code is never run. A model without a tokenizer works on token ids, but not on text. A
-        transformers model that is quantised, offloaded or on several devices keeps its dtype and devices, and shares
-        its weights with the bridge. In 16 bits, rounding can hide the effects that analyses measure.
+        Only decoder-only language models load, and only if TransformerLens reproduces their logits: on the token ids 0
+        to 11, the norm of the difference must be at most 0.1% of the norm of the mean-centred logits (more on a GPU
+        that forces TF32). A repository's own code is never run. A model without a tokenizer works on token ids, but not
+        on text. A transformers model that is quantised, offloaded or on several devices keeps its dtype and devices,
+        and shares its weights with the bridge. In 16 bits, rounding can hide the effects that analyses measure.
 
     Example:
         >>> import circuits
@@ -63,6 +64,7 @@ def load(
     if isinstance(model, str) and model == TOY:
         require(revision is None, f"the toy has no revision {revision!r}")
         require(tokenizer is None, any_model.TOKEN_IDS_ONLY)
+        # A "native" model is one that this package builds or trains, and so is no transformers model.
         return any_model.place_native_model(induction_model(), device, dtype, device_map)
     return any_model.load(
         model, revision=revision, device=device, dtype=dtype, device_map=device_map, tokenizer=tokenizer

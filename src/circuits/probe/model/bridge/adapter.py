@@ -19,8 +19,10 @@ and shape are the same in every family, whichever hook point holds it there.
 With grouped-query attention, keys and values have one `head` for each group. `q_normed` and `k_normed` exist only
 where one norm spans all heads, as in OLMo 2.
 
-A hook is a function that gets the activation, and returns a replacement or None. It always works on the embedding's
-device, wherever its layer is. A *node* is a head (`L5H1`), an MLP (`MLP4`), the embedding or the logits.
+A hook is a function that gets the activation, and returns a replacement or None. It always gets the activation on the
+embedding's device, wherever its layer is.
+
+A *node* is a head (`L5H1`), an MLP (`MLP4`), the embedding or the logits.
 """
 
 from __future__ import annotations
@@ -76,7 +78,10 @@ def output_site(node: AnyNode) -> Site:
 
 
 def _longrope_switch_length(config: dict[str, Any]) -> int | None:
-    """Return the length past which LongRoPE changes its frequencies, at every position of every row of the batch."""
+    """Return the length past which LongRoPE changes its frequencies, or None for a model without LongRoPE.
+
+    Once a batch is longer than this, the frequencies change at all of its positions, the early ones included.
+    """
     rope = config.get("rope_parameters") or {}
     for parameters in (rope, *rope.values()):  # Some models give the parameters for each type of layer.
         if isinstance(parameters, dict) and parameters.get("rope_type") == "longrope":
@@ -90,7 +95,8 @@ class Adapter:
     Attributes:
         config: The transformers config as a dict. It is empty for a hand-built model, or one trained here.
         structure: A hash that changes when the user swaps a module, moves the model or edits its config.
-        layers: For each layer, its number of heads and the sites that it has.
+        layers: For each layer, its number of heads and its `layouts`: a dict from the name of each site that the layer
+            has to the hook point that holds it, and how the tensor there is arranged.
         blocks: TransformerLens's block for each layer.
         modules: Every module of the bridge and of the transformers model inside it.
         n_heads: The largest number of heads in a layer. Layers can differ, and some may have none.
@@ -100,9 +106,11 @@ class Adapter:
         hooked_places: The names of the modules that carry the user's hooks, or those of `circuits.ablated`.
         ablations: The `circuits.ablated` blocks that are open on this model.
         has_user_hooks: Whether the user has hooked the model in any way, `circuits.ablated` included.
-        has_unknown_hooks: The same without `circuits.ablated`: whether there are hooks that could do anything.
+        has_unknown_hooks: Whether there are hooks that could do anything: any but those of `circuits.ablated`.
+            Both this and `has_user_hooks` count a flag such as `use_attn_result` as a hook.
         longrope_switch_length: The length past which LongRoPE changes its frequencies. It is None in other models.
-        cache: What has been measured of the model in this call, such as the results of capability checks.
+        cache: What has been measured of the model in this call, such as the results of capability checks: short runs
+            that test whether the model has a property on which an analysis relies.
         check_length: The number of tokens that capability checks run on.
         slow_paths: A sentence for each optimisation that this call could not use, and why.
     """
@@ -132,7 +140,7 @@ class Adapter:
         self.longrope_switch_length = _longrope_switch_length(self.config)
 
         self.dtype = W_E.dtype
-        self.device = weight_storage.device_of(bridge.embed.modules(), W_E.device)
+        self.device = weight_storage.device_of(bridge.embed.modules(), otherwise=W_E.device)
         self.devices = {self.device, *(info.device for info in self.layers)}
         self.quantisation = weight_storage.quantisation(bridge.original_model)
 
@@ -162,7 +170,8 @@ class Adapter:
     def has_gated_heads(self) -> bool:
         """Whether a gate that depends on the input scales some head's output, as in Qwen3-Next."""
         for _, layer in self.sites("q"):
-            if self.layers[layer].layouts["q"].gated or "gate" in self.blocks[layer].attn._modules:
+            gate_is_in_q_projection = self.layers[layer].layouts["q"].gated
+            if gate_is_in_q_projection or "gate" in self.blocks[layer].attn._modules:
                 return True
         return False
 
@@ -256,10 +265,10 @@ class Adapter:
         self,
         tokens: Int[Tensor, "batch pos"],
         hooks: Iterable[tuple[Site, Hook]] = (),
-        read: Int[Tensor, "batch n"] | Hook | None = None,
+        read: Int[Tensor, "batch n_read"] | Hook | None = None,
         cache: Any = None,
         check_layers: bool = True,
-    ) -> Float[Tensor, "batch n vocab"]:
+    ) -> Float[Tensor, "batch n_read vocab"]:
         """Run one forward pass with hooks, and return only the logits that `read` asks for.
 
         A hook that never fires is an error, and so is NaN or infinity.
@@ -267,8 +276,9 @@ class Adapter:
         Args:
             tokens: The input.
             hooks: Pairs of a site and its hook. Hooks at one site run in this order.
-            read: The positions at which to compute logits; or a function that turns the final residual stream (after
-                the final norm) into the vectors to unembed; or None for no logits, which saves the unembedding.
+            read: For each sequence, the `n_read` positions at which to compute logits; or a function that turns the
+                final residual stream (after the final norm) into the `n_read` vectors to unembed; or None for no logits
+                (`n_read` is 0), which saves the unembedding.
             cache: A key-value cache of transformers, to continue from and add to.
             check_layers: Whether to look for NaN and infinity in every layer, and not only in the logits. Pass False
                 if the pass leaves some activations uncomputed.
@@ -321,9 +331,9 @@ class Adapter:
         return layout.restore(replacement, on_device).to(raw.device)
 
     def _unembed(
-        self, forward: Callable[[Tensor], Tensor], resid: Float[Tensor, "batch n d_model"]
-    ) -> Float[Tensor, "batch n vocab"]:
-        """Call the unembedding's `forward`, but not a quantised one on an empty input, which some cannot take."""
+        self, forward: Callable[[Tensor], Tensor], resid: Float[Tensor, "batch n_read d_model"]
+    ) -> Float[Tensor, "batch n_read vocab"]:
+        """Call the unembedding's `forward`, unless it is quantised and the input is empty: some kernels refuse that."""
         if self.quantisation and not resid.numel():
             return resid.new_empty(len(resid), 0, self.d_vocab)
         return forward(resid)
@@ -360,7 +370,8 @@ class Adapter:
     ) -> AbstractContextManager[None]:
         """Return a context in which a layer's attention runs once more for each of `stages`, before its real run.
 
-        Each extra run happens inside the context that its stage returns. It fires the hooks, and its output is dropped.
+        A stage is a function that returns a context manager, inside which its extra run happens. An extra run gets the
+        real run's input and fires the attention's hooks, and its output is dropped.
         """
 
         def run_repeatedly(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -389,7 +400,8 @@ class Adapter:
     def norm(self, which: str, layer: int = -1) -> nn.Module | None:
         """Return the norm before a layer's attention ("pre"), after it ("post") or before the logits ("final").
 
-        It is None if the model has no norm there.
+        It is None if the model has no norm there. "post" acts on the attention's output before that is added to the
+        residual stream, as in Gemma 2: it is not the MLP's input norm. "final" ignores `layer`.
         """
         if which == "final":
             component = self.bridge._modules.get("ln_final")
@@ -403,7 +415,7 @@ class Adapter:
         """Apply a module without its hooks, and return its output on `self.device`. None stands for the identity."""
         if module is None:
             return value
-        module_device = weight_storage.device_of(module.modules(), value.device)
+        module_device = weight_storage.device_of(module.modules(), otherwise=value.device)
         return original_forward(module)(value.to(module_device)).to(self.device)
 
     def embeddings(self, tokens: Int[Tensor, "*any"]) -> Float[Tensor, "*any d_model"]:

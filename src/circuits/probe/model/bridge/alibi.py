@@ -24,7 +24,7 @@ def is_counted_twice(bridge: Any) -> bool:
     def record_kwargs(_module: nn.Module, _args: Any, kwargs: dict[str, Any]) -> None:
         attention_kwargs.update(kwargs)
 
-    device = weight_storage.device_of(bridge.embed.modules(), torch.device("cpu"))
+    device = weight_storage.device_of(bridge.embed.modules(), otherwise=torch.device("cpu"))
     two_tokens = torch.zeros(1, 2, dtype=torch.long, device=device)
     with attention.register_forward_pre_hook(record_kwargs, with_kwargs=True):
         bridge(two_tokens, use_cache=False)
@@ -37,7 +37,7 @@ def is_counted_twice(bridge: Any) -> bool:
 
 
 def count_once(bridge: Any) -> None:
-    """Zero the `alibi` argument of every attention layer from now on, which leaves the bias in the mask alone."""
+    """Zero the `alibi` argument of every attention layer from now on, so that only the mask adds the bias."""
     for block in bridge.blocks:
         block.attn.register_forward_pre_hook(_zero_alibi_argument, with_kwargs=True)
 

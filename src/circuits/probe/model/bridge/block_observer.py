@@ -38,7 +38,7 @@ class BlockObserver:
 
     Attributes:
         hook_points: The hook points to watch, by their paths inside the block.
-        activations: The last tensor seen at each of those that fired, by the same paths.
+        activations: The last tensor seen at each of those that fired, by the hook point's path.
     """
 
     def __init__(self, hook_points: Mapping[str, nn.Module], length: int, d_model: int) -> None:
@@ -68,7 +68,7 @@ class BlockObserver:
         return None
 
     def ran_once(self) -> bool:
-        """Return whether the block and its attention ran just once in the pass. A block that showed nothing passes."""
+        """Return whether the block and its attention ran just once. It is also True if no hook point fired."""
         if not self.activations:
             return True
         return max(self._calls[path] for path in (_BLOCK_INPUT, _PATTERN, _Z)) == 1
@@ -89,5 +89,6 @@ class BlockObserver:
 
 
 def _pair_differing_at_first_position(resid: Float[Tensor, "pos d_model"]) -> Float[Tensor, "2 pos d_model"]:
+    """Return `resid`, and a copy whose first position holds a different vector of the same norm."""
     other_first_vector = -resid[:1].roll(1, dims=-1)
     return torch.stack([resid, torch.cat([other_first_vector, resid[1:]])])

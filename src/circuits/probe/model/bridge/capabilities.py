@@ -3,7 +3,9 @@
 For example: is it causal, do the user's hooks edit activations, are its logits capped? A property is always tested,
 and never looked up by the model's family, since a hook or a changed config can break it in any family.
 
-A check is a function of an `Adapter`, this package's wrapper of a TransformerLens model for one call of an analysis.
+A check is a function of an `Adapter`, this package's wrapper of a TransformerLens model (`adapter.bridge`) for one call
+of an analysis. `adapter.has_user_hooks` counts the hooks of `circuits.ablated`, and `has_unknown_hooks` does not.
+
 This file has the decorators that cache checks, the comparisons up to rounding that checks use, and the general checks.
 """
 
@@ -33,7 +35,8 @@ _MIN_TOLERANCE = 1e-4  # A difference below this always counts as rounding.
 _MAX_AMPLIFIED_TOLERANCE = 0.01  # In float32, a difference above this is a fault, however sensitive the model.
 _EPSILON_MARGIN = 8  # Times the dtype's epsilon, for the rounding of a few operations.
 _MATMUL_MARGIN = 16  # Times the error of one matrix product on the device, which is large under TF32.
-# Times `_amplified_rounding`, which perturbs only the input, while another order of summation perturbs every layer.
+# Times `_amplified_rounding`. That measures noise in the embeddings alone, whereas two equivalent runs that sum in
+# different orders are rounded differently in every layer.
 _AMPLIFICATION_MARGIN = 30
 _NORM_FLOOR = 1e-6  # An absolute tolerance, for vectors near zero.
 
@@ -83,7 +86,7 @@ def once_per_model(check: Callable[[Adapter], T]) -> Callable[[Adapter], T]:
 
 
 def false_if_the_model_raises(check: Callable[[Adapter], bool]) -> Callable[[Adapter], bool]:
-    """Decorate the check of an optimisation so that an error in the model counts as False: the plain way is then used.
+    """Decorate a check so that an error in the model counts as False: the optimisation that it guards is not used.
 
     Running out of memory says nothing about the model, and is still raised.
     """
@@ -112,7 +115,8 @@ def sample_tokens(adapter: Adapter) -> Int[Tensor, "1 pos"]:
 def prepare_checks_for_length(adapter: Adapter, length: int) -> None:
     """Prepare the checks for prompts of this length, and refuse a hook that edits the logits by their position.
 
-    If the user has hooks, checks run at the prompts' length from now on, since a hook may act on late positions only.
+    If the user has written hooks, checks run on at least `length` tokens from now on, since a hook may act on late
+    positions only.
     """
     if adapter.has_unknown_hooks and length > adapter.check_length:
         adapter.check_length = length
@@ -182,7 +186,7 @@ def _amplified_rounding(adapter: Adapter) -> float:
 def user_hooks_edit(adapter: Adapter) -> bool:
     """Return whether the user has a hook that changes activations, and does not only read them.
 
-    Such a hook may count positions from the first token, so it must be shown whole sequences.
+    Such a hook may count positions from the first token, so the model must run on whole sequences, not on parts.
     """
     if not adapter.has_unknown_hooks:
         return False
@@ -205,6 +209,7 @@ def _can_unembed_selected_positions(adapter: Adapter) -> bool:
     tokens = sample_tokens(adapter)
     length = tokens.shape[1]
     memory.require_room(_BYTES_PER_LOGIT * length * adapter.d_vocab, "checking your hook on the logits", adapter.device)
+    # `read` selects what is unembedded: first the whole residual stream, and then only the given positions.
     all_logits = adapter.run(tokens, read=lambda resid: resid).nan_to_num(neginf=0)
     reversed_positions = torch.arange(length).flip(0)
     last_position = reversed_positions[:1]
@@ -226,7 +231,8 @@ def is_causal(adapter: Adapter) -> bool:
     Sequences can then be truncated and batched freely. A user's hook that edits "the last position" breaks this.
     """
     tokens = sample_tokens(adapter)
-    # LongRoPE changes its frequencies past this length, but sequences on either side of it never share a batch.
+    # LongRoPE changes its frequencies at all positions once a batch passes this length. Analyses never batch shorter
+    # sequences with longer ones, so the check stays within that length.
     if adapter.longrope_switch_length and tokens.shape[1] > adapter.longrope_switch_length:
         tokens = tokens[:, : adapter.longrope_switch_length]
     prefix_length = max(1, tokens.shape[1] // 2)
@@ -250,9 +256,9 @@ def block_output_lengths(adapter: Adapter) -> tuple[int, ...]:
 def final_logits_for(
     adapter: Adapter, raw_logits: Float[Tensor, "vocab"], skip_blocks: bool = False
 ) -> Float[Tensor, "vocab"]:
-    """Return the model's logits if its unembedding gave `raw_logits`. They differ if it then scales or caps them.
+    """Return the model's logits if its unembedding gave `raw_logits`. The two differ if the model scales or caps.
 
-    `skip_blocks` saves time, but only a model that is known to run with its blocks skipped may be given it.
+    `skip_blocks` saves time by making each block pass its input on. Use it only if the model is known to run that way.
     """
 
     def fixed_unembedding(_forward: Any, resid: Tensor) -> Float[Tensor, "1 1 vocab"]:
@@ -261,7 +267,7 @@ def final_logits_for(
     with ExitStack() as stack:
         if skip_blocks:
             for layer, output_length in enumerate(block_output_lengths(adapter)):
-                stack.enter_context(adapter.skipping_block(layer, output_length))
+                stack.enter_context(adapter.skipping_block(layer, returns=output_length))
         if adapter.has_user_hooks:
             stack.enter_context(user_hooks.suspended(adapter.bridge))
         stack.enter_context(wrap_forward(adapter.unembedding, fixed_unembedding))

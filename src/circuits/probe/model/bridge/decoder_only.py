@@ -25,7 +25,7 @@ def require_decoder(name: str, config: Any) -> None:
         f"{name} is an encoder ({model_type}); {_REASON}",
     )
 
-    if model_type in transformers.CONFIG_MAPPING:  # Otherwise the user defined the class, and no list can have it.
+    if model_type in transformers.CONFIG_MAPPING:  # Otherwise it is a custom class, which transformers does not list.
         text_generators = {
             *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
             *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,

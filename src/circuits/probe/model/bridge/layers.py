@@ -66,11 +66,12 @@ _CANDIDATE_PATHS = {
     "resid_post": ("hook_out",),
 }
 SITE_ORDER = tuple(_CANDIDATE_PATHS)
-# Where one projection makes both keys and values, the keys are first on their own at the input of their norm.
+# Where one projection makes both keys and values, a hook on it would change both. The keys are then hooked at the
+# input of their norm, the first place where they are separate from the values.
 _KEY_NORM_INPUT = "attn.k_norm.hook_in"
 _RUN_LENGTH = 7  # Tokens in the run that `describe_layers` watches. A few are enough to show shapes and masks.
 
-# For each bridge, its `structure_hash` and the layers that were found under it.
+# For each bridge, its `structure_hash` and the layers that were found when it had that hash.
 _described: WeakKeyDictionary[object, tuple[int, tuple["LayerInfo", ...]]] = WeakKeyDictionary()
 
 
@@ -120,7 +121,8 @@ class LayerInfo:
         mixes_positions: Whether something other than attention, such as a convolution, reads other positions.
         widest_linear_output: The largest number of output features among the layer's linear maps.
         scratch_bytes: In a model with layers that mix positions, the size of the largest working tensor that one chunk
-            of one example needs. Such layers work through a sequence in chunks. It is the same in all layers.
+            of one example needs: such layers work through a sequence in chunks. All of the model's layers report this
+            one number. It is 0 if no layer has `mixes_positions`.
     """
 
     layouts: dict[str, SiteLayout]
@@ -138,7 +140,7 @@ class LayerInfo:
 
     @property
     def has_qkv_projections(self) -> bool:
-        """Whether the queries, keys and values each come straight out of a linear layer of their own."""
+        """Whether the queries, keys and values each come straight out of a linear layer of their own, unlike in MLA."""
         return all(site in self.layouts and self.layouts[site].path == f"attn.{site}.hook_out" for site in "qkv")
 
 
@@ -186,7 +188,7 @@ def _describe_by_running(bridge: Any) -> tuple[LayerInfo, ...]:
     require(blocks and "unembed" in bridge._modules, f"{name} is no single stack of blocks under one output head")
     windows = layer_windows(config, len(blocks))  # None for a layer that the config lists as without attention.
 
-    device = weight_storage.device_of(bridge.embed.modules(), torch.device("cpu"))
+    device = weight_storage.device_of(bridge.embed.modules(), otherwise=torch.device("cpu"))
     length = min(_RUN_LENGTH, bridge.cfg.n_ctx)
     tokens = (torch.arange(1, length + 1, device=device) % bridge.cfg.d_vocab).repeat(BATCH_SIZE, 1)
     observers = _observe_blocks(bridge, blocks, tokens)
@@ -204,7 +206,7 @@ def _describe_by_running(bridge: Any) -> tuple[LayerInfo, ...]:
                 layouts=_site_layouts(block, observer, n_heads, gated_queries),
                 n_heads=n_heads,
                 window=AttentionWindow() if window is None else window,
-                device=weight_storage.device_of(block.modules(), device),
+                device=weight_storage.device_of(block.modules(), otherwise=device),
                 mixes_positions=mixes_positions[layer],
                 widest_linear_output=_widest_linear_output(block),
                 scratch_bytes=scratch,
@@ -264,7 +266,7 @@ def _site_layouts(block: Any, observer: BlockObserver, n_heads: int, gated_queri
             layouts[site] = SiteLayout(path, width=observer.d_model)
     has_mlp = getattr(block._modules.get("mlp"), "original_component", None) is not None
     if has_mlp and "mlp" not in layouts:
-        # The MLP's hook point did not fire. It is listed all the same, so that a hook there reports as much.
+        # The MLP's hook point did not fire. The site is listed anyway, so that a hook on it raises "never fired".
         layouts["mlp"] = SiteLayout("mlp.hook_out", width=observer.d_model)
     if n_heads:
         layouts["pattern"] = SiteLayout(paths["pattern"], width=0)
@@ -279,7 +281,8 @@ def _paths_that_fired(observer: BlockObserver) -> dict[str, str]:
         fired = [path for path in candidates if path in observer.activations]
         if fired:
             paths[site] = fired[0]
-    if paths.get("v") == "attn.v_norm.hook_in" and _KEY_NORM_INPUT in observer.activations:
+    keys_and_values_share_projection = paths.get("v") == "attn.v_norm.hook_in"
+    if keys_and_values_share_projection and _KEY_NORM_INPUT in observer.activations:
         paths["k"] = _KEY_NORM_INPUT
     return paths
 
@@ -326,14 +329,14 @@ def _widest_linear_output(block: Any) -> int:
 
 
 def _scratch_bytes(bridge: Any, tokens: Int[Tensor, "batch pos"]) -> int:
-    """Run the model, and return the bytes for each example of the largest tensor with four or more axes in the run."""
+    """Run the model, and return the size of its largest tensor with four or more axes, in bytes per example."""
     with _LargestTensorMode() as mode:
         bridge(tokens, use_cache=False, output_attentions=False)
     return mode.bytes_per_example
 
 
 class _LargestTensorMode(TorchDispatchMode):
-    """Sees each torch operation, and keeps the size of the largest new tensor with a batch axis and three others."""
+    """Sees each torch operation, and keeps the size of the largest new tensor with 4 or more axes, batch first."""
 
     bytes_per_example = 0
 

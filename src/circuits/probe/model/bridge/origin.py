@@ -14,7 +14,8 @@ class Origin:
         commit: The commit on the Hugging Face hub that was read. A folder has none.
         adapters: The names of the LoRA (or other peft) adapters, in the order in which they were applied.
         base_commit: The base model's commit, if `commit` is that of an adapter.
-        no_tokenizer_reason: Why the bridge has no tokenizer, if there is more to say than that it came without.
+        no_tokenizer_reason: Why no tokenizer was attached, such as "none is cached, and the hub cannot be reached".
+            It is None if the bridge has a tokenizer, or if the model simply came without one.
     """
 
     revision: str | None = None
@@ -26,6 +27,7 @@ class Origin:
 
 def origin_of(bridge: TransformerBridge) -> Origin:
     """Return the bridge's origin. It is empty for a bridge that the user made with TransformerLens."""
+    # Not `getattr`, with which a bridge looks for a missing attribute on the transformers model that it wraps.
     return vars(bridge).get("_origin", Origin())
 
 

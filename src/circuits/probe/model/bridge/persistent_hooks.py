@@ -3,8 +3,8 @@
 The hooks act in every forward pass, in any thread and on inputs of any shape. Copies of the model that are made
 meanwhile share the one `Ablation` object, so ending it restores them too.
 
-A *site* is a hook point's name and its layer, such as ("z", 3). The *bridge* is TransformerLens's wrapper around a
-transformers model, which adds those hook points.
+A *site* is an activation's name and its layer, such as ("z", 3) for `blocks.3.attn.hook_z`. The *bridge* is
+TransformerLens's wrapper around a transformers model, which adds a hook point at each site.
 """
 
 from collections.abc import Callable, Iterable
@@ -24,7 +24,7 @@ Site = tuple[str, int]
 
 @dataclass(eq=False)
 class Ablation:
-    """An ablation of some nodes by some method, which results name in their provenance.
+    """An ablation of `nodes` (such as heads and MLPs) by a `method` (such as "zero"). Results record both.
 
     `edits` has a function for each site, from the activation there to its replacement. It is empty once the ablation
     has ended.
@@ -63,7 +63,7 @@ class Ablation:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickles as an ablation that has ended: an unpickled model could never learn when this one does."""
+        """Pickles as an ablation that has ended: an unpickled model could never learn when the original ends."""
         return Ablation, (self.nodes, self.method, {})
 
 
@@ -117,6 +117,7 @@ def unhook(model: nn.Module) -> None:
 
 
 def _hook_point(bridge: Any, site: Site) -> nn.Module:
+    """The bridge's hook point for a site. Its path inside the block depends on the model's family."""
     name, layer = site
     path = layers.describe_layers(bridge)[layer].layouts[name].path
     return layers.hook_point_at(bridge.blocks[layer], path)
@@ -124,6 +125,7 @@ def _hook_point(bridge: Any, site: Site) -> nn.Module:
 
 def _module_at(model: nn.Module, bridge: Any, hook_point: nn.Module) -> tuple[nn.Module, bool]:
     """The module of `model` at which one of the bridge's hook points lies, and whether that is at its input."""
+    # The bridge puts each transformers module into a wrapper, which has a `hook_in` and a `hook_out`.
     wrapper = next(
         module
         for module in user_hooks.modules_of(bridge)

@@ -58,12 +58,13 @@ def load(
             require(tokenizer is None, TOKEN_IDS_ONLY)
             bridge = saved_models.load_saved_model(manifest.locate(name, revision), name)
             bridge = place_native_model(bridge, device, dtype, device_map)
-            set_origin(bridge, Origin(revision))
+            set_origin(bridge, Origin(revision=revision))
             return bridge
         require(name != "toy" or Path(name).is_dir(), 'the toy is built, not read: pass circuits.load("toy")')
         parsed_dtype = parse_dtype(dtype)
         if parsed_map is None:
-            return checkpoints.read(name, revision, parsed_dtype, {"": parse_device(device)}, tokenizer)
+            whole_model_on_device = {"": parse_device(device)}
+            return checkpoints.read(name, revision, parsed_dtype, whole_model_on_device, tokenizer)
         return checkpoints.read(name, revision, parsed_dtype, parsed_map, tokenizer)
 
     require(revision is None, "a revision goes with a model's name, not with a model that is already loaded")
@@ -83,7 +84,7 @@ def load(
 def _require_device_and_dtype(
     bridge: TransformerBridge, device: str | torch.device | None, dtype: str | torch.dtype | None
 ) -> None:
-    """Refuse a device or a dtype other than the one that the user's bridge has, since a bridge is never moved."""
+    """Refuse a type of device, or a dtype, that the user's bridge does not have, since a bridge is never moved."""
     weight = next(bridge.parameters())
     message = f"this bridge is {weight.dtype} on {weight.device}: move it with its own .to()"
     require(device is None or parse_device(device).type == weight.device.type, message)
@@ -96,7 +97,7 @@ def place_native_model(
     dtype: str | torch.dtype | None,
     device_map: DeviceMap | None,
 ) -> TransformerBridge:
-    """Move a hand-built or trained model to a device and a dtype.
+    """Move a hand-built or trained model to a device (by default CUDA if there is one) and a dtype (float32).
 
     Such a model is never split. A strategy such as "auto" has no effect, and a map from modules to devices is refused.
     """

@@ -34,8 +34,8 @@ from circuits.probe.model.pytorch import lora, user_hooks, weight_storage
 from circuits.probe.model.pytorch.float32_pass import HALF_PRECISIONS, in_float32
 from circuits.probe.model.pytorch.temporary_hooks import uncalled_modules
 
-_LOGIT_TOLERANCE = 1e-3  # How far the bridge's logits may be from the model's, as a fraction of their spread.
-_MATMUL_MARGIN = 16  # Or this many times the error of one matrix product on the device, which is large under TF32.
+_LOGIT_TOLERANCE = 1e-3  # The largest allowed norm(bridge's logits - model's logits) / norm(model's centred logits).
+_MATMUL_MARGIN = 16  # The tolerance is at least this times the device's error in one matrix product (large in TF32).
 _SAMPLE_LENGTH = 12  # Tokens on which the logits are compared: enough to pass the end of a small sliding window.
 
 
@@ -47,14 +47,16 @@ def build_bridge(
     device_map: str | dict[str, Any] | None = None,
     user_attention: str | None = None,
 ) -> TransformerBridge:
-    """Return a bridge that is known to reproduce the model. Call it inside `reporting_load_errors`.
+    """Return a bridge that is known to reproduce the model.
+
+    Call it inside `reporting_load_errors`, which lets one thread load at a time and words the libraries' errors.
 
     Args:
         model: A transformers model. It is changed in place, so it must not be the user's own. Its LoRA adapters are
             merged, unless its weights are quantised or already offloaded.
         tokenizer: The tokenizer to attach, or None.
         name: The model's name, for messages and results.
-        origin: The revision, commit and adapters that results will record.
+        origin: The revision, commit and LoRA adapters that results will record.
         device_map: How accelerate is to spread the model over devices. None leaves it where it is.
         user_attention: The `attn_implementation` with which the user runs this model, if they loaded it themselves.
     """
@@ -95,9 +97,10 @@ def architecture_of(model_class: type, name: str) -> str:
 
 
 def set_tokenizer(bridge: TransformerBridge, tokenizer: Any) -> None:
-    """Attach a tokenizer, so that the bridge starts text with a BOS exactly when the tokenizer has one, as tasks do.
+    """Attach a tokenizer, so that the bridge starts text with a BOS exactly when the tokenizer has one.
 
-    If TransformerLens attached it, it would fetch the tokenizer again from another revision, and invent a BOS for it.
+    This package's tasks follow that rule too. TransformerLens's own way of attaching a tokenizer would fetch it again,
+    from another revision, and invent a BOS for it.
     """
     bridge.tokenizer = tokenizer
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token or tokenizer.unk_token
@@ -111,7 +114,7 @@ def _run_original(model: Any) -> tuple[Float[Tensor, "1 pos vocab"], dict[nn.Mod
     The model is left in eager attention, which computes the attention patterns that are hooked later.
     """
     customised = {module: name for name, module in model.named_modules() if _is_customised(module)}
-    with uncalled_modules(customised) as uncalled:
+    with uncalled_modules(customised) as uncalled:  # A module leaves this set when it is called.
         _set_attention(model, model.get_correct_attn_implementation(requested_attention=None))
         logits = _sample_logits(model)
         _set_attention(model, "eager")
@@ -119,7 +122,7 @@ def _run_original(model: Any) -> tuple[Float[Tensor, "1 pos vocab"], dict[nn.Mod
 
 
 def _set_attention(model: Any, implementation: str) -> None:
-    """Set the attention implementation in the model's config, and in the copies that layers replicated by peft hold."""
+    """Set the attention implementation in the config, and in its copies in layers from peft's `layer_replication`."""
     model.config._attn_implementation = implementation
     text_config_class = type(model.config.get_text_config())
     for module in model.modules():
@@ -213,7 +216,7 @@ def _require_same_logits(bridge: TransformerBridge, expected: Float[Tensor, "1 p
     finite = expected.isfinite()  # A banned token's logit is minus infinity.
     spread = (expected[finite] - expected[finite].mean()).norm()
     error = float((expected - actual)[finite].norm() / spread)
-    device = weight_storage.device_of(bridge.original_model.modules(), torch.device("cpu"))
+    device = weight_storage.device_of(bridge.original_model.modules(), otherwise=torch.device("cpu"))
     # An error of NaN passes here. Damaged weights are reported, with their place, when an analysis starts.
     if error > max(_LOGIT_TOLERANCE, _MATMUL_MARGIN * torch_modes.matmul_error(device)):
         raise CircuitsError(f"TransformerLens does not reproduce {name}: its logits differ by {error:.1%}")
@@ -229,7 +232,7 @@ def _sample_logits(model: Any) -> Float[Tensor, "1 pos vocab"]:
     length = _SAMPLE_LENGTH
     if getattr(config, "max_position_embeddings", None):
         length = min(length, config.max_position_embeddings)
-    device = weight_storage.device_of(hf_model.modules(), torch.device("cpu"))
+    device = weight_storage.device_of(hf_model.modules(), otherwise=torch.device("cpu"))
     tokens = torch.arange(length, device=device)[None] % config.vocab_size
     is_half_precision = any(weight.dtype in HALF_PRECISIONS for weight in hf_model.parameters())
     with in_float32(hf_model.modules()) if is_half_precision else nullcontext():

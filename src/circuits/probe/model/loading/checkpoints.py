@@ -49,7 +49,8 @@ def read(
 ) -> TransformerBridge:
     """Return a bridge of the model with this hub name or folder, with each of its adapters merged in once.
 
-    `tokenizer`, if it is given, is used in place of the model's own.
+    `device_map` is accelerate's: a strategy such as "auto", or a dict from modules to devices, in which "" is the whole
+    model. `tokenizer`, if it is given, is used in place of the model's own.
     """
     source = hub.locate(name, revision)
     with reporting_load_errors(name):
@@ -69,13 +70,13 @@ def read(
 
         lookup = _first_tokenizer([*reversed(adapters), base]) if tokenizer is None else TokenizerLookup(tokenizer)
         origin = Origin(
-            revision,
-            source.commit,
+            revision=revision,
+            commit=source.commit,
             adapters=tuple(adapter.name for adapter in adapters),
             base_commit=base.commit if adapters else None,
             no_tokenizer_reason=lookup.reason,
         )
-        return build_bridge.build_bridge(model, lookup.tokenizer, name, origin, pending_device_map)
+        return build_bridge.build_bridge(model, lookup.tokenizer, name, origin, device_map=pending_device_map)
 
 
 def _first_tokenizer(sources: list[hub.Source]) -> TokenizerLookup:
@@ -167,8 +168,8 @@ def _load_base_model(source: hub.Source, model_class: Any, **options: Any) -> An
     """Return the model without any adapter. `options` go to transformers' `from_pretrained`."""
     offload_folder = tempfile.TemporaryDirectory(prefix="circuits-")
     if source.has(hub.ADAPTER):
-        # transformers would apply an adapter that lies beside the weights, and report on the adapter's weights and
-        # not on the base's. It is sent to look for one in a subfolder that does not exist.
+        # transformers would apply an adapter that is in the base's own folder, and `loading_info` would then describe
+        # the adapter's weights and not the base's. So it is told to look for adapters in a folder that does not exist.
         options["adapter_kwargs"] = {"subfolder": "no-adapter"}
     try:
         model, loading_info = model_class.from_pretrained(
@@ -185,7 +186,8 @@ def _load_base_model(source: hub.Source, model_class: Any, **options: Any) -> An
         if not source.cached_only or memory.is_out_of_memory(error):
             raise
         raise CircuitsError(f"cannot get {source.name}: it is only partly cached, and {source.hub_failure}") from error
-    vars(model)["_offload_folder"] = offload_folder  # The folder is deleted when the model is garbage-collected.
+    # A `TemporaryDirectory` is deleted once nothing refers to it. This attribute makes it last as long as the model.
+    vars(model)["_offload_folder"] = offload_folder
     _require_all_weights_loaded(model, loading_info, source.name)
     return model
 
@@ -206,12 +208,12 @@ def _require_all_weights_loaded(model: Any, loading_info: dict[str, Any], name: 
 
 
 def _needed_keys(model: Any, unused_keys: Iterable[str]) -> Iterator[str]:
-    """Yield the unused tensors without which the model is another one, such as FP8 scales or whole blocks.
+    """Yield the names of the unused tensors that the saved model needs, such as FP8 scales or whole blocks.
 
     Tensors outside the model's own layers, such as those of another task's output head, are harmless.
     """
     modules = dict(model.named_modules())
-    # Blocks past the last that predict further tokens (multi-token prediction) are used in training alone.
+    # A checkpoint may end in extra blocks for multi-token prediction, which are used only in training.
     n_training_blocks = getattr(model.config.get_text_config(), "num_nextn_predict_layers", None) or 0
     for key in unused_keys:
         if _RECOMPUTED_BUFFER.search(key):
@@ -223,7 +225,10 @@ def _needed_keys(model: Any, unused_keys: Iterable[str]) -> Iterator[str]:
 
 
 def _is_inside_layer(key: str, modules: dict[str, nn.Module], n_training_blocks: int) -> bool:
-    """Return whether a tensor's dotted name leads into a list of blocks, or into a module that has weights."""
+    """Return whether a tensor's dotted name leads into a list of blocks, or into a module that has weights.
+
+    It is False for the `n_training_blocks` blocks that a checkpoint may hold after the model's last.
+    """
     path = key.split(".")
     for length in range(1, len(path)):
         module = modules.get(".".join(path[:length]))

@@ -1,7 +1,9 @@
 """Parse the user's `dtype`, `device` and `device_map` options, and spread a model over devices.
 
 A device map is accelerate's: the name of a strategy such as "auto", or a dict from the names of modules to a GPU's
-number, "cpu" or "disk". The empty name stands for the whole model.
+number, "cpu" or "disk". The empty name stands for the whole model. The strategies "auto" and "balanced" share the model
+evenly among the GPUs, "balanced_low_0" spares GPU 0, and "sequential" fills one GPU after another. What does not fit
+goes to the CPU, and then to the disk.
 """
 
 import json
@@ -33,7 +35,10 @@ def parse_dtype(dtype: str | torch.dtype | None) -> torch.dtype:
 
 
 def parse_device(device: str | torch.device | None) -> torch.device:
-    """Return the torch device of this name, if the machine has it. The default is CUDA if there is one, or the CPU."""
+    """Return the torch device of this name, and refuse one that the machine lacks.
+
+    None and "auto" both mean CUDA if there is one, and else the CPU.
+    """
     if device is None or device == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
@@ -96,7 +101,7 @@ def with_tied_weights_together(device_map: dict[str, Any], tied_weights: Mapping
     """Return the map with each tied weight's module on the device of the weight that it is tied to.
 
     `tied_weights` is as in transformers, such as `{"lm_head.weight": "model.embed_tokens.weight"}`. A checkpoint holds
-    only the second of each pair, so the first cannot be loaded anywhere else.
+    only the second of each pair, so the first cannot be loaded onto a different device.
     """
     moved = {}
     for tied_name, stored_name in tied_weights.items():
@@ -123,7 +128,8 @@ def dispatch(model: Any, device_map: str | dict[str, Any]) -> None:
     accelerate.dispatch_model(
         model, device_map, offload_dir=offload_folder.name, skip_keys=model._skip_keys_device_placement
     )
-    vars(model)["_offload_folder"] = offload_folder  # The folder is deleted when the model is garbage-collected.
+    # A `TemporaryDirectory` is deleted once nothing refers to it. This attribute makes it last as long as the model.
+    vars(model)["_offload_folder"] = offload_folder
 
 
 def _map_for_strategy(model: Any, strategy: str) -> dict[str, Any]:

@@ -30,7 +30,8 @@ class TokenizerLookup(NamedTuple):
 
     Attributes:
         tokenizer: The tokenizer, or None.
-        reason: Why there is none, if there is more to say than that the model came without one.
+        reason: Why there is none, such as that the hub cannot be reached. It is None if there is a tokenizer, or if the
+            model simply came without one.
     """
 
     tokenizer: Any = None
@@ -41,7 +42,7 @@ def of_source(source: hub.Source) -> TokenizerLookup:
     """Look for the tokenizer in a model's folder or hub repository."""
     # Without its files, transformers would make up a tokenizer.
     if not any(source.has(file) for file in _TOKENIZER_FILES):
-        if source.hub_failure:
+        if source.hub_failure:  # Why the hub could not be asked, so that only its local cache was searched.
             return TokenizerLookup(reason=f"none is cached, and {source.hub_failure}")
         return TokenizerLookup()
     tokenizer = transformers.AutoTokenizer.from_pretrained(
@@ -55,12 +56,12 @@ def of_loaded_model(name: str) -> TokenizerLookup:
     """Look for the tokenizer of a transformers model that the user has loaded, from its `name_or_path`.
 
     The model records neither its revision nor its subfolder. So the tokenizers of all revisions in the hub's cache, or
-    of the folder and its subfolders, must agree.
+    of the folder and its subfolders, must agree. If they do not, the result has no tokenizer, and gives the reason.
     """
     if not name:
         return TokenizerLookup()
     try:
-        revisions = [None] if os.path.isdir(name) else hub.cached_revisions(name)
+        revisions = [None] if os.path.isdir(name) else hub.cached_revisions(name)  # A folder has no revisions.
         if not revisions:
             return TokenizerLookup(reason="it is in no folder and not in the hub's cache, so its revision is not known")
         lookup, *other_revisions = [of_source(hub.locate(name, revision)) for revision in revisions]

@@ -38,7 +38,8 @@ def _is_setting(value: object) -> bool:
 def _checksum(tensor: Tensor) -> bytes:
     """Return the product of each row of the tensor with one fixed random vector.
 
-    The values themselves are read because torch's version counter misses writes through `.data`.
+    The values themselves are read because torch's version counter misses writes through `.data`. A change in a
+    row almost surely changes its product.
     """
     n_rows = len(tensor) if tensor.ndim > 1 else 1
     rows = tensor.detach().reshape(n_rows, -1)

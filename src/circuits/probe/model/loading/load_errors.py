@@ -20,8 +20,9 @@ _LOADING_LOCK = threading.RLock()  # Loading changes global state: transformers'
 def reporting_load_errors(name: str) -> Iterator[None]:
     """Raise any exception inside the `with` block as a `CircuitsError`: "cannot load `name`", and the cause.
 
-    Every type is caught, because files can be broken in more ways than the libraries have exception types. The block
-    runs in one thread at a time, and without transformers' warnings and progress bars.
+    Every type is caught, because files can be broken in more ways than the libraries have exception types. A
+    `CircuitsError` passes unchanged, and a failed allocation becomes "memory ran out while `name` was loaded". The
+    block runs in one thread at a time, and without transformers' warnings and progress bars.
     """
     logging = transformers.logging
     with _LOADING_LOCK, ExitStack() as stack:

@@ -1,6 +1,6 @@
 """Refuse a folder that holds two saves of a model, of which transformers might read the older.
 
-Saving into a used folder can leave the earlier weights beside the new ones, in another format or another number of
+Saving into a used folder can leave the earlier weights there with the new ones, in another format or another number of
 shards. transformers reads whichever comes first in its own order of file names, without a warning.
 """
 
@@ -24,7 +24,8 @@ def require_one_set_of_weights(source: hub.Source, file_names: Sequence[str]) ->
 
     `file_names` is in the order in which the files are looked for. A repository on the hub is not checked.
     """
-    if source.commit is not None:
+    is_on_hub = source.commit is not None
+    if is_on_hub:
         return
     saves = [source.folder / name for name in file_names if _is_complete(source.folder / name)]
     if not saves:
@@ -41,7 +42,8 @@ def require_one_set_of_weights(source: hub.Source, file_names: Sequence[str]) ->
 def _supersedes(preferred: Path, ignored: Path) -> bool:
     """Return whether `preferred` is a safetensors save that is no older than the .bin save `ignored`, or equals it.
 
-    Repositories often hold the same weights in both formats, and a later save is usually the safetensors.
+    Repositories often hold the same weights in both formats, and a later save is usually the safetensors. Two saves in
+    one format, such as a single file and a set of shards, always give False.
     """
     if "safetensors" not in preferred.name or "safetensors" in ignored.name:
         return False

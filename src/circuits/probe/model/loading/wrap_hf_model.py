@@ -28,7 +28,8 @@ from circuits.probe.model.loading.fingerprint import model_fingerprint
 from circuits.probe.model.loading.load_errors import reporting_load_errors
 from circuits.probe.model.pytorch import lora, user_hooks, weight_storage
 
-# For each of the user's models, its bridge, and the fingerprint that the model had when the bridge was built.
+# For each of the user's models, its bridge, and the fingerprint (a hash of the model's config, hooks and weights) that
+# the model had when the bridge was built.
 _cached_bridges: WeakKeyDictionary[nn.Module, TransformerBridge] = WeakKeyDictionary()
 _fingerprints: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
 _CACHE_LOCK = threading.Lock()
@@ -63,7 +64,10 @@ def _remove_one_wrapper(model: Any) -> Any:
 
 
 def cached_bridge(model: Any) -> TransformerBridge:
-    """Return the same bridge on every call, until the model changes. It shares the model's weights where it can."""
+    """Return the same bridge on every call, until the model changes.
+
+    The bridge shares the model's weights unless they must be cast to float32, which for a 16-bit model gives a warning.
+    """
     with _CACHE_LOCK:
         fingerprint = model_fingerprint(model)
         if model in _cached_bridges and _fingerprints[model] == fingerprint:
@@ -103,6 +107,7 @@ def wrap(
         device_map: How accelerate is to spread the copy over devices, in place of `device`.
         tokenizer: The tokenizer to attach. By default it is looked up from the model's `name_or_path`.
         share_weights: Whether the copy uses the model's own memory for weights that keep their device and dtype.
+            With a `device_map` it always does.
     """
     name = model.name_or_path or type(model).__name__
     _require_runnable_language_model(model, name)
@@ -162,6 +167,7 @@ def _copy_model(model: Any, device: torch.device | None, dtype: torch.dtype, sha
         memo |= _objects_not_to_copy(module)
     private_copy = copy.deepcopy(model, memo)
     # accelerate replaces `to` and `cuda` by functions that stay bound to the user's model, even in a copy.
+    # Deleting such attributes brings back the class's own methods.
     for name in list(vars(private_copy)):
         if name != "forward" and callable(getattr(nn.Module, name, None)):
             del vars(private_copy)[name]
@@ -173,7 +179,7 @@ def _converted_weights(
 ) -> dict[int, Any]:
     """Return a new parameter for each unquantised weight, by the weight's id.
 
-    Each goes straight to its device and dtype, so that memory never has to hold it in a third form on the way.
+    Each is moved and cast in one step, so that memory never has to hold an intermediate copy.
     """
     weights = [weight for weight in model.parameters() if not weight_storage.is_quantised(weight)]
     new_dtype = None if dtype == model.dtype else dtype  # None leaves each weight in the dtype that it has.
@@ -183,7 +189,7 @@ def _converted_weights(
         memory.require_room(n_bytes, f"a copy of this model in {_dtype_name(dtype)}", target_device)
     parameters = {}
     for weight in weights:
-        # `alias` is the same memory outside any graph, usable by autograd even if it was made in inference mode.
+        # The view shares the weight's memory, and autograd can use it even if the weight was made in inference mode.
         converted = torch_modes.detached_view(weight).to(device, new_dtype, copy=not share_weights)
         parameters[id(weight)] = nn.Parameter(converted, weight.requires_grad)
     return parameters

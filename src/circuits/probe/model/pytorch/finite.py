@@ -1,6 +1,6 @@
 """Detect NaN and infinity in weights and activations, and name the place where they first appear.
 
-The sum of a tensor is finite only if all of its entries are, so one number a tensor is enough.
+The sum of a tensor is finite only if all of its entries are, so it is enough to keep each tensor's sum.
 """
 
 import torch
@@ -32,7 +32,7 @@ class FiniteCheck:
 
     def add_logits(self, place: str, logits: Float[Tensor, "*any vocab"]) -> None:
         """Add logits to the check, allowing minus infinity, with which a model bans a token."""
-        if logits.numel():
+        if logits.numel():  # A position's largest logit shows any NaN or plus infinity. The clamp hides minus infinity.
             self.add(place, logits.detach().amax(-1).clamp(min=0))
 
     def require_finite(self, cause: str) -> None:

@@ -25,7 +25,7 @@ def in_float32(modules: Iterable[nn.Module]) -> Iterator[None]:
     """Compute in float32 inside the `with` block: 16-bit inputs are upcast, and casts back to 16 bits are ignored.
 
     The stored weights do not change. Pass all of the model's modules: upcasting pauses while accelerate reads their
-    offloaded weights from disk, or puts them away, so that those keep their dtype too.
+    offloaded weights from disk, or puts them away, so that offloaded weights keep their dtype too.
     """
     mode = _UpcastMode()
 
@@ -35,7 +35,7 @@ def in_float32(modules: Iterable[nn.Module]) -> Iterator[None]:
 
     accelerate_hooks = {vars(module).get("_hf_hook") for module in modules} - {None}
     with ExitStack() as stack:
-        for hook in accelerate_hooks:
+        for hook in accelerate_hooks:  # Until the block ends, the methods that move weights run with the mode paused.
             for name in ("pre_forward", "post_forward"):
                 stack.enter_context(overridden(vars(hook), name, partial(without_upcasting, getattr(hook, name))))
         stack.enter_context(mode)

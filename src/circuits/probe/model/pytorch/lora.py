@@ -3,7 +3,7 @@
 In this file an "adapter" is always peft's: a small set of fine-tuned weights, applied to a base model. Loading and
 merging change the model in place, so they are for a private copy, never for the user's own model.
 
-A "tower" is the vision or audio encoder that a multimodal model has beside its text model. peft is optional, and is
+A "tower" is the vision or audio encoder that a multimodal model has as well as its text model. peft is optional, and is
 imported only when there is an adapter.
 """
 
@@ -38,12 +38,13 @@ def attach(model: Any, adapter: Source) -> nn.Module:
     config = peft.PeftConfig.from_pretrained(str(adapter.folder))
     config.inference_mode = True
     peft_model = peft.PeftModel(model, config)
-    report = peft_model.load_adapter(str(adapter.folder), "default", torch_device="cpu")
+    report = peft_model.load_adapter(str(adapter.folder), adapter_name="default", torch_device="cpu")
 
     # An adapter may name modules that a tower has too. No text goes through those, so their weights may be missing.
     tower_keys = _tower_weight_names(model, peft_model)
     missing = [key for key in report.missing_keys if key not in tower_keys]
-    # peft saves an embedding, or what is tied to it, under a second name too.
+    # peft saves an embedding, or a weight tied to it, under two names. The spare name is unexpected but harmless, and
+    # is recognised by the model having an equal weight.
     unplaced = [
         key
         for key in report.unexpected_keys
@@ -86,7 +87,7 @@ def _resize_vocabulary(model: Any, saved_weights: dict[str, Tensor]) -> None:
 
 def _tower_weight_names(model: Any, peft_model: nn.Module) -> set[str]:
     """Return the names in `peft_model` of the weights outside the text model. A model without a tower has none."""
-    if model.config.get_text_config() is model.config:
+    if model.config.get_text_config() is model.config:  # Only a multimodal model has a separate text config.
         return set()
     text_weights = [*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()]
     text_weight_ids = {id(weight) for weight in text_weights}
@@ -121,7 +122,7 @@ def active_names(model: nn.Module) -> tuple[str, ...]:
     for _, layer in _peft_layers(model):
         if layer.disable_adapters:
             continue
-        if getattr(layer, "merged_adapters", None):  # A layer with a merged adapter runs no other.
+        if getattr(layer, "merged_adapters", None):  # A layer with a merged adapter runs no unmerged one.
             names += layer.merged_adapters
         else:
             names += layer.active_adapters
@@ -157,7 +158,7 @@ def _peft_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any
 
 
 def merge(model: nn.Module) -> None:
-    """Replace each of peft's layers, in place, by a plain layer that computes the same."""
+    """Replace each of peft's layers, in place, by a plain layer with the same outputs."""
     for name, layer in list(_peft_layers(model)):
         if hasattr(layer, "get_base_layer"):
             plain_layer = _merge_into_base_layer(layer)
@@ -180,7 +181,7 @@ def _merge_into_base_layer(peft_layer: Any) -> nn.Module:
         base_layer.bias = nn.Parameter(base_layer.weight.new_zeros(peft_layer.out_features))
 
     layer = peft_layer
-    while hasattr(layer, "get_base_layer"):  # Adapters of bare parameters are nested in each other.
+    while hasattr(layer, "get_base_layer"):  # peft nests one wrapper for each parameter in `target_parameters`.
         if layer.disable_adapters and layer.merged:
             layer.unmerge()
         elif not layer.disable_adapters and not layer.merged:

@@ -5,8 +5,10 @@ A model can carry three kinds of forward hook, which this file tells apart:
 - Hooks that torch, transformers or TransformerLens add for themselves. They are known by the Python module in which
   they are defined, and are ignored.
 - Hooks that the user wrote, added with torch's `register_forward_hook` or TransformerLens's `add_hook`.
-- Hooks of a `with circuits.ablated(...)` block, known by their attribute `ablation`. While that block is open they
-  count as the user's, except where a function says otherwise.
+- Hooks of a `with circuits.ablated(...)` block, known by their attribute `ablation`.
+
+"The user's hooks" are the second kind, and also the third while its block is open. "Hooks that the user wrote" are the
+second kind alone.
 
 A `bridge` is TransformerLens's `TransformerBridge`, which wraps the transformers model `bridge.original_model`.
 """
@@ -24,7 +26,7 @@ from circuits.probe.model.pytorch.temporary_hooks import overridden
 
 # The attributes in which a torch module keeps its hooks, each a dict from an id to the hook.
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
-# Hooks that are defined here are not the user's: a newly loaded bridge has them, or torch's profilers add them.
+# Hooks defined in these Python modules are not the user's: a new bridge has them, or torch's profilers add them.
 _LIBRARY_PREFIXES = (
     "torch.",
     "transformers.",
@@ -37,7 +39,7 @@ _OPTIONAL_HOOK_FLAGS = ("use_attn_result", "use_split_qkv_input", "use_attn_in",
 
 
 def modules_of(bridge: Any) -> dict[Any, str]:
-    """Return every module of the bridge and of its transformers model, with its name: the bridge's, if it has one."""
+    """Return every module of the bridge and of its transformers model, with its name (preferably the bridge's)."""
     names = {}
     for root in (bridge.original_model, bridge):
         for name, module in root.named_modules():
@@ -63,7 +65,7 @@ def has_global_hooks() -> bool:
 
 
 def uses_optional_hook_points(bridge: Any) -> bool:
-    """Return whether a flag such as `use_attn_result` is on, with which TransformerLens computes in another way."""
+    """Return whether a flag such as `use_attn_result` is on, which adds hook points and changes the forward pass."""
     return any(getattr(bridge.cfg, flag, False) for flag in _OPTIONAL_HOOK_FLAGS)
 
 
@@ -99,7 +101,8 @@ def recording_edits(bridge: Any) -> Iterator[list[Any]]:
 def suspended(bridge: Any) -> Iterator[None]:
     """Take the user's hooks off the model inside the `with` block.
 
-    This is for short runs that examine the model itself. The user's hooks may work only on their prompts' shape.
+    This is for short runs that examine the model itself, on inputs whose shape the user's hooks may not expect.
+    Global hooks, which torch keeps outside the model, stay on.
     """
     with ExitStack() as stack:
         for module in modules_of(bridge):
@@ -125,7 +128,7 @@ def move_hooks(module: nn.Module, replacement: nn.Module) -> None:
 
 @dataclass(eq=False)
 class _MovedHook:
-    """A hook that sits on another module now, and is still passed the module that it was written for."""
+    """A hook that was moved to a module's replacement, and is still passed `module`, for which it was written."""
 
     hook: Callable[..., Any]
     module: nn.Module

@@ -54,7 +54,10 @@ def is_spread(model: nn.Module) -> bool:
 
 
 def device_of(modules: Iterable[Any], otherwise: torch.device) -> torch.device:
-    """Return the device on which the first of these modules that has weights computes, or `otherwise` if none has."""
+    """Return the device of the first weight in these modules, or `otherwise` if they have no weights.
+
+    An offloaded weight counts as being on the device to which accelerate loads it.
+    """
     for module in modules:
         for weight in module._parameters.values():
             if weight is None:
@@ -82,8 +85,9 @@ def iterate_weights(model: nn.Module) -> Iterator[Tensor]:
 def offloaded_linear_attention_forwards(bridge: Any) -> Iterator[tuple[dict[str, Any], Callable[..., Any]]]:
     """Yield `(vars(component), forward)` for each offloaded linear attention, whose `forward` must be replaced.
 
-    TransformerLens's linear attention reads its weights directly, so accelerate never loads them. The `forward` that
-    is yielded calls the transformers module instead. Store it under "forward" in the dict that comes with it.
+    `bridge` is a `TransformerBridge`, and a component is its wrapper of one transformers module. The component for
+    linear attention reads the module's weights without calling it, so accelerate never loads them. The `forward` that
+    is yielded calls the module. Store it under "forward" in the dict that comes with it.
     """
     for block in bridge._modules.get("blocks", ()):
         linear_attention = block._modules.get("linear_attn")
