@@ -3,7 +3,8 @@
 The probability of an answer is the product of its tokens' probabilities. All of those come from one run, on the prompt
 followed by the answer's *prefix*: all of its tokens but the last. So an example needs one row of the batch for each
 different prefix among its answers. An answer whose prefix is the start of another's shares that row. Single tokens
-have the empty prefix, and share any row.
+have the empty prefix, and share any row. For example, the answers " New| York", " New| York| City" and " Paris" are all
+scored by the one row: prompt + " New| York".
 """
 
 from collections.abc import Sequence
@@ -34,7 +35,7 @@ class Answers(NamedTuple):
 
     @property
     def are_single_tokens(self) -> bool:
-        """Whether there is at most one answer of each kind, and each is one token."""
+        """Whether there is at most one right and one wrong answer, and each is one token."""
         if len(self.right) > 1 or len(self.wrong) > 1:
             return False
         return all(len(tokens) == 1 for tokens in (*self.right, *self.wrong))
@@ -46,7 +47,7 @@ class AnswerRows:
 
     example: Int[Tensor, "row"]  # The example that each row belongs to, in ascending order.
     prefixes: list[Tokens]  # What follows the prompt in each row.
-    tokens: Int[Tensor, "row step answer"]  # The answers that each row scores.
+    tokens: Int[Tensor, "row step answer"]  # The answers that each row scores, filled up with NO_TOKEN.
     kind: Int[Tensor, "row answer"]  # RIGHT or WRONG, or 0 where a row has fewer answers than others.
 
     @property
@@ -83,7 +84,7 @@ class AnswerRows:
 class _Row:
     example: int
     prefix: Tokens
-    answers: list[tuple[Tokens, int]] = field(default_factory=list)  # Each with its kind.
+    answers: list[tuple[Tokens, int]] = field(default_factory=list)  # Each with its kind: RIGHT or WRONG.
 
 
 def answer_rows(examples: Sequence[Answers]) -> AnswerRows:
@@ -108,7 +109,7 @@ def answer_rows(examples: Sequence[Answers]) -> AnswerRows:
 
 
 def _rows_of_example(example: int, answers: Answers) -> list[_Row]:
-    """The longest answers go first, so that shorter ones find a row to share."""
+    """The rows for one example. The longest answers are placed first, so that shorter ones find a row to share."""
     answers_with_kinds = [(answer, RIGHT) for answer in answers.right] + [(answer, WRONG) for answer in answers.wrong]
     rows = []
     row_starting_with: dict[Tokens, _Row] = {}
@@ -125,7 +126,10 @@ def _rows_of_example(example: int, answers: Answers) -> list[_Row]:
 def logprob_of_answers(
     token_logprobs: Float[Tensor, "row step answer"], tokens: Int[Tensor, "row step answer"]
 ) -> Float[Tensor, "row answer"]:
-    """Sums the log-probabilities of each answer's tokens. An answer that the model bans gets a finite, tiny one."""
+    """Sums the log-probabilities of each answer's tokens.
+
+    A token that the model bans, as with a logit of minus infinity, counts as the finite `-BANNED_LOGIT_GAP` nats.
+    """
     return token_logprobs.clamp(min=-BANNED_LOGIT_GAP).where(tokens != NO_TOKEN, 0).sum(1)
 
 

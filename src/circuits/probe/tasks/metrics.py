@@ -1,4 +1,10 @@
-"""Metrics: from the logits at a task's positions to one number for each example."""
+"""Metrics: from the logits at a task's positions to one number for each example.
+
+Each example is read at `n` positions, and the built-in metrics average over them. A metric first says which logits it
+needs, in a `LogitRequest` of positions and token ids. A run answers with a `Readout`, whose `logits` are
+[example, n, requested token], or [example, n, vocab] if the request names no tokens. If the request is `normalised`,
+they are log-probabilities. If it asks for `top`, the readout has the most likely token at each position too.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +23,7 @@ from circuits.probe.tasks.task import Task
 MetricFunction = Callable[[Float[Tensor, "example n vocab"], Task], Float[Tensor, "example"]]
 MetricLike = str | MetricFunction | None  # What users pass as `metric=`.
 
-# The gap is the mean metric on the clean prompts less that on the corrupt ones.
+# The gap is the mean metric on the clean prompts minus that on the corrupt ones.
 NO_GAP = 1e-6  # A gap this small is rounding, and nothing is divided by it.
 _SMALL_GAP_SHARE = 0.02  # A gap under this share of the metric's own size is too small to study.
 _STANDARD_ERRORS = 2  # A gap within so many standard errors of zero may be chance.
@@ -61,7 +67,7 @@ def top_token(task: Task) -> LogitRequest:
 
 def _right_and_wrong_logits(task: Task, normalised: bool = False) -> LogitRequest:
     assert task.wrong_answers is not None
-    return LogitRequest(task.positions, torch.stack([task.answers, task.wrong_answers], dim=-1), normalised)
+    return LogitRequest(task.positions, torch.stack([task.answers, task.wrong_answers], dim=-1), normalised=normalised)
 
 
 def _no_logits(task: Task) -> LogitRequest:
@@ -121,7 +127,7 @@ METRICS = {
         _prob_diff,
         from_totals=lambda right, wrong: right.exp() - wrong.exp(),
     ),
-    # Its totals are those under greedy decoding, where an answer's probability is 1 or 0.
+    # For accuracy, `from_totals` is given probabilities under greedy decoding: 1 if that yields the answer, else 0.
     "accuracy": Metric(
         "accuracy", top_token, _accuracy, from_totals=lambda right, _wrong: right.exp().round().clamp(max=1)
     ),

@@ -4,6 +4,9 @@
    last token, and the row is the prompt followed by it.
 2. A run of those rows gives one value for each answer, usually its log-probability.
 3. *Fold*: the values of an example's answers are combined into that example's metric.
+
+In shapes, `step` is a token's place in its answer, and `answer` counts the answers that one row scores. NO_TOKEN (-1)
+fills the steps after an answer's end, and is clamped to 0 wherever a valid id is needed.
 """
 
 from collections import defaultdict
@@ -31,9 +34,10 @@ class UnfoldedTask(Task):
 
     answer_tokens: Int[Tensor, "row step answer"] = field(init=False)
     answer_kinds: Int[Tensor, "row answer"] = field(init=False)  # RIGHT or WRONG, or 0 for none.
-    only_wrong_answer: Int[Tensor, "row step"] = field(init=False)  # The example's, if it has exactly one.
+    # The wrong answer of the row's example if it has exactly one, and otherwise only NO_TOKEN.
+    only_wrong_answer: Int[Tensor, "row step"] = field(init=False)
     prompt_lengths: Int[Tensor, "row"] = field(init=False)  # Without the prefix.
-    is_first_row: Bool[Tensor, "row"] = field(init=False)  # Of its example.
+    is_first_row: Bool[Tensor, "row"] = field(init=False)  # Whether it is the first of its example's rows.
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,11 @@ class Unfolding:
     original_metric: Metric
 
     def fold(self, values: Float[Tensor, "row answer"]) -> Float[Tensor, "example"]:
+        """Each example's metric, from the values that `answer_metric` gave to its answers.
+
+        Most metrics are a function, `from_totals`, of log Σp(right answers) and log Σp(wrong answers). The KL
+        divergence and a user's metric function are not, and are averaged over the right answers.
+        """
         if self.original_metric.from_totals is None:
             return self.rows.mean_over_right_answers(values)
         right = self.rows.log_total_probability(values, RIGHT)
@@ -61,7 +70,7 @@ class Unfolding:
 
 
 def unfold(task: Task, metric: Metric) -> Unfolding | None:
-    """Unfolds a task. Returns None if there is no need, because every answer is a single token."""
+    """Unfolds a task. Returns None if there is no need, since no answer is a set or has several tokens."""
     if not task.full_answers:
         return None
     rows = answers.answer_rows(task.full_answers)
@@ -108,9 +117,9 @@ def _only_wrong_answers(task: Task, n_steps: int) -> Int[Tensor, "example step"]
 
 def _answer_metric(metric: Metric, n_steps: int) -> Metric:
     """The metric to run on the unfolded rows, so that folding its values gives `metric`."""
-    if metric.needs_clean_run:
+    if metric.needs_clean_run:  # The KL divergence.
         return Metric(metric.name, all_logits, _kl_along_answers, needs_clean_run=True)
-    if metric.from_totals is None:
+    if metric.from_totals is None:  # A user's metric function.
         return Metric(metric.name, all_logits, partial(_user_metric_of_each_answer, metric))
     if metric.name == "accuracy":
         return Metric(metric.name, partial(_answer_logits, top=True), _greedy_logprobs)
@@ -120,7 +129,8 @@ def _answer_metric(metric: Metric, n_steps: int) -> Metric:
 
 
 def _answer_logits(batch: UnfoldedTask, normalised: bool = False, top: bool = False) -> LogitRequest:
-    return LogitRequest(batch.positions, batch.answer_tokens.clamp(min=0), normalised, top)
+    """Asks for the answers' logits, as log-probabilities if `normalised`, and with `top` for the likeliest token."""
+    return LogitRequest(batch.positions, batch.answer_tokens.clamp(min=0), normalised=normalised, top=top)
 
 
 def _logprobs(output: Readout, batch: UnfoldedTask, _clean: Readout | None) -> Float[Tensor, "row answer"]:
@@ -128,7 +138,7 @@ def _logprobs(output: Readout, batch: UnfoldedTask, _clean: Readout | None) -> F
 
 
 def _greedy_logprobs(output: Readout, batch: UnfoldedTask, _clean: Readout | None) -> Float[Tensor, "row answer"]:
-    """The log-probability of each answer under greedy decoding: 0 for the one that it gives, and tiny for others."""
+    """The log-probability of each answer under greedy decoding: 0 if that yields it, else very negative."""
     assert output.top is not None
     return torch.where(answers.is_greedy_continuation(output.top, batch.answer_tokens), 0.0, -BANNED_LOGIT_GAP)
 
@@ -165,8 +175,8 @@ def _user_metric_of_each_answer(
 def _right_answers_by_shape(batch: UnfoldedTask) -> dict[tuple[int, int, bool], list[int]]:
     """Groups the rows that one call of a metric function can score together.
 
-    A group's key is the column of its right answer, that answer's length, and whether a wrong answer can be scored on
-    the same logits. It can if it differs from the right answer in its last token alone.
+    A group's key is its right answer's index on the `answer` axis, that answer's length, and whether a wrong answer can
+    be scored on the same logits. It can if it differs from the right answer in its last token alone.
     """
     answer_tokens, wrong_answers = batch.answer_tokens.cpu(), batch.only_wrong_answer.cpu()
     groups = defaultdict(list)

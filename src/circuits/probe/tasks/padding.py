@@ -21,7 +21,10 @@ def move_padding_to_the_right(
     positions: Int[Tensor, "*example n"],
     attention_mask: Int[Tensor, "example pos"],
 ) -> tuple[Int[Tensor, "example pos"], Int[Tensor, "example pos"], Int[Tensor, "example n"]]:
-    """Returns both prompts with their padding after their tokens, and the positions where those tokens now stand."""
+    """Returns both prompts with their padding after their tokens, and the new indices of the `n` positions to read.
+
+    A negative position counts from the last token of its row that is not padding.
+    """
     require(
         attention_mask.shape == clean.shape,
         f"attention_mask must have the prompts' shape {list(clean.shape)}, not {list(attention_mask.shape)}",
@@ -44,7 +47,8 @@ def require_no_padding_is_read(
 ) -> None:
     """Refuses prompts that open with padding, or whose first `lengths` tokens end in it.
 
-    A BOS that opens every row is no padding, nor is an EOS that the tokenizer appends. `rows` numbers the prompts.
+    A BOS that opens every row is no padding, nor is an EOS that the tokenizer appends. `adapter` wraps the model,
+    whose special tokens are looked up. `rows` has the number by which an error calls each prompt.
     """
     vocabulary = Vocabulary(adapter)
     opens_with_bos = bool((prompts[:, 0] == vocabulary.first_token).all())
@@ -55,6 +59,7 @@ def require_no_padding_is_read(
             leading = _leading_run(is_token[:, 1:]).minimum(lengths - 1)
         else:
             leading = _leading_run(is_token)
+        # `trailing` is how much of the run of this token that ends a row lies within its first `lengths` tokens.
         final_run_start = prompts.shape[1] - _leading_run(is_token.flip(1))
         trailing = (lengths - final_run_start.clamp(min=1)).clamp(min=0)
         if token in appended_tokens and trailing.min() >= 1:
@@ -76,7 +81,7 @@ def _padding_tokens(vocabulary: Vocabulary) -> dict[int, int]:
 
     One EOS or pad token counts. The BOS, the unknown token and id 0 are seldom used to pad, so it takes two.
     """
-    unknown = set(vocabulary.special_ids("unk"))  # A tokenizer without a pad token reports this one in its place.
+    unknown = set(vocabulary.special_ids("unk"))  # A tokenizer without a pad token reports its unknown token.
     usual = set(vocabulary.special_ids("eos")) | (set(vocabulary.special_ids("pad")) - unknown)
     seldom = unknown | set(vocabulary.special_ids("bos"))
     if vocabulary.tokenizer is not None:  # Without one, as in a hand-built model, a run of zeros is ordinary.

@@ -1,7 +1,8 @@
 """The `positions=` argument of patching: at which tokens of each example an intervention acts.
 
-A user gives positions as [n] or [example, n] numbers, or by the names in the task's file. A negative number counts
-from the example's own end, which is the last position that the task reads.
+A user gives positions as [n] or [example, n] numbers, where n is how many are given for each example, or by the names
+in the task's file, such as "S2". A negative number counts from the example's own end, which is the last position that
+the task reads.
 """
 
 from collections.abc import Iterable
@@ -25,15 +26,16 @@ NO_COLUMN = -1
 class SelectedPositions:
     """The positions at which interventions act, for each example of a task.
 
-    A sweep by position averages over examples in columns. `columns` gives the column of each position, for a sweep in
-    which a column stands at different positions in different examples.
+    A sweep by position gives a table with a column for each position, averaged over examples. One column may stand
+    for different positions in different examples: "S2" may be token 10 of one and token 12 of another. `columns` then
+    gives the column of each selected position, and NO_COLUMN elsewhere. It is None outside such a sweep.
     """
 
     mask: Bool[Tensor, "example pos"]
     columns: Int[Tensor, "example pos"] | None = None
 
     def subset(self, indices: Int[Tensor | np.ndarray, "index"], like: Task) -> "SelectedPositions":
-        """The selection for these examples, cut or extended to the width of `like` and on its device."""
+        """The selection for these examples, cut or extended to the width of the task `like`, and on its device."""
         added = (0, like.width - self.mask.shape[1])
         device = like.clean.device
         mask = pad(self.mask[indices], added, value=False).to(device)
@@ -54,7 +56,7 @@ def select_columns(task: Task, positions: Positions) -> SelectedPositions:
     resolved = _resolve(task, positions)
     lengths = task.lengths[:, None]
     is_ever_read = (resolved < lengths).any(0)
-    places = resolved[:, is_ever_read].unique(dim=1)
+    places = resolved[:, is_ever_read].unique(dim=1)  # [example, column]. A position given twice counts once.
     require(places.numel(), "all of these positions come after the last one that the task reads")
     _require_inside_prompts(task, places < lengths)
     has_duplicates = (places.sort(1).values.diff(dim=1) == 0).any(1)
@@ -66,7 +68,7 @@ def select_columns(task: Task, positions: Positions) -> SelectedPositions:
 
 
 def examples_of_commonest_length(lengths: Int[np.ndarray, "example"]) -> Int[np.ndarray, "index"]:
-    """The largest group of examples whose positions line up. Of two such groups, it is the one of longer prompts."""
+    """The largest group of examples whose positions line up. In a tie, the group with longer prompts wins."""
     distinct_lengths, counts = np.unique(lengths, return_counts=True)
     commonest = distinct_lengths[counts == counts.max()].max()
     return np.flatnonzero(lengths == commonest)
@@ -90,6 +92,7 @@ def _resolve(task: Task, positions: Positions) -> Int[Tensor, "example n"]:
     lengths = task.lengths[:, None]
     places = places.expand(len(task), -1)
     places = places.where(places >= 0, places + lengths)
+    # Token ids that came without a mask may have text after the last position that is read.
     prompt_ends = task.width if task.padding == "unknown" else lengths
     _require_inside_prompts(task, (places >= 0) & (places < prompt_ends))
     return places

@@ -1,4 +1,7 @@
-"""A task: pairs of a clean and a corrupt prompt, with the positions to read and the answers to expect there."""
+"""A task: pairs of a clean and a corrupt prompt, with the positions to read and the answers to expect there.
+
+One pair is an *example*. In shapes, `n` is the number of positions at which each example's predictions are read.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,7 @@ from circuits.provenance import sha256
 Prompts = Literal["clean", "corrupt"]
 # "unknown": the caller gave token ids without a mask, so what follows a row's last position may be text or padding.
 # "right": whatever follows a row's last position is padding.
-# "moved_right": the same, after padding was taken from the left, which shifted the tokens' positions.
+# "moved_right": like "right", but the padding was moved there from the left, which shifted the tokens' positions.
 Padding = Literal["unknown", "right", "moved_right"]
 
 _SHARED_FIELDS = ("padding", "notes", "encoding")  # Every other field of a task has one entry for each example.
@@ -81,13 +84,16 @@ class Task:
     _: KW_ONLY
     attention_mask: InitVar[Any] = None
 
-    # The fields below describe those above. They are no arguments, so that `dataclasses.replace` leaves none stale.
+    # The fields below describe the prompts and answers above. The constructor does not take them, so
+    # `dataclasses.replace` resets them, and none goes on describing prompts that were replaced.
     rows: tuple[int, ...] = field(default=(), init=False)
     padding: Padding = field(default="unknown", init=False)
-    # Only a task that was made from text has these.
-    token_texts: tuple[dict[str, list[str]], ...] = field(default=(), init=False)  # Prompts and answers, decoded.
-    named_positions: tuple[dict[str, int], ...] = field(default=(), init=False)  # The file's `word_idxs`.
-    full_answers: tuple[Answers, ...] = field(default=(), init=False)  # Empty if every answer is one token.
+    # Only a task that was made from text has the remaining fields.
+    token_texts: tuple[dict[str, list[str]], ...] = field(default=(), init=False)  # Each example's, from `_decoded`.
+    # Token positions by name, such as {"S2": 10}, from the entry `word_idxs` of the task's file.
+    named_positions: tuple[dict[str, int], ...] = field(default=(), init=False)
+    # All tokens of all right and wrong answers. Empty if `answers` and `wrong_answers` already hold them all.
+    full_answers: tuple[Answers, ...] = field(default=(), init=False)
     notes: tuple[str, ...] = field(default=(), init=False)  # What was decided while reading the text.
     encoding: TextEncoding | None = field(default=None, init=False)
 
@@ -132,7 +138,7 @@ class Task:
                 )
 
     @classmethod
-    @torch_modes.default_modes()
+    @torch_modes.default_modes()  # Switches off the caller's autocast, inference mode, and default device or dtype.
     def from_prompts(
         cls,
         model: ModelLike,
@@ -159,7 +165,7 @@ class Task:
 
         Caveats:
             The two prompts of a row must have the same number of tokens. Where answers are sets or have several
-            tokens, `answers` holds only the first token of the first, though every metric sees all of them.
+            tokens, `answers` holds only the first token of the first answer, though every metric sees all of them.
 
         Example:
             A tiny untrained GPT-2 that reads letters stands in for a real model here.
@@ -174,9 +180,10 @@ class Task:
             ([[0, 1, 2, 1]], [[0, 1, 3, 1]], [[2]])
         """
         table = prompt_pairs.read(pairs, columns)
-        with open_model(model) as adapter:
+        with open_model(model) as adapter:  # Loads the model if need be. `adapter` is our wrapper around it.
             vocabulary = Vocabulary(adapter)
-            encoded, notes = encode_pairs.encode(vocabulary, table, verbatim, skip_bad)
+            # This may run the model, to see whether it expects a space before the answers.
+            encoded, notes = encode_pairs.encode(vocabulary, table, verbatim=verbatim, skip_bad=skip_bad)
         examples = [example for example, _ in encoded]
         answers = tuple(example_answers for _, example_answers in encoded)
 
@@ -241,8 +248,8 @@ class Task:
     def provenance(self) -> dict[str, Any]:
         """What a result records of its task.
 
-        `task_sha256` is a hash of the token ids that are read. `prompts_sha256` is one of the text, so it is the same
-        under any tokenizer.
+        `task_sha256` is a hash of the token ids that are read. `prompts_sha256` is a hash of the text, so it is the
+        same under any tokenizer. Only a task that was made from text has it.
         """
         longest = int(self.lengths.max())
         digests = []
@@ -294,7 +301,7 @@ class Task:
 
 def task_of_sequences(sequences: Sequence[Sequence[int]]) -> Task:
     """A task whose clean and corrupt prompts are both these sequences, for runs that only record activations."""
-    tokens = _padded(sequences, 0)
+    tokens = _padded(sequences, padding_token=0)
     last_positions = torch.tensor([[len(sequence) - 1] for sequence in sequences])
     return Task(tokens, tokens, last_positions, answers=tokens[:, :1]).copy_with(padding="right")
 
@@ -326,7 +333,11 @@ def _first_tokens(answer_sets: Sequence[Sequence[Tokens]]) -> Int[Tensor, "examp
 
 
 def _decoded(vocabulary: Vocabulary, example: encode_pairs.Example, answers: Answers) -> dict[str, list[str]]:
-    """An example's prompts and answers as text, token by token. A set of answers is listed answer by answer."""
+    """An example's prompts and answers as text.
+
+    "clean", "corrupt", "answer" and any "wrong_answer" are listed token by token. A set of several answers is listed
+    answer by answer, under "answers" or "wrong_answers".
+    """
     texts = {
         "clean": list(vocabulary.token_texts(example.clean)),
         "corrupt": list(vocabulary.token_texts(example.corrupt)),

@@ -1,4 +1,7 @@
-"""Refuses a task that a model cannot run, or on which it would give wrong numbers without an error."""
+"""Refuses a task that a model cannot run, or on which it would give wrong numbers without an error.
+
+The model is given as an `Adapter`, our wrapper around TransformerLens's model.
+"""
 
 from circuits.errors import require
 from circuits.probe.model.bridge import capabilities
@@ -15,6 +18,8 @@ def require_task_fits(task: Task, adapter: Adapter) -> None:
     )
     longest = int(task.lengths.max())
     require(longest <= adapter.n_ctx, f"the prompts have {longest} tokens, past the model's context of {adapter.n_ctx}")
+    # Only matters if the user has hooks on the model: later tests of its behaviour then run at this length, and a hook
+    # that edits the logits by their position is refused.
     capabilities.prepare_checks_for_length(adapter, task.width)
 
     outside = f"holds a token id outside the model's vocabulary, 0 to {adapter.d_vocab - 1}"
@@ -22,7 +27,7 @@ def require_task_fits(task: Task, adapter: Adapter) -> None:
         ids = getattr(task, name)
         if ids is not None:
             require(ids.min() >= 0 and ids.max() < adapter.d_vocab, f"{name} {outside}")
-    for answers in task.full_answers:
+    for answers in task.full_answers:  # Sets of answers, and answers of several tokens.
         for tokens in (*answers.right, *answers.wrong):
             require(max(tokens) < adapter.d_vocab, f"an answer {outside}")
 
@@ -30,6 +35,6 @@ def require_task_fits(task: Task, adapter: Adapter) -> None:
 def require_usable_task(task: Task, adapter: Adapter) -> None:
     """Refuses a user's task that does not fit the model, or in which the model would read padding as text."""
     require_task_fits(task, adapter)
-    if task.padding == "unknown":
+    if task.padding == "unknown":  # The user gave token ids without an attention mask.
         require_no_padding_is_read(adapter, task.clean, task.lengths, task.rows)
         require_no_padding_is_read(adapter, task.corrupt, task.lengths, task.rows)

@@ -15,10 +15,11 @@ def document_text(cell: Any, *, from_table: bool) -> str:
 
     The messages of a conversation, or the strings of a list, stand on a line each. A conversation that was written as
     text counts as one in any file. A list that was written as text, such as "['a', 'b']", counts as one only if the
-    cell is `from_table`, that is of a CSV-like file or a DataFrame. In JSON, that string is the text itself.
+    cell is `from_table`, that is, from a CSV-like file or a DataFrame. In JSON, such a string is the text itself.
     """
     if cells.is_empty(cell):
         return ""
+    # A list or dict that was written as text becomes a real one. Any other cell stays as it is.
     value = cells.parse_literal(cell.tolist() if hasattr(cell, "tolist") else cell)
     if cells.is_conversation(value):
         return "\n".join(_message_text(message) for message in value)

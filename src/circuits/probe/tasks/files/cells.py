@@ -108,7 +108,8 @@ def flatten(row: Mapping[Any, Any], prefix: str = "", depth: int = _MAX_DEPTH) -
     """Yield the name and value of each cell of a row, and of the values nested in it.
 
     The row {"flip": {"prompt": "a"}, "choices": ["x", "y"]} has the columns `flip`, `flip.prompt`, `choices`,
-    `choices.0` and `choices.1`. It has them also if the dict and the list are written as text.
+    `choices.0` and `choices.1`. It has them also if the dict and the list are written as text. `depth` is how many more
+    levels are opened. A list's items are not opened further.
     """
     for name, cell in row.items():
         yield f"{prefix}{name}", cell

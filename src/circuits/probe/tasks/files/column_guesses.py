@@ -92,8 +92,9 @@ def _holds_prompts(column: list[Any]) -> bool:
 def answer_role(text_role: str, name: str, cells_by_column: CellsByColumn) -> str | None:
     """Return `text_role` if the column `name` seems to hold answers as text, or that with "_id" if as token ids.
 
-    Return None if it may hold something else: row numbers, dicts, or the letter or number of the right choice in a
-    multiple-choice question.
+    `text_role` is "answer" or "wrong_answer". A cell that is a list, or a list written as text, counts by its items.
+    Return None if the column may hold something else: row numbers, dicts, or the letter or number of the right choice
+    in a multiple-choice question. Whole numbers count as ids only if the name ends in "idx", "id" or "ids".
     """
     items = []
     for cell in cells_by_column[name]:
@@ -101,7 +102,8 @@ def answer_role(text_role: str, name: str, cells_by_column: CellsByColumn) -> st
         items += value if isinstance(value, list) else [value]
     if not items or not all(type(item) in (str, int) for item in items) or _LIKE_A_ROW_NUMBER.fullmatch(key(name)):
         return None
-    # One letter or small number may be a true answer. It is suspect next to a column of choices, or if all are such.
+    # A lone letter or small number may be a true answer. It more likely picks a choice if the file has a column of
+    # choices, or if the column has several items and all are letters or all are small numbers.
     may_be_multiple_choice = len(items) > 1 or any(_LIKE_CHOICES.search(key(other)) for other in cells_by_column)
 
     if not all(_is_integer(item) for item in items):

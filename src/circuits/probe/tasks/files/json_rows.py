@@ -65,7 +65,7 @@ def find_rows(document: Any, is_record: Callable[[list[str]], bool]) -> tuple[It
     if isinstance(document, Mapping):
         # An object may wrap its rows, as {"name": "ioi", "prompts": [{...}, {...}]} does.
         list_keys = [key for key, value in document.items() if _is_list_of_objects(value)]
-        if len(list_keys) > 1:  # The other lists may hold authors, say.
+        if len(list_keys) > 1:  # Keep the lists of rows, and drop others, such as a list of authors.
             list_keys = [key for key in list_keys if is_record(_keys(document[key][0]))]
         if len(list_keys) == 1 and not is_record(_keys(document)):
             metadata = dict(document)

@@ -8,6 +8,10 @@ A column's *role* is what it is used as: `clean`, `corrupt`, `answer` or `wrong_
 
 Nothing else is guessed. Where a role is missing, or two readings would give different numbers, the error says what to
 pass. Names are compared by their `key`, which is in lower case and without spaces, hyphens and underscores.
+
+The entries of a cell that is a dict or a list are *nested* columns, such as `flip.prompt` in `flip` or `answers.0` in
+`answers`. `cells_by_column` has both the outer and the nested columns, by name, each with its cells that are not empty.
+So a column that is empty in every row has an empty list. `assigned` maps each role to the key of its column.
 """
 
 import shlex
@@ -19,7 +23,8 @@ from circuits.probe.tasks.files import cells, column_guesses
 from circuits.probe.tasks.files.cells import key
 from circuits.probe.tasks.files.column_guesses import CellsByColumn
 
-# The user's choice of a column for some roles. None says that the file has no column for that role.
+# The user's choice of a column for some roles. None says that the file has no column for that role, as text or as ids:
+# {"wrong_answer_id": None} also keeps a column named `wrong_answer` from being used, and the reverse.
 Columns = Mapping[str, str | None]
 ROLES = ("clean", "corrupt", "answer", "wrong_answer", "answer_id", "wrong_answer_id")
 _REQUIRED_ROLES = ("clean", "corrupt", "answer")
@@ -79,7 +84,8 @@ def resolve(cells_by_column: CellsByColumn, columns: Columns, file_name: str) ->
             require(key(name) in names_by_key, f"{file_name} has no column {_quote_names([name])}; it has {all_names}")
     assigned = _assign_roles(names_by_key, columns)
 
-    # EAP-IG's files have token ids in `correct_idx` and `incorrect_idx`. Without the second, the first may hold years.
+    # EAP-IG's files have token ids in `correct_idx` and `incorrect_idx`. But its file for the greater-than task has no
+    # `incorrect_idx`, and there `correct_idx` holds years.
     if assigned.get("answer_id") == key("correct_idx") and "answer_id" not in columns:
         require(
             key("incorrect_idx") in names_by_key,
@@ -102,7 +108,7 @@ def resolve(cells_by_column: CellsByColumn, columns: Columns, file_name: str) ->
         if role in assigned and not cells_by_column[names_by_key[assigned[role]]]:
             del assigned[role]
 
-    # Wrong answers change the default metric, so they must not be overlooked.
+    # Wrong answers change the default metric, so they must not be overlooked, unless the user said there are none.
     if not _has_role("wrong_answer", [*assigned, *columns]):
         _require_no_unused_wrong_answers(cells_by_column, assigned)
         if assigned.get("answer") == "answers" and "answer" not in columns:
@@ -112,10 +118,12 @@ def resolve(cells_by_column: CellsByColumn, columns: Columns, file_name: str) ->
 
 def warn_of_unused_answers(cells_by_column: CellsByColumn, assigned: Mapping[str, str]) -> list[str]:
     """Warn of columns that are named like answers and have no role, and return the warning, if any, as a note."""
-    used_keys = {_outer_name(column_key) for column_key in assigned.values()}
+    # Only outer columns are reported. One counts as used if it has a role, or if a column nested in it has one.
+    used_outer_keys = {_outer_name(column_key) for column_key in assigned.values()}
     overlooked = []
-    for name, column in cells_by_column.items():
-        if not column or key(name) in used_keys or "." in name:
+    for name, filled_cells in cells_by_column.items():
+        is_nested = "." in name
+        if not filled_cells or key(name) in used_outer_keys or is_nested:
             continue
         if column_guesses.is_named_like_wrong_answer(name) or column_guesses.is_named_like_answer(name):
             overlooked.append(name)
@@ -156,12 +164,15 @@ def _missing_roles(assigned: Mapping[str, str]) -> list[str]:
 
 def _require_no_unused_wrong_answers(cells_by_column: CellsByColumn, assigned: Mapping[str, str]) -> None:
     """Refuse a file with a column such as `distractor`, which has no role and may hold wrong answers."""
-    for name, column in cells_by_column.items():
-        if not column or not column_guesses.is_named_like_wrong_answer(name):
+    for name, filled_cells in cells_by_column.items():
+        if not filled_cells or not column_guesses.is_named_like_wrong_answer(name):
             continue
+        # Nested columns are checked too. A column counts as used if it has a role, or is nested in one that has.
         is_used = any(key(name) == used or key(name).startswith(f"{used}.") for used in assigned.values())
-        if is_used or isinstance(cells.parse_literal(column[0]), Mapping):  # A dict's entries are columns themselves.
+        # A column of dicts is passed over, since this loop meets each of their entries as a nested column.
+        if is_used or isinstance(cells.parse_literal(filled_cells[0]), Mapping):
             continue
+        # "wrong_answer" if the cells look like text, "wrong_answer_id" if like token ids, and None if like neither.
         role = column_guesses.answer_role("wrong_answer", name, cells_by_column)
         if role is None:
             advice = "write it as text and call it wrong_answer"

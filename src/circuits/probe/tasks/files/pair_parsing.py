@@ -48,7 +48,8 @@ class PromptPair:
 def parse_row(number: int, row: NamedCells, column_keys: Mapping[str, str]) -> PromptPair:
     """Convert a row's cells to a pair of prompts, or raise `BadRow`.
 
-    `column_keys` gives, for each role ("clean", "answer_id" and so on), the normalised name of its column.
+    `column_keys` gives, for each role ("clean", "answer_id" and so on), the `key` of its column: the name in lower
+    case, without spaces, hyphens and underscores. A role is what a column is used as.
     """
     keyed_cells = [(key(name), cell) for name, cell in row if cell is not None]
     cells_by_key = dict(keyed_cells)
@@ -73,6 +74,7 @@ def parse_row(number: int, row: NamedCells, column_keys: Mapping[str, str]) -> P
 
 def _parse_prompt(role: str, cell: Any) -> Prompt:
     """Return a cell as chat messages if it is a list of dicts with a "role", and otherwise as text."""
+    # `parse_literal` turns a list or dict that was written as text back into one, and leaves any other cell as it is.
     messages = cells.parse_literal(cell)
     if isinstance(messages, list | tuple) and all(isinstance(item, Mapping) and "role" in item for item in messages):
         return [
@@ -83,7 +85,10 @@ def _parse_prompt(role: str, cell: Any) -> Prompt:
 
 
 def _parse_answers(role: str, cells_by_role: Mapping[str, Any]) -> tuple[Answer, ...]:
-    """Return a row's right or wrong answers, as token ids or as text. A cell holds one answer or a list of them."""
+    """Return a row's right or wrong answers, as token ids or as text. A cell holds one answer or a list of them.
+
+    `role` is "answer" or "wrong_answer". The result is empty if the file has no column for it.
+    """
     id_role = f"{role}_id"
     if id_role in cells_by_role:
         return _parse_ids(id_role, cells_by_role[id_role])

@@ -36,16 +36,17 @@ class PairTable:
     rows: list[PromptPair]  # The usable ones.
     bad_rows: dict[int, BadRow]  # What is wrong with each other row, by its number.
     notes: list[str] = field(default_factory=list)  # The warnings that reading it gave.
-    columns: Columns | None = None  # The user's choice of columns, as it was passed.
+    columns: Columns | None = None  # The user's choice of a column for each role, as it was passed.
 
 
 PairsLike = disk.PathLike | IO[Any] | Iterable[Mapping[str, Any]] | Mapping[str, Any] | PairTable
 
 
 def read(pairs: PairsLike, columns: Columns | None = None) -> PairTable:
-    """Read the pairs of prompts in a file, a DataFrame or a list of dicts. What has been read already is returned.
+    """Read the pairs of prompts in a file, a DataFrame or a list of dicts. A `PairTable` is returned as it is.
 
-    `columns` names the column for a role, as in {"answer": "capital"}. A single bad row raises no error here.
+    `columns` names the column for a role, as in {"answer": "capital"}. Bad rows are returned in `bad_rows`. They are
+    an error here only if they are at least half of all rows and a needed column is missing.
     """
     if isinstance(pairs, PairTable):
         return pairs
@@ -56,6 +57,7 @@ def read(pairs: PairsLike, columns: Columns | None = None) -> PairTable:
     # If most rows are unreadable, that is probably why columns are missing, and is the fault to report.
     if len(bad_rows) >= len(rows) and not pair_columns.has_required_roles(cells_by_column, user_columns):
         raise CircuitsError(_describe_bad_rows(bad_rows, len(bad_rows) + len(rows), "cannot be used"))
+    # For each role, its column's `key`: the name in lower case, without spaces, hyphens and underscores.
     column_keys = pair_columns.resolve(cells_by_column, user_columns, sources.name_of(pairs))
     notes = pair_columns.warn_of_unused_answers(cells_by_column, column_keys)
 
@@ -69,8 +71,11 @@ def read(pairs: PairsLike, columns: Columns | None = None) -> PairTable:
 
 
 def _read_rows(pairs: Any, columns: Columns) -> tuple[dict[int, NamedCells], dict[int, BadRow]]:
-    """Return the cells of each readable row, nested ones included, and the fault of each other row, by row number."""
-    layout = records.Layout(
+    """Return the cells of each readable row, and the fault of each other row, by row number.
+
+    A row is a list of (column name, cell). The entries of a dict or a list are cells too, named like `flip.prompt`.
+    """
+    layout = records.Layout(  # Tells the reader of the file's format how to recognise the header and a row.
         find_header=partial(_find_header, columns),
         is_record=lambda names: pair_columns.has_required_roles(names, columns),
         max_mb=MAX_MB,
@@ -88,7 +93,8 @@ def _read_rows(pairs: Any, columns: Columns) -> tuple[dict[int, NamedCells], dic
         elif not isinstance(record.value, Mapping):
             bad_rows[record.number] = BadRow("expected an object with clean, corrupt and answer")
         else:
-            # auto-circuit's JSON gives `word_idxs` once, next to the list of prompts, for all of them.
+            # auto-circuit's JSON names token positions in `word_idxs`. That entry stands once, next to the list of
+            # prompts, and so comes in `metadata`. It holds for every row.
             shared = {name: value for name, value in record.metadata.items() if key(name) == pair_parsing.POSITIONS_KEY}
             rows[record.number] = list(cells.flatten({**shared, **record.value}))
     return rows, bad_rows

@@ -3,6 +3,7 @@
 A record is one row of a table, one line of a JSON Lines file or one item of a list, and usually a dict from column
 names to cells. Tasks, texts, word pairs and circuits are all read through `read`. It knows the formats: CSV-like
 tables, JSON, JSON Lines and Parquet. Only the caller knows which columns to expect, and says so in a `Layout`.
+A `Source` is an open file or pipe, already decompressed, whose start can be looked at without consuming it.
 """
 
 import io
@@ -33,7 +34,7 @@ class Record:
     Attributes:
         number: From 1. It is the row as a spreadsheet shows it, the line of a JSON Lines file, or the place in a list.
         value: The row's cells by column name, or whatever else stood in a list.
-        problem: Why the row could not be read. It then has no value.
+        problem: Why the row could not be read. Its value is then to be ignored. None for a readable row.
         metadata: The other entries of a JSON object that wraps its rows: {"name": "ioi"} for
             {"name": "ioi", "prompts": [...]}.
         from_table: Whether the row is of a CSV-like file or a DataFrame, where a list may have been written as text.
@@ -106,7 +107,8 @@ def read_source(source: Source, layout: Layout) -> Iterator[Record]:
 def _is_json(source: Source) -> bool:
     """Tell whether a text file is JSON or JSON Lines, and so no CSV-like table.
 
-    It is if it is named so or starts so. A file that is not named .csv or .tsv may also have a title above its JSON.
+    It is JSON if its suffix says so, or if it starts as JSON does. Unless it is named .csv or .tsv, it is JSON also if
+    one of its early lines starts an object, since a title may stand above that.
     """
     if source.suffix in _JSON_SUFFIXES or _STARTS_AS_JSON.match(source.first_text):
         return True
@@ -127,7 +129,7 @@ def _read_lines(source: Source, layout: Layout) -> Iterator[str]:
         else:
             n_characters += len(line)
             _require_within_limit(n_characters, source.name, layout)
-        yield line.removeprefix("\ufeff")  # Files that were joined each bring their byte order mark.
+        yield line.removeprefix("\ufeff")  # Concatenated files each bring their byte order mark.
 
 
 def _read_table(lines: Iterator[str], file_name: str, layout: Layout) -> Iterator[Record]:
@@ -240,6 +242,7 @@ def _join_lines(numbered_lines: Iterable[tuple[int, str]], file_name: str, layou
 
 def _read_document(document: Any, layout: Layout) -> Iterator[Record]:
     """Yield the records of a parsed JSON document, or of a dict or an iterable that was given from Python."""
+    # The rows may be a list, a list wrapped in an object, or a table as pandas writes it, such as {"a": [1, 2]}.
     rows, metadata = json_rows.find_rows(document, layout.is_record)
     for number, row in enumerate(rows, start=1):
         yield Record(number, row, metadata=metadata)

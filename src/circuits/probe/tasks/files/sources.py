@@ -52,9 +52,10 @@ class Source:
 
     Attributes:
         name: What messages call it, which is its path if it has one.
-        suffix: In lower case and without that of a compression: ".csv" for "a.CSV.gz". A pipe has none.
+        suffix: The format's suffix in lower case, ignoring that of a compression: ".csv" for "a.CSV.gz". It is ""
+            if there is none, as for a pipe.
         stream: Its bytes, decompressed.
-        size: In bytes. It is known only for a file that was given by its path and is not compressed.
+        size: In bytes. None unless the file was given by its path, is not compressed, and is not empty.
         seekable_file: The same bytes as a file that can seek, which Parquet needs. None for a pipe or a compressed
             file.
     """

@@ -57,14 +57,16 @@ def _starts_as_table(start: str, separator: str, column: str | None) -> bool:
 
     1. A line of one cell is text, and so is a table in Markdown.
     2. A line that names the user's column is a header.
-    3. A line whose cells are not all short names is text.
-    4. Prose has spaces after its commas. So "id,text" is a header, and "Hello, world" is text.
-    5. What is left, such as "id,review" or "id, text", is a header if the rows below it have as many cells.
+    3. A line whose cells are not all short names, of up to three words, is text.
+    4. A line that names `text` and has no space after its separators, such as "id,text", is a header.
+    5. A line that has such spaces, as prose does, and does not name the text column, such as "Hello, world", is text.
+    6. What is left, such as "id,review" or "id, text", is a header if the rows below it have as many cells.
     """
     first_line = re.split("[\r\n]", start, maxsplit=1)[0]
     names = tables.split_line(first_line, separator)
     if len(names) < 2 or first_line.startswith("|"):
         return False
+    # The default column is "text". `key` ignores letter case, spaces, hyphens and underscores.
     names_text_column = key(column or text_column.DEFAULT_COLUMN) in map(key, names)
     if column and names_text_column:
         return True
@@ -79,7 +81,7 @@ def _starts_as_table(start: str, separator: str, column: str | None) -> bool:
 
 
 def _rows_have_width(start: str, separator: str, width: int) -> bool:
-    """Tell whether there are rows below the first line, and the first of them all have `width` cells."""
+    """Tell whether there are rows below the first line, and those near the start all have `width` cells."""
     lines = io.StringIO(start, newline=None)
     non_empty_rows = (row for row in tables.split_leniently(lines, separator) if row)
     rows = list(islice(non_empty_rows, 1, _ROWS_COMPARED))

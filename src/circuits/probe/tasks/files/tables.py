@@ -3,7 +3,7 @@
 The separator may be a comma, a tab, a semicolon or "|". Titles may stand above the header, rows may be empty, and the
 header may come again where files were joined. So a table is read in three steps:
 
-1. `Table.headers` offers each of the first lines, split by each separator, as a possible header.
+1. `Table.possible_headers` offers each of the first lines, split by each separator, as a possible header.
 2. The caller, who knows which column names to expect, chooses one.
 3. `Table.rows` reads the lines below it, with that header's separator.
 """
@@ -26,7 +26,7 @@ _MAX_HEADER_CHARACTERS = 20_000  # Only so much of a line is split when it is tr
 # to quote. So in a table with one of these separators, a quotation mark may be ordinary text.
 _OFTEN_UNQUOTED = ("\t", " ", NO_SEPARATOR)
 _QUOTING_SAMPLE_LINES = 200_000  # At most so many lines are held in memory to see whether cells are quoted.
-_QUOTING_SAMPLE_CHARACTERS = 20 * 10**6  # The same limit, for files with long lines.
+_QUOTING_SAMPLE_CHARACTERS = 20 * 10**6  # And at most so many characters, for files with long lines.
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Table:
         width = max(index for index, name in enumerate(header.names) if name.strip()) + 1
         header_cells = _normalised(header.names[:width])
         split_rows = _split_rows(lines, header, quotes_are_text=quotes_are_text)
-        for number, cells in enumerate(split_rows, start=header.line_index + 2):
+        for number, cells in enumerate(split_rows, start=header.line_index + 2):  # The header's is index + 1.
             if cells is None:
                 yield Row(number, [], "a stray quotation mark")
             elif "".join(cells[width:]).strip():

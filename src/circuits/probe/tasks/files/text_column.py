@@ -3,6 +3,9 @@
 It is the column that the user names, or else `text`. Failing that, it is one with a usual name such as `content`, if no
 other column holds prose. Anything less certain raises `NoTextColumn`, so that ids or metadata are never studied as
 text. Names are compared by their `key`, which is in lower case and without spaces, hyphens and underscores.
+
+An entry of a cell that is a dict or a list is a *nested* column, such as `review.body` in the *outer* column `review`.
+`cells.flatten` lists a row's outer and nested columns. In a `tables.Header`, `names` are the cells of one line.
 """
 
 from collections.abc import Iterable, Mapping
@@ -173,7 +176,10 @@ def _find_header(column: str | None, table: tables.Table, file_name: str) -> tab
 
 
 def _split_first_lines(table: tables.Table, column: str | None) -> list[tables.Header]:
-    """Split each of a table's first lines by the separator that shows the text column, and then gives most cells."""
+    """Split each of a table's first lines by its best separator, or not at all.
+
+    A split in which a cell names the text column is best. Among equals, the one with most cells wins.
+    """
     all_splits = table.possible_headers(tables.NO_SEPARATOR + tables.SEPARATORS)
     lines = []
     for _, splits in groupby(all_splits, key=lambda split: split.line_index):

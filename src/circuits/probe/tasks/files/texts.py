@@ -44,7 +44,7 @@ class LeftOut:
 
     rows: int = 0
     files: int = 0
-    first_row_reason: str = ""
+    first_row_reason: str = ""  # Why the first of those rows was skipped.
     first_file_reason: str = ""
 
     def add_row(self, reason: str) -> None:
@@ -161,13 +161,13 @@ class _TextReader:
             records.is_frame(data) or (isinstance(data, Iterable) and not isinstance(data, bytes)),
             f"{name} is a value of type {type(data).__name__}, which is not text",
         )
-        # Pandas may have read a text such as "1984" as a number.
+        # The layout tells `records` how to recognise a row of texts. Pandas may have read "1984" as a number.
         layout = replace(text_column.layout(self.column), numbers_as_text=True)
         return self._read_rows(records.read(data, layout), name, from_file=False)
 
     def _read_file(self, path_or_file: Any) -> Iterator[Piece]:
         with sources.open_source(path_or_file) as source:
-            if table_or_text.has_rows(source, self.column, in_folder=self.in_folder):
+            if table_or_text.has_rows(source, self.column, in_folder=self.in_folder):  # A data set, not plain text.
                 rows = records.read_source(source, text_column.layout(self.column))
                 yield from self._read_rows(rows, source.name, from_file=True)
             else:
@@ -199,7 +199,8 @@ class _TextReader:
         """Yield the pieces of each row of a data set, or of each item of a list.
 
         A row that is a dict gives the cell in its text column, which is chosen at the first such row. An item of a
-        list in memory may be any input, such as a path, an open file or another list.
+        list in memory may be any input, such as a path, an open file or another list. A row's `problem`, if it has
+        one, says why it could not be read.
         """
         column_name = None
         while True:

@@ -2,8 +2,8 @@
 
 The pairs are used to test whether a head matches words by meaning. Every row of two words is a pair, except a header.
 A header is optional, and would look like a pair, so it is recognised only if it names two columns `word` and
-`translation`, names two languages such as `english` and `french`, or stands above a column of numbers. Named columns
-are also picked out from among further ones.
+`translation`, names two languages such as `english` and `french`, or stands above a column of numbers. Columns that are
+named in one of these ways are used even if the file has other columns too.
 """
 
 import re
@@ -23,7 +23,7 @@ MAX_MB = 5  # Of the file, which is held in memory as a whole.
 _STANDARD_NAMES = ["word", "translation"]
 _NUMBER = re.compile(r"-?[\d.]+")
 _TOKEN_ID = re.compile("[0-9]{1,9}")
-# Two cells, joined by a space, that are as likely a header as a pair. The last form is that of "word1 word2".
+# Two cells, joined by a space, that are as likely a header as a pair. The last pattern matches "word1 word2".
 _MAY_BE_A_HEADER = re.compile(r"source target|src tgt|([^\W\d]+)1 \1[2]")
 _EXPECTED_FORM = "must have two words in each row, such as dog,chien, or columns named word and translation"
 
@@ -33,6 +33,7 @@ def read(pairs: WordPairsLike) -> list[tuple[Any, Any]]:
     file_name = sources.name_of(pairs)
     is_file = isinstance(pairs, str) or sources.is_file(pairs)
     if is_file or records.is_frame(pairs) or isinstance(pairs, Iterable):
+        # `is_record` is always false, so a JSON object that wraps a list of objects is read as that list.
         layout = records.Layout(find_header=_find_header, is_record=lambda names: False, max_mb=MAX_MB)
         rows = list(records.read(pairs, layout))
     else:
@@ -125,7 +126,7 @@ def _find_header(table: tables.Table, file_name: str) -> tables.Header:
 
     For a file without one, return a made-up header ("column 1", "column 2", ...) that stands just above the first pair.
     """
-    lines = _split_first_lines(table)
+    lines = _split_first_lines(table)  # Each is a possible `Header`, so its cells are called `names`.
     wide_lines = [line for line in lines if _has_several_cells(line)]
     require(wide_lines, f"{file_name} {_EXPECTED_FORM}")
     first_line, *lines_below = _drop_titles(wide_lines)
@@ -172,7 +173,7 @@ def _split_first_lines(table: tables.Table) -> list[tables.Header]:
 def _drop_titles(lines: list[tables.Header]) -> list[tables.Header]:
     """Drop the titles at the start that happen to hold the separator, as "Animals, pets, in French" does.
 
-    Such a title has a cell of several words, and has not the usual number of cells. The last line is always kept.
+    Such a title has a cell of several words, and more or fewer cells than most lines. The last line is always kept.
     """
     if len(lines) == 1:
         return lines

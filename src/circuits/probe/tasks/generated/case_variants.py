@@ -22,8 +22,8 @@ MAX_WORD_TOKENS = 8  # Longer words would leave room for few pairs in a sequence
 def pairs_in_vocabulary(vocabulary: Vocabulary) -> dict[str, WordPairs]:
     """Find the lower-case words of one token that have a variant of one token.
 
-    Under "case", the variant is capitalised or in capitals. Under "space", it lacks the word's leading space.
-    A model without a tokenizer has neither.
+    Under the key "case", the variant is capitalised or in capitals. Under "space", it lacks the word's leading space.
+    Special and untrained tokens are left out. For a model without a tokenizer, both lists are empty.
     """
     if vocabulary.tokenizer is None:
         return {"case": [], "space": []}
@@ -83,4 +83,5 @@ def _encode_word(vocabulary: Vocabulary, word: Any) -> Word:
         require(0 <= int(word) < vocabulary.size, f"token ids must be from 0 to {vocabulary.size - 1}")
         return (int(word),)
     require(isinstance(word, str) and word.strip(), f"a word is text or a token id, not {word!r}")
+    # "a" stands for any word before it. Only the tokens of `word` are returned.
     return tuple(vocabulary.tokenize_after("a", f" {word.strip()}"))

@@ -8,7 +8,9 @@ that came next there. Each function here builds sequences that put one question 
 - `draw_loose_match`: does it match a word with a variant of it, such as " cat" with " Cat"?
 - `draw_conflicting_followers`: when equal matches have different followers, which does it pick?
 
-Fillers of random tokens and random length separate the occurrences, so that no fixed offset finds them.
+Fillers of random tokens and random length separate the occurrences, so that no fixed offset finds them. Tokens are
+drawn from the model's `ordinary_ids`: those that are not special, banned or untrained. The `vocabulary` also supplies
+the BOS token (`first_token`) and the model's context length (`adapter.n_ctx`).
 """
 
 from dataclasses import dataclass
@@ -36,7 +38,8 @@ class Variation:
 def partial_matches(probes: RepeatedSequences, match_length: int) -> list[Variation]:
     """Replace the first copy of each repeated segment by other tokens, except for its last `match_length`.
 
-    The query is the last token of the second copy, and the key is the follower of the first copy.
+    `probes` are sequences of the form BOS, filler, segment, filler, segment. In `probes.unrepeated`, the whole first
+    copy is replaced. The query is the last token of the second copy, and the key is the first copy's follower.
     """
     variations = []
     for row, length in enumerate(probes.lengths.tolist()):
@@ -56,12 +59,13 @@ def draw_competing_matches(
         BOS, filler, D, X, filler, A B C D, Y, filler, A B C D
 
     The two earlier occurrences come in random order. The query is the last token, and the keys are X and Y.
-    The long match shrinks to fit the model. Returns None if it is then no longer than the short one.
+    The long match shrinks to fit the model. Returns None if it is then not longer than the short one.
     """
     pool = vocabulary.ordinary_ids
     n_ctx = vocabulary.adapter.n_ctx
     max_filler = min(_MAX_FILLER // 2, n_ctx // 16 + 1)
-    # The context holds BOS, two followers, three fillers and three occurrences. The pool needs the phrase only once.
+    # The context must hold BOS, two followers, three fillers and three occurrences of at most `long_length` tokens.
+    # The pool must supply distinct tokens for the followers, the fillers and one occurrence.
     long_length = min(long_length, (n_ctx - 3 - 3 * max_filler) // 3, len(pool) - 2 - 3 * max_filler)
     if long_length <= short_length:
         return None
@@ -111,7 +115,7 @@ def draw_loose_match(
         prefix += word
         keys.append(len(prefix))
     prefix += filler[:n_between]
-    n_unscored = count_unscored(len(pairs))
+    n_unscored = count_unscored(len(pairs))  # Up to two words are not read: a model needs them to notice the repeat.
 
     def with_second_copy(second_copy: list[Word]) -> Variation:
         tokens = list(prefix)
@@ -131,7 +135,7 @@ def draw_conflicting_followers(vocabulary: Vocabulary, rng: np.random.Generator)
     four followers in order. Returns None if the model's context or vocabulary is too small.
     """
     pool = vocabulary.ordinary_ids
-    room = vocabulary.adapter.n_ctx - 5  # For five fillers and five phrases, beside BOS and the four followers.
+    room = vocabulary.adapter.n_ctx - 5  # For five fillers and five phrases, after 1 for BOS and 4 for followers.
     max_filler = min(_MAX_FILLER, (len(pool) - 3 - _MAX_PHRASE) // 5, room // 15)
     phrase_length = min(_MAX_PHRASE, room // 5 - max_filler)
     if max_filler < 1 or phrase_length < 1:

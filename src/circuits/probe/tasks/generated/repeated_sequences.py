@@ -7,6 +7,7 @@ The fillers are random tokens too. Both vary in length, so that no fixed offset 
 copy. Apart from the repeat, no token occurs twice, so each query has exactly one right key.
 
 The sequences are made directly in token ids, from the ordinary tokens: those that are not special, banned or untrained.
+In shapes, `n` is the number of positions in the second copy at which predictions are scored.
 """
 
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ from circuits.probe.tasks.task import Task
 from circuits.provenance import sha256
 
 SEGMENT = 20  # Tokens in the repeated segment, unless the caller asks for another length.
-FAR_SEGMENT = 64  # The same in `draw_far_apart`, whose few long sequences need more predictions each.
+FAR_SEGMENT = 64  # The segment's length in `draw_far_apart`, whose few long sequences need more predictions each.
 
 # Each use has a random stream of its own: heads are never tested on the sequences that chose them.
 # A purpose's index is part of its seed, so a new one goes at the end.
@@ -46,6 +47,7 @@ def clamped_logprobs(readout: Readout) -> Float[Tensor, "example n"]:
     return readout.logits[..., 0].clamp(min=-BANNED_LOGIT_GAP)
 
 
+# The answers' mean log-probability. `answer_logprobs` says which logits a run must compute, and the lambda scores them.
 LOGPROB = Metric("logprob", answer_logprobs, lambda readout, _task, _clean: clamped_logprobs(readout).mean(-1))
 
 
@@ -63,9 +65,9 @@ class RepeatedSequences:
     Attributes:
         segment_length: The number of tokens in each copy.
         tokens: The probe sequences.
-        unrepeated: The same with the first copy replaced by fresh tokens, so that nothing repeats.
-        donor: The sequences that resample ablation takes its activations from. They have other tokens at every
-            position. Their second copy is at the same place, and their first copy at another.
+        unrepeated: The probe sequences with the first copy replaced by fresh tokens, so that nothing repeats.
+        donor: The sequences that resample ablation takes its activations from. They differ from `tokens` at every
+            position after BOS. Their second copy starts at `second_start`, but their first copy not at `first_start`.
         first_start: The position at which the first copy starts.
         second_start: The position at which the second copy starts.
     """
@@ -147,6 +149,7 @@ def draw_repeated(
         # still give the right token, or point to the right position, and resampling would remove nothing.
         possible_starts = np.arange(1, second_start - segment_length + 1)
         donor_start = rng.choice(np.setdiff1d(possible_starts, [first_start]))
+        # The row starts out filled with BOS, so it is drawn at least once.
         while (donor[row, 1:end] == bos).any() or (donor[row, 1:end] == tokens[row, 1:end]).any():
             donor[row, 1:end] = rng.choice(pool, end - 1, replace=False)
             donor[row, second_copy] = donor[row, donor_start : donor_start + segment_length]
@@ -162,7 +165,10 @@ def draw_repeated(
 
 
 def _lengths_that_fit(max_segment_length: int, n_tokens: int, n_ctx: int) -> tuple[int, int, int]:
-    """Return the longest segment that fits, and the longest fillers before and between its copies."""
+    """Return the longest segment that fits, and the longest fillers before and between its copies.
+
+    `n_tokens` is the number of ordinary tokens in the vocabulary.
+    """
     for segment_length in range(max_segment_length, 1, -1):
         max_prefix = segment_length // 4
         max_gap = max(2, segment_length * 3 // 5)
@@ -219,6 +225,6 @@ def induction_task(model: ModelLike, *, seed: int = 0, n_sequences: int = 8) -> 
     """
     seed = require_seed(seed)
     n_sequences = require_count("the number of sequences", n_sequences, 1, 10_000)
-    with open_model(model) as adapter:
+    with open_model(model) as adapter:  # Loads the model if need be. `adapter` is our wrapper around it.
         probes = draw_repeated(Vocabulary(adapter), random_generator(seed, "test"), n_sequences)
-    return probes.task(probes.unrepeated)
+    return probes.task(corrupt=probes.unrepeated)

@@ -3,10 +3,10 @@
 1. Each pair's clean and corrupt prompt are tokenised, chat messages through the tokenizer's template. They must come
    out equally long. Spaces after a prompt are dropped.
 2. Each answer is tokenised as it would be after the clean prompt, with a leading space if it starts a new word.
-3. After a digit or punctuation, the text does not show whether it does. Both forms are then tokenised, and all rows
-   with that ending get the form that the model finds likelier.
+3. After a digit or punctuation, the text does not show whether a new word starts. Both forms are then tokenised, and
+   all rows with that ending get the form that the model finds likelier.
 
-With `verbatim`, no space is added or dropped.
+With `verbatim`, no space is added or dropped. A `Vocabulary` holds the tokenizer, and the model too, as its `adapter`.
 """
 
 import math
@@ -141,7 +141,7 @@ def _choose_answer_form(vocabulary: Vocabulary, examples: list[Example]) -> tupl
 def _score_form(vocabulary: Vocabulary, examples: list[Example], *, new_word: bool) -> _FormScore:
     prompts = [example.clean for example in examples]
     prompt_answers = [example.answers(new_word=new_word) for example in examples]
-    logprob = leading_space.mean_logprob(vocabulary.adapter, prompts, prompt_answers)
+    logprob = leading_space.mean_logprob(vocabulary.adapter, prompts, prompt_answers)  # Runs the model.
     unknown_token = vocabulary.tokenizer.unk_token_id
     with_unknown = [tokens for answers in prompt_answers for tokens in answers.right if unknown_token in tokens]
     return _FormScore(new_word, len(with_unknown), logprob)
@@ -188,7 +188,7 @@ class _PairEncoder:
         )
 
     def _encode_prompts(self, pair: PromptPair) -> tuple[str, list[int], list[int]]:
-        """Return the clean prompt's final text, and the token ids of the clean and the corrupt prompt."""
+        """Return the clean prompt's text as it was tokenised, and the ids of the clean and the corrupt prompt."""
         tokenize: Callable[[str], list[int]]
         if isinstance(pair.clean, str) and isinstance(pair.corrupt, str):
             versions = [(pair.clean, pair.corrupt)] if self.verbatim else _trimmed_versions(pair.clean, pair.corrupt)
@@ -236,14 +236,15 @@ class _PairEncoder:
     def _encode_answers(self, pair: PromptPair, prompt: str, *, new_word: bool | None) -> Answers:
         """Tokenise a pair's right and wrong answers as they would follow `prompt`, and drop duplicates.
 
-        `new_word` says whether they get a leading space. If it is None, the letters on both sides decide.
+        `new_word` says whether they get a leading space. If it is None, they do if both the prompt's end and the
+        answer's start are in a writing system that puts spaces between words.
         """
         right = [self._encode_answer(answer, prompt, new_word) for answer in pair.right]
         wrong = [self._encode_answer(answer, prompt, new_word) for answer in pair.wrong]
         return Answers(tuple(dict.fromkeys(right)), tuple(dict.fromkeys(wrong)))
 
     def _encode_answer(self, answer: Answer, prompt: str, new_word: bool | None) -> Tokens:
-        if isinstance(answer, int):
+        if isinstance(answer, int):  # A token id.
             if answer < 0:
                 raise BadRow(f"the id {answer} is negative", kind="an id is negative")
             return (answer,)

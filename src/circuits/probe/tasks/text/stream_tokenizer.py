@@ -6,11 +6,11 @@ could split a token. So:
 1. Text is collected in a buffer.
 2. A word's end near the end of the buffer is tried as a place to cut. It is safe if the two sides, tokenised apart,
    give the same tokens as the whole buffer.
-3. The tokens before a safe cut are yielded, and the rest stays in the buffer. If there is none, the buffer grows, if
-   need be to the document's end.
+3. The tokens before a safe cut are yielded, and the rest stays in the buffer. If no cut is safe, the buffer grows,
+   if need be to the document's end.
 
-The text after a cut is always tokenised behind some of the text before it, since many tokenizers treat the start of a
-text specially.
+The text after a cut is always tokenised with a *context*, the last characters before the cut, put in front of it.
+That is because many tokenizers treat the start of a text specially.
 """
 
 import re

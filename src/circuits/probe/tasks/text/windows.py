@@ -21,8 +21,8 @@ from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.tasks.files.texts import Piece
 from circuits.probe.tasks.text.stream_tokenizer import tokenize_pieces
 
-# The memory that a study of the text will need: its table with a row for each token, that table's DataFrame, and what
-# is made while it is summed up.
+# The memory that a later analysis of these windows needs for each token: a row in its table of results, that row again
+# in a DataFrame, and the temporary arrays of its summary.
 BYTES_PER_TOKEN = 200
 _TOKENS_PER_MEMORY_CHECK = 10**5  # Asking for the free memory is too slow to do for every short document.
 
@@ -33,7 +33,8 @@ class Windows:
 
     Attributes:
         ids: The tokens of all windows, each window with its BOS.
-        boundaries: Where the windows start, and where the last one ends. Window w is `ids[edges[w] : edges[w + 1]]`.
+        boundaries: Where the windows start, and where the last one ends. Window w is
+            `ids[boundaries[w] : boundaries[w + 1]]`.
         document: For each window, the index of its document in `names`.
         names: The documents' names, such as "book.txt" or "rows.csv:12".
         text_tokens: How many tokens of the text there are, not counting each window's BOS.
@@ -101,7 +102,7 @@ def split_into_windows(
             advance(len(tokens))
             if is_truncated:
                 break
-    # The first token of a window is never predicted.
+    # The first token of a window is never predicted, so there must be more tokens than windows.
     require(len(builder.ids) > len(builder.window_starts), "the text has no token to predict")
     return Windows(
         ids=np.asarray(builder.ids),
@@ -123,7 +124,7 @@ class _WindowBuilder:
         self.document_names: list[str] = []
         self._bos = bos  # Empty for a model that takes none.
         self._context = context
-        self._room = 0  # For tokens in the last window.
+        self._room = 0  # How many more tokens fit in the last window.
 
     def close_window(self) -> None:
         """Make the next token start a new window, even if the last one is not full."""
