@@ -5,7 +5,7 @@ from numbers import Integral
 from typing import Any
 
 _MAX_INT64 = 2**63 - 1  # The largest integer that NumPy and torch take.
-_MAX_QUOTED_CHARACTERS = 300  # Of another library's message, so that an error stays readable.
+_MAX_QUOTED_CHARACTERS = 300  # `one_line` cuts a longer message off here, so that an error stays readable.
 
 
 class CircuitsError(ValueError):
@@ -58,7 +58,10 @@ def require_choice(
 
 
 def as_list(values: Any) -> list[Any]:
-    """Convert an array or any iterable to a list. A single value or a string becomes a list of one item."""
+    """Return an argument that takes one value or several as a list: "L1H0" gives ["L1H0"], and (1, 2) gives [1, 2].
+
+    The numbers of an array or a tensor become Python's own.
+    """
     if hasattr(values, "tolist"):
         values = values.tolist()
     if isinstance(values, Iterable) and not isinstance(values, str):
@@ -67,7 +70,10 @@ def as_list(values: Any) -> list[Any]:
 
 
 def one_line(error: BaseException) -> str:
-    """Return the first paragraph of an exception's message on one line, for quoting in a `CircuitsError`."""
+    """Return the first paragraph of an exception's message on one line, for quoting in a `CircuitsError`.
+
+    It is cut off after 300 characters, with no mark. An exception without a message gives the name of its class.
+    """
     first_paragraph = str(error).strip().split("\n\n")[0]
     line = " ".join(first_paragraph.split())
     if not line:

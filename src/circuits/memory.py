@@ -43,7 +43,7 @@ class _FailedAllocation(NotEnoughMemory):
 def require_room(need: int, what: str, device: torch.device = CPU, limit: int | None = None) -> None:
     """Raise `NotEnoughMemory` unless `need` bytes are free on the device.
 
-    `what` names the allocation in the message. `limit`, in bytes, holds however much is free.
+    `what` names the allocation in the message. A `need` above `limit` bytes is refused even if that much is free.
     """
     free = free_bytes(device)
     where = "" if device.type == "cpu" else f" on {device}"
@@ -98,7 +98,7 @@ class _RetryState:
     """What `batch_size` and `retried_in_smaller_batches` tell each other. Both sizes count sequences."""
 
     batch_limit: int | None = None  # None until memory has run out.
-    largest_batch: int = 0  # In the present attempt.
+    largest_batch: int = 0  # The largest size that `batch_size` has returned in the present attempt.
 
 
 _retry_state: ContextVar[_RetryState | None] = ContextVar("retry_state", default=None)
@@ -144,7 +144,7 @@ def retried_in_smaller_batches(work: Callable[P, R]) -> Callable[P, R]:
                     if state.largest_batch <= 1:
                         message = f"memory ran out, even in the smallest batch: {one_line(error.__cause__ or error)}"
                         raise NotEnoughMemory(message) from error
-                # Only here, past the `except` block, has the traceback let go of the failed attempt's tensors.
+                # Free memory after the `except` block: inside it, the traceback holds the failed attempt's tensors.
                 state.batch_limit = state.largest_batch // 2
                 gc.collect()
                 torch.cuda.empty_cache()

@@ -18,7 +18,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 # These take one value or a list. They are always recorded as a list, so that "L1H0" and ["L1H0"] compare equal.
 _LIST_ARGUMENTS = ("heads", "senders", "receivers", "positions", "lengths", "names")
-# These have entries of their own in the provenance, or have no effect on any number.
+# These have entries of their own in the provenance, or have no effect on any number. "a" and "b" are the two models
+# or results that `compare` takes.
 _UNRECORDED_ARGUMENTS = ("model", "text", "a", "b", "folder", "executor")
 
 
@@ -30,8 +31,8 @@ def sha256(*values: Any) -> str:
 def records_options(analysis: Callable[P, R]) -> Callable[P, R]:
     """Decorate an analysis so that its result's `provenance["options"]` holds its arguments, defaults included.
 
-    A task adds its own provenance, and a metric function a hash of its code. Entries that the analysis itself wrote
-    are kept.
+    The argument `task` is recorded by copying in the entries of its own provenance. A `metric` that is a function also
+    gets a hash of its code, as "metric_sha256". Entries that the analysis itself wrote are never overwritten.
     """
     signature = inspect.signature(analysis)
 

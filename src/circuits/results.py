@@ -38,8 +38,9 @@ def versions(packages: Iterable[str] = ("torch", "transformer-lens", "transforme
 class Result:
     """The numbers that an analysis measured, and how it measured them. A result never holds the model.
 
-    A subclass is a frozen dataclass that defines `_rows` and `_summary`. If its JSON is not simply its public fields,
-    it also overrides the methods that write the JSON, and `_fields_from_json`, which undoes them.
+    A subclass is a `@dataclass(frozen=True, eq=False, repr=False)` that defines `_rows` and `_summary`. `eq=False`
+    keeps it hashable though it holds arrays and dicts, and `repr=False` keeps the summary as its repr. If its JSON is
+    not simply its public fields, it also overrides some of the four JSON methods below.
     """
 
     _COLUMNS_IF_EMPTY: ClassVar[tuple[str, ...]] = ()  # The columns that the table has even when it has no rows.
@@ -128,8 +129,15 @@ class Result:
         """Return the table that a command writes with `--csv`."""
         return _make_frame(self._rows() + self._extra_csv_rows(), self._COLUMNS_IF_EMPTY)
 
+    # The four JSON methods. A result with the fields `mean`, `_labels` and a large `_table` would return:
+    #
+    #   _json_fields            {"mean": self.mean}         always written
+    #   _top_level_json_fields  {"labels": self._labels}    added by `to_dict`, and so by `save_result`
+    #   _bulky_json_fields      {"table": self._table}      added by `save_result` alone
+    #   _fields_from_json       {"_labels": content["labels"], "_table": content.get("table")}
+
     def _json_fields(self) -> dict[str, Any]:
-        """Return the keys that the result's JSON always has, even inside another result's. By default: its fields."""
+        """Return what the result's JSON always has, even inside another result's: by default, its public fields."""
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     def _top_level_json_fields(self) -> dict[str, Any]:
@@ -142,7 +150,7 @@ class Result:
 
     @classmethod
     def _fields_from_json(cls, content: dict[str, Any]) -> dict[str, Any]:
-        """Return, by field name, the JSON of each field that the stored `content` holds in another place or layout."""
+        """Return, by field name, the JSON of each field that the loaded `content` has under another key or shape."""
         return {}
 
     # For results that were loaded from a file.
@@ -162,8 +170,8 @@ class Result:
     def _reporting_file_damage(self) -> AbstractContextManager[None]:
         """Return a context in which a missing or malformed value is reported as damage to the result's file.
 
-        A loaded result may lack a key that only one of its uses needs. In a result that was just computed the same
-        error is a bug, and is raised as it is.
+        A loaded result may lack a key that only its table or one figure needs. In a result that was just computed, a
+        missing key is a bug, so there the context lets every error pass unchanged.
         """
         if self._source_file:
             return reporting_damage(self._source_file)

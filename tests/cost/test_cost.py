@@ -163,6 +163,12 @@ def test_what_is_not_understood_is_refused(change, message):
         cost.estimate(QWEN | change, 1024)
 
 
+@pytest.mark.parametrize("model", ["gpt3", QWEN, cost.from_sizes(layers=2, width=64, heads=4)])
+def test_a_revision_is_never_ignored(model):
+    with pytest.raises(CircuitsError, match="no revision 'step7'"):
+        cost.estimate(model, 1024, revision="step7")
+
+
 def test_every_way_to_name_a_model(cli, tmp_path):
     (tmp_path / "config.json").write_text("\ufeff" + json.dumps(QWEN))
     sizes = [

@@ -32,7 +32,8 @@ class Layer:
         n_heads: The number of query heads, which is 0 in a layer without attention.
         key_value_width: The width of one head's key and value together.
         cached_per_token: The numbers that each token adds to the KV cache.
-        attention_window: The keys that a query sees.
+        attention_window: The keys that a query sees: all earlier ones, a sliding window, or, if it is `chunked`, the
+            earlier ones in the query's own chunk, where the sequence is cut into chunks of the window's size.
         state_size: The numbers that a convolution or a linear recurrence keeps, however long the context.
     """
 
@@ -50,7 +51,10 @@ class Layer:
         return self.attention_window.window
 
     def pair_count(self, T: int, causal: bool) -> int:
-        """Count the query-key pairs of one head."""
+        """Count the query-key pairs of one head.
+
+        A layer with a sliding window or chunks ignores `causal`, since both are defined only under the causal mask.
+        """
         if self.attention_window.chunked and self.window_size is not None:
             n_chunks, remainder = divmod(T, self.window_size)
             pairs_per_chunk = attention_pair_count(self.window_size, causal=True)
@@ -71,7 +75,7 @@ class Architecture:
         width: The width of the residual stream, d_model.
         context: The model's own context length, if it is known.
         notes: Sentences for the user on how this model is counted.
-        sparse: Whether each query picks its keys, so that the cost of the core is not known.
+        sparse: Whether each query picks its keys, as in DeepSeek Sparse Attention. The core's cost is then not known.
     """
 
     name: str
@@ -153,7 +157,8 @@ def require_equal_groups(n_heads: int, n_kv_heads: int) -> None:
 def grouped_attention_weights(width: int, n_heads: int, n_kv_heads: int, key_value_width: int) -> int:
     """Count the weights of grouped-query attention, for a key and a value that are `key_value_width` wide together.
 
-    W_Q and W_O have that width for each query head, and W_K and W_V for each key-value head.
+    W_Q and W_O together hold `width * key_value_width` weights for each query head. W_K and W_V together hold as many
+    for each key-value head.
     """
     require_equal_groups(n_heads, n_kv_heads)
     return width * key_value_width * (n_heads + n_kv_heads)
@@ -209,7 +214,7 @@ def from_sizes(
         >>> circuits.cost.estimate(gpt2, 1024).crossover_tokens
         9215
     """
-    layers = require_count("layers", layers, 1, MAX_LAYERS)
+    layers = require_count("layers", layers, low=1, high=MAX_LAYERS)
     width = require_count("width", width)
     heads = require_count("heads", heads)
     kv_heads = _optional_count("kv_heads", kv_heads)
@@ -242,16 +247,18 @@ def _optional_count(name: str, value: int | None) -> int | None:
 
 
 def attention_only(sizes: Sizes, name: str) -> Architecture:
-    """Describe the attention layers of a model that was hand-built or trained by this package."""
+    """Describe a model that was hand-built or trained by this package. Any MLPs that it has are not counted."""
     key_value_width = 2 * sizes.d_head
     layer = Layer(
-        attention_weights=grouped_attention_weights(sizes.d_model, sizes.n_heads, sizes.n_heads, key_value_width),
+        attention_weights=grouped_attention_weights(
+            sizes.d_model, sizes.n_heads, n_kv_heads=sizes.n_heads, key_value_width=key_value_width
+        ),
         mlp_weights=0,
         n_heads=sizes.n_heads,
         key_value_width=key_value_width,
         cached_per_token=sizes.n_heads * key_value_width,
     )
-    return Architecture(name, sizes.d_model, (layer,) * sizes.n_layers, sizes.n_ctx)
+    return Architecture(name, width=sizes.d_model, layers=(layer,) * sizes.n_layers, context=sizes.n_ctx)
 
 
 # The models whose cost needs no config file.

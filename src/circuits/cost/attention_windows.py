@@ -93,8 +93,8 @@ def _window_of(layer_type: str, config: Mapping[str, Any]) -> AttentionWindow | 
 def text_config_values(config: Any) -> dict[str, Any]:
     """Return the text model's part of a transformers config object as a dict.
 
-    It includes the layer types that the config's class works out. Unless there are any, it leaves out a window size
-    that the class does not declare, since the model ignores that.
+    The dict includes the layer types that the config's class works out. If there are no layer types, it leaves out a
+    window size that is not a field of the class, since the model ignores such a key.
     """
     text_config = config.get_text_config(decoder=True)
     values = text_config.to_dict()

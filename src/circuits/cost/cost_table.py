@@ -37,7 +37,7 @@ class Cost(Result):
         crossover_tokens: The first length at which the core costs as much as all the rest. It is also None if
             windows keep the core cheaper at every length.
         doubling: The factor by which the FLOPs, the cache and the scores grow when the context doubles.
-        lengths: A row for each length, with these figures and more.
+        lengths: A dict for each length in the table, with its FLOPs and bytes. `_row` has the keys.
         conventions: Sentences on what was counted, and on what is not known.
     """
 
@@ -109,7 +109,7 @@ def parse_length(length: int | str) -> int:
         n_tokens = Decimal(number) * _TOKENS_PER_SUFFIX[suffix]
         require(n_tokens % 1 == 0, refusal)
         length = int(n_tokens)
-    return require_count("a length", length, 1, MAX_LENGTH)
+    return require_count("a length", length, low=1, high=MAX_LENGTH)
 
 
 def estimate(
@@ -130,7 +130,7 @@ def estimate(
         lengths: The other lengths in the table. By default they double from an eighth of `context` to 16 times it.
         causal: Whether only the query-key pairs under the causal mask are counted. A model with windows needs True.
         dtype: The type of the cache and the scores: "fp32", "bf16", "fp16", "fp8" or "int8".
-        revision: The revision on the hub, or a checkpoint of a trained model.
+        revision: The revision on the hub, or a checkpoint of a trained model. It is refused for any other `model`.
 
     Returns:
         A `Cost` with `kv_cache_bytes`, `score_bytes_per_layer`, `core_share` (the share of the FLOPs in the scores
@@ -139,7 +139,7 @@ def estimate(
     Caveats:
         These are counts, and not timings. They leave out the embedding, the logits, the softmax and the norms. A
         figure that the config does not tell is None, and `conventions` says which. Of a hand-built model, only the
-        attention is counted.
+        attention is counted. A model from `circuits.train` has no MLPs.
 
     Example:
         >>> import circuits
@@ -178,15 +178,17 @@ def estimate(
         doubling={column: _growth(context_row[column], doubled_row[column]) for column in _DOUBLING_COLUMNS},
         lengths=tuple(rows.values()),
         conventions=_conventions(architecture, context_row, causal=causal, dtype=dtype),
-        provenance={"revision": revision, "causal": causal, "dtype": dtype, "versions": versions(())},
+        provenance={"revision": revision, "causal": causal, "dtype": dtype, "versions": versions(packages=())},
     )
 
 
 def _read_architecture(model: disk.PathLike | Mapping[str, Any] | Architecture, revision: str | None) -> Architecture:
     """Return the layers' sizes for any of the ways in which `estimate` takes a model."""
     if isinstance(model, Architecture):
+        require(revision is None, f"sizes are no hub name, so they have no revision {revision!r}")
         return model
     if isinstance(model, Mapping):
+        require(revision is None, f"a config is no hub name, so it has no revision {revision!r}")
         return from_config(model, "the config")
     name = os.path.expanduser(model)
     is_preset = name.lower() in PRESETS
@@ -195,6 +197,7 @@ def _read_architecture(model: disk.PathLike | Mapping[str, Any] | Architecture, 
         return PRESETS[name.lower()] if is_preset else from_config(disk.read_json(name), name)
     if manifest.holds_saved_model(name):  # A folder with a model that this package built or trained.
         return attention_only(manifest.read(manifest.locate(name, revision)), name)
+    # A transformers model, in a folder or on the hub. A peft adapter, such as a LoRA, is counted as its base model.
     base_model, _ = hub.locate(name, revision).base_and_adapters()
     return from_config(disk.read_json(base_model.folder / hub.CONFIG), name)
 
@@ -214,7 +217,8 @@ def _row(architecture: Architecture, length: int, *, causal: bool, bytes_per_val
     core_flops = architecture.core_flops(length, causal)
     mlp_flops = architecture.mlp_flops(length)
     forward_flops = sum_if_known([projection_flops, core_flops, mlp_flops])
-    # This formula is for the classic block in 16 bits, and would give a wrong number for any other.
+    # What a layer stores for the backward pass, by Korthikanti et al. 2022. Their formula holds only in 16 bits, and
+    # for "classic" layers: plain multi-head attention without a window, and an MLP of 4 times the width.
     activation_bytes = None
     if architecture.is_classic and bytes_per_value == 2:
         activation_bytes = formulas.activation_bytes(length, architecture.width, architecture.heads)
@@ -229,6 +233,7 @@ def _row(architecture: Architecture, length: int, *, causal: bool, bytes_per_val
         "pairs_per_head": formulas.attention_pair_count(length, causal=causal),
         "kv_cache_bytes": architecture.cache_size(length) * bytes_per_value,
         "score_bytes_per_layer": formulas.score_bytes(length, architecture.heads, bytes_per_value),
+        # What FlashAttention keeps in place of the scores: one float32 log-sum-exp per head and query.
         "tiled_bytes_per_layer": formulas.tiled_bytes(length, architecture.heads),
         "activation_bytes_per_layer": activation_bytes,
     }
@@ -262,6 +267,7 @@ def _conventions(
             f"In {len(window_sizes)} of {n_layers} layers the core and the cache are capped at a window of "
             f"{max(window_sizes):,} tokens. Scores are the full matrices that a naive kernel makes."
         )
+    # A `state_size` of None is a state of unknown size.
     layers_with_state = [layer for layer in architecture.layers if layer.state_size != 0]
     if layers_with_state:
         sentences.append(

@@ -16,7 +16,7 @@ FAMILIAR = UNGATED_MLP | GATED_MLP
 # Where the config gives no MLP width, it is 4 times the model's width.
 MLP_FOUR_TIMES_WIDTH = {"gpt2", "gpt_neo", "gptj", "bloom"}
 
-# A head's width is not the model's width over the number of heads, so the config must give it.
+# A head's width is not the model's width divided by the number of heads, so the config must give it.
 SEPARATE_HEAD_DIM = {"qwen3", "gemma", "gemma2", "gemma3_text", "gpt_oss"}
 
 # The default number of key-value heads is not the number of query heads, so the config must give it.

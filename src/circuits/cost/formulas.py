@@ -115,7 +115,7 @@ def score_bytes(T: int, h: int, bytes_per_val: int = 2, *, queries: int | None =
 
 
 def tiled_bytes(T: int, h: int) -> int:
-    """Count the bytes that a tiled kernel keeps in place of the scores: a float32 log-sum-exp per head and query."""
+    """Count the bytes that FlashAttention keeps in place of the scores: a float32 log-sum-exp per head and query."""
     T = require_count("T", T, low=0)
     h = require_count("h", h)
     return 4 * h * T

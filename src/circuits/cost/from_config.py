@@ -1,8 +1,9 @@
 """Reads the sizes that decide a model's cost (an `Architecture`) from its transformers config.json.
 
-1. A complete config of a familiar family (its `model_type`), or one that names no family, is read from its keys, at
-   once and without torch.
-2. For any other, `from_meta_model` has transformers build the model without weights, and measures that.
+A config's *family* is its `model_type`. The *familiar* families are those that `family_defaults` has tables for.
+
+1. A complete config of a familiar family, or one that names no family, is read from its keys, without torch.
+2. For any other config, `from_meta_model` has transformers build the model without weights, and measures that.
 3. If transformers does not know the family either, the keys are taken to mean what they usually do. That gives the
    cost of the attention, and not that of the MLPs.
 """
@@ -59,7 +60,7 @@ _LAYER_WITHOUT_ATTENTION = Layer(
 
 @dataclass(frozen=True)
 class _Config:
-    """A text model's config, whose sizes are read and checked by an entry of `_KEYS_OF_SIZE` or by their own key."""
+    """A text model's config. A `size` is a name in `_KEYS_OF_SIZE`, such as "width", or a config key itself."""
 
     values: Mapping[str, Any]
     name: str  # What messages call the model.
@@ -73,7 +74,7 @@ class _Config:
         return self.family is not None and self.family not in family_defaults.FAMILIAR
 
     def has(self, size: str) -> bool:
-        """Return whether the config has a key for this size, be it null."""
+        """Return whether the config has a key for this size, even one whose value is null."""
         return any(key in self.values for key in _KEYS_OF_SIZE[size])
 
     def optional(self, size: str, minimum: int = 0) -> int:
@@ -106,7 +107,10 @@ def from_config(values: Mapping[str, Any], name: str) -> Architecture:
 
 
 def _require_valid_decoder(outer_values: Mapping[str, Any], config: _Config) -> None:
-    """Refuse cross-attention and impossible sizes, whichever way the config is read afterwards."""
+    """Refuse cross-attention and impossible sizes, whichever way the config is read afterwards.
+
+    `outer_values` is the whole config.json. It differs from `config.values` only for a multimodal model.
+    """
     for family in (outer_values.get("model_type"), config.family):
         require(isinstance(family, str | None), f"the model_type of {config.name} is no name")
     for key in ("add_cross_attention", "is_encoder_decoder"):
@@ -116,7 +120,7 @@ def _require_valid_decoder(outer_values: Mapping[str, Any], config: _Config) -> 
         if config.has(size):
             config.required(size)
     if config.has("layer count"):
-        require_count(f"the layer count of {config.name}", config.required("layer count"), 1, MAX_LAYERS)
+        require_count(f"the layer count of {config.name}", config.required("layer count"), low=1, high=MAX_LAYERS)
     n_kv_heads = config.values.get("num_key_value_heads")
     if config.has("head count") and isinstance(n_kv_heads, int) and n_kv_heads > 0:
         require_equal_groups(config.required("head count"), n_kv_heads)
@@ -148,7 +152,7 @@ def _keys_are_enough(config: _Config, *, is_nested: bool) -> bool:
     if config.family not in family_defaults.FAMILIAR or values.get("per_layer_config"):
         return False
     if is_nested and not config.has("context"):
-        return False  # Such a config is likely to hold only what differs from its class's defaults.
+        return False  # A multimodal model's text config then tends to hold only what differs from the defaults.
     layer_types = listed_layer_types(values)
     if layer_types is not None:
         return set(layer_types) <= _PLAIN_LAYER_TYPES
@@ -231,7 +235,7 @@ def _grouped_attention(config: _Config, width: int, n_heads: int) -> Layer:
         n_kv_heads = config.optional("num_key_value_heads") or n_heads
 
     value_width = key_width
-    if config.has_unfamiliar_family:  # These keys count only there: the familiar families' code ignores them.
+    if config.has_unfamiliar_family:  # The familiar families' code ignores these keys.
         if config.values.get("multi_query") and not config.values.get("new_decoder_architecture"):
             n_kv_heads = 1
         if config.values.get("multi_query_attention") is False:
@@ -249,7 +253,7 @@ def _grouped_attention(config: _Config, width: int, n_heads: int) -> Layer:
 
 
 def _latent_attention(config: _Config, width: int, n_heads: int) -> Layer:
-    """Describe a layer of DeepSeek's multi-head latent attention, as yet without its MLP and window.
+    """Describe a layer of DeepSeek's multi-head latent attention (MLA), as yet without its MLP and window.
 
     Each token caches one latent vector and one rotary key, for all heads. A head's value, and the part of its key
     without rotary positions, are projected up from the latent. The queries may go through a low rank too.

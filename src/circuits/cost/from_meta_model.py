@@ -151,7 +151,7 @@ def _cache_sizes(layer_cache: Mapping[str, Any]) -> tuple[int, int]:
         if attribute.startswith("_"):
             continue
         size = sum(leaf.numel() for leaf in tree_leaves(value) if isinstance(leaf, Tensor) and leaf.ndim > 1)
-        if attribute.endswith("_states"):
+        if attribute.endswith("_states"):  # Such as `conv_states` and `recurrent_states`.
             state_size += size
         else:
             growing_size += size
@@ -168,7 +168,7 @@ def _head_count(config: Any, block: nn.Module) -> int:
 
 def _key_value_width(config: Any, layer_cache: Mapping[str, Any], *, has_cache: bool) -> int:
     """Return the width of one head's key and value together."""
-    if getattr(config, "kv_lora_rank", None):
+    if getattr(config, "kv_lora_rank", None):  # Multi-head latent attention (MLA).
         return config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim
     if has_cache:
         return layer_cache["keys"].shape[-1] + layer_cache["values"].shape[-1]
@@ -178,7 +178,7 @@ def _key_value_width(config: Any, layer_cache: Mapping[str, Any], *, has_cache: 
 def _redundant_per_token(config: Any, layer_cache: Mapping[str, Any], key_value_width: int) -> int:
     """Count the numbers by which transformers' keys and values for one token exceed what the architecture needs."""
     stored = (layer_cache["keys"].numel() + layer_cache["values"].numel()) // _N_TOKENS
-    if getattr(config, "kv_lora_rank", None):  # Latent attention needs only the latent and the rotary key.
+    if getattr(config, "kv_lora_rank", None):  # Latent attention (MLA) needs only the latent and the rotary key.
         return stored - (config.kv_lora_rank + config.qk_rope_head_dim)
     n_kv_heads = getattr(config, "num_key_value_heads", None) or getattr(config, "num_kv_heads", None)
     if isinstance(n_kv_heads, int):  # Some code caches a copy of a shared key for each head.
@@ -187,7 +187,7 @@ def _redundant_per_token(config: Any, layer_cache: Mapping[str, Any], key_value_
 
 
 def _weight_counts(config: Any, block: nn.Module) -> tuple[int | None, int | None]:
-    """Count the weights that a token is multiplied by: those of the block's attention or other mixer, and the rest.
+    """Count the weights that a token is multiplied by: those of the block's attention or other mixer, and its MLP's.
 
     Both are None if the block has a matrix whose use is not understood.
     """

@@ -1,8 +1,8 @@
 """Turns a description of heads and MLPs into weights, and the weights into a TransformerLens model.
 
 The residual stream is divided into *blocks*: named ranges of its dimensions, such as "token" and "position". A
-`Head` says which blocks its attention score compares (`looks`) and which block it adds to which (`copies`). An `Mlp`
-copies a block within one position.
+`Head` says which blocks its attention score compares (`looks`, a list of `Match` terms) and which block it adds to
+which (`copies`, a `Copy`). An `Mlp` copies a block within one position.
 
 1. `sizes_of` finds the smallest model that holds these components.
 2. `model_weights` writes each component's matrices, as products of the matrices that select blocks.
@@ -95,7 +95,7 @@ def build(blocks: Blocks, layers: Sequence[Layer], *, name: str = "hand-built") 
 def sizes_of(blocks: Blocks, layers: Sequence[Layer]) -> Sizes:
     """Return the sizes of the smallest model that holds these layers. A model that is too large is refused."""
     require(TOKEN in blocks and POSITION in blocks, f"the blocks must include {TOKEN!r} and {POSITION!r}")
-    blocks = {name: require_count(f"the width of {name!r}", width, 0) for name, width in blocks.items()}
+    blocks = {name: require_count(f"the width of {name!r}", width, low=0) for name, width in blocks.items()}
     n_heads = 0
     d_head = 1
     d_mlp = 0
@@ -200,7 +200,10 @@ def head_weights(blocks: Blocks, head: Head) -> HeadWeights:
 def _match_matrices(
     blocks: Blocks, match: Match
 ) -> tuple[Float[np.ndarray, "d_model width"], Float[np.ndarray, "d_model width"]]:
-    """Return the columns of W_Q and of W_K that give one term of the score. The term's table goes into W_Q."""
+    """Return the columns of W_Q and of W_K that give one term of the score: query block @ table @ key blockᵀ.
+
+    The table goes into W_Q, and a number in its place stands for that multiple of the identity.
+    """
     read_query = block_selector(blocks, match.query)
     read_key = block_selector(blocks, match.key)
     query_width = blocks[match.query]
@@ -210,7 +213,7 @@ def _match_matrices(
         table.shape == (query_width, key_width),
         f"a match of {match.query!r} with {match.key!r} needs a table of {query_width} by {key_width}",
     )
-    if match.not_at_start:
+    if match.not_at_start:  # Subtract 1 from every dimension of the key at position 0.
         read_first_position = block_selector(blocks, POSITION)[:, :1]
         read_key = read_key - read_first_position
     return read_query @ table, read_key

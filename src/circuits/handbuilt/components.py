@@ -27,8 +27,9 @@ class Match:
         key: The block that is read at the key's position.
         table: `table[i, j]` is added to the score where the query's block holds i and the key's block holds j.
             A number stands for that multiple of the identity, which rewards blocks that hold the same thing.
-        not_at_start: Subtract 1 from every dimension of the key at position 0. This takes the term's reward away
-            from that position.
+        not_at_start: Subtract 1 from every dimension of the key at position 0, which takes the term's reward away
+            from that position. An induction head needs this: at position 0 a previous-token head can only attend to
+            that same position, so the first token seems to follow itself, and would be matched.
 
     Caveats:
         The scores go into the softmax as they are, with no division by the root of d_head. The table's shape is
@@ -50,7 +51,7 @@ class Match:
     not_at_start: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Copy:
     """What a head or an MLP writes: one block of the residual stream, scaled and added to another.
 

@@ -19,7 +19,8 @@ from circuits.handbuilt.components import POSITION, TOKEN, Copy, Head, Mlp
 from circuits.handbuilt.rules import EARLIER_POSITION, GAIN, PREVIOUS
 from circuits.handbuilt.toy_model import N_CTX, VOCAB_SIZE
 
-# In tokens. The usual induction test repeats a segment of one fixed length, and "shortcut" is made to pass it at this.
+# In tokens. The usual induction test repeats a segment of one fixed length. The design "shortcut" has no induction
+# circuit, and still passes that test if the segment has this length.
 FIXED_PERIOD = 24
 DISGUISE_NOISE = 0.005  # The standard deviation added to each weight: no weight stays zero, and the circuit survives.
 # The lists of nodes in the result of `circuits.confirm`, and so in the ground truth.
@@ -39,8 +40,8 @@ class Planted:
 
     Attributes:
         labels: The kind of each head's attention pattern, as `circuits.score_heads` should label it.
-        circuit: What `circuits.confirm` should return, under the keys of its JSON: "verdict", "route", and a list
-            of nodes for each of `ROLES`.
+        circuit: What `circuits.confirm` should return, under the keys of its JSON: "verdict" ("confirmed", or
+            "absent" without a circuit), "route" (as in `Design`), and a list of nodes for each of `ROLES`.
     """
 
     name: str
@@ -64,10 +65,11 @@ class Design:
     """Everything from which a planted model is built.
 
     Attributes:
-        blocks: The widths of its blocks. "token" and "position" have the toy's widths unless they are listed.
+        blocks: The widths of its blocks. "token" and "position" are 64 wide unless they are listed.
         route: The input through which the induction heads read the earlier layer: "key" (K-composition), "query"
             (Q-composition) or "both". None if the model has no induction circuit.
-        logits: The block that the unembedding reads, and its gain, if that is not simply the token block.
+        logits: Its `source` is the block that the unembedding reads, and its `gain` multiplies the logits. With None,
+            the logits are the token block.
     """
 
     description: str

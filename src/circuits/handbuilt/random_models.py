@@ -15,6 +15,9 @@ disguised: its heads are shuffled, its residual basis is rotated, and its weight
 Nodes talk through *blocks*: named ranges of the residual stream, each of which holds one thing one-hot. `Match` is a
 term of a head's attention score that compares two blocks, and `Copy` adds one block to another.
 
+Each head or MLP is a `PlantedNode(component, label, role)`, with the ground truth: the label of its attention pattern,
+and its role in the circuit. Either is None where it has none.
+
 A seed names a model only as long as the random draws stay in their order.
 """
 
@@ -34,7 +37,8 @@ from circuits.handbuilt.rules import GAIN, SHARPNESS
 
 VOCAB_SIZE = 26  # Tokens, of which token 0 is the BOS.
 N_CTX = VOCAB_SIZE  # Positions. There are as many as tokens, so that any block can hold either.
-# The block for predictions, which the unembedding amplifies. In the token block, later heads would read them as input.
+# The block for predictions, which the unembedding reads and amplifies. If predictions went into the token block, later
+# heads would mistake them for input tokens.
 OUTPUT = "output"
 
 ROUTE_CHANCES = {"key": 0.5, "query": 0.2, "both": 0.2, None: 0.1}
@@ -45,9 +49,9 @@ TEAM_CHANCES = {
     "faint": 0.25,  # Heads whose attention is too weak for the label "induction", and whose outputs add up.
 }
 SECOND_FEEDER_CHANCE = 0.2
-TWO_LAYER_TEAM_CHANCE = 0.3  # That the team of a model's only route may be spread over two layers.
-RELAY_COUNT_CHANCES = (0.5, 0.35, 0.15)  # Of 0, 1 and 2 relays on either side of the team.
-SMALL_RELAY_COUNT_CHANCES = (0.75, 0.25, 0)  # The same where a model has two routes, each of which is kept small.
+TWO_LAYER_TEAM_CHANCE = 0.3  # The chance that a team may span two layers, in a model with one route.
+RELAY_COUNT_CHANCES = (0.5, 0.35, 0.15)  # Of 0, 1 and 2 relays. Drawn once before the team, and once after it.
+SMALL_RELAY_COUNT_CHANCES = (0.75, 0.25, 0)  # Of 0, 1 and 2 relays, where a model has two routes.
 MAX_TEAM_SIZE = 10  # Heads.
 SMALL_MAX_TEAM_SIZE = 4  # Heads, where a model has two routes.
 FAINT_SHARPNESS = 1.0  # The attention score by which a faint head's intended key beats the others.
@@ -112,7 +116,8 @@ def _induction_match(route: str, fed_block: str, n_feeders: int, sharpness: floa
     """Return the score term that finds the position after the current token's earlier occurrence.
 
     `fed_block` holds the sum of the feeders' outputs: on the key route the previous token, and on the query route
-    the position of the earlier occurrence.
+    the position of the earlier occurrence. `not_at_start` subtracts 1 from the key at position 0, which follows no
+    token. That cancels what a single feeder writes there.
     """
     score = sharpness / n_feeders
     if route == "key":
@@ -155,9 +160,9 @@ class _ModelDraft:
         self.blocks = {TOKEN: VOCAB_SIZE, POSITION: N_CTX, OUTPUT: VOCAB_SIZE}
         self.layers: dict[int, list[PlantedNode]] = defaultdict(list)
         self.phrases: list[str] = []  # The parts of the model's description.
-        # What the decoys imitate, for each route: the block that its feeders write, and, if it works, the earliest
-        # layer for its team and the team's score term.
+        # The decoys imitate these two. First, the block that each route's feeders write.
         self.feeder_blocks: list[str] = []
+        # Second, for each route that is not broken: the earliest layer for its team, and the team's score term.
         self.induction_matches: list[tuple[int, Match]] = []
 
     def add_route(self, route: str, *, broken: bool = False, small: bool = False) -> None:
@@ -173,7 +178,7 @@ class _ModelDraft:
             n_relays_before = n_relays_after = 0
 
         blocks_before = [fed_block, *self._new_blocks(n_relays_before)]
-        team_layer = 1 + self._add_relays(0, blocks_before, side="before")
+        team_layer = 1 + self._add_relays(layer=0, chain=blocks_before, side="before")
         team_input = self._new_block() if broken else blocks_before[-1]
         match_with_sharpness = partial(_induction_match, route, team_input, n_feeders)
 
@@ -284,7 +289,8 @@ class _ModelDraft:
             silent_layer = int(self.rng.integers(team_layer, last_layer + 1))
             candidates.append(("a silent induction pattern", silent_layer, PlantedNode(Head([match]), "induction")))
             suppressor = Head([match], Copy(TOKEN, OUTPUT, -_ALL_BUT_BOS / 8))
-            candidates.append(("a suppressor", last_layer, PlantedNode(suppressor, "induction", "suppressor_heads")))
+            suppressor_node = PlantedNode(suppressor, label="induction", role="suppressor_heads")
+            candidates.append(("a suppressor", last_layer, suppressor_node))
         return candidates
 
 

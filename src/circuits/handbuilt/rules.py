@@ -15,8 +15,8 @@ from circuits.handbuilt.components import POSITION, TOKEN, Copy, Head, Match
 PREVIOUS = "previous"  # The block into which a previous-token head writes the token before.
 EARLIER_POSITION = "earlier_position"  # The block into which a duplicate-token head writes where the token stood.
 SHARPNESS = 20.0  # Before the softmax: each other key gets e^-20 of the intended key's attention.
-# In logits. They are the token block, where the current token already has 1. A copied token must outweigh it even
-# when the attention is shared among several earlier occurrences.
+# What an induction head adds to the copied token's logit. The logits are the token block, where the current token
+# already has 1. A copied token must outweigh that even when the attention is shared among several earlier occurrences.
 GAIN = 20.0
 
 
@@ -59,8 +59,8 @@ def sink(n_ctx: int, sharpness: float = SHARPNESS) -> Head:
 def duplicate_token(n_ctx: int, copies: Copy | None = None, sharpness: float = SHARPNESS) -> Head:
     """Return a head that attends to earlier occurrences of the current token, or to position 0 if there are none.
 
-    An earlier occurrence scores twice the sharpness, and position 0 once. The query's own position holds the same
-    token too, so that reward is taken away from it.
+    An earlier occurrence scores 2 × sharpness, and position 0 scores 1 × sharpness. The query's own position holds the
+    current token too, so 2 × sharpness is subtracted from its score.
     """
     query, key = np.indices((n_ctx, n_ctx))
     is_first = key == 0

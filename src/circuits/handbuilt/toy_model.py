@@ -82,7 +82,7 @@ def induction_weights(
     """
     blocks, layers = toy_blocks_and_layers(V, T, sharpness=c)
     memory.require_room(bytes_to_build_head(sizes_of(blocks, layers)), "these matrices")
-    induction_head = head_weights(blocks, layers[1][0])
+    induction_head = head_weights(blocks, head=layers[1][0])  # L1H0.
     return induction_head.W_Q, induction_head.W_K, induction_head.W_V
 
 
@@ -90,17 +90,17 @@ def toy_blocks_and_layers(
     vocab_size: int, n_ctx: int, sharpness: float = rules.SHARPNESS, order: int = 1
 ) -> tuple[dict[str, int], list[list[Head]]]:
     """Check the toy's settings, and return its blocks' widths and each layer's heads, as `build` takes them."""
-    vocab_size = require_count("the vocabulary size", vocab_size, 2)
-    n_ctx = require_count("the context length", n_ctx, 2)
-    order = require_count("order", order, 1, MAX_ORDER)
+    vocab_size = require_count("the vocabulary size", vocab_size, low=2)
+    n_ctx = require_count("the context length", n_ctx, low=2)
+    order = require_count("order", order, low=1, high=MAX_ORDER)
     require(0 <= sharpness <= MAX_SHARPNESS, f"sharpness must be from 0 to {MAX_SHARPNESS:,}, not {sharpness}")
 
     block_by_offset = {offset: rules.token_block(offset) for offset in range(1, order + 1)}
     blocks = {TOKEN: vocab_size, POSITION: n_ctx} | dict.fromkeys(block_by_offset.values(), vocab_size)
     layer_1 = [rules.induction(order=order, sharpness=sharpness)]
 
-    # Each head of layer 0 holds an [n_ctx, n_ctx] table of float64, and making one takes three more. So a model that
-    # is too large is refused first, by `sizes_of` on placeholders of the same widths that hold no table.
+    # Each head of layer 0 holds an [n_ctx, n_ctx] table of float64, and making a table takes three temporary ones. So
+    # the size is checked first: `sizes_of` refuses too large a model, and is given heads that hold no table yet.
     placeholder = Head([Match(POSITION, POSITION, sharpness)])
     sizes_of(blocks, [[placeholder] * order, layer_1])
     memory.require_room(8 * (order + 3) * n_ctx**2, f"a context of {n_ctx:,}")

@@ -20,7 +20,7 @@ from circuits.results import Result, versions
 from circuits.store.native_model import logits_and_patterns
 
 _ACTIVATIONS_PER_BATCH = 10**7  # Numbers, counted as a residual stream for each head of a layer: 40 MB.
-_MAX_BUILD_BYTES = 6 * 10**9  # However much is free, since the figure of the weights needs both heads' full matrices.
+_MAX_BUILD_BYTES = 6 * 10**9  # Even if more is free, since the figure of the weights needs both heads' full matrices.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -77,7 +77,7 @@ class ToyRun(Result):
         )
 
 
-@torch_modes.default_modes()
+@torch_modes.default_modes()  # No gradients, and none of the caller's autocast or default dtype and device.
 def run_toy(
     *,
     vocab_size: int = VOCAB_SIZE,
@@ -106,8 +106,9 @@ def run_toy(
         "accuracy", "weights" and "sequence".
 
     Caveats:
-        With `replacement`, a token can have had several followers, so even a perfect circuit misses some. Without
-        it, the first pass is below chance: the toy guesses among the tokens so far, which never come next.
+        With `replacement`, a token can have had several different tokens after it, so even a perfect circuit
+        misses some. Without it, the first pass is below chance: the toy guesses among the tokens so far, which never
+        come next.
 
     Example:
         >>> import circuits
@@ -115,12 +116,13 @@ def run_toy(
         The toy predicts 100.0% of the repeat and 0.0% of the first pass (chance is 1.6%).
     """
     seed = require_seed(seed)
-    length = require_count("length", length, 2)
-    n_sequences = require_count("the number of sequences", n_sequences, 1, 100_000)
-    vocab_size = require_count("the vocabulary size", vocab_size, 2)
-    order = require_count("order", order, 1, MAX_ORDER)
+    length = require_count("length", length, low=2)
+    n_sequences = require_count("the number of sequences", n_sequences, low=1, high=100_000)
+    vocab_size = require_count("the vocabulary size", vocab_size, low=2)
+    order = require_count("order", order, low=1, high=MAX_ORDER)
     n_bos = 1 if bos else 0
     n_ctx = n_bos + 2 * length
+    # The widths of the residual stream's named blocks, and each layer's heads as rules over those blocks.
     blocks, layers = toy_blocks_and_layers(vocab_size, n_ctx, sharpness, order)
     require(
         replacement or length < vocab_size,

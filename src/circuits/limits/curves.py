@@ -23,9 +23,9 @@ class Curves(Result):
     """Named curves over one variable, with the words for their figure.
 
     Attributes:
-        x: The values of the variable, in rising order.
+        x: The n values of the variable, in rising order.
         measured: Each curve's values at `x`.
-        predicted: Under the same names, the closed form or bound of those measured curves that have one.
+        predicted: The values of a closed form or a bound, for each measured curve that has one, under its name.
     """
 
     title: str

@@ -15,21 +15,23 @@ _WITH_RESIDUAL = "with residual connections"
 def rank_collapse(layers: int = 8, *, tokens: int = 32, width: int = 64, seed: int = 0) -> Curves:
     """Stack random attention layers, with and without residual connections, and measure how much tokens still differ.
 
-    The measure is ‖X - 1 mean(X)‖ / ‖X‖, which is 0 when all tokens are the same. Both stacks share their weights,
-    have one unmasked head per layer, and rescale each token to a fixed norm after each layer.
+    X has a row for each token. The measure is ‖X - M‖ / ‖X‖, where every row of M is the mean of X's rows, so it is 0
+    when all tokens are the same. Both stacks share their weights, have one unmasked head per layer, and rescale each
+    token to a fixed norm after each layer.
 
     Args:
-        layers: The depth of the stacks.
+        layers: The number of layers in each stack.
         tokens: The number of random input vectors.
         width: Their width, d_model.
         seed: The seed of the inputs and the weights.
 
     Returns:
-        `Curves` over the depths from 0 to `layers`. `measured` has "attention alone" and "with residual connections".
+        `Curves` over the number of layers passed, from 0 to `layers`. `measured` has "attention alone" and "with
+        residual connections".
 
     Caveats:
-        The weights are random, and there are no MLPs. A layer's output is divided by the root of the depth, as is
-        usual at initialisation. With outputs as large as the residual stream, tokens slowly converge there too.
+        The weights are random, and there are no MLPs. Each layer's output is divided by √`layers`, as is usual at
+        initialisation. Without that division, tokens would slowly grow alike even with residual connections.
 
     Example:
         >>> import circuits
@@ -38,9 +40,9 @@ def rank_collapse(layers: int = 8, *, tokens: int = 32, width: int = 64, seed: i
         {'attention alone': 0.0, 'with residual connections': 1.0}
     """
     seed = require_seed(seed)
-    n_layers = require_count("layers", layers, 1, 1000)
-    n_tokens = require_count("tokens", tokens, 2, 4096)
-    width = require_count("width", width, 2, 1024)
+    n_layers = require_count("layers", layers, low=1, high=1000)
+    n_tokens = require_count("tokens", tokens, low=2, high=4096)
+    width = require_count("width", width, low=2, high=1024)
     rng = np.random.default_rng(seed)
     inputs = rng.normal(size=(n_tokens, width))
     streams = {_ATTENTION_ALONE: inputs, _WITH_RESIDUAL: inputs}
@@ -60,7 +62,7 @@ def rank_collapse(layers: int = 8, *, tokens: int = 32, width: int = 64, seed: i
         x=np.arange(n_layers + 1),
         measured={name: np.array(values) for name, values in spreads.items()},
         predicted={},
-        provenance={"tokens": n_tokens, "width": width, "seed": seed, "versions": versions(())},
+        provenance={"tokens": n_tokens, "width": width, "seed": seed, "versions": versions(packages=())},
         _log_x=False,
         _log_y=True,
     )

@@ -41,8 +41,8 @@ def linear_attention(
         ([1.0, 1.0], [True, False])
     """
     seed = require_seed(seed)
-    width = require_count("width", width, 4, 1024)
-    pair_counts = sorted_counts("the number of pairs", pairs, 1, 4096)
+    width = require_count("width", width, low=4, high=1024)
+    pair_counts = sorted_counts("the number of pairs", pairs, low=1, high=4096)
     rng = np.random.default_rng(seed)
     mean_accuracies = []
     for n_pairs in pair_counts:
@@ -56,7 +56,7 @@ def linear_attention(
         x=pair_counts,
         measured={"softmax attention": softmax_accuracy, "linear attention": linear_accuracy},
         predicted={},
-        provenance={"width": width, "seed": seed, "versions": versions(())},
+        provenance={"width": width, "seed": seed, "versions": versions(packages=())},
     )
 
 

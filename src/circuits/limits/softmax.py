@@ -76,7 +76,8 @@ def dilution(lengths: Iterable[int] = (8, 16, 32, 64, 128, 256, 512), *, sharpne
 
     Args:
         lengths: The context lengths, from 3 to 4,096.
-        sharpness: The attention score by which the previous token leads. The growing one has it at the first length.
+        sharpness: The attention score by which the previous token leads. The growing sharpness starts from this
+            value at the shortest length.
 
     Returns:
         `Curves` over the lengths. `measured` has "fixed sharpness" and "growing with log T", and `predicted` has
@@ -92,7 +93,7 @@ def dilution(lengths: Iterable[int] = (8, 16, 32, 64, 128, 256, 512), *, sharpne
         >>> {name: attention.round(2).tolist() for name, attention in curves.measured.items()}
         {'fixed sharpness': [0.74, 0.14], 'growing with log T': [0.74, 0.74]}
     """
-    T = sorted_counts("a length", lengths, 3, 4096)
+    T = sorted_counts("a length", lengths, low=3, high=4096)
     gaps_by_curve = {
         "fixed sharpness": np.full(len(T), sharpness),
         "growing with log T": sharpness + np.log((T - 1) / (T[0] - 1)),
@@ -120,6 +121,7 @@ def _attention_on_previous_token(length: int, gap: float) -> float:
     from circuits.handbuilt import induction_model
     from circuits.probe.model.running.open_model import open_model
 
+    # The adapter runs the model with hooks. These ones store the attention pattern of layer 0 in `cache`.
     with open_model(induction_model(vocab_size=2, n_ctx=length, sharpness=gap)) as adapter:
         cache, hooks = adapter.recording([("pattern", 0)])
         adapter.run(torch.ones(1, length, dtype=torch.long), hooks)
@@ -133,7 +135,7 @@ def sensitivity(
     """Measure how far attention's output at the last position moves when one other token is replaced (Hahn 2020).
 
     Tokens are random unit vectors, and serve as queries, keys and values. With scores within ±`bound`, no key gets
-    more than `weight_for_gap(T, 2 * bound)`, and the output moves by at most twice that: O(1/T).
+    more than `weight_for_gap(T, 2 * bound)`, and the output moves by at most twice that weight: O(1/T).
 
     Args:
         lengths: The context lengths T, from 2 to 65,536.
@@ -156,9 +158,9 @@ def sensitivity(
         ([0.12, 0.01], [0.66, 0.06])
     """
     seed = require_seed(seed)
-    width = require_count("width", width, 2, 256)
+    width = require_count("width", width, low=2, high=256)
     require(0 <= bound < np.inf, f"bound must be zero or more, not {bound}")
-    T = sorted_counts("a length", lengths, 2, 65_536)
+    T = sorted_counts("a length", lengths, low=2, high=65_536)
     rng = np.random.default_rng(seed)
     largest_changes = []
     for length in T:
@@ -170,7 +172,7 @@ def sensitivity(
         x=T,
         measured={"largest change": np.array(largest_changes)},
         predicted={"largest change": 2 * weight_for_gap(T, 2 * bound)},
-        provenance={"bound": bound, "width": width, "seed": seed, "versions": versions(())},
+        provenance={"bound": bound, "width": width, "seed": seed, "versions": versions(packages=())},
         _log_y=True,
     )
 

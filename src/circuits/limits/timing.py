@@ -15,7 +15,7 @@ from circuits.results import versions
 N_HEADS = 4  # Few, so that the scores of the default lengths fit in a small machine's memory.
 D_HEAD = 64  # A head's width, as in GPT-2.
 N_REPEATS = 3  # Runs of each kernel, of which the fastest counts, since other work can only slow one down.
-MAX_SCORE_BYTES = 2**30  # The naive kernel's scores at 8,192 tokens. It needs about three times this in all.
+MAX_SCORE_BYTES = 2**30  # The naive kernel's scores at 8,192 tokens. In all, it needs about three times their size.
 
 
 def time_attention(lengths: Iterable[int] = (256, 512, 1024, 2048, 4096)) -> Curves:
@@ -44,13 +44,15 @@ def time_attention(lengths: Iterable[int] = (256, 512, 1024, 2048, 4096)) -> Cur
 
     from circuits import memory, torch_modes
 
-    T = sorted_counts("a length", lengths, 2, 2**20)
+    # This upper bound is loose, so that a length past 8,192 gets the clearer message about the size of its scores.
+    T = sorted_counts("a length", lengths, low=2, high=2**20)
     longest = T.max()
     longest_score_bytes = score_bytes(longest, N_HEADS, bytes_per_val=4)
     require(
         longest_score_bytes <= MAX_SCORE_BYTES,
         f"naive attention on {longest:,} tokens holds {longest_score_bytes:,} bytes of scores; the limit is 1 GiB",
     )
+    # Below that fixed limit, the run must also fit into the memory that is free now.
     memory.require_room(3 * longest_score_bytes, f"naive attention on {longest:,} tokens")
 
     def naive_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
@@ -65,7 +67,7 @@ def time_attention(lengths: Iterable[int] = (256, 512, 1024, 2048, 4096)) -> Cur
     seconds = {name: np.zeros(len(T)) for name in kernels}
     with (
         progress.step("Timing attention", len(T)) as advance,
-        torch_modes.default_modes(),
+        torch_modes.default_modes(),  # float32 on the CPU, without gradients or autocast, whatever the caller set.
         memory.reporting_out_of_memory("timing attention"),
     ):
         for index, length in enumerate(T):

@@ -1,7 +1,7 @@
 """Reading JSON files, and writing files so that a failure or a kill leaves the old file intact.
 
-A file is written as a hidden temporary file beside its target, which is then renamed. Errors of the operating system
-become a `CircuitsError` of one line.
+The content goes into a hidden temporary file in the target's folder, which is then renamed to the target. Errors of
+the operating system become a `CircuitsError` of one line.
 """
 
 from __future__ import annotations
@@ -137,9 +137,12 @@ def write_json(path: PathLike, content: dict[str, Any]) -> None:
 
 
 def write_csv(path: PathLike, frame: pd.DataFrame) -> None:
-    """Write a table atomically, with tabs if the name ends in .tsv and otherwise with commas."""
+    """Write a table atomically, with tabs if the name ends in .tsv and otherwise with commas.
+
+    Text that starts like a spreadsheet's formula, such as the token "=", is written with an apostrophe before it.
+    """
     separator = "\t" if Path(path).suffix.lower() == ".tsv" else ","
-    # Python's writer quotes a cell for the characters of the line ending, so a cell with "\r" needs both in it.
+    # A line break in a cell is sure to be quoted only if it is part of `lineterminator`. "\r\n" covers both kinds.
     write(path, frame.map(_escape_formula).to_csv(index=False, sep=separator, lineterminator="\r\n"))
 
 

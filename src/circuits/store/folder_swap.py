@@ -47,7 +47,7 @@ def finish(folder: Path) -> None:
     if not os.path.isdir(committed):
         return
     try:
-        with suppress(FileNotFoundError):  # The list is removed last, so without it this step is done already.
+        with suppress(FileNotFoundError):  # No list means that an earlier call finished the deletions.
             _delete_stale_paths(committed / _STALE_LIST, folder)
         _move_files(committed, folder)
     except (OSError, ValueError) as error:

@@ -27,7 +27,7 @@ _JSON_PROBLEMS = {"tuple_type": "expected a list", "list_type": "expected a list
 def load_dataclass(dataclass_type: type[T], content: dict[str, Any]) -> T:
     """Return the dataclass that a JSON object describes. Keys that are not its fields are ignored.
 
-    Every public field must be there, also one that has a default: that would be a number which nobody measured.
+    Every public field must be there, even one with a default, which would pass for a number that was measured.
     Content that does not fit raises a ValueError that names the first problem, or whatever error a result's
     `_fields_from_json` meets in it.
     """
@@ -80,7 +80,7 @@ def _dataclass_as_stored(dataclass_type: Any) -> Any:
 
 
 def _with_restored_fields(dataclass_type: type, content: Any) -> Any:
-    """Add the fields that a result stores under another name or in another layout."""
+    """Add the fields that a result's JSON has under another key or shape, such as `_log_x` under "log_x"."""
     if issubclass(dataclass_type, Result) and isinstance(content, dict):
         return content | dataclass_type._fields_from_json(content)
     return content

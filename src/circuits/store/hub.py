@@ -18,7 +18,7 @@ WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.b
 _TIMEOUT = 10  # Seconds to wait for an answer from the hub.
 _TIMEOUT_IF_CACHED = 2  # Seconds. There is less reason to wait when the cache can serve instead.
 _MISSING_FILE_STATUSES = (403, 404)  # Mirrors answer 403 for a file that they lack.
-_MAX_ADAPTERS = 8  # An adapter's base can be another adapter. This ends a chain that is a cycle.
+_MAX_ADAPTERS = 8  # An adapter's base can be another adapter. This limit ends a chain that loops.
 _FORBIDDEN_MESSAGE = (
     "the hub refuses access (HTTP 403): check that your token may read it (`hf auth login`), and that no proxy or "
     "mirror blocks it"
@@ -87,9 +87,10 @@ class Source:
             adapters.insert(0, source)
             config = disk.read_json(source.folder / ADAPTER)
             base_name = config.get("base_model_name_or_path")
-            # As in transformers, weights beside the adapter are its base in a local folder, and in a repository only
-            # if the adapter names that repository.
-            may_hold_base = source.commit is None or base_name == source.name
+            # As in transformers, a model in the adapter's own local folder is its base. A model in the adapter's own
+            # repository is its base only if the adapter's config names that repository.
+            is_local = source.commit is None
+            may_hold_base = is_local or base_name == source.name
             if may_hold_base and source.has(CONFIG) and any(source.has(file) for file in WEIGHTS):
                 break
             require(isinstance(base_name, str) and base_name, f"the adapter {source.name} does not name its base model")
@@ -101,7 +102,7 @@ class Source:
         return source, adapters
 
     def _status_if_missing(self, file: str) -> int | None:
-        """Return None if the file exists, and otherwise the hub's HTTP status: 404 where the hub is not asked."""
+        """Return None if the file exists, or else the hub's HTTP status. A local or cached-only source gives 404."""
         if (self.folder / file).exists():
             return None
         if self.commit is None or self.cached_only:

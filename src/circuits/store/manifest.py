@@ -12,7 +12,7 @@ from circuits.store import disk, folder_swap, formats
 from circuits.store.upgrades import upgrade
 
 MANIFEST = "circuits.json"
-CHECKPOINTS = "checkpoints"  # The subfolder that holds a model's folder for each checkpoint.
+CHECKPOINTS = "checkpoints"  # A subfolder. Each checkpoint is a whole saved model in it: checkpoints/step80/.
 MAX_NUMBERS = 500_000_000  # 2 GB in float32. Larger sizes are refused before anything is allocated.
 MAX_LAYERS = 10_000  # Each layer takes time to build, however small it is.
 
@@ -33,7 +33,7 @@ class Sizes:
         for name, size in asdict(self).items():
             minimum = 0 if name == "d_mlp" else 1
             # This stores Python's own integer in place of a NumPy one, though the dataclass is frozen.
-            object.__setattr__(self, name, require_count(name, size, minimum))
+            object.__setattr__(self, name, require_count(name, size, low=minimum))
         require(
             self.n_layers <= MAX_LAYERS, f"this model would have {self.n_layers:,} layers; the limit is {MAX_LAYERS:,}"
         )
@@ -89,7 +89,7 @@ def read(folder: Path) -> Sizes:
     document = disk.read_json(folder / MANIFEST)
     formats.MODEL.require_readable(document, folder / MANIFEST)
     try:
-        return Sizes(**upgrade(document)["sizes"])
+        return Sizes(**upgrade(document)["sizes"])  # `upgrade` brings an older version up to date.
     except (KeyError, TypeError) as error:
         raise CircuitsError(f"the model in {folder} is damaged: {one_line(error)}") from error
 

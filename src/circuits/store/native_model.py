@@ -1,7 +1,8 @@
 """Makes TransformerLens's own ("native") transformer, without norms, and gives access to its weights and patterns.
 
-Every model that is hand-built or trained by this package is one of these. The code that builds, trains and saves them
-leaves it to this module to know where TransformerLens keeps a weight and what it calls a hook.
+It is a `TransformerBridge` that wraps no transformers model. Every model that is hand-built or trained by this package
+is one. The code that builds, trains and saves them leaves it to this module to know where TransformerLens keeps a
+weight and what it calls a hook.
 """
 
 from collections.abc import Mapping
@@ -28,7 +29,7 @@ def zero_model(sizes: Sizes, name: str) -> TransformerBridge:
 
     It has ReLU MLPs, or is attention-only if `sizes.d_mlp` is 0.
     """
-    memory.require_room(4 * sizes.numbers, f"the model {name}")
+    memory.require_room(4 * sizes.numbers, f"the model {name}")  # 4 bytes for each float32.
     mlp_settings = {"d_mlp": sizes.d_mlp, "act_fn": "relu"} if sizes.d_mlp else {"d_mlp": None, "attn_only": True}
     config = TransformerBridgeConfig(**(asdict(sizes) | mlp_settings), normalization_type=None, init_weights=False)
     with torch.random.fork_rng(devices=[]):

@@ -2,7 +2,8 @@
 
 An existing file is replaced only if this package wrote it as the same kind of output (a table, a page, ...), or if
 the caller asks to overwrite it. The package recognises its own files by their suffix and their first bytes.
-An input, a file of a model's folder and a read-only file are never replaced.
+Two cases are replaced whoever wrote them: an empty file, and an image, whose first bytes do not tell its writer.
+An input, a model's own file (weights, config or tokenizer) and a read-only file are never replaced.
 """
 
 import os
@@ -172,7 +173,10 @@ def require_distinct_from_inputs(outputs: Iterable[Path], inputs: Iterable[Path]
 
 
 def _is_read_as_input(output: Path, source: Path) -> bool:
-    """Return whether reading the input `source` reads the file `output`. In a folder, only users' files are read."""
+    """Return whether reading the input `source` reads the file `output`.
+
+    If `source` is a folder, the files under it are read, except images and this package's own outputs.
+    """
     if not (output.is_file() and source.exists()):
         return False
     if source.is_dir():

@@ -62,7 +62,7 @@ def save(model: TransformerBridge, folder: disk.PathLike, *, overwrite: bool = F
     sizes = _sizes_of_savable_model(model)
     folder = prepare_folder(folder, overwrite)
     stale = files_of_old_run(folder) if overwrite else []
-    with folder_swap.replacing(folder, stale) as draft:
+    with folder_swap.replacing(folder, stale) as draft:  # The draft's files replace the old ones all at once.
         write(model, sizes, draft)
 
 
@@ -87,7 +87,7 @@ def _sizes_of_savable_model(model: TransformerBridge) -> Sizes:
     settings = list(_FIXED_SETTINGS)
     if sizes.d_mlp:
         settings += _FIXED_MLP_SETTINGS
-    config_after_loading = zero_model(sizes, "").cfg
+    config_after_loading = zero_model(sizes, name="").cfg  # Loading builds this model, and fills in its weights.
     require(
         all(getattr(model.cfg, name) == getattr(config_after_loading, name) for name in settings),
         f"{refusal}, and this one has other norms, positions or activations",
@@ -98,7 +98,7 @@ def _sizes_of_savable_model(model: TransformerBridge) -> Sizes:
 def prepare_folder(folder: disk.PathLike, overwrite: bool) -> Path:
     """Make the folder for a model. One that already holds a model is refused, unless `overwrite` is set."""
     folder = Path(folder)
-    folder_swap.finish(folder)
+    folder_swap.finish(folder)  # Completes an earlier save that was cut short.
     require(not (folder / "config.json").exists(), f"{folder} holds a transformers model: choose another folder")
     holds_model = any((folder / name).exists() for name in (MANIFEST, WEIGHTS, CHECKPOINTS))
     require(
@@ -158,7 +158,8 @@ def load_saved_model(folder: Path, name: str) -> TransformerBridge:
 def _named_weights(model: TransformerBridge) -> dict[str, Tensor]:
     """Return a writable view of each weight, by its name in the file.
 
-    The names are not those of the state dict, so that stored models survive a change of those in TransformerLens.
+    The names, such as "blocks.0.W_Q", are this format's own, so stored models still load if TransformerLens renames
+    the keys of its state dict.
     """
     views = embedding_weights(model)
     for layer, weights in enumerate(layer_weights(model)):

@@ -100,7 +100,7 @@ def load_result(path: disk.PathLike) -> Any:
     from circuits.store.from_json import load_dataclass
 
     document = disk.read_json(path, MAX_MB)
-    with reporting_damage(str(path)):
+    with reporting_damage(str(path)):  # Turns a KeyError, a TypeError and the like into "the result is damaged".
         class_name, content = _class_name_and_content(upgrade(document), path)
         require(
             class_name in _MODULE_OF_CLASS,
@@ -127,12 +127,12 @@ def _class_name_and_content(document: dict[str, Any], path: disk.PathLike) -> tu
         formats.SURVEY_ENTRY.require_readable(document, path)
         return "Survey", _survey_of_one_model(document)
     if str(document.get("result")) in _MODULE_OF_CLASS:
-        raise KeyError("format")  # It is a result, and so is reported as a damaged one.
+        raise KeyError("format")  # A result without its format: the caller reports this as damage.
     raise CircuitsError(f"{path} is no saved result")
 
 
 def _survey_of_one_model(entry: dict[str, Any]) -> dict[str, Any]:
-    """Return the JSON of a `Survey` whose only row is the one that a survey stored for one of its models."""
+    """Turn the file that a survey of many models keeps for each one into the JSON of a `Survey` of that model alone."""
     settings = entry["settings"]
     row = entry["result"]
     provenance = {

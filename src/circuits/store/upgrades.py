@@ -2,14 +2,17 @@
 
 Readers call `upgrade` first, and then handle only the current form. The old forms, with samples in tests/stored/:
 
-- A model's `circuits.json` of version 1, which has no `d_mlp`.
+- A model's `circuits.json` of version 1, which has no `d_mlp`. Those models had no MLPs, which a `d_mlp` of 0 means.
 - A result that release 0.1 printed with `--json`. It names neither its format nor its class, and lacks later keys.
 
 Training histories and survey entries have had one form only, and pass through unchanged.
 
 An upgrade invents no measurement. A key that was not recorded is filled in as empty, or with the only value that
-the release allowed. In particular `slow_paths` stays out of an old provenance (the record of how a result was made):
-`compare` tells by its absence that the result was measured by the methods of release 0.1.
+the release allowed.
+
+One key is left missing on purpose. The provenance (the record of how a result was made) of a newer analysis has
+"slow_paths", a list of the speed-ups that it could not use. `circuits.compare` takes a provenance without that key as
+the sign that the result was measured by the methods of release 0.1.
 """
 
 from typing import Any
@@ -102,7 +105,11 @@ def _with_added_keys(class_name: str, result: Document) -> Document:
 
 
 def _upgrade_report(report: Document) -> Document:
-    """Upgrade a report and the results inside it. Its head scores are under "heads", and the rest under "scores"."""
+    """Upgrade a report and the results inside it.
+
+    Its `Verdict` is under "circuit". Its `HeadScores` are split: the row of each head is under "heads", and their
+    other fields, such as the notes, are under "scores".
+    """
     added: Document = {"text": None, "text_note": None, "views": [], "provenance": {}}
     added["scores"] = _upgrade_head_scores({})
     upgraded = added | report | {"circuit": _upgrade_verdict(report["circuit"])}
@@ -112,7 +119,7 @@ def _upgrade_report(report: Document) -> Document:
 
 
 def _upgrade_verdict(verdict: Document) -> Document:
-    """Upgrade the result of `confirm`. Release 0.1 did not print its head scores, so that table stays empty."""
+    """Upgrade the result of `circuits.confirm`. Release 0.1 did not print its head scores, so they stay empty."""
     verdict = _with_attention_in_every_layer(verdict)
     no_scores = _upgrade_head_scores({"heads": [], "provenance": verdict["provenance"]})
     checks = [{"bars": [], "per_sequence": []} | check for check in verdict["checks"]]
@@ -143,7 +150,7 @@ def _upgrade_in_context_score(score: Document) -> Document:
 
 
 def _with_attention_in_every_layer(result: Document) -> Document:
-    """Record that no layer lacks attention, since release 0.1 analysed no other models."""
+    """Record that no layer lacks attention, since release 0.1 analysed only models with attention in every layer."""
     return _with_provenance_default(result, "layers_without_attention", [])
 
 

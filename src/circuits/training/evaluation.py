@@ -33,15 +33,19 @@ def evaluate(
     """Return the model's loss, accuracy and in-context score on held-out `tokens`, and its heads' scores.
 
     Accuracy counts only the `predictable` positions, where induction gives the next token. The heads are scored on
-    other sequences: repeats of random tokens, drawn with `seed`.
+    other sequences: repeats of random tokens, drawn with `seed`. A head's score for a pattern, such as "induction", is
+    its attention to that pattern's keys. "heads" holds `{"L1H0": {pattern: score}}`, and "induction" and
+    "previous_token" are the best head's scores.
     """
+    # Inside `open_model` the model is in eval mode, without gradients. The adapter is what runs it with hooks.
     with open_model(model) as adapter, progress.hidden():
         logits = model(tokens)
-        scores = score_on_repeats(Vocabulary(adapter), seed)
+        vocabulary = Vocabulary(adapter)  # The tokens to draw from. It also carries the adapter, and so the model.
+        scores = score_on_repeats(vocabulary, seed)
     losses = next_token_losses(logits, tokens)
     correct = logits[:, :-1].argmax(-1) == tokens[:, 1:]
     scores_by_head = {}
-    for row in scores._rows():
+    for row in scores._rows():  # One for each head.
         scores_by_head[row["head"]] = {name: row[name] for name in head_kinds.scored_kinds()}
     return {
         "loss": losses.mean().item(),

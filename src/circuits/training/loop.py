@@ -37,8 +37,8 @@ BATCH_SIZE = 32  # Sequences in a step.
 LEARNING_RATE = 3e-3  # Constant, without warm-up.
 WEIGHT_DECAY = 0.01  # AdamW's default.
 N_HELD_OUT = 128  # Sequences on which every evaluation is made.
-N_EVALUATIONS = 40  # About so many in a run, after the one at step 0.
-N_CHECKPOINTS = 10  # About so many in a run, after the one at step 0.
+N_EVALUATIONS = 40  # Roughly this many in a run, after the one at step 0.
+N_CHECKPOINTS = 10  # Roughly this many in a run, after the one at step 0.
 PHASE_CHANGE_ACCURACY = 0.5  # The phase change is put at the first evaluation that reaches this accuracy.
 
 # Generous estimates of the disk space that a run needs.
@@ -55,7 +55,8 @@ class TrainingRun(Result):
 
     Attributes:
         history: A row for each evaluated `step`, with the held-out `loss`, the `accuracy` on repeats, the
-            `in_context` score, the best head's `induction` and `previous_token` scores, and all scores under `heads`.
+            `in_context` score (the loss at late positions minus that at early ones), the best head's `induction` and
+            `previous_token` scores, and every head's scores under `heads`.
         change_step: The step of the phase change: the first in `history` with an accuracy of 50%. None without one.
         interrupted: Whether Ctrl-C ended the run early.
         folder: The folder of the model, as it was given.
@@ -87,7 +88,7 @@ class TrainingRun(Result):
         )
 
 
-@torch_modes.default_modes()
+@torch_modes.default_modes()  # None of the caller's autocast or default dtype. Gradients are off outside the loop.
 def train(
     folder: disk.PathLike,
     *,
@@ -128,11 +129,11 @@ def train(
         ('step0', 'step1', 'step2')
     """
     seed = require_seed(seed)
-    steps = require_count("steps", steps, 1, 10**7)
-    layers = require_count("layers", layers, 1, 16)
-    heads = require_count("heads", heads, 1, 16)
+    steps = require_count("steps", steps, low=1, high=10**7)
+    layers = require_count("layers", layers, low=1, high=16)
+    heads = require_count("heads", heads, low=1, high=16)
     if period is not None:
-        period = require_count("period", period, 2, data.MAX_PASSAGE_LENGTH)
+        period = require_count("period", period, low=2, high=data.MAX_PASSAGE_LENGTH)
     path = saved_models.prepare_folder(folder, overwrite)
     disk.check_writable(path / saved_models.HISTORY)
     outputs.require_replaceable(path / saved_models.HISTORY, outputs.TRAINING_HISTORY, overwrite)
@@ -268,7 +269,8 @@ def _save_run(
     Checkpoints that cannot be written, as on a full disk, are left out with a warning, and the returned run lists
     only the others. The model's weights are overwritten with each checkpoint's in turn.
     """
-    with folder_swap.replacing(folder, saved_models.files_of_old_run(folder)) as draft:
+    # Files go into the hidden folder `draft`, and are moved into place when the block ends.
+    with folder_swap.replacing(folder, stale=saved_models.files_of_old_run(folder)) as draft:
         saved_models.write(model, sizes, draft)
         _write_history(run, draft)
         for n_written, (name, snapshot) in enumerate(checkpoints.items()):
