@@ -96,7 +96,7 @@ def running(files: OutputFiles | None = None, inputs: Iterable[Path | None] = ()
 
 
 def load_model(name: str, revision: str | None, device: str | None, device_map: str | None, dtype: str | None) -> Any:
-    """Load a model as a `TransformerBridge`, and show that it is loading meanwhile."""
+    """Load a model as a bridge (TransformerLens's `TransformerBridge`), and show meanwhile that it is loading."""
     with progress.step(f"Loading {name}"):
         return circuits.load(name, revision=revision, device=device, dtype=dtype, device_map=device_map)
 
@@ -113,7 +113,8 @@ def print_and_write(
 ) -> None:
     """Write the result's data files, print the result, and only then draw its page and figures.
 
-    No step is lost because another failed: all are tried, and the first failure is raised at the end.
+    No step is lost because another failed: all are tried, and the first failure is raised at the end. A closed pipe is
+    raised only if nothing else failed.
 
     Args:
         result: What the command measured.
@@ -131,6 +132,7 @@ def print_and_write(
 
     @contextmanager
     def writing(path: Path) -> Iterator[None]:
+        """Run a block that writes `path`, quietly, and record either that it was written or why it was not."""
         with _collecting_failures(failures), running():
             yield
             written.append(path)
@@ -143,6 +145,7 @@ def print_and_write(
         with writing(files.export):
             result.export(files.export, overwrite=files.overwrite)  # type: ignore[attr-defined]
 
+    # If the result was loaded from a JSON file, a missing or malformed value is reported as damage to that file.
     with _collecting_failures(failures), result._reporting_file_damage():
         if as_json:
             print(json.dumps(result.to_dict() | (extra_json or {}), allow_nan=False), flush=True)

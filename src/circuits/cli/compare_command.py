@@ -52,7 +52,8 @@ def compare(
     with running(files, inputs=(pairs, path_if_file(a), path_if_file(b))):
         column_names = parse_columns(columns)
         task = read_pairs(pairs, column_names) if pairs else None
-        # Saved results are read first, so that a damaged one is refused before a model loads.
+        # Saved results are read first, so that a damaged one is refused before a model loads. A side is None
+        # here if its argument names a model, as MODEL or MODEL@REVISION.
         side_a = as_result(a)
         side_b = as_result(b)
         if side_a is None:
@@ -74,7 +75,10 @@ def compare(
 
 
 def _format_comparison(comparison: Comparison) -> Blocks:
-    """Yield the summary, a table for each section and unit, and what each set of heads or edges lost and gained."""
+    """Yield the summary, a table for each section and unit, and what each set of heads or edges lost and gained.
+
+    The sections are "overall", "roles" (such as the best induction head), "heads" and "edges".
+    """
     yield comparison.summary
     for (section, unit), (rows, n_rows) in comparison._row_groups(_MAX_ROWS).items():
         title = f"{section} ({unit.replace('_', ' ')})"
@@ -115,7 +119,7 @@ def _table_of_changes(title: str, rows: list[dict[str, Any]], spec: str) -> Tabl
 
 
 def _format_value(value: float, head: str | None, spec: str) -> str:
-    """Format one side's value, after the head that it belongs to if the row names one."""
+    """Format one side's value, after its head if the row is for a role, which each side may fill differently."""
     if head:
         return f"{head} {format_cell(value, spec)}"
     return format_cell(value, spec)

@@ -71,7 +71,8 @@ def discover(
         arguments = ["discover", model]
         if pairs:
             arguments.append(str(pairs))
-        # An option that is None is left out of the command. The two switches have no `--no-` form to write for False.
+        # An option that is None is left out of the command. False would give `--no-skip-bad` or
+        # `--no-verbatim`, which do not exist.
         options = {
             "edges": edges,
             "metric": metric,
@@ -85,7 +86,7 @@ def discover(
         }
         circuit_page.save(path, circuit, command_line(arguments, options, "circuit.html"), overwrite)
 
-    if not circuit.edges:
+    if not circuit.edges:  # Exporting an empty circuit would be refused.
         files = replace(files, export=None)
     print_and_write(circuit, format_circuit, files, as_json=as_json, save_page=save_page)
     if circuit.interrupted:
@@ -93,7 +94,10 @@ def discover(
 
 
 def format_circuit(circuit: Circuit) -> Blocks:
-    """Yield a circuit's summary, its strongest edges, its nodes, and its backup edges."""
+    """Yield a circuit's summary, its strongest edges, its nodes, and its backup edges.
+
+    Backups are edges outside the circuit that take over when one of its nodes is ablated.
+    """
     yield repr(circuit)
     if not circuit.edges:
         return

@@ -1,7 +1,8 @@
 """`circuits confirm` and `circuits heads`, and how their results are printed.
 
 `heads` labels every attention head by where it attends. `confirm` gives a verdict: whether five causal checks confirm
-that the model has an induction circuit.
+that the model has an induction circuit. It is "confirmed" if no check failed, "absent" if the model does not predict
+repeated tokens, and "unconfirmed" if it does predict them but another check failed.
 """
 
 from __future__ import annotations
@@ -119,11 +120,11 @@ def _explain_check(check: Check, verdict: Verdict) -> str:
     sentences = [check.summary]
     if check.status == "fail" and check.rule:
         sentences.append(f"To pass: {check.rule}.")
-    for condition in check.bars:
+    for condition in check.bars:  # Each is a measured value, with the threshold that it must exceed.
         if not condition.holds:
             value, threshold = condition.formatted()
             sentences.append(f"Not met: {condition.what}: {value}, which must be above {threshold}.")
-    if check.name == "composition" and verdict.weight_evidence:
+    if check.name == "composition" and verdict.weight_evidence:  # Composition scores, from the weights alone.
         sentences.append(verdict.weight_evidence["summary"])
     return " ".join(sentences)
 
@@ -154,6 +155,7 @@ def _table_of_roles(verdict: Verdict) -> Table:
 
 def _format_head_scores(scores: HeadScores) -> Blocks:
     """Yield the summary, and a table of the strongest induction, previous-token and duplicate-token heads."""
+    # A label is also the name of a score's column, which has columns with `_low`, `_high` and `_null` beside it.
     row_of_head = {row["head"]: row for row in scores._rows()}
     yield repr(scores)
 

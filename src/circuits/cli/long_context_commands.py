@@ -142,6 +142,8 @@ def _format_cost(estimate: Cost, timing: Curves | None) -> Blocks:
     """Yield a table of FLOPs and memory by context length, and the measured times if there are any.
 
     The "core" of attention is the part that is quadratic in the length: the scores, and the sum that they weight.
+    "If tiled" is what a kernel such as FlashAttention keeps in place of the scores. "Training" is the activations that
+    are kept for the backward pass, and is left out if they are not known.
     """
     memory_headers = {
         "kv_cache_bytes": "KV cache",
@@ -167,7 +169,7 @@ def _format_cost(estimate: Cost, timing: Curves | None) -> Blocks:
 
 
 def _table_of_times(timing: Curves) -> Table:
-    """Return each attention kernel's time by length, and the factor by which it grew and was predicted to grow."""
+    """Return each attention kernel's time by length, and its measured and predicted growth from the row above."""
     headers = ["tokens"]
     rows = [[f"{length:,}"] for length in timing.x]
     for kernel, seconds in timing.measured.items():
@@ -191,4 +193,4 @@ def _format_reach(result: Reach) -> Blocks:
         scores = [row["heads"][head] for head in strongest_heads]
         rows.append((f"{row['length']:,}", f"{row['distance']:,}", row["sequences"], row["accuracy"], *scores))
     yield make_table(("length", "distance", "sequences", "accuracy", *strongest_heads), rows, left_aligned=0)
-    yield from result.provenance["slow_paths"]  # Notes on why a run could not take the fast way.
+    yield from result.provenance["slow_paths"]  # A sentence for each speed-up that could not be used, and why.

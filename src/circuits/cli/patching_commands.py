@@ -1,6 +1,8 @@
 """`circuits patch`, `ablate` and `path`, and how their results are printed.
 
 They run activation patching, ablation and path patching on the user's own pairs of clean and corrupt prompts.
+An effect is the metric in the patched run minus that in the unpatched run. The gap is the mean metric on the clean
+prompts minus that on the corrupt ones.
 """
 
 from __future__ import annotations
@@ -198,16 +200,17 @@ def _format_effect(effect: Effect) -> Blocks:
 def _format_sweep(sweep: Sweep) -> Blocks:
     """Yield the tokens that were used, and the largest effects of patching each head or position in turn."""
     yield from _format_tokens(sweep, sweep._title())
-    yield f"Mean {sweep._header()}. The largest effects:"
+    clean_and_corrupt = sweep._header()  # Such as "logit_diff: clean 3.100, corrupt -0.200".
+    yield f"Mean {clean_and_corrupt}. The largest effects:"
 
     if sweep.axis == "position":
         patched = "layer, position"
     elif sweep.others:  # MLPs and the embedding are listed beside the heads.
         patched = "sender"
     else:
-        patched = sweep.axis
+        patched = sweep.axis  # "head", or "group" for heads that share keys and values.
     headers = [patched, "effect", "95% interval", "share of the gap"]
-    if sweep.estimates is not None:  # With `--top`, gradients estimated each effect first.
+    if sweep.estimates is not None:  # With `--top`, attribution patching estimated each effect first.
         headers.append("estimate")
 
     rows = []
@@ -224,7 +227,8 @@ def _format_sweep(sweep: Sweep) -> Blocks:
 def _format_tokens(result: Sweep | Effect, title: str) -> Blocks:
     """Yield the first pair's tokens and all pairs' answers, so that the user can see how their file was tokenised.
 
-    In a pair, "answers" and "wrong_answers" hold sets of whole answers. Every other entry holds one text's tokens.
+    `result.tokens` has a dict for each pair. Its "answers" and "wrong_answers" list several answers, each as one
+    string. Every other entry, such as "clean" or "answer", lists the tokens of one text.
     """
     n_pairs = len(result.clean)
     if n_pairs > 1:

@@ -65,7 +65,7 @@ def report(
 
         if can_be_read_twice(text):
             texts.documents(text, column)  # An unreadable text is refused before the model loads.
-        saved = as_result(model)
+        saved = as_result(model)  # The result that the argument's file holds, or None if the argument names a model.
         result: Circuit | Report
         if isinstance(saved, Circuit):
             require(text is None, "a text needs the model itself, and not a saved result")
@@ -110,7 +110,7 @@ def _format_report(report: Report) -> Blocks:
     yield from format_verdict(report.circuit)
     if report.in_context:
         yield f"\n{report.in_context}"
-    elif report._text_note:
+    elif report._text_note:  # It says why the text has no in-context score.
         yield f"\n{report._text_note}"
     if report.text:
         yield f"\n{report.text}"

@@ -174,7 +174,11 @@ def _format_toy_run(run: ToyRun) -> Blocks:
 
 
 def _format_selftest(result: SelfTest) -> Blocks:
-    """Yield a table of what was planted in each model and what was found, and then the mistakes on random models."""
+    """Yield a table of what was planted in each model and what was found, and then the mistakes on random models.
+
+    A decoy is a planted head that looks like part of the circuit and is not. A random model is planted too, with a
+    circuit that is drawn at random.
+    """
     rows = []
     # Each model is followed by its disguised copy: the same circuit with shuffled heads, a rotated basis and noise.
     for model, disguised in zip(result.models[::2], result.models[1::2], strict=True):
@@ -220,7 +224,10 @@ def _selftest_model_row(model: dict[str, Any], disguised: dict[str, Any]) -> lis
 
 
 def _selftest_head_row(head: dict[str, Any]) -> list[Any]:
-    """Return the row with a head's true and found labels, and the scores that the usual detectors give it."""
+    """Return the row with a head's true and found labels, and the scores that the usual detectors give it.
+
+    A label says where a head attends. Its role says what it does in the circuit, and is None for a head outside it.
+    """
 
     def label_cell(head_label: str, role: str | None) -> str:
         short_label = head_label.replace("_token", "")
@@ -231,6 +238,7 @@ def _selftest_head_row(head: dict[str, Any]) -> list[Any]:
         return short_label
 
     def in_three_characters(score: float) -> str:
+        """Write 0.87 as ".87"."""
         return f"{score:.2f}"[-3:] if score < 0.995 else "1.0"
 
     detector_scores = [head[f"detector_{kind}"] for kind in ("induction", "previous_token", "duplicate_token")]
@@ -257,7 +265,10 @@ def _format_training_run(run: TrainingRun) -> Blocks:
 
 
 def _format_survey(result: Survey) -> Blocks:
-    """Yield a table with a row for each model, then the errors, and then why a model's circuit was not searched for."""
+    """Yield a table with a row for each model, then the errors, and then the notes on searches that ran out of memory.
+
+    The route is the input through which the induction heads are told where to look: "key", "query" or "both".
+    """
     rows = [
         (
             model_label(row),
@@ -274,6 +285,7 @@ def _format_survey(result: Survey) -> Blocks:
     for row in result.models:
         if "error" in row:
             yield f"{model_label(row)}: {row['error']}"
+    # "search_missing" means that the search for other shapes of circuit ran out of memory. The last note says so.
     for row in result.models:
         if "error" not in row and row["circuit"]["provenance"].get("search_missing"):
             yield f"{model_label(row)}: {row['circuit']['notes'][-1]}"

@@ -43,7 +43,6 @@ def read_pairs(path: Path, column_names: dict[str, str]) -> PairTable:
     """
     table = read(path, column_names)
     if not table.rows:
-        refuse_or_skip_bad_rows(
-            table.bad_rows, len(table.bad_rows), skip=False
-        )  # Raises the error that says what is wrong with the rows.
+        # This raises the error that says what is wrong with the rows.
+        refuse_or_skip_bad_rows(table.bad_rows, n_rows=len(table.bad_rows), skip=False)
     return table

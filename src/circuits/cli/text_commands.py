@@ -115,7 +115,7 @@ def _format_text_study(study: TextStudy) -> Blocks:
     yield Text(_describe_settings(study), "dim")
     yield _table_of_token_kinds(study)
 
-    repeats = study.kinds[0]
+    repeats = study.kinds[0]  # The rows are for the kinds "repeat", "misleading" and "new", in that order.
     if study.heads and repeats["tokens"]:
         yield "The effect on repeats:"
         yield _table_of_repeats("tokens back", study.by_distance)
@@ -150,7 +150,11 @@ def _describe_settings(study: TextStudy) -> str:
 
 
 def _table_of_token_kinds(study: TextStudy) -> Table:
-    """Return the loss and the effect on tokens that repeat an earlier pair, that break one, and that are new."""
+    """Return the loss and the effect for each kind of token.
+
+    In `A B ... A ?`, the token at `?` is a "repeat" if it is B, and "misleading" if it is not. It is "new" if A has not
+    come before.
+    """
     rows = [
         (
             row["kind"],
@@ -196,7 +200,11 @@ def _escape_control_characters(string: str) -> str:
 
 
 def _format_profiles(profiles: Profiles) -> Blocks:
-    """Yield a table with a row for each head, and an explanation of its columns."""
+    """Yield a table with a row for each head, and an explanation of its columns.
+
+    A follower is the token after an earlier occurrence of the current one. Where occurrences have different followers,
+    a head `prefers` the first, the most frequent or the nearest.
+    """
     yield f"What the induction heads of {profiles.provenance['model']} match:"
     headers = {
         "head": "head",

@@ -26,7 +26,7 @@ def _attention_figures(result: Attention) -> Figures:
 
 
 def _draw_patterns(result: Attention, heads: list[str]) -> go.Figure:
-    """Draw a panel for each of these heads, with one colour bar for all."""
+    """Draw a panel for each of these heads, with one colour bar for all, which the first trace carries."""
     n_columns = min(_PATTERNS_PER_ROW, len(heads))
     n_rows = math.ceil(len(heads) / _PATTERNS_PER_ROW)
     panel_titles = heads if len(heads) > 1 else None
@@ -42,8 +42,8 @@ def _draw_patterns(result: Attention, heads: list[str]) -> go.Figure:
         head_names += " (the first of those asked for)"
     title = f"Attention of {head_names} in {result.provenance['model']}"
     panel_height = int(np.clip(200 + 14 * len(result.tokens), 380, 900 // n_columns + 50))
-    # Of several prompts the pattern is a mean, and the subtitle says of how many.
-    return theme.styled(figure, title, height=panel_height * n_rows, subtitle=result._mean_of.capitalize())
+    subtitle = result._mean_of.capitalize()  # Such as "The mean of 8 prompts". It is empty for a single prompt.
+    return theme.styled(figure, title, height=panel_height * n_rows, subtitle=subtitle)
 
 
 def pattern_trace(pattern: Float[np.ndarray, "query key"], colour: str = theme.INK) -> go.Heatmap:

@@ -1,8 +1,9 @@
 """Bar charts of the causal evidence for induction heads, each condition beside its controls.
 
-A `Verdict`, the result of `circuits.confirm`, holds five checks on repeated random tokens. Four of them measure
-accuracy on the repeat under some intervention. The fifth, "copying", measures each head's effect on the right token's
-logit. An `InContext` holds the in-context learning score of Olsson et al. 2022, with and without those heads.
+A `Verdict`, the result of `circuits.confirm`, holds five checks on random tokens in which one segment occurs twice.
+Four of them measure accuracy on the second copy, "the repeat", under several interventions, which are their
+*conditions*. The fifth, "copying", measures each head's effect on the right token's logit. An `InContext` holds
+the in-context learning score of Olsson et al. 2022, with and without the induction heads.
 """
 
 from functools import partial
@@ -24,7 +25,8 @@ from circuits.probe.stats import Estimate
 
 _MAX_HEADS = 30  # Bars in the chart of copying. A large model can have a hundred induction heads.
 _INDUCTION_COLOUR = KINDS["induction"].colour
-# The label and the colour of each condition in which a check measures accuracy.
+# The label and the colour of each condition in which a check measures accuracy. Heads that are "out" have their outputs
+# from another sequence. Heads are "put back" by patching their intact outputs into the run with no earlier copy.
 _CONDITIONS = {
     "intact": ("intact model", theme.INK),
     "no_repeat": ("no earlier copy", theme.CONTROL),
@@ -82,7 +84,10 @@ def _panel_height(n_bars: int) -> int:
 
 
 def _copying_panel(result: Verdict, check: Check) -> tuple[go.Bar, dict[str, Any]]:
-    """Return the bars and the x axis of the logits that the heads add: their total, and then the strongest heads."""
+    """Return the bars and the x axis of the logits that the heads add: their total, and then the strongest heads.
+
+    A suppressor attends like an induction head but lowers the right token's logit. The total leaves suppressors out.
+    """
     logits = check.measurements
     strongest = sorted(logits, key=lambda head: -abs(logits[head].value))[:_MAX_HEADS]
     total = Estimate(check.value, check.low, check.high)
@@ -102,7 +107,8 @@ def _accuracy_panel(result: Verdict, check: Check) -> tuple[go.Bar, dict[str, An
     """Return the bars and the x axis of the accuracy in each of a check's conditions.
 
     The composition check cuts the path from earlier heads into each input of the induction heads. The cut that tests
-    the circuit has those earlier heads' colour, and the other cuts are controls.
+    the circuit is into the keys for previous-token heads (K-composition), into the queries for duplicate-token heads
+    (Q-composition), or into both. Its bar has those earlier heads' colour, and the other cuts are controls.
     """
     if result.duplicate_token_heads:
         tested_cut = "into_queries"
@@ -123,7 +129,7 @@ def _accuracy_panel(result: Verdict, check: Check) -> tuple[go.Bar, dict[str, An
 
 
 def _draw_accuracy_by_position(result: Verdict) -> go.Figure:
-    """Draw the accuracy along the repeat, whose first few tokens were skipped."""
+    """Draw the accuracy along the repeat. The verdict has none for its first `provenance["skipped"]` tokens."""
     accuracy = result.accuracy_by_position
     tokens_seen = np.arange(len(accuracy)) + result.provenance["skipped"] + 1
     figure = go.Figure(go.Scatter(x=tokens_seen, y=accuracy, mode="lines+markers"))

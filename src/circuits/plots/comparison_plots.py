@@ -1,7 +1,8 @@
 """Figures of what changed between two models or results: the largest changes, and heatmaps of each head's change.
 
 A `Comparison` has a row for each number, with its values `a` and `b`, the `change`, and that change's 95% interval from
-`low` to `high`. Rows are grouped by their `section` ("overall", "roles", "heads" or "edges") and their `unit`.
+`low` to `high`, which is NaN if there is none. A change is `clear` if its interval leaves out zero. Rows are grouped by
+their `unit` and their `section`: "overall", "roles" (such as the best induction head), "heads" or "edges".
 """
 
 import re
@@ -30,7 +31,7 @@ from circuits.studies.comparison.comparison_result import (
 )
 
 _MAX_PANELS = 5  # So that the figure fits on a page. The table has the rest.
-_MAX_ROWS_PER_PANEL = 6  # For the same reason. The largest changes are kept.
+_MAX_ROWS_PER_PANEL = 6  # A group that is too long is cut to this many rows, those with the largest changes.
 _ROW_PIXELS = 28  # Enough for a label of two lines.
 _PIXELS_BETWEEN_PANELS = 78  # Enough for an axis and its title.
 
@@ -46,12 +47,13 @@ def _comparison_figures(result: Comparison) -> Figures:
 
 
 def _draw_changes(result: Comparison) -> go.Figure:
-    """Draw a panel for each group of rows in which something changed, or for any group if nothing did."""
+    """Draw a panel for each group of rows in which something changed, or for the first groups if nothing did."""
     groups = list(result._row_groups(_MAX_ROWS_PER_PANEL).values())
     shown = [group for group in groups if any(map(has_changed, group.rows))]
     if not shown:
         shown = list(groups)
-    if result.compared != "Circuit":  # A circuit's edges have no intervals, and should not go last for that.
+    # Groups with intervals go first, except between two circuits, whose edges matter most and have no intervals.
+    if result.compared != "Circuit":
         shown.sort(key=_has_intervals, reverse=True)
     shown = shown[:_MAX_PANELS]
 
@@ -77,9 +79,9 @@ def _has_intervals(group: RowGroup) -> bool:
 
 
 def _add_panel(figure: go.Figure, group: RowGroup, panel: int) -> None:
-    """Draw a dot for each change in a group, with its interval. The dot is filled if that leaves out zero."""
+    """Draw a dot for each change in a group, with its interval. The dot is filled if the interval excludes zero."""
     rows = group.rows
-    # An edge that only one side has changes by its whole score.
+    # If only one of the two circuits has an edge, its score in the other counts as zero.
     changes = [change_with_missing_as_zero(row) if row["section"] == "edges" else row["change"] for row in rows]
     y = list(range(len(rows)))
     figure.add_scatter(

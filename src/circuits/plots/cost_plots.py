@@ -14,7 +14,8 @@ from circuits.plots import theme
 from circuits.plots.registry import Figures, figures
 
 _BYTES_PER_GIB = 2**30
-# The columns of the cost table that hold bytes, and their names in the legend.
+# The columns of the cost table that hold bytes, and their names in the legend. "Scores" are the full matrices QKᵀ. A
+# tiled kernel, such as FlashAttention, never holds those, and keeps only one number for each head and query.
 _MEMORY_CURVES = {
     "score_bytes_per_layer": "scores, one layer",
     "kv_cache_bytes": "KV cache",
@@ -34,7 +35,7 @@ def _draw_cost_by_length(result: Cost) -> go.Figure:
 
     core_shares = [row["core_share"] for row in result.lengths]
     figure.add_scatter(x=lengths, y=core_shares, name="attention's core", row=1, col=1)
-    if result.core_share is None:
+    if result.core_share is None:  # The model's config does not tell enough to count its FLOPs.
         figure.add_annotation(text="not known", x=0.5, y=0.5, xref="x domain", yref="y domain", showarrow=False)
     # The crossover is the length at which the core is half of all FLOPs.
     if result.crossover_tokens and lengths[0] <= result.crossover_tokens <= lengths[-1]:
@@ -66,7 +67,7 @@ def _curves_figures(result: Curves) -> Figures:
 
 
 def _draw_curves(result: Curves) -> go.Figure:
-    """Draw an experiment's measured curves. One that theory predicts is drawn as dots, on its dotted prediction."""
+    """Draw an experiment's measured curves. If theory predicts one, it is markers and the prediction a dotted line."""
     figure = go.Figure()
     for (name, values), colour in zip(result.measured.items(), theme.SERIES, strict=False):
         mode = "markers" if name in result.predicted else "lines+markers"

@@ -1,7 +1,8 @@
 """Draw the circuit that `circuits.discover` found as a graph, from the embedding at the bottom to the logits on top.
 
-An edge runs from a sender's output to one input of a receiver. Its colour is that input, its width is its score, and it
-is dotted if it works against the answer. Backups, the edges that take over when a node is ablated, are dashed.
+An edge runs from a sender's output to one input of a receiver. Its colour is that input. Its width is its score: the
+faithfulness that is lost when it alone is cut. It is dotted if that score is negative. Backups, the edges outside the
+circuit that take over when one of its nodes is ablated, are dashed.
 
 There are two controls. Both are plotly's own, so they work in a notebook and in a saved figure alike, and they never
 set the same attribute:
@@ -48,7 +49,8 @@ _INPUTS = {
     "v": _Input("into values", "#3B5BA5", bend=0.05),
     "in": _Input("into MLPs, logits", "#6E747D", bend=0.0),
 }
-_LINE_WIDTHS = {0.3: 4.5, 0.1: 2.6, 0.03: 1.4, 0.0: 0.7}  # Pixels, from this share of the strongest score upwards.
+# Each key is the least share of the strongest score that gets its width in pixels.
+_LINE_WIDTHS = {0.3: 4.5, 0.1: 2.6, 0.03: 1.4, 0.0: 0.7}
 _NEGATIVE_SHARE = -1e-3  # Of the strongest score. An edge nearer to zero does not count as negative.
 _ALL_STYLES = [_LineStyle(*style) for style in product(_INPUTS, _LINE_WIDTHS.values(), (False, True))]
 _SLIDER_COUNTS = (10, 25, 50, 100, 250, 500, 1000)  # The slider's stops, in edges. A last one shows all.
@@ -91,10 +93,11 @@ class _GraphLayout:
 
     def __init__(self, circuit: Circuit) -> None:
         self.circuit = circuit
-        self.n_layers = len(circuit._shape.heads)
+        self.n_layers = len(circuit._shape.heads)  # `heads` has each layer's number of heads.
         strongest_score = max((abs(circuit.scores[edge]) for edge in circuit.edges), default=0)
         self.score_scale = strongest_score if strongest_score else 1
 
+        # The heads and MLPs that the edges touch, without "embed" and "logits".
         nodes = {name: parse_node(name) for name in circuit._nodes_of(circuit.edges + circuit.backups)}
         heads_by_layer: dict[int, list[str]] = defaultdict(list)
         for name, node in nodes.items():
@@ -208,7 +211,7 @@ def _add_highlighting(figure: go.Figure, layout: _GraphLayout) -> dict[str, Any]
 
 
 def _highlight(layout: _GraphLayout, node: str | None) -> dict[str, list[Any]]:
-    """Return the points of the overlay and of each trace above it that highlight a node. For None, all are empty."""
+    """Return the points that highlight a node: the overlay's, then each line style's. For None, all are empty."""
     if node is None:
         overlay = layout.points(edges=())
     else:
@@ -234,7 +237,7 @@ def _add_nodes(figure: go.Figure, layout: _GraphLayout) -> None:
     circuit = layout.circuit
     backup_nodes = set(layout.positions) - {"embed", "logits", *circuit.nodes}
     names_by_label: dict[str | None, list[str]] = defaultdict(list)
-    # Backups go last, since the legend shows the marker of a trace's first node.
+    # Nodes that only backup edges touch go last, since the legend shows the marker of a trace's first node.
     for name in sorted(layout.positions, key=lambda name: name in backup_nodes):
         label = circuit.labels.get(name, "other") if name.startswith("L") else None
         names_by_label[label].append(name)
@@ -243,7 +246,7 @@ def _add_nodes(figure: go.Figure, layout: _GraphLayout) -> None:
 
 
 def _node_trace(layout: _GraphLayout, label: str | None, names: list[str], backup_nodes: set[str]) -> go.Scatter:
-    """Return circles in the colour of the heads' label, or white squares without one. Backups are outlined in green."""
+    """Return circles in the colour of the heads' `label`, or white squares if it is None. Backups get a green rim."""
     if label is None:
         legend = ""
         symbol = "square"

@@ -1,7 +1,7 @@
 """Figures of how well a circuit does its task: beside random circuits, and against its number of edges.
 
-There are two measures. Faithfulness is the share of the task's metric that the circuit keeps, from 0 for the empty
-circuit to 1 for the whole model. The KL divergence is from the whole model's predictions.
+There are two measures. Faithfulness is (circuit − empty circuit) / (whole model − empty circuit), on the task's
+metric. The KL is the divergence of the circuit's predictions from the whole model's.
 """
 
 from functools import partial
@@ -45,7 +45,10 @@ def _draw_no_circuit(result: Circuit) -> go.Figure:
 
 
 def _draw_conditions(result: Faithfulness) -> go.Figure:
-    """Draw both measures for the circuit alone and for the model without it, and the same for random circuits."""
+    """Draw both measures for the circuit alone and for the model without it, and both again for random circuits.
+
+    These four cases are the result's `conditions`, and `CONDITIONS` has their labels.
+    """
     figure = make_subplots(rows=2, cols=1, vertical_spacing=0.22)
     for panel, (measure, axis_title) in enumerate(_AXIS_TITLES.items(), start=1):
         bars = []

@@ -1,4 +1,8 @@
-"""Heatmaps of every head in a model: labels and attention scores, copying by OV circuits, and composition scores."""
+"""Heatmaps of every head in a model: labels and attention scores, copying by OV circuits, and composition scores.
+
+A head's attention scores are its mean attention to the keys of some pattern, such as the previous token, and its label
+names the pattern that stands out. `KINDS` describes each label, and `scored_kinds()` lists those that have a score map.
+"""
 
 import math
 from functools import partial
@@ -28,13 +32,17 @@ def _head_score_figures(result: HeadScores) -> Figures:
 
 
 def score_name(name: str) -> str:
-    """Return a head score's name in figures. "copying" is renamed, as a causal check of that name measures another."""
+    """Return a head score's name in figures.
+
+    The "copying" score is what a head adds to the logit of whichever token it attends to. It is renamed because
+    `circuits.confirm` has a check called "copying", which measures what a head adds to the right answer's logit.
+    """
     return "attended-token logit" if name == "copying" else with_spaces(name)
 
 
 def _describe_head(row: dict[str, Any]) -> str:
     """Return a head's hover text: its label, and each score with its interval."""
-    if row["label"] == ABSENT:  # The layer has no attention, or fewer heads.
+    if row["label"] == ABSENT:  # The layer has no attention, or fewer heads than the widest layer.
         return KINDS[ABSENT].meaning
     heading = f"<b>{row['head']}</b>: {with_spaces(row['label'])}"
     if row["label"] == "positional":
@@ -42,6 +50,7 @@ def _describe_head(row: dict[str, Any]) -> str:
     lines = [heading]
     for name in (*scored_kinds(), "copying"):
         if np.isnan(row[name]):
+            # A head is out of reach if its sliding window ends before the earlier copy of the repeated tokens.
             reason = "out of reach" if row["out_of_reach"] else "not measured"
             lines.append(f"{score_name(name)}: {reason}")
         else:
@@ -52,7 +61,7 @@ def _describe_head(row: dict[str, Any]) -> str:
 def _draw_labels(result: HeadScores) -> go.Figure:
     """Colour each head by its label, such as "induction", and count each label in the legend."""
     all_labels = list(kinds_by_rank())
-    head_labels = result["label"]
+    head_labels = result["label"]  # [layer, head]
     # A heatmap takes numbers, so a label is its index, on a scale with one flat band of colour for each.
     bands = []
     for index, label in enumerate(all_labels):
@@ -121,9 +130,10 @@ def _composition_figures(result: Composition) -> Figures:
 
 def _draw_composition(result: Composition) -> go.Figure:
     """Draw the Q-, K- or V-composition score of each pair of heads, minus the score of random matrices."""
-    n_layers, n_heads = result.scores.shape[:2]
+    n_layers, n_heads = result.scores.shape[:2]  # Of [sender layer, sender head, receiver layer, receiver head].
     heads = [f"L{layer}H{head}" for layer in range(n_layers) for head in range(n_heads)]
-    # The last layer sends to no head, and the first receives from none.
+    # [sender, receiver], NaN unless the sender's layer is earlier. The last layer's rows and the first layer's columns
+    # would be all NaN, so they are dropped.
     scores = result.scores.reshape(len(heads), -1)[:-n_heads, n_heads:]
     above_random = scores.astype(np.float32) - result.baseline
     limit = float(np.nan_to_num(np.abs(above_random)).max(initial=1e-6))
@@ -145,11 +155,13 @@ def _draw_composition(result: Composition) -> go.Figure:
     figure.update_yaxes(showgrid=False, dtick=tick_step, title="sender", autorange="reversed")
     for layer in result.provenance["layers_without_attention"]:
         if layer < n_layers - 1:
+            # The layer's heads are the n_heads rows from layer * n_heads, and row i spans i - 0.5 to i + 0.5.
+            centre_of_rows = (layer + 0.5) * n_heads - 0.5
             figure.add_annotation(
                 text=f"layer {layer}: no attention",
                 x=0.5,
                 xref="x domain",
-                y=(layer + 0.5) * n_heads - 0.5,
+                y=centre_of_rows,
                 showarrow=False,
                 font={"size": 11, "color": theme.GREY},
             )

@@ -14,7 +14,10 @@ _VECTOR_FORMATS = ("pdf", "svg")
 
 
 def check(path: disk.PathLike, overwrite: bool = False) -> None:
-    """Refuse a path to which no figure could be written, before any time is spent on an analysis."""
+    """Refuse a path to which no figure could be written, before any time is spent on an analysis.
+
+    Without `overwrite`, that includes an existing file, unless it is recognised as this package's own output.
+    """
     suffix = Path(path).suffix.lower()
     if suffix in outputs.IMAGE.suffixes:
         outputs.check_output_path(path, outputs.IMAGE, overwrite)
@@ -64,7 +67,10 @@ def _render_image(figure: go.Figure, image_format: str) -> bytes:
 
 
 def _render_page(figures: tuple[go.Figure, ...]) -> str:
-    """Return an HTML page of the figures. The first brings plotly.js along, so the page needs no network."""
+    """Return an HTML page of the figures. The first brings plotly.js along, so the page needs no network.
+
+    Its title and `PAGE_MARK` are how a later run knows the file for one of this package's, which it may replace.
+    """
     config = {"displaylogo": False, "showSendToCloud": False, "toImageButtonOptions": {"format": "svg"}}
     divs = [
         figure.to_html(full_html=False, include_plotlyjs=index == 0, config=config)

@@ -1,12 +1,16 @@
 """Draw the induction circuit that `circuits.confirm` found, as three columns of boxes joined by lines.
 
 - At x = 0 are the feeders: the previous-token, positional and duplicate-token heads that write into the induction
-  heads' keys or queries.
+  heads' keys or queries. A positional head attends a fixed distance back, other than one token.
 - At x = 1 are the induction heads, and below them the suppressors, which attend alike but lower the right logit.
 - At x = 2 is the output.
 
-A line's width is the effect of patching that path. Relays, the heads and MLPs that a path goes through, are listed
-between the columns.
+A line's width is the effect of patching that path: on the receiver's attention to the right token in the left half, and
+on that token's logit in the right half. Relays, the heads and MLPs that a path goes through, are listed between the
+columns.
+
+The verdict is "confirmed" if no causal check failed, and "absent" if the model does not predict repeated tokens, so
+that no heads were tested. It is "unconfirmed" if the model does predict them but another check failed.
 """
 
 from collections import defaultdict
@@ -108,7 +112,7 @@ def _effects_between_boxes(verdict: Verdict, boxes: list[_Box]) -> dict[tuple[_B
     """
     box_of_head = {head: box for box in boxes for head in box.heads}
     weakest_first = sorted(verdict.edges, key=lambda edge: abs(edge.effect))
-    largest_effects = {(edge.sender, edge.receiver): edge.effect for edge in weakest_first}  # The last one stays.
+    largest_effects = {(edge.sender, edge.receiver): edge.effect for edge in weakest_first}  # Later ones overwrite.
     effects: dict[tuple[_Box, _Box], float] = defaultdict(float)
     for (sending_head, receiving_head), effect in largest_effects.items():
         sender = box_of_head[sending_head]
@@ -120,7 +124,7 @@ def _effects_between_boxes(verdict: Verdict, boxes: list[_Box]) -> dict[tuple[_B
 def _add_lines(figure: go.Figure, effects: dict[tuple[_Box, _Box], float]) -> None:
     """Draw an S-shaped line for each effect, the strongest on top, or one dotted line if there are none.
 
-    The two halves of the diagram have different units, so widths are relative within each.
+    The two halves of the diagram have different units, so a width is relative to the strongest line in its half.
     """
     if not effects:
         line = {"color": theme.GREY, "dash": "dot"}
@@ -177,7 +181,7 @@ def _add_caption(figure: go.Figure, text: str, x: int, colour: str) -> None:
 
 
 def _add_relays(figure: go.Figure, verdict: Verdict) -> None:
-    """List, between each two columns, the nodes that the paths between them go through."""
+    """In each gap between columns, list the heads and MLPs that the paths across that gap go through."""
     into_heads = [edge for edge in verdict.edges if edge.into != "output"]
     into_output = [edge for edge in verdict.edges if edge.into == "output"]
     for x, edges in ((0.5, into_heads), (1.5, into_output)):

@@ -1,7 +1,8 @@
 """Figures of activation patching, path patching, ablation and direct logit attribution.
 
 A `Sweep` (one intervention for each head, or each layer and position) and an `Attribution` are heatmaps. An `Effect`
-(one intervention) is a box plot over the examples.
+(one intervention) is a box plot over the examples. An effect is the metric in the patched run minus that in the
+unpatched run.
 """
 
 import math
@@ -41,8 +42,8 @@ def _sweep_figures(result: Sweep) -> Figures:
 
 
 def _draw_sweep(result: Sweep, values: Float[np.ndarray, "layer column"], *, column: str, unit: str) -> go.Figure:
-    """Draw a sweep's `values`. Those of MLPs and the embedding, if it has any, are in that `column` of its table."""
-    if result.others:
+    """Draw a sweep's `values`. `column` names the column of its table that has those of MLPs and the embedding."""
+    if result.others:  # The senders that are not heads: MLPs and the embedding.
         return _draw_heads_and_mlps(result, values, column=column, title=result._title(), unit=unit)
     hover = hover_grid(result._rows(), values.shape)
     figure = signed_heatmap(values, hover, title=result._title(), unit=unit, x_title=result.axis)
@@ -54,7 +55,8 @@ def _draw_sweep(result: Sweep, values: Float[np.ndarray, "layer column"], *, col
 
 
 def _label_positions_with_tokens(figure: go.Figure, result: Sweep, n_positions: int) -> None:
-    """Put the tokens of the longest clean prompt in the mean on the x axis, and say which prompt that is."""
+    """Put one clean prompt's tokens on the x axis, and say which prompt it is: the longest of those averaged."""
+    # The indices of the pairs of prompts in the mean. Pairs whose positions could not be lined up are left out of it.
     averaged = np.arange(len(result.tokens))[result._averaged]
     longest = max(averaged, key=lambda example: len(result.tokens[example]["clean"]))
     tokens = result.tokens[longest]["clean"]
@@ -77,7 +79,7 @@ def _draw_heads_and_mlps(
 ) -> go.Figure:
     """Draw the heads' values, and to their right a column for the MLPs and a cell for the embedding.
 
-    The values of those are read from that `column` of the result's table.
+    The MLPs and the embedding have extra rows in the result's table, and `column` names where those hold their values.
     """
     n_layers, n_heads = head_values.shape
     has_mlps = any(name != "embed" for name in result.others)
@@ -110,7 +112,8 @@ def _effect_figures(result: Effect) -> Figures:
 def _draw_examples(result: Effect) -> go.Figure:
     """Draw each example's metric in the clean, the patched and the corrupt run."""
     unpatched = result.corrupt if result.direction == "denoise" else result.clean
-    runs = {"clean": result.clean, "patched": unpatched + result.per_example, "corrupt": result.corrupt}
+    effects = result.per_example
+    runs = {"clean": result.clean, "patched": unpatched + effects, "corrupt": result.corrupt}
     figure = go.Figure()
     for name, values in runs.items():
         figure.add_box(x=values, name=name, boxpoints="all", pointpos=0, line_width=1)

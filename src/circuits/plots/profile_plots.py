@@ -1,8 +1,10 @@
 """Figures of `circuits.profile_heads`, which asks what each induction head matches. Each has a row for each head.
 
-- "match": the head's attention to the right token when only the last 1, 2, 4, 8 or 16 tokens have come before.
-- "loose": the share of that attention that it keeps when the repeat is not exact, as when it is capitalised.
-- "prefers": which follower it attends to when earlier occurrences were followed by different tokens.
+A *follower* is the token that came after an earlier occurrence of the latest tokens: B in [A][B] ... [A].
+
+- "match": the head's attention to the follower when only the last 1, 2, 4, 8 or 16 tokens match an earlier occurrence.
+- "loose": the share of its attention that it keeps when the repeat is not exact, as when it is capitalised.
+- "prefers": which follower it attends to when several earlier occurrences have different ones.
 """
 
 from functools import partial
@@ -50,7 +52,11 @@ def _profile_figures(result: Profiles) -> Figures:
 
 
 def _draw_match_lengths(result: Profiles) -> go.Figure:
-    """Draw a heatmap of attention by the number of repeated tokens, and outline the fewest that each head needs."""
+    """Draw a heatmap of attention by the number of repeated tokens, and outline each head's match length.
+
+    That length is the fewest repeated tokens that get half of the head's attention on a whole repeat, and that it does
+    not drop for a longer match. A head's `curve` has its attention at each number of repeated tokens.
+    """
     lengths = [point["length"] for point in result.heads[0]["curve"]] if result.heads else []
     attention = []
     for row in result.heads:

@@ -29,8 +29,8 @@ _PLOT_MODULES = (
     "profile_plots",
     "comparison_plots",
 )
-# These would send a figure, and any text in it, to Plotly's servers. They are removed in the figure's layout, since
-# that goes wherever the figure is shown.
+# These would send a figure, and any text in it, to Plotly's servers. They are removed in the figure's layout, which,
+# unlike plotly's config, travels with the figure to wherever it is shown.
 _UPLOAD_BUTTONS = ("sendChartToCloud", "sendDataToCloud", "editInChartStudio")
 
 
@@ -41,7 +41,7 @@ def figures(result: object) -> Figures:
 
 
 def figure(result: object, kind: str | None = None) -> go.Figure:
-    """Draw one kind of a result's figures, or its default. Paths are shown without their folders, for sharing."""
+    """Draw one kind of a result's figures, or its default. A file path in it is cut to its last part, for sharing."""
     for module in _PLOT_MODULES:
         if type(result) in figures.registry:
             break

@@ -15,7 +15,9 @@ from circuits.plots import theme
 from circuits.plots.label_text import ELLIPSIS, escape
 from circuits.probe.induction.text_result import TextStudy
 
-Row = dict[str, Any]  # A passage, or one of its tokens.
+# A passage, or one of its tokens. A token's `effect` is its rise in loss, and `source` is its source's position or
+# None. A passage has the keys of the token that it is about, a `direction` ("helps" or "hurts"), and its `tokens`.
+Row = dict[str, Any]
 
 # The x axis counts characters, and the y axis lines.
 _LINE_WIDTH = 44  # Characters. As many as fit on a phone.
@@ -123,7 +125,8 @@ def _passage_trace(passage: Row) -> go.Bar:
     effects = [token["effect"] for token in tokens]
     limit = max(abs(effect) for effect in effects)
     outlines = {passage["source"]: _SOURCE_OUTLINE, passage["position"]: _TARGET_OUTLINE}
-    # For the page's script, which marks the source of the token under the pointer. -1 is a source that is not shown.
+    # The index of the bar of each token's source, or -1 if that is not shown. The script of the HTML report uses it to
+    # mark the source of the token under the pointer.
     source_bars = [positions.index(token["source"]) if token["source"] in positions else -1 for token in tokens]
     return go.Bar(
         orientation="h",
@@ -152,7 +155,7 @@ def _passage_trace(passage: Row) -> go.Bar:
 
 
 def _hover_text(token: Row) -> str:
-    """Return a token's kind and effect, and a quotation of its source if it has one."""
+    """Return a token's kind ("repeat", "misleading" or "new") and effect, and quote its source if it has one."""
     lines = [f"<b>{escape(_display_text(token['token']))}</b>: {token['kind']}, {token['effect']:+z.2f} nats"]
     if token["source"] is not None:
         context = escape(token["source_before"][-_MAX_QUOTED_CONTEXT:])

@@ -2,7 +2,10 @@
 
 Each predicted token is of one kind. It is a `repeat` if it has followed the current token before, `misleading` if only
 other tokens have, and `new` if the current token has not come before. The result has tables of means by kind, and by
-bins of distance, match length and position. A bin runs from `first` to `last`, and they double: 1, 2, 3-4, 5-8, ...
+bins of three quantities: the distance back to the current token's earlier occurrence, the number of tokens that match
+there, and the position in the context. A bin runs from `first` to `last`, and bins double: 1, 2, 3-4, 5-8, ...
+
+In a table's row, `effect` is the rise in loss without the studied heads, and `random_effect` that without random ones.
 """
 
 from collections.abc import Sequence
@@ -58,7 +61,7 @@ def _text_study_figures(result: TextStudy) -> Figures:
 def _series_to_draw(result: TextStudy, loss_colour: str) -> list[_Series]:
     """Return the effects of the studied and of the random heads, or the loss itself if nothing was ablated."""
     series = []
-    if result.heads:
+    if result.heads:  # The noun is "heads", or "nodes" if an MLP is among them.
         series.append(_Series("effect", f"without the {result._noun}", theme.VERMILION))
     if result.random_heads:
         series.append(_Series("random_effect", "without random ones", theme.GREY))
@@ -96,7 +99,7 @@ def _draw_by_kind(result: TextStudy) -> go.Figure:
 
 
 def _panels(result: TextStudy, binned_by: str) -> list[_Panel]:
-    """Return a figure's panels. By position, the intact loss stands above the effects: it is the in-context curve."""
+    """Return a figure's panels. By position, the top one is the intact loss: the in-context learning curve."""
     series = _series_to_draw(result, loss_colour=theme.INK)
     if binned_by != "position":
         return [_Panel(kind, series, f"{kind} tokens<br>{_unit(result)}") for kind in ("repeat", "misleading")]
@@ -147,7 +150,7 @@ def _curve(rows: list[Row], series: _Series, *, showlegend: bool) -> go.Scatter:
 
 
 def _y_range(rows: list[Row], columns: list[str]) -> list[float]:
-    """Return a range that holds zero, every value, and the intervals as far as half the values' span beyond them.
+    """Return a range that holds zero, every value, and their intervals up to half the values' span on each side.
 
     The wide interval of a bin with few tokens then runs off the panel, and does not flatten the other bins.
     """

@@ -30,7 +30,7 @@ DIVERGING_SCALE = [[0, "#6A3D8F"], [0.5, _ZERO], [1, VERMILION]]  # Negative, ze
 FONT = "'Helvetica Neue', Helvetica, Arial, sans-serif"
 
 _TITLE_CHARACTERS = 44  # As many as fit on a phone.
-_SUBTITLE_CHARACTERS = 54  # The same, in the smaller font.
+_SUBTITLE_CHARACTERS = 54  # As many as fit on a phone in the smaller font.
 _SUBTITLE_LINE_PIXELS = 16
 _PALE_LIGHTNESS = 200  # Of 255. A lighter colour is hard to see on white.
 _DARK_LIGHTNESS = 135  # Of 255. A darker colour needs white text.
@@ -76,7 +76,7 @@ def styled(figure: go.Figure, title: str, height: int = 420, subtitle: str = "",
 
 
 def legible(colour: str, instead: str = GREY) -> str:
-    """Return the colour, or `instead` if it is too pale for text or a scale, as some heads' are on purpose."""
+    """Return the colour, or `instead` if it is too pale for text or a scale, as those of some head labels are."""
     return instead if _lightness(colour) > _PALE_LIGHTNESS else colour
 
 

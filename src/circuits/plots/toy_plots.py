@@ -1,7 +1,8 @@
 """Figures of models whose weights were written by hand.
 
 The toy has two layers: a previous-token head, and an induction head. Its figures show its accuracy, its weights, and
-one sequence on its way through. The self-test runs on planted models, which hold a known circuit and decoy heads.
+one sequence on its way through. The self-test runs on planted models, which hold a known circuit and decoys:
+heads that look like part of that circuit and are not.
 """
 
 from functools import partial
@@ -22,7 +23,7 @@ from circuits.studies.planted_selftest import SelfTest
 _INDUCTION_COLOUR = KINDS["induction"].colour
 _LAYER_COLOURS = (KINDS["previous_token"].colour, _INDUCTION_COLOUR)
 _MATRIX_TITLES = ("W<sub>Q</sub>", "W<sub>K</sub>", "W<sub>V</sub>", "W<sub>O</sub>ᵀ")
-_PASSING_SCORE = 0.5  # The attention at a fixed period above which a head passes for an induction head.
+_PASSING_SCORE = 0.5  # The usual induction score above which a head passes for an induction head.
 
 
 @figures.register
@@ -132,9 +133,11 @@ def _selftest_figures(result: SelfTest) -> Figures:
 
 
 def _draw_selftest(result: SelfTest) -> go.Figure:
-    """Draw the heads that pass the usual induction test, on repeats of one period, and mark those that were confirmed.
+    """Draw the heads that pass the usual induction test, and mark those that were confirmed.
 
-    Each model is also tested in a disguised copy, whose heads are left out here.
+    The usual score, `fixed_period`, is taken on repeats at one distance, so a head that always looks that far back
+    passes too. The `induction` score varies the distance. `true_role` is what was planted, and `role` what was found.
+    Each model also has a disguised copy (shuffled heads, a rotated basis, noise), whose heads are left out here.
     """
     rows = [row for row in result._rows() if not row["disguised"] and row["fixed_period"] > _PASSING_SCORE]
     names = []

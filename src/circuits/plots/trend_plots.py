@@ -1,4 +1,8 @@
-"""Figures of induction along a series: the steps of a training run, a survey's models or checkpoints, and distances."""
+"""Figures of induction along a series: the steps of a training run, a survey's models or checkpoints, and distances.
+
+A survey gives each model a verdict: "confirmed" if no causal check of its induction circuit failed, "absent" if it does
+not predict repeated tokens, and "unconfirmed" if it does predict them but another check failed.
+"""
 
 import re
 from functools import partial
@@ -29,7 +33,7 @@ _VERDICT_SYMBOLS = {"confirmed": "circle", "unconfirmed": "diamond-open", "absen
 # Heads of one kind share a colour, so these tell them apart.
 _HEAD_DASHES = ("solid", "dash", "dot", "dashdot")
 _HEAD_SYMBOLS = ("circle", "square", "diamond", "triangle-up", "x")
-_MAX_LINEAR_RATIO = 100  # Of the last step to the first above zero. Beyond it, a linear axis crowds the early steps.
+_MAX_LINEAR_RATIO = 100  # Last step / first positive step. Beyond it, a linear axis crowds the early steps.
 
 
 @figures.register
@@ -38,7 +42,11 @@ def _training_figures(result: TrainingRun) -> Figures:
 
 
 def _draw_training_curves(result: TrainingRun) -> go.Figure:
-    """Draw the circuit's scores, the loss and the in-context score, with a line at the step of the phase change."""
+    """Draw the circuit's scores, the loss and the in-context score, with a line at the step of the phase change.
+
+    The in-context score is the loss at late positions minus that at early ones. The phase change is the first step at
+    which the accuracy on repeats reaches 50%, and a run may have none.
+    """
     history = result.history
     steps = [row["step"] for row in history]
     figure = make_subplots(rows=3, cols=1, shared_xaxes=True, row_heights=[2, 1, 1], vertical_spacing=0.04)

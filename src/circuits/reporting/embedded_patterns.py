@@ -45,9 +45,10 @@ class EmbeddedPatterns:
 
 
 def embed_patterns(vocabulary: Vocabulary, title: str, ids: list[int]) -> EmbeddedPatterns:
-    """Run the vocabulary's model on the start of the token `ids`, and pack every head's attention pattern.
+    """Run a model on the start of the token `ids`, and pack every head's attention pattern.
 
-    The more heads a model has, the fewer tokens are kept.
+    `vocabulary` holds the model's tokenizer, and the model itself as its `adapter`. The more heads a model has, the
+    fewer tokens are kept.
     """
     adapter = vocabulary.adapter
     # A lower triangle has about n_tokens² / 2 cells.
@@ -55,7 +56,7 @@ def embed_patterns(vocabulary: Vocabulary, title: str, ids: list[int]) -> Embedd
     n_tokens = min(int(np.clip(affordable_tokens, _MIN_TOKENS, _MAX_TOKENS)), adapter.n_ctx, len(ids))
     pattern_of_head = patterns.record_patterns(vocabulary, adapter.heads, ids[:n_tokens]).patterns
 
-    no_attention = np.zeros((n_tokens, n_tokens))  # For the layers of a hybrid model that have no heads.
+    no_attention = np.zeros((n_tokens, n_tokens))  # Where a layer has no heads, or fewer than the widest.
     lower_triangle = np.tril_indices(n_tokens)
     triangles = [
         pattern_of_head.get(str(Head(layer, head)), no_attention)[lower_triangle]

@@ -97,8 +97,9 @@ class Report(Result):
             'toy.html'
         """
         outputs.check_output_path(path, outputs.PAGE, overwrite)
+        # If this report was loaded from a JSON file, a missing or malformed value is reported as damage to that file.
         with self._reporting_file_damage():
-            shareable = with_base_names(self)
+            shareable = with_base_names(self)  # A copy whose file paths are cut to their last part.
             html = render_report(
                 shareable.circuit,
                 patterns=shareable._views,
@@ -129,7 +130,7 @@ class Report(Result):
 
     @classmethod
     def _fields_from_json(cls, content: dict[str, Any]) -> dict[str, Any]:
-        """Return the fields that the JSON keeps elsewhere: the verdict's head scores, and the private fields."""
+        """Return the fields that the JSON has under other keys: the verdict's head scores, and the private fields."""
         scores = {
             "heads": content["heads"],
             "provenance": content["circuit"]["provenance"],
@@ -184,7 +185,7 @@ def report(
         >>> report.circuit.verdict, report.circuit.induction_heads
         ('confirmed', ('L1H0',))
     """
-    saved = as_result(model)
+    saved = as_result(model)  # None for a model or its name. A result's file is loaded.
     if saved is None:
         return _measure_report(model, text, seed, n_sequences, early, late, search, column)
     require(
@@ -199,7 +200,8 @@ def report(
 def _report_of_verdict(verdict: Verdict) -> Report:
     """Wrap a finished verdict as a report, without running the model."""
     require(verdict.scores._rows(), "this verdict was printed without its head scores, which a report needs")
-    with verdict._reporting_file_damage():  # A key that is missing is reported as damage to the verdict's file.
+    # If the verdict was loaded from a JSON file, a missing key is reported as damage to that file.
+    with verdict._reporting_file_damage():
         provenance = verdict.provenance
         options = {
             "revision": provenance.get("revision"),
@@ -209,7 +211,7 @@ def _report_of_verdict(verdict: Verdict) -> Report:
         if not provenance.get("options", {}).get("search", True):
             options["search"] = False
         command = command_line(["report", provenance["model"]], options)
-        result = Report(verdict, in_context=None, command=command, provenance=dict(provenance))
+        result = Report(circuit=verdict, in_context=None, command=command, provenance=dict(provenance))
     if verdict._source_file:
         result._record_source_file(verdict._source_file)
     return result
@@ -228,17 +230,18 @@ def _measure_report(
 ) -> Report:
     """Run the model for each part of a report. The arguments are those of `report`."""
     seed = require_seed(seed)
-    n_sequences = require_count("the number of sequences", n_sequences, 4, 10_000)
+    n_sequences = require_count("the number of sequences", n_sequences, low=4, high=10_000)
     early = require_count("early", early)
-    late = require_count("late", late, early + 1)
+    late = require_count("late", late, low=early + 1)
     require(column is None or text is not None, "column names the column of a text, and no text was given")
     left_out = texts.LeftOut()  # Collects the files and rows that could not be read.
     documents = [] if text is None else texts.documents(text, column, left_out)
     left_out.warn()
     joined_text = "\n\n".join(documents)
 
+    # `open_model` loads the model if it is a name. The adapter is this package's interface for running it with hooks.
     with open_model(model) as adapter:
-        vocabulary = Vocabulary(adapter)
+        vocabulary = Vocabulary(adapter)  # It holds the tokenizer and the adapter, so the steps below get both from it.
         text_ids = _encode_text_or_sample(vocabulary, joined_text)
         verdict = make_verdict(vocabulary, seed, n_sequences, search)
         refusals: list[str] = []
@@ -299,7 +302,10 @@ def _encode_text_or_sample(vocabulary: Vocabulary, text: str) -> list[int]:
 def _study_documents(
     vocabulary: Vocabulary, documents: list[str], n_tokens: int, left_out: texts.LeftOut, verdict: Verdict, seed: int
 ) -> TextStudy:
-    """Mean-ablate the verdict's induction heads on the start of the documents, and measure each token's loss."""
+    """Mean-ablate the verdict's induction heads on the start of the documents, and measure each token's loss.
+
+    `n_tokens` is the documents' total length. They are cut into windows, each of which the model runs on separately.
+    """
     even_split = n_tokens // _TARGET_WINDOWS + 2  # One more token for each window's BOS, and one to round up.
     context = min(vocabulary.adapter.n_ctx, int(np.clip(even_split, _MIN_CONTEXT, _MAX_CONTEXT)))
     text_windows = windows.split_into_windows(
@@ -332,7 +338,7 @@ def _command_to_repeat(model: Any, options: dict[str, Any], has_text: bool) -> s
 def _optional_step(step: str, refusals: list[str]) -> Iterator[None]:
     """Run a step that the report can do without. If it is refused, warn, and append the reason to `refusals`."""
     try:
-        with memory.reporting_out_of_memory("it ran"):
+        with memory.reporting_out_of_memory(doing="it ran"):  # This turns a failed allocation into a CircuitsError.
             yield
     except CircuitsError as error:
         refusal = f"{step} could not be made: {error}."

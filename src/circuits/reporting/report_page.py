@@ -25,6 +25,8 @@ from circuits.reporting.templates import figure_for_page, render
 from circuits.results import to_json_value
 
 # For each of the verdict's lists of heads: their role if the circuit is confirmed, and their role if it is not.
+# A suppressor attends like an induction head but lowers the right token's logit. A feeder writes to the induction
+# heads' keys or queries. A relay is any other head or MLP on the circuit's paths.
 _ROLES = {
     "induction_heads": ("copies", "candidate copier"),
     "suppressor_heads": ("suppresses", "candidate suppressor"),
@@ -62,6 +64,7 @@ def render_report(
     head_rows = _head_rows(verdict, roles)
     data_for_scripts = {
         "figures": _figures(verdict, study, in_context),
+        # A [layer, head] heatmap of the labels, and one of each score.
         "maps": {kind: figure_for_page(scores.plot(kind)) for kind in ("labels", *scored_kinds(), "copying")},
         "views": [_pattern_data(sequence) for sequence in patterns],
         "heads": head_rows,
@@ -102,11 +105,14 @@ def _role_of_each_head(verdict: Verdict) -> dict[str, str]:
 
 
 def _head_rows(verdict: Verdict, roles: dict[str, str]) -> list[dict[str, Any]]:
-    """Return each head's scores, its role, and its direct effect on the right token's logit if that was measured."""
-    copying_check = verdict.checks[-1]
-    direct_effects = {head: as_columns("right_token", effect) for head, effect in copying_check.measurements.items()}
+    """Return each head's scores, its role, and its effect on the right token's logit if that was measured.
+
+    That effect is the direct one, together with any that goes through the circuit's relays.
+    """
+    copying_check = verdict.checks[-1]  # Its `measurements` map each head that it tested to that effect.
+    logit_effects = {head: as_columns("right_token", effect) for head, effect in copying_check.measurements.items()}
     rows = [
-        {**row, "role": roles.get(row["head"], ""), **direct_effects.get(row["head"], {})}
+        {**row, "role": roles.get(row["head"], ""), **logit_effects.get(row["head"], {})}
         for row in verdict.scores._rows()
     ]
     return to_json_value(rows)
