@@ -44,7 +44,9 @@ class SelfTest(Result):
         passed: Whether every named model is right, and no random one is wrong.
         models: A row for each named model, as built and disguised, with the `truth`, what was `found`, whether that
             is `correct`, and a row for each of its `heads`.
-        random: A row for each random model. Its `verdict` and `discover` are "right", "missed" or "wrong".
+        random: A row for each random model, with the grade of `confirm` under `verdict` and that of the edge search
+            under `discover`. A grade is "right", "missed" (the circuit was not confirmed, or not found whole) or
+            "wrong".
     """
 
     passed: bool
@@ -118,7 +120,7 @@ def selftest(*, seed: int = 0, random: int = 0) -> SelfTest:
     named_rows = []
     with progress.step("Probing planted models", 2 * len(PLANTED)) as advance, progress.hidden():
         for name in PLANTED:
-            for disguise in (None, seed):
+            for disguise in (None, seed):  # As built, and disguised with this seed.
                 graded = grade_confirm(planted(name, disguise=disguise), seed)
                 named_rows.append({"model": name, "disguised": disguise is not None, **graded})
                 advance(1)
@@ -139,7 +141,7 @@ def selftest(*, seed: int = 0, random: int = 0) -> SelfTest:
 
 
 def grade_confirm(planted_model: Planted, seed: int) -> dict[str, Any]:
-    """Run `confirm` on the model, and return a row that is `correct` if the circuit and every head's label are."""
+    """Run `confirm` on the model, and return a row that is `correct` if the circuit and all labels are right."""
     verdict = confirm(planted_model.model, seed=seed)
     reported = random_selftest.reported_circuit(verdict, planted_model)
     baseline_scores = _fixed_period_scores(planted_model, seed)
@@ -165,7 +167,7 @@ def grade_confirm(planted_model: Planted, seed: int) -> dict[str, Any]:
 
 
 def _role_of(head: str, circuit: dict[str, Any]) -> str | None:
-    """Return the circuit's list that names the head, such as "induction" for "induction_heads", or None."""
+    """Return the head's role, such as "induction" if it is in `circuit["induction_heads"]`, or None if it has none."""
     for role in ROLES:
         if head in circuit[role]:
             return role.removesuffix("_heads")
@@ -176,7 +178,7 @@ def _fixed_period_scores(planted_model: Planted, seed: int) -> dict[str, dict[st
     """Score each head in the usual ways, on one sequence: the BOS, and a segment of `FIXED_PERIOD` tokens twice.
 
     "fixed_period" is the mean of the pattern's induction stripe. The "detector_" scores are TransformerLens's. Its
-    `detect_head` needs a tokenizer, so this calls the two functions that it consists of, with its defaults.
+    `detect_head` needs a tokenizer, so this calls the two functions inside `detect_head`, with the same defaults.
     """
     with open_model(planted_model.model) as adapter:
         segment = torch.from_numpy(1 + np.random.default_rng(seed).permutation(adapter.d_vocab - 1)[:FIXED_PERIOD])

@@ -2,6 +2,10 @@
 
 `confirm` tests for an induction circuit, and returns a `Verdict` that lists its heads and MLPs by role. `discover`
 searches for the edges that a task needs. The self-test grades both on randomly drawn models.
+
+The truth, `planted_model.circuit`, is a dict of what `confirm` should say. It has the "verdict" ("confirmed" or
+"absent"), the "route" (whether earlier heads feed the induction heads' keys, their queries or both), and a list of
+nodes under each of `ROLES`, such as "induction_heads", "previous_token_heads" and "relays".
 """
 
 import warnings
@@ -15,8 +19,8 @@ from circuits.probe.induction.verdict import Verdict
 from circuits.probe.nodes import execution_order, parse_node
 
 RIGHT = "right"  # The method found the planted circuit.
-MISSED = "missed"  # It found less than the truth.
-WRONG = "wrong"  # It claimed something that is not so.
+MISSED = "missed"  # `confirm` said "unconfirmed", or `discover` found only a part of the circuit's nodes.
+WRONG = "wrong"  # `confirm` gave any other answer, even one that only omits a head, or `discover` kept an outside node.
 GRADES = (RIGHT, MISSED, WRONG)
 
 
@@ -29,8 +33,12 @@ def reported_circuit(verdict: Verdict, planted_model: Planted) -> dict[str, Any]
 
 
 def grade_confirm_and_discover(planted_model: Planted, seed: int) -> dict[str, Any]:
-    """Run both methods on the model, and return a row with their grades, their answers and the truth."""
+    """Run both methods on the model, and return a row with their grades, their answers and the truth.
+
+    "verdict" and "discover" hold the grades of `confirm` and `discover`. "found" and "discovered" hold their answers.
+    """
     reported = reported_circuit(confirm(planted_model.model, seed=seed), planted_model)
+    # `discover` warns when it finds no circuit. Here the grade says so, and some models have none to find.
     with warnings.catch_warnings(action="ignore", category=CircuitsWarning):
         circuit = discover(planted_model.model, seed=seed)
     # Backups are edges outside the circuit that can take over when a part of it is ablated.
@@ -47,7 +55,10 @@ def grade_confirm_and_discover(planted_model: Planted, seed: int) -> dict[str, A
 
 
 def _grade_verdict(reported: dict[str, Any], truth: dict[str, Any]) -> str:
-    """Grade a verdict: right only if its route and every list of nodes are, and missed if it is "unconfirmed"."""
+    """Grade a verdict: right only if its route and every list of nodes are, and missed if it is "unconfirmed".
+
+    "unconfirmed" means that the model predicts repeats but a causal check failed, so no circuit is claimed.
+    """
     if reported == truth:
         return RIGHT
     if reported["verdict"] == "unconfirmed":

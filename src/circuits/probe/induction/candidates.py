@@ -42,12 +42,13 @@ def choose_by_label(
 ) -> tuple[tuple[Head, ...], tuple[Head, ...]]:
     """Split the heads labelled "induction" into induction heads and suppressors, highest induction score first.
 
-    Most write straight to the logits, so the sign of their `copying` score decides. A head with no direct effect may
-    still hand the token to later layers, so it is judged by patching. A head that does neither is left out.
+    Most write straight to the logits, so the sign of their `copying` score decides: what a head adds directly to the
+    logits of the tokens that it attends to. A head with no direct effect may still hand the token to later layers, so
+    it is judged by patching. If that shows no gain either, the head is left out.
     """
     labelled = [parse_head(name) for name in scores.heads("induction")]
     copying = scores["copying"]
-    copying_low = scores["copying_low"]
+    copying_low = scores["copying_low"]  # The ends of its 95% interval. All three are [layer, head].
     copying_high = scores["copying_high"]
     threshold = _MIN_COPYING_SHARE * max((abs(copying[head]) for head in labelled), default=0)
     raising = {head for head in labelled if copying_low[head] > threshold}
@@ -67,8 +68,9 @@ def choose_by_patching(
 
     Each head with the pattern is restored alone in the unrepeated run, and the sign of its effect decides.
 
-    `needed` are heads that the circuit is known to need. Alone, such a head may do nothing, or even harm. So it counts
-    as an induction head unless it lowers the token and the intact model also does no worse without it.
+    `needed` are heads that the circuit is known to need. Alone, such a head may do nothing, or even harm. So if it has
+    the pattern, it counts as an induction head, unless both of these hold: restoring it alone lowers the token, and
+    removing it from the intact model does not.
     """
     description = "Testing the heads that were found"
     attending = _with_induction_pattern(adapter, probes, heads)
@@ -92,7 +94,7 @@ def induction_attention(
     With `repeated=False` the first copy is replaced, which gives the null for that attention.
     """
     tokens = probes.tokens if repeated else probes.unrepeated
-    task = probes.task(tokens).copy_with(clean=tokens)
+    task = probes.task(tokens).copy_with(clean=tokens)  # Nothing is patched, so both prompts of a pair are `tokens`.
     experiment = Experiment(adapter, task, NO_METRIC, "noise", watch=WatchedAttention(heads, probes.induction_keys))
     outcome: Outcome = experiment.run({}, "Watching heads")
     return outcome.base.attention

@@ -9,6 +9,7 @@ copy. Each sequence has two corrupted versions, one for each direction of patchi
   replaced by fresh tokens. It shows what is enough.
 
 A *relay* is a head or MLP that passes a signal on. A path that goes through relays lets them recompute their outputs.
+`probes.task(corrupt)` pairs the probe sequences, as the clean prompts, with one of those two versions.
 """
 
 from collections.abc import Mapping
@@ -41,6 +42,7 @@ LOGPROB_COLUMN = 1
 
 
 def _accuracy_and_logprob(readout: Readout, task: Task, _clean: Readout | None) -> Float[Tensor, "example 2"]:
+    """Return the top-1 accuracy and the answer's log-probability, each averaged over the scored positions."""
     return torch.stack([hits(readout, task), clamped_logprobs(readout)], -1).mean(1)
 
 
@@ -71,7 +73,8 @@ def resample(
 ) -> Outcome[str]:
     """Run the probe sequences intact, and under each intervention with activations from the donor.
 
-    Each run has `values`, [example, (accuracy, log-probability)], and the `attention` of `heads` to the right token.
+    Each run has `values`, [example, (accuracy, log-probability)], and the `attention` of `heads` to the right token,
+    [example, head]. The intact run is the outcome's `base`.
     """
     task = probes.task(probes.donor)
     watch = WatchedAttention(heads, probes.induction_keys)
@@ -100,6 +103,7 @@ def path_cuts(
     """Return interventions that patch the path from `senders` into each input of `receivers`.
 
     They are named "into k", "into q" and "into v". With `into="kq"`, "into kq" patches keys and queries together.
+    Without senders there are none.
     """
     if not senders:
         return {}
@@ -118,6 +122,8 @@ def logit_effects(
 
     Without relays, this is direct logit attribution. With them, the path from the heads through the relays to the
     logits is restored in the unrepeated run.
+
+    `suppressors` are heads that attend like induction heads and lower the token.
 
     Returns the effect of each of `heads` and `suppressors` alone, and that of all `heads` together.
     """

@@ -9,7 +9,7 @@ predict the second copy. Heads are always chosen on some sequences and tested on
    earlier heads write straight into the induction heads' keys or queries, and these write straight to the logits.
    If no check fails, the verdict is "confirmed".
 4. If one fails, search the model's graph for the circuit, which may pass through other heads and MLPs, and make the
-   same checks on what is found. If one fails there too, the verdict is "unconfirmed".
+   same checks on what is found. If no circuit is found, or it fails a check too, the verdict is "unconfirmed".
 """
 
 import warnings
@@ -55,8 +55,9 @@ def confirm(model: ModelLike, *, seed: int = 0, n_sequences: int = SEQUENCES, se
             that takes minutes. A very small model is searched even if no check fails.
 
     Returns:
-        A `Verdict`. Its `verdict` is "confirmed", "unconfirmed" or "absent". `checks` holds the evidence, and
-        `induction_heads`, `previous_token_heads` and the like name the circuit.
+        A `Verdict`. Its `verdict` is "confirmed", "absent" (the model does not predict the repeat) or "unconfirmed"
+        (it does, but another check failed). `checks` holds the evidence, and `induction_heads`, `previous_token_heads`
+        and the like name the circuit.
 
     Caveats:
         The checks concern sets of heads on repeated random tokens. They do not show that each head is needed, nor
@@ -76,16 +77,18 @@ def confirm(model: ModelLike, *, seed: int = 0, n_sequences: int = SEQUENCES, se
 
 
 def make_verdict(vocabulary: Vocabulary, seed: int, n_sequences: int = SEQUENCES, search: bool = True) -> Verdict:
-    """Do the work of `confirm` on a model that is already open."""
+    """Do the work of `confirm` on the model that `vocabulary` carries, as its `adapter`."""
     adapter = vocabulary.adapter
     choosing_probes = draw_repeated(vocabulary, random_generator(seed, "choose"), candidates.CHOOSING_SEQUENCES)
     test_probes = draw_repeated(vocabulary, random_generator(seed, "test"), n_sequences)
 
-    # 1. The candidates.
+    # 1. The candidates. Suppressors attend to B as well, but lower its logit.
     scores = score_on_repeats(vocabulary, seed)
     heads, suppressors = candidates.choose_by_label(adapter, scores, choosing_probes)
 
-    # 2. The behaviour. The check of sufficiency needs the same two runs, so its patch is made along with them.
+    # 2. The behaviour. `outcome.source` is the accuracy on the probe sequences, and `outcome.base.values` that with
+    # their first copy replaced, both [sequence, position]. The check of sufficiency patches the heads' outputs from the
+    # first run into the second, so that patch, "restored", is made along with them.
     experiment = check_runs.restoring_experiment(adapter, test_probes, score_intact=True)
     outcome = experiment.run({"restored": Patch("z", heads)} if heads else {}, "Testing the behaviour")
     intact_accuracy = outcome.source.mean(-1)
@@ -93,6 +96,7 @@ def make_verdict(vocabulary: Vocabulary, seed: int, n_sequences: int = SEQUENCES
     behaviour = five_checks.check_behaviour(intact_accuracy, unrepeated_accuracy, len(vocabulary.ordinary_ids))
 
     gain_from_repeat = (intact_accuracy - unrepeated_accuracy).mean()
+    # In reduced precision this reruns some sequences in float32, and warns if the gain may be rounding.
     rounding_noise = rounding.measure_noise(experiment, outcome, gain_from_repeat, lambda hits: hits.mean(-1))
     verdict = Verdict(
         verdict="absent",
@@ -123,12 +127,12 @@ def make_verdict(vocabulary: Vocabulary, seed: int, n_sequences: int = SEQUENCES
     )
     verdict = check_direct_circuit(evidence, heads, suppressors, restoring=outcome)
 
-    # 4. The search. In a small model it is cheap, so it also looks for what a confirmed circuit overlooks.
+    # 4. The search. In a small model it is cheap, so it runs even after a confirmation, to find overlooked heads.
     if not search or (verdict.verdict == "confirmed" and not is_small(adapter)):
         return verdict
     with memory.optional("The search for other shapes of circuit") as out_of_memory_notes:
         return search_and_check(vocabulary, evidence, verdict)
-    # This is reached only if the search ran out of memory.
+    # `memory.optional` swallows an out-of-memory error and leaves a note. Only then is this reached.
     warnings.warn(out_of_memory_notes[0], CircuitsWarning, stacklevel=4)
     verdict.provenance["search_missing"] = True
     return with_note(verdict, out_of_memory_notes[0])
@@ -136,7 +140,7 @@ def make_verdict(vocabulary: Vocabulary, seed: int, n_sequences: int = SEQUENCES
 
 def _notes_on_short_windows(scores: HeadScores) -> tuple[str, ...]:
     """Name the layers whose sliding attention window cannot see the first copy from the second."""
-    layers = np.flatnonzero(scores["out_of_reach"].any(-1))
+    layers = np.flatnonzero(scores["out_of_reach"].any(-1))  # From [layer, head], true where the window is too short.
     if not len(layers):
         return ()
     return (

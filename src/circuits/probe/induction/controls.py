@@ -16,9 +16,9 @@ def draw_control_heads(
 ) -> list[tuple[Head, ...]]:
     """Draw `n_draws` random sets, each of as many heads as `heads`, that avoid both `heads` and `excluded`.
 
-    They come from the layers that `heads` span. Later layers are added until there are twice as many heads to draw
-    from. Earlier layers are never used, since they prepare the circuit's input. With too few other heads the sets are
-    smaller, and with none there are no sets.
+    They come from the layers that `heads` span. Later layers are added until the pool to draw from has twice as many
+    heads as `heads`. Earlier layers are never used, since they prepare the circuit's input. With too few other heads
+    the sets are smaller, and with none there are no sets.
     """
     pool: list[Head] = []
     for layer in range(min(heads).layer, adapter.n_layers):

@@ -29,7 +29,8 @@ def check_direct_circuit(
     """Find the feeders of the candidate induction `heads`, make the four causal checks, and give the verdict.
 
     `suppressors` attend like induction heads and lower the token. `restoring` holds a run with the first copy replaced
-    and the outputs of `heads` restored.
+    and the outputs of `heads` restored. `evidence` holds the model, the sequences that choose heads, those that test
+    them, and `draft`: the verdict so far, with every head's attention scores.
     """
     if not heads:
         return _verdict_without_heads(evidence, suppressors)
@@ -46,7 +47,7 @@ def check_direct_circuit(
     necessity = five_checks.check_necessity(resampling, heads, control_sets)
     # Sufficiency: their outputs alone bring it back to a sequence that does not repeat.
     sufficiency = evidence.check_sufficiency(restoring)
-    # Composition: it depends on the feeders' path into one input of these heads, and not into the other two.
+    # Composition: the behaviour depends on the feeders' path into one input of these heads, and not into the other two.
     route, feeders, composition = _check_either_route(evidence, heads, key_feeders, resampling)
     # Copying: what these heads write raises the right token.
     copying = evidence.check_copying(heads, suppressors)
@@ -60,7 +61,8 @@ def check_direct_circuit(
     )
     verdict = replace(verdict, edges=_edges(route, feeders, copying))
 
-    # The main feeder's composition score is supporting evidence, on which no check depends.
+    # The main feeder's composition score is supporting evidence, on which no check depends. If memory runs
+    # out, the block is abandoned, and the verdict gets a note instead.
     with memory.optional("The evidence from the weights") as out_of_memory_notes:
         return replace(verdict, weight_evidence=weight_evidence(adapter, feeders.heads, heads, ROUTE_INPUTS[route]))
     return with_note(verdict, out_of_memory_notes[0])
@@ -92,7 +94,10 @@ def _check_either_route(
 
 
 def _edges(route: str, feeders: Feeders, copying: Check) -> tuple[PathEffect, ...]:
-    """List the paths from the feeders to the induction heads, and from those and the suppressors to the logits."""
+    """List the paths from the feeders to the induction heads, and from those and the suppressors to the logits.
+
+    The measurements of `copying` are each head's effect on the right token's logit, by the head's name.
+    """
     edges = []
     for (feeder, head), attention in feeders.edges.items():
         edges.append(PathEffect(sender=str(feeder), receiver=str(head), into=route, effect=attention))

@@ -53,7 +53,8 @@ def candidate_feeders(scores: HeadScores, route: str, induction_heads: tuple[Hea
     candidates = []
     for row in sorted(scores._rows(), key=lambda row: -np.nan_to_num(row[score])):
         head = parse_head(row["head"])
-        looks_fixed_distance_back = bool(row["offset"])
+        looks_fixed_distance_back = bool(row["offset"])  # That distance in tokens, or None.
+        # A score stands out if it is clearly above what the head would get without that pattern.
         has_pattern = head_kinds.stands_out(row, score) or (route == "key" and looks_fixed_distance_back)
         if has_pattern and head.layer < last_layer and head not in induction_heads:
             candidates.append(head)
@@ -92,10 +93,11 @@ def attention_carried(
 ) -> tuple[dict[Head, Float[np.ndarray, "receiver"]], Float[np.ndarray, "receiver"]]:
     """Measure how much of each receiver's attention to the right token depends on each sender's path.
 
-    A path is cut twice: alone, and after the paths of all other senders. The larger loss counts, so that a sender is
-    found even if another one backs it up. The paths are direct, or also go through the heads and MLPs in `relays`.
+    A path is cut twice: alone, and with the paths of all other senders already cut. The larger drop in attention
+    counts, so that a sender is found even if another one backs it up. The paths are direct, or also go through the
+    heads and MLPs in `relays`.
 
-    Returns that loss for each sender, and the receivers' attention with nothing cut.
+    Returns that drop for each sender, and the receivers' attention with nothing cut.
     """
     all_but = {sender: tuple(other for other in senders if other != sender) for sender in senders}
     groups = [senders, *((sender,) for sender in senders), *all_but.values()]
@@ -104,7 +106,7 @@ def attention_carried(
     experiment = Experiment(adapter, probes.task(probes.donor), NO_METRIC, "noise", watch=watch)
     outcome = experiment.run(cuts, "Finding who feeds them")
 
-    intact = outcome.base.attention.mean(0)
+    intact = outcome.base.attention.mean(0)  # From [sequence, receiver].
     after_cutting = {group: run.attention.mean(0) for group, run in outcome.patched.items()}
     after_cutting[()] = intact
     carried = {}

@@ -14,7 +14,15 @@ sequence.
 5. **Copying.** The induction heads' outputs raise the right token's logit.
 
 A check's rule is a list of `Bar`s, each a value that must exceed a threshold. The value is the unfavourable end of a
-95% confidence interval over sequences.
+95% confidence interval over sequences. One bar compares plain means instead, in the check of necessity.
+
+A share, such as that of the accuracy removed, is a ratio of means over sequences: `estimate(x, denominators=y)` is
+mean(x) / mean(y), with an interval by the delta method. `contributions` linearises that ratio into one number for each
+sequence, and the mean of those has the same value and interval.
+
+A `PerSequence` is an array with one number for each sequence. The argument `resampling` holds the intact run as `base`,
+and each patched run under its name. A run has `values`, [sequence, (accuracy, log-probability)], and the induction
+heads' `attention` to the right token, [sequence, head].
 """
 
 from dataclasses import dataclass
@@ -40,7 +48,9 @@ _MAX_RELAYS_NAMED = 5  # In a sentence. More are only counted.
 def check_behaviour(intact_accuracy: PerSequence, unrepeated_accuracy: PerSequence, n_tokens: int) -> Check:
     """Check that the model predicts the repeat.
 
-    Chance is a guess among `n_tokens`, or the accuracy with the first copy replaced if that is higher.
+    The level to beat is the higher of two: a uniform guess among `n_tokens`, and `unrepeated_accuracy`, which is
+    measured with the first copy replaced. The rule calls that level "chance". The measurement named "chance" is always
+    the uniform guess.
     """
     intact = proportion(intact_accuracy)
     unrepeated = proportion(unrepeated_accuracy)
@@ -61,7 +71,8 @@ def check_behaviour(intact_accuracy: PerSequence, unrepeated_accuracy: PerSequen
 def check_necessity(resampling: Outcome[str], heads: tuple[Head, ...], control_sets: list[tuple[Head, ...]]) -> Check:
     """Check that the accuracy depends on `heads`, and far less on the controls.
 
-    `resampling` must hold the runs of `head_ablations(heads, control_sets)`.
+    `resampling` must hold the runs "heads", "control 0", "control 1" and so on. Each control is one random *draw*, and
+    the *worst* draw is the most damaging one: it leaves the lowest accuracy.
     """
     intact = resampling.base.values[:, ACCURACY_COLUMN]
     resampled = resampling["heads"].values[:, ACCURACY_COLUMN]
@@ -83,7 +94,9 @@ def check_necessity(resampling: Outcome[str], heads: tuple[Head, ...], control_s
         measurements["random_heads"] = proportion(controls.mean(0))
         measurements["worst_random_heads"] = worst_draw
         bars += [
+            # The share of the accuracy that `heads` remove must be over twice the share that the average draw removes.
             Bar("the same, against twice the high end of random heads", removed.low, FAR_MORE * control_removed.high),
+            # They must also do more damage than every single draw. This compares means, without intervals.
             Bar("accuracy left by the worst draw, against these heads'", accuracy_by_draw.min(), resampled.mean()),
         ]
         summary += (
@@ -158,15 +171,18 @@ def check_composition(
 ) -> Check:
     """Check that the feeders act through the input `into` ("k", "q" or "kq"), and not through the other inputs.
 
-    `resampling` must hold the runs of `path_cuts` from these feeders. `relays` are the heads and MLPs that those paths
-    go through. `null_attention` is what the right positions get with the first copy replaced. If it is given, the loss
-    of attention is a share of only what lies above it, since a faint head has little more to lose.
+    `resampling` must hold the runs "into k", "into q", "into v" and, if `into` is "kq", "into kq". Each cuts the
+    feeders' path into that input. `relays` are the heads and MLPs that those paths go through.
+
+    The share of attention removed is (intact - cut) / intact, or given `null_attention`,
+    (intact - cut) / (intact - null). The null is the attention that the right positions get with the first copy
+    replaced. A faint head is barely above its null, so losing its whole pattern may cost under half of its attention.
     """
     if not feeders:
         return Check("composition", FAIL, "No previous-token or duplicate-token head feeds them.")
     intact_accuracy = resampling.base.values[:, ACCURACY_COLUMN]
     intact_attention = resampling.base.attention.mean(-1)
-    cuts = {name: _Cut.read(resampling, name) for name in ("k", "q", "v", into)}
+    cuts = {name: _Cut.read(resampling, name) for name in ("k", "q", "v", into)}  # `into` is new only if "kq".
     cut = cuts[into]
     other_cuts = [cuts[name] for name in "kqv" if name not in into]
 
@@ -240,6 +256,7 @@ def check_copying(
 
     `suppressors` attend like induction heads and lower the token. They are reported, and do not count in the total.
     """
+    # Direct logit attribution, or path patching if there are relays. The total is that of `heads` together.
     effect_by_head, total_per_sequence = logit_effects(adapter, probes, heads, suppressors, relays)
     total = estimate(total_per_sequence)
     if relays:

@@ -1,7 +1,8 @@
 """The in-context learning score of Olsson et al. 2022: the loss late in a text minus the loss early. Lower is better.
 
 1. Cut the text into consecutive passages that end at the late token.
-2. In each, take the mean loss of the last few tokens up to the late token, minus the same at the early token.
+2. In each, take the mean loss of the last few tokens up to the late token, minus that of the last few tokens up to
+   the early token.
 3. Do so again with the induction heads mean-ablated, and with *controls*: random sets of as many other heads.
 """
 
@@ -38,6 +39,7 @@ SPAN = 10  # Tokens whose losses are averaged at each of the two, since one toke
 MAX_PASSAGES = 8  # Enough for a confidence interval, and few enough to run quickly.
 _CONTROL_DRAWS = 5  # Random sets of heads.
 
+# `answer_logprobs` asks for one column of `logits`, which then holds the right token's log-probability.
 _TOKEN_LOSSES = Metric("loss", answer_logprobs, lambda readout, _task, _clean: -readout.logits[..., 0])
 
 
@@ -148,6 +150,7 @@ def in_context_score(
         scores = score_on_repeats(vocabulary, seed)
         if nodes is None:
             probes = draw_repeated(vocabulary, random_generator(seed, "choose"), candidates.CHOOSING_SEQUENCES)
+            # Of the heads with the induction pattern, those that raise the token they find. "Suppressors" lower it.
             nodes, _suppressors = candidates.choose_by_label(adapter, scores, probes)
         return score_passages(vocabulary, passages, StudiedHeads(nodes, scores), seed, early, span)
 
@@ -167,7 +170,7 @@ def score_passages(
 ) -> InContext:
     """Score passages of equal length: intact, without the studied heads, and without controls.
 
-    The late token is each passage's last.
+    The late token is each passage's last. `vocabulary` carries the model, as its `adapter`.
     """
     adapter = vocabulary.adapter
     tokens = torch.tensor(passages)
@@ -181,6 +184,7 @@ def score_passages(
     control_sets = studied.draw_controls(adapter, seed, _CONTROL_DRAWS)
     control_ablations = {f"control {draw}": ablation(nodes, "mean") for draw, nodes in enumerate(control_sets)}
     head_ablation = {"heads": ablation(heads, "mean")} if heads else {}
+    # Mean ablation needs no corrupt prompt. "noise" only says that the runs are of the clean one.
     experiment = Experiment(adapter, task, _TOKEN_LOSSES, "noise")
     outcome = experiment.run(head_ablation | control_ablations, "Measuring in-context learning")
 
@@ -196,6 +200,7 @@ def score_passages(
         without_controls = np.mean([late_minus_early(outcome[name].values) for name in control_ablations], 0)
 
     main_effect = intact if without_heads is None else without_heads - intact
+    # In reduced precision this reruns some passages in float32, and warns if the effect may be rounding.
     rounding_noise = rounding.measure_noise(experiment, outcome, main_effect.mean(), late_minus_early)
     return InContext(
         intact=estimate(intact),

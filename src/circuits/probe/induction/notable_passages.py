@@ -3,6 +3,10 @@
 The input is a table with a row for each token, and an `index` is a row of it. A token's `effect` is the rise in its
 loss when the heads are ablated. Its *source* is the earlier token that the heads attend to most when they predict it.
 The text was run in *windows*, separate sequences of one context length, and a passage never leaves its window.
+Position 0 of a window is left out throughout: nothing predicts it, so it has no loss, and heads rest there when idle.
+
+A passage has two extents. A few tokens before the notable one are *quoted*, as a string under "before". A longer
+stretch is *shown*: listed under "tokens" with each token's values, for a figure to colour.
 """
 
 import numpy as np
@@ -21,15 +25,15 @@ _MIN_EFFECT = 1e-4  # In nats. Less is rounding.
 def find_notable_passages(table: TokenTable) -> tuple[Row, ...]:
     """Return a passage around each of the tokens with the largest positive effects, and then the largest negative.
 
-    Tokens chosen for one direction lie too far apart to quote each other. A token without a source, such as a window's
-    first, is passed over, since the heads had nothing to look at. If only MLPs were ablated, no token has a source,
-    and any may be chosen.
+    A passage's "direction" is "helps" or "hurts". Within a direction, no chosen token lies in another's quoted context.
+    A token without a source, such as a window's first, is passed over, since the heads had nothing to look at. If only
+    MLPs were ablated, no token has a source, and any may be chosen.
     """
     passages = []
     for direction, sign in (("helps", 1), ("hurts", -1)):
         strength = np.nan_to_num(sign * table.effect)
         if table.source.any():
-            strength[table.source == 0] = 0
+            strength[table.source == 0] = 0  # A source of 0 means none.
         for _ in range(_PASSAGES_PER_DIRECTION):
             index = int(strength.argmax())
             if strength[index] <= _MIN_EFFECT:
@@ -56,6 +60,12 @@ def _describe_passage(table: TokenTable, index: int) -> Row:
 
 
 def _describe_token(table: TokenTable, index: int) -> Row:
+    """Return one token's values.
+
+    "kind" says whether copying predicts it: in `A B ... A ?`, B is a "repeat" and any other token is "misleading". If
+    A has not come before, it is "new". "random_effect" is the effect with random other heads ablated instead.
+    "attention" is the heads' mean attention to the source, and "source" is the source's position in the window.
+    """
     source = _source_index(table, index)
     return {
         "position": int(table.position[index]),

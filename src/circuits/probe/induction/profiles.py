@@ -3,9 +3,10 @@
 An induction head matches the latest tokens with an earlier occurrence of them, and attends to the *follower*: the token
 that came next there. Every number here is that attention, on sequences of random tokens made for one question:
 
-- **Partial** matches. Only the last 1, 2, 4, 8 or 16 tokens have come before, or all 24. With none, this is the null.
-- **Competing** matches. A short match and a long one have different followers. A head that drops the short one
-  altogether was only falling back on it.
+- **Partial** matches. Only the last 1, 2, 4, 8 or 16 tokens have come before, or all 24. A match of none gives the
+  *null*: the attention that the position gets anyway.
+- **Competing** matches. A short match and a long one have different followers. If the short one then gets
+  almost no attention, it is only a *fallback*, which the head uses when it finds nothing longer.
 - **Loose** matches. The second copy has *variants* of the words: capitalised, without their leading space, or as the
   user pairs them. It is compared with an **exact** repeat of the same words.
 - **Conflicting** followers. One phrase has been followed by X, Y, Y and Z: the first, the frequent and the nearest.
@@ -40,11 +41,12 @@ from circuits.results import Result, null_to_nan
 Row = dict[str, Any]
 
 SEQUENCES = 32  # For each partial match and for conflicting followers. The other questions get half as many.
+# The result's column for each kind of variant.
 LOOSE_COLUMNS = {
     "case": "loose",
     "space": "loose_space",
     "pairs": "loose_pairs",
-}  # The column for each kind of variant.
+}
 OCCURRENCES = ("first", "frequent", "nearest")  # The followers that a head can prefer.
 
 _MATCH_LENGTHS = (1, 2, 4, 8, 16)  # Tokens in a partial match.
@@ -52,7 +54,7 @@ _FULL_LENGTH = 24  # Tokens in a full repeat, if the model has room for them.
 _BATCH_SIZE = 32  # Sequences whose attention patterns are held in memory at once.
 _CLEAR_EXCESS = 0.03  # Mean attention above the null that shows the induction pattern, whatever its interval.
 _MIN_LEAD = 0.02  # Share of the attention to all followers by which the preferred one must lead each other one.
-_FALLBACK_SHARE = 0.01  # A match that keeps less attention, beside a longer one, is only what a head falls back on.
+_FALLBACK_SHARE = 0.01  # Of the attention to two competing matches. A short match that gets less is a fallback.
 _UNMEASURED = Estimate(np.nan, np.nan, np.nan)
 
 
@@ -127,7 +129,7 @@ def profile_heads(
 
     Returns:
         `Profiles`, whose `heads` has a row for each head. `induction` is its attention to the right token on a full
-        repeat, and `curve` the same on shorter matches. `match_length` is the fewest tokens that give half of
+        repeat, and `curve` has it for shorter matches. `match_length` is the fewest tokens that give half of
         `induction`, and that the head does not drop altogether for a longer match. `loose` is the share of its
         attention that it keeps when the second copy is in another letter case, `loose_space` when that lacks its
         leading spaces, and `loose_pairs` when it is the second words of `pairs`. When earlier occurrences have
@@ -228,7 +230,7 @@ def _measure_conditions(
 def _read_attention(
     vocabulary: Vocabulary, heads: tuple[Head, ...], variations: list[Variation]
 ) -> dict[Head, list[Float[np.ndarray, "follower"]]]:
-    """Return, for each head and sequence, the attention from each of the sequence's queries to its key."""
+    """Return, for each head and sequence, the attention from `variation.queries[i]` to `variation.keys[i]`."""
     attention: dict[Head, list[np.ndarray]] = {head: [] for head in heads}
     for start in range(0, len(variations), _BATCH_SIZE):
         batch = variations[start : start + _BATCH_SIZE]
@@ -245,16 +247,17 @@ def _profile(head: Head, attention: _AttentionByCondition, lengths: list[int], f
     has_pattern = _has_induction_pattern(full_repeat, null=attention[_Condition("partial", 0)])
 
     def is_measurable(total_attention: Float[np.ndarray, "sequence"]) -> bool:
-        """A share of this attention means something only if the head still matches in that condition."""
+        """A share of this attention means something only if it is at least a quarter of that on a full repeat."""
         return has_pattern and len(total_attention) > 0 and total_attention.mean() >= full_repeat.mean() / 4
 
+    # `as_columns` writes a mean under its name, and the ends of its 95% interval under "<name>_low" and "<name>_high".
     row: Row = {"head": str(head), **as_columns("induction", proportion(full_repeat))}
     row["match_length"] = _match_length(attention, lengths, full_repeat) if has_pattern else None
     row["curve"] = [
         {
             "length": length,
             **as_columns("attention", proportion(attention[_Condition("partial", length)])),
-            "contested": _share_beside_longer_match(attention, length),
+            "contested": _share_beside_longer_match(attention, length),  # When a longer match competes.
         }
         for length in lengths
     ]
@@ -281,9 +284,9 @@ def _profile(head: Head, attention: _AttentionByCondition, lengths: list[int], f
 
 
 def _has_induction_pattern(full_repeat: Float[np.ndarray, "sequence"], null: Float[np.ndarray, "sequence"]) -> bool:
-    """Return whether attention exceeds the null faintly on all sequences, or clearly on average.
+    """Return whether attention exceeds the null faintly at the low end of its interval, or clearly on average.
 
-    The second admits a head that serves only a part of the vocabulary, and so has a wide interval.
+    The second test admits a head that serves only a part of the vocabulary, and so has a wide interval.
     """
     excess = estimate(full_repeat - FAINT_RATIO * null)
     return excess.low > FAINT_MARGIN or excess.value > _CLEAR_EXCESS

@@ -46,7 +46,7 @@ _HEADS_IN_REPR = 5
 class Reach(Result):
     """`lengths` has a row for each length: the `distance` between the two copies, the `accuracy`, and `heads`.
 
-    `heads` maps each head to its induction score, which is NaN where the head's attention window is too short.
+    `heads` maps each head to its induction score, which is NaN where the head's sliding window is too short.
     """
 
     lengths: tuple[dict[str, Any], ...]
@@ -70,6 +70,7 @@ class Reach(Result):
     def _summary(self) -> str:
         table = self.to_frame()[["length", "distance", "accuracy", *self._strongest(_HEADS_IN_REPR)]]
         lines = [f"Reach of {self.provenance['model']}", table.round(2).to_string(index=False, na_rep="–")]
+        # "slow_paths" has a sentence for each optimisation that the run could not use.
         return "\n".join([*lines, *self.provenance.get("slow_paths", ())])
 
 
@@ -104,7 +105,7 @@ def reach(
         n_sequences = require_count("the number of sequences", n_sequences, 1, 10_000)
     with open_model(model) as adapter:
         tested_lengths = _checked_lengths(adapter, _default_lengths(adapter) if lengths is None else as_list(lengths))
-        _batches(adapter, 1, max(tested_lengths))  # Refuses what cannot fit, before time is spent on shorter ones.
+        _batches(adapter, count=1, length=max(tested_lengths))  # Refuses a length too long for memory, before any run.
         counts = {length: n_sequences or _default_count(length) for length in tested_lengths}
 
         vocabulary = Vocabulary(adapter)
@@ -145,6 +146,8 @@ def _checked_lengths(adapter: Adapter, given: Iterable[Any]) -> list[int]:
 
 
 def _batches(adapter: Adapter, count: int, length: int) -> Iterator[Indices]:
+    """The indices of `count` sequences, in batches that fit in memory. It raises at once if one sequence does not."""
+    # Logits are needed only inside the repeat, which has at most this many positions.
     logits_bytes = memory_estimates.logits_bytes(adapter, min(FAR_SEGMENT, length // 3))
     return Driver(adapter).chunked_batches(np.full(count, length), lambda _length, _n_queries: logits_bytes)
 
@@ -180,7 +183,11 @@ def measure_batch(
     advance: Callable[[float], None],
     chunk_length: int | None = None,
 ) -> tuple[Float[Tensor, "batch"], Float[Tensor, "batch layer head"]]:
-    """For each sequence, the accuracy on the repeat and every head's induction score."""
+    """For each sequence, the accuracy on the repeat and every head's induction score.
+
+    A long sequence runs in *chunks* of consecutive positions, each after the earlier ones have filled the KV cache. So
+    a pattern has the queries of one chunk, and the keys of all positions so far.
+    """
     batch_size, length = tokens.shape
     distance = length - 1 - segment
     skipped = count_unscored(segment)  # A model needs the first tokens of the repeat to see that it is one.
@@ -192,20 +199,24 @@ def measure_batch(
     def add_attention(
         rows: Int[Tensor, "n"], columns: Int[Tensor, "n"], layer: int, pattern: Float[Tensor, "batch head query key"]
     ) -> None:
+        """Add up the cells (rows[i], columns[i]) of the pattern, one for each of the chunk's `n` scored queries."""
         attention[:, layer, : pattern.shape[1]] += pattern[:, :, rows, columns].float().sum(-1)
 
     for chunk in kv_cache_chunks.chunks(adapter, length, chunk_length):
         in_chunk = (queries >= chunk.positions.start) & (queries < chunk.positions.stop)
         rows = (queries[in_chunk] - chunk.positions.start).to(adapter.device)
         columns = keys[in_chunk].to(adapter.device)
-        observers = [(site, partial(add_attention, rows, columns, site[1])) for site in adapter.sites("pattern")]
+        observers = [
+            ((name, layer_index), partial(add_attention, rows, columns, layer_index))
+            for name, layer_index in adapter.sites("pattern")
+        ]
         request = LogitRequest(rows.expand(batch_size, -1))
         output = Driver(adapter).run(tokens, observers=observers, logits=request, chunk=chunk).logits
         assert output is not None
         hits += (output.logits.argmax(-1).cpu() == tokens[:, keys[in_chunk]]).sum(-1)
         advance(tokens[:, chunk.positions].numel())
 
-    # A score is the mean over the queries whose key lies inside the layer's window, and NaN if there is none.
+    # A score is the mean over the queries whose key lies inside the layer's sliding window, and NaN if there is none.
     n_counted = torch.zeros(adapter.n_layers, adapter.n_heads)
     for index, layer in enumerate(adapter.layers):
         n_counted[index, : layer.n_heads] = layer.window.sees(queries, keys).sum()

@@ -11,7 +11,8 @@ first copy replaced. The roles are:
 
 The steps of `find_roles`:
 
-1. Search for the smallest circuit that predicts the repeat, and add its backups.
+1. Search for the smallest circuit that predicts the repeat, and add its *backups*: edges that take over when one
+   of its nodes is knocked out.
 2. Pick the induction heads and suppressors, by their attention and by patching.
 3. Follow the circuit's edges from them to the feeders and relays.
 4. If both routes have feeders, drop a route that carries too little of the behaviour.
@@ -51,6 +52,7 @@ class Roles:
         graph: All nodes and edges of the model.
         circuit: A mask over the graph's edges.
         heads: The induction heads, strongest attention first. Some may lie outside the circuit.
+        suppressors: The heads that attend like them and lower the token.
         feeders_by_route: The feeders under "key" and under "query".
         relays: The relays, in the order in which the model runs them.
     """
@@ -93,8 +95,8 @@ class _SearchResult:
 
     graph: Graph
     circuit: Mask
-    is_small_model: bool  # Every head can be given runs of its own.
-    is_trimmed: bool  # Exact runs removed the edges that are not needed. Otherwise a head in it may be idle.
+    is_small_model: bool  # It has so few heads and MLPs that each can be patched in runs of its own.
+    is_trimmed: bool  # Patching removed each edge that is not needed. Otherwise a head in it may be idle.
 
 
 def find_roles(
@@ -126,14 +128,16 @@ def find_roles(
 def _search(adapter: Adapter, probes: RepeatedSequences, rng: np.random.Generator) -> _SearchResult | None:
     """Find the smallest faithful circuit and add its backups. Returns None if no circuit is faithful.
 
-    The search's own memory is freed on return.
+    A circuit is faithful if it keeps enough of the log-probability that the repeat gives the right token. The search's
+    own memory is freed on return.
     """
     with differentiable(adapter):
         search = Search(adapter, probes.task(probes.unrepeated), LOGPROB, rng)
         search.start()
-        if not search.smallest():
+        if not search.smallest():  # This runs the search, and leaves its circuit in `search.best`.
             return None
         circuit = search.best
+        # A circuit is trimmable if it has few enough edges to try removing them one by one.
         is_trimmed = search.small or search.trimmable(circuit)
         for backup_edges, _ in backups(search, scored=False):
             circuit = circuit | backup_edges
@@ -149,6 +153,7 @@ def _trace_feeders_and_relays(
     upstream = {into: graph.upstream(circuit, heads, into) for into in "kqv"}
     steering_attention = (upstream["k"] | upstream["q"]) - {*heads, *suppressors}
 
+    # A clear feeder has its route's attention pattern strongly, and a path into the keys or queries.
     clear_feeders = {}
     for route in ROUTE_SCORES:
         clear_feeders[route] = [head for head in candidate_feeders(scores, route, heads) if head in steering_attention]
@@ -159,6 +164,7 @@ def _trace_feeders_and_relays(
 
     def faint_feeders(route: str) -> list[Head]:
         score = ROUTE_SCORES[route]
+        # [layer, head]: the low end of the score's interval, against its null, the score without the pattern.
         has_pattern = scores[f"{score}_low"] > FAINT_RATIO * scores[f"{score}_null"] + FAINT_MARGIN
         return [head for head in adapter.heads if head in unexplained and has_pattern[head]]
 
@@ -182,7 +188,8 @@ def _drop_idle_route(adapter: Adapter, probes: RepeatedSequences, roles: Roles) 
     """Make relays of the weaker route's feeders, if that route carries too little of the behaviour.
 
     In a circuit of many edges, heads of both patterns have some path to the induction heads, whether it matters or not.
-    A route's paths are patched alone, and after the other route's. The larger loss of log-probability counts.
+    A route's paths are patched alone, and with the other route's already patched. The larger loss of log-probability
+    counts.
     """
     if not all(roles.feeders_by_route.values()):
         return roles
@@ -219,6 +226,7 @@ def _add_query_edges(adapter: Adapter, probes: RepeatedSequences, roles: Roles) 
     key_relays = roles.relays_between(feeders, roles.heads, "k")
     relay_choices: list[tuple[AnyNode, ...]] = [(), key_relays] if key_relays else [()]
     for relays in relay_choices:
+        # `carried[feeder][index]` is the attention that a head loses when that feeder's path into its queries is cut.
         carried, intact_attention = attention_carried(adapter, probes, "query", feeders, roles.heads, relays)
         for index, head in enumerate(roles.heads):
             not_yet_connected = set(feeders) - roles.graph.upstream(circuit, (head,), "q")

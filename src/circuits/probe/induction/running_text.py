@@ -1,10 +1,11 @@
 """`circuits.study_text`: what a set of heads does on real text, from each token's loss with them and without.
 
-1. Tokenise the text, and cut it into windows.
+1. Tokenise the text, and cut it into *windows*: separate sequences of at most one context length.
 2. Choose the heads, by default the model's induction heads, and random sets of as many others as controls.
 3. Run the windows intact and under each ablation, which gives a table with a row for each token.
 4. Summarise the table by the kind of token, the distance to its earlier occurrence, the length of the match, and
-   its position.
+   its position. In `A B ... A ?`, the *kind* of the token at `?` is "repeat" if it is B, and "misleading" if it is not.
+   If A has not come before, it is "new".
 """
 
 from collections.abc import Iterable, Sequence
@@ -94,7 +95,7 @@ def study_text(
     require_choice("method", method, ("mean", "zero"))
     if max_tokens is not None:
         max_tokens = require_count("max_tokens", max_tokens)
-    left_out = texts.LeftOut()
+    left_out = texts.LeftOut()  # As the pieces are read, it counts the rows and files that hold no text.
     pieces = texts.pieces(text, column, left_out)
     with open_model(model) as adapter:
         vocabulary = Vocabulary(adapter)
@@ -103,7 +104,7 @@ def study_text(
             context = min(CONTEXT, adapter.n_ctx)
         context = require_count("context", context, 2, adapter.n_ctx)
         text_windows = windows.split_into_windows(vocabulary, pieces, context, max_tokens)
-        TokenLosses(adapter).batches(text_windows.lengths)  # Refuses what cannot fit, before the verdict takes time.
+        TokenLosses(adapter).batches(text_windows.lengths)  # Refuses windows too long for memory, before any slow work.
 
         if nodes is None:
             studied = StudiedHeads.from_verdict(make_verdict(vocabulary, seed))
@@ -126,7 +127,11 @@ def study_windows(
     draws: int = DRAWS,
     **settings: int | None,
 ) -> TextStudy:
-    """Steps 3 and 4, on a text that is already cut. `left_out` counts the rows and files that held no text."""
+    """Draw the controls and do steps 3 and 4, on a text that is already cut.
+
+    `vocabulary` carries the model, as its `adapter`. `left_out` counts the rows and files that held no text.
+    `settings` are only recorded in the provenance.
+    """
     adapter = vocabulary.adapter
     nodes = studied.nodes
     controls = studied.draw_controls(adapter, seed, draws)
@@ -168,7 +173,10 @@ def study_windows(
 
 
 def _rounding_noise(adapter: Adapter, text: Windows, largest_effect: float) -> float | None:
-    """In 16 bits, the rounding error of the loss on the start of the longest window. It warns if that matters."""
+    """In 16 bits, the rounding error of the loss on the start of the longest window.
+
+    It warns unless `largest_effect` is well above that error. It is None for a model in full precision.
+    """
     tokens = text.padded([int(text.lengths.argmax())])[:, :_ROUNDING_TOKENS]
     task = Task(tokens, tokens, positions=torch.arange(tokens.shape[1] - 1), answers=tokens[:, 1:])
     return rounding.measure_noise(Experiment(adapter, task, METRICS["logprob"], "noise"), None, largest_effect)

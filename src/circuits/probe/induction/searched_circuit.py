@@ -4,8 +4,9 @@
 
 A *feeder* tells the induction heads where to look, by one of two *routes*. On the "key" route, previous-token heads
 reach their keys. On the "query" route, duplicate-token heads reach their queries. A *relay* is any other head or MLP
-that passes the signal on. The checks are those of the direct circuit, with paths that may go through the relays.
+that passes the signal on. *Suppressors* attend like induction heads, and lower the right token.
 
+The checks are necessity, sufficiency, composition and copying, as for the *direct circuit*, which has no relays.
 They run on random tokens in which one segment occurs twice, and never on the sequences that the search used.
 *Controls* are random sets of heads outside the circuit, ablated for comparison.
 """
@@ -29,10 +30,10 @@ from circuits.probe.tasks.generated.repeated_sequences import draw_repeated, ran
 
 @memory.retried_in_smaller_batches
 def search_and_check(vocabulary: Vocabulary, evidence: SharedEvidence, direct_verdict: Verdict) -> Verdict:
-    """Return the verdict on the circuit that a search finds, or `direct_verdict` if the search does not improve on it.
+    """Return the verdict on the circuit that a search finds, or `direct_verdict` if it finds none.
 
-    `direct_verdict` is that on the circuit without relays. If it is "confirmed", only a different circuit that is
-    confirmed too replaces it.
+    `direct_verdict` is the verdict on the direct circuit. If it is "confirmed", only a different circuit that is
+    confirmed too replaces it. `evidence` holds the model, the seed and the test sequences.
     """
     already_confirmed = direct_verdict.verdict == "confirmed"
 
@@ -42,7 +43,7 @@ def search_and_check(vocabulary: Vocabulary, evidence: SharedEvidence, direct_ve
     if reason := model_graph.why_edges_unsupported(evidence.adapter):
         return keep_direct_verdict(f"No other shape of circuit could be searched for: {reason}.")
     probes = draw_repeated(vocabulary, random_generator(evidence.seed, "search"), role_tracing.SEARCH_SEQUENCES)
-    search_rng = random_generator(evidence.seed, "search", 1)
+    search_rng = random_generator(evidence.seed, "search", 1)  # A second stream, independent of the probes'.
     roles = role_tracing.find_roles(vocabulary, direct_verdict.scores, probes, search_rng)
     if roles is None:
         return keep_direct_verdict("A search found no circuit with induction heads in it.")
@@ -84,7 +85,8 @@ def _check_circuit(evidence: SharedEvidence, roles: Roles) -> Verdict:
     # Sufficiency: their outputs alone bring it back to a sequence that does not repeat.
     restoring = check_runs.restoring_experiment(adapter, probes, score_intact=False)
     sufficiency = evidence.check_sufficiency(restoring.run({"restored": Patch("z", heads)}, "Restoring heads"))
-    # Composition: it depends on the feeders' paths. The heads may be faint, so only attention above the null counts.
+    # Composition: the behaviour depends on the feeders' paths. The heads' pattern may be faint, so only attention above
+    # the null counts: what the same positions get when the first copy is replaced.
     null_attention = candidates.induction_attention(adapter, probes, heads, repeated=False).mean(-1)
     composition = five_checks.check_composition(into, roles.feeders, resampling, relays_before_heads, null_attention)
     # Copying: what these heads write raises the right token, directly or through relays.
@@ -112,7 +114,7 @@ def _name_route(roles: Roles) -> str:
     """Return "key", "query" or "both".
 
     A route counts if one of its feeders reaches the input that belongs to it. If that holds for neither, any route with
-    feeders counts.
+    feeders counts. Without any feeders, the name is "key".
     """
     routes = []
     for route, into in ROUTE_INPUTS.items():
@@ -133,6 +135,7 @@ def _feeder_edges(evidence: SharedEvidence, roles: Roles) -> Iterator[PathEffect
         if not feeders:
             continue
         relays = roles.relays_between(feeders, roles.heads, into)
+        # For each feeder, the attention that each induction head loses when that feeder's path is cut.
         carried, _ = attention_carried(evidence.adapter, evidence.choosing_probes, route, feeders, roles.heads, relays)
         for index, head in enumerate(roles.heads):
             # An induction head that the search dropped has no edges in the circuit. Any feeder may serve it.

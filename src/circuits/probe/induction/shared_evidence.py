@@ -8,6 +8,9 @@ tested on the same *probe sequences* (random tokens in which one segment occurs 
 - *feeders*, which tell the induction heads where to look, by one of two *routes*: "key" for previous-token heads that
   write into their keys, and "query" for duplicate-token heads that write into their queries;
 - *relays*, which are other heads and MLPs that pass the signal on. The direct circuit has none.
+
+There are five checks. *Behaviour*, that the model predicts the repeat, is made once. The four *causal* ones (necessity,
+sufficiency, composition and copying) are made on each proposal.
 """
 
 from collections.abc import Iterable, Sequence
@@ -40,7 +43,7 @@ class SharedEvidence:
         choosing_probes: The sequences on which feeders are chosen and single edges are measured.
         test_probes: The sequences on which the checks are made.
         intact_accuracy: The accuracy on the second copy of each test sequence.
-        unrepeated_accuracy: The same with the first copy replaced.
+        unrepeated_accuracy: That accuracy with the first copy replaced.
         draft: The verdict so far. It has every head's scores, the provenance and the check of behaviour.
     """
 
@@ -68,7 +71,11 @@ class SharedEvidence:
     def check_copying(
         self, heads: tuple[Head, ...], suppressors: tuple[Head, ...], relays: tuple[AnyNode, ...] = ()
     ) -> Check:
-        """Check that `heads` raise the right token. Without relays, the final norm must fold into the unembedding."""
+        """Check that `heads` raise the right token.
+
+        Without relays this is direct logit attribution, which needs the final norm to fold into the unembedding. On a
+        model where it does not, the check is not applicable.
+        """
         if not relays:
             reason = folding.why_not_foldable(self.adapter)
             if reason:

@@ -23,9 +23,11 @@ class StudiedHeads:
 
     Attributes:
         nodes: The heads and MLPs under study.
-        scores: Every head's attention scores and label.
-        verdict: "confirmed", "unconfirmed" or "absent" if the nodes come from a verdict, and otherwise None.
-        other_circuit_heads: The heads to which that verdict gives another role in the circuit.
+        scores: Every head's attention scores, and the label of its pattern, such as "induction".
+        verdict: None if the user chose the nodes. Otherwise "absent" (the model does not predict repeats),
+            "unconfirmed" (it does, but a causal check of the circuit failed) or "confirmed".
+        other_circuit_heads: The verdict's other heads: *feeders*, which tell the induction heads where to look,
+            *relays*, which pass a signal on, and *suppressors*, which attend like induction heads and lower the token.
         search_missing: Whether that verdict had to skip its circuit search for lack of memory.
     """
 

@@ -3,7 +3,10 @@
 The text has been cut into windows, which are run in batches.
 
 1. The intact pass gives each token's loss, where the studied heads look, and the means that ablation will need.
-2. The ablated passes give the rise in each token's loss without the studied heads, and without random sets of heads.
+2. The ablated passes give the rise in each token's loss without the studied heads, and without random sets of heads
+   (the *controls*).
+
+A *site* is an activation's name and layer, such as `("z", 3)`. An *observer* is a hook that only reads one.
 """
 
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -33,14 +36,20 @@ Nodes = tuple[AnyNode, ...]
 def fill_table(
     adapter: Adapter, text: Windows, table: TokenTable, studied: Nodes, controls: Sequence[Nodes], method: Method
 ) -> None:
-    """Runs the text intact, without the studied nodes, and without each control, and writes the table's columns."""
+    """Runs the text intact, without the studied nodes, and without each control, and writes the table's columns.
+
+    Those are `loss`, its rise without the studied nodes (`effect`) and without the controls (`random_effect`), the
+    position that the studied heads attend to most (`source`), and their `attention` to it.
+    """
     ablations = {nodes: ablation(nodes, method) for nodes in (studied, *controls)} if studied else {}
+    # The sites whose means the ablations will look up. Zero ablation has none.
     mean_sites = {site for intervention in ablations.values() for _, site in intervention.reads()}
     heads = [node for node in studied if isinstance(node, Head)]
-    batches = TokenLosses(adapter).batches(text.lengths)
+    batches = TokenLosses(adapter).batches(text.lengths)  # The indices of the windows in each batch.
 
     with progress.step("Running the text", len(text.ids) * (1 + len(ablations))) as advance:
         means = _run_intact(adapter, _batches_of(text, batches), table, heads, mean_sites, advance)
+        # The controls' effects are added up from 0. Position 0 is not predicted, and stays NaN.
         table.random_effect[table.position > 0] = 0 if controls else np.nan
         if ablations:
             _run_ablated(adapter, _batches_of(text, batches), table, ablations, studied, controls, means, advance)
@@ -83,6 +92,7 @@ def _run_intact(
     """Fills in the losses and where the heads look. Returns the means at these sites, over all tokens of the text."""
     means = MeanOverTokens(adapter)
 
+    # A long window runs in chunks, through the KV cache. `positions` are those of one chunk.
     def observers(is_token: Tensor, attended: _MostAttendedKey, positions: slice) -> list[tuple[Site, Observer]]:
         for_means = [(site, partial(means.add, site, is_token[:, positions])) for site in mean_sites]
         return [*for_means, *attended.observers(positions)]
@@ -124,7 +134,8 @@ def _run_ablated(
 class _MostAttendedKey:
     """For each query, the key that gets the most attention from some heads on average, and how much it gets.
 
-    Position 0 does not count: heads rest there when they have found nothing.
+    Position 0 does not count: heads rest there when they have found nothing. A `key` of 0 means that no other
+    position gets any attention.
     """
 
     def __init__(self, adapter: Adapter, heads: list[Head], shape: tuple[int, ...]) -> None:

@@ -23,15 +23,15 @@ class TextStudy(Result):
     one.
 
     `kinds` and the `by_` tables have a row for each group of tokens. It holds their `share` of all tokens, their mean
-    `loss`, `effect` and `random_effect`, and `excess`, which is the difference of those two. Each of these has the ends
-    of its 95% interval in `_low` and `_high`.
+    `loss`, `effect` and `random_effect`, and `excess`, which is `effect` minus `random_effect`. Each of these has the
+    ends of its 95% interval in columns such as `effect_low` and `effect_high`. `tokens` is the group's size.
 
     Attributes:
         heads: The heads, or MLPs, that were ablated.
-        random_heads: The random sets of as many others, which give `random_effect`.
+        random_heads: Random sets of as many other heads or MLPs. Their mean effect is `random_effect`.
         kinds: A row each for "repeat", "misleading" and "new".
         by_distance: Rows by kind, and by the distance back to the earlier A.
-        by_match: Rows by kind, and by the number of tokens that agree up to the two A's.
+        by_match: Rows by kind, and by the length of the match: 1 for `A B ... A ?`, 2 for `X A B ... X A ?`.
         by_position: Rows by kind, and by position in the context. This is the in-context learning curve.
         passages: The places where the heads help most and hurt most.
     """
@@ -87,6 +87,7 @@ class TextStudy(Result):
 
     @classmethod
     def _fields_from_json(cls, content: dict[str, Any]) -> dict[str, Any]:
+        # JSON writes NaN as null. Under these keys a null is a true None, and under all others it becomes NaN again.
         nullable = ("source", "source_before", "source_token")
         tables = ("kinds", "by_distance", "by_match", "by_position", "passages")
         return {name: null_to_nan(content[name], nullable) for name in tables} | {"_table": content.get("table")}

@@ -29,7 +29,8 @@ class TokenRepeats(NamedTuple):
     Attributes:
         kind: `REPEAT`, `MISLEADING` or `NEW`.
         distance: How many tokens back the nearest occurrence is. 0 for a new token.
-        match: The most tokens that agree, counting backwards from here and from any occurrence. 0 for a new token.
+        match: The longest run of tokens that ends both at the token before it and at an occurrence. In
+            `X A B ... X A B`, the last B has a match of 2. 0 for a new token.
     """
 
     kind: Int[np.ndarray, "pos"]

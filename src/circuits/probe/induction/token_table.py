@@ -38,10 +38,10 @@ class TokenTable:
         spelled: The index of its text in `spellings`.
         kind: The index of its kind in `TOKEN_KINDS`.
         distance: How many tokens back the earlier A is. 0 for a new token.
-        match: How many tokens agree up to the two A's. 0 for a new token.
+        match: The length of the match: 1 for `A B ... A ?`, 2 for `X A B ... X A ?`. 0 for a new token.
         loss: The intact model's loss on it, in nats.
         effect: The rise in that loss with the heads ablated.
-        random_effect: The same with random other heads ablated instead.
+        random_effect: The mean rise with random sets of other heads ablated instead.
         attention: The heads' mean attention to `source`.
         source: The position, other than 0, that the heads attend to most when they predict the token. 0 for none.
         spellings: The distinct texts of the tokens.
@@ -95,17 +95,18 @@ class TokenTable:
     def window_contributions(self, kind: int, column: str) -> Float[np.ndarray, "window"]:
         """Return each window's contribution to the mean of `column` over one kind, for paired comparisons.
 
-        The contributions average to that mean. A window without tokens of the kind is left out.
+        That mean is a ratio over windows, sum(totals) / sum(counts). The contributions linearise it (the delta method),
+        so they average to it. `kind` is an index into `TOKEN_KINDS`. A window without tokens of the kind is left out.
         """
         selected = (self.kind == kind) & (self.position > 0)
         counts = np.bincount(self.window[selected])
         sums = np.bincount(self.window[selected], weights=getattr(self, column)[selected])
-        return contributions(sums[counts > 0], counts[counts > 0])
+        return contributions(sums[counts > 0], denominators=counts[counts > 0])
 
     def by_bins_of(self, column: str) -> tuple[Row, ...]:
         """Return the means for each kind and each bin of `column`, which is "distance", "match" or "position".
 
-        A bin runs from `first` to `last`. One without tokens has no row.
+        A bin runs from `first` to `last`. One without tokens has no row. Positions also get rows of the kind "all".
         """
         masks = {kind: self.kind == code for code, kind in enumerate(TOKEN_KINDS)}
         if column == "position":
@@ -137,6 +138,7 @@ class TokenTable:
             sums[name] = np.bincount(windows, weights=getattr(self, name)[selected], minlength=n_windows)
         sums["excess"] = sums["effect"] - sums["random_effect"]
 
+        # `interval` gives (value, low, high) for sum(values) / sum(denominators), over the windows that are `present`.
         share = np.clip(interval(n_selected, denominators=n_predicted, present=n_predicted > 0), 0, 1)
         row: Row = {"tokens": len(windows), **as_columns("share", Estimate(*share.tolist()))}
         for name, sum_by_window in sums.items():

@@ -43,8 +43,9 @@ class Verdict(Result):
         verdict: "confirmed" if no check failed, "absent" if the model does not predict the repeat, and "unconfirmed"
             if it does and another check failed. The heads of an unconfirmed verdict are only candidates.
         checks: Behaviour, necessity, sufficiency, composition and copying, in that order.
-        scores: Every head's attention scores and label.
-        accuracy_by_position: The accuracy along the second copy, without its first `provenance["skipped"]` tokens.
+        scores: Every head's attention scores, and the label of its pattern, such as "induction".
+        accuracy_by_position: The accuracy at each of the `n` scored positions of the second copy. Those are all but
+            its first `provenance["skipped"]`.
         route: How the induction heads find their target: "key" (previous-token heads feed their keys), "query"
             (duplicate-token heads feed their queries) or "both". None unless confirmed, with composition measured.
         induction_heads: The heads that attend to the right token and raise it, strongest attention first.
@@ -53,7 +54,8 @@ class Verdict(Result):
         positional_heads: The feeders that look another fixed distance back.
         duplicate_token_heads: The feeders that look at the earlier occurrence of the current token.
         edges: The paths into and out of the induction heads, and those out of the suppressors.
-        weight_evidence: How the main feeder ranks by its composition score. No check depends on it.
+        weight_evidence: How the main feeder ranks among earlier heads by its K- or Q-composition score (Elhage et al.
+            2021) with the induction heads. No check depends on it. None if it was not computed.
         notes: What limits this verdict, in sentences.
         relays: The other heads and MLPs on the circuit's paths. Only a circuit found by a search has any.
     """
@@ -78,7 +80,7 @@ class Verdict(Result):
     def summary(self) -> str:
         """The verdict in a sentence."""
         model = self.provenance["model"]
-        accuracy = self.checks[0].value
+        accuracy = self.checks[0].value  # The check of behaviour.
         if self.verdict == "absent":
             return f"{model} shows no induction: it predicts {accuracy:.0%} of a repeat, not far above chance."
         if self.verdict == "unconfirmed":
@@ -128,7 +130,7 @@ class Verdict(Result):
 
 
 def feeder_names(verdict: Verdict) -> tuple[str, ...]:
-    """Return a verdict's feeders of all three kinds."""
+    """Return a verdict's previous-token, positional and duplicate-token heads."""
     return verdict.previous_token_heads + verdict.positional_heads + verdict.duplicate_token_heads
 
 

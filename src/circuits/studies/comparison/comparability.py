@@ -20,7 +20,7 @@ from circuits.studies.survey.survey_table import Survey
 
 # The keys of the provenance that can hold a hash of the examples.
 _EXAMPLE_HASHES = ("sequences_sha256", "task_sha256", "prompts_sha256", "text_sha256")
-# The first two only choose the examples, which have a note of their own. Another metric is refused.
+# "seed" and "n_sequences" only choose the examples, which have a note of their own. A differing "metric" is refused.
 _OPTIONS_WITHOUT_A_NOTE = ("seed", "n_sequences", "metric")
 
 
@@ -31,6 +31,7 @@ def require_same_question(a: Any, b: Any) -> None:
     require(not isinstance(a, Comparison | Survey | SelfTest), f"a {kind} is itself of several models")
     settings_a = defining_settings(a)
     settings_b = defining_settings(b)
+    # In logit attribution, what the right logit is measured against: the wrong answer, or the average token.
     settings_a["baseline"], settings_b["baseline"] = _recorded_by_both(a, b, "baseline")
     for name, value_a in settings_a.items():
         value_b = settings_b[name]
@@ -62,6 +63,7 @@ def same_shape(a: Any, b: Any) -> bool:
     if _layers_and_heads(a) != _layers_and_heads(b) or d_model_a != d_model_b:
         return False
     if isinstance(a, Sweep):
+        # `axis` says what a sweep's columns are.
         # Under grouped-query attention, a sweep of keys or values has a column for each group, not for each head.
         return a.axis == b.axis
     return True
@@ -76,6 +78,7 @@ def same_examples(a: Any, b: Any) -> bool | None:
             matches.append(hash_a == hash_b)
     if not matches:
         return None
+    # A circuit is measured only on the rows of its task that were held out from the search.
     return any(matches) and a.provenance.get("held_out_rows") == b.provenance.get("held_out_rows")
 
 
@@ -112,7 +115,7 @@ def _recorded_options(result: Any) -> dict[str, Any]:
 
 
 def _recorded_by_both(a: Any, b: Any, key: str) -> tuple[Any, Any]:
-    """Return both results' provenance under `key`, or (None, None) if either lacks it, as earlier releases' may."""
+    """Return both results' provenance under `key`, or (None, None) if either lacks it, as an older file may."""
     value_a = a.provenance.get(key)
     value_b = b.provenance.get(key)
     if value_a is None or value_b is None:

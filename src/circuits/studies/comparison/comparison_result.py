@@ -36,8 +36,8 @@ class Comparison(Result):
         verdicts: Both verdicts on induction, or the statuses of both searches for a circuit. None for other results.
         changes: A row for each number. `section` ("overall", "roles", "heads" or "edges"), `name`, `measure` and
             `unit` say which number it is. `a` and `b` are its values, and `change` is b − a, with a 95% interval from
-            `low` to `high`. A change is `clear` if that interval leaves out zero. `a_head` and `b_head` name the
-            heads that fill a role.
+            `low` to `high`. A change is `clear` if that interval leaves out zero and the change exceeds rounding
+            error. `a_head` and `b_head` name the heads that fill a role. What was not measured is NaN.
         members: For each set of heads, nodes or edges, the members that B has `lost`, `gained` and `kept`.
     """
 
@@ -84,7 +84,7 @@ class Comparison(Result):
             all_rows.setdefault((row["section"], row["unit"]), []).append(row)
         groups = {}
         for (section, unit), rows in all_rows.items():
-            # The overall rows belong together, so a few more of them are shown before any is cut.
+            # The overall rows belong together, so such a group stays whole up to a greater length.
             limit = 2 * max_rows + 1 if section == "overall" else max_rows
             shown = rows
             if len(rows) > limit:
@@ -103,6 +103,7 @@ class Comparison(Result):
         return {"changes": null_to_nan(content["changes"], ("a_head", "b_head"))}
 
     def _summary(self) -> str:
+        # Rows of roles are left out where single heads can be compared.
         groups = [
             group.rows
             for (section, _), group in self._row_groups(_REPR_ROWS_PER_GROUP).items()

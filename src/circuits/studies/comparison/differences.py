@@ -38,8 +38,10 @@ class _TrainingRun(Protocol):
 
 def compare_results(a: Any, b: Any) -> Comparison:
     """Compare two results. If one was loaded from a file that lacks a needed value, the error names that file."""
+    # In a loaded result, a missing or malformed value becomes an error about its file. Nothing else is caught.
     with a._reporting_file_damage(), b._reporting_file_damage():
         comparability.require_same_question(a, b)
+        # Models of different shapes share no heads, only roles, such as "best induction head".
         by_role = not comparability.same_shape(a, b)
         same_examples = comparability.same_examples(a, b)
         rows, mismatches = _change_rows(a, b, by_role=by_role, same_examples=bool(same_examples))
@@ -49,7 +51,7 @@ def compare_results(a: Any, b: Any) -> Comparison:
         # A model that does not do the task is not searched, so its empty circuit has not lost any edges.
         search_skipped = "no_behaviour" in (outcome_a, outcome_b)
         if search_skipped:
-            rows = [row for row in rows if row["name"].endswith("prompts")]
+            rows = [row for row in rows if row["name"].endswith("prompts")]  # The clean and corrupt metrics.
         require(rows or not by_role, "these results are of single heads, and the shapes differ: compare their verdicts")
         require(rows, "these results hold no numbers to compare")
 
@@ -73,7 +75,7 @@ def compare_results(a: Any, b: Any) -> Comparison:
 
 
 def _change_rows(a: Any, b: Any, *, by_role: bool, same_examples: bool) -> tuple[list[Row], dict[Key, str]]:
-    """Return a row for each number that can be compared, and for each other number how the two methods differ."""
+    """Return a row for each number that can be compared, and for each that cannot, how the methods differ."""
     skipped_sections = (HEADS, EDGES) if by_role else ()
     measures_a = {key: measure for key, measure in measures(a) if key.section not in skipped_sections}
     measures_b = {key: measure for key, measure in measures(b) if key.section not in skipped_sections}
@@ -171,7 +173,10 @@ def _membership_changes(a: Any, b: Any) -> dict[str, dict[str, list[str]]]:
 
 
 def _outcome(result: Any) -> str | None:
-    """Return a verdict, such as "confirmed (by key)", or the status of a search. Other results have no outcome."""
+    """Return a verdict on induction, or the status of a search for a circuit. Other results have no outcome.
+
+    In "confirmed (by key)", the route says which input of the induction heads the earlier heads feed.
+    """
     match result:
         case Verdict():
             return f"{result.verdict} (by {result.route})" if result.route else result.verdict

@@ -30,7 +30,7 @@ ROLES = "roles"  # Numbers of whichever heads fill a role, such as "best inducti
 HEADS = "heads"  # Numbers of single heads, by their layer and index.
 EDGES = "edges"  # Numbers of single connections between heads, MLPs, the embedding and the logits.
 
-# What the value of each of a verdict's five causal checks is.
+# The value of each of the five checks of `circuits.confirm`: an accuracy, three shares of accuracy, and logits.
 _CHECK_MEASURES = {
     "behaviour": "accuracy on the repeat",
     "necessity": "removed with the heads",
@@ -39,7 +39,7 @@ _CHECK_MEASURES = {
     "copying": "logits that they add",
 }
 _INDUCTION_CIRCUIT_SCORES = ("induction", "previous_token", "duplicate_token")
-# In a result's table, the columns that help the first one to name a row, and those that hold no measurement.
+# In a result's table, a row is named by its first column and by any naming columns. Ignored columns are not compared.
 _NAMING_COLUMNS = ("sender", "receiver", "query", "key")
 _IGNORED_COLUMNS = ("low", "high", "distance", "sequences")
 
@@ -121,7 +121,7 @@ def _head_score_measures(result: HeadScores) -> Measures:
         return
 
     def measure(index: int, score: str, head: str | None = None) -> Measure:
-        per_sequence = result._per_sequence.get(score)
+        per_sequence = result._per_sequence.get(score)  # [layer, head, sequence], if the result holds it.
         if per_sequence is not None:
             per_sequence = per_sequence.reshape(len(rows), -1)[index]
         return Measure(estimate_from_row(rows[index], score), per_sequence, head)
@@ -192,24 +192,25 @@ def _effect_measures(result: Effect) -> Measures:
 @measures.register
 def _sweep_measures(result: Sweep) -> Measures:
     yield from _unpatched_measures(result)
+    # A column is a head or a position. `_averaged` selects the examples that the sweep's own means are taken over.
     effects = {
         result._name(layer, column): result.per_example[layer, column][result._averaged]
         for layer, column in np.ndindex(result.effects.shape)
     }
-    yield from _effects_by_head(effects, result._others, result.metric)
+    yield from _effects_by_head(effects, mlps_and_embed=result._others, unit=result.metric)
 
 
 @measures.register
 def _attribution_measures(result: Attribution) -> Measures:
     logits = {f"L{layer}H{head}": result.per_example[layer, head] for layer, head in np.ndindex(result.logits.shape)}
-    return _effects_by_head(logits, result._others, "logits")
+    return _effects_by_head(logits, mlps_and_embed=result._others, unit="logits")
 
 
 @measures.register
 def _faithfulness_measures(result: Faithfulness) -> Measures:
     yield Key(OVERALL, "clean prompts", result.metric, result.metric), _without_interval(result.clean)
     yield Key(OVERALL, "corrupt prompts", result.metric, result.metric), _without_interval(result.corrupt)
-    if result.conditions:
+    if result.conditions:  # The figures of the circuit and of its controls. Empty if they were not measured.
         for name, unit in (("faithfulness", "share"), ("kl", "nats")):
             measure = Measure(estimate_from_row(result.conditions["circuit"], name), result.per_example.get(name))
             yield Key(OVERALL, "the circuit", name, unit), measure
@@ -256,6 +257,7 @@ def _profile_measures(result: Profiles) -> Measures:
 
 @measures.register
 def _text_study_measures(result: TextStudy) -> Measures:
+    # A kind of token is "repeat", "misleading" or "new". The independent examples are the text's windows.
     for kind_index, row in enumerate(result.kinds):
         for name in ("loss", "effect", "random_effect"):
             per_window = result._table.window_contributions(kind_index, name) if result._table else None

@@ -2,7 +2,8 @@
 
 A loss under another tokenizer, or an effect of another kind of ablation, would otherwise look like a change of the
 model. Each number's method is a dict of settings, most of them from the result's `provenance` (its record of how it was
-made). The dict's keys are the words by which a message names a difference.
+made). The dict's keys are the words by which a message names a difference. A number is identified by a `Key`: its
+section (overall, roles, heads or edges), its name, what it measures, and its unit.
 """
 
 import re
@@ -22,10 +23,10 @@ from circuits.studies.comparison.measures import EDGES, OVERALL, ROLES, Key
 
 Method = dict[str, Any]
 
-# Options that say how an effect was measured, and not which heads or examples it is of.
+# Options that say how an effect was measured, as opposed to on which heads or examples.
 _EFFECT_OPTIONS = ("method", "positions", "into", "through_mlps")
 _NODE_NAME = re.compile(r"L\d+H\d+|MLP\d+|embed|logits")
-# The sentence of the composition check is the only record of which paths it cut.
+# A verdict's composition check cuts paths into the induction heads. Its sentence is the only record of which ones.
 _COMPOSITION_SUMMARY = re.compile(r"Cutting the path from .*?(?P<relays> through .*)? into their (?P<inputs>.*?) takes")
 
 
@@ -50,17 +51,18 @@ def _method(result: Any, key: Key) -> Method:
     """Return the settings with which a result measured the number `key`."""
     provenance = result.provenance
     method: Method = {}
-    if "tokenizer_sha256" in provenance:  # A loss is per token.
+    if "tokenizer_sha256" in provenance:  # A loss is per token, so it depends on how the text was split.
         method["tokenizer"] = provenance["tokenizer_sha256"]
     if "metric_sha256" in provenance:
         method["code of the metric"] = provenance["metric_sha256"]
     match result:
         case Effect() | Sweep():
-            is_unpatched_run = key.name.endswith(" prompts")
+            is_unpatched_run = key.name.endswith(" prompts")  # "clean prompts" or "corrupt prompts".
             if not is_unpatched_run:
                 method |= _intervention_method(result, key)
             method |= _answer_tokens_scored(result)
         case Attention():
+            # Of prompts that differ in length, only those of one length are averaged.
             some_left_out = len(provenance.get("averaged_examples", ())) < provenance.get("examples", 1)
             method |= _alignment(result, lengths_differ=some_left_out)
         case Faithfulness():
@@ -73,10 +75,10 @@ def _method(result: Any, key: Key) -> Method:
             method |= {name: provenance.get(name) for name in ("early", "late", "span")}
         case HeadScores():
             method["text or random tokens"] = "text_tokens" in provenance
-        case OVCopying() if key.measure == "top1":
+        case OVCopying() if key.measure == "top1":  # It ranks a token among `n_tokens` random ones.
             method["n_tokens"] = provenance.get("n_tokens")
         case Cost():
-            method["causal"] = provenance.get("causal")
+            method["causal"] = provenance.get("causal")  # Whether only pairs under the causal mask were counted.
         case Verdict() if key.section == EDGES:
             method |= _verdict_edge_method(result, key)
         case Verdict() if key.section == OVERALL:
@@ -101,7 +103,7 @@ def _intervention_method(result: Effect | Sweep, key: Key) -> Method:
 
 
 def _is_of_first_release(result: Any) -> bool:
-    """Say whether release 0.1 made the result, by a key that it did not record.
+    """Say whether release 0.1 made the result, by the lack of "slow_paths", which every later one records.
 
     The recorded version would not do: it is stale in a checkout that was pulled and not installed again.
     """
@@ -116,7 +118,7 @@ def _alignment(result: Any, *, lengths_differ: bool) -> Method:
 
 
 def _answer_tokens_scored(result: Effect | Sweep | Faithfulness) -> Method:
-    """Return which tokens of a longer answer the KL or a user's metric scored. Release 0.1 took only the first."""
+    """Return which tokens of a multi-token answer the KL or a user's metric scored. Release 0.1 took the first."""
     if result.metric in METRICS and result.metric != "kl":
         return {}
     if _is_of_first_release(result) or result.provenance.get("single_tokens", True):

@@ -51,7 +51,7 @@ class EntryStore:
         if not formats.SURVEY_ENTRY.matches(entry) or not isinstance(entry.get("version"), int):
             return None
         formats.SURVEY_ENTRY.require_readable(entry, path)
-        row = upgrade(entry).get("result")
+        row = upgrade(entry).get("result")  # An earlier release's entry is converted to the current format.
         return row if _is_intact(row) else None
 
     def write(self, job: Job, row: dict[str, Any]) -> None:

@@ -38,7 +38,7 @@ class Job:
         location: The absolute path of its folder, or else its name.
         files: `[name, size, time of change]` for each local file of the model, or `[repository, commit]` on the hub.
             This changes when the model, or the base model of a peft adapter, is replaced.
-        method: The `METHOD` of the process that made the job.
+        method: The version number `METHOD`, as the process that made the job has it.
 
     The other fields are arguments of `circuits.load` and `circuits.confirm`.
     """
@@ -80,8 +80,9 @@ def _fingerprint_model(location: str, revision: str | None) -> list[list[Any]]:
     if location == loader.TOY:
         return []
     try:
-        if manifest.holds_saved_model(location):  # A hand-built or trained model.
+        if manifest.holds_saved_model(location):  # A hand-built or trained model that this package saved.
             return _fingerprint_folder(manifest.locate(location, revision))
+        # The adapters are peft's, such as LoRAs. An ordinary model has none, and is its own base.
         base, adapters = hub.locate(location, revision).base_and_adapters()
     except CircuitsError:  # The worker will report why, unless it can reach what this process cannot.
         return []
@@ -134,13 +135,13 @@ def _measure_model(job: Job) -> dict[str, Any]:
             "accuracy": accuracy.value,
             "accuracy_low": accuracy.low,
             "accuracy_high": accuracy.high,
-            # The best head's scores. `fmax` skips the NaN of heads that have none.
+            # The highest score of any head, for each pattern. `fmax` skips the NaN of heads that have none.
             "induction": np.fmax.reduce(verdict.scores["induction"], axis=None),
             "previous_token": np.fmax.reduce(verdict.scores["previous_token"], axis=None),
             "induction_heads": verdict.induction_heads,
             "weights_sha256": _hash_weights(model),
             "heads": verdict.scores._rows(),
-            "circuit": verdict,
+            "circuit": verdict,  # The whole result of `confirm`.
         }
     )
 

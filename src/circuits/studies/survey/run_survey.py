@@ -1,8 +1,11 @@
 """A survey: the test for an induction circuit, run on many models or checkpoints.
 
+The test is `confirm`. It makes causal checks on the usual shape of circuit, and if one fails, it searches the model's
+edges for another shape.
+
 1. Make a job for each model, which holds everything that decides its result.
 2. Take the rows that an earlier survey stored for the same jobs.
-3. Run the other jobs, here or on an executor's workers, and store each row as it arrives.
+3. Run the other jobs, in this process or on an executor's workers, and store each row as it arrives.
 4. Warn about models that have the same weights.
 
 Only the calling process writes, so workers need no shared folder for results.
@@ -74,7 +77,8 @@ def run_survey(
     seed = require_seed(seed)
     n_sequences = require_count("the number of sequences", n_sequences, 4, 10_000)
     dtype_name = str(parse_dtype(dtype)).removeprefix("torch.")
-    if executor is None:  # Bad devices are refused early, but only here: workers may have others.
+    # Parsing refuses a bad device early. An executor's workers may have devices that this machine lacks.
+    if executor is None:
         parse_device(device)
         if device_map is not None:
             parse_device_map(device_map)
@@ -148,7 +152,10 @@ def _row_of_future(future: Future[Row]) -> Row:
 
 
 def _check_method(row: Row, job: Job) -> Row:
-    """Return a worker's row without its "method", or an error row if the worker measured by another method."""
+    """Return a worker's row without its "method", or an error row if that differs from the job's.
+
+    "method" is a version number of the measuring code. The job has this process's number, and the row the worker's.
+    """
     if "error" in row:
         return row
     if row.get("method") != job.method:
@@ -159,7 +166,7 @@ def _check_method(row: Row, job: Job) -> Row:
 def _is_final(row: Row) -> bool:
     """Return whether running the job again could give no more.
 
-    It could after an error, and when `confirm` lacked the memory for its search for further edges.
+    It could after an error, and when `confirm` lacked the memory for its search for another shape of circuit.
     """
     return "error" not in row and not row["circuit"]["provenance"].get("search_missing")
 

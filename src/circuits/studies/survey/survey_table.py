@@ -11,8 +11,12 @@ from circuits.results import Result
 _COLUMNS = (
     "model",
     "revision",
-    "verdict",  # "confirmed", "unconfirmed" or "absent".
-    "route",  # Whether the induction heads are guided through their keys, their queries or both.
+    # "absent" if the model does not predict repeated tokens, "unconfirmed" if it does but a causal check of the circuit
+    # failed, and otherwise "confirmed".
+    "verdict",
+    # "key" if previous-token heads feed the induction heads' keys (K-composition), "query" if duplicate-token heads
+    # feed their queries (Q-composition), or "both". None unless confirmed, with composition measured.
+    "route",
     "accuracy",  # On repeated random tokens, with its confidence interval.
     "accuracy_low",
     "accuracy_high",
