@@ -19,6 +19,7 @@ from circuits.results import Result, null_to_nan
 from circuits.store import disk, outputs
 
 Figures = dict[str, float]  # `faithfulness` and `kl`, each also with the ends of its interval, `_low` and `_high`.
+# What is run: the circuit, and its three controls. Random circuits have as many edges as the circuit.
 CONDITIONS = {
     "circuit": "the circuit alone",
     "random": "random circuits",
@@ -40,7 +41,7 @@ class Faithfulness(Result):
     metric: str
     clean: float  # The mean metric of the whole model.
     corrupt: float  # That of the empty circuit.
-    empty_kl: float
+    empty_kl: float  # The KL of the empty circuit, in which every edge carries its value from the corrupt prompt.
     provenance: dict[str, Any]
     notes: tuple[str, ...]
     per_example: dict[str, Float[np.ndarray, "example"]]  # Numbers whose means are the "faithfulness" and the "kl".
@@ -84,14 +85,14 @@ class Circuit(Faithfulness):
 
     Attributes:
         status: "found"; "not_found", in which case the edges are the nearest miss; or "no_behaviour", if the model
-            does not do the task.
+            does not do the task. A search for a given number of edges gives "found" however unfaithful they are.
         interrupted: Whether Ctrl-C ended the search. The scores may then only rank the edges.
-        edges: As (sender, receiver, into), the strongest first.
-        backups: Edges outside the circuit that take over when a node of it is knocked out.
-        scores: For an edge, the faithfulness that is lost when it alone is cut. For a backup, the same while the node
-            that it stands in for is out.
+        edges: As (sender, receiver, into), the strongest first. `into` is a head's "q", "k" or "v", or else "in".
+        backups: Edges outside the circuit that take over when a node of it is knocked out: resample-ablated.
+        scores: For an edge, the faithfulness that is lost when it alone is cut. For a backup, that loss while the node
+            that it stands in for is knocked out. Where exact runs would cost too much, these are first-order estimates.
         curve: Rows of `edges`, `faithfulness` and `kl`, for circuits of several sizes.
-        labels: Each head's kind, such as "induction", from its attention on repeated random tokens.
+        labels: Each head's attention pattern, such as "induction", as seen on repeated random tokens.
     """
 
     status: str

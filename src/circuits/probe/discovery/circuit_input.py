@@ -49,7 +49,8 @@ def _as_items(given: Any) -> list[Any]:
         isinstance(given, Iterable) or sources.is_file(given) or records.is_frame(given),
         f"a circuit is a Circuit, a file, edges or heads, not {given!r}",
     )
-    layout = records.Layout(_find_header, lambda names: "edges" in names, MAX_MB)
+    # An object with the key "edges" is a whole graph, and is kept as one record.
+    layout = records.Layout(find_header=_find_header, is_record=lambda names: "edges" in names, max_mb=MAX_MB)
     all_records = list(records.read(given, layout))
     name = sources.name_of(given)
     for record in all_records:
@@ -99,7 +100,7 @@ def _circuit_of_nodes(graph: Graph, nodes: list[AnyNode]) -> tuple[Mask, tuple[s
     if any(graph.shape.mlps) and not any(map(_is_mlp, nodes)):
         kept.update(filter(_is_mlp, graph.nodes))
         description += " and all MLPs"
-    dropped = [node for node in graph.nodes[1:-1] if node not in kept]
+    dropped = [node for node in graph.nodes[1:-1] if node not in kept]  # The embedding and the logits always stay.
     return ~graph.touching(dropped), (f"The circuit is every edge among the embedding, the logits, {description}.",)
 
 
@@ -119,7 +120,7 @@ def _circuit_of_edges(graph: Graph, items: list[Any]) -> tuple[Mask, tuple[str, 
 
 
 def _is_edge_pruning_without_embedding(items: list[Any], edges: list[Edge]) -> bool:
-    """Whether Edge Pruning found this circuit without `with_embedding_nodes`, so that it never cut those edges."""
+    """Whether Edge Pruning found this circuit without `with_embedding_nodes`, and so kept the embedding's edges."""
     pairs = [item for item in items if isinstance(item, list | tuple) and len(item) == 2]
     names = [name for pair in pairs for name in pair if isinstance(name, str)]
     names_an_embedding = any(name.endswith("_embeds") for name in names)

@@ -5,6 +5,10 @@ sender gave on the corrupt prompts. So the empty circuit gives the corrupt run, 
 
 The examples are split into batches. Each batch needs its two unpatched runs recorded. For a search, which comes back to
 the same batches many times, those records are kept as far as they fit in half of the memory budget.
+
+A circuit is run by *gates*: 1 on its edges, and 0 on all others. A *row* is one sequence that is run, usually an
+example. If answers are sets or have several tokens, `unfold` makes rows of a prompt followed by an answer without its
+last token, and `fold` combines the answers' values into the example's metric.
 """
 
 from collections.abc import Callable, Hashable, Mapping
@@ -35,7 +39,7 @@ from circuits.probe.tasks.task import Task
 
 Name = TypeVar("Name", bound=Hashable)
 MetricAndKL = Float[np.ndarray, "example 2"]
-METRIC_COLUMN = 0  # The two columns of that.
+METRIC_COLUMN = 0  # The two columns of a `MetricAndKL`.
 KL_COLUMN = 1
 CPU_BUDGET_MB = 1200  # More than for patching, since a run under gates holds every sender's output.
 _LOGITS_COPIES = 6  # For the KL: both runs' logits and log-softmaxes, their difference, and a gradient.
@@ -44,11 +48,10 @@ _SMALLEST_KL = 1e-12  # Nats. Keeps a share of the empty circuit's KL finite.
 
 @dataclass(frozen=True)
 class CircuitScore:
-    """A circuit's faithfulness, which is its share of the clean run's lead over the corrupt run on the mean metric,
-    and its KL as a share of the empty circuit's."""
+    """How near a circuit comes to the whole model."""
 
-    faithfulness: float
-    kl: float
+    faithfulness: float  # (circuit − corrupt) / (clean − corrupt), on the mean metric.
+    kl: float  # The circuit's KL from the whole model, divided by the empty circuit's.
 
 
 class CircuitRunner:
@@ -59,7 +62,7 @@ class CircuitRunner:
         batches: The indices of each batch's examples, and those examples as a task.
         computed_positions: For each example, the number of positions that a run must compute.
         clean: Each example's metric and KL in the whole model. It is filled in by the first `run`.
-        corrupt: The same in the empty circuit.
+        corrupt: Each example's metric and KL in the empty circuit.
     """
 
     def __init__(
@@ -88,7 +91,7 @@ class CircuitRunner:
         adapter, task = self.adapter, self.task
         is_search = search_batch_positions is not None
         all_gates = model_graph.gates_for(adapter, self.graph.everything())
-        self._readings = required_readings(self._driver, [all_gates])
+        self._readings = required_readings(self._driver, [all_gates])  # The activations to record, as (run, site).
         recorded_sites = [site for _, site in self._readings]
 
         # If answers have several tokens, an example takes several rows, each with some answer tokens after the prompt.
@@ -129,9 +132,9 @@ class CircuitRunner:
     def run(
         self, circuits: Mapping[Name, Mask], advance: Callable[[float], object] | None = None, every: int = 1
     ) -> dict[Name, MetricAndKL]:
-        """Runs each circuit exactly. With `every`, only every so many batches are run, and the other examples are NaN.
+        """Runs each circuit exactly. With `every=3`, only every third batch is run, and the other examples are NaN.
 
-        `advance` is told of each example that is done under each circuit.
+        `advance` moves a progress bar by the number of examples that are done under each circuit.
         """
         values, gates = {}, {}
         for name, circuit in circuits.items():
@@ -154,7 +157,7 @@ class CircuitRunner:
         return values
 
     def score(self, circuit: Mask, every: int = 1) -> CircuitScore:
-        """A circuit's mean figures, on every so many batches. They are remembered, since a search often asks again."""
+        """A circuit's mean figures, on `batches[::every]`. They are remembered, since a search often asks again."""
         key = (np.packbits(circuit).tobytes(), every)
         if key not in self._scores:
             values = self.run({"circuit": circuit}, every=every)["circuit"]
@@ -179,6 +182,7 @@ class CircuitRunner:
             usable_runs = runs if runs is not None and runs.driver is driver else self._unpatched_runs(index)
             return usable_runs.patched([gates])[0].values
 
+        # Shortcuts skip the positions that cannot change. If they give NaN, this tries again with whole passes.
         return self._driver.with_fallback(attempt)
 
     def free_kept_runs(self) -> None:
@@ -196,7 +200,7 @@ class CircuitRunner:
             return self._kept_runs[index]
         examples, batch = self.batches[index]
         rows, metric_and_kl = _with_kl(self.adapter, batch, self.metric)
-        runs = PairedRuns(self._driver, rows, metric_and_kl, "corrupt", self._readings)
+        runs = PairedRuns(self._driver, rows, metric_and_kl, base_prompts="corrupt", readings=self._readings)
         for activation in runs.context.recorded["base"].values():
             activation.nan_to_num_()  # Shortcuts leave NaN at skipped positions, which would spoil a backward pass.
         assert runs.source is not None

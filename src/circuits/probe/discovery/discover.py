@@ -2,8 +2,15 @@
 
 1. Split the task's examples into those that the search sees and those that are held out.
 2. Check that the model does the task at all.
-3. Search for the circuit (`search.py`), and then for backups: edges that take over when part of it is knocked out.
-4. Measure the circuit, its controls and circuits of other sizes on the held-out examples.
+3. Search for the circuit (`search.py`). Edges are first ranked by gradients, after EAP-IG (Hanna et al. 2024). Where
+   few enough are left, exact runs try to drop them one by one, much as in ACDC (Conmy et al. 2023). Otherwise gates on
+   the edges are learned first, after Edge Pruning (Bhaskar et al. 2024).
+4. Search for backups: edges that take over when a node of the circuit is ablated.
+5. On the held-out examples, measure the circuit, circuits of other sizes, and the controls: the model without the
+   circuit, random circuits of equal size, and the model without those.
+
+All ablation here is resample ablation: an edge outside the circuit carries what its sender gave on the corrupt prompt.
+Faithfulness is (circuit − empty circuit) / (whole model − empty circuit), on the mean of the task's metric.
 """
 
 import warnings
@@ -43,7 +50,7 @@ _ABOVE_GUESSING = 1.0  # Nats. A log-probability must beat a uniform guess by so
 class _Findings:
     """What has been found so far, which is also what is returned if the user interrupts."""
 
-    edge_scores: Scores
+    edge_scores: Scores  # The faithfulness lost when an edge is cut. It is 0 outside the circuit and the backups.
     backups: Mask
     status: str = "not_found"
     interrupted: bool = False
@@ -66,14 +73,15 @@ def discover(
 ) -> Circuit:
     """Find the edges between heads and MLPs that carry the difference between a task's clean and corrupt prompts.
 
-    Ctrl-C returns the best circuit so far.
+    An edge outside the circuit carries what its sender gave on the corrupt prompt. The search combines EAP-IG, Edge
+    Pruning and exact runs. Ctrl-C returns the best circuit so far.
 
     Args:
         model: A name, a folder, or a loaded model.
         task: The pairs of prompts. By default, induction on repeated random tokens.
         edges: Find the best circuit of at most so many edges. By default, find the smallest whose faithfulness is
             within 0.03 of 1 and whose KL is under a quarter of the empty circuit's.
-        seed: Draws the held-out examples, the search's batches and the controls.
+        seed: Draws the held-out examples, the search's batches and the random circuits that serve as controls.
         metric: As in `patch_heads`. By default the logit difference, or without wrong answers the log-probability.
         memory_mb: A bound on the activations held at once.
 
@@ -84,7 +92,8 @@ def discover(
     Caveats:
         A faithful circuit is enough for the behaviour on such prompts. It need not be the only one, nor all that the
         model uses, and it leaves out whatever is the same in both prompts. With under 12 different pairs none is held
-        out, and the figures flatter the circuit.
+        out, and the figures flatter the circuit. With `edges`, the status is "found" however unfaithful the circuit is,
+        so read its `faithfulness` and `kl`.
 
     Example:
         >>> import circuits
@@ -99,7 +108,7 @@ def discover(
     with open_model(model) as adapter, differentiable(adapter):
         if task is None:
             probes = draw_repeated(Vocabulary(adapter), random_generator(seed, "test"), SEQUENCES)
-            task = probes.task(probes.unrepeated)
+            task = probes.task(corrupt=probes.unrepeated)
         chosen_metric = faithfulness.checked_metric(adapter, task, metric)
         rng = random_generator(seed, "search")
         searched, held_out, split_note = split_examples(task, rng)
@@ -121,8 +130,8 @@ def discover(
             **task.provenance,
             "held_out_rows": [] if held_out is None else list(held_out.rows),
         }
-        if findings.evaluation is None:
-            task_fields = faithfulness.task_fields(search.runner, (), **settings)
+        if findings.evaluation is None:  # The held-out examples were not measured.
+            task_fields = faithfulness.task_fields(search.runner, notes=(), **settings)
         else:
             task_fields = faithfulness.task_fields(test_runner, (split_note, *findings.notes), **settings)
         circuit = _as_result(search, findings, task_fields)
@@ -134,7 +143,7 @@ def discover(
 def _search_and_evaluate(
     search: Search, test_runner: CircuitRunner, max_edges: int | None, seed: int, findings: _Findings
 ) -> None:
-    """Steps 2 to 4. It writes into `findings` as it goes. The circuit itself is `search.best`."""
+    """Steps 2 to 5. It writes into `findings` as it goes. The circuit itself is `search.best`."""
     search.start()
     findings.rounding_noise = faithfulness.rounding_noise(search.runner)
     if not _does_the_task(search.runner):
@@ -146,6 +155,7 @@ def _search_and_evaluate(
         findings.status = "found"
     elif search.smallest():
         findings.status = "found"
+    # The faithfulness that the circuit (first argument) loses when each of its own edges (second argument) is cut.
     findings.edge_scores = search.effects(search.best, search.best)
     with memory.optional("The search for backups") as backup_notes:
         if findings.status == "found":
@@ -200,7 +210,9 @@ def _does_the_task(runner: CircuitRunner) -> bool:
     clean, corrupt = runner.clean[:, METRIC_COLUMN], runner.corrupt[:, METRIC_COLUMN]
     if prompts_hardly_differ(clean, corrupt):
         return False
-    if runner.metric.from_totals is None:  # For the KL or a user's function, it is not known which way is better.
+    # Only metrics of the answers' probabilities have `from_totals`. The KL and a user's function do not.
+    higher_is_known_to_be_better = runner.metric.from_totals is not None
+    if not higher_is_known_to_be_better:
         return True
     floor = 0.0
     if runner.metric.name == "logprob":
@@ -216,6 +228,8 @@ def _circuits_of_other_sizes(search: Search, edge_scores: Scores) -> dict[int, M
     Those nearest in size to the circuit are taken first, and sizes that are too close to a taken one are skipped.
     """
     size = int(search.best.sum())
+    # A model is small if the search can afford exact runs for every node. On a larger one, `edge_scores` may be only
+    # first-order estimates, so the search's own latest ranking of the edges, from gradients or learned gates, is used.
     strength = np.abs(edge_scores) if search.small else search.ranking
     strength_in_circuit = np.where(search.best, strength, -np.inf)
     smaller = [search.graph.top_circuit(strength_in_circuit, size // divisor) for divisor in (2, 4)]
@@ -239,7 +253,7 @@ def _strongest_first(graph: Graph, edges: Mask, scores: Scores) -> tuple[Edge, .
 
 
 def _head_labels(adapter: Adapter, seed: int) -> dict[str, str]:
-    """Each head's kind, such as "induction", from its attention on repeated random tokens."""
+    """Each head's attention pattern, such as "induction", as seen on repeated random tokens."""
     with suppress(TooSmallToProbe):  # A model that is too small for such sequences can still do a task.
         return {row["head"]: row["label"] for row in score_on_repeats(Vocabulary(adapter), seed)._rows()}
     return {}

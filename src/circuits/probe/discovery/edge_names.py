@@ -7,7 +7,8 @@
 | ACDC, drawn  | embed                   | <a3.10>   | <a3.10_v>             | <m0>     | <resid_post>       |
 | ACDC         | blocks.0.hook_resid_pre | TransformerLens's hook names, each with an index such as [:, :, 10] |
 
-This package's own names are embed, L3H10, MLP0 and logits, and an edge is (sender, receiver, into).
+This package's own names are embed, L3H10, MLP0 and logits, and an edge is (sender, receiver, into). `into` is the
+receiver's input: "q", "k" or "v" for a head, and "in" for other nodes.
 """
 
 import re
@@ -17,7 +18,7 @@ from typing import Any, NamedTuple
 from circuits.errors import CircuitsError, require
 from circuits.probe.nodes import EMBED, LOGITS, AnyNode, Edge, Head, OtherNode, parse_node
 
-# Both prompts of a pair have the same positions, so an edge from their embedding carries no difference.
+# The positional embedding. It is the same for both prompts of a pair, so an edge from it carries no difference.
 POSITIONS = OtherNode("positions", -1)
 _FIXED_NAMES = {
     **dict.fromkeys(("input", "tok_embeds", "token_embeds", "resid start", "hook_embed"), EMBED),
@@ -68,7 +69,8 @@ def eap_name(node: AnyNode) -> str:
 def parse_edges(item: Any, n_layers: int) -> list[Edge]:
     """The edges that one item of a list stands for, in this package's names.
 
-    That is usually one. It is none for a step inside a node, and for an edge from the positional embedding.
+    That is usually one. It is none for a step inside a node, and for an edge from the positional embedding. It is three
+    for an edge of auto-circuit's into a whole head.
     """
     parts = _split_edge(item)
     require(

@@ -1,9 +1,10 @@
-"""`circuits.faithfulness`: how much of a model's behaviour on a task a circuit keeps, by exact runs, beside controls.
+"""`circuits.faithfulness`: how much of a model's behaviour on a task a circuit keeps, by exact runs, with controls.
 
     faithfulness = (circuit − empty circuit) / (whole model − empty circuit), on the mean of the task's metric
 
-Four *conditions* are measured: the circuit alone, the model with the circuit removed, and the same two for random
-circuits of equal size.
+Four *conditions* are measured: the circuit alone, the model with the circuit removed, random circuits of equal size
+alone, and the model with those removed. The last three are the controls. An edge is removed by resample ablation: it
+carries what its sender gave on the corrupt prompt. The *gap* is the formula's denominator.
 """
 
 import warnings
@@ -64,8 +65,8 @@ def faithfulness(
         circuit, for the model without it, and for random circuits of the same `size`.
 
     Caveats:
-        Read the KL beside the faithfulness: leaving out heads that work against the answer lifts that past 1. If the
-        circuit was found on these examples, the figures flatter it.
+        Read the KL too: leaving out heads that work against the answer lifts the faithfulness past 1. If the circuit
+        was found on these examples, the figures flatter it.
 
     Example:
         >>> import circuits
@@ -104,7 +105,9 @@ def checked_metric(adapter: Adapter, task: Task, metric: MetricLike) -> Metric:
 
 @dataclass(frozen=True)
 class Evaluation:
-    conditions: dict[str, Figures]
+    """What `evaluate` measured. `Figures` has "faithfulness" and "kl", each with its interval's `_low` and `_high`."""
+
+    conditions: dict[str, Figures]  # By "circuit", "random", "removed" and "random_removed".
     curve: dict[int, Figures]  # Of circuits of other sizes, by their size.
     per_example: dict[str, Float[np.ndarray, "example"]]  # Of the circuit itself.
 
@@ -157,15 +160,17 @@ def task_fields(runner: CircuitRunner, notes: tuple[str, ...], **settings: Any) 
 
 
 def rounding_noise(runner: CircuitRunner) -> float | None:
-    """In 16 bits, the metric's rounding error. It warns unless the gap between clean and corrupt is well above that."""
-    experiment = Experiment(runner.adapter, runner.task, runner.metric, "denoise")
-    return rounding.measure_noise(experiment, None, (runner.clean - runner.corrupt)[:, METRIC_COLUMN].mean())
+    """In 16 bits or TF32, the metric's rounding error, and otherwise None. It warns unless the gap is well above it."""
+    experiment = Experiment(runner.adapter, runner.task, runner.metric, direction="denoise")
+    gap = (runner.clean - runner.corrupt)[:, METRIC_COLUMN].mean()
+    return rounding.measure_noise(experiment, outcome=None, effect=gap)
 
 
 def _per_example(runner: CircuitRunner, values: MetricAndKL) -> dict[str, Float[np.ndarray, "example"]]:
     """Numbers for each example whose means are the circuit's faithfulness and KL. The first is NaN without a gap."""
     gaps = (runner.clean - runner.corrupt)[:, METRIC_COLUMN]
     kept = (values - runner.corrupt)[:, METRIC_COLUMN]
+    # The delta method: mean(kept) / mean(gaps) is linearised into one number for each example, to get its interval.
     shares = contributions(kept, denominators=gaps if abs(gaps.mean()) > NO_GAP else 0.0)
     return {"faithfulness": shares, "kl": values[:, KL_COLUMN].copy()}
 

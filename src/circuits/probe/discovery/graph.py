@@ -28,9 +28,9 @@ Input = tuple[AnyNode, str]
 class ModelShape:
     """All that decides a model's graph. The first three have an entry for each layer."""
 
-    heads: Sequence[int]  # How many it has.
-    mlps: Sequence[bool]  # Whether it has one.
-    parallel: Sequence[bool]  # Whether that runs beside the layer's heads, and so does not read them.
+    heads: Sequence[int]  # How many heads it has.
+    mlps: Sequence[bool]  # Whether it has an MLP.
+    parallel: Sequence[bool]  # Whether its MLP runs in parallel with its heads, and so does not read them.
     d_model: int
 
 
@@ -49,7 +49,7 @@ class Graph:
     def __init__(self, shape: ModelShape) -> None:
         self.shape = shape
         self.nodes: list[AnyNode] = [EMBED]
-        self._n_senders: dict[Input, int] = {}  # An input reads the first so many nodes.
+        self._n_senders: dict[Input, int] = {}  # Each input reads `nodes[:n_senders]`.
         for layer, n_heads in enumerate(shape.heads):
             n_before_layer = len(self.nodes)
             for head in range(n_heads):
@@ -142,8 +142,8 @@ class Graph:
     def random_circuit(self, size: int, rng: np.random.Generator) -> Mask:
         """A random circuit of exactly so many edges, none of which dangles.
 
-        Edges that were drawn freely would mostly dangle, and a control made of them could not fail. So this takes the
-        top circuit of random scores, and then adds edges that keep it connected until it has its size.
+        Edges that were drawn freely would mostly dangle, and would be a control that any circuit beats. So this takes
+        the top circuit of random scores, and then adds edges that keep it connected until it has its size.
         """
         circuit = self.top_circuit(rng.random(len(self)), size)
         while circuit.sum() < size:
@@ -155,7 +155,7 @@ class Graph:
                 choices = from_used & ~circuit
             elif among_used.any():
                 choices = among_used
-            else:  # The last edge would reach a new node, which takes two. Dropping the direct edge makes room.
+            else:  # The last edge would reach a new node, which takes two. Dropping embed → logits makes room.
                 circuit[self.find(EMBED, LOGITS, "in")] = False
                 choices = from_used & ~into_used
             edge = rng.choice(np.flatnonzero(choices))

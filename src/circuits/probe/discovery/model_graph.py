@@ -2,7 +2,8 @@
 
 That intervention puts a *gate* on each edge: at 1 the edge carries its sender's present output, and at 0 the output
 from the corrupt run. This is exact only if the residual stream is a plain sum of what the nodes write, which is checked
-here for each model.
+here for each model. The *adapter* is the interface to the model, and a layer's `layouts` has a key for each of its
+hook points.
 """
 
 import numpy as np
@@ -26,7 +27,8 @@ _BYTES_PER_EDGE = 100  # Its two ends, its scores, and their sorted order.
 
 @capabilities.once_per_call
 def graph_of(adapter: Adapter) -> Graph:
-    """The model's graph. A layer's MLP node stands for all that the layer adds beside its heads."""
+    """The model's graph. A layer's MLP node stands for all that the layer adds apart from its heads."""
+    # At ("z", layer), the factor with which attention's output enters the layer's MLP.
     mlp_input_multipliers = residual_sum.multipliers(adapter).mlp_read
     heads = []
     mlps = []
@@ -83,12 +85,12 @@ def require_possible(adapter: Adapter) -> None:
 @capabilities.once_per_call
 def why_edges_unsupported(adapter: Adapter) -> str | None:
     """The reason why circuits of edges cannot be run exactly on this model, or None if they can."""
-    reason = path_patching.why_path_unsupported(adapter, adapter.heads, "qkv")
+    reason = path_patching.why_path_unsupported(adapter, receivers=adapter.heads, inputs="qkv")
     if reason:
         return reason
     try:
         for _, layer in adapter.sites("z"):
-            folding.norm(adapter, "post", layer)
+            folding.norm(adapter, "post", layer)  # Measures any norm on attention's output, only to see if that fails.
     except norms.NotANorm:
         return "it has a norm that is no division followed by a gain"
     if not _all_edges_give_the_clean_run(adapter):
@@ -101,7 +103,7 @@ def why_edges_unsupported(adapter: Adapter) -> str | None:
 
 @capabilities.once_per_model
 def _slices_match_extra_passes(adapter: Adapter) -> bool:
-    """Runs the second and the last head of each layer under random gates, in both ways, and compares the logits."""
+    """Runs the second and the last head of each layer under random gates, sliced and not, and compares the logits."""
     if adapter.has_user_hooks:  # A user's hook on a projection would not see its slices.
         return False
     graph = graph_of(adapter)
@@ -120,6 +122,7 @@ def _slices_match_extra_passes(adapter: Adapter) -> bool:
 
 @capabilities.once_per_model
 def _all_edges_give_the_clean_run(adapter: Adapter) -> bool:
+    """Whether, on a sample pair, opening every gate gives the logits of the prompt that supplies the embedding."""
     gates = gates_for(adapter, graph_of(adapter).everything())
     runs = sample_runs(Driver(adapter), [gates], score_source=True)
     assert runs.source is not None

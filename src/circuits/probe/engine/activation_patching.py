@@ -2,6 +2,9 @@
 
 The replacement is the same activation in the other run of the pair ("resample"), zero, or a mean over the other run's
 prompts: over all their tokens ("mean"), or at the same position ("position_mean").
+
+A *site* is a hook point's name and its layer, such as ("z", 3). An `Edit` is one hook at a site. Its `context` holds
+the recorded activations, the positions that the user `selected`, and those at which the two runs can differ.
 """
 
 from collections import defaultdict
@@ -31,7 +34,8 @@ class Patch(Intervention):
     Attributes:
         site: The activation's name: "z", "q", "k" or "v" of heads, or the whole "resid" or "mlp" of a layer.
         cells: The parts, as (layer, head) or (layer, position). With None in second place it is the whole layer.
-            In a sweep that has `context.columns`, a column's number stands in place of the position.
+            If `context.columns` labels each example's positions, a label stands in place of the position. So one cell
+            can mean "the last token" in prompts of different lengths.
         method: What replaces them.
     """
 

@@ -2,8 +2,9 @@
 
     estimate = (patched activation − base activation) · (gradient of the metric at that activation)
 
-The *base* run is the one that would be patched. It takes two forward and two backward passes, one on the clean prompts
-and one on the corrupt, where patching every head exactly takes a pass for each.
+The *base* run is the one that would be patched, and the *source* run is the other of the pair. All the estimates take
+one forward and backward pass on the clean prompts and one on the corrupt. Exact patching takes a pass for each head.
+A *site* is a hook point's name and its layer, such as ("z", 3), and the *adapter* is the interface to the model.
 """
 
 from dataclasses import dataclass
@@ -41,8 +42,8 @@ class HeadEstimates:
     Attributes:
         effects: The estimated effect of patching the head, with the gradient of the base run.
         ranking_scores: How much the head may matter. An estimate can be small by accident: a saturated softmax can
-            hide a head in one run, and the terms of different positions can cancel. So this adds up, over both runs,
-            the size of the estimate and the sizes of its terms.
+            hide a head in one run, and the terms of different positions can cancel. So this adds up, for the
+            gradients of both runs, |Σ terms| + Σ |terms|, with a term for each example and position.
     """
 
     effects: Float[np.ndarray, "layer head"]
@@ -59,7 +60,8 @@ def estimate_heads(experiment: Experiment, site_name: str, method: Method) -> He
     for _, layer in adapter.sites(site_name):
         site = (adapter.layers[layer].per_head_site(site_name), layer)
         n_heads[site] = adapter.layers[layer].layouts[site_name].n_heads
-    patch = Combined(tuple(Patch(name, ((layer, None),), method) for name, layer in n_heads))
+    # This patch of all heads is never run. Its edits only give the values that patching would put in.
+    patch = Combined(tuple(Patch(name, cells=((layer, None),), method=method) for name, layer in n_heads))
 
     experiment, weights = _with_weighted_rows(experiment)
     driver = Driver(adapter, experiment.memory_mb, shortcuts_allowed(adapter))
@@ -85,7 +87,8 @@ def estimate_heads(experiment: Experiment, site_name: str, method: Method) -> He
             for edit in patch.edits():
                 base = passes[experiment.base_prompts].activations[edit.site]
                 change = (edit.change(base, context) - base).float()  # type: ignore[operator]
-                cells = (edit.site[1], slice(n_heads[edit.site]))
+                _, layer = edit.site
+                cells = (layer, slice(n_heads[edit.site]))
                 for run in _BOTH_RUNS:
                     terms = (change * passes[run].gradients[edit.site]).sum(-1)
                     sums[run][cells] += terms.sum((0, 1))
@@ -114,8 +117,9 @@ def _require_gradient(experiment: Experiment) -> None:
 def _with_weighted_rows(experiment: Experiment) -> tuple[Experiment, dict[Prompts, Float[Tensor, "row *answer"]]]:
     """The experiment to differentiate, and for each run the weight of each of its values in the metric.
 
-    Where answers are sets or have several tokens, its values are those of single answers, and the weights are the
-    chain rule's factors. Otherwise they are the metric itself, with weight 1.
+    Where answers are sets or have several tokens, the task is *unfolded* into rows: a prompt followed by an answer
+    without its last token. A value is then one answer's, usually its log-probability, and `fold_gradient` gives its
+    weight, d(metric) / d(value). Otherwise a row is an example, its value is the metric, and the weight is 1.
     """
     unfolded = experiment.unfolded()
     if unfolded is None:
@@ -127,7 +131,7 @@ def _with_weighted_rows(experiment: Experiment) -> tuple[Experiment, dict[Prompt
 
 @dataclass(frozen=True)
 class _AddZeros(Intervention):
-    """Adds zeros that require a gradient, and leaves them in the scratch. Their gradient is the activation's."""
+    """Adds zeros that require a gradient, and leaves them in `context.scratch`. Their gradient is the activation's."""
 
     sites: tuple[Site, ...]
 

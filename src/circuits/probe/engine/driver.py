@@ -1,6 +1,6 @@
 """The one way in which analyses run a model: its own forward pass, with some activations replaced or recorded.
 
-The driver does three things for all of them.
+The driver does three things for every analysis.
 
 1. It splits sequences into batches that keep to the memory budget, and refuses what cannot fit at all.
 2. It runs a batch, with interventions that replace activations, and returns the activations and logits asked for.
@@ -60,7 +60,7 @@ class Driver:
     """Batches and runs sequences on one model.
 
     Attributes:
-        adapter: The model.
+        adapter: The model, behind one interface to its layers and hook points.
         memory_mb: The user's bound on the activations held at once, or None for the device's default.
         shortcuts: Whether to take shortcuts. `shortcut_check.shortcuts_allowed` says if they are exact on the model.
         budget_share: The part of the budget that batches may use, if the caller needs the rest.
@@ -84,9 +84,10 @@ class Driver:
         """The indices of each batch of sequences of similar length.
 
         A single sequence is run even if it is past the budget. If it is past the free memory, this call refuses it.
-        With `sample_size`, each batch is a fair sample of at most so many sequences of its length.
+        With `sample_size`, each batch holds at most that many sequences, a fair sample of those of its length.
         """
         batches = batching.within_budget(self.adapter, lengths, bytes_for, self.budget, sample_size)
+        # A user's hook may act only on late positions, so the short runs that test the model must then be this long.
         capabilities.prepare_checks_for_length(self.adapter, int(lengths.max()))
         return batches
 
@@ -96,7 +97,7 @@ class Driver:
         """Like `batches`, with each batch as a task on the model's device, cut after the last position that is read."""
         if task.padding != "unknown" or capabilities.is_causal(self.adapter):
             lengths = task.lengths.numpy()
-        else:  # A user's hook may read the tokens after that position.
+        else:  # The tokens after that position may be text and not padding, and a user's hook may read them.
             lengths = np.full(len(task), task.width)
         return (
             (indices, task.subset(indices, int(lengths[indices].max()), self.adapter.device))
@@ -117,7 +118,7 @@ class Driver:
             return cache + memory_estimates.run_bytes(self.adapter, length, n_queries) + extra_bytes(length, n_queries)
 
         batches = batching.within_budget(self.adapter, lengths, bytes_for, self.budget)
-        # Checking a user's hooks takes a whole pass. Under hooks that only look, that would undo what chunks save.
+        # Checking a user's hooks takes an unchunked pass, which undoes what chunks save. Only editing hooks need it.
         if capabilities.user_hooks_edit(self.adapter):
             capabilities.prepare_checks_for_length(self.adapter, int(lengths.max()))
         return batches
@@ -153,7 +154,7 @@ class Driver:
         n_copies = max(1, len(interventions))
         tokens = tokens[:, chunk.positions].repeat(n_copies, 1)
         follows_plan = self.shortcuts and plan is not None
-        check_layers = not follows_plan  # A plan fills the activations that it leaves out with NaN.
+        check_layers = not follows_plan  # That check looks for NaN, with which a plan fills what it leaves out.
         activations, recorders = adapter.recording(record)
         intervention_hooks = InterventionHooks(adapter, interventions)
 
@@ -171,7 +172,9 @@ class Driver:
                 stream = adapter.final_stream(tokens, hooks, check_layers=check_layers, cache=chunk.cache)
                 return Run(activations, final_stream=stream)
             request = logits.repeated(n_copies)
-            output = readout.read(adapter, tokens, hooks, request, self.shortcuts, check_layers, cache=chunk.cache)
+            output = readout.read(
+                adapter, tokens, hooks, request, fast=self.shortcuts, check_layers=check_layers, cache=chunk.cache
+            )
             return Run(activations, logits=output)
 
     def record(
@@ -186,8 +189,8 @@ class Driver:
         """Runs a task's clean or corrupt prompts, and yields each batch with its activations at these sites.
 
         A batch's activations are freed when the next batch is asked for. With `keep`, only what that function copies
-        out of an activation is recorded, and the caller answers for its size. `extra_bytes` is what the caller needs
-        for each example while it works on a batch.
+        out of an activation is recorded, and the batch size does not allow for it. `extra_bytes` is what the caller
+        needs for each example while it works on a batch.
         """
         adapter = self.adapter
 
@@ -215,6 +218,7 @@ class Driver:
             return work(self)
         with suppress(NotFinite):
             return work(self)
+        # `slow_paths` are notes for the result's provenance, on why a slower way was taken.
         self.adapter.slow_paths.add("Patched runs were whole passes: a module reads positions that shortcuts skip.")
         return work(replace(self, shortcuts=False))
 
@@ -242,7 +246,7 @@ class Driver:
     def _starting_at(self, start: StartAt, chunk: Chunk) -> Iterator[tuple[Site, Hook]]:
         """Inside the block, the earlier layers are skipped. Yields the hook that hands the first layer its input."""
         stream = start.stream[:, chunk.positions]
-        output_lengths = capabilities.block_output_lengths(self.adapter)
+        output_lengths = capabilities.block_output_lengths(self.adapter)  # Of the tuple that each block returns.
         with ExitStack() as stack:
             for layer in range(start.layer):
                 stack.enter_context(self.adapter.skipping_block(layer, output_lengths[layer]))

@@ -16,7 +16,11 @@ So closing every gate gives the base run, and opening every gate gives the sourc
    - *Unsliced*: run the layer's attention three times for each head, once on each input.
 4. Store how each head's output changed, and add the gated changes to the MLP's input.
 5. Store the rest of the change in the block's output as the MLP's. So "the MLP" stands for all that a block adds
-   beside its heads, including experts, or a convolution over positions.
+   apart from its heads, including experts, or a convolution over positions.
+
+An `Edit` is one hook at a *site*, such as ("z", layer). Its stage says in which pass of a layer's attention it acts:
+"run" is the real pass, "preview" an extra pass on a changed input, and "rehearsal" an extra pass on the real input with
+replaced queries, keys or values. `into` names one of a receiver's inputs.
 """
 
 from collections import defaultdict
@@ -84,7 +88,7 @@ class EdgeGates(Intervention):
         return n_tensors * length * _position_bytes(adapter)
 
     def backward_bytes(self, length: int, changed: int) -> int:
-        """Estimate the memory that a backward pass adds for one example, of whose positions `changed` can change."""
+        """Estimate the memory that a backward pass adds for one example, in which `changed` positions can change."""
         adapter = self.adapter
         n_tensors = len(self.senders) + _TENSORS_PER_RECEIVER * len(self.receivers)
         turns_by_layer = defaultdict(set)
@@ -97,7 +101,7 @@ class EdgeGates(Intervention):
 
     @cached_property
     def _edits(self) -> list[Edit]:
-        """The hooks of every layer. One that `supplies` its activation spares the model from computing it."""
+        """The hooks of every layer. One that `overwrites` its activation spares the model from computing it."""
         edits = []
         for layer in range(self.adapter.n_layers):
             edits.append(Edit(("resid", layer), self._hook(_GatedRun.start_layer, layer)))
@@ -118,7 +122,7 @@ class EdgeGates(Intervention):
         Turn 0 is the model's real pass of attention. The others are extra passes before it, whose output is dropped.
         """
         info = self.adapter.layers[layer]
-        groups = defaultdict(list)
+        groups = defaultdict(list)  # The heads that share each key-value head.
         for head in self._receiving_heads(layer):
             groups[head * info.layouts["k"].n_heads // info.n_heads].append(head)
         for turn in range(max(map(len, groups.values()), default=1)):
@@ -163,7 +167,8 @@ class _GatedRun:
     """The state of one forward pass under gates. Its public methods are the hooks, in the order in which they fire.
 
     It computes only on "rows": the (example, position) pairs that are not padding and can differ between the two runs.
-    Some models multiply the residual stream, or what is added to it, by constants. Those are folded into the gates.
+    Some models multiply the residual stream, or what is added to it, by constants, the `multipliers`. The gates are
+    scaled by those. `multipliers.between(site)` is their product on the direct path from that site to the final norm.
     """
 
     def __init__(self, gates: EdgeGates, context: RunContext) -> None:
@@ -182,7 +187,7 @@ class _GatedRun:
             embed_change = embed_change * gates.embed_scale.to(embed_change)[examples, None]
         self.sender_changes.append([embed_change] if EMBED in gates.senders else [])
 
-        # The gates are scaled as if each receiver were the final norm. An earlier one divides by what lies between.
+        # The gates are scaled as if each receiver were the final norm. An earlier one divides by its own `between`.
         to_final_norm = [self.multipliers.between(_change_site(node)) for node in gates.senders]
         self.scaled_gates = gates.values.to(embed_change) * embed_change.new_tensor(to_final_norm)
 

@@ -5,6 +5,10 @@ examples that fits the memory budget:
 
 1. Run the source prompts and the base prompts once, and record what the interventions need.
 2. Run the base prompts again under each intervention. Interventions that start at the same hook point share a pass.
+
+If answers are sets or have several tokens, the task is first *unfolded* into rows: a prompt followed by an answer
+without its last token. The rows give a value for each answer, and those are *folded* back into each example's metric.
+*Shortcuts* leave out of a pass the layers and positions that an intervention cannot change or the metric does not read.
 """
 
 from collections import defaultdict
@@ -57,7 +61,7 @@ class Outcome(Generic[Name]):
         return self.patched[name]
 
     def effect(self, name: Name) -> Float[np.ndarray, "example ..."]:
-        """The metric under this intervention, less that of the unpatched base run."""
+        """The metric under this intervention, minus that of the unpatched base run."""
         return self[name].values - self.base.values
 
 
@@ -66,6 +70,7 @@ class Experiment:
     """A task on a model, ready to be run under interventions.
 
     Attributes:
+        adapter: The model, behind one interface to its layers and hook points.
         direction: "denoise" puts clean activations into the corrupt run, and "noise" corrupt ones into the clean run.
         memory_mb: The user's bound on the activations held at once.
         watch: Heads whose attention is measured too.
@@ -106,7 +111,7 @@ class Experiment:
         return None if self.selected is None else self.selected.subset(indices, batch)
 
     def unfolded(self) -> "tuple[Experiment, Unfolding] | None":
-        """If answers are sets or have several tokens: an experiment that scores each answer, and the way back."""
+        """If answers are sets or have several tokens: an experiment on the rows, and how to fold them. Else None."""
         unfolding = unfold(self.task, self.metric)
         if unfolding is None:
             return None
@@ -131,7 +136,7 @@ class Experiment:
         self, interventions: Mapping[Name, Intervention], description: str, driver: Driver
     ) -> Outcome[Name]:
         adapter = self.adapter
-        readings = required_readings(driver, interventions.values())
+        readings = required_readings(driver, interventions.values())  # Each is (which run or mean, hook point).
         recorded_sites = [site for origin, site in readings if origin != "mean"]  # One mean serves all examples.
         logits_bytes = self._logits_bytes(driver)
 
@@ -145,7 +150,7 @@ class Experiment:
         batches = driver.task_batches(self.task, lambda length: record_bytes(length) + pass_bytes(length))
         means = MeanActivations(driver, self.task, self.source_prompts, readings)
         outcome: Outcome[Name] | None = None
-        with progress.step(description, len(self.task) * (len(interventions) + 2)) as advance:
+        with progress.step(description, len(self.task) * (len(interventions) + 2)) as advance:  # 2 unpatched runs.
             for indices, batch in batches:
                 runs = PairedRuns(
                     driver,
@@ -196,6 +201,7 @@ class Experiment:
         all_logits = copies * memory_estimates.logits_bytes(adapter, request.positions.shape[-1])
         if request.token_ids is None:
             return all_logits
+        # Only some tokens' logits are asked for, which may take just their rows of the unembedding, in float32.
         unembedding_rows = 4 * request.token_ids[0].numel() * adapter.d_model
         if driver.shortcuts and readout.can_select_columns(adapter):
             needs_whole_vocabulary = request.normalised or request.top
@@ -210,7 +216,7 @@ class Experiment:
 def finite_values(
     values: Float[Tensor, "example ..."], metric_name: str, rows: Sequence[int]
 ) -> Float[np.ndarray, "example ..."]:
-    """A batch's metric as float64 on the host. If a value is not finite, the error names its row."""
+    """A batch's metric as float64 on the host. If a value is not finite, the error gives its number in `rows`."""
     array = values.detach().cpu().double().numpy()
     not_finite = np.argwhere(~np.isfinite(array))
     if len(not_finite):
@@ -237,6 +243,7 @@ def _patched_runs(
         n_copies = min(max_copies, len(names))
         if runs.driver.adapter.device.type == "cpu":
             n_copies = min(n_copies, _CPU_TOKENS_PER_PASS // max(n_affected[name] for name in names))
+        # `batch_size` lowers the number of sequences if an earlier attempt ran out of memory.
         n_copies = max(1, memory.batch_size(n_copies * n_examples) // n_examples)
         for group in np.array_split(np.arange(len(names)), ceil(len(names) / n_copies)):
             group_names = [names[index] for index in group]

@@ -4,8 +4,12 @@ Several interventions can share a pass. The batch then holds one copy of the exa
 only its own copy. A *site* is a hook point's name and its layer, such as ("z", 3).
 
 Some edits act in *extra passes* of a layer's attention, which run just before the real one and whose output is
-dropped. That is how path patching gives a single head another input. `Edit` describes the two kinds, "preview" and
-"rehearsal".
+dropped. That is how path patching gives a single head another input. An edit's *stage* names its pass:
+
+- "run": the real pass.
+- "preview": an extra pass on a changed input, to get its queries, keys or values.
+- "rehearsal": an extra pass on the real input, in which queries, keys or values are replaced.
+- "watch": no pass. The edit changes only what observers are shown.
 """
 
 from collections import defaultdict
@@ -29,7 +33,12 @@ _EXTRA_STAGES = ("preview", "rehearsal")
 def first_edited_site(interventions: Sequence[Intervention]) -> Site:
     """The earliest site in the forward pass that any of these interventions edits."""
     sites = [edit.site for intervention in interventions for edit in intervention.edits()]
-    return min(sites, key=lambda site: (site[1], SITE_ORDER.index(site[0])))
+
+    def place_in_pass(site: Site) -> tuple[int, int]:
+        name, layer = site
+        return layer, SITE_ORDER.index(name)
+
+    return min(sites, key=place_in_pass)
 
 
 def overwritten_sites(interventions: Sequence[Intervention]) -> set[Site]:
@@ -90,7 +99,7 @@ class InterventionHooks:
     def extra_passes(self, share_projections: bool) -> Iterator[None]:
         """Inside the block, each layer's attention makes the extra passes that its edits ask for.
 
-        With `share_projections`, those passes reuse queries, keys and values that another has already computed.
+        With `share_projections`, those passes reuse queries, keys and values that an earlier pass has computed.
         """
         edits_by_layer: dict[int, list[Edit]] = defaultdict(list)
         for (_, layer), edits in self.edits_by_site.items():
@@ -114,6 +123,7 @@ class InterventionHooks:
 
     @contextmanager
     def _sharing_projections(self, layer: int, extra_edits: Sequence[Edit]) -> Iterator[None]:
+        # (pass, hook name) for each activation that a preview reads, and so must compute.
         needed_in_previews = {
             (edit.pass_index, edit.site[0]) for edit in extra_edits if edit.stage == "preview" and not edit.overwrites
         }

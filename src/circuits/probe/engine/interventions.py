@@ -27,12 +27,13 @@ class RunContext:
     """What an intervention can see while it acts on one batch of examples.
 
     Attributes:
-        adapter: The model.
+        adapter: The model, behind one interface to its layers and hook points.
         recorded: The activations that it asked for, by where they come from and then by site.
         differs: The positions at which the base and the source run can differ: from the first differing token on.
         unpadded: The positions that can affect the metric.
         selected: The positions at which the user wants it to act.
-        columns: In a sweep by position, the column of each position. None if columns are the positions themselves.
+        columns: In a sweep by position, the column of the result in which each position counts, so that prompts of
+            different lengths line up. None if columns are the positions themselves.
         scratch: For values that one of its edits passes to a later one. It lasts for one run.
     """
 
@@ -93,7 +94,7 @@ class Intervention(ABC):
         return torch.ones_like(context.differs)
 
     def preliminary(self) -> "Intervention | None":
-        """Another intervention that must be run first, only to fill this one's `context.scratch`."""
+        """Another intervention to run first, in a pass of its own, only to fill this one's `context.scratch`."""
         return None
 
     def scratch_bytes(self, adapter: Adapter, length: int) -> int:

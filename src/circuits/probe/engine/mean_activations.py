@@ -3,8 +3,9 @@
 There are two kinds: the "mean" over all tokens of all prompts, and the "position_mean" at each position, among prompts
 of the same length. A *site* is a hook point's name and its layer, such as ("z", 3).
 
-Where answers have several tokens, a task has been unfolded: it has a row for each start of an answer, after the same
-prompt. Each prompt still counts once, and the answers' tokens count only in the means by position.
+Where answers have several tokens, a task has been unfolded: each row is a prompt followed by an answer without its last
+token, such as the prompt + " New" for " New York". So several rows can have the same prompt. Each prompt still counts
+once, and the answers' tokens count only in the means by position.
 """
 
 from collections import Counter, defaultdict
@@ -24,7 +25,10 @@ from circuits.probe.tasks.task import Prompts, Task
 
 
 class MeanActivations:
-    """Runs a task's clean or corrupt prompts when it is constructed, and keeps the means that `readings` ask for."""
+    """Runs a task's clean or corrupt prompts when it is constructed, and keeps the means that `readings` ask for.
+
+    A reading is a pair such as ("mean", site). Those that name no kind of mean are ignored.
+    """
 
     def __init__(self, driver: Driver, task: Task, prompts: Prompts, readings: Iterable[Reading]) -> None:
         readings = list(readings)

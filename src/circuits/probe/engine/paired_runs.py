@@ -3,6 +3,9 @@
 The *base* prompts are those that get patched, and the *source* prompts lend their activations. One of the two is the
 task's clean prompts, and the other its corrupt ones. Both are run once, and what the interventions need is recorded.
 With shortcuts, a patched run then takes from the base run's record whatever its intervention cannot have changed.
+
+A *site* is a hook point's name and its layer, such as ("z", 3). A *reading* is a site and where its activation comes
+from, such as ("source", site). A `Plan` says which layers and which (example, position) pairs, or "rows", to compute.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -31,10 +34,10 @@ Array = TypeVar("Array")
 
 @dataclass(frozen=True)
 class WatchedAttention:
-    """Heads whose attention is measured beside the metric: from the positions that the task reads, to `keys`."""
+    """Heads whose attention is measured as well as the metric: from the positions that the task reads, to `keys`."""
 
     heads: tuple[Head, ...]
-    keys: Int[Tensor, "example n"]
+    keys: Int[Tensor, "example n"]  # One key position for each of the `n` positions that the task reads.
 
 
 @dataclass(frozen=True)
@@ -115,7 +118,9 @@ class PairedRuns:
             source_tokens = batch.corrupt if base_prompts == "clean" else batch.clean
             source_metric = metric if score_source else NO_METRIC
             recorded["base"], base_logits = self._run_unpatched(self._base_tokens, base_sites, metric, observers)
-            recorded["source"], source_logits = self._run_unpatched(source_tokens, source_sites, source_metric, [])
+            recorded["source"], source_logits = self._run_unpatched(
+                source_tokens, source_sites, source_metric, observers=[]
+            )
         else:  # The prompts are the same, so one run serves as both.
             sites = base_sites | source_sites
             recorded["base"], base_logits = self._run_unpatched(self._base_tokens, sites, metric, observers)
@@ -144,9 +149,9 @@ class PairedRuns:
         observers = self._attention_observers(attention)
         if self.driver.shortcuts:  # Attention before the first edit is not computed, and keeps the base run's value.
             observers = [
-                (site, observer)
-                for site, observer in observers
-                if not shortcuts.attention_is_unchanged(first_site, site[1])
+                ((name, layer), observer)
+                for (name, layer), observer in observers
+                if not shortcuts.attention_is_unchanged(first_site, layer)
             ]
         plan = shortcuts.Plan(
             computed_rows=torch.cat(to_compute),
@@ -188,12 +193,13 @@ class PairedRuns:
                 their_positions.append(positions)
         if not preliminaries:
             return
+        edited_sites = [edit.site for preliminary in preliminaries for edit in preliminary.edits()]
         plan = shortcuts.Plan(
             computed_rows=torch.cat(their_positions),
             read_rows=self._is_read.repeat(len(preliminaries), 1),
             start=first_edited_site(preliminaries),
             base=self.context.recorded["base"],
-            last_layer=max(edit.site[1] for preliminary in preliminaries for edit in preliminary.edits()),
+            last_layer=max(layer for _, layer in edited_sites),
         )
         with_contexts = list(zip(preliminaries, their_contexts, strict=True))
         self.driver.run(self._base_tokens, interventions=with_contexts, plan=plan)

@@ -11,9 +11,10 @@ run, which is patched, and the source run, which supplies the senders' outputs.
 For a receiving head, step 2 runs its layer's attention three times. The first extra pass (the stage "preview") runs on
 the changed stream, and gives the queries, keys or values. The second (the stage "rehearsal") gives those to *every*
 head. The real pass then takes only the receivers' `z` from it. Writing to one head's key instead would reach its whole
-group under grouped-query attention, and through a norm over all heads (OLMo 2) every other head too.
+group under grouped-query attention, and every other head too if one norm spans all heads (OLMo 2).
 
 Hooks are placed at sites, which are pairs such as `("z", layer)`. They hand values to each other in `context.scratch`.
+Some models scale a layer's output or the residual stream by constants. `residual_sum.multipliers` measures those.
 """
 
 from collections.abc import Iterable, Iterator
@@ -145,7 +146,7 @@ class PathPatch(Intervention):
         elif name == "mlp_in":
             receiver = OtherNode("mlp", layer)
         sender_sites = sorted({output_site(node) for node in self.senders if depth(node) < depth(receiver)})
-        target = None if receiver == LOGITS else input_site
+        target = None if receiver == LOGITS else input_site  # None stands for the final norm.
         multipliers = residual_sum.multipliers(context.adapter)
         return sum(multipliers.between(site, target) * self._output_change(site, context) for site in sender_sites)
 
@@ -164,7 +165,7 @@ class PathPatch(Intervention):
         return context.scratch[site]
 
     def _restore_receivers(self, name: str, layer: int, activation: Tensor, context: RunContext) -> Tensor:
-        """Return `z` or the pattern, with the receiving heads' part taken from the second pass."""
+        """Return `z` or the pattern, with the receiving heads' part taken from the rehearsal."""
         heads = [node.head for node in self.receivers if isinstance(node, Head) and node.layer == layer]
         saved = context.scratch.pop(name)
         activation = activation.clone()
@@ -243,7 +244,8 @@ def why_path_unsupported(
     multipliers = residual_sum.multipliers(adapter)
     for node in receivers:
         if isinstance(node, Head):
-            if not all(into in adapter.layers[node.layer].layouts for into in inputs):
+            hook_points = adapter.layers[node.layer].layouts
+            if not all(into in hook_points for into in inputs):
                 return f"layer {node.layer} takes keys and values from an earlier layer, or does not expose its own"
         elif node != LOGITS and ("resid", node.layer) not in multipliers.mlp_read:
             return f"{node} has no single input that is the residual stream"

@@ -18,7 +18,7 @@ from circuits.probe.model.pytorch.float32_pass import HALF_PRECISIONS, in_float3
 
 _EXAMPLES = 16  # At most so many are run again, spread evenly over the task.
 _SAFE_RATIO = 10  # An effect must be so many times the noise.
-_USER_FRAME = 6  # The stack level of the user's call, for warnings.
+_USER_FRAME = 6  # For warnings: the stack level of the user's call, when that is `ablate` or `patch_path`.
 
 
 def measure_noise(
@@ -52,10 +52,11 @@ def measure_noise(
     ):
         on_sample = experiment.on_examples(sample, task.subset(sample))
         exact: Outcome[Any] = on_sample.run({}, "Measuring rounding", shortcuts=False)
-    if memory_notes:
+    if memory_notes:  # Memory ran out, and the rest of the block above was skipped.
         warnings.warn(memory_notes[0], CircuitsWarning, stacklevel=_USER_FRAME)
         return None
 
+    # The base and the source are the two unpatched runs: one on the clean prompts, and one on the corrupt.
     base_errors = reduce(outcome.base.values[sample]) - reduce(exact.base.values)
     source_errors = reduce(outcome.source[sample]) - reduce(exact.source)  # NaN if the source run is not scored.
     noise = float(np.sqrt(np.nanmean([base_errors**2, source_errors**2])))

@@ -35,7 +35,7 @@ def shortcuts_allowed(adapter: Adapter) -> bool:
         reason = "a check of the shortcuts did not give the model's own numbers"
     else:
         return True
-    adapter.slow_paths.add(f"Every patched run was a whole pass: {reason}.")
+    adapter.slow_paths.add(f"Every patched run was a whole pass: {reason}.")  # A note for the provenance.
     return False
 
 
@@ -47,7 +47,7 @@ def sample_runs(driver: Driver, interventions: Sequence[Intervention], score_sou
     batch = task.subset([0], device=driver.adapter.device)
     metric = Metric("sample logits", _logits_of_prompt_tokens, _logits_as_they_are)
     readings = required_readings(driver, interventions)
-    return PairedRuns(driver, batch, metric, "clean", readings, score_source=score_source)
+    return PairedRuns(driver, batch, metric, base_prompts="clean", readings=readings, score_source=score_source)
 
 
 @capabilities.once_per_model
@@ -56,8 +56,8 @@ def _shortcuts_match_whole_passes(adapter: Adapter) -> bool:
     """Patches in the first, a middle and the last layer must give the same logits with the shortcuts as without."""
     position = min(_SHARED_TOKENS, adapter.n_ctx - 1)
     middle_head = adapter.heads[len(adapter.heads) // 2]
-    patches = [Patch("resid", ((layer, position),)) for layer in {0, adapter.n_layers - 1}]
-    patches.append(Patch("z", (middle_head,)))
+    patches = [Patch("resid", cells=((layer, position),)) for layer in {0, adapter.n_layers - 1}]
+    patches.append(Patch("z", cells=(middle_head,)))
 
     def patched_logits(driver: Driver) -> Float[Tensor, "patch token"]:
         runs = sample_runs(driver, patches)

@@ -6,6 +6,8 @@ Two things keep this affordable on a long text:
   linear in its length.
 - Of several interventions, only the first runs the layers that none of them touches. The others start from the
   residual stream that it recorded after those layers.
+
+A *site* is a hook point's name and its layer, such as ("z", 3). An *observer* is a hook that only looks.
 """
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
@@ -99,17 +101,19 @@ class TokenLosses:
     def _losses(self, tokens: Int[Tensor, "batch pos"], run: Run) -> Float[Tensor, "batch pos-1"]:
         assert run.final_stream is not None
         next_tokens = tokens[:, 1:].to(self.adapter.device)
-        return -readout.logprobs(self.adapter, run.final_stream[:, :-1], next_tokens, shortcuts_allowed(self.adapter))
+        fast = shortcuts_allowed(self.adapter)
+        return -readout.logprobs(self.adapter, run.final_stream[:, :-1], next_tokens, fast=fast)
 
     def _is_chunked(self, length: int, chunk_length: int | None = None) -> bool:
         if length <= (chunk_length or kv_cache_chunks.CHUNK_LENGTH):
             return False
-        if self.adapter.has_unknown_hooks:  # A user's hook that collects a text's activations expects whole windows.
-            self.adapter.slow_paths.add("Each window ran whole: the model carries hooks.")
+        if self.adapter.has_unknown_hooks:  # A user's hook that collects a text's activations expects whole sequences.
+            self.adapter.slow_paths.add("Each window ran whole: the model carries hooks.")  # For the provenance.
             return False
         return kv_cache_chunks.can_chunk(self.adapter, length)
 
     def _can_start_late(self, length: int) -> bool:
+        """Whether a run can skip its first layers, and start from a recorded residual stream."""
         if not shortcuts_allowed(self.adapter):
             return False
         return not self._is_chunked(length) or _chunks_can_start_late(self.adapter)

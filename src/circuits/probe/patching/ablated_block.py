@@ -1,4 +1,9 @@
-"""`circuits.ablated`: a `with` block inside which some heads are ablated in whatever the user does with the model."""
+"""`circuits.ablated`: a `with` block inside which some heads are ablated in whatever the user does with the model.
+
+The *bridge* is TransformerLens's `TransformerBridge`, which wraps a transformers model and adds hook points. The
+*adapter* is this package's interface to a bridge. The hooks go on the bridge if the user passed that, and otherwise on
+the transformers model itself.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -87,6 +92,7 @@ def ablated(
 
 
 def _as_task(adapter: Adapter, reference: texts.TextOrFile | Task) -> Task:
+    """A task as it is, or a text tokenised and cut into passages, each both a clean and a corrupt prompt."""
     if isinstance(reference, Task):
         require_usable_task(reference, adapter)
         return reference

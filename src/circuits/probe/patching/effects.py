@@ -1,6 +1,6 @@
 """The results of patching: one `Effect`, a `Sweep` of many, and a direct logit `Attribution`.
 
-An *effect* is the metric in the patched run less that in the unpatched one. It is *recovered* as a share of the gap
+An *effect* is the metric in the patched run minus that in the unpatched one. It is *recovered* as a share of the gap
 between the clean and the corrupt run. Means are over examples, and intervals are 95% confidence intervals.
 
 The methods with a leading underscore serve `Result`, which makes a table, JSON and a repr of them: `_rows` is the
@@ -33,11 +33,11 @@ _ROWS_IN_REPR = 8
 class _PatchingResult(Result):
     """What one intervention and a sweep of many have in common."""
 
-    per_example: Float[np.ndarray, "*cell example"]  # The effects.
+    per_example: Float[np.ndarray, "*cell example"]  # The effects. `*cell` is [layer, column] in a sweep, else nothing.
     clean: Float[np.ndarray, "example"]  # The metric of the two unpatched runs.
     corrupt: Float[np.ndarray, "example"]
     metric: str
-    direction: str
+    direction: str  # "denoise" patches the corrupt run, and "noise" the clean one.
     provenance: dict[str, Any]
     rows: tuple[int, ...]  # Each example's number in the task.
     tokens: tuple[dict[str, Any], ...]  # Each example's prompts and answers as text, if the task was made from text.
@@ -45,7 +45,7 @@ class _PatchingResult(Result):
 
     @property
     def _averaged(self) -> list[int] | slice:
-        """The examples that count in the means: all, unless a sweep by position could line up only some."""
+        """The examples in the means: all, or in some sweeps by position only those of the commonest length."""
         return self.provenance.get("averaged_examples") or slice(None)
 
     def _recovered(self, per_example: Float[np.ndarray, "*cell example"]) -> Interval:
@@ -55,7 +55,7 @@ class _PatchingResult(Result):
         return interval(per_example[..., self._averaged], denominators=gaps if abs(gaps.mean()) > NO_GAP else 0.0)
 
     def _columns(self, per_example: Float[np.ndarray, "*cell example"]) -> dict[str, Float[np.ndarray, "*cell"]]:
-        """The table's columns for these effects."""
+        """The table's columns for these effects. `low` and `high` are the ends of an interval."""
         effect, low, high = interval(per_example[..., self._averaged])
         recovered, recovered_low, recovered_high = self._recovered(per_example)
         return {
@@ -111,9 +111,9 @@ class Sweep(_PatchingResult):
 
     site: str  # The activation that was patched, or for path patching a description of the paths.
     axis: str  # What a column is: a "head", a "group" of heads that share keys and values, or a "position".
-    estimates: Float[np.ndarray, "layer column"] | None = None  # From gradients; never mixed with measured effects.
-    method: str = "resample"
-    _others: dict[str, Float[np.ndarray, "example"]] = field(default_factory=dict)  # Senders that are no heads.
+    estimates: Float[np.ndarray, "layer column"] | None = None  # By attribution patching, if heads were screened.
+    method: str = "resample"  # What replaced the activation: the other run's value, "zero" or a mean.
+    _others: dict[str, Float[np.ndarray, "example"]] = field(default_factory=dict)  # The embedding and the MLPs.
 
     @property
     def effects(self) -> Float[np.ndarray, "layer column"]:
@@ -127,7 +127,7 @@ class Sweep(_PatchingResult):
 
     @property
     def others(self) -> dict[str, float]:
-        """The effects of the senders that are no heads: "embed", "MLP0" and so on."""
+        """In path patching, the effects of the senders other than heads: "embed", "MLP0" and so on."""
         return {name: float(per_example.mean()) for name, per_example in self._others.items()}
 
     def _name(self, layer: int, column: int) -> str:

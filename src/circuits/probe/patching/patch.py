@@ -1,6 +1,7 @@
 """The public patching functions: activation patching, ablation, path patching and direct logit attribution.
 
-Each checks its arguments, lists its interventions, and leaves the runs to `engine.experiment`.
+Each checks its arguments, lists its interventions, and leaves the runs to `engine.experiment`. `open_model` loads the
+model if need be and yields an *adapter*: one interface to the layers and hook points of any family of models.
 """
 
 from collections.abc import Iterable
@@ -57,14 +58,15 @@ def patch_heads(
             MLP's output "mlp". In a sweep by position, each of `positions` is one column.
         method: What replaces an activation: its value in the pair's other run ("resample"), "zero", or the other
             run's mean over all tokens ("mean") or at the same position in prompts of that length ("position_mean").
-        positions: Where to patch; by default everywhere. They are [n] or [example, n] numbers, or names from the
-            task's file. Negative ones count from the last position that each example reads.
+        positions: Where to patch; by default everywhere. They are numbers, in one list or a list for each example, or
+            names from the task's file. Negative ones count from the last position that each example reads.
         metric: "logit_diff" (the default with wrong answers), "logprob" (without), "prob_diff", "accuracy", "kl", or
             a function (logits [example, n, vocab], task) -> [example], which is called on batches of the task.
+            Here `n` counts the positions that the task reads.
         memory_mb: A bound on the activations held at once. By default 256 on a CPU, and half of what is free on a GPU.
 
     Returns:
-        A sweep. `effects` [layer, head] is the patched metric less the unpatched one, and NaN where nothing was
+        A sweep. `effects` [layer, head] is the patched metric minus the unpatched one, and NaN where nothing was
         measured. `recovered` is that as a share of the gap between the two runs. `to_frame()` adds 95% intervals.
 
     Caveats:
@@ -112,16 +114,17 @@ def ablate(
         heads: One node or several: heads ("L5H5"), MLPs ("MLP4") or "embed".
         method: What replaces an activation: its value in the pair's other run ("resample"), "zero", or the other
             run's mean over all tokens ("mean") or at the same position in prompts of that length ("position_mean").
-        positions: Where to patch; by default everywhere. They are [n] or [example, n] numbers, or names from the
-            task's file. Negative ones count from the last position that each example reads.
+        positions: Where to patch; by default everywhere. They are numbers, in one list or a list for each example, or
+            names from the task's file. Negative ones count from the last position that each example reads.
         direction: "denoise" puts clean activations into the corrupt run, and asks whether they are enough. "noise"
             puts corrupt ones into the clean run, and asks whether the clean ones are needed.
         metric: "logit_diff" (the default with wrong answers), "logprob" (without), "prob_diff", "accuracy", "kl", or
             a function (logits [example, n, vocab], task) -> [example], which is called on batches of the task.
+            Here `n` counts the positions that the task reads.
         memory_mb: A bound on the activations held at once. By default 256 on a CPU, and half of what is free on a GPU.
 
     Returns:
-        One effect. `effect` is the patched metric less the unpatched one, and `recovered` is that as a share of the
+        One effect. `effect` is the patched metric minus the unpatched one, and `recovered` is that as a share of the
         gap between the two runs. `per_example` has each example's, and `to_frame()` the 95% intervals.
 
     Caveats:
@@ -169,12 +172,13 @@ def patch_path(
         into: The input of a receiving head: "q", "k" or "v". MLPs and the logits have only one.
         through_mlps: Let the MLPs in between respond and carry the change too, with all other heads frozen, as Wang
             et al. 2022 do. By default only the residual stream carries it.
-        positions: Where to patch; by default everywhere. They are [n] or [example, n] numbers, or names from the
-            task's file. Negative ones count from the last position that each example reads.
+        positions: Where to patch; by default everywhere. They are numbers, in one list or a list for each example, or
+            names from the task's file. Negative ones count from the last position that each example reads.
         direction: "denoise" puts clean activations into the corrupt run, and asks whether they are enough. "noise"
             puts corrupt ones into the clean run, and asks whether the clean ones are needed.
         metric: "logit_diff" (the default with wrong answers), "logprob" (without), "prob_diff", "accuracy", "kl", or
             a function (logits [example, n, vocab], task) -> [example], which is called on batches of the task.
+            Here `n` counts the positions that the task reads.
         memory_mb: A bound on the activations held at once. By default 256 on a CPU, and half of what is free on a GPU.
 
     Returns:
@@ -224,12 +228,13 @@ def patch_senders(
         into: The input of a receiving head: "q", "k" or "v". MLPs and the logits have only one.
         through_mlps: Let the MLPs in between respond and carry the change too, with all other heads frozen, as Wang
             et al. 2022 do. By default only the residual stream carries it.
-        positions: Where to patch; by default everywhere. They are [n] or [example, n] numbers, or names from the
-            task's file. Negative ones count from the last position that each example reads.
+        positions: Where to patch; by default everywhere. They are numbers, in one list or a list for each example, or
+            names from the task's file. Negative ones count from the last position that each example reads.
         direction: "denoise" puts clean activations into the corrupt run, and asks whether they are enough. "noise"
             puts corrupt ones into the clean run, and asks whether the clean ones are needed.
         metric: "logit_diff" (the default with wrong answers), "logprob" (without), "prob_diff", "accuracy", "kl", or
             a function (logits [example, n, vocab], task) -> [example], which is called on batches of the task.
+            Here `n` counts the positions that the task reads.
         memory_mb: A bound on the activations held at once. By default 256 on a CPU, and half of what is free on a GPU.
 
     Returns:
@@ -251,12 +256,15 @@ def patch_senders(
     with open_model(model) as adapter:
         receiving_nodes = _parse_receivers(adapter, receivers, into)
         experiment = _experiment(adapter, task, metric, direction, memory_mb, positions)
+        # The embedding comes before every receiver, so this refuses any receiver that cannot be patched exactly.
         path_patch(adapter, (EMBED,), receiving_nodes, into).require_possible(adapter)
         through = adapter.mlps if through_mlps else ()
         paths = {}
         for sender in adapter.senders():
             path = path_patch(adapter, (sender,), receiving_nodes, into, through)
-            if path.reached_receivers and not why_path_unsupported(adapter, (), into, [sender]):
+            if path.reached_receivers and not why_path_unsupported(
+                adapter, receivers=(), inputs=into, senders=[sender]
+            ):
                 paths[sender] = path
         site = f"paths {_describe_target(receiving_nodes, into, through_mlps)}"
         return sweep_result(experiment, experiment.run(paths), adapter.n_heads, positions, site=site, axis="head")
@@ -266,7 +274,7 @@ def patch_senders(
 def logit_attribution(model: ModelLike, task: Task) -> Attribution:
     """Measure what each head and MLP adds directly to the answer's logit, on the task's clean prompts.
 
-    The answer's logit is taken over the wrong answer's, or over the average token's if the task has no wrong answers.
+    The wrong answer's logit is subtracted from it, or the vocabulary's mean logit if the task has no wrong answers.
 
     Args:
         model: A name, a folder, or a loaded model.
@@ -291,8 +299,9 @@ def logit_attribution(model: ModelLike, task: Task) -> Attribution:
     with open_model(model) as adapter:
         require_usable_task(task, adapter)
         heads, others = direct_logits(adapter, task)
-        experiment = Experiment(adapter, task, choose_metric(None, task), "noise", score_source=False)
-        rounding_noise = rounding.measure_noise(experiment, None, np.nanmax(np.abs(heads.mean(-1))))
+        experiment = Experiment(adapter, task, choose_metric(None, task), direction="noise", score_source=False)
+        # In 16 bits or TF32, this warns unless the largest head's logit is well above the rounding error.
+        rounding_noise = rounding.measure_noise(experiment, outcome=None, effect=np.nanmax(np.abs(heads.mean(-1))))
         baseline = "the average token" if task.wrong_answers is None else "the wrong answer"
         provenance = adapter.provenance(examples=len(task), baseline=baseline, rounding_noise=rounding_noise)
         return Attribution(heads, provenance, others)
@@ -307,7 +316,7 @@ def _experiment(
 
 
 def _parse_receivers(adapter: Adapter, receivers: Nodes, into: str) -> tuple[AnyNode, ...]:
-    nodes = adapter.parse_nodes(receivers, LOGITS)
+    nodes = adapter.parse_nodes(receivers, end=LOGITS)
     require_choice("into", into, ("q", "k", "v") if _has_head(nodes) else ("q", "k", "v", "in"))
     return nodes
 

@@ -1,4 +1,7 @@
-"""Makes a patching experiment's measurements into the result that a user gets, with its provenance and warnings."""
+"""Makes a patching experiment's measurements into the result that a user gets, with its provenance and warnings.
+
+An *effect* is the metric in a patched run minus that in the unpatched one. The *provenance* records how it was made.
+"""
 
 import warnings
 from typing import Any
@@ -28,14 +31,19 @@ def measure_effect(
 def sweep_result(
     experiment: Experiment, outcome: Outcome[Any], n_columns: int, positions: Positions, **sweep_fields: Any
 ) -> Sweep:
-    """Arranges runs in a grid. They are named by (layer, column), or by a node that has no place in it, as an MLP."""
+    """Arranges the effects of patched runs in a grid [layer, column, example], with NaN where nothing was run.
+
+    A column is a head, a group of heads or a position. The key of a run in `outcome.patched` is either its (layer,
+    column), or the embedding or an MLP. Those two have no cell in the grid, and their effects are kept by name.
+    """
     per_example = np.full((experiment.adapter.n_layers, n_columns, len(experiment.task)), np.nan)
     others = {}
-    for name in outcome.patched:
-        if isinstance(name, OtherNode):
-            others[str(name)] = outcome.effect(name)
+    for key in outcome.patched:
+        if isinstance(key, OtherNode):
+            others[str(key)] = outcome.effect(key)
         else:
-            per_example[name] = outcome.effect(name)
+            layer, column = key
+            per_example[layer, column] = outcome.effect(key)
     fields = _shared_fields(experiment, outcome, positions)
     return Sweep(per_example=per_example, _others=others, **fields, **sweep_fields)
 
@@ -50,9 +58,10 @@ def _shared_fields(experiment: Experiment, outcome: Outcome[Any], positions: Pos
             f"clean and corrupt hardly differ on {metric.name} ({clean.mean():.3f} and {corrupt.mean():.3f}), "
             "so shares of that gap mean little",
             CircuitsWarning,
-            stacklevel=5,
+            stacklevel=5,  # The user's line, if it called `ablate`, `patch_path` or `patch_senders`.
         )
-    largest_effect = max(abs(outcome.effect(name).mean()) for name in outcome.patched)
+    largest_effect = max(abs(outcome.effect(key).mean()) for key in outcome.patched)
+    # In 16 bits or TF32, this reruns a few examples in float32, and warns unless the effect is well above the error.
     rounding_noise = rounding.measure_noise(experiment, outcome, largest_effect)
     provenance = experiment.adapter.provenance(
         first_token=Vocabulary(experiment.adapter).describe_token(int(task.clean[0, 0])),
@@ -66,7 +75,7 @@ def _shared_fields(experiment: Experiment, outcome: Outcome[Any], positions: Pos
         "metric": metric.name,
         "direction": experiment.direction,
         "provenance": provenance,
-        "rows": task.rows,
+        "rows": task.rows,  # Each example's number: from 0, or its row in the task's file.
         "tokens": task.token_texts,
         "notes": task.notes,
     }

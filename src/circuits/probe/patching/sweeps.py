@@ -1,4 +1,7 @@
-"""The two kinds of sweep behind `patch_heads`: one patch for each head, or one for each layer and position."""
+"""The two kinds of sweep behind `patch_heads`: one patch for each head, or one for each layer and position.
+
+A sweep's result is a grid of effects [layer, column], in which a column is a head or a position.
+"""
 
 import warnings
 from dataclasses import replace
@@ -16,7 +19,7 @@ from circuits.probe.tasks.positions import NO_COLUMN, Positions, examples_of_com
 
 
 def sweep_heads(experiment: Experiment, site: str, method: Method, positions: Positions, top: int | None) -> Sweep:
-    """Patches the "z", "q", "k" or "v" of one head at a time: of all heads, or of the `top` that gradients rank first.
+    """Patches the "z", "q", "k" or "v" of one head at a time: of all heads, or of the `top` by attribution patching.
 
     Under grouped queries, several heads share their keys and values. A column of the sweep is then such a group.
     """
@@ -26,12 +29,13 @@ def sweep_heads(experiment: Experiment, site: str, method: Method, positions: Po
     n_columns = 0
     for _, index in adapter.sites(site):
         layer = adapter.layers[index]
-        count = layer.layouts[site].n_heads
+        count = layer.layouts[site].n_heads  # On this activation's head axis.
         n_columns = max(n_columns, count)
         if count < layer.n_heads:
             axis = "group"
         for head in range(count):
-            patches[index, head] = Patch(layer.per_head_site(site), ((index, head),), method)
+            # If one norm spans all heads, `per_head_site` is the hook after it, where a patch reaches no other head.
+            patches[index, head] = Patch(layer.per_head_site(site), cells=((index, head),), method=method)
 
     estimates = None
     if top is None:
@@ -50,12 +54,13 @@ def sweep_positions(experiment: Experiment, site: str, method: Method, positions
     task = experiment.task
     columns = list(range(task.width))
     if positions is not None:
+        # A given position, such as -1, is one column, though it lies elsewhere in a prompt of another length.
         selected = select_columns(task, positions)
         assert selected.columns is not None
         experiment = replace(experiment, selected=selected)
         columns = [column for column in selected.columns.unique().tolist() if column != NO_COLUMN]
     patches = {
-        (layer, column): Patch(site, ((layer, column),), method)
+        (layer, column): Patch(site, cells=((layer, column),), method=method)
         for _, layer in experiment.adapter.sites(site)
         for column in columns
     }
@@ -70,7 +75,7 @@ def sweep_positions(experiment: Experiment, site: str, method: Method, positions
         sweep.provenance["aligned_by_positions"] = True
         note = "Each column is one of the given positions in every row, numbered by its place in the longest."
         return replace(sweep, notes=(*sweep.notes, note))
-    if task.padding != "unknown":
+    if task.padding != "unknown":  # What follows an example's last read position is known to be padding.
         sweep.per_example[:, ~task.unpadded.numpy().T] = np.nan
     averaged = examples_of_commonest_length(lengths)
     sweep.provenance["averaged_examples"] = averaged.tolist()

@@ -1,8 +1,9 @@
-"""`patch_heads(top=...)`: patches exactly only those heads that gradients rank highest.
+"""`patch_heads(top=...)`: patches exactly only those heads that attribution patching ranks highest.
 
 1. Patch the `top` heads of the ranking.
 2. Find the highest ratio of measured effect to ranking score so far. At that ratio, some heads further down the
-   ranking might still be among the ten largest effects. Patch the next few of those, and repeat.
+   ranking might still be among the ten largest effects. Patch the next few of those, and repeat, up to twice
+   `top` heads in all. If `top` is under ten, this step is skipped.
 """
 
 from collections.abc import Mapping
