@@ -23,7 +23,7 @@ class Bar:
 
     Attributes:
         what: The measured quantity, in words.
-        value: The unfavourable end of that quantity's confidence interval.
+        value: That quantity at its least favourable: usually the low end of its confidence interval.
         bar: The threshold.
         unit: "share" for a fraction, which is shown as a percentage. Any other unit is shown after the number.
     """
@@ -59,12 +59,13 @@ class Check:
         status: `PASS`, `FAIL` or `NOT_APPLICABLE`.
         summary: What was found, in words.
         rule: What it takes to pass, in words.
-        value: The number that decides.
+        value: The main measurement, such as the share of the accuracy that an ablation removes.
         low: The lower end of its 95% confidence interval.
         high: The upper end.
         measurements: The estimates that `value` was computed from, by name.
         bars: The conditions for passing. All of them must hold.
-        per_sequence: Each test sequence's contribution to `value`.
+        per_sequence: A number for each test sequence, whose mean is `value`. With these, two models can be compared
+            sequence by sequence.
     """
 
     name: str

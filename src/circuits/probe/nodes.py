@@ -48,7 +48,7 @@ class Edge(NamedTuple):
 
 
 def depth(node: AnyNode) -> tuple[int, int]:
-    """Return a node's layer and sublayer (0 for heads, else 1). A node can read only from nodes of smaller depth."""
+    """Return (layer, 0) for a head, and (layer, 1) for other nodes. A node reads only from nodes of smaller depth."""
     return node.layer, 0 if isinstance(node, Head) else 1
 
 

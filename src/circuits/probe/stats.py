@@ -16,14 +16,17 @@ Interval = tuple[Float[np.ndarray, "..."], Float[np.ndarray, "..."], Float[np.nd
 def interval(values: ArrayLike, denominators: ArrayLike = 1.0, present: ArrayLike = True) -> Interval:
     """Estimate sum(values) / sum(denominators) along the last axis, and return it with the ends of its 95% interval.
 
-    The last axis holds independent examples, of which only those that are `present` count. The interval is Student's t
-    on the linearised ratio (the delta method). With `denominators` = 1 that is the usual interval of a mean. One example gives
-    NaN for the interval, and a zero denominator gives NaN for the estimate too.
+    The last axis holds independent examples. Only those that are `present` count: the others may hold anything, even
+    NaN. The interval is Student's t on the linearised ratio (the delta method). With `denominators` = 1 that is the
+    usual interval of a mean. One example gives NaN for the interval, and denominators that sum to zero give NaN for the
+    estimate too.
     """
     mask = np.asarray(present)
     numerators, denominators, mask = np.broadcast_arrays(
-        np.asarray(values, float) * mask, np.asarray(denominators, float) * mask, mask
+        np.where(mask, np.asarray(values, float), 0.0), np.where(mask, np.asarray(denominators, float), 0.0), mask
     )
+    # For n examples with values y and denominators x, the ratio is r = Σy / Σx, and its interval is
+    # r ± t(n − 1) · √(Σ(y − r·x)² · n / (n − 1)) / |Σx|.
     count = mask.sum(-1)
     denominator = denominators.sum(-1)
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -53,7 +56,11 @@ def estimate(values: ArrayLike, denominators: ArrayLike = 1.0) -> Estimate:
 
 
 def proportion(values: ArrayLike) -> Estimate:
-    """Estimate the mean of values from 0 to 1, with the interval clipped to that range."""
+    """Estimate the mean of values from 0 to 1, with the interval clipped to that range.
+
+    This is the t interval, and not a binomial one such as Wilson's. If all values are equal, as when every example is a
+    success, it has no width, however few the examples are.
+    """
     return Estimate(*map(float, np.clip(interval(values), 0, 1)))
 
 
@@ -68,9 +75,10 @@ def estimate_from_row(row: Mapping[str, Any], name: str) -> Estimate:
 
 
 def contributions(values: ArrayLike, denominators: ArrayLike = 1.0) -> Float[np.ndarray, "... example"]:
-    """Linearise sum(values) / sum(denominators) into one number for each example, whose mean and interval are the ratio's.
+    """Linearise sum(values) / sum(denominators) into one number for each example, by the delta method.
 
-    Subtracting the contributions to two ratios on the same examples gives a paired estimate of their difference.
+    The mean of these numbers is the ratio, and the interval of that mean is the ratio's. Subtracting the contributions
+    to two ratios on the same examples gives a paired estimate of their difference.
     """
     numerators, denominators = np.broadcast_arrays(np.asarray(values, float), np.asarray(denominators, float))
     ratio = interval(numerators, denominators)[0][..., None]

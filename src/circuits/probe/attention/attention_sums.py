@@ -2,15 +2,15 @@
 
 A *statistic* is a number for each head and query:
 
-- for each kind of head that has a mask of keys, such as "induction", the attention that falls on those keys;
-- "broad": the overlap of the head's attention with even attention, from 0 to 1;
+- for each kind of head that is defined by the keys it attends to, such as "induction", the attention on those keys;
+- "broad": the overlap with even (uniform) attention, Σ min(attention, 1 / number of keys), from 0 to 1;
 - "copying": the logits that the head adds to the tokens that it attends to.
 
 A statistic counts only at the queries where it exists, such as those whose token has occurred before. Over all queries,
 a perfect induction head would score under one half. Patterns are never renormalised.
 
 Sums are kept for each *group* of queries, such as one sequence. Groups are independent of each other, so the confidence
-intervals are over them. The sums stay on the model's device, which is never waited for inside a run.
+intervals are over them. The sums stay on the model's device, so that a run never waits for a GPU.
 """
 
 from collections.abc import Callable
@@ -52,8 +52,8 @@ class Corpus:
     Attributes:
         tokens: What the model reads.
         group: The group of each query, or -1 for padding.
-        repeats_of: The tokens from which masks are made. They are `tokens`, except in a control that asks how much a
-            head attends to the same keys when nothing repeats.
+        repeats_of: The tokens from which masks are made. They are `tokens`, except in a control in which nothing
+            repeats. There they are the sequences with the repeat, so that attention is read at the same positions.
     """
 
     tokens: Int[Tensor, "example pos"]
@@ -74,9 +74,10 @@ class AttentionSums:
         shape = (adapter.n_layers, n_groups + 1, adapter.n_heads + 2, len(self.statistics))  # Padding's group is last.
         memory.require_room(2 * 8 * prod(shape), f"the scores of {n_groups:,} sequences", adapter.device)
         dtype = torch.float32 if adapter.device.type == "mps" else torch.float64  # Apple's GPUs have no float64.
+        # [layer, group, column, statistic]. The columns are the heads, then `_EVEN_COLUMN` and `_COUNT_COLUMN`.
         self.sums = torch.zeros(shape, dtype=dtype, device=adapter.device)
         self.n_offsets = min(MAX_OFFSET, max(2, corpus.tokens.shape[1] * 3 // 4))
-        # Here the heads are followed by the number of queries alone.
+        # [layer, column, offset]. These columns are the heads, then only `_COUNT_COLUMN`.
         self.offset_sums = self.sums.new_zeros(adapter.n_layers, adapter.n_heads + 1, self.n_offsets)
         after_first_token = [row[group >= 0][1:] for row, group in zip(corpus.repeats_of, corpus.group, strict=True)]
         self.has_repeats = any(len(row.unique()) < len(row) for row in after_first_token)
@@ -94,7 +95,7 @@ class AttentionSums:
         return interval(totals, counts, present=counts > 0)
 
     def by_group(self, statistic: str) -> Float[np.ndarray, "layer head group"]:
-        """Each group's contribution to a statistic's mean, by which two models can be compared pair by pair."""
+        """A number for each group, whose mean is the statistic's (the delta method), to compare two models in pairs."""
         sums = self._sums_of(statistic)
         return contributions(sums[:, :_EVEN_COLUMN], sums[:, _COUNT_COLUMN, None])
 
@@ -108,7 +109,7 @@ class AttentionSums:
         return without_padding[..., self.statistics.index(statistic)].mT.cpu().numpy()
 
     def run(self, advance: Callable[[float], None], copying: bool, chunk_length: int | None = None) -> "AttentionSums":
-        """Runs the corpus and returns itself. `advance` is told of the tokens done. "copying" is optional."""
+        """Runs the corpus and returns itself. `advance` gets each step's token count. `copying` adds that statistic."""
         adapter, corpus = self.adapter, self.corpus
         driver = Driver(adapter)
         lengths = (corpus.group >= 0).sum(1).numpy()
@@ -147,10 +148,12 @@ class AttentionSums:
 
         if copying_score is not None:
             # Copying counts at the queries whose token has occurred before, or at all of them if no token repeats.
+            # `AttentionWindow()` is no window at all, so an occurrence counts however far back it is.
             has_occurred = masks_within(AttentionWindow()).n_keys[..., self.statistics.index("induction"), None] > 0
             is_counted = has_occurred if self.has_repeats else torch.ones_like(has_occurred)
             for layer, logits in copying_score.logits().items():
-                self._add("copying", layer, logits.mT[..., None], torch.zeros_like(is_counted), is_counted, group)
+                even = torch.zeros_like(is_counted)  # Copying has no score under even attention.
+                self._add("copying", layer, logits.mT[..., None], even, is_counted, group)
 
     def _add_pattern(
         self,
@@ -166,12 +169,13 @@ class AttentionSums:
         even_attention = 1 / keys.n_visible
         overlap = torch.stack([head.minimum(even_attention).sum(-1) for head in pattern.unbind(1)], dim=-1)
         is_late = keys.is_late.expand(*group.shape, 1)
+        # Even attention overlaps fully with itself, so it scores 1 wherever the query counts.
         self._add("broad", layer, overlap[..., None], even=is_late, is_counted=is_late, group=group)
 
         key_at_offset = keys.queries[:, None] - torch.arange(self.n_offsets, device=pattern.device)
-        is_counted = ((key_at_offset >= 1) & (group >= 0)[..., None]).float()[:, None]  # Position 0 is the sink's.
+        is_counted = ((key_at_offset >= 1) & (group >= 0)[..., None]).float()[:, None]  # Key 0 counts as a sink.
         by_offset = pattern.gather(-1, key_at_offset.clamp(min=0).expand(*pattern.shape[:2], -1, -1))
-        missing_heads = self.adapter.n_heads - pattern.shape[1]
+        missing_heads = self.adapter.n_heads - pattern.shape[1]  # This layer may have fewer heads than others.
         by_offset = pad(by_offset, (0, 0, 0, 0, 0, missing_heads))
         self.offset_sums[layer] += torch.cat([by_offset * is_counted, is_counted], dim=1).sum((0, 2))
 
@@ -194,7 +198,7 @@ class AttentionSums:
 
 
 class _KeyMasks:
-    """For a chunk of queries, the keys that count for each kind of head, among those inside a layer's window."""
+    """For a chunk of queries, the keys that count for each kind of head, among those in a layer's sliding window."""
 
     def __init__(
         self,

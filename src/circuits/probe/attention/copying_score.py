@@ -27,9 +27,10 @@ class CopyingScore:
 
     def __init__(self, adapter: Adapter, tokens: Int[Tensor, "batch pos"]) -> None:
         self.adapter = adapter
+        # [batch, pos, d_model]: W_U[token] minus the mean over the vocabulary, with the final norm's gain folded in.
         self.logit_directions = folding.token_directions(adapter, tokens)
         self.logit_directions[:, 0] = 0  # Idle heads attend to the first token, and that is not copying.
-        # These three are by layer.
+        # These three are by layer. A first factor is the side of the dot product that waits for the other side.
         self.z_directions: dict[int, Float[Tensor, "batch head key d_head"]] = {}
         self.first_factors: dict[int, Float[Tensor, "batch head query d_head"]] = {}
         self.unscaled_logits: dict[int, Float[Tensor, "batch head query"]] = {}
@@ -57,6 +58,7 @@ class CopyingScore:
         self._add_factor(layer, pattern.float() @ self.z_directions[layer][:, :, :n_keys])
 
     def _on_z(self, layer: int, z: Float[Tensor, "batch query head d_head"]) -> None:
+        # Some models, such as Gemma 2, normalise attention's output. In the others this scale is 1.
         scaled_z = z.float() / folding.post_norm_scale(self.adapter, layer, z)[..., None, None]
         self._add_factor(layer, scaled_z.transpose(1, 2))
 

@@ -31,14 +31,14 @@ _MIN_LOCAL = 0.6  # The share of its attention that a local head gives to the `L
 _LOCAL_MARGIN = 0.2  # By how much that share must exceed its null.
 _MIN_BROAD = 0.6  # The share of its attention that a broad head has in common with uniform attention.
 _MIN_OFFSET_SHARE = 0.4  # The share of its attention that a positional head gives to one offset.
-_MIN_OFFSET_LEAD = 1.5  # How many times the attention to the next best offset that must be.
+_MIN_OFFSET_LEAD = 1.5  # That share must also be at least this many times the share of the next best offset.
 
 
 @dataclass(frozen=True)
 class MaskInputs:
     """The facts about each pair of a query and a key from which masks are built."""
 
-    key: Int[Tensor, "key"]  # The key's position. Masks leave 0 to `sink`: idle heads attend there, whatever its token.
+    key: Int[Tensor, "key"]  # The key's position. Only "sink" counts key 0, where idle heads attend whatever its token.
     distance: Int[Tensor, "query key"]  # The query's position minus the key's.
     same_token: Bool[Tensor, "batch query key"]  # The key is an earlier occurrence of the query's token.
     late: Bool[Tensor, "query 1"]  # The query is far enough into the sequence that not every head looks local.
@@ -75,7 +75,7 @@ class Kind:
 
 
 def stands_out(row: Row, name: str) -> bool:
-    """Say whether a head's score exceeds its null by the kind's margin, and its interval does so by half as much.
+    """Say whether a head's score stands out: score − null ≥ margin, and its interval's low end − null ≥ margin / 2.
 
     A missing interval (NaN, as from one short text) does not count against a head. A missing score does.
     """
@@ -117,7 +117,7 @@ KINDS = {
             rank=1,
             colour="#D55E00",
             meaning="It looks at the token that followed the current token's earlier occurrence.",
-            mask=lambda grid: grid.same_token.roll(1, dims=-1),
+            mask=lambda grid: grid.same_token.roll(1, dims=-1),  # One key after each earlier occurrence.
             null="unrepeated",
             margin=_TOKEN_MATCH_MARGIN,
             rule=_is_induction_head,

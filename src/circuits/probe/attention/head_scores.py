@@ -12,8 +12,8 @@ the head's output adds directly to the logits of the tokens that it attends to.
 
 By default the model runs on *probe sequences*, random tokens in which one segment occurs twice. A label needs a score
 well above its *null*, which is what those keys get from a head without the pattern. For `duplicate_token` and
-`induction`, that is the head's own attention to the same positions once the first copy is replaced. For the other
-scores, and on a user's text, it is what uniform attention would give them.
+`induction`, that is the head's own attention to the same positions once the segment's first copy is replaced by other
+tokens. For the other scores, and on a user's text, it is what uniform attention would give those keys.
 """
 
 import warnings
@@ -58,13 +58,15 @@ class HeadScores(Result):
     """Every head's attention scores and label. `scores["induction"]`, like any other column, is an array [layer, head].
 
     A score's 95% confidence interval is in the columns that end in `_low` and `_high`, and its null in `_null`.
+    `offset` is how many tokens back a previous-token or positional head looks, and None for other heads. `out_of_reach`
+    marks a head whose sliding window is too short to see any earlier copy of a token, so its induction score is NaN.
     """
 
     _heads: tuple[dict[str, Any], ...]  # A row for each head, layer by layer.
     shape: tuple[int, int]  # The numbers of layers and of heads.
     provenance: dict[str, Any]
     notes: tuple[str, ...] = ()
-    # Each sequence's contribution to each score, for paired comparisons of two models.
+    # For each score, a number for each sequence, whose mean is the score. For paired comparisons of two models.
     _per_sequence: dict[str, Float[np.ndarray, "layer head sequence"]] = field(default_factory=dict)
 
     def __getitem__(self, column: str) -> Float[np.ndarray, "layer head"]:
@@ -106,7 +108,7 @@ class HeadScores(Result):
 
     @classmethod
     def _fields_from_json(cls, content: dict[str, Any]) -> dict[str, Any]:
-        rows = null_to_nan(content["heads"], ("offset",))
+        rows = null_to_nan(content["heads"], nullable=("offset",))
         return {"_heads": rows, "shape": head_grid_shape(rows), "_per_sequence": content["per_sequence"]}
 
     def _summary(self) -> str:
@@ -151,7 +153,7 @@ def score_heads(
     """
     seed = require_seed(seed)
     n_sequences = require_count("the number of sequences", n_sequences, 2, 10_000)
-    left_out = texts.LeftOut()
+    left_out = texts.LeftOut()  # Counts the rows and files of `text` that are empty or cannot be read.
     content = None if text is None else texts.joined_documents(text, left_out)
     with open_model(model) as adapter:
         vocabulary = Vocabulary(adapter)
@@ -165,13 +167,14 @@ def score_heads(
 def score_on_repeats(vocabulary: Vocabulary, seed: int, count: int = SEQUENCES) -> HeadScores:
     """Score the heads on `count` probe sequences, and run them again without their first copy for the nulls."""
     adapter = vocabulary.adapter
-    probes = draw_repeated(vocabulary, random_generator(seed, "score"), count, SEGMENT)
+    probes = draw_repeated(vocabulary, random_generator(seed, purpose="score"), count, SEGMENT)
     is_token = torch.arange(probes.tokens.shape[1]) < probes.lengths[:, None]
     group = torch.where(is_token, torch.arange(count)[:, None], _PADDING)  # Each sequence is one independent sample.
     repeated = Corpus(tokens=probes.tokens, group=group, repeats_of=probes.tokens)
     # The null reads attention at the positions where the repeat would have been.
     unrepeated = Corpus(tokens=probes.unrepeated, group=group, repeats_of=probes.tokens)
     with progress.step("Scoring heads", 2 * int(is_token.sum())) as advance:
+        # `copying` needs the norms folded into W_O and W_U. Where that fails, as in a quantised model, it is NaN.
         sums = AttentionSums(adapter, repeated).run(advance, copying=not folding.why_not_foldable(adapter))
         unrepeated_sums = AttentionSums(adapter, unrepeated).run(advance, copying=False)
     first_token = vocabulary.describe_token(vocabulary.first_token)
@@ -247,7 +250,7 @@ def _label_heads(
         scores["offset"] = head_kinds.fixed_offset(attention_by_offset[layer, head].tolist())
         exists = head < adapter.layers[layer].n_heads  # A layer may have fewer heads than the widest, or none.
         if exists:
-            label = head_kinds.label(scores, withheld_labels)
+            label = head_kinds.label(scores, barred=withheld_labels)
         else:
             label = head_kinds.ABSENT
             scores = dict.fromkeys(scores, np.nan)
@@ -275,7 +278,7 @@ def _score_columns(
 ) -> dict[str, Float[np.ndarray, "layer head"]]:
     """Compute every score, its interval and its null. Without `unrepeated_sums`, all nulls are uniform attention."""
     columns = {}
-    for name in sums.masks:
+    for name in sums.masks:  # The scores that are a share of attention. `mean` gives (estimate, low, high).
         columns[name], columns[f"{name}_low"], columns[f"{name}_high"] = np.clip(sums.mean(name), 0, 1)
         if unrepeated_sums is not None and KINDS[name].null == "unrepeated":
             columns[f"{name}_null"], _, _ = unrepeated_sums.mean(name)

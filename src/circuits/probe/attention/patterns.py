@@ -41,11 +41,14 @@ class Attention(Result):
     tokens: tuple[str, ...]
     patterns: dict[str, Pattern]
     provenance: dict[str, Any]
-    _each: dict[str, list[Pattern]]
+    _each: dict[str, list[Pattern]]  # See `per_example`.
 
     @property
     def per_example(self) -> dict[str, list[Pattern]]:
-        """For each head, the pattern on each prompt."""
+        """For each head, the pattern on each prompt.
+
+        With several prompts, it is empty in a result that was loaded from `--json` output, which holds only the means.
+        """
         return self._each
 
     @property
@@ -62,7 +65,7 @@ class Attention(Result):
             return {"_each": content["per_example"]}
         if content["provenance"]["examples"] == 1:
             return {"_each": {head: [pattern] for head, pattern in content["patterns"].items()}}
-        return {"_each": {}}
+        return {"_each": {}}  # `--json` output leaves out each prompt's pattern, and so may an old result.
 
     def _rows(self) -> list[dict[str, Any]]:
         queries, keys = np.tril_indices(len(self.tokens))
@@ -81,6 +84,7 @@ class Attention(Result):
         """Words that say which prompts were averaged. They are empty for a single prompt."""
         if self._n_prompts == 1:
             return ""
+        # An old result has no "averaged_examples" (the indices of the averaged prompts), and is taken to average all.
         n_averaged = len(self.provenance.get("averaged_examples", range(self._n_prompts)))
         if n_averaged < self._n_prompts:
             return f"the mean of the {n_averaged} of {self._n_prompts} prompts that have this length"
@@ -127,7 +131,8 @@ def attention(
 
 def repeated_ids(vocabulary: Vocabulary, seed: int) -> list[int]:
     """A short random sequence in which one segment occurs twice."""
-    return draw_repeated(vocabulary, random_generator(seed, "show"), 1, SHOWN_SEGMENT).tokens[0].tolist()
+    rng = random_generator(seed, purpose="show")
+    return draw_repeated(vocabulary, rng, count=1, segment_length=SHOWN_SEGMENT).tokens[0].tolist()
 
 
 @memory.retried_in_smaller_batches
@@ -144,10 +149,12 @@ def record_patterns(vocabulary: Vocabulary, heads: Iterable[Head], *prompts: lis
         heads_by_layer[head.layer].append(head.head)
 
     def keep(site: Site, pattern: Float[Tensor, "batch head query key"]) -> Float[Tensor, "batch chosen query key"]:
-        return pattern[:, heads_by_layer[site[1]]].float().cpu()
+        _, layer = site
+        return pattern[:, heads_by_layer[layer]].float().cpu()
 
     per_example: dict[str, list[Pattern]] = {str(head): [np.empty(0, np.float32)] * len(prompts) for head in heads}
     sites = [("pattern", layer) for layer in heads_by_layer]
+    # Runs the prompts in padded batches. For each it gives the prompts' indices, and what `keep` returned at each site.
     for indices, _, kept in Driver(adapter).record(task_of_sequences(prompts), "clean", sites, keep=keep):
         for head in heads:
             padded_patterns = kept["pattern", head.layer][:, heads_by_layer[head.layer].index(head.head)].numpy()

@@ -9,8 +9,10 @@ composes with a later one (the receiver) by
 in Frobenius norm, where OV is the sender's, and B is the receiver's QK for queries, QKᵀ for keys and OV for values.
 No [d_model, d_model] matrix is ever formed:
 
-1. Each circuit is a product of two matrices. The inner one meets the other head, and the outer one does not.
-2. Factor the outer one as QR. The orthonormal Q changes no norm and is dropped, which leaves [d_head, d_model].
+1. Each circuit is a product of two matrices. The inner one meets the other head, and the outer one does not. In
+   K-composition, W_V (W_O W_K) W_Qᵀ, the inner ones are W_O and W_K.
+2. Take the outer one's QR decomposition. Its orthonormal factor changes no norm and is dropped, which leaves a circuit
+   of [d_head, d_model].
 3. Scale these reduced circuits to unit norm. The norm of the product of two is then the score.
 """
 
@@ -115,7 +117,7 @@ def composition(model: ModelLike, into: str = "k") -> Composition:
     Caveats:
         A high score shows that two heads can communicate, and not that they do on any input. Biases are left out, and
         a head of zeros scores 0. With rotary positions, Q- and K-composition describe a query and a key at the same
-        position. A model is refused if it is quantised, or if its keys are latent or shared between layers.
+        position. A model is refused if it is quantised, or if its keys are latent (MLA) or shared between layers.
 
     Example:
         >>> import circuits
@@ -135,8 +137,9 @@ def weight_evidence(
 ) -> dict[str, Any] | None:
     """Check a causal finding against the weights: rank a sender among all heads that could feed the same receivers.
 
-    `feeders` are the heads that were found to feed `heads`, the most important first, and only that one is ranked.
-    Returns None if there are no feeders, or if this model's weights cannot be folded.
+    `feeders` are earlier heads that patching showed to feed the input `into` of `heads`, such as the previous-token
+    heads of some induction heads. They come in order of importance, and only the first is ranked. Returns None if there
+    are no feeders, or if this model's norms cannot be folded into its weights.
     """
     if not feeders or folding.why_not_foldable(adapter, inputs=True):
         return None
@@ -163,7 +166,7 @@ def _scores(
     scores = np.full((adapter.n_layers, adapter.n_heads, adapter.n_layers, adapter.n_heads), np.nan)
     senders_by_layer: dict[int, Tensor] = {}
     for layer in sorted(receiver_layers):
-        for _, earlier in adapter.sites("z"):
+        for _, earlier in adapter.sites("z"):  # The layers that have attention.
             if earlier < layer and earlier not in senders_by_layer:
                 senders_by_layer[earlier] = _sender_circuits(adapter, earlier)
         receivers = _receiver_circuits(adapter, layer, into)
@@ -178,13 +181,14 @@ def _require_memory(adapter: Adapter) -> None:
     """Refuse to start if the scores (float64) or the matrices (float32) would not fit."""
     purpose = f"the composition scores of {adapter.name}"
     memory.require_room(8 * (adapter.n_layers * adapter.n_heads) ** 2, purpose)
-    width = total_head_width(adapter)
+    width = total_head_width(adapter)  # n_heads · d_head
     n_matrices = adapter.n_layers + 6  # One for each layer's senders, and working copies.
     n_floats = n_matrices * width * adapter.d_model + 2 * width**2
     memory.require_room(4 * n_floats, purpose, adapter.device)
 
 
 def _sender_circuits(adapter: Adapter, layer: int) -> Float[Tensor, "head rank d_model"]:
+    """Return each head's reduced OV circuit. Norms are folded in, and a head under `circuits.ablated` is all zeros."""
     return _reduced(inner=effective_output_weights(adapter, layer), outer=folding.input_weights(adapter, "v", layer))
 
 

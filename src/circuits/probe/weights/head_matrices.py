@@ -9,7 +9,7 @@ from circuits.probe.nodes import Head
 
 
 def effective_output_weights(adapter: Adapter, layer: int) -> Float[Tensor, "head d_head d_model"]:
-    """Return W_O with the norms folded in, and with zeros for the heads that are inside `circuits.ablated`.
+    """Return W_O with the norms folded in, and with zeros for heads that an open `with circuits.ablated(...)` ablates.
 
     Such a head writes nothing that depends on its input.
     """

@@ -4,7 +4,7 @@ The full OV circuit W_E W_V W_O W_U is a [vocab, vocab] matrix: how much attendi
 another. A head copies if attending to a token raises that same token. There are two measures of this:
 
 1. Σλ / Σ|λ| over the circuit's eigenvalues, which is 1 if all are positive. The nonzero eigenvalues of a product stay
-   the same when its factors are rotated, so they are taken from W_O (W_U W_E) W_V, which is only [d_head, d_head].
+   the same from AB to BA, so they are taken from W_O (W_U W_E) W_V, which is only [d_head, d_head].
 2. On a random sample of tokens, the share whose own logit is raised more than that of any other in the sample.
 """
 
@@ -91,7 +91,7 @@ def ov_copying(model: ModelLike, *, n_tokens: int = 2000, seed: int = 0) -> OVCo
     Caveats:
         The circuit starts from the raw embedding, so a head that copies what an MLP made of it scores low. Where a head
         attends plays no part. `top1` falls as `n_tokens` grows. A model is refused if it is quantised, or if its keys
-        are latent or shared between layers.
+        are latent (MLA) or shared between layers.
 
     Example:
         >>> import circuits
@@ -108,13 +108,14 @@ def ov_copying(model: ModelLike, *, n_tokens: int = 2000, seed: int = 0) -> OVCo
         _require_memory(adapter, len(sample))
         W_U_W_E = _unembed_then_embed(adapter, tokens)
         embeddings = adapter.embeddings(sample).float()
+        # [token, d_model]: columns of W_U, centred over the vocabulary and with the final norm folded in.
         unembeddings = folding.token_directions(adapter, sample)
 
         eigenvalues, top1 = np.full((2, adapter.n_layers, adapter.n_heads), np.nan)
         with progress.step("Reading OV circuits", len(adapter.sites("z"))) as advance:
-            for _, layer in adapter.sites("z"):
-                W_V = folding.input_weights(adapter, "v", layer).mT
-                W_O = effective_output_weights(adapter, layer)
+            for _, layer in adapter.sites("z"):  # The layers that have attention.
+                W_V = folding.input_weights(adapter, "v", layer).mT  # [head, d_model, d_head]
+                W_O = effective_output_weights(adapter, layer)  # [head, d_head, d_model], zero for an ablated head.
                 n_heads = len(W_V)
                 eigenvalues[layer, :n_heads] = _eigenvalue_scores(W_O @ W_U_W_E @ W_V, layer)
                 for head in range(n_heads):
@@ -142,7 +143,7 @@ def _unembed_then_embed(adapter: Adapter, tokens: Int[Tensor, "token"]) -> Float
 def _eigenvalue_scores(circuits: Float[Tensor, "head d_head d_head"], layer: int) -> Float[Tensor, "head"]:
     """Return Σλ / Σ|λ| for each head, or 0 for a head of zeros."""
     circuits = circuits.cpu()
-    # LAPACK ends the whole process on such input.
+    # LAPACK ends the whole process if it is given NaN or infinity.
     require(circuits.isfinite().all(), f"the OV circuits of layer {layer} are not finite")
     eigenvalues = torch.linalg.eigvals(circuits)
     return (eigenvalues.real.sum(-1) / eigenvalues.abs().sum(-1)).nan_to_num()

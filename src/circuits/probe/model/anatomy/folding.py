@@ -4,7 +4,8 @@ A LayerNorm or RMSNorm is a linear map (centring and a gain) and a division by o
 is multiplied into the matrix beside it. The division cannot be folded; where it matters, `Norm.scale` gives it.
 Constants by which a model multiplies its residual stream or its logits are folded in too. Biases are left out.
 
-The results are new tensors: the model is never changed.
+The results are new tensors: the model is never changed. `adapter` wraps the model, and `adapter.sites("z")` lists
+("z", layer) for each layer that has attention. `residual_sum.multipliers` holds the model's constants.
 """
 
 import re
@@ -63,7 +64,7 @@ def norm(adapter: Adapter, which: str, layer: int = -1) -> Norm:
 
     Where the model has none, the result is the identity.
     """
-    return norms.measure(adapter, adapter.norm(which, layer), (1, 1, adapter.d_model))
+    return norms.measure(adapter, adapter.norm(which, layer), shape=(1, 1, adapter.d_model))
 
 
 @capabilities.once_per_call
@@ -94,12 +95,12 @@ def input_weights(adapter: Adapter, into: str, layer: int) -> Float[Tensor, "hea
     With grouped queries, a group's matrix is repeated for each of its heads.
     """
     attention = adapter.blocks[layer].attn
-    layout = adapter.layers[layer].layouts[into]
+    layout = adapter.layers[layer].layouts[into]  # Its `width` is d_head. For "k" and "v", `n_heads` counts groups.
     linear = attention._modules.get(into)
     if linear is None:  # Some models make their values with the keys' matrix.
         linear = attention.k
     weight = weight_matrices.matrix(adapter, linear.original_component).T.to(adapter.device).float()
-    # To [d_model, head, d_head], without the columns of an output gate, which may follow each head's query.
+    # To [d_model, head, d_head]. The slice drops the gate that follows each head's query in gated attention.
     weight = weight.unflatten(1, (layout.n_heads, -1))[..., : layout.width]
 
     qkv_norm = qkv_norms(adapter).get((into, layer), Norm())
@@ -109,6 +110,7 @@ def input_weights(adapter: Adapter, into: str, layer: int) -> Float[Tensor, "hea
         weight = qkv_norm.fold_into_writer(weight)
 
     weight = norm(adapter, "pre", layer).fold_into_reader(weight.permute(1, 2, 0))
+    # Some models multiply the norm's output by a constant before attention reads it.
     weight = weight * residual_sum.multipliers(adapter).attention_read[layer]
     return weight.repeat_interleave(adapter.layers[layer].n_heads // layout.n_heads, dim=0)
 
@@ -117,7 +119,7 @@ def output_weights(adapter: Adapter, layer: int) -> Float[Tensor, "head d_head d
     """Return the folded W_O, scaled as the heads' outputs are when they reach the final norm."""
     W_O = weight_matrices.matrix(adapter, adapter.blocks[layer].attn.o.original_component).T.to(adapter.device)
     W_O = norm(adapter, "post", layer).fold_into_writer(W_O.unflatten(0, (adapter.layers[layer].n_heads, -1)))
-    return W_O * residual_sum.multipliers(adapter).between(("z", layer))
+    return W_O * residual_sum.multipliers(adapter).between(sender=("z", layer))
 
 
 def post_norm_scale(
@@ -138,6 +140,7 @@ def token_directions(adapter: Adapter, tokens: Int[Tensor, "*any"]) -> Float[Ten
 
 
 def _has_qkv_matrices(adapter: Adapter, layer: int) -> bool:
+    """Say whether a layer has its own W_Q, W_K and W_V: it neither uses MLA nor reuses an earlier layer's keys."""
     has_activations = all(name in adapter.layers[layer].layouts for name in "qkv")
     return has_activations and "k" in adapter.blocks[layer].attn._modules
 
@@ -153,6 +156,7 @@ def _mean_unembedding(adapter: Adapter) -> Float[Tensor, "d_model"]:
 def _logit_scale(adapter: Adapter) -> float:
     """Measure the product of the constants by which the model multiplies the unembedding's input and its output."""
     d_vocab = len(weight_matrices.unembedding(adapter))
+    # The logits that the model returns if its unembedding gives `_SMALL_LOGIT` for every token.
     logits = capabilities.final_logits_for(adapter, torch.full((d_vocab,), _SMALL_LOGIT))
     output_multiplier = float(logits.median()) / _SMALL_LOGIT
     input_multiplier = residual_sum.multipliers(adapter).final

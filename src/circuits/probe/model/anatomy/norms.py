@@ -1,10 +1,10 @@
 """A LayerNorm or RMSNorm, taken apart into its centring, its gain and its division by one number per position.
 
-Families store a norm's weights in different ways (some keep gain − 1), so the weights are never read. The parts are
-measured from what the module does to a few inputs:
+Model families store a norm's weights in different ways (some keep gain − 1), so the weights are never read. The parts
+are measured from what the module does to a few inputs:
 
 1. On a very large input epsilon is negligible, so the output gives the gain.
-2. On a very small input epsilon shrinks the output, by a factor that gives its size.
+2. On a very small input epsilon shrinks the output, by a factor from which epsilon follows.
 3. A random input shows whether the norm centres, and checks that these parts explain the module.
 """
 
@@ -58,7 +58,7 @@ class Norm:
 
 
 def measure(adapter: Adapter, module: nn.Module | None, shape: tuple[int, ...]) -> Norm:
-    """Measure a norm module, once in each analysis. None gives the identity.
+    """Measure a norm module, once in each analysis, or raise `NotANorm`. None gives the identity.
 
     `shape` is that of the module's input for one token. The gain comes without the axes of length 1.
     """
@@ -77,7 +77,7 @@ def _measure(adapter: Adapter, module: nn.Module, shape: tuple[int, ...]) -> Nor
             return adapter.call_module(module, vector.to(dtype).expand(shape).contiguous()).float()
 
     def output_without_bias(vector: Float[Tensor, "width"]) -> Tensor:
-        return (output(vector) - output(-vector)) / 2
+        return (output(vector) - output(-vector)) / 2  # Apart from its bias, a norm is an odd function.
 
     alternating = (-1.0) ** torch.arange(shape[-1], device=adapter.device)
     standardised = (alternating - alternating.mean()) / alternating.std(correction=0)  # Mean 0, variance 1, no zeros.

@@ -33,10 +33,11 @@ def project_head(
 
     With grouped queries, the keys and values are those of the head's group.
     """
-    layout = adapter.layers[layer].layouts[into]
+    layout = adapter.layers[layer].layouts[into]  # Its `width` is d_head. For "k" and "v", `n_heads` counts groups.
     linear = getattr(adapter.blocks[layer].attn, into).original_component
     group = head * layout.n_heads // adapter.layers[layer].n_heads
-    stride = 2 * layout.width if layout.gated else layout.width  # An output gate's features follow each head's query.
+    # With gated attention, as in Qwen3-Next, W_Q gives d_head numbers of a gate after each head's query.
+    stride = 2 * layout.width if layout.gated else layout.width
     features = slice(group * stride, group * stride + layout.width)
     weight = linear.weight.T if isinstance(linear, Conv1D) else linear.weight
     bias = None if linear.bias is None else linear.bias.detach()[features]
@@ -50,10 +51,10 @@ def output_changes(
     new_z: Float[Tensor, "row head d_head"],
     old_z: Float[Tensor, "row head d_head"],
 ) -> list[Float[Tensor, "row d_model"]]:
-    """Return how the output of each of `heads` changes from one run to another.
+    """Return what each of `heads` writes in the run that gave `new_z`, minus what it writes in the run of `old_z`.
 
-    If a norm follows the attention, each output is divided as that norm divided it in the same run, and each head of
-    the layer gets an equal share of b_O.
+    If a norm follows the attention, as in Gemma 2, each run's output is divided by that norm's scale in that run. The
+    bias b_O then no longer cancels, and each head of the layer gets an equal share of it.
     """
     n_heads = new_z.shape[1]
     W_O = _output_matrix(adapter, layer).unflatten(1, (n_heads, -1))
@@ -63,13 +64,14 @@ def output_changes(
         z_by_head = z.to(W_O).unbind(1)
         return [nn.functional.linear(z_by_head[head], W_O[:, head]).to(adapter.device) for head in heads]
 
-    if post_norm.is_identity:
+    if post_norm.is_identity:  # No norm follows the attention.
         return head_outputs(new_z - old_z)
     new_factor = 1 / folding.post_norm_scale(adapter, layer, new_z[None]).T  # [row, 1]
     old_factor = 1 / folding.post_norm_scale(adapter, layer, old_z[None]).T
     b_O = adapter.apply_W_O(layer, torch.zeros_like(old_z[None, :1]))[0]
     bias_change = (new_factor - old_factor) * b_O / n_heads
     z_change = new_z * new_factor[..., None] - old_z * old_factor[..., None]
+    # `fold_into_writer` applies the rest of the norm: its centring and its gain.
     return [post_norm.fold_into_writer(change + bias_change) for change in head_outputs(z_change)]
 
 

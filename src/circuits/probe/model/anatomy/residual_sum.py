@@ -9,7 +9,9 @@ measured, on a short input:
    frozen. Three of the copies get a random perturbation: in the block's input, its attention's output, or its MLP's.
 3. Each perturbation must reach the block's output as a multiple of itself. That multiple is the constant.
 
-A site is the name of an activation with a layer, such as `("resid", 3)`; "resid" is TransformerLens's `resid_pre`.
+A site is the name of an activation with a layer, such as `("resid", 3)`; "resid" is TransformerLens's `resid_pre`,
+"ln1_out" is attention's input, "mlp_in" is `resid_mid`, and "mlp" is `mlp_out`. `adapter.sites(*names)` lists the sites
+of those names in every layer that has them.
 """
 
 from contextlib import ExitStack
@@ -34,7 +36,9 @@ NOT_ADDITIVE = (
 _PERTURBED_COPY = {"resid": 1, "attn_out": 2, "mlp": 3}  # The copy of the input that is perturbed at each site.
 _COPIES = 1 + len(_PERTURBED_COPY)  # Copy 0 is not perturbed.
 
-# (from, to, layer): two places in a layer, of which the second should hold a multiple of the first.
+# (from, to, layer): two places in a layer, of which the second should hold a multiple of the first. A place is a site's
+# name or one of these: "ln1", "ln_final" and "W_O" (what that module gives when called on its recorded input),
+# "next_block" (the next block's input) and "unembed_in". A step's factor is that multiple, and is missing if none fits.
 Step = tuple[str, str, int]
 
 
@@ -48,7 +52,7 @@ class Multipliers:
         written: By ("z", layer) or ("mlp", layer), from the output of attention or of the MLP to the block's output.
             An MLP is missing if no multiple of its output is added.
         mlp_read: By ("resid", layer) or ("z", layer), from the block's input or attention's output to the MLP's input.
-            The second is 0 if the MLP runs in parallel with attention. Both are missing if the MLP reads no such sum.
+            The "z" entry is 0 if the MLP runs in parallel with attention. Both are missing if it reads no such sum.
         shared_norm_layers: The layers whose MLP shares attention's norm, so that "mlp_in" is already normalised.
         final: From the final norm's output to the unembedding's input. None if more than a constant lies between.
     """
@@ -113,8 +117,10 @@ def _measure(adapter: Adapter) -> Multipliers | None:
     layers = range(adapter.n_layers)
     attention_layers = [layer for _, layer in adapter.sites("z")]
     required_sites = adapter.sites("resid", "resid_post", "ln1_out", "z", "attn_out")
+    # Every layer must have the first two of these sites, and every layer with attention the other three as well.
     if len(required_sites) < 2 * adapter.n_layers + 3 * len(attention_layers):
         return None
+    # `record` is empty until the hooks have run.
     record, hooks = adapter.recording(required_sites + adapter.sites("mlp_in", "mlp"))
     unembed_in = adapter.final_stream(capabilities.sample_tokens(adapter), hooks)
     factors = _fit_factors(adapter, _perturbation_pairs(adapter, record) | _recorded_pairs(adapter, record, unembed_in))
@@ -145,12 +151,13 @@ def _mlp_inputs(adapter: Adapter, factors: dict[Step, float]) -> tuple[dict[Site
     shared_norm_layers = set()
     for _, layer in adapter.sites("mlp"):
         from_resid = factors.get(("resid", "mlp_in", layer))
-        from_attention = factors.get(("attn_out", "mlp_in", layer)) if "z" in adapter.layers[layer].layouts else 0.0
+        has_attention = "z" in adapter.layers[layer].layouts
+        from_attention = factors.get(("attn_out", "mlp_in", layer)) if has_attention else 0.0
         # The norms were frozen, so no perturbation reached an MLP that reads the output of attention's norm.
         if from_resid == 0 and factors.get(("ln1", "mlp_in", layer)) == 1:
             from_resid = 1.0
             shared_norm_layers.add(layer)
-        # Experts beside an MLP share its output, but read the stream by a separate route.
+        # A block may have experts as well as an MLP. They add to "mlp", but do not read the stream at "mlp_in".
         has_experts = hasattr(adapter.blocks[layer].original_component, "experts")
         if from_resid is not None and from_resid != 0 and from_attention is not None and not has_experts:
             mlp_read["resid", layer] = from_resid

@@ -19,7 +19,7 @@ def token_bytes(tokenizer: Any, token: int) -> bytes:
     """Return the UTF-8 bytes that a token stands for, which need not be whole characters."""
     piece = tokenizer.convert_ids_to_tokens(token) or ""  # An id without a token gives None.
     text = tokenizer.decode([token], clean_up_tokenization_spaces=False)
-    if "\ufffd" in text:
+    if "\ufffd" in text:  # The token holds part of a character.
         if byte_fallback := re.fullmatch(r"<0x([0-9A-Fa-f]{2})>", piece):
             return bytes.fromhex(byte_fallback[1])
         if all(character in _BYTE_OF_CHARACTER for character in piece):

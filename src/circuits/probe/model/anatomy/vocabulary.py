@@ -17,7 +17,7 @@ from circuits.provenance import sha256
 # The embeddings of tokens that training never saw stay bunched at the centre of all embeddings. A token
 # counts as one of them when it is nearer the centre than this share of the median distance.
 _UNTRAINED_DISTANCE = 0.6
-# A token this many nats below the best is banned, whether by minus infinity or by some large number.
+# A token is banned if its bias in b_U is this many nats below the largest. Models use −∞ or a large negative number.
 BANNED_LOGIT_GAP = 5000.0
 _TOKENS_AT_ONCE = 1024  # Embeddings that are centred together, so that the table is never copied whole.
 
@@ -26,6 +26,7 @@ class Vocabulary:
     """The tokens of a model, which may have no tokenizer.
 
     Attributes:
+        adapter: The model. A function that is given a `Vocabulary` reaches the model through it.
         size: The number of ids that both the model and its tokenizer have.
         has_bos: Whether text gets a BOS token, as it does in TransformerLens's `model(text)`.
         appends_eos: Whether the tokenizer ends each text with an EOS token.
@@ -82,8 +83,8 @@ class Vocabulary:
     def tokenize_after(self, prompt: str, text: str) -> list[int]:
         """Return the ids that `text` has when it continues a prompt.
 
-        Given the text alone, some tokenizers would mark its start as the start of a word. If it would merge with the
-        prompt's last token, a prefix that it does not merge with stands in for the prompt.
+        Given the text alone, some tokenizers would mark its start as the start of a word. If the text would merge with
+        the prompt's last token, it is tokenized after a newline, "0" or "." instead, or failing those, alone.
         """
         for prefix in (prompt, "\n", "0", "."):
             prefix_ids = self.tokenize(prefix)
@@ -125,7 +126,7 @@ class Vocabulary:
         message = f"{self.adapter.name} has no tokenizer, so it cannot read text"
         if reason := origin_of(self.adapter.bridge).no_tokenizer_reason:
             message += f": {reason}"
-        if self.adapter.config:
+        if self.adapter.config:  # The model is from transformers, and not built by hand or trained here.
             message += ". Give it one with circuits.load(model, tokenizer=...)"
         return message
 

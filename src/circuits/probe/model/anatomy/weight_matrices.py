@@ -1,4 +1,4 @@
-"""The weights of a linear layer or an embedding as a plain tensor, even if they are offloaded, quantised or adapted."""
+"""The weights of a linear layer or an embedding as a plain tensor, even if offloaded, quantised or under LoRA."""
 
 import torch
 from accelerate.utils import align_module_device
@@ -19,8 +19,8 @@ def is_plain_linear(module: nn.Module) -> bool:
 def matrix(adapter: Adapter, module: nn.Module) -> Float[Tensor, "d_out d_in"]:
     """Return the matrix that a linear layer applies.
 
-    A plain layer gives its weight, on the device where it runs. Any other, such as one with a LoRA adapter, is
-    measured by running it on each basis vector.
+    A plain layer gives its weight, on the device where it runs. Any other, such as one with LoRA, is measured by
+    running it on each basis vector. (`adapter` is this package's wrapper of the model, and is no LoRA adapter.)
     """
     if is_plain_linear(module):
         with align_module_device(module):

@@ -25,8 +25,10 @@ def within_budget(
 ) -> Iterator[Int[np.ndarray, "index"]]:
     """Batches that take at most `budget` bytes, if one sequence of a given length takes `bytes_for(length)`.
 
-    A single sequence is run even if it is past the budget. If it is past the free memory, this call refuses it.
-    With `sample_size`, each batch is a fair sample of at most so many sequences of its length.
+    A sequence that exceeds the budget runs alone. If it exceeds the free memory, this raises `NotEnoughMemory`.
+
+    `sample_size` is for the search for a circuit, in which a few batches stand in for the whole task. Each batch then
+    has at most so many sequences, and is `interleaved` (see `by_length`).
     """
     longest = int(lengths.max())
     memory_estimates.require_room(adapter, bytes_for(longest), longest)
@@ -44,17 +46,20 @@ def by_length(
     max_batch_size: Callable[[int], int],
     interleaved: bool = False,
 ) -> Iterator[Int[np.ndarray, "index"]]:
-    """Yields the indices of each batch, in ascending order. The batches of the longest sequences come first.
+    """Yields each batch as sorted indices into `lengths`. The batches of the longest sequences come first.
 
     `max_batch_size` says how many sequences of a given length may run at once; one always may. If `interleaved`,
-    sequences of similar length are dealt out to their batches in turn, so that each batch is a fair sample of them.
+    sequences of similar length are dealt out to their batches in turn: [0, 2, 4] and [1, 3, 5], and not [0, 1, 2] and
+    [3, 4, 5]. Each batch is then a fair sample of those sequences, even if they were sorted by template.
     """
     remaining = np.argsort(-lengths, kind="stable")
     while len(remaining):
         longest = int(lengths[remaining[0]])
         n_similar = int((lengths[remaining] >= _shortest_in_batch(adapter, longest)).sum())
         similar, remaining = remaining[:n_similar], remaining[n_similar:]
-        n_batches = ceil(n_similar / memory.batch_size(min(n_similar, max_batch_size(longest))))
+        # `memory.batch_size` raises a size of 0 to 1, and lowers the size if this is a retry after memory ran out.
+        batch_size = memory.batch_size(min(n_similar, max_batch_size(longest)))
+        n_batches = ceil(n_similar / batch_size)
         if interleaved:
             batches = [similar[first::n_batches] for first in range(n_batches)]
         else:
@@ -64,11 +69,11 @@ def by_length(
 
 
 def _shortest_in_batch(adapter: Adapter, longest: int) -> float:
-    """The length of the shortest sequence that may be padded to `longest`, which must not change its numbers."""
-    if not capabilities.is_causal(adapter):
+    """The length of the shortest sequence that may be padded to `longest`. Padding must not change its activations."""
+    if not capabilities.is_causal(adapter):  # Padding could then be read, as by a hook that edits "the last position".
         return longest
     shortest = longest - max(_MAX_PADDING_TOKENS, _MAX_PADDING_SHARE * longest)
-    # LongRoPE gives every sequence in a batch other rotary frequencies once the batch is longer than this.
+    # LongRoPE changes the rotary frequencies of every sequence in a batch once the batch is longer than this.
     if adapter.longrope_switch_length and longest > adapter.longrope_switch_length:
         return max(shortest, adapter.longrope_switch_length + 1)
     return shortest

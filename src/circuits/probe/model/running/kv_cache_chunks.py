@@ -1,8 +1,8 @@
 """Splits a long sequence into chunks that run one after another through the model's KV cache.
 
 A chunk's attention pattern is [chunk length, keys so far], so memory grows linearly with the sequence and not with its
-square. The numbers are those of one whole run. That is checked once for each model, and a model that fails the check
-runs whole.
+square. This is chunked prefill, and it gives the activations of one whole run. That is checked once for each model, and
+a model that fails the check runs whole.
 """
 
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ class Chunk:
 
 
 def chunks(adapter: Adapter, length: int, chunk_length: int | None = None) -> Iterator[Chunk]:
-    """Yields the chunks of a sequence, which must be run in this order. There is only one if the model allows none."""
+    """Yields the chunks of a sequence, which must be run in this order. If it cannot be split, there is only one."""
     chunk_length = chunk_length or CHUNK_LENGTH
     if length <= chunk_length or not can_chunk(adapter, length):
         yield Chunk(slice(0, length))
@@ -62,12 +62,13 @@ def can_chunk(adapter: Adapter, length: int) -> bool:
         reason = "a hook edits the model's activations, and may count positions"
     elif adapter.longrope_switch_length and length > adapter.longrope_switch_length:
         reason = "LongRoPE would leave the cached keys on other frequencies"
-    elif not adapter.config:
+    elif not adapter.config:  # The model is not from transformers: it was built by hand, or trained here.
         reason = "the model has no KV cache"
     elif not _chunks_match_whole_run(adapter):
         reason = "a check of chunks did not give the numbers of a whole run"
     else:
         return True
+    # `slow_paths` collects a sentence for each optimisation that could not be used. Results record them.
     adapter.slow_paths.add(f"Long sequences ran whole, in memory that grows with the square of their length: {reason}.")
     return False
 
@@ -75,7 +76,7 @@ def can_chunk(adapter: Adapter, length: int) -> bool:
 @capabilities.once_per_model
 @capabilities.false_if_the_model_raises
 def _chunks_match_whole_run(adapter: Adapter) -> bool:
-    """Runs a short sequence both ways. Some recurrent layers take only one token at a time from a cache, and fail."""
+    """Runs a short sequence in chunks and whole. Recurrent layers that continue only one token at a time fail this."""
     tokens = capabilities.sample_tokens(adapter)
     cache = _empty_cache(adapter)
     n_keys_seen: list[int] = []
@@ -89,7 +90,7 @@ def _chunks_match_whole_run(adapter: Adapter) -> bool:
 
 def _empty_cache(adapter: Adapter) -> Any:
     """A cache that keeps every key, also under a sliding window, so that a pattern's key axis starts at position 0."""
-    if not any(layer.mixes_positions for layer in adapter.layers):
+    if not any(layer.mixes_positions for layer in adapter.layers):  # No recurrent or convolutional layers.
         return DynamicCache()
     # A hybrid model needs the cache layers for its recurrent states, which only its config tells.
     cache = DynamicCache(config=adapter.bridge.original_model.config)

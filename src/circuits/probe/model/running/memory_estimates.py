@@ -19,7 +19,7 @@ _MLP_COPIES = 3  # Of the hidden layer: before the activation, after it, and gat
 _STREAM_COPIES = 10  # As wide as the residual stream: its norms, queries, keys, values and their rotations.
 _PATTERN_COPIES = 4  # Scores, masked scores, the softmax, and what is made of it.
 _MASK_COPIES = 2
-_LINEAR_ATTENTION_CHUNK = 64  # Tokens. Such a layer works through its input in chunks, of this size by default.
+_LINEAR_ATTENTION_CHUNK = 64  # Tokens that a Mamba or linear-attention layer takes at once, unless its config says.
 
 
 def budget(adapter: Adapter, memory_mb: int | None = None) -> int:
@@ -51,7 +51,7 @@ def activation_bytes(adapter: Adapter, sites: Iterable[Site], length: int) -> in
         if name == "pattern":
             numbers_per_token += layer.n_heads * length
         else:
-            layout = layer.layouts[name]
+            layout = layer.layouts[name]  # `width` is d_head, or d_model at a site without heads (`n_heads` is 0).
             numbers_per_token += max(1, layout.n_heads) * layout.width
     return length * numbers_per_token * adapter.dtype.itemsize
 
@@ -65,7 +65,7 @@ def logits_bytes(adapter: Adapter, n_positions: int) -> int:
 
 
 def run_bytes(adapter: Adapter, length: int, n_queries: int | None = None) -> int:
-    """The peak inside a block for one sequence. With `n_queries`, only so many tokens run, on cached keys."""
+    """The peak bytes inside a block for one sequence. With `n_queries`, only so many tokens run, on cached keys."""
     config = adapter.config
     n_queries = n_queries or length
     numbers_per_query = (
@@ -74,6 +74,7 @@ def run_bytes(adapter: Adapter, length: int, n_queries: int | None = None) -> in
         + (_PATTERN_COPIES * adapter.n_heads + _MASK_COPIES) * length
     )
     # A Mamba or linear-attention layer keeps a fixed amount of scratch memory for each chunk of its input.
+    # Every layer's `scratch_bytes` holds that amount, which is 0 in a model without such layers.
     chunk_size = config.get("mamba_chunk_size") or config.get("chunk_size") or _LINEAR_ATTENTION_CHUNK
     scratch_bytes = _PATTERN_COPIES * ceil(n_queries / chunk_size) * adapter.layers[0].scratch_bytes
     return n_queries * numbers_per_query * bytes_per_number(adapter) + scratch_bytes

@@ -7,7 +7,9 @@ requested positions are ever unembedded. With `fast`, and an unembedding that is
 - For log-probabilities or the argmax, which depend on all logits, a CPU goes through the vocabulary in chunks that fit
   in its cache.
 
-`check_layers`, here as in `Adapter.run`, says whether every layer's activations are checked for NaN.
+In shapes, `n` counts the positions read in each sequence, and `column` the tokens whose logits are needed at each.
+`check_layers` says whether every layer's activations are checked for NaN, or only the logits. A hook comes with its
+site: the name of an activation and its layer, such as `("z", 3)`.
 """
 
 from collections.abc import Iterable
@@ -82,7 +84,7 @@ def read(
         if not (request.normalised or request.top):
             # The rest of the forward pass still runs, so the model's cap or scale on its logits applies to these.
             with wrap_forward(adapter.unembedding, partial(_unembed_columns, adapter, request.token_ids)):
-                logits = adapter.run(tokens, hooks, request.positions, cache=cache, check_layers=check_layers)
+                logits = adapter.run(tokens, hooks, read=request.positions, cache=cache, check_layers=check_layers)
             return Readout(_at_least_float32(logits))
         if _can_chunk_vocabulary(adapter):
             stream = adapter.final_stream(tokens, hooks, check_layers=check_layers, cache=cache)
@@ -98,7 +100,7 @@ def logprobs(
     if not answers.numel():
         return stream.new_zeros(answers.shape, dtype=torch.float32)
     if fast and can_select_columns(adapter) and _can_chunk_vocabulary(adapter):
-        # The stream is already cut to its positions, so those of the request are not used.
+        # `_read_in_chunks` reads every position of the stream that it is given, so `positions` is only a placeholder.
         request = LogitRequest(positions=answers, token_ids=answers[..., None], normalised=True)
         return _read_in_chunks(adapter, stream, request).logits[..., 0]
 
@@ -107,7 +109,7 @@ def logprobs(
     any_token = answers[:, :1]
     chunk_logprobs = []
     with ExitStack() as stack:
-        if fast:
+        if fast:  # The blocks' work on that token is never read.
             for layer, output_length in enumerate(capabilities.block_output_lengths(adapter)):
                 stack.enter_context(adapter.skipping_block(layer, output_length))
         for chunk, chunk_answers in zip(
@@ -137,7 +139,7 @@ def can_select_columns(adapter: Adapter) -> bool:
 
 
 def _can_chunk_vocabulary(adapter: Adapter) -> bool:
-    """Chunks are for a CPU. They work in place, which rules out gradients, and bypass any cap on the logits."""
+    """Say whether `_read_in_chunks` applies. It is for a CPU, allows no gradients, and would skip a logit soft cap."""
     on_cpu = weight_matrices.unembedding(adapter).device.type == adapter.device.type == "cpu"
     return on_cpu and not torch.is_grad_enabled() and capabilities.logits_are_uncapped(adapter)
 

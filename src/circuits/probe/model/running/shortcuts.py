@@ -5,12 +5,13 @@ Within it:
 
 - Blocks before the first patched one are skipped, and that block starts from the recorded residual stream.
 - A linear layer computes only the rows that can both change and affect the result. A row is one position of one
-  example. The keys and values of other rows come from the recorded run. Their other activations are NaN, so that a
-  module which reads them after all spoils the logits, and is noticed.
+  example. A skipped row's keys and values come from the recorded run. Its other activations are NaN, so that a module
+  which reads them after all spoils the logits, and is noticed. With gradients on, they are zero and not NaN.
 - Attention that runs several times in one layer, as in path patching, does not repeat its projections.
 
-A site is the name of an activation with a layer, such as `("z", 3)`. Every change to the model is undone when the
-`with` block ends, however it ends.
+The recorded run is the unpatched run of the same prompts. A site is the name of an activation with a layer, such as
+`("z", 3)`; "resid" is TransformerLens's `resid_pre`. `adapter` wraps the model, and a layer's `layouts` has an entry,
+with the shape, for each site that the layer has. Every change to the model is undone when the `with` block ends.
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -37,10 +38,11 @@ class Plan:
     """What one run has to compute.
 
     Attributes:
-        computed_rows: The rows that are computed.
+        computed_rows: The rows that must be computed. A model that fails `can_skip_rows` computes the others too.
         read_rows: The rows whose logits are read. In the last layer, only these need queries and an MLP.
         start: The first site at which the run differs from the recorded one. None to run from the embedding.
-        base: The activations of the recorded run. The batch holds one or more whole copies of its examples.
+        base: The activations of the recorded run. The batch holds one or more whole copies of that run's examples.
+            With None, the keys and values of skipped rows are zero.
         last_layer: The layer after which all blocks are skipped, in a run whose logits are not needed.
         supplied: The sites that a hook overwrites without reading them, and which are therefore not computed.
     """
@@ -56,13 +58,15 @@ class Plan:
 def can_skip_layers(adapter: Adapter) -> bool:
     """Say whether each block is given only the residual stream, and not the keys of an earlier block too."""
     has_inputs = all("resid" in layer.layouts for layer in adapter.layers)
-    return has_inputs and all("k" in layer.layouts for layer in adapter.layers if layer.n_heads)
+    has_own_keys = all("k" in layer.layouts for layer in adapter.layers if layer.n_heads)
+    return has_inputs and has_own_keys
 
 
 def can_skip_rows(adapter: Adapter) -> bool:
     """Say whether positions meet only in attention, through keys and values that come straight from linear layers.
 
-    A convolution or a recurrent layer reads every row, and latent keys are no linear layer's output.
+    A convolution or a recurrent layer reads every row. In multi-head latent attention (MLA, as in DeepSeek), keys and
+    values are expanded from one compressed vector, and have no linear layer of their own.
     """
     if any(layer.mixes_positions for layer in adapter.layers):
         return False
@@ -90,7 +94,7 @@ def following_plan(adapter: Adapter, plan: Plan) -> Iterator[None]:
     """Make the runs inside the `with` block compute only what the plan asks for."""
     first_layer = 0 if plan.start is None else plan.start[1]
     last_layer = adapter.n_layers - 1 if plan.last_layer is None else plan.last_layer
-    output_lengths = capabilities.block_output_lengths(adapter)
+    output_lengths = capabilities.block_output_lengths(adapter)  # A skipped block must return a tuple of this length.
     with ExitStack() as stack:
         shortcuts = _LayerShortcuts(adapter, plan, stack)
         for layer in (*range(first_layer), *range(last_layer + 1, adapter.n_layers)):
@@ -108,22 +112,28 @@ def projections_shared(
 ) -> Iterator[None]:
     """Spare the extra passes of a layer's attention the projections that they do not need.
 
+    To patch a path into the keys of L5H1 alone, path patching cannot just overwrite that head's keys: other heads may
+    share them (grouped-query attention) or be normalised with them. So layer 5's attention runs three times, and
     `stage()` names the current pass:
 
-    - A "preview" has a different input. It computes those of "q", "k" and "v" that are `previewed`; the rest are zero.
-    - A "rehearsal" has the real input, and shares one computation of q, k and v with the real pass.
-    - The "run" is the real pass. It comes last, and it alone applies W_O.
+    1. The "preview" runs on the patched residual stream, to get the patched keys. Of "q", "k" and "v", it computes only
+       those for which `previewed(name)` is true. The others are zero.
+    2. The "rehearsal" runs on the real stream with those keys given to every head, to get the patched `z` of L5H1.
+    3. The "run" is the real pass, into which only that head's `z` is copied. It reuses the projections to q, k and v
+       that the rehearsal computed, and it alone applies W_O.
     """
     attention = adapter.blocks[layer].attn
     info = adapter.layers[layer]
     projections: dict[str, Tensor] = {}
 
     def project(into: str, forward: Forward, normed: Tensor) -> Tensor:
+        """Stand in for the linear layer that projects the normalised stream `into` "q", "k" or "v"."""
         if stage() == "preview":
             if previewed(into):
                 return forward(normed)
             layout = info.layouts[into]
-            width_per_head = 2 * layout.width if layout.gated else layout.width  # An output gate follows each query.
+            # With gated attention, as in Qwen3-Next, W_Q gives d_head numbers of a gate after each head's query.
+            width_per_head = 2 * layout.width if layout.gated else layout.width
             return normed.new_zeros(*normed.shape[:-1], layout.n_heads * width_per_head)
         if into not in projections:
             projections[into] = forward(normed)
@@ -148,6 +158,7 @@ class _LayerShortcuts:
         self.plan = plan
         self.stack = stack
         all_rows = torch.ones_like(plan.computed_rows)
+        # The rows that really are computed: those of the plan, or all of them if this model cannot skip any.
         self.live_rows = _RowSelection(adapter, plan.computed_rows if can_skip_rows(adapter) else all_rows)
         self.read_rows = _RowSelection(adapter, all_rows if adapter.layers[-1].mixes_positions else plan.read_rows)
         self.no_rows = _RowSelection(adapter, ~all_rows)
@@ -184,6 +195,7 @@ class _LayerShortcuts:
             if z_is_recorded:
                 self.take_from_record(("z", layer))
             self._restrict(("attn_out", layer), output_rows, [block.attn.o], block.attn.o)
+        # The MLP is left out only if a hook overwrites "resid_post", the block's output, which it is added to.
         if "mlp" in info.layouts and "mlp" in block._modules and _is_dense(block.mlp):
             input_linears = [block.mlp._modules[name] for name in block.mlp.submodules if name != "out"]
             self._restrict(("resid_post", layer), output_rows, input_linears, block.mlp._modules["out"])
@@ -196,7 +208,10 @@ class _LayerShortcuts:
         output_linear: Any,
         fill: Tensor | float | None = torch.nan,
     ) -> None:
-        """Restrict the linear layers that lead to `site` to some rows, or to none if a hook will overwrite the site."""
+        """Restrict the linear layers that lead to `site` to some rows, or to none if a hook will overwrite the site.
+
+        The rows are picked out at `input_linears` and put back after `output_linear`, which may be the same layer.
+        """
         if site in self.plan.supplied:
             rows = _RowSelection(self.adapter, torch.zeros_like(self.plan.computed_rows))
             fill = None
@@ -209,7 +224,7 @@ class _LayerShortcuts:
 
 
 def _is_dense(mlp: Any) -> bool:
-    """Say whether an MLP is two or three linear layers. Mixtures of experts and fused gates simply run on all rows."""
+    """Say whether an MLP is two or three linear layers. Any other, such as a mixture of experts, runs on all rows."""
     if set(mlp.submodules) not in ({"in", "out"}, {"gate", "in", "out"}):
         return False
     return all(getattr(mlp._modules.get(name), "original_component", None) is not None for name in mlp.submodules)
@@ -224,7 +239,7 @@ class _RowSelection:
         self.skipped = (~mask).flatten().nonzero()[:, 0]
         # On some CPUs a quantised layer ends the process if it gets no rows, so it gets one row of zeros.
         self.needs_dummy_row = bool(adapter.quantisation) and len(self.selected) == 0
-        # The latest input and its selected rows. Queries, keys and values share one, as do the halves of a gated MLP.
+        # The latest input and its selected rows, kept because W_Q, W_K and W_V read one input, as do W_gate and W_in.
         self.latest_input: Tensor | None = None
         self.latest_rows: Tensor | None = None
 
@@ -248,12 +263,13 @@ class _RowSelection:
         skipped = self.skipped.to(rows.device)
         output = rows.new_empty(self.n_rows, rows.shape[-1]).index_copy_(0, self.selected.to(rows.device), rows)
         if fill is None:
-            output = output.detach()
+            output = output.detach()  # A hook overwrites all of it, so a backward pass need not enter this layer.
         elif isinstance(fill, Tensor):
-            recorded = fill.flatten(2).flatten(0, 1)
+            recorded = fill.flatten(2).flatten(0, 1)  # [row, width]
+            # The batch may be several copies of the recorded examples. The modulo finds a row's place in its copy.
             output.index_copy_(0, skipped, recorded[self.skipped % len(recorded)].to(rows.device))
         else:
-            # A backward pass would spread NaN from rows that no forward pass reads.
+            # Zero under gradients: a backward pass would spread NaN even from rows that the forward pass never reads.
             output.index_fill_(0, skipped, 0.0 if torch.is_grad_enabled() else fill)
         assert self.latest_input is not None
         return output.view(*self.latest_input.shape[:-1], -1)
