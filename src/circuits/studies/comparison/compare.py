@@ -71,12 +71,12 @@ def compare(
             A report stands for its verdict.
         b: The same, for the other side.
         task: A `Task`, or prompt pairs in any form that `Task.from_prompts` reads. Only for two models.
-        seed: The seed of the verdicts' random sequences. Beside a saved verdict, that verdict's seed is used.
-        n_sequences: How many sequences the verdicts are tested on. Beside a saved verdict, its number is used.
+        seed: The seed of the verdicts' random sequences. If one side is a saved verdict, its seed is used.
+        n_sequences: How many sequences the verdicts are tested on. A saved verdict's own number is used too.
         search: Whether a verdict may search for a circuit, as in `confirm`.
         metric: The task's metric, as in `patch_heads`.
-        verbatim: Passed to `Task.from_prompts`.
-        skip_bad: Passed to `Task.from_prompts`.
+        verbatim: Take the prompts and answers exactly as they are, with no space added or dropped.
+        skip_bad: Drop the pairs that cannot be used, with a warning, in place of refusing them.
 
     Returns:
         A `Comparison`. `changes` has a row for each number, with its values `a` and `b`, and the `change` with its
@@ -118,7 +118,7 @@ def compare(
     # One side is a model, and the other a result.
     saved = result_b if result_a is None else result_a
     require(isinstance(saved, Verdict) and task is None, "a model is compared with a model, or with a saved verdict")
-    with saved._reporting_file_damage():
+    with saved._reporting_file_damage():  # If it was loaded from a file, a missing key is reported as damage to that.
         saved_seed = saved.provenance["seed"]
         saved_n_sequences = saved.provenance["sequences"]
     if (saved_seed, saved_n_sequences) != (seed, n_sequences):
@@ -158,7 +158,8 @@ def _compare_verdicts(model_a: Any, model_b: Any, seed: int, n_sequences: int, s
     token_ids = _shared_token_ids(model_a, model_b)
     if token_ids is None:
         return compare_results(*(_verdict(model, seed, n_sequences, search) for model in models))
-    # Idle heads attend to the first token, so another one there would look like a change of the weights.
+    # Idle heads attend to the first token. If the models had different ones, that would look like a change of the
+    # weights. So both get the first model's, provided that its id stands for the same text in the second.
     first_token = _first_token(model_a)
     b_has_that_token = _first_token(model_b, override=first_token.id) == first_token
     first_token_id = first_token.id if b_has_that_token else None
@@ -224,22 +225,29 @@ def _tasks_for_both(model_a: Any, model_b: Any, pairs: Task | PairsLike, **optio
     """
     vocabularies_agree = _shared_token_ids(model_a, model_b) is not None
     if isinstance(pairs, Task):
-        require(vocabularies_agree, "a Task is token ids, and these tokenizers differ: give its file")
+        require(
+            vocabularies_agree and _means_the_same(pairs, model_a, model_b),
+            "a Task is token ids, and these tokenizers differ: give its file",
+        )
         return pairs, pairs
     table = read(pairs)
     task_a = Task.from_prompts(model_a, table, **options)
-    used_ids = _token_ids_in(task_a)
-    if vocabularies_agree and _token_texts(model_a, used_ids) == _token_texts(model_b, used_ids):
+    if vocabularies_agree and _means_the_same(task_a, model_a, model_b):
         return task_a, task_a
     return task_a, Task.from_prompts(model_b, table, **options)
+
+
+def _means_the_same(task: Task, model_a: Any, model_b: Any) -> bool:
+    """Say whether every id in the task stands for the same text in both models' tokenizers."""
+    token_ids = _token_ids_in(task)
+    return _token_texts(model_a, token_ids) == _token_texts(model_b, token_ids)
 
 
 def _token_ids_in(task: Task) -> set[int]:
     """Return every token id in a task's prompts and answers."""
     token_ids: set[int] = set()
-    for right_and_wrong in task.full_answers:
-        for answers in right_and_wrong:
-            token_ids.update(*answers)
+    for answers in task.full_answers:  # One entry for each example, if answers are sets or have several tokens.
+        token_ids.update(*answers.right, *answers.wrong)
     for tokens in (task.clean, task.corrupt, task.answers, task.wrong_answers):
         if tokens is not None:
             token_ids.update(tokens.unique().tolist())
