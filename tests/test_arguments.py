@@ -1,6 +1,7 @@
 """Arguments as notebooks make them, and calls under torch's modes."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -114,3 +115,11 @@ def test_a_survey_refuses_a_loaded_model(toy):
     for names in (toy, [toy], ["toy", tiny("gpt2")]):
         with pytest.raises(CircuitsError, match="names and folders, not a"):
             circuits.run_survey(names)
+
+
+@pytest.mark.parametrize("analysis", [circuits.patch_heads, partial(circuits.faithfulness, circuit=["L1H1"])])
+def test_a_warning_points_at_the_users_line(llama, task, analysis):
+    same = circuits.Task(task.clean, task.clean, task.positions, task.answers)
+    with pytest.warns(circuits.CircuitsWarning, match="hardly differ") as caught:
+        analysis(llama, same)
+    assert [warning.filename for warning in caught] == [__file__]

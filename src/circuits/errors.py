@@ -1,5 +1,8 @@
 """The error and the warning that this package raises on purpose, and helpers that check arguments."""
 
+import inspect
+import traceback
+import warnings
 from collections.abc import Iterable
 from numbers import Integral
 from typing import Any
@@ -20,6 +23,17 @@ class UnknownName(CircuitsError, KeyError):
 
 class CircuitsWarning(UserWarning):
     """The analysis ran, but its numbers may mislead."""
+
+
+def warn(message: str) -> None:
+    """Issue a `CircuitsWarning` that points at the user's own line: the nearest caller outside this package."""
+    level = 1
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("circuits", "contextlib"):  # The frames of contextlib's decorators lie between ours.
+            break
+        level += 1
+    warnings.warn(message, CircuitsWarning, stacklevel=level)
 
 
 def require(condition: object, message: str) -> None:

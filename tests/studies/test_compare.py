@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import torch
 from analyses import TEXT
-from families import byte_tokenizer, reading, tiny, word_tokenizer
+from families import byte_tokenizer, reading, tiny, tokenizer_of, word_tokenizer
 from scipy import stats
 
 import circuits
@@ -172,6 +172,15 @@ def test_what_cannot_be_compared(pair, task):
             circuits.compare(sweep, other)
     with pytest.raises(CircuitsError, match="tokenizers differ"):
         circuits.compare(pair[0], "toy", task)
+
+
+def test_a_task_is_refused_if_one_of_its_ids_is_another_token_in_the_second_model(pair):
+    words = word_tokenizer().convert_ids_to_tokens(range(50))
+    words[3], words[4] = words[4], words[3]
+    swapped = reading(tiny("llama"), tokenizer_of(words))
+    assert circuits.compare(pair[0], swapped, circuits.Task([[0, 5, 6]], [[0, 7, 6]], [-1], [[8]])).paired
+    with pytest.raises(CircuitsError, match="tokenizers differ"):
+        circuits.compare(pair[0], swapped, circuits.Task([[0, 3, 6]], [[0, 7, 6]], [-1], [[8]]))
 
 
 def test_the_figure_shows_what_changed_and_not_rounding():

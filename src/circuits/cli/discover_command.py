@@ -82,6 +82,7 @@ def discover(
             "memory-mb": memory_mb,
             "revision": revision,
             "dtype": dtype,
+            "device-map": device_map,
             "seed": seed,
         }
         circuit_page.save(path, circuit, command_line(arguments, options, "circuit.html"), overwrite)

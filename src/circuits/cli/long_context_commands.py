@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -19,7 +18,7 @@ from circuits.cli.command_io import OutputFiles, load_model, path_if_file, print
 from circuits.cli.options import Csv, Device, DeviceMap, Dtype, Json, Model, Overwrite, Plot, Revision, Seed
 from circuits.cli.terminal_tables import Blocks, format_cell, make_table
 from circuits.cost.cost_table import Cost, format_bytes, parse_length
-from circuits.errors import CircuitsError, CircuitsWarning, require
+from circuits.errors import CircuitsError, require, warn
 
 if TYPE_CHECKING:
     from circuits.limits.curves import Curves
@@ -134,7 +133,7 @@ def _try_timing_attention() -> Curves | None:
     try:
         return circuits.limits.time_attention()
     except CircuitsError as error:
-        warnings.warn(f"nothing was timed: {error}", CircuitsWarning, stacklevel=1)
+        warn(f"nothing was timed: {error}")
         return None
 
 

@@ -9,7 +9,6 @@ Only the first step is essential. If a later one is refused, as for lack of memo
 """
 
 import os
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -20,7 +19,7 @@ import numpy as np
 
 from circuits import memory
 from circuits.base_names import with_base_names
-from circuits.errors import CircuitsError, CircuitsWarning, require, require_count, require_seed
+from circuits.errors import CircuitsError, require, require_count, require_seed, warn
 from circuits.plots import check_plots
 from circuits.plots.registry import Figures, figures
 from circuits.probe.attention import patterns
@@ -343,7 +342,7 @@ def _optional_step(step: str, refusals: list[str]) -> Iterator[None]:
     except CircuitsError as error:
         refusal = f"{step} could not be made: {error}."
         refusals.append(refusal)
-        warnings.warn(refusal, CircuitsWarning, stacklevel=3)
+        warn(refusal)
 
 
 @figures.register

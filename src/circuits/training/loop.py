@@ -11,7 +11,6 @@ This is a small version of the experiment in Olsson et al. 2022, "In-context Lea
 import shutil
 import signal
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -24,7 +23,7 @@ from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
 from circuits import progress, torch_modes
-from circuits.errors import CircuitsError, CircuitsWarning, require_count, require_seed
+from circuits.errors import CircuitsError, require_count, require_seed, warn
 from circuits.results import Result, to_json_value, versions
 from circuits.store import disk, folder_swap, formats, manifest, native_model, outputs, saved_models
 from circuits.store.manifest import Sizes
@@ -281,7 +280,7 @@ def _save_run(
                 saved_models.write(model, sizes, disk.make_folder(checkpoint_folder))
             except CircuitsError as error:
                 shutil.rmtree(checkpoint_folder, ignore_errors=True)
-                warnings.warn(f"the checkpoints from {name} on are lost: {error}", CircuitsWarning, stacklevel=4)
+                warn(f"the checkpoints from {name} on are lost: {error}")
                 run = replace(run, checkpoints=run.checkpoints[:n_written])
                 with suppress(CircuitsError):  # A history that lists too many checkpoints is better than no model.
                     _write_history(run, draft)

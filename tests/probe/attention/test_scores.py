@@ -13,7 +13,7 @@ from circuits.handbuilt import induction_model, planted
 from circuits.probe.attention.attention_sums import AttentionSums, Corpus
 from circuits.probe.model.running.open_model import open_model
 from circuits.probe.nodes import parse_head, parse_heads
-from circuits.probe.stats import estimate
+from circuits.probe.stats import estimate, interval
 
 
 def test_the_toy_scores_have_their_closed_forms(toy):
@@ -143,3 +143,7 @@ def test_scoring_waits_for_the_device_no_more_often_in_a_deeper_model():
         return mode.count
 
     assert 0 < waits(2) == waits(6) < 10
+
+
+def test_an_absent_example_does_not_count_even_if_it_is_not_a_number():
+    assert_allclose(interval([1.0, np.nan, 3.0], present=[True, False, True]), interval([1.0, 3.0]))

@@ -16,7 +16,6 @@ well above its *null*, which is what those keys get from a head without the patt
 tokens. For the other scores, and on a user's text, it is what uniform attention would give those keys.
 """
 
-import warnings
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -28,7 +27,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from circuits import memory, progress
-from circuits.errors import CircuitsWarning, UnknownName, require, require_choice, require_count, require_seed
+from circuits.errors import UnknownName, require, require_choice, require_count, require_seed, warn
 from circuits.probe.attention import head_kinds
 from circuits.probe.attention.attention_sums import AttentionSums, Corpus
 from circuits.probe.attention.head_kinds import KINDS
@@ -159,7 +158,7 @@ def score_heads(
         vocabulary = Vocabulary(adapter)
         scores = score_on_repeats(vocabulary, seed, n_sequences) if content is None else score_text(vocabulary, content)
     for note in scores.notes:
-        warnings.warn(note, CircuitsWarning, stacklevel=3)
+        warn(note)
     return replace(scores, notes=scores.notes + left_out.notes())
 
 

@@ -13,6 +13,7 @@ from circuits import memory
 from circuits.errors import as_list, require, require_seed
 from circuits.probe.engine.driver import Driver
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
+from circuits.probe.model.bridge import capabilities
 from circuits.probe.model.bridge.adapter import Adapter, Site
 from circuits.probe.model.loading.any_model import ModelLike
 from circuits.probe.model.running import memory_estimates
@@ -143,6 +144,8 @@ def record_patterns(vocabulary: Vocabulary, heads: Iterable[Head], *prompts: lis
     lengths = np.array([len(prompt) for prompt in prompts])
     _require_runnable(adapter, prompts)
     _require_room(adapter, len(heads), lengths)
+    # A user's hook may act only on late positions, so the short runs that test the model must then be this long.
+    capabilities.prepare_checks_for_length(adapter, int(lengths.max()))
 
     heads_by_layer = defaultdict(list)
     for head in heads:
@@ -150,14 +153,18 @@ def record_patterns(vocabulary: Vocabulary, heads: Iterable[Head], *prompts: lis
 
     def keep(site: Site, pattern: Float[Tensor, "batch head query key"]) -> Float[Tensor, "batch chosen query key"]:
         _, layer = site
-        return pattern[:, heads_by_layer[layer]].float().cpu()
+        return pattern[:, heads_by_layer[layer]].float()
+
+    def kept_bytes(length: int) -> int:
+        return 4 * len(heads) * length**2
 
     per_example: dict[str, list[Pattern]] = {str(head): [np.empty(0, np.float32)] * len(prompts) for head in heads}
     sites = [("pattern", layer) for layer in heads_by_layer]
     # Runs the prompts in padded batches. For each it gives the prompts' indices, and what `keep` returned at each site.
-    for indices, _, kept in Driver(adapter).record(task_of_sequences(prompts), "clean", sites, keep=keep):
+    batches = Driver(adapter).record(task_of_sequences(prompts), "clean", sites, keep=keep, extra_bytes=kept_bytes)
+    for indices, _, kept in batches:
         for head in heads:
-            padded_patterns = kept["pattern", head.layer][:, heads_by_layer[head.layer].index(head.head)].numpy()
+            padded_patterns = kept["pattern", head.layer][:, heads_by_layer[head.layer].index(head.head)].cpu().numpy()
             for index, padded in zip(indices, padded_patterns, strict=True):
                 per_example[str(head)][index] = padded[: lengths[index], : lengths[index]].copy()
 

@@ -127,7 +127,7 @@ class CircuitRunner:
             sample_size = max(1, round(search_batch_positions / self.computed_positions.mean()))
         self.batches = list(self._driver.task_batches(task, bytes_for, sample_size))
         total_record_bytes = np.cumsum([len(batch) * record_bytes(batch.width) for _, batch in self.batches])
-        self._n_batches_to_keep = int((total_record_bytes <= self._driver.budget).sum()) if is_search else 0
+        self._n_batches_to_keep = int((total_record_bytes <= self._driver.budget()).sum()) if is_search else 0
 
     def run(
         self, circuits: Mapping[Name, Mask], advance: Callable[[float], object] | None = None, every: int = 1

@@ -13,14 +13,13 @@ All ablation here is resample ablation: an edge outside the circuit carries what
 Faithfulness is (circuit − empty circuit) / (whole model − empty circuit), on the mean of the task's metric.
 """
 
-import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from circuits import memory
-from circuits.errors import CircuitsWarning, require_count, require_seed
+from circuits.errors import require_count, require_seed, warn
 from circuits.probe.attention.head_scores import score_on_repeats
 from circuits.probe.discovery import faithfulness
 from circuits.probe.discovery.backups import backups
@@ -136,7 +135,7 @@ def discover(
             task_fields = faithfulness.task_fields(test_runner, (split_note, *findings.notes), **settings)
         circuit = _as_result(search, findings, task_fields)
     if circuit.status != "found" or circuit.interrupted:
-        warnings.warn(circuit.summary, CircuitsWarning, stacklevel=3)
+        warn(circuit.summary)
     return circuit
 
 

@@ -7,7 +7,6 @@ alone, and the model with those removed. The last three are the controls. An edg
 carries what its sender gave on the corrupt prompt. The *gap* is the formula's denominator.
 """
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +15,7 @@ import numpy as np
 from jaxtyping import Float
 
 from circuits import memory, progress
-from circuits.errors import CircuitsWarning, require, require_seed
+from circuits.errors import require, require_seed, warn
 from circuits.probe.discovery import circuit_input, model_graph
 from circuits.probe.discovery.circuit import Circuit, Faithfulness, Figures
 from circuits.probe.discovery.circuit_runner import KL_COLUMN, METRIC_COLUMN, CircuitRunner, MetricAndKL
@@ -90,7 +89,7 @@ def faithfulness(
         evaluation = evaluate(runner, mask, controls_rng=np.random.default_rng(seed))
         if prompts_hardly_differ(runner.clean[:, METRIC_COLUMN], runner.corrupt[:, METRIC_COLUMN]):
             message = f"clean and corrupt hardly differ on {chosen_metric.name}, so faithfulness means little"
-            warnings.warn(message, CircuitsWarning, stacklevel=3)
+            warn(message)
         fields = task_fields(runner, notes, seed=seed, examples=len(task), rounding_noise=rounding_noise(runner))
         return Faithfulness(int(mask.sum()), evaluation.conditions, per_example=evaluation.per_example, **fields)
 

@@ -93,7 +93,7 @@ def why_edges_unsupported(adapter: Adapter) -> str | None:
             folding.norm(adapter, "post", layer)  # Measures any norm on attention's output, only to see if that fails.
     except norms.NotANorm:
         return "it has a norm that is no division followed by a gain"
-    if not _all_edges_give_the_clean_run(adapter):
+    if not _all_edges_give_the_whole_model(adapter):
         return (
             "all edges together do not give its own output, as when layers read the tokens by a way of their own, "
             "or round their inputs"
@@ -121,7 +121,7 @@ def _slices_match_extra_passes(adapter: Adapter) -> bool:
 
 
 @capabilities.once_per_model
-def _all_edges_give_the_clean_run(adapter: Adapter) -> bool:
+def _all_edges_give_the_whole_model(adapter: Adapter) -> bool:
     """Whether, on a sample pair, opening every gate gives the logits of the prompt that supplies the embedding."""
     gates = gates_for(adapter, graph_of(adapter).everything())
     runs = sample_runs(Driver(adapter), [gates], score_source=True)

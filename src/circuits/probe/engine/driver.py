@@ -13,7 +13,7 @@ A *site* is a hook point's name and its layer, such as ("z", 3).
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -71,9 +71,8 @@ class Driver:
     shortcuts: bool = False
     budget_share: float = 1.0
 
-    @cached_property
     def budget(self) -> int:
-        """The bytes that one batch may take."""
+        """The bytes that one batch may take, given the memory that is free now."""
         return int(self.budget_share * memory_estimates.budget(self.adapter, self.memory_mb))
 
     # Batches
@@ -86,10 +85,7 @@ class Driver:
         A single sequence is run even if it is past the budget. If it is past the free memory, this call refuses it.
         With `sample_size`, each batch holds at most that many sequences, a fair sample of those of its length.
         """
-        batches = batching.within_budget(self.adapter, lengths, bytes_for, self.budget, sample_size)
-        # A user's hook may act only on late positions, so the short runs that test the model must then be this long.
-        capabilities.prepare_checks_for_length(self.adapter, int(lengths.max()))
-        return batches
+        return batching.within_budget(self.adapter, lengths, bytes_for, self.budget(), sample_size)
 
     def task_batches(
         self, task: Task, bytes_for: BytesForLength, sample_size: int | None = None
@@ -117,7 +113,7 @@ class Driver:
             cache = memory_estimates.kv_cache_bytes(self.adapter, length)
             return cache + memory_estimates.run_bytes(self.adapter, length, n_queries) + extra_bytes(length, n_queries)
 
-        batches = batching.within_budget(self.adapter, lengths, bytes_for, self.budget)
+        batches = batching.within_budget(self.adapter, lengths, bytes_for, self.budget())
         # Checking a user's hooks takes an unchunked pass, which undoes what chunks save. Only editing hooks need it.
         if capabilities.user_hooks_edit(self.adapter):
             capabilities.prepare_checks_for_length(self.adapter, int(lengths.max()))
@@ -184,19 +180,19 @@ class Driver:
         sites: Collection[Site],
         *,
         keep: Callable[[Site, Tensor], Tensor] | None = None,
-        extra_bytes: int = 0,
+        extra_bytes: BytesForLength | None = None,
     ) -> Iterator[tuple[Indices, Task, Activations]]:
         """Runs a task's clean or corrupt prompts, and yields each batch with its activations at these sites.
 
         A batch's activations are freed when the next batch is asked for. With `keep`, only what that function copies
-        out of an activation is recorded, and the batch size does not allow for it. `extra_bytes` is what the caller
-        needs for each example while it works on a batch.
+        out of an activation is recorded. `extra_bytes` is what the caller needs for an example of a given length while
+        it works on a batch, and includes what `keep` returns.
         """
         adapter = self.adapter
 
         def bytes_for(length: int) -> int:
             recorded = 0 if keep else memory_estimates.activation_bytes(adapter, sites, length)
-            return memory_estimates.run_bytes(adapter, length) + recorded + extra_bytes
+            return memory_estimates.run_bytes(adapter, length) + recorded + (extra_bytes(length) if extra_bytes else 0)
 
         for indices, batch in self.task_batches(task, bytes_for):
             tokens = batch.prompts(prompts)

@@ -147,6 +147,7 @@ class Experiment:
             scratch = [intervention.scratch_bytes(adapter, length) for intervention in interventions.values()]
             return memory_estimates.run_bytes(adapter, length) + logits_bytes + max(scratch, default=0)
 
+        budget = driver.budget()
         batches = driver.task_batches(self.task, lambda length: record_bytes(length) + pass_bytes(length))
         means = MeanActivations(driver, self.task, self.source_prompts, readings)
         outcome: Outcome[Name] | None = None
@@ -172,7 +173,7 @@ class Experiment:
 
                 max_copies = 1
                 if driver.shortcuts:
-                    max_copies = (driver.budget // len(batch) - record_bytes(batch.width)) // pass_bytes(batch.width)
+                    max_copies = (budget // len(batch) - record_bytes(batch.width)) // pass_bytes(batch.width)
                 for name, measurement in _patched_runs(runs, interventions, max_copies):
                     self._store(outcome[name], indices, batch, measurement)
                     advance(len(batch))

@@ -52,7 +52,7 @@ class MeanActivations:
 
 
 class MeanOverTokens:
-    """A running mean at each site. It sums in float64, since a long text has millions of tokens."""
+    """A running mean at each site. Its total is in float64, since a long text has millions of tokens."""
 
     def __init__(self, adapter: Adapter) -> None:
         self._adapter = adapter

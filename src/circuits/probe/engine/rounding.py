@@ -4,7 +4,6 @@ A few examples are run again in full float32. The difference in their metric is 
 warned if the effect is not well above it.
 """
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,13 +11,12 @@ import numpy as np
 import torch
 
 from circuits import memory, torch_modes
-from circuits.errors import CircuitsWarning
+from circuits.errors import warn
 from circuits.probe.engine.experiment import Experiment, Outcome
 from circuits.probe.model.pytorch.float32_pass import HALF_PRECISIONS, in_float32
 
 _EXAMPLES = 16  # At most so many are run again, spread evenly over the task.
 _SAFE_RATIO = 10  # An effect must be so many times the noise.
-_USER_FRAME = 6  # For warnings: the stack level of the user's call, when that is `ablate` or `patch_path`.
 
 
 def measure_noise(
@@ -53,7 +51,7 @@ def measure_noise(
         on_sample = experiment.on_examples(sample, task.subset(sample))
         exact: Outcome[Any] = on_sample.run({}, "Measuring rounding", shortcuts=False)
     if memory_notes:  # Memory ran out, and the rest of the block above was skipped.
-        warnings.warn(memory_notes[0], CircuitsWarning, stacklevel=_USER_FRAME)
+        warn(memory_notes[0])
         return None
 
     # The base and the source are the two unpatched runs: one on the clean prompts, and one on the corrupt.
@@ -62,10 +60,8 @@ def measure_noise(
     noise = float(np.sqrt(np.nanmean([base_errors**2, source_errors**2])))
     if abs(effect) < _SAFE_RATIO * noise:
         precision = "TF32" if uses_tf32 else str(adapter.dtype).removeprefix("torch.")
-        warnings.warn(
+        warn(
             f"rounding in {precision} moves {experiment.metric.name} by about {noise:.2g}, "
-            f"and the largest effect, {abs(effect):.2g}, is not well above that: use float32",
-            CircuitsWarning,
-            stacklevel=_USER_FRAME,
+            f"and the largest effect, {abs(effect):.2g}, is not well above that: use float32"
         )
     return noise

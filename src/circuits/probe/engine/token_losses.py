@@ -41,7 +41,10 @@ class TokenLosses:
 
     def batches(self, lengths: Int[np.ndarray, "sequence"]) -> list[Indices]:
         """The indices of each batch. Sequences that cannot fit in memory are refused."""
-        return list(Driver(self.adapter).batches(lengths, self._bytes_for))
+        batches = Driver(self.adapter).batches(lengths, self._bytes_for)
+        # A user's hook may act only on late positions, so the short runs that test the model must then be this long.
+        capabilities.prepare_checks_for_length(self.adapter, int(lengths.max()))
+        return list(batches)
 
     def intact(self, tokens: Int[Tensor, "batch pos"], observers: ChunkObservers) -> Float[Tensor, "batch pos-1"]:
         """The losses of the model as it is."""

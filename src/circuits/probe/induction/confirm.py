@@ -12,13 +12,12 @@ predict the second copy. Heads are always chosen on some sequences and tested on
    same checks on what is found. If no circuit is found, or it fails a check too, the verdict is "unconfirmed".
 """
 
-import warnings
 from dataclasses import replace
 
 import numpy as np
 
 from circuits import memory
-from circuits.errors import CircuitsWarning, require_count, require_seed
+from circuits.errors import require_count, require_seed, warn
 from circuits.probe.attention.head_scores import HeadScores, score_on_repeats
 from circuits.probe.checks import FAIL
 from circuits.probe.discovery.search import is_small
@@ -133,7 +132,7 @@ def make_verdict(vocabulary: Vocabulary, seed: int, n_sequences: int = SEQUENCES
     with memory.optional("The search for other shapes of circuit") as out_of_memory_notes:
         return search_and_check(vocabulary, evidence, verdict)
     # `memory.optional` swallows an out-of-memory error and leaves a note. Only then is this reached.
-    warnings.warn(out_of_memory_notes[0], CircuitsWarning, stacklevel=4)
+    warn(out_of_memory_notes[0])
     verdict.provenance["search_missing"] = True
     return with_note(verdict, out_of_memory_notes[0])
 

@@ -71,7 +71,9 @@ def direct_logits(
     heads = np.zeros((adapter.n_layers, adapter.n_heads, len(target.rows)))
     others = {name: np.zeros(len(target.rows)) for name in other_sites}
     direction_bytes = _DIRECTION_BYTES * target.tokens[0].numel() * adapter.d_model
-    for indices, batch, activations in Driver(adapter).record(target.rows, "clean", sites, extra_bytes=direction_bytes):
+    for indices, batch, activations in Driver(adapter).record(
+        target.rows, "clean", sites, extra_bytes=lambda _length: direction_bytes
+    ):
         read = (torch.arange(len(batch), device=adapter.device)[:, None], batch.positions)
         # Columns of W_U, centred by subtracting their mean over the vocabulary, with the final norm's gain in them.
         token_directions = folding.token_directions(adapter, target.tokens[indices])

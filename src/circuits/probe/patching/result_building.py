@@ -3,12 +3,11 @@
 An *effect* is the metric in a patched run minus that in the unpatched one. The *provenance* records how it was made.
 """
 
-import warnings
 from typing import Any
 
 import numpy as np
 
-from circuits.errors import CircuitsWarning, as_list
+from circuits.errors import as_list, warn
 from circuits.probe.engine import rounding
 from circuits.probe.engine.experiment import Experiment, Outcome
 from circuits.probe.engine.interventions import Intervention
@@ -54,11 +53,9 @@ def _shared_fields(experiment: Experiment, outcome: Outcome[Any], positions: Pos
     unpatched = experiment.unpatched_values(outcome)
     clean, corrupt = unpatched["clean"], unpatched["corrupt"]
     if prompts_hardly_differ(clean, corrupt):
-        warnings.warn(
+        warn(
             f"clean and corrupt hardly differ on {metric.name} ({clean.mean():.3f} and {corrupt.mean():.3f}), "
-            "so shares of that gap mean little",
-            CircuitsWarning,
-            stacklevel=5,  # The user's line, if it called `ablate`, `patch_path` or `patch_senders`.
+            "so shares of that gap mean little"
         )
     largest_effect = max(abs(outcome.effect(key).mean()) for key in outcome.patched)
     # In 16 bits or TF32, this reruns a few examples in float32, and warns unless the effect is well above the error.

@@ -3,12 +3,11 @@
 A sweep's result is a grid of effects [layer, column], in which a column is a head or a position.
 """
 
-import warnings
 from dataclasses import replace
 
 import numpy as np
 
-from circuits.errors import CircuitsWarning
+from circuits.errors import warn
 from circuits.probe.engine.activation_patching import Method, Patch
 from circuits.probe.engine.attribution_patching import estimate_heads
 from circuits.probe.engine.experiment import Experiment
@@ -83,5 +82,5 @@ def sweep_positions(experiment: Experiment, site: str, method: Method, positions
         f"The prompts differ in length, so the means are over the {len(averaged):,} of {len(task):,} that have "
         f"{lengths[averaged[0]]} tokens. To average all, give positions that count from the end, or their names."
     )
-    warnings.warn(note, CircuitsWarning, stacklevel=4)
+    warn(note)
     return replace(sweep, notes=(*sweep.notes, note))

@@ -74,7 +74,7 @@ def unfold(task: Task, metric: Metric) -> Unfolding | None:
     if not task.full_answers:
         return None
     rows = answers.answer_rows(task.full_answers)
-    repeated = task.subset(rows.example)
+    repeated = task.subset(rows.example, device=torch.device("cpu"))
     prompt_lengths = repeated.lengths
 
     unfolded = object.__new__(UnfoldedTask)  # Without the constructor, which would drop the rows' numbers and texts.

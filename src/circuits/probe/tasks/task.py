@@ -187,8 +187,6 @@ class Task:
         examples = [example for example, _ in encoded]
         answers = tuple(example_answers for _, example_answers in encoded)
 
-        longest = max(len(example.clean) for example in examples)
-        memory.require_room(_BYTES_PER_PADDED_TOKEN * len(examples) * longest, "these prompts, padded")
         task = cls(
             clean=_padded([example.clean for example in examples], vocabulary.first_token),
             corrupt=_padded([example.corrupt for example in examples], vocabulary.first_token),
@@ -294,7 +292,7 @@ class Task:
                 continue
             if isinstance(values, Tensor):
                 changes[name] = values[indices].to(device)
-            elif values:
+            elif isinstance(values, tuple) and values:
                 changes[name] = tuple(values[index] for index in index_list)
         return self.copy_with(**changes)
 
@@ -324,6 +322,7 @@ def as_token_ids(name: str, values: Any) -> Int[Tensor, "..."]:
 
 
 def _padded(sequences: Sequence[Sequence[int]], padding_token: int) -> Int[Tensor, "example pos"]:
+    memory.require_room(_BYTES_PER_PADDED_TOKEN * len(sequences) * max(map(len, sequences)), "these prompts, padded")
     return pad_sequence([torch.tensor(ids) for ids in sequences], batch_first=True, padding_value=padding_token)
 
 

@@ -12,7 +12,6 @@ Only the calling process writes, so workers need no shared folder for results.
 """
 
 import os
-import warnings
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor, Future, as_completed
 from typing import Any
@@ -20,7 +19,15 @@ from typing import Any
 import torch
 
 from circuits import progress
-from circuits.errors import CircuitsError, CircuitsWarning, as_list, one_line, require, require_count, require_seed
+from circuits.errors import (
+    CircuitsError,
+    as_list,
+    one_line,
+    require,
+    require_count,
+    require_seed,
+    warn,
+)
 from circuits.probe.induction import confirm
 from circuits.probe.model.loading.devices import parse_device, parse_device_map, parse_dtype
 from circuits.provenance import records_options
@@ -176,4 +183,4 @@ def _store_or_warn(store: EntryStore, job: Job, row: Row) -> None:
     try:
         store.write(job, row)
     except CircuitsError as error:
-        warnings.warn(f"a result was not stored, and is only returned: {error}", CircuitsWarning, stacklevel=4)
+        warn(f"a result was not stored, and is only returned: {error}")

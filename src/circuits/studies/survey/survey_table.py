@@ -1,11 +1,10 @@
 """The result of a survey, which tests many models or checkpoints for an induction circuit: a row for each model."""
 
-import warnings
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from circuits.errors import CircuitsWarning
+from circuits.errors import warn
 from circuits.results import Result
 
 _COLUMNS = (
@@ -81,6 +80,4 @@ def flag_same_weights(rows: list[dict[str, Any]]) -> None:
         first["same_weights_as"] = None
         for row in duplicates:
             row["same_weights_as"] = model_label(first)
-            warnings.warn(
-                f"{model_label(row)} has the same weights as {model_label(first)}", CircuitsWarning, stacklevel=4
-            )
+            warn(f"{model_label(row)} has the same weights as {model_label(first)}")

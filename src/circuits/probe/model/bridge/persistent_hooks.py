@@ -97,12 +97,14 @@ class _InputHook(_Hook):
 
 def active_on(modules: Iterable[nn.Module]) -> list[Ablation]:
     """The ablations that are in force on these modules, in the order in which they began."""
-    hooks_by_id = {}  # PyTorch numbers hooks as they are registered.
+    numbered_hooks = []  # PyTorch numbers hooks as they are registered. In an unpickled model, numbers can repeat.
     for module in modules:
         for table in user_hooks.HOOK_TABLES:
-            hooks_by_id.update(vars(module)[table])
-    hooks = [hooks_by_id[hook_id] for hook_id in sorted(hooks_by_id)]
-    ablations = [hook.ablation for hook in hooks if isinstance(hook, _Hook) and hook.ablation.active]
+            numbered_hooks += [
+                (number, hook) for number, hook in vars(module)[table].items() if isinstance(hook, _Hook)
+            ]
+    numbered_hooks.sort(key=lambda numbered_hook: numbered_hook[0])
+    ablations = [hook.ablation for _, hook in numbered_hooks if hook.ablation.active]
     return list(dict.fromkeys(ablations))
 
 

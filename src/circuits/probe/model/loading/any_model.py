@@ -84,10 +84,12 @@ def load(
 def _require_device_and_dtype(
     bridge: TransformerBridge, device: str | torch.device | None, dtype: str | torch.dtype | None
 ) -> None:
-    """Refuse a type of device, or a dtype, that the user's bridge does not have, since a bridge is never moved."""
+    """Refuse a device or a dtype that the user's bridge does not have, since a bridge is never moved."""
     weight = next(bridge.parameters())
     message = f"this bridge is {weight.dtype} on {weight.device}: move it with its own .to()"
-    require(device is None or parse_device(device).type == weight.device.type, message)
+    if device is not None:
+        requested = parse_device(device)
+        require(requested.type == weight.device.type and requested.index in (None, weight.device.index or 0), message)
     require(dtype is None or parse_dtype(dtype) == weight.dtype, message)
 
 

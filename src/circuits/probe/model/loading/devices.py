@@ -8,14 +8,13 @@ goes to the CPU, and then to the disk.
 
 import json
 import tempfile
-import warnings
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import accelerate
 import torch
 
-from circuits.errors import CircuitsError, CircuitsWarning, require, require_choice
+from circuits.errors import CircuitsError, require, require_choice, warn
 from circuits.store import disk
 
 DeviceMap: TypeAlias = str | Mapping[str, str | int | torch.device]
@@ -46,7 +45,7 @@ def parse_device(device: str | torch.device | None) -> torch.device:
     except RuntimeError as error:
         raise CircuitsError(f"device must be cpu, cuda, cuda:N or mps, not {device!r}") from error
     if parsed.type == "mps":
-        warnings.warn("MPS is untested here: check its results on the CPU", CircuitsWarning, stacklevel=2)
+        warn("MPS is untested here: check its results on the CPU")
     require(_device_index(parsed) < _device_count(parsed.type), f"the device {device} is not available on this machine")
     return parsed
 

@@ -6,7 +6,6 @@ hooks, and can share the memory of their weights.
 
 import copy
 import threading
-import warnings
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -19,7 +18,7 @@ from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.utilities.multi_gpu import maybe_cast_floating_buffers
 
 from circuits import memory, torch_modes
-from circuits.errors import CircuitsWarning, require
+from circuits.errors import require, warn
 from circuits.probe.model.bridge import persistent_hooks
 from circuits.probe.model.bridge.decoder_only import require_decoder
 from circuits.probe.model.bridge.origin import Origin
@@ -76,11 +75,9 @@ def cached_bridge(model: Any) -> TransformerBridge:
         bridge = wrap(model, share_weights=True)
         if model.dtype.itemsize < bridge.cfg.dtype.itemsize:
             precision = _dtype_name(model.dtype)
-            warnings.warn(
+            warn(
                 f"this {precision} model is studied in a float32 copy, which is kept for later calls; "
-                f'circuits.load(model, dtype="{precision}") keeps its own precision',
-                CircuitsWarning,
-                stacklevel=2,
+                f'circuits.load(model, dtype="{precision}") keeps its own precision'
             )
         _fingerprints[model] = fingerprint
         _cached_bridges[model] = bridge

@@ -15,10 +15,9 @@ So a column that is empty in every row has an empty list. `assigned` maps each r
 """
 
 import shlex
-import warnings
 from collections.abc import Collection, Iterable, Mapping
 
-from circuits.errors import CircuitsError, CircuitsWarning, require
+from circuits.errors import CircuitsError, require, warn
 from circuits.probe.tasks.files import cells, column_guesses
 from circuits.probe.tasks.files.cells import key
 from circuits.probe.tasks.files.column_guesses import CellsByColumn
@@ -130,7 +129,7 @@ def warn_of_unused_answers(cells_by_column: CellsByColumn, assigned: Mapping[str
     if not overlooked:
         return []
     note = f"not used, though the name suggests an answer: {_quote_names(overlooked)}"
-    warnings.warn(note, CircuitsWarning, stacklevel=4)
+    warn(note)
     return [note]
 
 

@@ -7,7 +7,6 @@ No model is needed, so a bad file can be refused before one is loaded. `read` wo
 3. Parse each row. Those that cannot be used are collected with their reasons, so that one message can report them all.
 """
 
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ from functools import partial
 from itertools import islice
 from typing import IO, Any
 
-from circuits.errors import CircuitsError, CircuitsWarning, require
+from circuits.errors import CircuitsError, require, warn
 from circuits.probe.tasks.files import cells, pair_columns, pair_parsing, records, sources, tables
 from circuits.probe.tasks.files.cells import key
 from circuits.probe.tasks.files.pair_columns import Columns
@@ -148,7 +147,7 @@ def refuse_or_skip_bad_rows(bad_rows: Mapping[int, BadRow], n_rows: int, skip: b
         message = _describe_bad_rows(bad_rows, n_rows, "cannot be used")
         raise CircuitsError(f"{message}. skip_bad (--skip-bad) would drop them")
     note = _describe_bad_rows(bad_rows, n_rows, "were skipped")
-    warnings.warn(note, CircuitsWarning, stacklevel=4)
+    warn(note)
     return [note]
 
 

@@ -8,14 +8,13 @@ always the text itself, and only a `Path` names a file.
 
 import os
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from circuits.errors import CircuitsError, CircuitsWarning, require
+from circuits.errors import CircuitsError, require, warn
 from circuits.probe.tasks.files import cell_to_text, cells, records, sources, table_or_text, text_column
 from circuits.probe.tasks.files.records import Record
 from circuits.results import escape_invalid_utf8
@@ -70,7 +69,7 @@ class LeftOut:
 
     def warn(self) -> None:
         for note in self.notes():
-            warnings.warn(note, CircuitsWarning, stacklevel=4)
+            warn(note)
 
 
 def pieces(text: TextLike, column: str | None = None, left_out: LeftOut | None = None) -> Iterator[Piece]:

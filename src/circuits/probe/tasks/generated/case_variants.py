@@ -4,12 +4,11 @@ They test whether an induction head matches tokens exactly or loosely. The pairs
 vocabulary, by a change of letter case or of the leading space, or from the user, who might give translations.
 """
 
-import warnings
 from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any
 
-from circuits.errors import CircuitsWarning, require
+from circuits.errors import require, warn
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 
 Word = tuple[int, ...]  # Its token ids.
@@ -73,7 +72,7 @@ def encode_user_pairs(vocabulary: Vocabulary, pairs: list[tuple[Any, Any]]) -> W
     require(len(kept) >= MIN_PAIRS, f"{len(kept)} of the word pairs can be used, and {MIN_PAIRS} are needed: {rule}")
     if len(kept) < len(pairs):
         message = f"{len(pairs) - len(kept):,} of {len(pairs):,} word pairs were left out: {rule}"
-        warnings.warn(message, CircuitsWarning, stacklevel=4)
+        warn(message)
     return kept
 
 

@@ -11,7 +11,6 @@ With `verbatim`, no space is added or dropped. A `Vocabulary` holds the tokenize
 
 import math
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from typing import NamedTuple
 
 import jinja2
 
-from circuits.errors import CircuitsError, CircuitsWarning, one_line, require
+from circuits.errors import CircuitsError, one_line, require, warn
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.tasks.answers import Answers, Tokens
 from circuits.probe.tasks.files import prompt_pairs
@@ -86,7 +85,7 @@ def encode(
     for ending, group in examples_by_ending.items():
         new_word_after[ending], explanation = _choose_answer_form(vocabulary, group)
         note = f"after {ending} ({len(group):,} of {len(examples):,} rows), {explanation}"
-        warnings.warn(note, CircuitsWarning, stacklevel=3)
+        warn(note)
         notes.append(note)
     rows = [(example, example.answers(new_word=new_word_after[example.ambiguous_ending])) for example in examples]
     return rows, notes
@@ -300,5 +299,5 @@ def _trimmed_versions(clean: str, corrupt: str) -> list[tuple[str, str]]:
     invisible = _INVISIBLE.search("".join(versions[0]))
     if invisible:
         message = f"a prompt holds the invisible character {invisible[0]!r}, which changes its tokens"
-        warnings.warn(message, CircuitsWarning, stacklevel=7)
+        warn(message)
     return versions
