@@ -1,7 +1,7 @@
 """`circuits confirm` and `circuits heads`, and how their results are printed.
 
-`heads` labels every attention head by where it attends. `confirm` gives a verdict: whether five causal checks confirm
-that the model has an induction circuit. It is "confirmed" if no check failed, "absent" if the model does not predict
+`heads` labels every attention head by where it attends. `confirm` gives a verdict: whether five checks confirm that
+the model has an induction circuit. It is "confirmed" if no check failed, "absent" if the model does not predict
 repeated tokens, and "unconfirmed" if it does predict them but another check failed.
 """
 
@@ -90,12 +90,15 @@ def heads(
 
 
 def can_be_read_twice(text: Path | None) -> TypeGuard[Path]:
-    """Return whether a text can be read ahead of the analysis, to check it. Reading a pipe would use it up."""
+    """Return whether a text can be read once to check it, and again by the analysis.
+
+    A pipe cannot: the first reading would use it up. A path that does not exist can, so that its error comes early.
+    """
     return text is not None and (text.is_file() or text.is_dir() or not text.exists())
 
 
 def format_verdict(verdict: Verdict) -> Blocks:
-    """Yield each causal check with its outcome, then the verdict, and then the heads of the circuit."""
+    """Yield each check with its outcome, then the verdict, and then the heads of the circuit."""
     yield f"Does {verdict.provenance['model']} have an induction circuit, [A][B] ... [A] -> [B]?"
     n_sequences = verdict.provenance["sequences"]
     method = "Brackets are 95% intervals.\n"
@@ -120,7 +123,7 @@ def _explain_check(check: Check, verdict: Verdict) -> str:
     sentences = [check.summary]
     if check.status == "fail" and check.rule:
         sentences.append(f"To pass: {check.rule}.")
-    for condition in check.bars:  # Each is a measured value, with the threshold that it must exceed.
+    for condition in check.bars:  # A bar to clear: a measured value, and the threshold that it must exceed.
         if not condition.holds:
             value, threshold = condition.formatted()
             sentences.append(f"Not met: {condition.what}: {value}, which must be above {threshold}.")
@@ -155,7 +158,8 @@ def _table_of_roles(verdict: Verdict) -> Table:
 
 def _format_head_scores(scores: HeadScores) -> Blocks:
     """Yield the summary, and a table of the strongest induction, previous-token and duplicate-token heads."""
-    # A label is also the name of a score's column, which has columns with `_low`, `_high` and `_null` beside it.
+    # A row has "induction", its interval "induction_low" to "induction_high", and "induction_null": the attention that
+    # the same positions get when nothing repeats. So too for the other labels.
     row_of_head = {row["head"]: row for row in scores._rows()}
     yield repr(scores)
 
@@ -175,5 +179,5 @@ def _format_head_scores(scores: HeadScores) -> Blocks:
 
     out_of_reach = [head for head, row in row_of_head.items() if row["out_of_reach"]]
     if out_of_reach:
-        yield f"{len(out_of_reach)} heads are out of reach: their window ends before the earlier copy."
+        yield f"{len(out_of_reach)} heads are out of reach: their sliding window ends before the earlier copy."
     yield Text("Attention is not function: `circuits confirm` tests these heads. --csv writes all of them.", "dim")

@@ -13,13 +13,13 @@ GATED_MLP = {
 }
 FAMILIAR = UNGATED_MLP | GATED_MLP
 
-# Where the config gives no MLP width, it is 4 times the model's width.
+# Families whose MLP, if the config gives no width for it, is 4 times the model's width.
 MLP_FOUR_TIMES_WIDTH = {"gpt2", "gpt_neo", "gptj", "bloom"}
 
-# A head's width is not the model's width divided by the number of heads, so the config must give it.
+# Families in which d_head is not d_model / n_heads, so that the config must give it.
 SEPARATE_HEAD_DIM = {"qwen3", "gemma", "gemma2", "gemma3_text", "gpt_oss"}
 
-# The default number of key-value heads is not the number of query heads, so the config must give it.
+# Families whose number of key-value heads defaults to a constant, and not to n_heads, so that the config must give it.
 GROUPED_BY_DEFAULT = SEPARATE_HEAD_DIM | {
     "mistral",
     "ministral",
@@ -29,10 +29,11 @@ GROUPED_BY_DEFAULT = SEPARATE_HEAD_DIM | {
     "qwen3_moe",
     "starcoder2",
     "smollm3",
+    "stablelm",
 }
 
-# There is a sliding window even where the config names none.
+# Families that have a sliding window even where the config names none.
 WINDOWED_BY_DEFAULT = {"mistral", "ministral", "gemma2", "gemma3_text", "gpt_oss", "olmo3"}
 
-# A sliding window, if there is one, holds in every layer.
+# Families whose sliding window, if they have one, holds in every layer.
 WINDOW_IN_EVERY_LAYER = {"mistral", "mixtral", "phi3", "starcoder2"}

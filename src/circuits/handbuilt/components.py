@@ -27,9 +27,9 @@ class Match:
         key: The block that is read at the key's position.
         table: `table[i, j]` is added to the score where the query's block holds i and the key's block holds j.
             A number stands for that multiple of the identity, which rewards blocks that hold the same thing.
-        not_at_start: Subtract 1 from every dimension of the key at position 0, which takes the term's reward away
-            from that position. An induction head needs this: at position 0 a previous-token head can only attend to
-            that same position, so the first token seems to follow itself, and would be matched.
+        not_at_start: Subtract 1 from every dimension of the key's block at position 0. A one-hot block is then 0 where
+            it was 1, so that position earns no reward from this term. An induction head needs this: at position 0 a
+            previous-token head can only attend to that same position, so the first token seems to follow itself.
 
     Caveats:
         The scores go into the softmax as they are, with no division by the root of d_head. The table's shape is
@@ -47,7 +47,7 @@ class Match:
 
     query: str
     key: str
-    table: Float[np.ndarray, "query key"] | float
+    table: Float[np.ndarray, "query_width key_width"] | float
     not_at_start: bool = False
 
 
@@ -75,7 +75,7 @@ class Copy:
 
     source: str
     target: str
-    gain: Float[np.ndarray, "source target"] | float = 1.0
+    gain: Float[np.ndarray, "source_width target_width"] | float = 1.0
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,8 @@ Each function returns a `Head`, a rule over *blocks*: named ranges of the residu
 thing one-hot. `Match(query block, key block, table)` adds `table[i, j]` to the attention score where the two blocks
 hold i and j. `Copy(source, target, gain)` adds the attended position's source block to the query's target block.
 
-`sharpness` is the attention score by which the intended key beats the others.
+`sharpness` is the attention score by which the intended key beats the others. The model masks later positions, so a
+rule's table may say anything about them.
 """
 
 import numpy as np
@@ -77,7 +78,8 @@ def induction(gain: float = GAIN, order: int = 1, sharpness: float = SHARPNESS) 
     one past the earlier occurrence, and the token there is the prediction.
 
     Position 0 has no predecessor. There the previous-token head can only attend to position 0 itself, which thereby
-    seems to follow its own token, and would tie with position 1. So its key is lowered by one (`not_at_start`).
+    seems to follow its own token, and would tie with position 1. `not_at_start` subtracts 1 from every dimension
+    of that key, so that it scores 0 for its own token, like any key that does not match, and less for other tokens.
 
     Higher orders also match the tokens before these. Each counts half as much as the one after it, so a nearer
     match outweighs all further ones together.
@@ -94,7 +96,8 @@ def one_past_earlier(n_ctx: int, sharpness: float = SHARPNESS) -> Head:
     """Return an induction head that works by Q-composition.
 
     A duplicate-token head of an earlier layer wrote the position at which the current token stood before. This head
-    attends to the position after that one, and predicts the token there.
+    attends to the position after that one, and predicts the token there. For a token that is new, that head wrote
+    position 0, so this one predicts the token at position 1.
     """
     next_position = np.eye(n_ctx, k=1)
     return Head([Match(EARLIER_POSITION, POSITION, sharpness * next_position)], Copy(TOKEN, TOKEN, GAIN))

@@ -4,6 +4,7 @@ This module must not import torch, so that `circuits cost --plot` starts quickly
 """
 
 from functools import partial
+from itertools import cycle
 
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
@@ -35,7 +36,7 @@ def _draw_cost_by_length(result: Cost) -> go.Figure:
 
     core_shares = [row["core_share"] for row in result.lengths]
     figure.add_scatter(x=lengths, y=core_shares, name="attention's core", row=1, col=1)
-    if result.core_share is None:  # The model's config does not tell enough to count its FLOPs.
+    if None in core_shares:  # The model's config does not tell enough to count its FLOPs.
         figure.add_annotation(text="not known", x=0.5, y=0.5, xref="x domain", yref="y domain", showarrow=False)
     # The crossover is the length at which the core is half of all FLOPs.
     if result.crossover_tokens and lengths[0] <= result.crossover_tokens <= lengths[-1]:
@@ -67,9 +68,9 @@ def _curves_figures(result: Curves) -> Figures:
 
 
 def _draw_curves(result: Curves) -> go.Figure:
-    """Draw an experiment's measured curves. If theory predicts one, it is markers and the prediction a dotted line."""
+    """Draw an experiment's measurements as curves, or as markers on a dotted line where theory predicts that line."""
     figure = go.Figure()
-    for (name, values), colour in zip(result.measured.items(), theme.SERIES, strict=False):
+    for (name, values), colour in zip(result.measured.items(), cycle(theme.SERIES)):
         mode = "markers" if name in result.predicted else "lines+markers"
         figure.add_scatter(x=result.x, y=values, name=name, mode=mode, line_color=colour, marker_size=8)
         if name in result.predicted:

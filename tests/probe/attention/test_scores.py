@@ -5,6 +5,7 @@ import torch
 from families import tiny
 from hypothesis import given
 from hypothesis import strategies as st
+from numpy.testing import assert_allclose
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 

@@ -144,7 +144,8 @@ def record_patterns(vocabulary: Vocabulary, heads: Iterable[Head], *prompts: lis
     lengths = np.array([len(prompt) for prompt in prompts])
     _require_runnable(adapter, prompts)
     _require_room(adapter, len(heads), lengths)
-    # A user's hook may act only on late positions, so the short runs that test the model must then be this long.
+    # The driver first tests, on a few tokens, that padding a prompt leaves its activations as they are. A user's hook
+    # may act only on late positions, so on a hooked model that test must be as long as the prompts.
     capabilities.prepare_checks_for_length(adapter, int(lengths.max()))
 
     heads_by_layer = defaultdict(list)
@@ -160,9 +161,9 @@ def record_patterns(vocabulary: Vocabulary, heads: Iterable[Head], *prompts: lis
 
     per_example: dict[str, list[Pattern]] = {str(head): [np.empty(0, np.float32)] * len(prompts) for head in heads}
     sites = [("pattern", layer) for layer in heads_by_layer]
-    # Runs the prompts in padded batches. For each it gives the prompts' indices, and what `keep` returned at each site.
+    # Each batch gives its prompts' indices, the batch itself, and what `keep` returned at each site.
     batches = Driver(adapter).record(task_of_sequences(prompts), "clean", sites, keep=keep, extra_bytes=kept_bytes)
-    for indices, _, kept in batches:
+    for indices, _batch, kept in batches:
         for head in heads:
             padded_patterns = kept["pattern", head.layer][:, heads_by_layer[head.layer].index(head.head)].cpu().numpy()
             for index, padded in zip(indices, padded_patterns, strict=True):
@@ -181,7 +182,7 @@ def record_patterns(vocabulary: Vocabulary, heads: Iterable[Head], *prompts: lis
 
 
 def _as_prompts(vocabulary: Vocabulary, given: Any) -> list[list[int]]:
-    """The token ids of whatever a user passed as `text`."""
+    """The token ids of each prompt in `text`. A file of several documents, such as a CSV, gives a prompt for each."""
     if isinstance(given, Task):
         require_usable_task(given, vocabulary.adapter)
         return [ids[:length] for ids, length in zip(given.clean.tolist(), given.lengths.tolist(), strict=True)]

@@ -4,12 +4,16 @@ Several interventions can share a pass. The batch then holds one copy of the exa
 only its own copy. A *site* is a hook point's name and its layer, such as ("z", 3).
 
 Some edits act in *extra passes* of a layer's attention, which run just before the real one and whose output is
-dropped. That is how path patching gives a single head another input. An edit's *stage* names its pass:
+dropped. That is how path patching gives a single head another input. An edit's *stage* names its pass. To patch the
+path from L4H11 into the keys of L5H1, layer 5's attention runs three times:
 
-- "run": the real pass.
-- "preview": an extra pass on a changed input, to get its queries, keys or values.
-- "rehearsal": an extra pass on the real input, in which queries, keys or values are replaced.
-- "watch": no pass. The edit changes only what observers are shown.
+1. "preview": on a stream in which L4H11's output is patched. An edit keeps the keys.
+2. "rehearsal": on the real stream, with those keys given to every head. An edit keeps L5H1's `z` and pattern.
+3. "run": the real pass. An edit puts that `z` in the place of L5H1's.
+
+The real pass never computes L5H1's patched pattern, so an edit of a fourth stage, "watch", shows it to whoever records
+patterns, and changes nothing in the model. Where the heads of one layer need different inputs, there are several pairs
+of a preview and a rehearsal, and an edit's `pass_index` says to which pair it belongs.
 """
 
 from collections import defaultdict
@@ -27,7 +31,7 @@ from circuits.probe.model.pytorch.temporary_hooks import Hook
 from circuits.probe.model.running import shortcuts
 
 Observer = Callable[[Tensor], object]  # A hook that only looks.
-_EXTRA_STAGES = ("preview", "rehearsal")
+_EXTRA_STAGES = ("preview", "rehearsal")  # In the order in which they run.
 
 
 def first_edited_site(interventions: Sequence[Intervention]) -> Site:
@@ -99,7 +103,7 @@ class InterventionHooks:
     def extra_passes(self, share_projections: bool) -> Iterator[None]:
         """Inside the block, each layer's attention makes the extra passes that its edits ask for.
 
-        With `share_projections`, those passes reuse queries, keys and values that an earlier pass has computed.
+        With `share_projections`, the passes on the real stream apply W_Q, W_K and W_V once between them.
         """
         edits_by_layer: dict[int, list[Edit]] = defaultdict(list)
         for (_, layer), edits in self.edits_by_site.items():
@@ -108,7 +112,10 @@ class InterventionHooks:
             for layer, extra_edits in edits_by_layer.items():
                 if not extra_edits:
                     continue
-                passes = sorted({(edit.pass_index, edit.stage) for edit in extra_edits})
+                passes = sorted(
+                    {(edit.pass_index, edit.stage) for edit in extra_edits},
+                    key=lambda extra_pass: (extra_pass[0], _EXTRA_STAGES.index(extra_pass[1])),
+                )
                 in_each_pass = [partial(self._in_pass, pass_index, stage) for pass_index, stage in passes]
                 stack.enter_context(self.adapter.extra_attention_passes(layer, in_each_pass))
                 if share_projections:
@@ -118,8 +125,10 @@ class InterventionHooks:
     @contextmanager
     def _in_pass(self, pass_index: int, stage: Stage) -> Iterator[None]:
         self.stage, self.pass_index = stage, pass_index
-        yield
-        self.stage, self.pass_index = "run", 0
+        try:
+            yield
+        finally:
+            self.stage, self.pass_index = "run", 0
 
     @contextmanager
     def _sharing_projections(self, layer: int, extra_edits: Sequence[Edit]) -> Iterator[None]:

@@ -1,7 +1,9 @@
 """What the tests of any proposed induction circuit have in common, from the sequences to the final verdict.
 
-`circuits.confirm` tests up to two proposals for a model: the direct circuit, and one that a search finds. Both are
-tested on the same *probe sequences* (random tokens in which one segment occurs twice), and both name
+`circuits.confirm` tests up to two proposals for a model. The *direct circuit* is read off the attention patterns: heads
+that attend like induction heads, and the heads that write straight into them. If it fails, a search over all edges
+proposes another. Both are tested on the same *probe sequences* (random tokens in which one segment occurs twice), and
+both name
 
 - *induction heads*, which attend to the token that followed the current token before, and raise its logit;
 - *suppressors*, which attend there too, and lower it;
@@ -42,8 +44,8 @@ class SharedEvidence:
     Attributes:
         choosing_probes: The sequences on which feeders are chosen and single edges are measured.
         test_probes: The sequences on which the checks are made.
-        intact_accuracy: The accuracy on the second copy of each test sequence.
-        unrepeated_accuracy: That accuracy with the first copy replaced.
+        intact_accuracy: For each test sequence, the share of its second copy that the model predicts.
+        unrepeated_accuracy: The same with the first copy replaced by other random tokens, so that nothing repeats.
         draft: The verdict so far. It has every head's scores, the provenance and the check of behaviour.
     """
 
@@ -99,7 +101,8 @@ class SharedEvidence:
             checks["composition"] = Check("composition", NOT_APPLICABLE, _FED_WITHOUT_ATTENTION)
         confirmed = all(check.status != FAIL for check in checks.values())
 
-        # A "positional" head looks a fixed distance back, other than one token.
+        # Feeders of the keys are listed in two groups: "positional" heads, which look a fixed distance back other than
+        # one token, and all the rest, as previous-token heads.
         key_feeders = feeders_by_route.get("key", ())
         positional = tuple(head for head in key_feeders if self.draft.scores["label"][head] == "positional")
         return replace(
@@ -116,8 +119,9 @@ class SharedEvidence:
 
 
 def skip_remaining_checks(completed: list[Check], reason: str) -> tuple[Check, ...]:
-    """Return all five checks, with those after the `completed` ones marked as not applicable."""
-    remaining = list(QUESTIONS)[len(completed) :]
+    """Return all five checks: the `completed` ones, and the others marked as not applicable."""
+    completed_names = {check.name for check in completed}
+    remaining = [name for name in QUESTIONS if name not in completed_names]
     return (*completed, *(Check(name, NOT_APPLICABLE, reason) for name in remaining))
 
 

@@ -9,9 +9,10 @@ from circuits.probe.nodes import Head
 
 
 def effective_output_weights(adapter: Adapter, layer: int) -> Float[Tensor, "head d_head d_model"]:
-    """Return W_O with the norms folded in, and with zeros for heads that an open `with circuits.ablated(...)` ablates.
+    """Return a copy of W_O, with zeros for the heads that an open `with circuits.ablated(...)` ablates.
 
-    Such a head writes nothing that depends on its input.
+    Such a head writes nothing that depends on its input. If the model has a norm between attention and the residual
+    stream, as Gemma 2 has, its gain is folded in.
     """
     W_O = folding.output_weights(adapter, layer)
     for ablation in adapter.ablations:
@@ -22,4 +23,5 @@ def effective_output_weights(adapter: Adapter, layer: int) -> Float[Tensor, "hea
 
 def total_head_width(adapter: Adapter) -> int:
     """Return n_heads · d_head, with the largest of each if layers differ."""
-    return adapter.n_heads * max(adapter.layers[layer].layouts["z"].width for _, layer in adapter.sites("z"))
+    d_head = max(adapter.layers[layer].layouts["z"].width for _, layer in adapter.sites("z"))
+    return adapter.n_heads * d_head

@@ -97,7 +97,9 @@ class _InputHook(_Hook):
 
 def active_on(modules: Iterable[nn.Module]) -> list[Ablation]:
     """The ablations that are in force on these modules, in the order in which they began."""
-    numbered_hooks = []  # PyTorch numbers hooks as they are registered. In an unpickled model, numbers can repeat.
+    # PyTorch numbers hooks as they are registered. This is a list and no dict, because the hooks of an unpickled model
+    # keep the numbers of another process, which a new hook may get again.
+    numbered_hooks = []
     for module in modules:
         for table in user_hooks.HOOK_TABLES:
             numbered_hooks += [
@@ -136,7 +138,11 @@ def _module_at(model: nn.Module, bridge: Any, hook_point: nn.Module) -> tuple[nn
     is_input = hook_point is wrapper._modules.get("hook_in")
     modules_by_name = dict(model.named_modules(remove_duplicate=False))
     for bridged_name, module in bridge.original_model.named_modules(remove_duplicate=False):
-        name = bridged_name.replace("._original_component", "")  # Each wrapper adds this to the names inside it.
+        # "h.0._original_component.mlp._original_component" in the bridge is "h.0.mlp" in the user's model.
+        name = bridged_name.replace("._original_component", "")
         if module is wrapper.original_component and name in modules_by_name:
             return modules_by_name[name], is_input
-    raise CircuitsError(f"in {bridge.cfg.model_name}, only what circuits.load returns can stay ablated")
+    raise CircuitsError(
+        f"this part of {bridge.cfg.model_name} has no module of its own to ablate: "
+        "pass circuits.ablated the model that circuits.load returns, and run that"
+    )

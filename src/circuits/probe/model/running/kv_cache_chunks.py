@@ -17,8 +17,8 @@ from circuits.probe.model.bridge.adapter import Adapter
 from circuits.probe.model.pytorch import user_hooks
 
 CHUNK_LENGTH = 256  # Tokens.
-# On a CPU, late chunks shrink to keep a sequence's pattern under so many numbers. The C allocator maps every block of over 32 MB
-# afresh, which is slow.
+# On a CPU, late chunks shrink to keep a sequence's pattern under so many numbers. The C allocator maps every block
+# of over 32 MB afresh, which is slow.
 _MAX_PATTERN_NUMBERS = 6_000_000
 _MIN_CHUNK_LENGTH = 64
 
