@@ -19,7 +19,7 @@ _MODULE_OF_CLASS = {
     "Attention": "circuits.probe.attention.patterns",
     "Attribution": "circuits.probe.patching.effects",
     "Circuit": "circuits.probe.discovery.circuit",
-    "Comparison": "circuits.studies.comparison.changes",
+    "Comparison": "circuits.studies.comparison.comparison_result",
     "Composition": "circuits.probe.weights.composition",
     "Cost": "circuits.cost.cost_table",
     "Curves": "circuits.limits.curves",
