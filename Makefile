@@ -27,6 +27,7 @@ test-notebooks: .venv/dev.installed
 bench: .venv/bench.installed
 	$(BIN)/python benchmarks/verdict.py
 	$(BIN)/python benchmarks/sweep.py
+	$(BIN)/python benchmarks/fused_kernels.py
 	$(BIN)/python benchmarks/screen.py
 	$(BIN)/python benchmarks/discovery.py
 	$(BIN)/python benchmarks/text.py

@@ -13,7 +13,6 @@ from circuits.probe.model.loading import any_model
 from circuits.probe.model.pytorch import user_hooks, weight_storage
 from circuits.probe.model.pytorch.finite import FiniteCheck
 from circuits.probe.model.pytorch.temporary_hooks import overridden
-from circuits.probe.model.running.allocator import reusing_memory
 from circuits.probe.model.running.fused_kernels import fused
 
 _lock_of_model: WeakKeyDictionary[object, threading.RLock] = WeakKeyDictionary()
@@ -27,7 +26,6 @@ def open_model(model: any_model.ModelLike) -> Iterator[Adapter]:
     """
     with (
         torch_modes.default_modes(),
-        reusing_memory(),
         memory.reporting_out_of_memory("the model ran"),
         ExitStack() as stack,
     ):
