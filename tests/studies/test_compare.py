@@ -178,7 +178,7 @@ def test_a_task_is_refused_if_one_of_its_ids_is_another_token_in_the_second_mode
     words = word_tokenizer().convert_ids_to_tokens(range(50))
     words[3], words[4] = words[4], words[3]
     swapped = reading(tiny("llama"), tokenizer_of(words))
-    assert circuits.compare(pair[0], swapped, circuits.Task([[0, 5, 6]], [[0, 7, 6]], [-1], [[8]])).paired
+    assert circuits.compare(pair[0], swapped, circuits.Task([[0, 5, 6]], [[0, 7, 6]], [-1], [[8]])).changes
     with pytest.raises(CircuitsError, match="tokenizers differ"):
         circuits.compare(pair[0], swapped, circuits.Task([[0, 3, 6]], [[0, 7, 6]], [-1], [[8]]))
 
