@@ -17,6 +17,7 @@ from circuits.cli import (
     patching_commands,
     report_command,
     small_model_commands,
+    survey_command,
     text_commands,
 )
 from circuits.errors import CircuitsError
@@ -43,7 +44,7 @@ for command in (
     small_model_commands.toy,
     small_model_commands.selftest,
     small_model_commands.train,
-    small_model_commands.survey,
+    survey_command.survey,
     long_context_commands.cost,
     long_context_commands.reach,
 ):

@@ -3,28 +3,22 @@
 - `circuits toy` runs a two-layer induction circuit whose weights are written by hand.
 - `circuits selftest` checks that the analyses find the circuits that were planted in such models.
 - `circuits train` trains a small transformer, and records when its induction heads form.
-- `circuits survey` tests many models or checkpoints for an induction circuit.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from concurrent.futures import Executor
-from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from rich.text import Text
-from typer import Argument, Exit, Option
+from typer import Exit, Option
 
 import circuits
 from circuits.cli.command_io import EXIT_INTERRUPTED, OutputFiles, print_and_write, running
-from circuits.cli.options import Device, DeviceMap, Dtype, Json, Overwrite, Plot, Seed, Sequences
-from circuits.cli.terminal_tables import Blocks, format_status, make_table
-from circuits.errors import CircuitsError, one_line
+from circuits.cli.options import Json, Overwrite, Plot, Seed
+from circuits.cli.terminal_tables import Blocks, make_table
 from circuits.store import disk
-from circuits.studies.survey.survey_table import Survey, model_label
 
 if TYPE_CHECKING:
     from circuits.handbuilt.toy_run import ToyRun
@@ -33,7 +27,6 @@ if TYPE_CHECKING:
 
 _BAR_WIDTH = 25  # Characters in the bar of an accuracy of 100%.
 _HISTORY_ROWS = 13  # Roughly how many rows of a training history are printed. The JSON has them all.
-_SCHEDULER_TIMEOUT = 10  # Seconds to wait for a Dask scheduler, so that a wrong address fails soon.
 
 
 def toy(
@@ -97,66 +90,6 @@ def train(
     print_and_write(run, _format_training_run, files, as_json=as_json)
     if run.interrupted:
         raise Exit(EXIT_INTERRUPTED)
-
-
-def survey(
-    models: Annotated[list[str], Argument(help="Models or checkpoints.", metavar="MODEL[@REVISION]...")],
-    output: Annotated[
-        Path | None,
-        Option(
-            "--output",
-            "-o",
-            help="Keep results, a table and a figure here; the same command resumes.",
-            metavar="FOLDER",
-        ),
-    ] = None,
-    scheduler: Annotated[str | None, Option(help="Run on the Dask cluster at this address.", metavar="ADDRESS")] = None,
-    sequences: Sequences = 16,
-    overwrite: Overwrite = False,
-    revision: Annotated[str | None, Option(help="For the models that name none.")] = None,
-    device: Device = None,
-    device_map: DeviceMap = None,
-    dtype: Dtype = None,
-    seed: Seed = 0,
-    as_json: Json = False,
-) -> None:
-    """Give scores and a verdict for many models or checkpoints."""
-    if revision:
-        models = [name if "@" in name else f"{name}@{revision}" for name in models]
-    files = OutputFiles()
-    if output:
-        folder = disk.make_folder(output)
-        files = OutputFiles(overwrite, csv=folder / "survey.csv", plot=folder / "survey.html")
-    with running(files), _dask_executor(scheduler) as executor:
-        result = circuits.run_survey(
-            models,
-            output,
-            executor=executor,
-            seed=seed,
-            n_sequences=sequences,
-            device=device,
-            dtype=dtype,
-            device_map=device_map,
-        )
-    print_and_write(result, _format_survey, files, as_json=as_json)
-
-
-@contextmanager
-def _dask_executor(address: str | None) -> Iterator[Executor | None]:
-    """Yield an executor on the Dask cluster at this address, or None if there is no address."""
-    if address is None:
-        yield None
-        return
-    try:
-        from distributed import Client
-    except ImportError as error:
-        raise CircuitsError("--scheduler needs Dask: install this package with its extra [dask]") from error
-    try:
-        client = Client(address, timeout=_SCHEDULER_TIMEOUT)
-    except (OSError, ValueError, TypeError) as error:
-        raise CircuitsError(f"cannot reach a Dask scheduler at {address}: {one_line(error)}") from error
-    with client:
-        yield client.get_executor(pure=False)
 
 
 def _format_toy_run(run: ToyRun) -> Blocks:
@@ -262,30 +195,3 @@ def _format_training_run(run: TrainingRun) -> Blocks:
     yield make_table(headers, [row.values() for row in shown], left_aligned=0)
     yield repr(run)
     yield f"Test it with: circuits confirm {run.folder}"
-
-
-def _format_survey(result: Survey) -> Blocks:
-    """Yield a table with a row for each model, then the errors, and then the notes on searches that ran out of memory.
-
-    The route is the input through which the induction heads are told where to look: "key", "query" or "both".
-    """
-    rows = [
-        (
-            model_label(row),
-            format_status(row["verdict"]) if row["verdict"] else Text("error", "bold red"),
-            row["route"],
-            row["accuracy"],
-            row["induction"],
-            row["previous_token"],
-        )
-        for row in result._rows()
-    ]
-    headers = ("model", "verdict", "route", "accuracy", "best\ninduction", "best previous\ntoken")
-    yield make_table(headers, rows, left_aligned=3)
-    for row in result.models:
-        if "error" in row:
-            yield f"{model_label(row)}: {row['error']}"
-    # "search_missing" means that the search for other shapes of circuit ran out of memory. The last note says so.
-    for row in result.models:
-        if "error" not in row and row["circuit"]["provenance"].get("search_missing"):
-            yield f"{model_label(row)}: {row['circuit']['notes'][-1]}"
