@@ -4,7 +4,7 @@ from analyses import ANALYSES, TEXT
 from comparisons import own_task
 
 import circuits
-from circuits.handbuilt import planted, run_toy
+from circuits.handbuilt import planted, run_toy, weights
 
 RESULTS = ANALYSES | {
     "confirmed": lambda m, t: circuits.confirm(planted("query_route").model, search=False),
@@ -14,6 +14,7 @@ RESULTS = ANALYSES | {
     "circuit": lambda m, t: circuits.discover(circuits.load("toy")),
     "faithfulness": lambda m, t: circuits.faithfulness(m, own_task(m, 4), ["L0H0", "L1H1"]),
     "toy": lambda m, t: run_toy(length=4, order=2, vocab_size=8),
+    "weights": lambda m, t: weights(planted("zoo").model),
     "cost": lambda m, t: circuits.cost.estimate("llama3-8b"),
     "curves": lambda m, t: circuits.limits.sensitivity([4, 8]),
     "survey": lambda m, t: circuits.run_survey(["toy", "./no/such/folder"]),

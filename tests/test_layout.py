@@ -42,6 +42,11 @@ def test_a_use_of_those_insides_is_noticed():
     assert sorted(uses_of_bridge_insides(code)) == [".attn.hook_pattern", "model.blocks"]
 
 
+def test_the_probe_cannot_read_the_blocks_of_a_hand_built_model():
+    knowing = [path.relative_to(SOURCE).parts[0] for path in MODULES if "residual_blocks" in path.read_text()]
+    assert set(knowing) == {"handbuilt", "store"}
+
+
 def require_no_circle(imports):
     TopologicalSorter(imports).prepare()
 

@@ -112,5 +112,5 @@ def test_format_version_2_holds_mlps(request, tmp_path):
     assert torch.allclose(model(tokens), torch.eye(4)[tokens] + 3 * torch.eye(4)[[0, 0, 3]], atol=1e-5)
     for own in (induction_model(4, 4), model):
         circuits.save(own, tmp_path, overwrite=True)
-        assert json.loads((tmp_path / "circuits.json").read_text())["version"] == 2
+        assert json.loads((tmp_path / "circuits.json").read_text())["version"] == 3
         assert torch.equal(circuits.load(tmp_path)(tokens), own(tokens))

@@ -71,7 +71,7 @@ def test_no_kind_of_result_is_left_out():
 
     for name in circuits.__all__:
         getattr(circuits, name)
-    circuits.handbuilt.run_toy, circuits.cost.estimate, circuits.limits.dilution  # noqa: B018
+    circuits.handbuilt.run_toy, circuits.handbuilt.weights, circuits.cost.estimate, circuits.limits.dilution  # noqa: B018
     stored = {json.loads(path.read_text())["result"] for path in STORED.glob("result-v1/*.json")}
     assert below(Result) - {"_PatchingResult"} == set(saved_results._MODULE_OF_CLASS) == stored
 

@@ -9,7 +9,7 @@ from circuits.store import formats
 from circuits.store.upgrades import upgrade
 
 STORED = Path(__file__).parent.parent / "stored"
-OLD = [STORED / "model-v1/circuits.json", *sorted(STORED.glob("result-v0/*.json"))]
+OLD = [STORED / "model-v1/circuits.json", STORED / "model-v2/circuits.json", *sorted(STORED.glob("result-v0/*.json"))]
 
 
 def sample_name(path):
@@ -66,4 +66,4 @@ def test_a_model_without_mlps_is_saved_in_the_current_version(tmp_path):
     circuits.save(circuits.load(STORED / "model-v1"), tmp_path)
     saved = json.loads((tmp_path / "circuits.json").read_text())
     assert saved == upgrade(json.loads((STORED / "model-v1/circuits.json").read_text()))
-    assert (saved["version"], saved["sizes"]["d_mlp"]) == (2, 0)
+    assert (saved["version"], saved["sizes"]["d_mlp"]) == (3, 0)

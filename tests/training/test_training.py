@@ -88,7 +88,7 @@ def test_format_version_1_opens(request):
 
 @pytest.mark.parametrize(
     "change, message",
-    [({"version": 3}, "upgrade"), ({"format": "other"}, "not in the format"), ({"sizes": {"n_layers": 2}}, "damaged"),
+    [({"version": 4}, "upgrade"), ({"format": "other"}, "not in the format"), ({"sizes": {"n_layers": 2}}, "damaged"),
      ({"sizes": dict(n_layers=3, n_heads=1, d_model=64, d_head=64, d_vocab=64, n_ctx=48)}, "lacks blocks.2.W_Q"),
      ({"sizes": dict(n_layers=2, n_heads=1, d_model=10**9, d_head=64, d_vocab=64, n_ctx=48)}, "the limit is")],
 )  # fmt: skip

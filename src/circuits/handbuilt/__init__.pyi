@@ -3,6 +3,7 @@ from .components import Copy as Copy
 from .components import Head as Head
 from .components import Match as Match
 from .components import Mlp as Mlp
+from .nonzero_weights import weights as weights
 from .planted_models import PLANTED as PLANTED
 from .planted_models import planted as planted
 from .random_models import random_planted as random_planted

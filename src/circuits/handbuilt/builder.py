@@ -4,9 +4,10 @@ The residual stream is divided into *blocks*: named ranges of its dimensions, su
 `Head` says which blocks its attention score compares (`looks`, a list of `Match` terms) and which block it adds to
 which (`copies`, a `Copy`). An `Mlp` copies a block within one position.
 
-1. `sizes_of` finds the smallest model that holds these components.
-2. `model_weights` writes each component's matrices, as products of the matrices that select blocks.
-3. `to_model` copies them into a model without norms.
+1. `rule_checks` refuses a description that does not fit together. The steps after it assume one that does.
+2. `sizes_of` finds the smallest model that holds these components.
+3. `model_weights` writes each component's matrices, as products of the matrices that select blocks.
+4. `to_model` copies them into a model without norms, which keeps the blocks' names for the figure of its weights.
 
 Vectors are rows, so a head computes  softmax(x W_Q (x W_K)ᵀ) x W_V W_O  under the causal mask.
 """
@@ -20,7 +21,7 @@ from jaxtyping import Float
 from transformer_lens.model_bridge import TransformerBridge
 
 from circuits import memory
-from circuits.errors import require, require_count
+from circuits.handbuilt import rule_checks
 from circuits.handbuilt.components import POSITION, TOKEN, Blocks, Copy, Head, Layer, Match, Mlp
 from circuits.store import native_model
 from circuits.store.manifest import Sizes
@@ -73,11 +74,12 @@ def build(blocks: Blocks, layers: Sequence[Layer], *, name: str = "hand-built") 
         name: The model's name in results.
 
     Returns:
-        A `TransformerBridge` on the CPU, in float32, with no norms and no tokenizer.
+        A `TransformerBridge` on the CPU, in float32, with no norms and no tokenizer. `weights(model).plot()` draws it.
 
     Caveats:
         Every layer has as many heads as the fullest one: the extra heads attend evenly and write nothing. At least
-        one layer needs a head. A model of more than 500 million numbers is refused.
+        one layer needs a head. A model of more than 500 million numbers is refused. A head or an MLP that reads a
+        block which nothing earlier writes gets a warning, and the model is built all the same.
 
     Example:
         >>> import numpy as np
@@ -89,23 +91,24 @@ def build(blocks: Blocks, layers: Sequence[Layer], *, name: str = "hand-built") 
         >>> model(torch.tensor([[3, 7, 5, 3]]))[0, -1].argmax().item()
         7
     """
-    return to_model(model_weights(blocks, layers), name)
+    blocks = rule_checks.checked_blocks(blocks)
+    rule_checks.require_valid_layers(blocks, layers)
+    model = to_model(model_weights(blocks, layers), name, blocks)
+    rule_checks.warn_of_empty_reads(layers)
+    return model
 
 
 def sizes_of(blocks: Blocks, layers: Sequence[Layer]) -> Sizes:
     """Return the sizes of the smallest model that holds these layers. A model that is too large is refused."""
-    require(TOKEN in blocks and POSITION in blocks, f"the blocks must include {TOKEN!r} and {POSITION!r}")
-    blocks = {name: require_count(f"the width of {name!r}", width, low=0) for name, width in blocks.items()}
     n_heads = 0
     d_head = 1
     d_mlp = 0
-    # An unknown block counts as empty here. It is refused when its matrix is written.
     for layer in layers:
         n_heads = max(n_heads, len(_heads_in(layer)))
-        d_mlp = max(d_mlp, sum(blocks.get(mlp.copies.source, 0) for mlp in _mlps_in(layer)))
+        d_mlp = max(d_mlp, sum(blocks[mlp.copies.source] for mlp in _mlps_in(layer)))
         for head in _heads_in(layer):
-            d_qk = sum(blocks.get(match.key, 0) for match in head.looks)
-            d_v = blocks.get(head.copies.source, 0) if head.copies else 0
+            d_qk = sum(blocks[match.key] for match in head.looks)
+            d_v = blocks[head.copies.source] if head.copies else 0
             d_head = max(d_head, d_qk, d_v)
     return Sizes(
         n_layers=len(layers),
@@ -140,7 +143,6 @@ def model_weights(blocks: Blocks, layers: Sequence[Layer]) -> Weights:
     """Write the weights of a whole model. Narrow heads and MLPs, and layers with few heads, are padded with zeros."""
     sizes = sizes_of(blocks, layers)
     memory.require_room(bytes_to_build_model(sizes), "building this model")
-    blocks = {name: int(width) for name, width in blocks.items()}
     W_Q, W_K, W_V, W_O_transposed = np.zeros((4, sizes.n_layers, sizes.n_heads, sizes.d_model, sizes.d_head))
     W_in, W_out_transposed = np.zeros((2, sizes.n_layers, sizes.d_model, sizes.d_mlp))
     b_in = np.zeros((sizes.n_layers, sizes.d_mlp))
@@ -150,7 +152,7 @@ def model_weights(blocks: Blocks, layers: Sequence[Layer]) -> Weights:
             read, write = _copy_matrices(blocks, mlp.copies)
             neurons = slice(first_neuron, first_neuron + len(write))
             W_in[layer, :, neurons] = read
-            b_in[layer, neurons] = -mlp.threshold
+            b_in[layer, neurons] = -np.asarray(mlp.threshold, dtype=float)
             W_out_transposed[layer, :, neurons] = write.T
             first_neuron = neurons.stop
         for head_index, head in enumerate(_heads_in(components)):
@@ -178,7 +180,6 @@ def model_weights(blocks: Blocks, layers: Sequence[Layer]) -> Weights:
 
 def block_selector(blocks: Blocks, name: str) -> Float[np.ndarray, "d_model width"]:
     """Return the matrix that reads one block out of the residual stream. Its transpose writes to that block."""
-    require(name in blocks, f"there is no block {name!r}; the blocks are {', '.join(blocks)}")
     widths = list(blocks.values())
     start = sum(widths[: list(blocks).index(name)])
     return np.eye(sum(widths), blocks[name], k=-start)
@@ -206,13 +207,9 @@ def _match_matrices(
     """
     read_query = block_selector(blocks, match.query)
     read_key = block_selector(blocks, match.key)
-    query_width = blocks[match.query]
-    key_width = blocks[match.key]
-    table = match.table * np.eye(query_width) if np.ndim(match.table) == 0 else np.asarray(match.table)
-    require(
-        table.shape == (query_width, key_width),
-        f"a match of {match.query!r} with {match.key!r} needs a table of {query_width} by {key_width}",
-    )
+    table = np.asarray(match.table)
+    if table.ndim == 0:
+        table = table * np.eye(blocks[match.query])
     if match.not_at_start:  # Subtract 1 from every dimension of the key at position 0.
         read_first_position = block_selector(blocks, POSITION)[:, :1]
         read_key = read_key - read_first_position
@@ -225,21 +222,15 @@ def _copy_matrices(
     """Return the matrix that reads a copy's source (W_V or W_in), and the one that writes its target (W_O or W_out)."""
     read_source = block_selector(blocks, copy.source)
     write_target = block_selector(blocks, copy.target).T
-    source_width = blocks[copy.source]
-    target_width = blocks[copy.target]
-    names = f"{copy.source!r} and {copy.target!r}"
-    if np.ndim(copy.gain) == 0:
-        require(source_width == target_width, f"the blocks {names} differ in width")
-        return read_source, copy.gain * write_target
-    require(
-        np.shape(copy.gain) == (source_width, target_width),
-        f"a copy between {names} needs a table of {source_width} by {target_width}",
-    )
-    return read_source, np.asarray(copy.gain) @ write_target
+    gain = np.asarray(copy.gain)
+    return read_source, gain * write_target if gain.ndim == 0 else gain @ write_target
 
 
-def to_model(weights: Weights, name: str) -> TransformerBridge:
-    """Make a TransformerLens model, in float32, that computes what these weights describe."""
+def to_model(weights: Weights, name: str, blocks: Blocks) -> TransformerBridge:
+    """Make a TransformerLens model, in float32, that computes what these weights describe.
+
+    `blocks` is empty if the residual stream is not divided into any, as after a rotation.
+    """
     n_layers, n_heads, d_model, d_head = weights.W_Q.shape
     sizes = Sizes(
         n_layers=n_layers,
@@ -254,4 +245,5 @@ def to_model(weights: Weights, name: str) -> TransformerBridge:
     # TransformerLens always divides the scores by the root of d_head, and this factor cancels that.
     weights = replace(weights, W_Q=weights.W_Q * np.sqrt(d_head))
     native_model.set_weights(model, vars(weights))
+    native_model.set_residual_blocks(model, blocks)
     return model

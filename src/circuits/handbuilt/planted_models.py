@@ -193,8 +193,9 @@ def build_planted(name: str, design: Design, disguise_rng: np.random.Generator |
         weights = replace(weights, W_U=design.logits.gain * block_selector(blocks, design.logits.source))
     if disguise_rng is not None:
         weights = weights.rotated(disguise_rng).noisy(disguise_rng, DISGUISE_NOISE)
+        blocks = {}  # In the rotated basis, no range of dimensions holds one thing.
     labels, circuit = _ground_truth(layers, design.route)
-    return Planted(name, design.description, labels, circuit, to_model(weights, name))
+    return Planted(name, design.description, labels, circuit, to_model(weights, name, blocks))
 
 
 def _pad_and_shuffle_heads(layers: list[list[PlantedNode]], rng: np.random.Generator | None) -> list[list[PlantedNode]]:

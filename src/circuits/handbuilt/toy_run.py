@@ -14,13 +14,14 @@ from torch import Tensor
 from circuits import memory, torch_modes
 from circuits.errors import require, require_count, require_seed
 from circuits.handbuilt import rules
-from circuits.handbuilt.builder import HeadWeights, build, bytes_to_build_model, head_weights, sizes_of
-from circuits.handbuilt.toy_model import MAX_ORDER, VOCAB_SIZE, toy_blocks_and_layers
+from circuits.handbuilt.builder import build, bytes_to_build_model, sizes_of
+from circuits.handbuilt.nonzero_weights import NonzeroWeights, weights
+from circuits.handbuilt.toy_model import MAX_ORDER, VOCAB_SIZE, induction_model, toy_blocks_and_layers
 from circuits.results import Result, versions
 from circuits.store.native_model import logits_and_patterns
 
 _ACTIVATIONS_PER_BATCH = 10**7  # Numbers, counted as a residual stream for each head of a layer: 40 MB.
-_MAX_BUILD_BYTES = 6 * 10**9  # Even if more is free, since the figure of the weights needs both heads' full matrices.
+_MAX_BUILD_BYTES = 6 * 10**9  # Even if more is free, since the figure of the weights builds the model again.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,15 +45,15 @@ class ToyRun(Result):
     _patterns: Float32[np.ndarray, "layer query key"]
     _predictions: Int[np.ndarray, "pos"]
 
-    def _weights(self) -> tuple[dict[str, int], list[HeadWeights]]:
-        """Rebuild the widths of the residual stream's named blocks, and the matrices of each layer's first head."""
-        blocks, layers = toy_blocks_and_layers(
+    def _weights(self) -> NonzeroWeights:
+        """Build the model that was run again, and read its weights."""
+        model = induction_model(
             vocab_size=self.provenance["vocab_size"],
             n_ctx=len(self._tokens),
             sharpness=self.provenance["sharpness"],
             order=self.provenance["order"],
         )
-        return blocks, [head_weights(blocks, layer[0]) for layer in layers]
+        return weights(model)
 
     def _top_level_json_fields(self) -> dict[str, Any]:
         """Return the private fields, as the JSON stores them."""

@@ -22,6 +22,7 @@ _PLOT_MODULES = (
     "attention_plots",
     "patching_plots",
     "check_plots",
+    "weight_plots",
     "toy_plots",
     "trend_plots",
     "faithfulness_plots",

@@ -7,22 +7,20 @@ heads that look like part of that circuit and are not.
 
 from functools import partial
 
-import numpy as np
 import plotly.graph_objects as go
-from jaxtyping import Float
 from plotly.subplots import make_subplots
 
 from circuits.handbuilt.toy_run import ToyRun
 from circuits.plots import theme
 from circuits.plots.attention_plots import label_patterns, pattern_trace
-from circuits.plots.label_text import with_spaces, wrap
+from circuits.plots.label_text import wrap
 from circuits.plots.registry import Figures, figures
+from circuits.plots.weight_plots import draw_weights
 from circuits.probe.attention.head_kinds import KINDS
 from circuits.studies.planted_selftest import SelfTest
 
 _INDUCTION_COLOUR = KINDS["induction"].colour
 _LAYER_COLOURS = (KINDS["previous_token"].colour, _INDUCTION_COLOUR)
-_MATRIX_TITLES = ("W<sub>Q</sub>", "W<sub>K</sub>", "W<sub>V</sub>", "W<sub>O</sub>ᵀ")
 _PASSING_SCORE = 0.5  # The usual induction score above which a head passes for an induction head.
 
 
@@ -30,7 +28,7 @@ _PASSING_SCORE = 0.5  # The usual induction score above which a head passes for 
 def _toy_figures(result: ToyRun) -> Figures:
     return {
         "accuracy": partial(_draw_accuracy, result),
-        "weights": partial(_draw_weights, result),
+        "weights": lambda: draw_weights(result._weights()),
         "sequence": partial(_draw_sequence, result),
     }
 
@@ -53,52 +51,6 @@ def _draw_accuracy(result: ToyRun) -> go.Figure:
     figure.update_xaxes(title="position at which the next token is predicted")
     figure.update_yaxes(title="accuracy", range=[-0.05, 1.05], tickformat=".0%")
     return theme.styled(figure, f"The toy on {result.provenance['sequences']} repeated sequences", height=340)
-
-
-def _draw_weights(result: ToyRun) -> go.Figure:
-    """Draw the non-zero entries of both heads' W_Q, W_K, W_V and W_O.
-
-    Every matrix has the residual stream down its side, so W_O is transposed. The residual stream is divided into named
-    blocks of dimensions, such as "token" and "position".
-    """
-    block_sizes, heads = result._weights()
-    titles = [f"L{layer}H0  {matrix}" for layer in range(2) for matrix in _MATRIX_TITLES]
-    figure = make_subplots(
-        rows=2, cols=4, subplot_titles=titles, shared_yaxes=True, vertical_spacing=0.12, horizontal_spacing=0.03
-    )
-    for layer, head in enumerate(heads):
-        for column, matrix in enumerate((head.W_Q, head.W_K, head.W_V, head.W_O.T), start=1):
-            figure.add_trace(_non_zero_entries(matrix, _LAYER_COLOURS[layer]), row=layer + 1, col=column)
-
-    sizes = np.array(list(block_sizes.values()))
-    block_ends = np.cumsum(sizes)
-    for end in block_ends[:-1]:
-        figure.add_hline(end - 0.5, line={"color": theme.GREY, "width": 1, "dash": "dot"})
-    frame = {"showgrid": False, "zeroline": False, "showline": True, "mirror": True}
-    figure.update_yaxes(
-        frame,
-        range=[block_ends[-1] + 1, -2],
-        tickvals=block_ends - sizes / 2 - 0.5,
-        ticktext=[with_spaces(name) for name in block_sizes],
-    )
-    figure.update_xaxes(frame, showticklabels=False).update_annotations(font_size=13)
-    title = "The toy's weights that are not zero (black: negative)"
-    return theme.styled(figure, title, height=620, showlegend=False, margin_t=70)
-
-
-def _non_zero_entries(matrix: Float[np.ndarray, "d_model d_head"], positive_colour: str) -> go.Scatter:
-    """Return a small square for each entry of a matrix that is not zero. Negative ones are black."""
-    rows, columns = np.nonzero(matrix)
-    weights = matrix[rows, columns]
-    colours = np.where(weights > 0, positive_colour, theme.INK)
-    return go.Scatter(
-        x=columns,
-        y=rows,
-        customdata=weights,
-        mode="markers",
-        marker={"symbol": "square", "size": 3 if len(matrix) > 60 else 6, "color": colours},
-        hovertemplate="row %{y}, column %{x}: %{customdata:g}<extra></extra>",
-    )
 
 
 def _draw_sequence(result: ToyRun) -> go.Figure:

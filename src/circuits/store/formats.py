@@ -38,6 +38,6 @@ class Format:
 
 
 RESULT = Format(results.FORMAT, results.VERSION)
-MODEL = Format("induction-circuits/model", version=2)
+MODEL = Format("induction-circuits/model", version=3)
 TRAINING_HISTORY = Format("induction-circuits/training", version=1)
 SURVEY_ENTRY = Format("induction-circuits/survey-entry", version=1)

@@ -1,11 +1,16 @@
 """The manifest of a hand-built or trained model: `circuits.json`, the file in its folder that gives its sizes.
 
+It also names the blocks of a hand-built model's residual stream.
+
 This module also finds such a model's checkpoints. It does not import torch, so `circuits cost` can use it.
 """
 
 import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from circuits.errors import CircuitsError, one_line, require, require_count
 from circuits.store import disk, folder_swap, formats
@@ -86,14 +91,34 @@ def locate(folder: disk.PathLike, revision: str | None) -> Path:
 
 def read(folder: Path) -> Sizes:
     """Read the sizes from the manifest in a model's folder."""
+    with _reading(folder) as document:
+        return Sizes(**document["sizes"])
+
+
+def read_residual_blocks(folder: Path, sizes: Sizes) -> dict[str, int]:
+    """Read each block's width by its name, in the order of the residual stream. A trained model has no blocks."""
+    with _reading(folder) as document:
+        blocks = {block["name"]: block["width"] for block in document["residual_blocks"]}
+    is_well_formed = all(isinstance(name, str) and type(width) is int and width >= 0 for name, width in blocks.items())
+    require(
+        not blocks or (is_well_formed and sum(blocks.values()) == sizes.d_model),
+        f"the model in {folder} is damaged: its residual_blocks are not names with widths that add up to d_model",
+    )
+    return blocks
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[dict[str, Any]]:
+    """Yield the manifest in its current version. Inside the block, a missing or malformed key counts as damage."""
     document = disk.read_json(folder / MANIFEST)
     formats.MODEL.require_readable(document, folder / MANIFEST)
     try:
-        return Sizes(**upgrade(document)["sizes"])  # `upgrade` brings an older version up to date.
+        yield upgrade(document)
     except (KeyError, TypeError) as error:
         raise CircuitsError(f"the model in {folder} is damaged: {one_line(error)}") from error
 
 
-def write(folder: Path, sizes: Sizes) -> None:
+def write(folder: Path, sizes: Sizes, residual_blocks: Mapping[str, int]) -> None:
     """Write the manifest into a model's folder."""
-    disk.write_json(folder / MANIFEST, formats.MODEL.header() | {"sizes": asdict(sizes)})
+    listed = [{"name": name, "width": width} for name, width in residual_blocks.items()]
+    disk.write_json(folder / MANIFEST, formats.MODEL.header() | {"sizes": asdict(sizes), "residual_blocks": listed})

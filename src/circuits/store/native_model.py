@@ -39,6 +39,25 @@ def zero_model(sizes: Sizes, name: str) -> TransformerBridge:
     return model.eval()
 
 
+def is_native(model: object) -> bool:
+    """Say whether this is TransformerLens's own transformer, and no transformers model or bridge to one."""
+    return isinstance(model, TransformerBridge) and model.cfg.architecture == "TransformerLensNative"
+
+
+def residual_blocks(model: TransformerBridge) -> dict[str, int]:
+    """Return the width of each named range of a hand-built model's residual stream, in order. Other models have none.
+
+    They serve only to label the figure of its weights. No analysis may read them, or it could tell such a model apart.
+    """
+    # Not `getattr`, with which a bridge looks for a missing attribute on the model that it wraps.
+    return dict(vars(model).get("_residual_blocks", {}))
+
+
+def set_residual_blocks(model: TransformerBridge, blocks: Mapping[str, int]) -> None:
+    """Keep the blocks' names and widths on the model itself, so that a copy of the model has them too."""
+    vars(model)["_residual_blocks"] = dict(blocks)
+
+
 def embedding_weights(model: TransformerBridge) -> dict[str, Tensor]:
     """Return writable views of the weights outside the layers: W_E, W_pos, W_U and b_U."""
     return {name: getattr(model, name) for name in _EMBEDDING_WEIGHTS}

@@ -17,7 +17,14 @@ from circuits import torch_modes
 from circuits.errors import CircuitsError, one_line, require
 from circuits.store import disk, folder_swap, manifest, outputs
 from circuits.store.manifest import CHECKPOINTS, MANIFEST, Sizes
-from circuits.store.native_model import embedding_weights, layer_weights, zero_model
+from circuits.store.native_model import (
+    embedding_weights,
+    is_native,
+    layer_weights,
+    residual_blocks,
+    set_residual_blocks,
+    zero_model,
+)
 
 WEIGHTS = "weights.safetensors"
 HISTORY = "training.json"
@@ -50,8 +57,9 @@ def save(model: TransformerBridge, folder: disk.PathLike, *, overwrite: bool = F
         Nothing.
 
     Caveats:
-        Overwriting also deletes the old model's checkpoints, training history and training figure. Only sizes and
-        weights are stored, not hooks. A transformers model is refused: use its own `save_pretrained`.
+        Overwriting also deletes the old model's checkpoints, training history and training figure. Sizes, weights
+        and the names of a hand-built model's blocks are stored, and hooks are not. A transformers model is refused:
+        use its own `save_pretrained`.
 
     Example:
         >>> import circuits
@@ -75,7 +83,7 @@ def _sizes_of_savable_model(model: TransformerBridge) -> Sizes:
         f"{refusal}: call this model's own save_pretrained(folder), and its tokenizer's",
     )
     require(
-        model.cfg.architecture == "TransformerLensNative",
+        is_native(model),
         f"{refusal}, and a bridge cannot save itself: load the model with transformers, make any changes there, "
         "and call save_pretrained(folder) on that model and on its tokenizer",
     )
@@ -128,13 +136,14 @@ def write(model: TransformerBridge, sizes: Sizes, folder: Path) -> None:
     """Write a model's weights and manifest into a folder that exists, replacing any that are there."""
     tensors = {name: weight.cpu().contiguous() for name, weight in _named_weights(model).items()}
     disk.write(folder / WEIGHTS, safetensors.torch.save(tensors))
-    manifest.write(folder, sizes)
+    manifest.write(folder, sizes, residual_blocks(model))
 
 
 @torch_modes.default_modes()
 def load_saved_model(folder: Path, name: str) -> TransformerBridge:
     """Load the model in a folder onto the CPU, and call it `name`."""
     sizes = manifest.read(folder)
+    blocks = manifest.read_residual_blocks(folder, sizes)
     damaged = f"the model in {folder} is damaged"
     try:
         # The bytes are read here because safetensors refuses some paths, such as those that are not UTF-8.
@@ -152,6 +161,7 @@ def load_saved_model(folder: Path, name: str) -> TransformerBridge:
             f"{damaged}: it lacks {key} of shape {list(weight.shape)}",
         )
         weight.copy_(stored[key])
+    set_residual_blocks(model, blocks)
     return model
 
 

@@ -27,6 +27,7 @@ _MODULE_OF_CLASS = {
     "Faithfulness": "circuits.probe.discovery.circuit",
     "HeadScores": "circuits.probe.attention.head_scores",
     "InContext": "circuits.probe.induction.in_context",
+    "NonzeroWeights": "circuits.handbuilt.nonzero_weights",
     "OVCopying": "circuits.probe.weights.ov_copying",
     "Profiles": "circuits.probe.induction.profiles",
     "Reach": "circuits.probe.induction.reach",

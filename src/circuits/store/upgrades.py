@@ -3,6 +3,7 @@
 Readers call `upgrade` first, and then handle only the current form. The old forms, with samples in tests/stored/:
 
 - A model's `circuits.json` of version 1, which has no `d_mlp`. Those models had no MLPs, which a `d_mlp` of 0 means.
+- A model's `circuits.json` of version 1 or 2, which has no `residual_blocks`. The blocks' names were not stored.
 - A result that release 0.1 printed with `--json`. It names neither its format nor its class, and lacks later keys.
 
 Training histories and survey entries have had one form only, and pass through unchanged.
@@ -47,8 +48,9 @@ def upgrade(document: Document) -> Document:
     A document that is current already, or is not recognised, comes back unchanged. A damaged one may raise a
     LookupError or a TypeError.
     """
-    if formats.MODEL.matches(document) and document.get("version") == 1:
-        return document | formats.MODEL.header() | {"sizes": {"d_mlp": 0, **document["sizes"]}}
+    if formats.MODEL.matches(document) and document.get("version") in (1, 2):
+        sizes = {"d_mlp": 0, **document["sizes"]} if document["version"] == 1 else document["sizes"]
+        return document | formats.MODEL.header() | {"sizes": sizes, "residual_blocks": []}
     if "format" not in document and "result" not in document:
         document = _upgrade_result_without_format(document)
     if formats.RESULT.matches(document) and document.get("result") == "Attention":

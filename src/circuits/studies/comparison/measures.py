@@ -40,7 +40,7 @@ _CHECK_MEASURES = {
 }
 _INDUCTION_CIRCUIT_SCORES = ("induction", "previous_token", "duplicate_token")
 # In a result's table, a row is named by its first column and by any naming columns. Ignored columns are not compared.
-_NAMING_COLUMNS = ("sender", "receiver", "query", "key")
+_NAMING_COLUMNS = ("sender", "receiver", "query", "key", "matrix", "block")
 _IGNORED_COLUMNS = ("low", "high", "distance", "sequences")
 
 PerExample = Float[np.ndarray, "example"]
