@@ -155,9 +155,7 @@ def test_probes_fit_any_model_and_their_controls_differ(vocab, context, seed):
     class Fake:
         ordinary_ids, first_token = np.arange(1, vocab), 0
 
-        class adapter:
-            n_ctx = context
-
+    Fake.context = context
     probes = repeated_sequences.draw_repeated(Fake, np.random.default_rng(seed), 6)
     n = probes.segment_length
     assert probes.tokens.shape[1] <= context and len(set((probes.second_start - probes.first_start).tolist())) > 1

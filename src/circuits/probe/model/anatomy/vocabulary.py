@@ -32,6 +32,12 @@ class Vocabulary:
         appends_eos: Whether the tokenizer ends each text with an EOS token.
         first_token: The BOS token, or 0 if there is none. Generated sequences always open with it, since models treat
             position 0 unlike any other.
+        context: The greatest length of a probe sequence.
+        settings: What a result's provenance records of the probes' ids and context, if they are not the default.
+        notes: Sentences that say how the probes were narrowed, and why.
+
+    `known_tokens.probe_vocabulary` gives a copy for random sequences, with `ordinary_ids`, `first_token` and `context`
+    narrowed to what the model can handle. Text is not encoded with that copy.
     """
 
     def __init__(self, adapter: Adapter) -> None:
@@ -42,6 +48,9 @@ class Vocabulary:
         self.has_bos = bool(self._valid_ids([tokenizer_bos])) and bool(adapter.bridge.cfg.default_prepend_bos)
         self.appends_eos = bool(getattr(adapter.bridge.cfg, "tokenizer_appends_eos", False))
         self.first_token = self._valid_ids([tokenizer_bos, adapter.config.get("bos_token_id"), 0])[0]
+        self.context = adapter.n_ctx
+        self.settings: dict[str, Any] = {}
+        self.notes: tuple[str, ...] = ()
         self._token_bytes = cache(partial(token_text.token_bytes, self.tokenizer))
 
     @cached_property

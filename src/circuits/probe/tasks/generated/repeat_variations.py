@@ -10,7 +10,7 @@ that came next there. Each function here builds sequences that put one question 
 
 Fillers of random tokens and random length separate the occurrences, so that no fixed offset finds them. Tokens are
 drawn from the model's `ordinary_ids`: those that are not special, banned or untrained. The `vocabulary` also supplies
-the BOS token (`first_token`) and the model's context length (`adapter.n_ctx`).
+the BOS token (`first_token`) and the greatest length of a sequence (`context`).
 """
 
 from dataclasses import dataclass
@@ -62,7 +62,7 @@ def draw_competing_matches(
     The long match shrinks to fit the model. Returns None if it is then not longer than the short one.
     """
     pool = vocabulary.ordinary_ids
-    n_ctx = vocabulary.adapter.n_ctx
+    n_ctx = vocabulary.context
     max_filler = min(_MAX_FILLER // 2, n_ctx // 16 + 1)
     # The context must hold BOS, two followers, three fillers and three occurrences of at most `long_length` tokens.
     # The pool must supply distinct tokens for the followers, the fillers and one occurrence.
@@ -96,7 +96,7 @@ def draw_loose_match(
     A word may be several tokens. Its query is its last token in the second copy, and its key is its follower in the
     first. Returns None if fewer than two words fit.
     """
-    n_ctx = vocabulary.adapter.n_ctx
+    n_ctx = vocabulary.context
     max_filler = min(_MAX_FILLER, n_ctx // 8 + 1)
     indices = rng.choice(len(word_pairs), min(_MAX_WORDS, len(word_pairs)), replace=False)
     pairs = _pairs_that_fit([word_pairs[index] for index in indices], room=n_ctx - 1 - 2 * max_filler)
@@ -135,7 +135,7 @@ def draw_conflicting_followers(vocabulary: Vocabulary, rng: np.random.Generator)
     four followers in order. Returns None if the model's context or vocabulary is too small.
     """
     pool = vocabulary.ordinary_ids
-    room = vocabulary.adapter.n_ctx - 5  # For five fillers and five phrases, after 1 for BOS and 4 for followers.
+    room = vocabulary.context - 5  # For five fillers and five phrases, after 1 for BOS and 4 for followers.
     max_filler = min(_MAX_FILLER, (len(pool) - 3 - _MAX_PHRASE) // 5, room // 15)
     phrase_length = min(_MAX_PHRASE, room // 5 - max_filler)
     if max_filler < 1 or phrase_length < 1:

@@ -28,10 +28,12 @@ from circuits.provenance import sha256
 
 SEGMENT = 20  # Tokens in the repeated segment, unless the caller asks for another length.
 FAR_SEGMENT = 64  # The segment's length in `draw_far_apart`, whose few long sequences need more predictions each.
+MIN_CONTEXT = 7  # The length of the smallest probe sequence.
+MIN_TOKENS = 6  # The number of ids that it needs.
 
 # Each use has a random stream of its own: heads are never tested on the sequences that chose them.
 # A purpose's index is part of its seed, so a new one goes at the end.
-PURPOSES = ("score", "choose", "test", "control", "show", "reach", "search", "profile")
+PURPOSES = ("score", "choose", "test", "control", "show", "reach", "search", "profile", "trial")
 
 
 class TooSmallToProbe(CircuitsError):
@@ -127,7 +129,7 @@ def draw_repeated(
     """
     pool = vocabulary.ordinary_ids
     bos = vocabulary.first_token
-    segment_length, max_prefix, max_gap = _lengths_that_fit(segment_length, len(pool), vocabulary.adapter.n_ctx)
+    segment_length, max_prefix, max_gap = _lengths_that_fit(segment_length, len(pool), vocabulary.context)
     first_starts = 1 + rng.integers(0, max_prefix + 1, count)
     gaps = 1 + ((np.arange(count) + rng.random()) * max_gap / count).astype(int)  # Spread evenly from 1 to `max_gap`.
     second_starts = first_starts + segment_length + gaps
@@ -175,7 +177,8 @@ def _lengths_that_fit(max_segment_length: int, n_tokens: int, n_ctx: int) -> tup
         if max_prefix + max_gap + 2 * segment_length <= min(n_tokens, n_ctx - 1):
             return segment_length, max_prefix, max_gap
     raise TooSmallToProbe(
-        f"a probe needs a context of 7 and 6 ordinary tokens; this model has a context of {n_ctx} and {n_tokens} tokens"
+        f"a probe needs a context of {MIN_CONTEXT} and {MIN_TOKENS} ordinary tokens; "
+        f"this model has a context of {n_ctx} and knows {n_tokens} tokens"
     )
 
 

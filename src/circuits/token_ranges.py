@@ -1,0 +1,35 @@
+"""Sets of token ids in the form "1-63,70", as the command line takes them and as results record them."""
+
+import re
+from collections.abc import Iterable
+from itertools import groupby
+
+from circuits.errors import CircuitsError, require
+
+_MAX_IDS = 2_000_000  # More than any vocabulary has. A longer list is refused before it is made.
+
+
+def parse_ranges(text: str) -> list[int]:
+    """Return the ids of a text such as "1-63,70". A range includes both of its ends."""
+    ids: list[int] = []
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*([0-9]{1,18})\s*(?:-\s*([0-9]{1,18})\s*)?", part)
+        if match is None:
+            raise CircuitsError(f"--tokens takes ids and ranges of ids, such as 1-63,70, not {part[:40]!r}")
+        first, last = int(match[1]), int(match[2] or match[1])
+        require(first <= last, f"the range {first}-{last} of --tokens runs backwards")
+        require(len(ids) + last - first < _MAX_IDS, "--tokens names more ids than any vocabulary has")
+        ids += range(first, last + 1)
+    return ids
+
+
+def format_ranges(ids: Iterable[int], max_ranges: int | None = None) -> str:
+    """Return distinct ids as "1-63,70", in ascending order. Ranges past `max_ranges` are replaced by "..."."""
+    ranges = []
+    # Within a run of consecutive ids, an id and its index differ by a constant.
+    for _, run in groupby(enumerate(sorted(map(int, ids))), key=lambda pair: pair[1] - pair[0]):
+        first, *others = (token for _, token in run)
+        ranges.append(f"{first}-{others[-1]}" if others else str(first))
+    if max_ranges is not None and len(ranges) > max_ranges:
+        ranges[max_ranges:] = ["..."]
+    return ",".join(ranges)
