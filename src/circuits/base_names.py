@@ -14,7 +14,7 @@ from pathlib import PureWindowsPath
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-_KEYS_WITH_PATHS = ("model", "adapters", "names", "document", "folder")  # Fields or dict keys of a result.
+_KEYS_WITH_PATHS = ("model", "adapters", "names", "document", "folder", "run")  # Fields or dict keys of a result.
 _OPTIONS_WITHOUT_PATHS = ("--column", "--revision")  # Command-line values such as "refs/pr/1" are no paths.
 # The folders of an absolute path within a sentence, such as "/home/ann/", "~/runs/" or "C:\runs\".
 _ABSOLUTE_FOLDERS = re.compile(r"(?<!\S)(?:~|[A-Za-z]:)?[/\\](?:[^/\\\n:,]+[/\\])+")

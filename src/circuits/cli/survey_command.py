@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from rich.text import Text
 from typer import Argument, Option
@@ -12,16 +12,21 @@ from typer import Argument, Option
 import circuits
 from circuits.cli.command_io import OutputFiles, print_and_write, running
 from circuits.cli.options import Device, DeviceMap, Dtype, Json, Overwrite, Seed, Sequences
+from circuits.cli.task_options import Columns, SkipBad, Verbatim, parse_columns, read_pairs
 from circuits.cli.terminal_tables import Blocks, format_status, make_table
-from circuits.errors import CircuitsError, one_line
-from circuits.store import disk
+from circuits.errors import CircuitsError, one_line, require
+from circuits.store import disk, manifest
 from circuits.studies.survey.survey_table import Survey, model_label
+from circuits.studies.survey.text_pairs import TextPairs
 
 _SCHEDULER_TIMEOUT = 10  # Seconds to wait for a Dask scheduler, so that a wrong address fails soon.
 
 
 def survey(
-    models: Annotated[list[str], Argument(help="Models or checkpoints.", metavar="MODEL[@REVISION]...")],
+    models: Annotated[
+        list[str],
+        Argument(help="Models, checkpoints, or the folder of a transformers Trainer.", metavar="MODEL[@REVISION]..."),
+    ],
     output: Annotated[
         Path | None,
         Option(
@@ -31,6 +36,16 @@ def survey(
             metavar="FOLDER",
         ),
     ] = None,
+    task: Annotated[
+        Path | None, Option(help="Pairs of prompts: also follow their metric and each head's effect.", metavar="FILE")
+    ] = None,
+    metric: Annotated[
+        Literal["logprob", "logit_diff", "prob_diff", "accuracy"] | None,
+        Option(help="What to measure on the task.", show_default="logit_diff with wrong answers, else logprob"),
+    ] = None,
+    columns: Columns = None,
+    skip_bad: SkipBad = False,
+    verbatim: Verbatim = False,
     scheduler: Annotated[str | None, Option(help="Run on the Dask cluster at this address.", metavar="ADDRESS")] = None,
     sequences: Sequences = 16,
     overwrite: Overwrite = False,
@@ -41,17 +56,21 @@ def survey(
     seed: Seed = 0,
     as_json: Json = False,
 ) -> None:
-    """Give scores and a verdict for many models or checkpoints."""
+    """Give scores and a verdict for many models or checkpoints, and the step at which induction forms."""
+    require(task or not (columns or skip_bad or verbatim), "--column, --skip-bad and --verbatim need --task")
     if revision:
         models = [name if "@" in name else f"{name}@{revision}" for name in models]
     files = OutputFiles()
     if output:
         folder = disk.make_folder(output)
         files = OutputFiles(overwrite, csv=folder / "survey.csv", plot=folder / "survey.html")
-    with running(files), _dask_executor(scheduler) as executor:
+    with running(files, inputs=(task,)), _dask_executor(scheduler) as executor:
+        pairs = TextPairs(read_pairs(task, parse_columns(columns)), verbatim, skip_bad) if task else None
         result = circuits.run_survey(
             models,
             output,
+            task=pairs,
+            metric=metric,
             executor=executor,
             seed=seed,
             n_sequences=sequences,
@@ -59,7 +78,7 @@ def survey(
             dtype=dtype,
             device_map=device_map,
         )
-    print_and_write(result, _format_survey, files, as_json=as_json)
+    print_and_write(result, _format_survey, files, as_json=as_json, figure_kinds=result._main_figures())
 
 
 @contextmanager
@@ -81,22 +100,26 @@ def _dask_executor(address: str | None) -> Iterator[Executor | None]:
 
 
 def _format_survey(result: Survey) -> Blocks:
-    """Yield a table with a row for each model, then the errors, and then the notes on searches that ran out of memory.
+    """Yield a table with a row for each model, then the errors and notes, and then what each training run shows.
 
     The route is the input through which the induction heads are told where to look: "key", "query" or "both".
     """
     rows = [
-        (
+        [
             model_label(row),
             format_status(row["verdict"]) if row["verdict"] else Text("error", "bold red"),
             row["route"],
             row["accuracy"],
             row["induction"],
             row["previous_token"],
-        )
+        ]
         for row in result._rows()
     ]
-    headers = ("model", "verdict", "route", "accuracy", "best\ninduction", "best previous\ntoken")
+    headers = ["model", "verdict", "route", "accuracy", "best\ninduction", "best previous\ntoken"]
+    if result._metric_name:
+        headers.append(f"task's\n{result._metric_name}")
+        for cells, row in zip(rows, result.models, strict=True):
+            cells.append(row.get("metric"))
     yield make_table(headers, rows, left_aligned=3)
     for row in result.models:
         if "error" in row:
@@ -105,3 +128,8 @@ def _format_survey(result: Survey) -> Blocks:
     for row in result.models:
         if "error" not in row and row["circuit"]["provenance"].get("search_missing"):
             yield f"{model_label(row)}: {row['circuit']['notes'][-1]}"
+    yield from dict.fromkeys(note for row in result.models for note in row.get("task_notes", ()))
+    yield from result._findings()
+    for row in result.models:
+        if row["run"] is None and row["revision"] is None and manifest.checkpoint_folders(row["model"]):
+            yield f"{row['model']} is its final model. For its steps, survey {Path(row['model'], manifest.CHECKPOINTS)}"

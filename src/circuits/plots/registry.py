@@ -25,6 +25,7 @@ _PLOT_MODULES = (
     "weight_plots",
     "toy_plots",
     "trend_plots",
+    "survey_plots",
     "faithfulness_plots",
     "text_study_plots",
     "profile_plots",

@@ -1,39 +1,28 @@
-"""Figures of induction along a series: the steps of a training run, a survey's models or checkpoints, and distances.
+"""Figures of induction along a series: the steps of a training run, and distances."""
 
-A survey gives each model a verdict: "confirmed" if no causal check of its induction circuit failed, "absent" if it does
-not predict repeated tokens, and "unconfirmed" if it does predict them but another check failed.
-"""
-
-import re
 from functools import partial
 from itertools import cycle
-from typing import Any
 
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from circuits.plots import theme
 from circuits.plots.error_bars import error_bars_from_rows
-from circuits.plots.label_text import escape, with_spaces
+from circuits.plots.label_text import with_spaces
 from circuits.plots.registry import Figures, figures
 from circuits.probe.attention.head_kinds import KINDS
 from circuits.probe.induction.reach import Reach
-from circuits.studies.survey.survey_table import Survey, model_label
 from circuits.training.loop import TrainingRun
 
-Row = dict[str, Any]
-
 # The columns that show whether an induction circuit has formed, with their names in the legend and their colours.
-_CIRCUIT_SCORES = {
+CIRCUIT_SCORES = {
     "accuracy": ("accuracy on repeats", theme.INK),
     "induction": ("best induction score", KINDS["induction"].colour),
     "previous_token": ("best previous-token score", KINDS["previous_token"].colour),
 }
-_VERDICT_SYMBOLS = {"confirmed": "circle", "unconfirmed": "diamond-open", "absent": "circle-open"}
 # Heads of one kind share a colour, so these tell them apart.
 _HEAD_DASHES = ("solid", "dash", "dot", "dashdot")
 _HEAD_SYMBOLS = ("circle", "square", "diamond", "triangle-up", "x")
-_MAX_LINEAR_RATIO = 100  # Last step / first positive step. Beyond it, a linear axis crowds the early steps.
 
 
 @figures.register
@@ -50,7 +39,7 @@ def _draw_training_curves(result: TrainingRun) -> go.Figure:
     history = result.history
     steps = [row["step"] for row in history]
     figure = make_subplots(rows=3, cols=1, shared_xaxes=True, row_heights=[2, 1, 1], vertical_spacing=0.04)
-    for column, (name, colour) in _CIRCUIT_SCORES.items():
+    for column, (name, colour) in CIRCUIT_SCORES.items():
         figure.add_scatter(x=steps, y=[row[column] for row in history], name=name, line_color=colour, mode="lines")
     for panel, column, name in ((2, "loss", "loss"), (3, "in_context", "in-context score")):
         values = [row[column] for row in history]
@@ -79,58 +68,6 @@ def _draw_heads_in_training(result: TrainingRun) -> go.Figure:
                 mode="lines",
             )
     return theme.styled(figure, "Each head during training", xaxis_title="training step", yaxis_title="score")
-
-
-@figures.register
-def _survey_figures(result: Survey) -> Figures:
-    """List a survey's figures. Checkpoints of one model, with revisions such as "step1000", also get a curve."""
-    rows = [row for row in result.models if "error" not in row]
-    n_failed = len(result.models) - len(rows)
-    title_suffix = f" ({n_failed} failed)" if n_failed else ""
-    side_by_side: Figures = {"models": partial(_draw_models, rows, title_suffix)}
-
-    checkpoints = []
-    for row in rows:
-        if step := re.search(r"step[-_]?(\d+)", row["revision"] or ""):
-            checkpoints.append({**row, "step": int(step[1])})
-    all_of_one_model = len({row["model"] for row in rows}) == 1
-    if len(rows) > 1 and len(checkpoints) == len(rows) and all_of_one_model:
-        return {"steps": partial(_draw_checkpoints, checkpoints, title_suffix), **side_by_side}
-    return side_by_side
-
-
-def _draw_checkpoints(checkpoints: list[Row], title_suffix: str) -> go.Figure:
-    """Draw the circuit's scores against the training step. A marker's shape is that checkpoint's verdict."""
-    rows = sorted(checkpoints, key=lambda row: row["step"])
-    steps = [row["step"] for row in rows]
-    verdicts = [row["verdict"] for row in rows]
-    figure = go.Figure()
-    for column, (name, colour) in _CIRCUIT_SCORES.items():
-        figure.add_scatter(
-            x=steps,
-            y=[row[column] for row in rows],
-            name=name,
-            line_color=colour,
-            marker={"size": 9, "symbol": [_VERDICT_SYMBOLS[verdict] for verdict in verdicts]},
-            mode="lines+markers",
-            text=verdicts,
-        )
-    # Suites such as Pythia save at doubling steps from 0, which neither a linear nor a log axis can show.
-    first_positive_step = min((step for step in steps if step > 0), default=1)
-    axis_type = "category" if steps[-1] > _MAX_LINEAR_RATIO * first_positive_step else "linear"
-    figure.update_xaxes(title="training step (filled: circuit confirmed)", type=axis_type)
-    title = f"Checkpoints of {rows[0]['model']}{title_suffix}"
-    return theme.styled(figure, title, yaxis_range=[-0.05, 1.05], yaxis_title="score")
-
-
-def _draw_models(rows: list[Row], title_suffix: str) -> go.Figure:
-    """Draw a group of bars for each model, labelled with its name and its verdict."""
-    names = [f"{escape(model_label(row))}<br><i>{row['verdict']}</i>" for row in rows]
-    figure = go.Figure()
-    for column, (name, colour) in _CIRCUIT_SCORES.items():
-        figure.add_bar(y=names, x=[row[column] for row in rows], name=name, marker_color=colour, orientation="h")
-    figure.update_yaxes(autorange="reversed", type="category").update_xaxes(range=[0, 1.02], title="score")
-    return theme.styled(figure, f"Induction in {len(rows)} models{title_suffix}", height=170 + 60 * len(rows))
 
 
 @figures.register

@@ -44,7 +44,7 @@ _TABLE_HEADERS = (
     "head,induction,match_length,loose,loose_space,loose_pairs,prefers",
     r"length,distance,sequences,accuracy,accuracy_low,accuracy_high(,L\d+H\d+)+",
     r"length,projection_flops,core_flops,[\w,]+,activation_bytes_per_layer",
-    r"model,revision,verdict,route,accuracy,[\w,]+,same_weights_as,error",
+    r"model,revision,(run,step,)?verdict,route,accuracy,[\w,]+,same_weights_as,error",
 )
 _ANY_CSV_HEADER = "|".join(_TABLE_HEADERS)
 _ANY_TSV_HEADER = _ANY_CSV_HEADER.replace(",", r"\t")

@@ -5,8 +5,9 @@ Readers call `upgrade` first, and then handle only the current form. The old for
 - A model's `circuits.json` of version 1, which has no `d_mlp`. Those models had no MLPs, which a `d_mlp` of 0 means.
 - A model's `circuits.json` of version 1 or 2, which has no `residual_blocks`. The blocks' names were not stored.
 - A result that release 0.1 printed with `--json`. It names neither its format nor its class, and lacks later keys.
+- A survey, or one of its entries, whose rows have no `run` and `step`. Only a revision such as "step80" gave a step.
 
-Training histories and survey entries have had one form only, and pass through unchanged.
+Training histories have had one form only, and pass through unchanged.
 
 An upgrade invents no measurement. A key that was not recorded is filled in as empty, or with the only value that
 the release allowed.
@@ -16,6 +17,7 @@ One key is left missing on purpose. The provenance (the record of how a result w
 the sign that the result was measured by the methods of release 0.1.
 """
 
+import re
 from typing import Any
 
 from circuits.store import formats
@@ -53,6 +55,10 @@ def upgrade(document: Document) -> Document:
         return document | formats.MODEL.header() | {"sizes": sizes, "residual_blocks": []}
     if "format" not in document and "result" not in document:
         document = _upgrade_result_without_format(document)
+    if formats.RESULT.matches(document) and document.get("result") == "Survey":
+        return document | {"models": [_with_run_and_step(row, named_by=row) for row in document["models"]]}
+    if formats.SURVEY_ENTRY.matches(document) and document.get("version") == 1:
+        return document | {"result": _with_run_and_step(document["result"], named_by=document["settings"])}
     if formats.RESULT.matches(document) and document.get("result") == "Attention":
         # Release 0.1 took one prompt, and did not record that.
         return _with_provenance_default(document, "examples", 1)
@@ -141,6 +147,12 @@ def _upgrade_composition(composition: Document) -> Document:
         return composition
     last_layer, last_head = composition["pairs"][-1]["receiver"].removeprefix("L").split("H")
     return _with_provenance_default(composition, "shape", [int(last_layer) + 1, int(last_head) + 1])
+
+
+def _with_run_and_step(row: Document, named_by: Document) -> Document:
+    """Upgrade a survey's row. `named_by` has its "model" and "revision"."""
+    match = re.search(r"step[-_]?(\d+)", named_by["revision"] or "")
+    return {"run": named_by["model"] if match else None, "step": int(match[1]) if match else None} | row
 
 
 def _upgrade_head_scores(scores: Document) -> Document:

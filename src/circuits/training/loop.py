@@ -24,6 +24,7 @@ from transformer_lens.model_bridge import TransformerBridge
 
 from circuits import progress, torch_modes
 from circuits.errors import CircuitsError, require_count, require_seed, warn
+from circuits.probe.induction.phase_change import PHASE_CHANGE_ACCURACY, phase_change_step
 from circuits.results import Result, to_json_value, versions
 from circuits.store import disk, folder_swap, formats, manifest, native_model, outputs, saved_models
 from circuits.store.manifest import Sizes
@@ -38,7 +39,6 @@ WEIGHT_DECAY = 0.01  # AdamW's default.
 N_HELD_OUT = 128  # Sequences on which every evaluation is made.
 N_EVALUATIONS = 40  # Roughly this many in a run, after the one at step 0.
 N_CHECKPOINTS = 10  # Roughly this many in a run, after the one at step 0.
-PHASE_CHANGE_ACCURACY = 0.5  # The phase change is put at the first evaluation that reaches this accuracy.
 
 # Generous estimates of the disk space that a run needs.
 _BYTES_PER_PARAMETER = 4  # float32.
@@ -154,7 +154,7 @@ def train(
         settings = {"steps": steps, "layers": layers, "heads": heads, "period": period, "seed": seed}
         run = TrainingRun(
             history=tuple(trainer.history),
-            change_step=_phase_change_step(trainer.history),
+            change_step=phase_change_step(trainer.history),
             interrupted=interrupted,
             folder=str(folder),
             checkpoints=tuple(trainer.checkpoints),
@@ -228,13 +228,6 @@ def _initial_model(sizes: Sizes, name: str, seed: int) -> TransformerBridge:
         for weight in (*matrices, embeddings["W_U"]):
             weight.copy_(torch.randn(weight.shape, generator=generator) / (3 * sizes.d_model) ** 0.5)
     return model
-
-
-def _phase_change_step(history: list[dict[str, Any]]) -> int | None:
-    for row in history:
-        if row["accuracy"] >= PHASE_CHANGE_ACCURACY:
-            return row["step"]
-    return None
 
 
 def _bytes_needed(model: TransformerBridge, sizes: Sizes, steps: int) -> int:

@@ -7,7 +7,6 @@ the job (the model's files and all settings), so a row is reused only for exactl
 import hashlib
 import json
 import re
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +26,14 @@ _ROW_TYPES: dict[str, Any] = {
     "weights_sha256": str,
     "heads": list,
     "circuit": dict,
+}
+_TASK_ROW_TYPES: dict[str, Any] = {
+    "metric_name": str,
+    "metric": float | int | None,
+    "corrupt_metric": float | int | None,
+    "does_task": bool,
+    "effects": list,
+    "task_sha256": str,
 }
 _HASH_LENGTH = 16  # Hexadecimal digits of the job's hash in a file's name.
 _MAX_NAME_LENGTH = 80  # Characters of the model's name in it, well within what file systems allow.
@@ -51,16 +58,20 @@ class EntryStore:
         if not formats.SURVEY_ENTRY.matches(entry) or not isinstance(entry.get("version"), int):
             return None
         formats.SURVEY_ENTRY.require_readable(entry, path)
-        row = upgrade(entry).get("result")  # An earlier release's entry is converted to the current format.
-        return row if _is_intact(row) else None
+        try:
+            row = upgrade(entry)["result"]  # An earlier release's entry is converted to the current format.
+        except (LookupError, TypeError):
+            return None
+        types = _ROW_TYPES if job.task is None else _ROW_TYPES | _TASK_ROW_TYPES
+        return row if _is_intact(row, types) else None
 
     def write(self, job: Job, row: dict[str, Any]) -> None:
         """Store the job's row, together with the job's settings."""
-        disk.write_json(self._path(job), formats.SURVEY_ENTRY.header() | {"settings": asdict(job), "result": row})
+        disk.write_json(self._path(job), formats.SURVEY_ENTRY.header() | {"settings": job.settings(), "result": row})
 
     def _path(self, job: Job) -> Path:
         """Return the path of the job's entry: a readable form of the model's name, and then the job's hash."""
-        settings = asdict(job)
+        settings = job.settings()
         del settings["model"]  # "run" and "./run" are one model. The job's `location` identifies it.
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
         name = Path(job.location).name
@@ -70,7 +81,7 @@ class EntryStore:
         return self.folder / f"{name[-_MAX_NAME_LENGTH:]}-{digest[:_HASH_LENGTH]}.json"
 
 
-def _is_intact(row: Any) -> bool:
+def _is_intact(row: Any, types: dict[str, Any]) -> bool:
     if not isinstance(row, dict):
         return False
-    return all(key in row and isinstance(row[key], expected_type) for key, expected_type in _ROW_TYPES.items())
+    return all(key in row and isinstance(row[key], expected_type) for key, expected_type in types.items())

@@ -1,12 +1,14 @@
 """One job of a survey: loading one model, and testing it for an induction circuit with `confirm`.
 
+If the survey has a task, the job also measures that.
+
 A `Job` and the row that it gives are both plain data, so a job can run in another process or on another machine.
 """
 
 import gc
 import hashlib
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +19,14 @@ from transformer_lens.model_bridge import TransformerBridge
 from circuits import loader
 from circuits.errors import CircuitsError, one_line
 from circuits.probe.induction import confirm
+from circuits.probe.model.loading.find_tokenizer import TOKENIZER_FILES
 from circuits.probe.model.pytorch import weight_storage
+from circuits.probe.tasks.task import Task
 from circuits.results import to_json_value
 from circuits.store import hub, manifest
+from circuits.studies.survey.find_checkpoints import SurveyedModel
+from circuits.studies.survey.task_effects import measure_task
+from circuits.studies.survey.text_pairs import TextPairs
 
 # The version of the method of measurement. Increase it when a change makes stored results incomparable with new ones.
 # They then still open, but are not reused.
@@ -39,6 +46,7 @@ class Job:
         files: `[name, size, time of change]` for each local file of the model, or `[repository, commit]` on the hub.
             This changes when the model, or the base model of a peft adapter, is replaced.
         method: The version number `METHOD`, as the process that made the job has it.
+        task: The user's task, if there is one, and `metric` the name of its metric.
 
     The other fields are arguments of `circuits.load` and `circuits.confirm`.
     """
@@ -53,25 +61,32 @@ class Job:
     device: str | None
     device_map: str | None
     method: int
+    tokenizer: str | None
+    task: Task | TextPairs | None
+    metric: str | None
+
+    def settings(self) -> dict[str, Any]:
+        """Return the fields as JSON values. The task is given by its hashes."""
+        settings = {field.name: getattr(self, field.name) for field in fields(self)}
+        return settings | {"task": None if self.task is None else self.task.provenance}
 
 
-def make_job(name: str, *, seed: int, n_sequences: int, dtype: str, device: str | None, device_map: str | None) -> Job:
-    """Return the job for a name of the form "MODEL" or "MODEL@REVISION"."""
-    model, revision = manifest.split_revision(name)
-    folder = Path(model).expanduser()
-    is_folder = model != loader.TOY and folder.is_dir()
-    location = str(folder.resolve()) if is_folder else model
+def make_job(surveyed: SurveyedModel, **options: Any) -> Job:
+    """Return the job for one model. `options` are the fields that all jobs of the survey share."""
+    folder = Path(surveyed.model).expanduser()
+    is_folder = surveyed.model != loader.TOY and folder.is_dir()
+    location = str(folder.resolve()) if is_folder else surveyed.model
+    files = _fingerprint_model(location, surveyed.revision)
+    if surveyed.tokenizer:  # Only its own files: the final model is saved beside them later.
+        files += [file for file in _fingerprint_folder(Path(surveyed.tokenizer)) if file[0] in TOKENIZER_FILES]
     return Job(
-        model=model,
-        revision=revision,
+        model=surveyed.model,
+        revision=surveyed.revision,
         location=location,
-        files=_fingerprint_model(location, revision),
-        seed=seed,
-        n_sequences=n_sequences,
-        dtype=dtype,
-        device=device,
-        device_map=device_map,
+        files=files,
+        tokenizer=surveyed.tokenizer,
         method=METHOD,
+        **options,
     )
 
 
@@ -124,8 +139,15 @@ def run_job(job: Job) -> dict[str, Any]:
 def _measure_model(job: Job) -> dict[str, Any]:
     """Load the model, run `confirm` on it, and return its row as JSON values."""
     model = loader.load(
-        job.location, revision=job.revision, device=job.device, dtype=job.dtype, device_map=job.device_map
+        job.location,
+        revision=job.revision,
+        device=job.device,
+        dtype=job.dtype,
+        device_map=job.device_map,
+        tokenizer=job.tokenizer,
     )
+    # First, since a task that does not fit the model fails at once.
+    task_keys = {} if job.task is None else measure_task(model, job.task, job.metric)
     verdict = confirm.confirm(model, seed=job.seed, n_sequences=job.n_sequences)
     accuracy = verdict.checks[0]  # The first check measures how well the model predicts a repeated sequence.
     return to_json_value(
@@ -142,6 +164,7 @@ def _measure_model(job: Job) -> dict[str, Any]:
             "weights_sha256": _hash_weights(model),
             "heads": verdict.scores._rows(),
             "circuit": verdict,  # The whole result of `confirm`.
+            **task_keys,
         }
     )
 

@@ -3,10 +3,11 @@
 The test is `confirm`. It makes causal checks on the usual shape of circuit, and if one fails, it searches the model's
 edges for another shape.
 
-1. Make a job for each model, which holds everything that decides its result.
-2. Take the rows that an earlier survey stored for the same jobs.
-3. Run the other jobs, in this process or on an executor's workers, and store each row as it arrives.
-4. Warn about models that have the same weights.
+1. Find the models: a folder of checkpoints stands for all of them, in the order of their steps.
+2. Make a job for each model, which holds everything that decides its result.
+3. Take the rows that an earlier survey stored for the same jobs.
+4. Run the other jobs, in this process or on an executor's workers, and store each row as it arrives.
+5. Drop a run's final model if it repeats a checkpoint, and warn about other models that have the same weights.
 
 Only the calling process writes, so workers need no shared folder for results.
 """
@@ -30,21 +31,28 @@ from circuits.errors import (
 )
 from circuits.probe.induction import confirm
 from circuits.probe.model.loading.devices import parse_device, parse_device_map, parse_dtype
+from circuits.probe.tasks.files.prompt_pairs import PairsLike
+from circuits.probe.tasks.task import Task
 from circuits.provenance import records_options
 from circuits.results import versions
 from circuits.store import disk
 from circuits.studies.survey.entry_store import EntryStore
+from circuits.studies.survey.find_checkpoints import SurveyedModel, find_models
 from circuits.studies.survey.jobs import Job, make_job, run_job
-from circuits.studies.survey.survey_table import Survey, flag_same_weights
+from circuits.studies.survey.survey_table import Survey, flag_same_weights, warn_of_different_tasks
+from circuits.studies.survey.task_effects import read_task
+from circuits.studies.survey.text_pairs import TextPairs
 
 Row = dict[str, Any]  # One model's results, or only its "error".
 
 
 @records_options
 def run_survey(
-    names: Iterable[disk.PathLike],
+    names: disk.PathLike | Iterable[disk.PathLike],
     folder: disk.PathLike | None = None,
+    task: Task | PairsLike | TextPairs | None = None,
     *,
+    metric: str | None = None,
     executor: Executor | None = None,
     seed: int = 0,
     n_sequences: int = confirm.SEQUENCES,
@@ -56,8 +64,14 @@ def run_survey(
 
     Args:
         names: Hub names, folders or "toy", each as "MODEL" or "MODEL@REVISION". A repeated name counts once.
+            The folder of a transformers `Trainer` stands for all its `checkpoint-N`, and for its final model. Such
+            checkpoints, and revisions such as "step1000", are put in the order of their steps.
         folder: Where each model's result is stored as it arrives, so that the same call resumes. By default nothing
             is stored.
+        task: A `Task`, or pairs of prompts as `Task.from_prompts` takes them, which each model then tokenises. Each
+            model gets the task's metric, and each of its heads the effect that `patch_heads` gives it.
+        metric: For the task: "logit_diff" (the default with wrong answers), "logprob" (without), "prob_diff" or
+            "accuracy".
         executor: Any `concurrent.futures` executor, such as a Dask client's. By default the models run in this
             process, one after another.
         seed: The seed of the random sequences.
@@ -67,13 +81,18 @@ def run_survey(
         device_map: How to spread each model over devices, as in `circuits.load`.
 
     Returns:
-        A `Survey`. Its `models` has a dict for each model, with its `verdict`, its `accuracy` on repeats, its
-        `induction_heads` and more, or with an `error`.
+        A `Survey`. Its `models` has a dict for each model, with its `step`, its `verdict`, its `accuracy` on repeats,
+        its `induction_heads` and more, or with an `error`. `change_step` is the first step at which that accuracy
+        has risen to 50%, and `leading_heads` are the heads with the largest effects on the task. With several
+        training runs, `runs` has these two for each.
 
     Caveats:
         A model that fails raises no error: look for `error` in its row. It is tried again by the next call. A stored
         result is reused while the settings, and the sizes and times of the model's files or its commit, are the
-        same. Workers need the same version of this package, and any model folders at the same paths.
+        same. Workers need the same version of this package, and any model folders at the same paths. The change
+        came at some time between `change_step` and the checkpoint before it. The folder of `circuits.train` is its
+        final model alone: its subfolder "checkpoints" is all its checkpoints. A `Task` holds token ids, so it suits
+        only models that share a tokenizer.
 
     Example:
         >>> import circuits
@@ -91,10 +110,18 @@ def run_survey(
             parse_device_map(device_map)
     if device:
         device = str(device)  # It may be a `torch.device`, which JSON cannot hold.
-    jobs = [
-        make_job(name, seed=seed, n_sequences=n_sequences, dtype=dtype_name, device=device, device_map=device_map)
-        for name in _distinct_names(names)
-    ]
+    task = read_task(task, metric)
+    surveyed = find_models(_distinct_names(names))
+    options = {
+        "seed": seed,
+        "n_sequences": n_sequences,
+        "dtype": dtype_name,
+        "device": device,
+        "device_map": device_map,
+    }
+    jobs = [make_job(model, task=task, metric=metric, **options) for model in surveyed]
+    # What a row says of a model's place in the survey. It comes from the names, and never from a stored entry.
+    places = [{"run": model.run, "step": model.step} for model in surveyed]
     store = None if folder is None else EntryStore(folder)
 
     rows = _read_stored_rows(jobs, store)
@@ -103,13 +130,29 @@ def run_survey(
         for index, worker_row in _run_jobs(pending, executor):
             rows[index] = _check_method(worker_row, jobs[index])
             if store is not None and _is_final(rows[index]):
-                _store_or_warn(store, jobs[index], rows[index])
+                _store_or_warn(store, jobs[index], places[index] | rows[index])
             advance(1)
 
-    models = [{"model": job.model, "revision": job.revision, **rows[index]} for index, job in enumerate(jobs)]
+    models = [
+        {"model": job.model, "revision": job.revision, **places[index]} | rows[index] | places[index]
+        for index, job in enumerate(jobs)
+    ]
+    models = _without_repeated_final_models(models, surveyed)
     flag_same_weights(models)
+    warn_of_different_tasks(models)
     provenance = {"seed": seed, "sequences": n_sequences, "dtype": dtype_name, "versions": versions()}
-    return Survey(tuple(models), provenance)
+    return Survey(tuple(models), provenance | ({} if task is None else task.provenance))
+
+
+def _without_repeated_final_models(rows: list[Row], surveyed: list[SurveyedModel]) -> list[Row]:
+    """Drop the model at the top of a run's folder if one of the run's checkpoints has its step or its weights."""
+
+    def repeats_a_checkpoint(final: Row) -> bool:
+        checkpoints = [row for row in rows if row is not final and row["run"] == final["run"] and "error" not in row]
+        weights = final.get("weights_sha256")
+        return any(row["step"] == final["step"] or row["weights_sha256"] == weights for row in checkpoints)
+
+    return [row for row, model in zip(rows, surveyed, strict=True) if not (model.is_top and repeats_a_checkpoint(row))]
 
 
 def _distinct_names(names: Any) -> list[str]:

@@ -14,7 +14,7 @@ import transformers
 from circuits.errors import CircuitsError, one_line, require
 from circuits.store import hub
 
-_TOKENIZER_FILES = (
+TOKENIZER_FILES = (
     "tokenizer_config.json",
     "tokenizer.json",
     "tokenizer.model",
@@ -41,7 +41,7 @@ class TokenizerLookup(NamedTuple):
 def of_source(source: hub.Source) -> TokenizerLookup:
     """Look for the tokenizer in a model's folder or hub repository."""
     # Without its files, transformers would make up a tokenizer.
-    if not any(source.has(file) for file in _TOKENIZER_FILES):
+    if not any(source.has(file) for file in TOKENIZER_FILES):
         if source.hub_failure:  # Why the hub could not be asked, so that only its local cache was searched.
             return TokenizerLookup(reason=f"none is cached, and {source.hub_failure}")
         return TokenizerLookup()
