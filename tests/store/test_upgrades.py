@@ -10,6 +10,7 @@ from circuits.store.upgrades import upgrade
 
 STORED = Path(__file__).parent.parent / "stored"
 OLD = [STORED / "model-v1/circuits.json", STORED / "model-v2/circuits.json", *sorted(STORED.glob("result-v0/*.json"))]
+OLD += [STORED / "result-v1/Survey.json", *STORED.glob("survey-v1/results/*.json")]
 
 
 def sample_name(path):
@@ -22,6 +23,8 @@ def test_an_old_document_becomes_current_in_one_step(path):
     original = copy.deepcopy(document)
     upgraded = upgrade(document)
     current = formats.MODEL if path.name == "circuits.json" else formats.RESULT
+    if path.parent.name == "results":
+        current = formats.SURVEY_ENTRY
     assert current.header().items() <= upgraded.items()
     assert upgrade(upgraded) == upgraded
     assert document == original
