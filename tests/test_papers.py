@@ -38,7 +38,8 @@ def ioi(gpt2):
 
 
 def ranked(sweep):
-    return list(sweep.to_frame().sort_values("effect")["head"])
+    """The heads, which are all that the paper ranks."""
+    return [name for name in sweep.to_frame().sort_values("effect")["head"] if name not in sweep.others]
 
 
 def clean_score(model, row, metric):

@@ -121,14 +121,6 @@ class Result:
         """Return the rows of `to_frame`."""
         raise NotImplementedError
 
-    def _extra_csv_rows(self) -> list[dict[str, Any]]:
-        """Return rows that only a CSV file gets, such as those of MLPs where `to_frame` is a grid of heads."""
-        return []
-
-    def _csv_frame(self) -> pd.DataFrame:
-        """Return the table that a command writes with `--csv`."""
-        return _make_frame(self._rows() + self._extra_csv_rows(), self._COLUMNS_IF_EMPTY)
-
     # The four JSON methods. A result with the fields `mean`, `_labels` and a large `_table` would return:
     #
     #   _json_fields            {"mean": self.mean}         always written

@@ -98,6 +98,7 @@ def test_provenance_has_every_option_and_tells_tasks_apart(model, task):
         receivers=[1, 0],
         into="v",
         through_mlps=False,
+        method="resample",
         positions=[-1],
         direction="noise",
         metric=None,

@@ -140,7 +140,7 @@ def print_and_write(
     if files.csv:
         with writing(files.csv):
             outputs.check_output_path(files.csv, outputs.TABLE, files.overwrite)
-            disk.write_csv(files.csv, result._csv_frame())
+            disk.write_csv(files.csv, result.to_frame())
     if files.export:
         with writing(files.export):
             result.export(files.export, overwrite=files.overwrite)  # type: ignore[attr-defined]

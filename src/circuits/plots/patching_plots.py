@@ -45,7 +45,7 @@ def _draw_sweep(result: Sweep, values: Float[np.ndarray, "layer column"], *, col
     """Draw a sweep's `values`. `column` names the column of its table that has those of MLPs and the embedding."""
     if result.others:  # The senders that are not heads: MLPs and the embedding.
         return _draw_heads_and_mlps(result, values, column=column, title=result._title(), unit=unit)
-    hover = hover_grid(result._rows(), values.shape)
+    hover = hover_grid(result._grid_rows(), values.shape)
     figure = signed_heatmap(values, hover, title=result._title(), unit=unit, x_title=result.axis)
     if result.axis != "position":
         mark_layers_without_attention(figure, result.provenance)
@@ -79,16 +79,16 @@ def _draw_heads_and_mlps(
 ) -> go.Figure:
     """Draw the heads' values, and to their right a column for the MLPs and a cell for the embedding.
 
-    The MLPs and the embedding have extra rows in the result's table, and `column` names where those hold their values.
+    `column` names the column of the result's table that holds the values of the MLPs and the embedding.
     """
     n_layers, n_heads = head_values.shape
     has_mlps = any(name != "embed" for name in result.others)
     extra_columns = ["MLP", "embed"] if has_mlps else ["embed"]
     extra_shape = (n_layers, len(extra_columns))
     values = np.hstack([head_values, np.full(extra_shape, np.nan)])
-    head_hover = np.array(hover_grid(result._rows(), head_values.shape), object)
+    head_hover = np.array(hover_grid(result._grid_rows(), head_values.shape), object)
     hover = np.hstack([head_hover, np.full(extra_shape, "")])
-    for row in result._extra_csv_rows():
+    for row in result._other_rows():
         name = row["head"]  # "embed", "MLP0" and so on.
         cell = (0, -1) if name == "embed" else (int(name.removeprefix("MLP")), n_heads)
         values[cell] = row[column]

@@ -1,5 +1,7 @@
 """MLPs, the embedding and the logits in interventions; positions; means by position; paths through MLPs."""
 
+from functools import partial
+
 import numpy as np
 import plain
 import pytest
@@ -20,6 +22,7 @@ MODELS = {
     "parallel": (lambda: tiny("neox"), "post_attention_layernorm", "mlp", "gpt_neox.final_layer_norm"),
     "one norm": (lambda: tiny("phi"), "mlp", "mlp", "model.final_layernorm"),
     "post-norm": (lambda: tiny("olmo2"), "mlp", "post_feedforward_layernorm", "model.norm"),
+    "both norms": (lambda: tiny("gemma2"), "pre_feedforward_layernorm", "post_feedforward_layernorm", "model.norm"),
     "opt": (lambda: tiny("opt"), "final_layer_norm", "fc2", "model.decoder.final_layer_norm"),
     "multipliers": (
         lambda: shrunk("GraniteForCausalLM", num_hidden_layers=3),
@@ -36,13 +39,23 @@ MODELS = {
 }
 
 
+def replacement(source, method):
+    """In the example task, whose rows have 9, 13 and 13 tokens."""
+    return {
+        "resample": source,
+        "zero": 0 * source,
+        "mean": torch.cat([source[0, :9], source[1, :13], source[2, :13]]).mean(0).expand_as(source),
+        "position_mean": torch.stack([source[0], source[1:].mean(0), source[1:].mean(0)]),
+    }[method]
+
+
 class Nodes(Reference):
     def __init__(self, build, reader, writer, final):
         super().__init__(build())
         self.bridge, self.final = circuits.load(self.model), self.model.get_submodule(final)
         self.readers, self.writers = ([getattr(block, name) for block in self.blocks] for name in (reader, writer))
 
-    def giving(self, node, tokens, mask=True):
+    def giving(self, node, tokens, mask=True, method="resample"):
         """A hook that makes a node write what it does on these tokens, where the mask [example, pos] holds."""
         if node[0] == "L":
             layer, head = int(node[1]), int(node[3])
@@ -52,20 +65,20 @@ class Nodes(Reference):
             place, module = (before, self.blocks[0]) if node == "embed" else (after, self.writers[int(node[3])])
             columns = torch.tensor([True])
         source, cells = (
-            self.seen(tokens, place, module),
+            replacement(self.seen(tokens, place, module).view(*tokens.shape, -1), method),
             torch.as_tensor(mask).expand(tokens.shape)[..., None] & columns,
         )
         return place(
             module, lambda own: source.view(*tokens.shape, -1).where(cells, own.view(*tokens.shape, -1)).view(own.shape)
         )
 
-    def changed(self, task, senders, through, mask=True):
+    def changed(self, task, senders, through, mask=True, method="resample"):
         every = [(layer, head) for layer, count in self.heads.items() for head in range(count)]
         held = self.resampling(task.clean, every) if through else self.frozen(task.clean)
-        return [*held, *(self.giving(node, task.corrupt, mask) for node in senders)]
+        return [*held, *(self.giving(node, task.corrupt, mask, method) for node in senders)]
 
-    def path(self, task, senders, receiver, through, mask=True):
-        changed = self.changed(task, senders, through, mask)
+    def path(self, task, senders, receiver, through, mask=True, method="resample"):
+        changed = self.changed(task, senders, through, mask, method)
         if receiver[0] == "L":
             layer, fed = int(receiver[1]), []
             for module, columns in self.columns(layer)["v"].items():
@@ -119,6 +132,60 @@ def test_paths_among_all_kinds_of_node(nodes, task, receiver, through):
 
 
 @pytest.mark.parametrize("through", [False, True])
+@pytest.mark.parametrize("method, receiver", [("zero", "L2H1"), ("mean", "MLP2"), ("position_mean", "logits")])
+@pytest.mark.parametrize(
+    "nodes",
+    [name if name in ("parallel", "both norms") else pytest.param(name, marks=pytest.mark.slow) for name in MODELS],
+    indirect=True,
+)
+def test_a_path_takes_a_method(nodes, task, method, receiver, through):
+    options = dict(into="v", through_mlps=through, method=method)
+    # The prompts agree at position 0, where resampling would change nothing.
+    for senders, positions in ((["L0H1", "MLP0", "L1H2"], None), (["embed", "L1H0"], [0, 5, -1])):
+        found = circuits.patch_path(nodes.bridge, task, senders, receiver, positions=positions, **options)
+        mask = mask_of(*positions) if positions else True
+        close(found.per_example, nodes.path(task, senders, receiver, through, mask, method))
+
+
+@pytest.mark.parametrize("method", ["zero", "mean", "position_mean"])
+def test_a_sweep_of_senders_takes_a_method(task, method):
+    nodes = Nodes(*MODELS["both norms"])
+    swapped = Task(task.corrupt, task.clean, task.positions, task.answers, task.wrong_answers)
+    found = circuits.patch_senders(nodes.bridge, swapped, "L2H1", into="v", method=method, direction="denoise")
+    effects = found.to_frame().set_index("head")["effect"]
+    for sender in ("L1H3", "embed", "MLP1"):
+        close(effects[sender], nodes.path(task, [sender], "L2H1", through=False, method=method).mean())
+    assert found.method == found.provenance["options"]["method"] == method and method in repr(found)
+
+
+def test_paths_by_different_methods_are_not_compared(llama, task):
+    zero, resampled = (circuits.patch_path(llama, task, "L0H1", "L1H0", method=one) for one in ("zero", "resample"))
+    assert zero.intervention == "zero ablation of the path from L0H1 into k of L1H0"
+    resampled.provenance["options"].pop("method")  # As in a result that 0.1.0 stored.
+    changes = circuits.compare(zero, resampled).to_frame().set_index("name")["change"]
+    assert np.isnan(changes["the intervention"]) and changes["clean prompts"] == pytest.approx(0, abs=1e-5)
+    with pytest.raises(circuits.CircuitsError, match="differ in their method"):
+        circuits.compare(*(circuits.patch_senders(llama, task, "L1H0", method=one) for one in ("zero", "resample")))
+
+
+def test_an_unknown_method_is_refused(llama, task):
+    for analysis in (partial(circuits.patch_path, senders="L0H1"), circuits.patch_senders):
+        with pytest.raises(circuits.CircuitsError, match="method must be one of"):
+            analysis(llama, task, receivers="L1H0", method="noise")
+
+
+def test_the_tables_hold_the_mlps_and_the_embedding(llama, task):
+    direct, senders = circuits.logit_attribution(llama, task), circuits.patch_senders(llama, task, "logits")
+    close(direct.to_frame()["logits"].sum(), plain.metric(llama(task.clean), task).mean().item())
+    for result, key in ((direct, "heads"), (senders, "effects")):
+        content = result.to_dict()
+        assert list(result.to_frame()["head"][11:]) == ["L2H3", "embed", "MLP0", "MLP1", "MLP2"]
+        assert (len(content[key]), len(content["others"])) == (12, 4)
+        highest = circuits.compare(result, result).to_frame().set_index("name").loc["highest effect of an MLP", "a"]
+        assert highest == pytest.approx(max(result.others[f"MLP{layer}"] for layer in range(3)))
+
+
+@pytest.mark.parametrize("through", [False, True])
 def test_a_later_receiver_sees_an_earlier_ones_change(task, through):
     nodes = Nodes(*MODELS["gpt2"])
     changed = [*nodes.changed(task, ["L0H3"], through), nodes.giving("MLP1", task.clean)]
@@ -169,10 +236,7 @@ def test_attribution_to_all_nodes_adds_up_to_the_logits(task):
 @pytest.mark.parametrize("method", ["zero", "mean", "position_mean"])
 def test_sweeps_take_a_method_and_positions(llama, task, method):
     z = plain.activation(llama, task.clean, plain.name("z", 1))
-    by_position = torch.stack([z[0], z[1:].mean(0), z[1:].mean(0)])  # The last two rows are of one length.
-    fill = {"zero": 0 * z, "mean": torch.cat([z[0, :9], z[1, :13], z[2, :13]]).mean(0), "position_mean": by_position}[
-        method
-    ]
+    fill = replacement(z, method)
     cells = mask_of(3, -2)[..., None, None] & (torch.arange(4) == 2)[:, None]
 
     def effect(share):
@@ -211,13 +275,17 @@ def test_the_commands(cli, worded, tmp_path):
             circuits.patch_senders(worded, task, "L2H0", into="v", through_mlps=True, **shared),
         ),
         (["path", "--from", "embed", "--to", "logits"], circuits.patch_path(worded, task, "embed", "logits", **shared)),
+        (
+            ["path", "--from", "L0H0", "--to", "MLP1", "--method", "zero"],
+            circuits.patch_path(worded, task, "L0H0", "MLP1", method="zero", **shared),
+        ),
         (["patch", "--method", "mean"], circuits.patch_heads(worded, task, method="mean", **shared)),
     ):
         command = [arguments[0], worded, pairs, *arguments[1:], "--positions", "2,-1", "--metric", "prob_diff"]
         assert cli.json(*command) == expected.to_dict()
         assert "answers ' Mary', ' A' wrong_answer John| said" in cli.text(*command, "--plot", tmp_path / "plot.html")
     cli.text("path", worded, pairs, "--to", "logits", "--csv", tmp_path / "paths.csv")
-    assert "MLP2," in (tmp_path / "paths.csv").read_text()
+    assert (tmp_path / "paths.csv").read_text().count("MLP2,") == 1
 
 
 def test_attention_takes_a_task_and_long_prompts(task):

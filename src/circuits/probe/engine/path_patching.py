@@ -1,7 +1,8 @@
 """Path patching (Wang et al. 2022): patch the effect of some senders on some receivers, and on nothing else.
 
 Senders are heads, MLPs or the embedding. Receivers are heads, MLPs or the logits. There are two recorded runs: the base
-run, which is patched, and the source run, which supplies the senders' outputs.
+run, which is patched, and the source run, which supplies the senders' outputs. As in an ablation, a `method` may put
+zero or a mean over the source prompts in the place of those outputs.
 
 1. Find how the residual stream changes at each receiver when the senders give their source outputs. For a direct path,
    that is the sum of the changes in their outputs. For a path through other nodes, it takes a first run in which the
@@ -25,7 +26,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from circuits.errors import require
-from circuits.probe.engine.activation_patching import ablation
+from circuits.probe.engine.activation_patching import Method, ablation
 from circuits.probe.engine.interventions import Edit, Intervention, Reading, RunContext
 from circuits.probe.model.anatomy import residual_sum
 from circuits.probe.model.bridge.adapter import Adapter, Site, output_site
@@ -43,6 +44,7 @@ class PathPatch(Intervention):
         into: Which inputs of a receiving head are patched: "q", "k", "v", or several, such as "kq".
         frozen: The sites that keep their base values in the first run. None for a direct path, which has no first run.
         unfrozen_heads: The heads that recompute in the first run, though the rest of their layer's `z` is frozen.
+        method: What replaces the senders' outputs on these paths.
     """
 
     senders: tuple[AnyNode, ...]
@@ -51,6 +53,7 @@ class PathPatch(Intervention):
     n_layers: int = 0
     frozen: tuple[Site, ...] | None = None
     unfrozen_heads: tuple[Head, ...] = ()
+    method: Method = "resample"
 
     @property
     def reached_receivers(self) -> tuple[AnyNode, ...]:
@@ -81,10 +84,13 @@ class PathPatch(Intervention):
                 yield Edit(site, partial(self._patch_input, site))
 
     def reads(self) -> list[Reading]:
-        return [(run, output_site(node)) for run in ("base", "source") for node in self.senders]
+        base_outputs = [("base", output_site(node)) for node in self.senders]
+        return [*base_outputs, *ablation(self.senders, self.method).reads()]
 
     def edited_positions(self, context: RunContext) -> Bool[Tensor, "example pos"]:
-        return context.differs & context.selected
+        if self.method == "resample":  # Where the two runs agree, it replaces a value by itself.
+            return context.differs & context.selected
+        return context.selected
 
     def preliminary(self) -> Intervention | None:
         return None if self.frozen is None else _FirstRun(self)
@@ -155,7 +161,7 @@ class PathPatch(Intervention):
         if site not in context.scratch:
             name, layer = site
             base = context.recorded["base"][site]
-            (edit,) = ablation(node for node in self.senders if output_site(node) == site).edits()
+            (edit,) = ablation([node for node in self.senders if output_site(node) == site], self.method).edits()
             patched = edit.change(base, context)
             assert patched is not None
             if name == "z":
@@ -192,7 +198,7 @@ class _FirstRun(Intervention):
         last_layer = max(layer for _, layer in self.saved_sites)
         for site in self.path.frozen or ():
             yield Edit(site, partial(self._freeze, site))
-        for edit in ablation(self.path.senders).edits():
+        for edit in ablation(self.path.senders, self.path.method).edits():
             _, layer = edit.site
             if layer <= last_layer:
                 yield edit
@@ -221,18 +227,21 @@ def path_patch(
     receivers: tuple[AnyNode, ...],
     into: str,
     through: Iterable[AnyNode] = (),
+    method: Method = "resample",
 ) -> PathPatch:
     """Build the patch of the paths from senders to receivers: the direct ones, and those `through` other nodes."""
     on_path = set(through) - set(receivers)
     if not on_path:
-        return PathPatch(senders, receivers, into, adapter.n_layers)
+        return PathPatch(senders, receivers, into, adapter.n_layers, method=method)
     first_layer = min(node.layer for node in senders)
     last_layer = max(node.layer for node in receivers)
     mlps_on_path = {output_site(node) for node in on_path if not isinstance(node, Head)}
     heads_on_path = sorted(node for node in on_path if isinstance(node, Head))
     between = [(name, layer) for name, layer in adapter.sites("z", "mlp") if first_layer <= layer <= last_layer]
     frozen = tuple(site for site in between if site not in mlps_on_path)
-    return PathPatch(senders, receivers, into, adapter.n_layers, frozen=frozen, unfrozen_heads=tuple(heads_on_path))
+    return PathPatch(
+        senders, receivers, into, adapter.n_layers, frozen=frozen, unfrozen_heads=tuple(heads_on_path), method=method
+    )
 
 
 def why_path_unsupported(

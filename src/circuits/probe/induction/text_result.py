@@ -76,9 +76,6 @@ class TextStudy(Result):
         assert self._table is not None
         return self._table.to_frame()
 
-    def _csv_frame(self) -> pd.DataFrame:
-        return self.to_frame()
-
     def _json_fields(self) -> dict[str, Any]:
         return {"summary": self.summary, **super()._json_fields()}
 

@@ -137,6 +137,10 @@ class Sweep(_PatchingResult):
         return f"L{layer}{self.axis[0].upper()}{column}"
 
     def _rows(self) -> list[dict[str, Any]]:
+        return self._grid_rows() + self._other_rows()
+
+    def _grid_rows(self) -> list[dict[str, Any]]:
+        """A row for each cell of the grid, layer by layer."""
         columns = self._columns(self.per_example)
         if self.estimates is not None:
             columns["estimate"] = self.estimates
@@ -148,15 +152,16 @@ class Sweep(_PatchingResult):
             rows.append(row | {name: float(values[layer, column]) for name, values in columns.items()})
         return rows
 
-    def _extra_csv_rows(self) -> list[dict[str, Any]]:
+    def _other_rows(self) -> list[dict[str, Any]]:
+        """The rows of the embedding and the MLPs, whose names stand in the column "head" too."""
         return [{"head": name, **self._row_of(per_example)} for name, per_example in self._others.items()]
 
     def _json_fields(self) -> dict[str, Any]:
         content = super()._json_fields()
         del content["estimates"]  # They are in the rows.
         return {
-            "effects": self._rows(),
-            "others": self._extra_csv_rows(),
+            "effects": self._grid_rows(),
+            "others": self._other_rows(),
             **content,
             "others_per_example": self._others,
         }
@@ -172,9 +177,8 @@ class Sweep(_PatchingResult):
 
     def _largest(self, count: int) -> list[tuple[str, dict[str, Any]]]:
         """The names and rows of the largest measured effects, by size."""
-        names = [self._name(layer, column) for layer, column in np.ndindex(self.effects.shape)]
+        names = [self._name(layer, column) for layer, column in np.ndindex(self.effects.shape)] + list(self._others)
         measured = [(name, row) for name, row in zip(names, self._rows(), strict=True) if not np.isnan(row["effect"])]
-        measured += [(row["head"], row) for row in self._extra_csv_rows()]
         return sorted(measured, key=lambda named_row: -abs(named_row[1]["effect"]))[:count]
 
     def _title(self) -> str:
@@ -191,7 +195,7 @@ class Sweep(_PatchingResult):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Attribution(Result):
-    """The logits that each head writes directly. It is no intervention: effects through later layers are missed."""
+    """The logits that each head, each MLP and the embedding write directly, and not through later layers."""
 
     per_example: Float[np.ndarray, "layer head example"]
     provenance: dict[str, Any]
@@ -208,13 +212,18 @@ class Attribution(Result):
         return {name: float(per_example.mean()) for name, per_example in self._others.items()}
 
     def _rows(self) -> list[dict[str, Any]]:
+        return self._grid_rows() + self._other_rows()
+
+    def _grid_rows(self) -> list[dict[str, Any]]:
+        """A row for each head, layer by layer."""
         mean, low, high = interval(self.per_example)
         return [
             {"head": str(Head(*cell)), "logits": float(mean[cell]), "low": float(low[cell]), "high": float(high[cell])}
             for cell in np.ndindex(mean.shape)
         ]
 
-    def _extra_csv_rows(self) -> list[dict[str, Any]]:
+    def _other_rows(self) -> list[dict[str, Any]]:
+        """The rows of the embedding and the MLPs, whose names stand in the column "head" too."""
         rows = []
         for name, per_example in self._others.items():
             mean, low, high = interval(per_example)
@@ -223,8 +232,8 @@ class Attribution(Result):
 
     def _json_fields(self) -> dict[str, Any]:
         return {
-            "heads": self._rows(),
-            "others": self._extra_csv_rows(),
+            "heads": self._grid_rows(),
+            "others": self._other_rows(),
             **super()._json_fields(),
             "others_per_example": self._others,
         }
@@ -234,7 +243,7 @@ class Attribution(Result):
         return {"_others": content["others_per_example"]}
 
     def _summary(self) -> str:
-        measured = [row for row in self._rows() + self._extra_csv_rows() if not np.isnan(row["logits"])]
+        measured = [row for row in self._rows() if not np.isnan(row["logits"])]
         largest = sorted(measured, key=lambda row: -abs(row["logits"]))[:_ROWS_IN_REPR]
         lines = [f"  {row['head']:<8}{row['logits']:+9.3f}" for row in largest]
         return "\n".join([f"Direct logit attribution in {self.provenance['model']}", *lines])

@@ -155,6 +155,7 @@ def patch_path(
     *,
     into: str = "k",
     through_mlps: bool = False,
+    method: Method = "resample",
     positions: Positions = None,
     direction: str = "noise",
     metric: MetricLike = None,
@@ -162,7 +163,8 @@ def patch_path(
 ) -> Effect:
     """Patch only the path from some nodes into others, and measure the effect on the task's metric.
 
-    The receivers read the senders' outputs from the pair's other run. Every other node reads them unpatched.
+    The receivers read the senders' outputs from the pair's other run, or what `method` puts in their place. Every
+    other node reads them unpatched.
 
     Args:
         model: A name, a folder, or a loaded model.
@@ -172,6 +174,8 @@ def patch_path(
         into: The input of a receiving head: "q", "k" or "v". MLPs and the logits have only one.
         through_mlps: Let the MLPs in between respond and carry the change too, with all other heads frozen, as Wang
             et al. 2022 do. By default only the residual stream carries it.
+        method: What replaces a sender's output: its value in the pair's other run ("resample"), "zero", or the other
+            run's mean over all tokens ("mean") or at the same position in prompts of that length ("position_mean").
         positions: Where to patch; by default everywhere. They are numbers, in one list or a list for each example, or
             names from the task's file. Negative ones count from the last position that each example reads.
         direction: "denoise" puts clean activations into the corrupt run, and asks whether they are enough. "noise"
@@ -196,14 +200,18 @@ def patch_path(
         >>> abs(paths["q"].recovered) < 0.01, paths["k"].recovered > 0.5  # K-composition.
         (True, True)
     """
+    require_choice("method", method, METHODS)
     with open_model(model) as adapter:
         receiving_nodes = _parse_receivers(adapter, receivers, into)
         through = adapter.mlps if through_mlps else ()
-        path = path_patch(adapter, adapter.parse_nodes(senders), receiving_nodes, into, through)
+        path = path_patch(adapter, adapter.parse_nodes(senders), receiving_nodes, into, through, method)
         require(path.reached_receivers, "there is no such path: a sender must come before a receiver")
         experiment = _experiment(adapter, task, metric, direction, memory_mb, positions)
         target = _describe_target(receiving_nodes, into, through_mlps)
-        return measure_effect(experiment, path, f"path from {' '.join(names(path.senders))} {target}", positions)
+        description = f"path from {' '.join(names(path.senders))} {target}"
+        if method != "resample":
+            description = f"{method} ablation of the {description}"
+        return measure_effect(experiment, path, description, positions)
 
 
 @records_options
@@ -214,6 +222,7 @@ def patch_senders(
     *,
     into: str = "k",
     through_mlps: bool = False,
+    method: Method = "resample",
     positions: Positions = None,
     direction: str = "noise",
     metric: MetricLike = None,
@@ -228,6 +237,8 @@ def patch_senders(
         into: The input of a receiving head: "q", "k" or "v". MLPs and the logits have only one.
         through_mlps: Let the MLPs in between respond and carry the change too, with all other heads frozen, as Wang
             et al. 2022 do. By default only the residual stream carries it.
+        method: What replaces a sender's output: its value in the pair's other run ("resample"), "zero", or the other
+            run's mean over all tokens ("mean") or at the same position in prompts of that length ("position_mean").
         positions: Where to patch; by default everywhere. They are numbers, in one list or a list for each example, or
             names from the task's file. Negative ones count from the last position that each example reads.
         direction: "denoise" puts clean activations into the corrupt run, and asks whether they are enough. "noise"
@@ -239,7 +250,7 @@ def patch_senders(
 
     Returns:
         A sweep, as from `patch_heads`. `effects` [layer, head] has the sending heads, and NaN for those that come too
-        late. `others` has the embedding and the MLPs.
+        late. `others` has the embedding and the MLPs. `to_frame()` has a row for each head, and then for each of those.
 
     Caveats:
         Senders are patched one at a time, so two that carry the same signal can each show little. Test them together
@@ -253,6 +264,7 @@ def patch_senders(
         >>> bool(sweep.recovered[0, 0] > 0.5), list(sweep.others)
         (True, ['embed'])
     """
+    require_choice("method", method, METHODS)
     with open_model(model) as adapter:
         receiving_nodes = _parse_receivers(adapter, receivers, into)
         experiment = _experiment(adapter, task, metric, direction, memory_mb, positions)
@@ -261,13 +273,14 @@ def patch_senders(
         through = adapter.mlps if through_mlps else ()
         paths = {}
         for sender in adapter.senders():
-            path = path_patch(adapter, (sender,), receiving_nodes, into, through)
+            path = path_patch(adapter, (sender,), receiving_nodes, into, through, method)
             if path.reached_receivers and not why_path_unsupported(
                 adapter, receivers=(), inputs=into, senders=[sender]
             ):
                 paths[sender] = path
         site = f"paths {_describe_target(receiving_nodes, into, through_mlps)}"
-        return sweep_result(experiment, experiment.run(paths), adapter.n_heads, positions, site=site, axis="head")
+        outcome = experiment.run(paths)
+        return sweep_result(experiment, outcome, adapter.n_heads, positions, site=site, axis="head", method=method)
 
 
 @records_options
@@ -282,7 +295,7 @@ def logit_attribution(model: ModelLike, task: Task) -> Attribution:
 
     Returns:
         `logits` [layer, head] is the mean over examples, and `per_example` has each. `others` has the embedding and
-        the MLPs.
+        the MLPs. `to_frame()` has a row for each head, and then for each of those, with 95% intervals.
 
     Caveats:
         This is no intervention. A head that works through later layers, as a previous-token head does, gets nothing.

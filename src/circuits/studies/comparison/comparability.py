@@ -12,7 +12,7 @@ from circuits.probe.discovery.circuit import Circuit, Faithfulness
 from circuits.probe.induction.text_result import TextStudy
 from circuits.probe.induction.verdict import Verdict
 from circuits.probe.nodes import parse_head
-from circuits.probe.patching.effects import Effect, Sweep
+from circuits.probe.patching.effects import Attribution, Effect, Sweep
 from circuits.probe.weights.composition import Composition
 from circuits.studies.comparison.comparison_result import Comparison
 from circuits.studies.planted_selftest import SelfTest
@@ -130,8 +130,8 @@ def _layers_and_heads(result: Any) -> list[int] | None:
     """
     if "shape" in result.provenance or isinstance(result, TextStudy):  # A text study has no table of heads.
         return result.provenance["shape"]
-    if isinstance(result, Sweep):
-        return list(result.effects.shape)
+    if isinstance(result, Sweep | Attribution):
+        return list(result.per_example.shape[:2])
     rows = result.scores._rows() if isinstance(result, Verdict) else result._rows()
     if not rows or "head" not in rows[-1]:
         return None

@@ -172,13 +172,16 @@ def _unpatched_measures(result: Effect | Sweep) -> Measures:
 
 
 def _effects_by_head(heads: dict[str, PerExample], mlps_and_embed: dict[str, PerExample], unit: str) -> Measures:
-    """Yield the highest and the lowest effect among the measured heads, and then every single effect."""
+    """Yield the highest and the lowest effect among the measured heads and among the MLPs, and then every effect."""
     measured = {head: effects for head, effects in heads.items() if not np.isnan(effects).any()}
-    if measured:
-        highest = max(measured, key=lambda head: measured[head].mean())
-        lowest = min(measured, key=lambda head: measured[head].mean())
-        yield Key(ROLES, "highest effect", "effect", unit), _mean(measured[highest], highest)
-        yield Key(ROLES, "lowest effect", "effect", unit), _mean(measured[lowest], lowest)
+    mlps = {name: effects for name, effects in mlps_and_embed.items() if name != "embed"}
+    for role, nodes in (("effect", measured), ("effect of an MLP", mlps)):
+        means = {name: effects.mean() for name, effects in nodes.items()}
+        if means:
+            highest = max(means, key=means.__getitem__)
+            lowest = min(means, key=means.__getitem__)
+            yield Key(ROLES, f"highest {role}", "effect", unit), _mean(nodes[highest], highest)
+            yield Key(ROLES, f"lowest {role}", "effect", unit), _mean(nodes[lowest], lowest)
     for name, effects in (measured | mlps_and_embed).items():
         yield Key(HEADS, name, "effect", unit), _mean(effects)
 
