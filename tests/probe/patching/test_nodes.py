@@ -162,8 +162,9 @@ def test_paths_by_different_methods_are_not_compared(llama, task):
     zero, resampled = (circuits.patch_path(llama, task, "L0H1", "L1H0", method=one) for one in ("zero", "resample"))
     assert zero.intervention == "zero ablation of the path from L0H1 into k of L1H0"
     resampled.provenance["options"].pop("method")  # As in a result that 0.1.0 stored.
-    changes = circuits.compare(zero, resampled).to_frame().set_index("name")["change"]
-    assert np.isnan(changes["the intervention"]) and changes["clean prompts"] == pytest.approx(0, abs=1e-5)
+    compared = circuits.compare(zero, resampled)
+    assert list(compared.to_frame()["name"]) == ["clean prompts", "corrupt prompts"]
+    assert "interventions differ" in " ".join(compared.notes)
     with pytest.raises(circuits.CircuitsError, match="differ in their method"):
         circuits.compare(*(circuits.patch_senders(llama, task, "L1H0", method=one) for one in ("zero", "resample")))
 
