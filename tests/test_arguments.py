@@ -98,9 +98,9 @@ def test_a_bare_number_is_a_list_of_one(toy):
         assert experiment(16).x.tolist() == [16]
 
 
-@pytest.mark.parametrize("ids", [[1.5, 2.0], torch.tensor([1.0, 2.0]), [True, False], [[1, 2], [3, 4]]])
+@pytest.mark.parametrize("ids", [[1.5, 2.0], torch.tensor([1.0, 2.0]), [True, False], torch.ones(2, 2, 2, dtype=int)])
 def test_what_is_no_sequence_of_token_ids_is_refused(toy, ids):
-    with pytest.raises(CircuitsError, match="whole numbers|one sequence"):
+    with pytest.raises(CircuitsError, match="whole numbers|must have shape"):
         circuits.attention(toy, "L0H0", ids)
 
 

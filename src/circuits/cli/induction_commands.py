@@ -83,7 +83,7 @@ def heads(
     files = OutputFiles(overwrite, csv, plot)
     with running(files, inputs=(text,)):
         if can_be_read_twice(text):
-            texts.joined_documents(text)  # An unreadable text is refused before the model loads.
+            texts.read_short_in_default_column(text)  # An unreadable text is refused before the model loads.
         bridge = load_model(model, revision, device, device_map, dtype)
         scores = circuits.score_heads(bridge, seed=seed, text=text, n_sequences=sequences)
     print_and_write(scores, _format_head_scores, files, as_json=as_json)

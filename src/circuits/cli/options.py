@@ -34,8 +34,8 @@ Csv = Annotated[Path | None, Option(help="Also write the table to this file.", m
 Plot = Annotated[
     Path | None, Option(help="Also write the figure: .html, or with Kaleido .pdf, .svg or .png.", metavar="FILE")
 ]
-TextFile = Annotated[Path | None, Option(help="Your own text: plain, or a table with a text column.", metavar="FILE")]
-Column = Annotated[str | None, Option(help="The column of a table that holds the text.", show_default="text")]
+TextFile = Annotated[Path | None, Option(help="Your own text or token ids: a plain file, or a table.", metavar="FILE")]
+Column = Annotated[str | None, Option(help="The column of a table that holds the text or ids.", show_default="text")]
 Search = Annotated[bool, Option(help="Search for the circuit if the usual shape fails a check. That can take minutes.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Let an output replace a file that circuits did not write.")]
 

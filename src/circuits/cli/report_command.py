@@ -64,7 +64,7 @@ def report(
         from circuits.reporting import circuit_page
 
         if can_be_read_twice(text):
-            texts.documents(text, column)  # An unreadable text is refused before the model loads.
+            texts.read_short(text, column)  # An unreadable text is refused before the model loads.
         saved = as_result(model)  # The result that the argument's file holds, or None if the argument names a model.
         result: Circuit | Report
         if isinstance(saved, Circuit):

@@ -32,6 +32,7 @@ from circuits.cli.options import (
     split_names,
 )
 from circuits.cli.terminal_tables import Blocks, format_cell, format_with_interval, make_table
+from circuits.plots.label_text import last_characters
 from circuits.probe.tasks.files import texts, word_pairs
 
 if TYPE_CHECKING:
@@ -51,7 +52,7 @@ Heads = Annotated[
 def text(
     model: Model,
     files: Annotated[
-        list[Path], Argument(help="Plain text, folders, or tables with a text column.", metavar="FILE...")
+        list[Path], Argument(help="Plain text, token ids, folders, or tables of either.", metavar="FILE...")
     ],
     heads: Heads = None,
     method: Annotated[str, Option(help="What an ablated head gives: mean or zero.")] = "mean",
@@ -190,7 +191,7 @@ def _passage_row(passage: dict[str, Any]) -> tuple[str, Text, Text | None]:
 
 def _quote_token(before: str, token: str) -> Text:
     """Return a token in bold brackets, after the end of the text before it."""
-    before = _escape_control_characters(before)[-_MAX_CONTEXT_CHARACTERS:]
+    before = last_characters(_escape_control_characters(before), _MAX_CONTEXT_CHARACTERS)
     token = _escape_control_characters(token)[:_MAX_TOKEN_CHARACTERS]
     return Text.assemble(before, (f"[{token}]", "bold"))
 

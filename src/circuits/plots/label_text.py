@@ -21,6 +21,14 @@ def wrap(text: str, width: int) -> str:
     return "<br>".join(escape(line) for line in textwrap.wrap(text, width, break_on_hyphens=False))
 
 
+def last_characters(text: str, limit: int) -> str:
+    """Return at most so much of a text's end. A number is never cut, since half of a token id reads as another id."""
+    end = text[-limit:]
+    if text[:-limit][-1:].isdigit() and " " in end:
+        return end.lstrip("0123456789")
+    return end
+
+
 def with_spaces(identifier: str) -> str:
     return identifier.replace("_", " ")
 

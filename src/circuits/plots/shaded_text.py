@@ -12,7 +12,7 @@ import plotly.graph_objects as go
 from rich.cells import cell_len
 
 from circuits.plots import theme
-from circuits.plots.label_text import ELLIPSIS, escape
+from circuits.plots.label_text import ELLIPSIS, escape, last_characters
 from circuits.probe.induction.text_result import TextStudy
 
 # A passage, or one of its tokens. A token's `effect` is its rise in loss, and `source` is its source's position or
@@ -158,7 +158,7 @@ def _hover_text(token: Row) -> str:
     """Return a token's kind ("repeat", "misleading" or "new") and effect, and quote its source if it has one."""
     lines = [f"<b>{escape(_display_text(token['token']))}</b>: {token['kind']}, {token['effect']:+z.2f} nats"]
     if token["source"] is not None:
-        context = escape(token["source_before"][-_MAX_QUOTED_CONTEXT:])
+        context = escape(last_characters(token["source_before"], _MAX_QUOTED_CONTEXT))
         source = escape(token["source_token"][:_MAX_QUOTED_TOKEN])
         lines.append(f"{token['attention']:.0%} of attention, {token['position'] - token['source']:,} back:")
         lines.append(f"{context}<b>{source}</b>")

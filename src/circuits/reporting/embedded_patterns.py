@@ -38,6 +38,12 @@ class EmbeddedPatterns:
     total: int
     cells: str
 
+    @property
+    def quote(self) -> str:
+        """The tokens as running text. If all are numbers, as bare token ids are, they get spaces between them."""
+        separator = " " if all(token.isdigit() for token in self.tokens) else ""
+        return separator.join(self.tokens)
+
     def decompressed_cells(self) -> str:
         """Return `cells` in base64 without the compression, which is how the page's script reads them."""
         decompressed = zlib.decompressobj().decompress(base64.b64decode(self.cells), _MAX_UNPACKED_BYTES)

@@ -34,7 +34,7 @@ from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.loading.any_model import ModelLike
 from circuits.probe.model.running.open_model import open_model
 from circuits.probe.tasks.files import texts
-from circuits.probe.tasks.text import windows
+from circuits.probe.tasks.text import encode_documents, windows
 from circuits.provenance import records_options
 from circuits.reporting.embedded_patterns import EmbeddedPatterns, embed_patterns
 from circuits.reporting.report_page import render_report
@@ -146,7 +146,7 @@ def report(
     model: ModelLike | Verdict | Report,
     *,
     seed: int = 0,
-    text: texts.TextOrFile | None = None,
+    text: texts.TextLike | None = None,
     n_sequences: int = SEQUENCES,
     early: int = in_context.EARLY,
     late: int = in_context.LATE,
@@ -161,8 +161,9 @@ def report(
         model: A hub name, a folder, or a loaded model. Given a report, the result of `confirm`, or the file of
             either, nothing is measured and `text` is refused.
         seed: Seeds the random sequences, and the random heads that serve as controls.
-        text: A string, or the `Path` of a file. The report then also has `study_text` on its first 4,096 tokens, and
-            its in-context score if both the text and the model's context are longer than `late` tokens.
+        text: A string, token ids, the `Path` of a file, or a list of those. The report then also has `study_text` on
+            its first 4,096 tokens, and its in-context score if both the text and the model's context are longer than
+            `late` tokens.
         n_sequences: How many random sequences the checks run on. More give narrower confidence intervals.
         early: The position of the early token of the in-context score.
         late: The position of its late token. The score is the loss there minus the loss at `early`.
@@ -219,7 +220,7 @@ def _report_of_verdict(verdict: Verdict) -> Report:
 @records_options
 def _measure_report(
     model: Any,
-    text: texts.TextOrFile | None,
+    text: texts.TextLike | None,
     seed: int,
     n_sequences: int,
     early: int,
@@ -230,18 +231,17 @@ def _measure_report(
     """Run the model for each part of a report. The arguments are those of `report`."""
     seed = require_seed(seed)
     n_sequences = require_count("the number of sequences", n_sequences, low=4, high=10_000)
-    early = require_count("early", early)
-    late = require_count("late", late, low=early + 1)
+    early, late = in_context.require_early_and_late(early, late)
     require(column is None or text is not None, "column names the column of a text, and no text was given")
     left_out = texts.LeftOut()  # Collects the files and rows that could not be read.
-    documents = [] if text is None else texts.documents(text, column, left_out)
+    short_text = None if text is None else texts.read_short(text, column, left_out)
     left_out.warn()
-    joined_text = "\n\n".join(documents)
 
     # `open_model` loads the model if it is a name. The adapter is this package's interface for running it with hooks.
     with open_model(model) as adapter:
         vocabulary = Vocabulary(adapter)  # It holds the tokenizer and the adapter, so the steps below get both from it.
-        text_ids = _encode_text_or_sample(vocabulary, joined_text)
+        encoded = None if short_text is None else encode_documents.encode(vocabulary, short_text)
+        text_ids = _encode_sample(vocabulary) if encoded is None else encoded.sequences[0]
         verdict = make_verdict(vocabulary, seed, n_sequences, search)
         refusals: list[str] = []
 
@@ -250,29 +250,30 @@ def _measure_report(
             repeated_ids = patterns.repeated_ids(vocabulary, seed)
             views.append(embed_patterns(vocabulary, "A repeated random sequence", repeated_ids))
             if text_ids:
-                views.append(embed_patterns(vocabulary, "Your text" if joined_text else "Natural text", text_ids))
+                views.append(embed_patterns(vocabulary, "Your text" if encoded else "Natural text", text_ids))
 
         score = None
         text_note = None
-        if joined_text:
-            passages = in_context.full_length_passages(vocabulary, joined_text, late) if late < adapter.n_ctx else []
-            if passages:
+        if encoded:
+            try:
+                passages = in_context.full_length_passages(vocabulary, encoded, early, late)[: in_context.MAX_PASSAGES]
+            except CircuitsError as error:
+                text_note = f"There is no in-context score, since {error}."
+            else:
                 with _optional_step("The in-context score", refusals):
-                    passages = passages[: in_context.MAX_PASSAGES]
                     score = in_context.score_passages(
                         vocabulary, passages, StudiedHeads.from_verdict(verdict), seed, early
                     )
-            else:
-                text_note = f"There is no in-context score: it needs a text, and a context, of more than {late} tokens."
 
         study = None
-        if joined_text and len(text_ids) > 1:
+        n_tokens = sum(map(len, encoded.sequences)) if encoded else 0
+        if short_text and n_tokens > 1:
             with _optional_step("The study of the text", refusals):
-                study = _study_documents(vocabulary, documents, len(text_ids), left_out, verdict, seed)
+                study = _study_documents(vocabulary, short_text, n_tokens, left_out, verdict, seed)
 
     verdict = replace(verdict, notes=(*verdict.notes, *refusals))
     options: dict[str, Any] = {"seed": seed, "n_sequences": n_sequences}
-    if joined_text:
+    if short_text:
         options |= {"early": early, "late": late}
     if not search:
         options["search"] = False
@@ -281,7 +282,7 @@ def _measure_report(
     return Report(
         circuit=verdict,
         in_context=score,
-        command=_command_to_repeat(model, options, has_text=bool(joined_text)),
+        command=_command_to_repeat(model, options, has_text=bool(short_text)),
         _views=tuple(views),
         _text_note=text_note,
         text=study,
@@ -289,17 +290,15 @@ def _measure_report(
     )
 
 
-def _encode_text_or_sample(vocabulary: Vocabulary, text: str) -> list[int]:
-    """Return the token ids of the text, or of a sample sentence if it is empty and the model has a tokenizer."""
-    if text:
-        return vocabulary.encode(text)
+def _encode_sample(vocabulary: Vocabulary) -> list[int]:
+    """Return the token ids of a sample sentence, or none if the model has no tokenizer."""
     if vocabulary.tokenizer is None:
         return []
     return vocabulary.encode(_SAMPLE_TEXT)
 
 
 def _study_documents(
-    vocabulary: Vocabulary, documents: list[str], n_tokens: int, left_out: texts.LeftOut, verdict: Verdict, seed: int
+    vocabulary: Vocabulary, text: texts.ShortText, n_tokens: int, left_out: texts.LeftOut, verdict: Verdict, seed: int
 ) -> TextStudy:
     """Mean-ablate the verdict's induction heads on the start of the documents, and measure each token's loss.
 
@@ -307,9 +306,10 @@ def _study_documents(
     """
     even_split = n_tokens // _TARGET_WINDOWS + 2  # One more token for each window's BOS, and one to round up.
     context = min(vocabulary.adapter.n_ctx, int(np.clip(even_split, _MIN_CONTEXT, _MAX_CONTEXT)))
-    text_windows = windows.split_into_windows(
-        vocabulary, texts.pieces_of_documents(documents), context, _MAX_STUDIED_TOKENS
-    )
+    # The documents are numbered, since a page that is shared should not name the user's files.
+    documents = encode_documents.whole_documents(vocabulary, text)
+    numbered = (document._replace(name=f"text {number}") for number, document in enumerate(documents, start=1))
+    text_windows = windows.split_into_windows(vocabulary, numbered, context, _MAX_STUDIED_TOKENS)
     return running_text.study_windows(
         vocabulary,
         text_windows,

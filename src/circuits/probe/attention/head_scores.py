@@ -38,7 +38,8 @@ from circuits.probe.model.running.open_model import open_model
 from circuits.probe.nodes import Head, head_grid_shape
 from circuits.probe.tasks.files import texts
 from circuits.probe.tasks.generated.repeated_sequences import draw_repeated, random_generator
-from circuits.provenance import records_options, sha256
+from circuits.probe.tasks.text import encode_documents
+from circuits.provenance import records_options
 from circuits.results import Result, null_to_nan
 
 SEQUENCES = 8  # Probe sequences, by default.
@@ -49,6 +50,7 @@ _MIN_STRETCH_TOKENS = 8  # A short text gets fewer stretches, so that each has t
 _MIN_TEXT_TOKENS = 20  # On a shorter text, no head is labelled.
 _MIN_REPEATED_TOKENS = 8  # With fewer tokens that have come before, none is labelled "induction" or "duplicate_token".
 _HEADS_LISTED = 8  # For each label, in the printed summary.
+_BYTES_PER_PADDED_TOKEN = 16  # Its id and its group, as int64.
 _PADDING = -1  # The group of a position that belongs to no sequence.
 
 
@@ -125,14 +127,14 @@ class HeadScores(Result):
 
 @records_options
 def score_heads(
-    model: ModelLike, *, seed: int = 0, text: texts.TextOrFile | None = None, n_sequences: int = SEQUENCES
+    model: ModelLike, *, seed: int = 0, text: texts.TextLike | None = None, n_sequences: int = SEQUENCES
 ) -> HeadScores:
     """Score and label every head by where it attends, on repeated random tokens or on your text.
 
     Args:
         model: A name, a folder, or a loaded model.
         seed: The seed of the random sequences.
-        text: A string, or a `Path` to a file, to use in place of the random sequences.
+        text: A string, token ids, a `Path` to a file, or a list of those, to use in place of the random sequences.
         n_sequences: The number of random sequences, at least 2.
 
     Returns:
@@ -153,7 +155,7 @@ def score_heads(
     seed = require_seed(seed)
     n_sequences = require_count("the number of sequences", n_sequences, 2, 10_000)
     left_out = texts.LeftOut()  # Counts the rows and files of `text` that are empty or cannot be read.
-    content = None if text is None else texts.joined_documents(text, left_out)
+    content = None if text is None else texts.read_short_in_default_column(text, left_out)
     with open_model(model) as adapter:
         vocabulary = Vocabulary(adapter)
         scores = score_on_repeats(vocabulary, seed, n_sequences) if content is None else score_text(vocabulary, content)
@@ -182,16 +184,19 @@ def score_on_repeats(vocabulary: Vocabulary, seed: int, count: int = SEQUENCES) 
 
 
 @memory.retried_in_smaller_batches
-def score_text(vocabulary: Vocabulary, text: str) -> HeadScores:
+def score_text(vocabulary: Vocabulary, text: texts.ShortText) -> HeadScores:
     """Score the heads on a text, which is cut into passages of the model's context.
 
     A text has no independent sequences, so its intervals are over consecutive stretches of it.
     """
     adapter = vocabulary.adapter
-    passages = [torch.tensor(passage) for passage in vocabulary.passages(text, adapter.n_ctx)]
+    encoded = encode_documents.encode(vocabulary, text)
+    passages = [torch.tensor(passage) for passage in encoded.passages(adapter.n_ctx)]
     lengths = [len(passage) for passage in passages]
     n_tokens = sum(lengths)
     require(n_tokens >= 4, f"the text has {n_tokens} tokens; scoring heads needs at least 4")
+    require(max(lengths) > 1, "each document of the text has only one token")
+    memory.require_room(_BYTES_PER_PADDED_TOKEN * len(passages) * max(lengths), "these documents, padded")
 
     n_stretches = min(_MAX_STRETCHES, max(1, n_tokens // _MIN_STRETCH_TOKENS))
     stretch_of_token = torch.arange(n_tokens) * n_stretches // n_tokens
@@ -203,7 +208,7 @@ def score_text(vocabulary: Vocabulary, text: str) -> HeadScores:
 
     provenance = adapter.provenance(
         text_tokens=n_tokens,
-        text_sha256=sha256(text),
+        text_sha256=encoded.sha256,
         sequences=len(passages),
         first_token=vocabulary.describe_token(int(tokens[0, 0])),
     )

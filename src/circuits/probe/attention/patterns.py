@@ -10,7 +10,7 @@ from jaxtyping import Float, Float32
 from torch import Tensor
 
 from circuits import memory
-from circuits.errors import as_list, require, require_seed
+from circuits.errors import require, require_seed
 from circuits.probe.engine.driver import Driver
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.bridge import capabilities
@@ -19,10 +19,11 @@ from circuits.probe.model.loading.any_model import ModelLike
 from circuits.probe.model.running import memory_estimates
 from circuits.probe.model.running.open_model import open_model
 from circuits.probe.nodes import Head, HeadLike
-from circuits.probe.tasks.files import sources, texts
+from circuits.probe.tasks.files import sources, texts, token_ids
 from circuits.probe.tasks.generated.repeated_sequences import draw_repeated, random_generator
 from circuits.probe.tasks.positions import examples_of_commonest_length
-from circuits.probe.tasks.task import Task, as_token_ids, task_of_sequences
+from circuits.probe.tasks.task import Task, task_of_sequences
+from circuits.probe.tasks.text import encode_documents
 from circuits.probe.tasks.validation import require_usable_task
 from circuits.provenance import records_options, sha256
 from circuits.results import Result
@@ -96,7 +97,7 @@ class Attention(Result):
 def attention(
     model: ModelLike,
     heads: HeadLike | Iterable[HeadLike],
-    text: texts.TextOrFile | Sequence[int] | Sequence[texts.TextOrFile] | Task | None = None,
+    text: texts.TextLike | Task | None = None,
     *,
     seed: int = 0,
 ) -> Attention:
@@ -105,8 +106,8 @@ def attention(
     Args:
         model: A name, a folder, or a loaded model.
         heads: One head or several, such as "L5H5".
-        text: A string or a `Path`, a list of those, the token ids of one sequence, or a task, whose clean prompts are
-            used. By default, a short random sequence that repeats.
+        text: A string, token ids, a `Path`, a list of those, or a task, whose clean prompts are used. Ids get no BOS,
+            so a pattern's positions are theirs. By default, a short random sequence that repeats.
         seed: Draws that random sequence.
 
     Returns:
@@ -186,22 +187,23 @@ def _as_prompts(vocabulary: Vocabulary, given: Any) -> list[list[int]]:
     if isinstance(given, Task):
         require_usable_task(given, vocabulary.adapter)
         return [ids[:length] for ids, length in zip(given.clean.tolist(), given.lengths.tolist(), strict=True)]
-    items = [given] if sources.is_file(given) else as_list(given)
-    if items and all(isinstance(item, str) or sources.is_file(item) for item in items):
-        return [vocabulary.encode(document) for item in items for document in texts.documents_in_default_column(item)]
-    ids = as_token_ids("token ids", given).squeeze(0)
-    require(ids.ndim <= 1, f"token ids are one sequence, and these have shape {list(ids.shape)}: make a Task")
-    return [ids.flatten().tolist()]
+    # The items of a list are read one by one, so that an empty one is an error, and prompts keep their indices.
+    is_list_of_prompts = isinstance(given, list | tuple) and len(given) > 0 and all(map(_is_prompt, given))
+    prompts = []
+    for item in given if is_list_of_prompts else [given]:
+        for document in encode_documents.whole_documents(vocabulary, texts.read_short_in_default_column(item)):
+            prompts.append(vocabulary.encode(document.text) if document.text else list(document.ids))
+    return prompts
+
+
+def _is_prompt(item: Any) -> bool:
+    return isinstance(item, str) or sources.is_file(item) or token_ids.is_sequence(item)
 
 
 def _require_runnable(adapter: Adapter, prompts: Sequence[list[int]]) -> None:
     longest = max(map(len, prompts))
     require(all(prompts), "a prompt has no tokens")
     require(longest <= adapter.n_ctx, f"there are {longest:,} tokens, past the model's context of {adapter.n_ctx:,}")
-    require(
-        all(min(prompt) >= 0 and max(prompt) < adapter.d_vocab for prompt in prompts),
-        f"token ids must be from 0 to {adapter.d_vocab - 1}",
-    )
 
 
 def _require_room(adapter: Adapter, n_heads: int, lengths: np.ndarray) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from jaxtyping import Float
 
-from circuits.errors import require, require_count, require_seed
+from circuits.errors import CircuitsError, require, require_count, require_seed
 from circuits.probe.attention.head_scores import score_on_repeats
 from circuits.probe.engine import rounding
 from circuits.probe.engine.activation_patching import ablation
@@ -30,6 +30,8 @@ from circuits.probe.tasks.files import texts
 from circuits.probe.tasks.generated.repeated_sequences import draw_repeated, random_generator
 from circuits.probe.tasks.metrics import Metric, answer_logprobs
 from circuits.probe.tasks.task import Task
+from circuits.probe.tasks.text import encode_documents
+from circuits.probe.tasks.text.encode_documents import EncodedText
 from circuits.provenance import records_options, sha256
 from circuits.results import Result
 
@@ -90,7 +92,7 @@ class InContext(Result):
 @records_options
 def in_context_score(
     model: ModelLike,
-    text: texts.TextOrFile,
+    text: texts.TextLike,
     *,
     heads: HeadLike | Iterable[HeadLike] | None = None,
     early: int = EARLY,
@@ -105,8 +107,9 @@ def in_context_score(
     and compared with five random sets of as many others.
 
     Args:
-        model: A name, a folder, or a loaded model. It needs a tokenizer.
-        text: The text as a string, or a `Path` to a file. It is cut into passages that end at token `late`.
+        model: A name, a folder, or a loaded model.
+        text: A string, token ids, a `Path` to a file, or a list of those. Each is cut into passages that end at token
+            `late`. Ids get a BOS where text would, so none if the model has no tokenizer.
         heads: The heads to ablate. By default, those that attend like induction heads and raise the token they find.
         early: The position of the early token.
         late: The position of the late token. It must lie within the model's context and within the text.
@@ -123,29 +126,21 @@ def in_context_score(
         paired by passage. One passage gives no interval. The default heads are not put through `confirm`'s checks.
 
     Example:
-        A tiny untrained GPT-2 that reads letters stands in for a real model here.
-
-        >>> import circuits, tokenizers, transformers
-        >>> ids = {token: index for index, token in enumerate(["<s>", *"abcdefgh"])}
-        >>> letters = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges=[]))
-        >>> tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=letters, bos_token="<s>")
-        >>> config = transformers.GPT2Config(n_layer=2, n_head=2, n_embd=16, vocab_size=9, bos_token_id=0)
-        >>> model = circuits.load(transformers.GPT2LMHeadModel(config), tokenizer=tokenizer)
-        >>> score = circuits.in_context_score(model, "abcdefgh" * 20, heads="L1H0", early=10, late=40)
+        >>> import circuits
+        >>> ids = [[0, *range(first, first + 10), *range(first, first + 10)] for first in (1, 11, 21, 31)]
+        >>> score = circuits.in_context_score(circuits.load("toy"), ids, early=5, late=20, span=5)
         >>> score.heads, score.provenance["passages"]
         (('L1H0',), 4)
     """
     seed = require_seed(seed)
-    text = texts.joined_documents(text)
-    early = require_count("early", early)
-    late = require_count("late", late, early + 1)
+    short_text = texts.read_short_in_default_column(text)
+    early, late = require_early_and_late(early, late)
     span = require_count("span", span)
     max_passages = require_count("the number of passages", max_passages)
     with open_model(model) as adapter:
         vocabulary = Vocabulary(adapter)
-        require(late < adapter.n_ctx, f"token {late} lies past the context of {adapter.name}, which is {adapter.n_ctx}")
-        passages = full_length_passages(vocabulary, text, late)[:max_passages]
-        require(passages, f"the text has {len(vocabulary.encode(text))} tokens, and token {late} needs {late + 1}")
+        encoded = encode_documents.encode(vocabulary, short_text)
+        passages = full_length_passages(vocabulary, encoded, early, late)[:max_passages]
         nodes = None if heads is None else adapter.parse_nodes(heads)
         scores = score_on_repeats(vocabulary, seed)
         if nodes is None:
@@ -155,9 +150,36 @@ def in_context_score(
         return score_passages(vocabulary, passages, StudiedHeads(nodes, scores), seed, early, span)
 
 
-def full_length_passages(vocabulary: Vocabulary, text: str, late: int = LATE) -> list[list[int]]:
-    """Cut the text into passages of token ids that end at position `late`. A shorter remainder is dropped."""
-    return [passage for passage in vocabulary.passages(text, late + 1) if len(passage) > late]
+def require_early_and_late(early: int, late: int) -> tuple[int, int]:
+    """Check the positions of the early and the late token, and return them as Python ints."""
+    early = require_count("early", early)
+    late = require_count("late", late, low=2)
+    require(early < late, f"early is {early}, and must lie before late: {_advice(early, late)}")
+    return early, late
+
+
+def full_length_passages(vocabulary: Vocabulary, text: EncodedText, early: int, late: int) -> list[list[int]]:
+    """Cut the text into passages of token ids that end at position `late`. A shorter remainder is dropped.
+
+    If there is no such passage, the error says which positions to pass instead.
+    """
+    adapter = vocabulary.adapter
+    longest = max(map(len, text.sequences))
+    if late >= adapter.n_ctx:
+        problem = f"token {late} lies past the context of {adapter.name}, which is {adapter.n_ctx}"
+    elif late >= longest:
+        subject = "the text" if len(text.sequences) == 1 else "the longest document"
+        problem = f"{subject} has {longest} tokens, and token {late} needs {late + 1}"
+    else:
+        return [passage for passage in text.passages(late + 1) if len(passage) > late]
+    last_position = min(adapter.n_ctx, longest) - 1
+    raise CircuitsError(f"{problem}: {_advice(early, last_position)}" if last_position >= 2 else problem)
+
+
+def _advice(early: int, late: int) -> str:
+    """Say how to ask for this late token, with an early one at most as far into the passage as the paper's."""
+    early = max(1, min(early, round(late * EARLY / LATE)))
+    return f"pass early={early}, late={late} (--early {early} --late {late})"
 
 
 def score_passages(

@@ -123,7 +123,7 @@ def profile_heads(
         model: A name, a folder, or a loaded model.
         heads: The heads to profile. By default, the induction heads that `confirm` names.
         pairs: Words that a head might take for the same, such as translations: a list of pairs, a dict, a DataFrame or
-            a file of two columns. An integer is a token id.
+            a file of two columns. An integer is a token id, and a list of them a word of several tokens.
         seed: The seed of the random sequences.
         n_sequences: The number of sequences for each measurement, at least 4. Some use half as many.
 

@@ -56,9 +56,10 @@ def study_text(
     """Measure how much the loss of each token of a text rises when some heads are ablated at every position.
 
     Args:
-        model: A name, a folder, or a loaded model that has a tokenizer.
-        text: A string, a `Path` or an open file (plain text, a folder, or a table), or any iterable of those or of
-            records. Each is a document.
+        model: A name, a folder, or a loaded model.
+        text: A string, a list or an array of token ids, a `Path` or an open file (plain text, a folder, or a table), or
+            any iterable of those or of records. Each is a document. Ids get a BOS where text would, so none if the
+            model has no tokenizer.
         heads: The heads or MLPs to ablate. By default, the induction heads that `confirm` finds.
         method: What they output instead: their "mean" over this text, or "zero".
         context: The length of the windows into which each document is cut. By default 1,024 tokens, or the model's
@@ -78,15 +79,8 @@ def study_text(
         windows, so a text of one window has none. Nothing before a window's start is seen from inside it.
 
     Example:
-        A tiny untrained GPT-2 that reads letters stands in for a real model here.
-
-        >>> import circuits, tokenizers, transformers
-        >>> ids = {token: index for index, token in enumerate(["<s>", *"abcdefgh"])}
-        >>> letters = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges=[]))
-        >>> tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=letters, bos_token="<s>")
-        >>> config = transformers.GPT2Config(n_layer=2, n_head=2, n_embd=16, vocab_size=9, bos_token_id=0)
-        >>> model = circuits.load(transformers.GPT2LMHeadModel(config), tokenizer=tokenizer)
-        >>> study = circuits.study_text(model, "abcabd", heads="L1H0")
+        >>> import circuits
+        >>> study = circuits.study_text(circuits.load("toy"), [0, 1, 2, 3, 1, 2, 4], heads="L1H0")
         >>> study.to_frame()["kind"].tolist()
         ['new', 'new', 'new', 'new', 'repeat', 'misleading']
     """

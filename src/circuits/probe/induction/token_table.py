@@ -202,5 +202,5 @@ def _token_texts(vocabulary: Vocabulary, windows: Windows, span: slice) -> tuple
     body = windows.ids[span][n_bos:]
     before = windows.ids[max(0, span.start - _MAX_CONTINUATION_TOKENS) : span.start]
     after = windows.ids[span.stop + n_bos :][:_MAX_CONTINUATION_TOKENS]
-    texts = vocabulary.token_texts([*before, *body, *after])
+    texts = vocabulary.joinable_texts([*before, *body, *after])
     return vocabulary.token_texts(bos) + texts[len(before) : len(texts) - len(after)]

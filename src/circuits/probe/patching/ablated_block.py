@@ -26,6 +26,7 @@ from circuits.probe.model.running.open_model import open_model
 from circuits.probe.nodes import HeadLike
 from circuits.probe.tasks.files import texts
 from circuits.probe.tasks.task import Task, task_of_sequences
+from circuits.probe.tasks.text import encode_documents
 from circuits.probe.tasks.validation import require_usable_task
 
 Model = TypeVar("Model", bound=ModelLike)
@@ -38,7 +39,7 @@ def ablated(
     heads: HeadLike | Iterable[HeadLike],
     method: str = "zero",
     *,
-    reference: texts.TextOrFile | Task | None = None,
+    reference: texts.TextLike | Task | None = None,
 ) -> Iterator[Model]:
     """Ablate heads in every forward pass of a model, for the length of a `with` block.
 
@@ -49,7 +50,7 @@ def ablated(
         model: A loaded model: a transformers model, or what `circuits.load` returns. It cannot be a name.
         heads: One node or several: heads ("L5H5"), MLPs ("MLP4") or "embed".
         method: What they output instead: "zero", or their "mean" over all tokens of `reference`.
-        reference: For "mean", a text, a `Path` to one, or a task, whose corrupt prompts are used.
+        reference: For "mean", a text, token ids, a `Path`, a list of those, or a task, whose corrupt prompts are used.
 
     Yields:
         The same model.
@@ -91,13 +92,15 @@ def ablated(
         yield model
 
 
-def _as_task(adapter: Adapter, reference: texts.TextOrFile | Task) -> Task:
+def _as_task(adapter: Adapter, reference: texts.TextLike | Task) -> Task:
     """A task as it is, or a text tokenised and cut into passages, each both a clean and a corrupt prompt."""
     if isinstance(reference, Task):
         require_usable_task(reference, adapter)
         return reference
-    passage_length = min(_PASSAGE_LENGTH, adapter.n_ctx)
-    return task_of_sequences(Vocabulary(adapter).passages(texts.joined_documents(reference), passage_length))
+    text = encode_documents.encode(Vocabulary(adapter), texts.read_short_in_default_column(reference))
+    passages = text.passages(min(_PASSAGE_LENGTH, adapter.n_ctx))
+    require(passages, "the reference has no tokens")
+    return task_of_sequences(passages)
 
 
 @memory.retried_in_smaller_batches

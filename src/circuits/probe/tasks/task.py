@@ -44,6 +44,7 @@ class TextEncoding:
 
     first_token: str  # The text of the token that is put before each prompt, usually BOS.
     options: dict[str, Any]  # The keyword arguments of `Task.from_prompts`.
+    has_tokenizer: bool = True  # Without one, a token's text is its id.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -148,13 +149,14 @@ class Task:
         columns: Mapping[str, str | None] | None = None,
         skip_bad: bool = False,
     ) -> Task:
-        """Make a task from pairs of prompts in text, with the model's tokenizer.
+        """Make a task from pairs of prompts, which are text or token ids.
 
         Args:
-            model: A name, a folder, or a loaded model that has a tokenizer.
+            model: A name, a folder, or a loaded model. Without a tokenizer, it takes only token ids.
             pairs: A file (a table, JSON or Parquet), a DataFrame or a list of dicts. Each row has `clean`, `corrupt`,
-                `answer` (or `answer_id`) and optionally `wrong_answer` (or `wrong_answer_id`). A prompt is text or a
-                list of chat messages. An answer is text of any length, an id, or a list of those.
+                `answer` (or `answer_id`) and optionally `wrong_answer` (or `wrong_answer_id`). A prompt is text, a
+                list of chat messages, or a list of ids, which gets a BOS where text would. An answer is text of any
+                length, an id, or a list of those.
             verbatim: Take the text exactly as it is. By default, spaces after a prompt are dropped, and an answer that
                 starts a new word gets its leading space.
             columns: For each of the names above, the column that holds it, if that has another name.
@@ -206,7 +208,9 @@ class Task:
             named_positions=tuple(example.named_positions for example in examples),
             full_answers=() if all(answer.are_single_tokens for answer in answers) else answers,
             notes=tuple(notes),
-            encoding=TextEncoding(vocabulary.token_texts([vocabulary.first_token])[0], options),
+            encoding=TextEncoding(
+                vocabulary.token_texts([vocabulary.first_token])[0], options, vocabulary.tokenizer is not None
+            ),
         )
 
     def __len__(self) -> int:
@@ -261,7 +265,7 @@ class Task:
         if self.encoding is not None:
             plain_texts = [_plain_texts(texts, self.encoding.first_token) for texts in self.token_texts]
             provenance["single_tokens"] = all(answer.are_single_tokens for answer in self.full_answers)
-            provenance["prompts_sha256"] = sha256(plain_texts)
+            provenance["prompts_sha256"] = sha256(plain_texts) if self.encoding.has_tokenizer else task_sha256
             provenance["task_options"] = self.encoding.options
         return provenance
 

@@ -234,6 +234,10 @@ def _tasks_for_both(model_a: Any, model_b: Any, pairs: Task | PairsLike, **optio
     task_a = Task.from_prompts(model_a, table, **options)
     if vocabularies_agree and _means_the_same(task_a, model_a, model_b):
         return task_a, task_a
+    require(
+        not any(isinstance(pair.clean, tuple) for pair in table.rows),
+        "the prompts are token ids, and these tokenizers differ: give them as text",
+    )
     return task_a, Task.from_prompts(model_b, table, **options)
 
 

@@ -15,7 +15,7 @@ CHAT = [{"role": "user", "content": "a b"}, {"role": "assistant", "content": "c"
 
 def documents(tmp_path, name, content, column=None):
     (tmp_path / name).write_text(content)
-    return texts.documents(tmp_path / name, column)
+    return [document.text for document in texts.read_short(tmp_path / name, column).documents]
 
 
 @pytest.mark.parametrize("name", ["rows.txt", "rows.tab", "rows.csv.bak", "rows"])
@@ -33,7 +33,7 @@ def test_a_table_under_any_name_is_never_studied_raw(tmp_path, name, content):
         with pytest.raises(CircuitsError, match="has no single column"):
             documents(tmp_path, name, content, column)
     with pytest.raises(CircuitsError, match="has no single column"):
-        texts.documents(io.StringIO(content))
+        texts.read_short(io.StringIO(content))
 
 
 @pytest.mark.parametrize(

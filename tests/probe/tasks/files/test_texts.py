@@ -126,7 +126,7 @@ def test_a_folder_is_its_text_files_in_order(tmp_path):
         ("a.csv", "id,text\n1,so, then", "row 2 .* more cells"),
         ("a.csv", 'id,text\n1,"so" then', "row 2 .* stray quotation"),
         ("a.jsonl", '{"text": "x"}\n{"text": ', "line 2 .* not valid JSON"),
-        ("a.jsonl", '{"text": [1, 2]}', "type int, which is not text"),
+        ("a.jsonl", '{"text": ["x", 2]}', "type int, which is not text"),
         ("a.json", "[1,", "not valid JSON"),
     ],
 )
@@ -186,9 +186,9 @@ def test_a_files_name_is_refused_and_a_short_text_labels_no_head(tmp_path, monke
 
 def test_a_text_that_is_held_whole_has_a_limit_and_is_never_raw_records(tmp_path):
     with pytest.raises(CircuitsError, match="limit of 1,000,000 characters"):
-        texts.documents(written(tmp_path, "a.txt", "x" * (10**6 + 1)))
+        texts.read_short(written(tmp_path, "a.txt", "x" * (10**6 + 1)))
     with pytest.raises(CircuitsError, match="among 'a', 'b': call the one to read `text`"):
-        texts.joined_documents(written(tmp_path, "a.csv", "a,b\n1,2"))
+        texts.read_short_in_default_column(written(tmp_path, "a.csv", "a,b\n1,2"))
 
 
 @pytest.mark.parametrize("run", ["0123456789" * 2000, "東京都" * 3000, "t" * 7001 + " the" * 2000])

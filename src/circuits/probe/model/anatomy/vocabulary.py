@@ -1,6 +1,6 @@
 """A model's tokens: text to ids and back, the token at position 0, and the tokens that random sequences may use."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -75,7 +75,7 @@ class Vocabulary:
     def tokenize(self, text: str) -> list[int]:
         """Return the ids of a text, with no special token added."""
         if self.tokenizer is None:
-            raise CircuitsError(self._no_tokenizer_message())
+            raise CircuitsError(self.no_tokenizer_message())
         ids = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         require(
             max(ids, default=0) < self.adapter.d_vocab, f"the text has a token that {self.adapter.name} cannot embed"
@@ -84,10 +84,19 @@ class Vocabulary:
 
     def encode(self, text: str) -> list[int]:
         """Return the ids of a text after a BOS token, unless the model takes none or the text starts with one."""
-        ids = self.tokenize(text)
-        if self.has_bos and ids[:1] != [self.first_token]:
+        return self.with_bos(self.tokenize(text))
+
+    def with_bos(self, ids: Sequence[int]) -> list[int]:
+        """Return ids after a BOS token, unless the model takes none or they start with one."""
+        if self.has_bos and list(ids[:1]) != [self.first_token]:
             return [self.first_token, *ids]
-        return ids
+        return list(ids)
+
+    def require_ids(self, name: str, ids: Iterable[int]) -> None:
+        """Refuse a user's ids unless the model can embed them all. `name` is what the error calls them."""
+        d_vocab = self.adapter.d_vocab
+        outside = next((token for token in ids if not 0 <= token < d_vocab), None)
+        require(outside is None, f"token ids must be from 0 to {d_vocab - 1}, and {name} holds {outside}")
 
     def tokenize_after(self, prompt: str, text: str) -> list[int]:
         """Return the ids that `text` has when it continues a prompt.
@@ -102,13 +111,6 @@ class Vocabulary:
                 return ids[len(prefix_ids) :]
         return self.tokenize(text)
 
-    def passages(self, text: str, length: int) -> list[list[int]]:
-        """Cut a text into sequences of `length` tokens, counting a BOS token in each. The last may be shorter."""
-        bos = [self.first_token] if self.has_bos else []
-        ids = self.encode(text)[len(bos) :]
-        step = length - len(bos)
-        return [bos + ids[start : start + step] for start in range(0, len(ids), step)]
-
     def token_texts(self, ids: Iterable[int]) -> tuple[str, ...]:
         """Return the text of each token of a sequence, or its id if there is no tokenizer.
 
@@ -118,26 +120,34 @@ class Vocabulary:
             return tuple(str(int(token)) for token in ids)
         return token_text.decode_each([self._token_bytes(int(token)) for token in ids])
 
+    def joinable_texts(self, ids: Iterable[int]) -> tuple[str, ...]:
+        """Return `token_texts` for joining into running text. Without a tokenizer, each id has a space before it."""
+        texts = self.token_texts(ids)
+        return tuple(f" {text}" for text in texts) if self.tokenizer is None else texts
+
     def special_ids(self, kind: str) -> list[int]:
         """Return the ids that the tokenizer or the config gives to a `kind` of token, such as "pad"."""
         name = f"{kind}_token_id"
         return self._valid_ids([getattr(self.tokenizer, name, None), self.adapter.config.get(name)])
 
-    def sha256(self) -> str:
+    def sha256(self) -> str | None:
         """Hash the tokenizer's vocabulary without its added tokens, which a fine-tune may have changed."""
+        if self.tokenizer is None:
+            return None
         return sha256(sorted(self.tokenizer.get_vocab().keys() - self.tokenizer.get_added_vocab().keys()))
 
     def describe_token(self, token: int) -> dict[str, Any]:
         """Return a token's id and text, as a result records the token at position 0."""
         return {"id": int(token), "text": self.token_texts([token])[0]}
 
-    def _no_tokenizer_message(self) -> str:
+    def no_tokenizer_message(self) -> str:
+        """Say that the model cannot read text, and what the user can do about it."""
         message = f"{self.adapter.name} has no tokenizer, so it cannot read text"
         if reason := origin_of(self.adapter.bridge).no_tokenizer_reason:
             message += f": {reason}"
         if self.adapter.config:  # The model is from transformers, and not built by hand or trained here.
-            message += ". Give it one with circuits.load(model, tokenizer=...)"
-        return message
+            return f"{message}. Give it one with circuits.load(model, tokenizer=...), or give token ids"
+        return f"{message}. Give token ids"
 
     def _valid_ids(self, settings: Iterable[Any]) -> list[int]:
         """Collect the ids of this vocabulary from settings, each of which may be an id, a list of ids or None."""

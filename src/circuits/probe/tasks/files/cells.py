@@ -29,6 +29,12 @@ _MESSAGE_KEYS = (
 )
 
 
+class NumberText(str):
+    """A number that is kept as text, as in a CSV file. In a list, it can still be told from a string of digits."""
+
+    __slots__ = ()
+
+
 @lru_cache(maxsize=4096)
 def key(name: object) -> str:
     """Normalise a column's name for comparison: "Wrong Answer" and "wrong_answer" both give "wronganswer"."""

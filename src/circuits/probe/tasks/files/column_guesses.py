@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from circuits.probe.tasks.files import cells
+from circuits.probe.tasks.files import cells, token_ids
 from circuits.probe.tasks.files.cells import key
 
 CellsByColumn = Mapping[str, list[Any]]  # Each column's cells that are not empty, under its name in the file.
@@ -78,13 +78,13 @@ def suggest_columns(missing_roles: list[str], unused: CellsByColumn) -> dict[str
 
 
 def _holds_prompts(column: list[Any]) -> bool:
-    """Tell whether every cell is a conversation, or text that is neither a number nor a template with a slot."""
+    """Tell whether every cell is a conversation, token ids, or text that is no number and no template with a slot."""
 
     def is_prompt(cell: Any) -> bool:
         value = cells.parse_literal(cell)
         if isinstance(value, str):
             return not _is_integer(value) and not _TEMPLATE_SLOT.search(value)
-        return cells.is_conversation(value)
+        return cells.is_conversation(value) or token_ids.is_sequence(cell)
 
     return bool(column) and all(is_prompt(cell) for cell in column)
 
@@ -100,7 +100,7 @@ def answer_role(text_role: str, name: str, cells_by_column: CellsByColumn) -> st
     for cell in cells_by_column[name]:
         value = cells.parse_literal(cell)
         items += value if isinstance(value, list) else [value]
-    if not items or not all(type(item) in (str, int) for item in items) or _LIKE_A_ROW_NUMBER.fullmatch(key(name)):
+    if not items or not all(_is_text_or_int(item) for item in items) or _LIKE_A_ROW_NUMBER.fullmatch(key(name)):
         return None
     # A lone letter or small number may be a true answer. It more likely picks a choice if the file has a column of
     # choices, or if the column has several items and all are letters or all are small numbers.
@@ -118,6 +118,10 @@ def answer_role(text_role: str, name: str, cells_by_column: CellsByColumn) -> st
     if key(name).endswith(("idx", "id", "ids")) and not counts_rows and not picks_a_choice:
         return f"{text_role}_id"
     return None
+
+
+def _is_text_or_int(item: Any) -> bool:
+    return isinstance(item, str) or type(item) is int
 
 
 def _is_integer(cell: Any) -> bool:

@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
 from circuits.errors import CircuitsError
-from circuits.probe.tasks.files import cells, pair_columns
+from circuits.probe.tasks.files import cells, pair_columns, token_ids
 from circuits.probe.tasks.files.cells import MAX_CHARACTERS, key
 
-Prompt = str | list[dict[str, Any]]  # Text, or chat messages.
+Prompt = str | list[dict[str, Any]] | tuple[int, ...]  # Text, chat messages, or token ids.
 Answer = str | int  # Text, or a token's id.
 NamedCells = list[tuple[str, Any]]  # A row's cells with their columns' names. A name may come twice.
 
@@ -43,6 +43,7 @@ class PromptPair:
     right: tuple[Answer, ...]
     wrong: tuple[Answer, ...]  # Empty if the file has no wrong answers.
     named_positions: dict[str, int]  # Counted without BOS. Negative ones count from the end.
+    attention_mask: Any = None  # The row's cell of that name. It holds for both prompts, if they are token ids.
 
 
 def parse_row(number: int, row: NamedCells, column_keys: Mapping[str, str]) -> PromptPair:
@@ -64,16 +65,52 @@ def parse_row(number: int, row: NamedCells, column_keys: Mapping[str, str]) -> P
         verb = "is" if len(empty_roles) == 1 else "are"
         raise BadRow(f"{' and '.join(empty_roles)} {verb} empty")
 
-    right = _parse_answers("answer", cells_by_role)
-    wrong = _parse_answers("wrong_answer", cells_by_role)
+    # Next to prompts that are lists of ids, a number is an id also in the column `answer`.
+    numbers_are_ids = token_ids.is_sequence(cells_by_role["clean"])
+    right = _parse_answers("answer", cells_by_role, numbers_are_ids=numbers_are_ids)
+    wrong = _parse_answers("wrong_answer", cells_by_role, numbers_are_ids=numbers_are_ids)
     named_positions = _parse_named_positions(cells_by_key.get(POSITIONS_KEY))
-    clean = _parse_prompt("clean", cells_by_role["clean"])
-    corrupt = _parse_prompt("corrupt", cells_by_role["corrupt"])
-    return PromptPair(number, clean, corrupt, right, wrong, named_positions)
+    attention_mask = cells_by_key.get(key(token_ids.MASK_COLUMN))
+    clean = _parse_prompt("clean", cells_by_role["clean"], attention_mask)
+    corrupt = _parse_prompt("corrupt", cells_by_role["corrupt"], attention_mask)
+    if isinstance(clean, tuple) != isinstance(corrupt, tuple):
+        raise BadRow("only one of the prompts is token ids")
+    return PromptPair(number, clean, corrupt, right, wrong, named_positions, attention_mask)
 
 
-def _parse_prompt(role: str, cell: Any) -> Prompt:
-    """Return a cell as chat messages if it is a list of dicts with a "role", and otherwise as text."""
+def with_text_as_ids(pair: PromptPair) -> PromptPair:
+    """Read a pair's text as token ids that are written out, which is all that a model without a tokenizer can do."""
+
+    def prompt_ids(role: str, prompt: Prompt) -> Prompt:
+        return prompt if isinstance(prompt, tuple) else _parse_prompt_ids(role, prompt, pair.attention_mask)
+
+    def answer_ids(role: str, answers: tuple[Answer, ...]) -> tuple[Answer, ...]:
+        return tuple(_parse_integer(role, answer) for answer in answers)
+
+    return replace(
+        pair,
+        clean=prompt_ids("clean", pair.clean),
+        corrupt=prompt_ids("corrupt", pair.corrupt),
+        right=answer_ids("answer", pair.right),
+        wrong=answer_ids("wrong_answer", pair.wrong),
+    )
+
+
+def _parse_prompt_ids(role: str, cell: Any, attention_mask: Any) -> tuple[int, ...]:
+    """Return the ids of a prompt, which are one sequence or a batch of one, without their padding."""
+    try:
+        sequences = token_ids.documents_of_cell(role, cell, attention_mask)
+    except CircuitsError as error:
+        raise BadRow(str(error), kind=f"{role} is no sequence of token ids") from error
+    if len(sequences) != 1:
+        raise BadRow(f"{role} must be one sequence of token ids")
+    return tuple(sequences[0])
+
+
+def _parse_prompt(role: str, cell: Any, attention_mask: Any) -> Prompt:
+    """Return a list of numbers as token ids, a list of dicts with a "role" as chat messages, and else text."""
+    if token_ids.is_sequence(cell) or token_ids.is_batch(cell):
+        return _parse_prompt_ids(role, cell, attention_mask)
     # `parse_literal` turns a list or dict that was written as text back into one, and leaves any other cell as it is.
     messages = cells.parse_literal(cell)
     if isinstance(messages, list | tuple) and all(isinstance(item, Mapping) and "role" in item for item in messages):
@@ -84,7 +121,7 @@ def _parse_prompt(role: str, cell: Any) -> Prompt:
     return _require_text(role, cell)
 
 
-def _parse_answers(role: str, cells_by_role: Mapping[str, Any]) -> tuple[Answer, ...]:
+def _parse_answers(role: str, cells_by_role: Mapping[str, Any], *, numbers_are_ids: bool) -> tuple[Answer, ...]:
     """Return a row's right or wrong answers, as token ids or as text. A cell holds one answer or a list of them.
 
     `role` is "answer" or "wrong_answer". The result is empty if the file has no column for it.
@@ -94,8 +131,11 @@ def _parse_answers(role: str, cells_by_role: Mapping[str, Any]) -> tuple[Answer,
         return _parse_ids(id_role, cells_by_role[id_role])
     if role not in cells_by_role:
         return ()
+    cell = cells_by_role[role]
+    if numbers_are_ids and (token_ids.is_number(cell) or token_ids.is_sequence(cell)):
+        return _parse_ids(role, cell)
     answers = []
-    for answer in _as_items(cells.parse_literal(cells_by_role[role])):
+    for answer in _as_items(cells.parse_literal(cell)):
         if type(answer) is int:
             raise BadRow(f"{role} must be text (token ids go under {id_role})")
         answers.append(_require_text(role, answer))

@@ -17,6 +17,7 @@ from typing import Any
 
 from circuits.errors import CircuitsError, one_line, require
 from circuits.probe.tasks.files import json_rows, sources, tables
+from circuits.probe.tasks.files.cells import NumberText
 from circuits.probe.tasks.files.sources import Source
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -58,6 +59,8 @@ class Layout:
         max_mb: The limit on the whole file. If `streamed`, it is the limit on one line or one JSON document.
         streamed: Whether the caller takes records one at a time, so that the file may have any size.
         numbers_as_text: Whether numbers in JSON, Parquet and DataFrames become strings, as they are in a CSV file.
+        is_one_record: Tells whether a whole list or object is a single record, though it could be a list of rows or an
+            object of columns.
     """
 
     find_header: Callable[[tables.Table, str], tables.Header]
@@ -65,6 +68,7 @@ class Layout:
     max_mb: int
     streamed: bool = False
     numbers_as_text: bool = False
+    is_one_record: Callable[[Any], bool] = lambda _document: False
 
     @property
     def max_size(self) -> int:
@@ -193,6 +197,8 @@ def _as_json_value(value: Any, layout: Layout) -> Any:
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, list | tuple):
+        if all(type(item) is float and not math.isnan(item) for item in value):  # No gap made floats of these.
+            return [NumberText(item) if layout.numbers_as_text else item for item in value]
         return [_as_json_value(item, layout) for item in value]
     if isinstance(value, dict):
         return {key: _as_json_value(item, layout) for key, item in value.items()}
@@ -201,14 +207,14 @@ def _as_json_value(value: Any, layout: Layout) -> Any:
     if isinstance(value, float) and value.is_integer():  # Pandas makes floats of a column of integers with a gap.
         value = int(value)
     if layout.numbers_as_text and type(value) in (int, float):
-        return str(value)
+        return NumberText(value)
     return value
 
 
 def _read_json(lines: Iterator[str], file_name: str, layout: Layout) -> Iterator[Record]:
     """Yield the records of JSON Lines or of a JSON document. The first lines tell which it is, not the suffix."""
     if layout.numbers_as_text:
-        decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+        decoder = json.JSONDecoder(parse_int=NumberText, parse_float=NumberText, parse_constant=lambda _: None)
     else:
         decoder = json.JSONDecoder()
     non_blank_lines = ((number, line) for number, line in enumerate(lines, start=1) if line.strip())
@@ -242,6 +248,9 @@ def _join_lines(numbered_lines: Iterable[tuple[int, str]], file_name: str, layou
 
 def _read_document(document: Any, layout: Layout) -> Iterator[Record]:
     """Yield the records of a parsed JSON document, or of a dict or an iterable that was given from Python."""
+    if layout.is_one_record(document):
+        yield Record(1, document)
+        return
     # The rows may be a list, a list wrapped in an object, or a table as pandas writes it, such as {"a": [1, 2]}.
     rows, metadata = json_rows.find_rows(document, layout.is_record)
     for number, row in enumerate(rows, start=1):

@@ -1,7 +1,7 @@
 """Opens a path, an open file or a pipe as a `Source`: a stream of decompressed bytes that is read once.
 
-Compression is recognised by a file's first bytes, whatever its name. Pickles, workbooks, zip archives and Arrow files
-are refused, each with advice.
+Compression is recognised by a file's first bytes, whatever its name. Pickles, workbooks, zip archives, and NumPy's
+and Arrow's files are refused, each with advice.
 """
 
 import bz2
@@ -43,6 +43,7 @@ _ARROW_SUFFIXES = (".arrow", ".feather")
 # A plain pickle, or the zip archive around data.pkl that `torch.save` writes.
 _PICKLE_MAGIC = re.compile(rb"\x80[\x02-\x05]|PK\x03\x04.{26}[^\x00]{1,255}?/data\.pkl", re.DOTALL)
 _ZIP_MAGIC = b"PK\x03\x04"
+_NUMPY_MAGIC = b"\x93NUMPY"
 _PARQUET_MAGIC = b"PAR1\x15"
 
 
@@ -180,6 +181,10 @@ def _require_supported_format(source: Source) -> None:
         f"{source.name} is a pickle, which could run any code: load it yourself, and pass what it holds",
     )
     require(source.suffix not in _WORKBOOK_SUFFIXES, f"{source.name} is a workbook: save its sheet as CSV")
+    require(
+        not source.first_bytes.startswith(_NUMPY_MAGIC),
+        f"{source.name} is a NumPy array: pass what numpy.load returns, or save it as JSON",
+    )
     require(not source.first_bytes.startswith(_ZIP_MAGIC), f"{source.name} is a zip archive: unpack it")
     require(
         source.suffix not in _ARROW_SUFFIXES,

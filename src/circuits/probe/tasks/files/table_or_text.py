@@ -9,7 +9,8 @@ import json
 import re
 from itertools import islice
 
-from circuits.probe.tasks.files import records, tables, text_column
+from circuits.errors import require
+from circuits.probe.tasks.files import records, tables, text_column, token_ids
 from circuits.probe.tasks.files.cells import key
 from circuits.probe.tasks.files.sources import Source
 
@@ -32,6 +33,21 @@ def has_rows(source: Source, column: str | None, *, in_folder: bool) -> bool:
     if column and not source.suffix and not in_folder:
         return True
     return any(_starts_as_table(start, separator, column) for separator in tables.SEPARATORS)
+
+
+def is_table_of_ids(source: Source) -> bool:
+    """Tell whether a .csv or .tsv file has no header and only numbers, so that each row is a document's token ids."""
+    if source.suffix not in tables.SUFFIXES or not token_ids.is_written_out(source.first_text):
+        return False
+    first_line, *later_lines = source.first_text.strip().splitlines()
+    first_cells = re.findall("[0-9]+", first_line)
+    counts_columns = len(first_cells) > 1 and first_cells == [str(column) for column in range(len(first_cells))]
+    require(
+        not (counts_columns and later_lines),
+        f"the first row of {source.name} may be the numbers of its columns: save it without a header and an index, "
+        "or as JSON",
+    )
+    return True
 
 
 def _starts_as_json(start: str, suffix: str) -> bool:

@@ -1,8 +1,9 @@
 """Finds the column that holds the text, in a data set with one document in each row.
 
 It is the column that the user names, or else `text`. Failing that, it is one with a usual name such as `content`, if no
-other column holds prose. Anything less certain raises `NoTextColumn`, so that ids or metadata are never studied as
-text. Names are compared by their `key`, which is in lower case and without spaces, hyphens and underscores.
+other column holds prose, or else a column of token ids such as `input_ids`. Anything less certain raises
+`NoTextColumn`, so that row numbers or metadata are never studied as text. Names are compared by their `key`, which is
+in lower case and without spaces, hyphens and underscores.
 
 An entry of a cell that is a dict or a list is a *nested* column, such as `review.body` in the *outer* column `review`.
 `cells.flatten` lists a row's outer and nested columns. In a `tables.Header`, `names` are the cells of one line.
@@ -14,7 +15,7 @@ from itertools import groupby, zip_longest
 from typing import Any
 
 from circuits.errors import CircuitsError, require
-from circuits.probe.tasks.files import cells, records, tables
+from circuits.probe.tasks.files import cells, records, tables, token_ids
 from circuits.probe.tasks.files.cells import key
 
 DEFAULT_COLUMN = "text"
@@ -32,6 +33,7 @@ _USUAL_NAMES = (
     "conversation",
     "conversations",
 )
+_ID_NAMES = ("inputids", "tokenids", "tokens", "ids")  # The keys of columns of token ids, the most certain first.
 _MAX_MB = tables.MAX_CELL_CHARACTERS // 10**6  # Of one row, or of one JSON document. The file may have any size.
 _PROSE_SAMPLE_CHARACTERS = 200  # So much of a cell's start shows whether it is prose.
 _ONE_WORD_NAME = r"[^\W\d][\w.:-]*"  # A column's name such as "review_text".
@@ -59,7 +61,28 @@ def layout(column: str | None) -> records.Layout:
         is_record=lambda names: _match_name(names, outer_name) is not None,
         max_mb=_MAX_MB,
         streamed=True,
+        is_one_record=partial(_is_one_row_of_ids, outer_name),
     )
+
+
+def is_named_like_ids(name: str) -> bool:
+    """Tell whether a column's name, or the last part of a nested one's, says that it holds token ids."""
+    return key(name).rpartition(".")[2] in _ID_NAMES
+
+
+def id_column(row: Mapping[Any, Any]) -> str | None:
+    """Return the name of a row's column of token ids, such as `input_ids`, or None if it has none."""
+    for id_name in _ID_NAMES:
+        name = _match_name(row, id_name)
+        if name is not None and _holds_ids(row[name]):
+            return name
+    return None
+
+
+def attention_mask(row: Mapping[Any, Any], name: str) -> Any:
+    """Return the mask that stands beside a row's column of token ids, or None if there is none."""
+    outer_name, dot, _ = name.rpartition(".")
+    return get_cell(row, f"{outer_name}{dot}{token_ids.MASK_COLUMN}")
 
 
 def is_in_row(row: Mapping[Any, Any], column: str | None) -> bool:
@@ -82,6 +105,12 @@ def choose(sample_rows: list[Mapping[Any, Any]], column: str | None, file_name: 
         candidates = outer_names if len(outer_names) == 1 else _columns_with_prose(cells_by_column)
         if len(candidates) == 1 and key(candidates[0]) in _USUAL_NAMES:
             return candidates[0]
+        for row in sample_rows:
+            if name_of_ids := id_column(row):
+                return name_of_ids
+        unmasked_names = [name for name in outer_names if key(name) != key(token_ids.MASK_COLUMN)]
+        if len(unmasked_names) == 1 and any(map(token_ids.is_sequence, cells_by_column[unmasked_names[0]])):
+            return unmasked_names[0]
     raise NoTextColumn(file_name, outer_names, column)
 
 
@@ -106,6 +135,24 @@ def _match_name(names: Iterable[Any], target: str) -> Any:
     if target in matches and stripped_matches.count(target) == 1:
         return target
     return None
+
+
+def _holds_ids(cell: Any) -> bool:
+    """Tell whether a cell holds token ids, perhaps written out. A lone number does not: it may be a count."""
+    if isinstance(cell, str):
+        return token_ids.is_written_out(cell) and len(cell.replace(",", " ").split()) > 1
+    return token_ids.is_sequence(cell) or token_ids.is_batch(cell)
+
+
+def _is_one_row_of_ids(column: str, document: Any) -> bool:
+    """Tell whether a list or an object is the ids of one document, as [5, 7] and {"input_ids": [5, 7]} are."""
+    if not isinstance(document, Mapping):
+        return token_ids.is_sequence(document)
+    name = _match_name(document, column)
+    if name is not None:
+        return token_ids.is_sequence(document[name])
+    has_flat_input_ids = token_ids.is_sequence(document.get("input_ids"))
+    return has_flat_input_ids or (bool(document) and all(map(token_ids.is_sequence, document.values())))
 
 
 def _columns_with_prose(cells_by_column: Mapping[str, list[Any]]) -> list[str]:
@@ -140,7 +187,7 @@ def _names_text_column(line: tables.Header, column: str | None) -> bool:
         outer_key = key(column).partition(".")[0]
         accepted_keys = {key(column), outer_key}
     else:
-        accepted_keys = {DEFAULT_COLUMN, *_USUAL_NAMES}
+        accepted_keys = {DEFAULT_COLUMN, *_USUAL_NAMES, *_ID_NAMES}
     return any(key(name) in accepted_keys for name in line.names)
 
 

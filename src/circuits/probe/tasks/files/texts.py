@@ -1,40 +1,63 @@
 """Reads the user's text as documents, from a string, a file, a folder, a DataFrame or any iterable of those.
 
-A document is one string, one plain file, or one row of a data set (a CSV-like table, JSON or Parquet). A `str` is
-always the text itself, and only a `Path` names a file.
+A document is one string, one sequence of token ids, one plain file, or one row of a data set (a CSV-like table, JSON
+or Parquet). A `str` is always the text itself, and only a `Path` names a file.
 
-`pieces` streams text of any size, in blocks that are called pieces. `documents` returns a short text all at once.
+`pieces` streams text of any size, in blocks that are called pieces. `read_short` returns a short text all at once.
 """
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from circuits.errors import CircuitsError, require, warn
-from circuits.probe.tasks.files import cell_to_text, cells, records, sources, table_or_text, text_column
+from circuits.probe.tasks.files import (
+    cell_to_text,
+    cells,
+    records,
+    sources,
+    table_or_text,
+    tables,
+    text_column,
+    token_ids,
+)
 from circuits.probe.tasks.files.records import Record
 from circuits.results import escape_invalid_utf8
 from circuits.store import outputs
 
 TextOrFile = str | os.PathLike[str] | IO[Any]  # The text itself, a path or an open file.
-TextLike = TextOrFile | Iterable[Any]  # Also a DataFrame, or an iterable of strings, files or rows.
-MAX_CHARACTERS = 10**6  # Of a text that is held in memory all at once.
+TextLike = TextOrFile | Iterable[Any]  # Also token ids, a DataFrame, or an iterable of any of those or of rows.
+MAX_CHARACTERS = 10**6  # Of a text that is held in memory all at once. A token id counts as one.
 _PIECE_CHARACTERS = 2**16  # Few enough that little is read and tokenised past the tokens that are needed.
+_PIECE_IDS = 2**14  # The same for token ids.
 _SAMPLE_ROWS = 100  # So many further rows are looked at to find the text column, if the first row does not show it.
 _MAX_PATH_CHARACTERS = 1024  # A longer string is not suspected of being a path.
 _LIKE_A_FILE_NAME = re.compile(r"[\w~./\\:-]+\.(txt|md|csv|tsv|json|jsonl|ndjson|parquet|gz)", re.IGNORECASE)
 
 
 class Piece(NamedTuple):
-    """A block of one document's text. A document's pieces follow each other."""
+    """A block of one document: text, or else token ids. A document's pieces follow each other.
+
+    A row with both, such as `text` and `input_ids`, has all of its ids in the first piece of its text.
+    """
 
     name: str  # Of the document, such as "book.txt", "rows.csv:12" or "text 3".
     text: str
     starts_document: bool
+    ids: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class ShortText:
+    """A text that is held in memory all at once."""
+
+    documents: list[Piece]  # Each is a whole document.
+    is_one_source: bool  # Whether they are the parts of one file, folder or table, and not the items of a list.
 
 
 @dataclass
@@ -85,10 +108,48 @@ def pieces(text: TextLike, column: str | None = None, left_out: LeftOut | None =
     return _require_first_piece(reader.read(text, name="text"), "the text is empty")
 
 
-def pieces_of_documents(documents: Iterable[str]) -> Iterator[Piece]:
-    """Yield the pieces of documents that have been read already."""
-    for number, document in enumerate(documents, start=1):
-        yield from _pieces_of_string(f"text {number}", document)
+def by_document(all_pieces: Iterable[Piece]) -> Iterator[tuple[Piece, Iterator[Piece]]]:
+    """Yield each document's first piece, and all of its pieces. Those are read only as they are asked for."""
+    n_documents = 0
+
+    def document_number(piece: Piece) -> int:
+        nonlocal n_documents
+        if piece.starts_document:
+            n_documents += 1
+        return n_documents
+
+    for _, document in groupby(all_pieces, document_number):
+        first_piece = next(document)
+        yield first_piece, chain([first_piece], document)  # noqa: B031
+
+
+def merged(all_pieces: Iterable[Piece]) -> list[Piece]:
+    """Return one piece for each whole document."""
+    documents = []
+    for first_piece, document in by_document(all_pieces):
+        parts = list(document)
+        text = "".join(part.text for part in parts)
+        documents.append(first_piece._replace(text=text, ids=[token for part in parts for token in part.ids]))
+    return documents
+
+
+def pieces_of_numbers(name: str, blocks: Iterable[str]) -> Iterator[Piece]:
+    """Yield the pieces of token ids that are written out, with a document on each line."""
+    n_pieces = 0
+    n_ids = 0
+    for number, line in enumerate(_lines_of_blocks(name, blocks), start=1):
+        line_name = escape_invalid_utf8(f"{name}:{number}")
+        ids = token_ids.parse(line_name, line)
+        is_first = True
+        while block := list(islice(ids, _PIECE_IDS)):
+            yield Piece(line_name, "", is_first, block)
+            is_first = False
+            n_pieces += 1
+            n_ids += len(block)
+    require(
+        n_pieces == 1 or n_ids > n_pieces,
+        f"{name} has one id on each line, and a line is a document: put spaces between the ids of one",
+    )
 
 
 def check_files(paths: Iterable[Path], column: str | None = None) -> None:
@@ -98,42 +159,31 @@ def check_files(paths: Iterable[Path], column: str | None = None) -> None:
             pieces(path, column)
 
 
-def documents(text: TextOrFile, column: str | None = None, left_out: LeftOut | None = None) -> list[str]:
-    """Return all documents of a string or a file, which may have up to `MAX_CHARACTERS` together."""
-    require(
-        isinstance(text, str) or sources.is_file(text),
-        f"text must be the text itself, a Path or an open file, not a {type(text).__name__}",
-    )
-    document_texts: list[str] = []
-    n_characters = 0
+def read_short(text: TextLike, column: str | None = None, left_out: LeftOut | None = None) -> ShortText:
+    """Return all documents of a text, which may have up to `MAX_CHARACTERS` together."""
+    all_pieces = []
+    size = 0
     for piece in pieces(text, column, left_out):
-        n_characters += len(piece.text)
-        require(n_characters <= MAX_CHARACTERS, f"the text is longer than the limit of {MAX_CHARACTERS:,} characters")
-        if piece.starts_document:
-            document_texts.append(piece.text)
-        else:
-            document_texts[-1] += piece.text
-    return document_texts
+        size += len(piece.text or piece.ids)
+        unit = "characters" if piece.text else "token ids"
+        require(size <= MAX_CHARACTERS, f"the text is longer than the limit of {MAX_CHARACTERS:,} {unit}")
+        all_pieces.append(piece)
+    return ShortText(merged(all_pieces), is_one_source=sources.is_file(text) or records.is_frame(text))
 
 
-def documents_in_default_column(text: TextOrFile, left_out: LeftOut | None = None) -> list[str]:
-    """Return all documents of a string or a file, for a caller that has no `column` argument, and warn of any skipped.
+def read_short_in_default_column(text: TextLike, left_out: LeftOut | None = None) -> ShortText:
+    """Return all documents of a text, for a caller that has no `column` argument, and warn of any skipped.
 
     If the text column is not found, the error advises renaming it, since the user cannot pass its name.
     """
     if left_out is None:
         left_out = LeftOut()
     try:
-        document_texts = documents(text, column=None, left_out=left_out)
+        short_text = read_short(text, column=None, left_out=left_out)
     except text_column.NoTextColumn as error:
         raise CircuitsError(f"{error.problem}: call the one to read `text`") from error
     left_out.warn()
-    return document_texts
-
-
-def joined_documents(text: TextOrFile, left_out: LeftOut | None = None) -> str:
-    """Return all documents of a string or a file as one string, with an empty line between them."""
-    return "\n\n".join(documents_in_default_column(text, left_out))
+    return short_text
 
 
 @dataclass(frozen=True)
@@ -154,19 +204,26 @@ class _TextReader:
             is_empty = isinstance(data, os.PathLike) and os.path.isfile(data) and os.path.getsize(data) == 0
             problem = "is empty" if is_empty else "holds no text"
             return _require_first_piece(self._read_file(data), f"{sources.name_of(data)} {problem}")
+        if token_ids.is_sequence(data):
+            return _pieces_of_ids(name, data)
         if hasattr(data, "to_frame"):  # A Series, which is one column of a DataFrame.
             data = data.to_frame(self.column or text_column.DEFAULT_COLUMN)
+        is_iterable = isinstance(data, Iterable) and not isinstance(data, bytes) and getattr(data, "ndim", 1) > 0
         require(
-            records.is_frame(data) or (isinstance(data, Iterable) and not isinstance(data, bytes)),
-            f"{name} is a value of type {type(data).__name__}, which is not text",
+            records.is_frame(data) or is_iterable,
+            f"{name} is a value of type {type(data).__name__}, which is not text or a list of token ids",
         )
+        token_ids.require_at_most_two_axes(data)
         # The layout tells `records` how to recognise a row of texts. Pandas may have read "1984" as a number.
         layout = replace(text_column.layout(self.column), numbers_as_text=True)
         return self._read_rows(records.read(data, layout), name, from_file=False)
 
     def _read_file(self, path_or_file: Any) -> Iterator[Piece]:
         with sources.open_source(path_or_file) as source:
-            if table_or_text.has_rows(source, self.column, in_folder=self.in_folder):  # A data set, not plain text.
+            # In a folder, a table of numbers is more likely some other data.
+            if not self.in_folder and self.column is None and table_or_text.is_table_of_ids(source):
+                yield from pieces_of_numbers(source.name, source.read_blocks(_PIECE_CHARACTERS))
+            elif table_or_text.has_rows(source, self.column, in_folder=self.in_folder):  # A data set, not plain text.
                 rows = records.read_source(source, text_column.layout(self.column))
                 yield from self._read_rows(rows, source.name, from_file=True)
             else:
@@ -210,10 +267,9 @@ class _TextReader:
             if isinstance(row.value, Mapping) and not row.problem:
                 if column_name is None:
                     column_name, rows = self._choose_column(row, rows, source_name if from_file else "the table")
-                cell = text_column.get_cell(row.value, column_name)
-                yield from self._read_cell(cell, row, document_name, source_name)
+                yield from self._read_row(row, column_name, document_name, source_name)
             elif from_file or cells.is_empty(row.value) or cells.is_conversation(row.value):
-                yield from self._read_cell(row.value, row, document_name, source_name)
+                yield from self._read_row(row, None, document_name, source_name)
             else:
                 if isinstance(row.value, str):
                     _require_not_a_path(row.value, in_list=True)
@@ -229,15 +285,14 @@ class _TextReader:
         sample = [row.value for row in (first_row, *rows_ahead) if isinstance(row.value, Mapping) and row.value]
         return text_column.choose(sample, self.column, source_name), chain(rows_ahead, later_rows)
 
-    def _read_cell(self, cell: Any, row: Record, document_name: str, source_name: str) -> Iterator[Piece]:
-        """Yield the pieces of one row's text cell, or count the row as left out."""
+    def _read_row(self, row: Record, column_name: str | None, document_name: str, source_name: str) -> Iterator[Piece]:
+        """Yield the pieces of one row, or count it as left out. Without `column_name`, the row is its own cell."""
         # Notes are shown in pages that may be shared, so they name no folder.
         location = f"row {row.number} of {os.path.basename(source_name)}"
         try:
             if row.problem:
                 raise CircuitsError(row.problem)
-            text = cell_to_text.document_text(cell, from_table=row.from_table)
-            cell_pieces = list(_pieces_of_string("it", text))  # An error then reads "row 3 of a.csv: it holds ...".
+            cell_pieces = self._pieces_of_row(row, column_name)
         except CircuitsError as error:
             if not self.in_folder:
                 unit = "line" if "JSON" in str(error) else "row"
@@ -247,7 +302,33 @@ class _TextReader:
         if not cell_pieces:
             self.left_out.add_row(f"{location} has no text")
         for piece in cell_pieces:
-            yield Piece(escape_invalid_utf8(document_name), piece.text, piece.starts_document)
+            yield piece._replace(name=escape_invalid_utf8(document_name))
+
+    def _pieces_of_row(self, row: Record, column_name: str | None) -> list[Piece]:
+        """Return the pieces of a row's cell. They are called "it", so that an error reads "row 3 of a.csv: it ..."."""
+        cell = row.value if column_name is None else text_column.get_cell(row.value, column_name)
+        is_id_column = column_name is not None and text_column.is_named_like_ids(column_name)
+        # In a folder, a list of numbers that nothing calls ids is more likely some other data.
+        may_be_ids = is_id_column or self.column is not None or not self.in_folder
+        is_list_of_ids = may_be_ids and (token_ids.is_sequence(cell) or token_ids.is_batch(cell))
+        if is_list_of_ids or (is_id_column and token_ids.is_written_out(cell)):
+            mask = None if column_name is None else text_column.attention_mask(row.value, column_name)
+            return [Piece("it", "", True, ids) for ids in token_ids.documents_of_cell("it", cell, mask) if ids]
+
+        text_pieces = list(_pieces_of_string("it", cell_to_text.document_text(cell, from_table=row.from_table)))
+        if text_pieces and column_name is not None and self.column is None:
+            text_pieces[0] = text_pieces[0]._replace(ids=_ids_beside_text(row.value))
+        return text_pieces
+
+
+def _ids_beside_text(row: Mapping[Any, Any]) -> list[int]:
+    """Return the token ids that a row has as well as its text, if they are one valid document, and otherwise none."""
+    with suppress(CircuitsError):  # A model with a tokenizer does not need them.
+        if name := text_column.id_column(row):
+            documents = token_ids.documents_of_cell(name, row[name], text_column.attention_mask(row, name))
+            if len(documents) == 1:
+                return documents[0]
+    return []
 
 
 def _files_below(folder: Path) -> Iterator[Path]:
@@ -282,6 +363,32 @@ def _require_not_a_path(text: str, *, in_list: bool) -> None:
             f"{text[:80]!r} names a file, and a string is the text itself: pass a pathlib.Path to read the file, or an "
             "io.StringIO to study these characters"
         )
+
+
+def _pieces_of_ids(name: str, ids: Any) -> Iterator[Piece]:
+    """Yield a sequence of ids in blocks, so that a huge range or a memory-mapped array is never copied whole."""
+    by_position = getattr(ids, "iloc", ids)  # A Series is otherwise indexed by its labels.
+    start = 0
+    while block := token_ids.checked(name, by_position[start : start + _PIECE_IDS]):
+        yield Piece(name, "", start == 0, block)
+        start += _PIECE_IDS
+
+
+def _lines_of_blocks(name: str, blocks: Iterable[str]) -> Iterator[str]:
+    """Yield the lines of a text that comes in blocks. A line may be as long as a table's cell."""
+    parts: list[str] = []
+    line_length = 0
+    for block in blocks:
+        *line_ends, rest = block.split("\n")
+        for line_end in line_ends:
+            yield "".join([*parts, line_end])
+            parts = []
+            line_length = 0
+        parts.append(rest)
+        line_length += len(rest)
+        limit = tables.MAX_CELL_CHARACTERS
+        require(line_length <= limit, f"a line of {name} is longer than the limit of {limit:,} characters")
+    yield "".join(parts)
 
 
 def _pieces_of_string(name: str, text: str) -> Iterator[Piece]:

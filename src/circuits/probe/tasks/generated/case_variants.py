@@ -5,11 +5,11 @@ vocabulary, by a change of letter case or of the leading space, or from the user
 """
 
 from collections.abc import Callable, Sequence
-from numbers import Integral
 from typing import Any
 
 from circuits.errors import require, warn
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
+from circuits.probe.tasks.files import token_ids
 
 Word = tuple[int, ...]  # Its token ids.
 WordPairs = list[tuple[Word, Word]]
@@ -77,10 +77,13 @@ def encode_user_pairs(vocabulary: Vocabulary, pairs: list[tuple[Any, Any]]) -> W
 
 
 def _encode_word(vocabulary: Vocabulary, word: Any) -> Word:
-    """Tokenize a word as it would be in mid-sentence, with a leading space. An integer is already a token id."""
-    if isinstance(word, Integral):
-        require(0 <= int(word) < vocabulary.size, f"token ids must be from 0 to {vocabulary.size - 1}")
-        return (int(word),)
+    """Tokenize a word as it would be in mid-sentence, with a leading space. Token ids stay as they are."""
+    if token_ids.is_number(word) or token_ids.is_sequence(word):
+        ids = token_ids.checked("a word", [word] if token_ids.is_number(word) else word)
+        require(
+            all(0 <= token < vocabulary.size for token in ids), f"token ids must be from 0 to {vocabulary.size - 1}"
+        )
+        return tuple(ids)
     require(isinstance(word, str) and word.strip(), f"a word is text or a token id, not {word!r}")
     # "a" stands for any word before it. Only the tokens of `word` are returned.
     return tuple(vocabulary.tokenize_after("a", f" {word.strip()}"))

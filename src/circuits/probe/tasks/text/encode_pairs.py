@@ -6,7 +6,9 @@
 3. After a digit or punctuation, the text does not show whether a new word starts. Both forms are then tokenised, and
    all rows with that ending get the form that the model finds likelier.
 
-With `verbatim`, no space is added or dropped. A `Vocabulary` holds the tokenizer, and the model too, as its `adapter`.
+With `verbatim`, no space is added or dropped. Prompts that are token ids get a BOS where text would. For a model
+without a tokenizer, prompts and answers are all ids, perhaps written out. A `Vocabulary` holds the tokenizer, and the
+model too, as its `adapter`.
 """
 
 import math
@@ -22,9 +24,9 @@ import jinja2
 from circuits.errors import CircuitsError, one_line, require, warn
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.tasks.answers import Answers, Tokens
-from circuits.probe.tasks.files import prompt_pairs
+from circuits.probe.tasks.files import pair_parsing, prompt_pairs, token_ids
 from circuits.probe.tasks.files.pair_parsing import Answer, BadRow, Prompt, PromptPair
-from circuits.probe.tasks.text import leading_space
+from circuits.probe.tasks.text import encode_documents, leading_space
 
 _SPACES = " \t\xa0\u200b\ufeff"  # Including the invisible ones that pasting leaves.
 _INVISIBLE = re.compile("[\xa0\u200b\ufeff\x00\x1b]")  # Inside a prompt these are kept, with a warning.
@@ -65,11 +67,15 @@ def encode(
 
     Rows that could not be read or cannot be tokenised raise one error together, or with `skip_bad` give a warning.
     """
-    _require_ids_in_vocabulary(vocabulary, table.rows)
+    pairs = table.rows
+    bad_rows = dict(table.bad_rows)
+    if vocabulary.tokenizer is None:
+        pairs, unreadable_rows = _read_text_as_ids(vocabulary, pairs)
+        bad_rows |= unreadable_rows
+    _require_ids_in_vocabulary(vocabulary, pairs)
     encoder = _PairEncoder(vocabulary, verbatim)
     examples = []
-    bad_rows = dict(table.bad_rows)
-    for pair in table.rows:
+    for pair in pairs:
         try:
             examples.append(encoder.encode_pair(pair))
         except BadRow as error:
@@ -91,15 +97,35 @@ def encode(
     return rows, notes
 
 
+def _read_text_as_ids(vocabulary: Vocabulary, pairs: list[PromptPair]) -> tuple[list[PromptPair], dict[int, BadRow]]:
+    """Return the pairs as token ids, for a model without a tokenizer, and the fault of each that is something else."""
+    has_ids = any(isinstance(pair.clean, tuple) or token_ids.is_written_out(pair.clean) for pair in pairs)
+    require(has_ids or not pairs, vocabulary.no_tokenizer_message())  # Once, and not for every row.
+    id_pairs = []
+    bad_rows = {}
+    for pair in pairs:
+        try:
+            id_pairs.append(pair_parsing.with_text_as_ids(pair))
+        except BadRow as error:
+            bad_rows[pair.number] = error.with_traceback(None)
+    return id_pairs, bad_rows
+
+
 def _require_ids_in_vocabulary(vocabulary: Vocabulary, pairs: list[PromptPair]) -> None:
-    """Refuse the whole file if one answer's id is past the vocabulary.
+    """Refuse the whole file if one id of a prompt or an answer is past the vocabulary.
 
     Its ids are then another tokenizer's. Those that do exist in this vocabulary stand for other words.
     """
     d_vocab = vocabulary.adapter.d_vocab
     for pair in pairs:
-        for answer in (*pair.right, *pair.wrong):
-            if isinstance(answer, int) and answer >= d_vocab:
+        for role, prompt in (("clean", pair.clean), ("corrupt", pair.corrupt)):
+            if isinstance(prompt, tuple):
+                vocabulary.require_ids(f"{role} in row {pair.number}", prompt)
+        answer_ids = [answer for answer in (*pair.right, *pair.wrong) if isinstance(answer, int)]
+        if vocabulary.tokenizer is None:
+            vocabulary.require_ids(f"an answer in row {pair.number}", answer_ids)
+        for answer in answer_ids:
+            if answer >= d_vocab:
                 raise CircuitsError(
                     f"row {pair.number}: the id {answer} is outside the vocabulary, 0 to {d_vocab - 1}, so this file's "
                     "ids are another tokenizer's: give its answers as text"
@@ -150,7 +176,6 @@ class _PairEncoder:
     """Tokenises one pair of prompts at a time, with its answers."""
 
     def __init__(self, vocabulary: Vocabulary, verbatim: bool) -> None:
-        vocabulary.tokenize("")  # This refuses a model without a tokenizer once, and not in every row.
         self.vocabulary = vocabulary
         self.verbatim = verbatim
         self.tokenize_after = cache(vocabulary.tokenize_after)  # Many rows share an ending and an answer.
@@ -188,8 +213,11 @@ class _PairEncoder:
 
     def _encode_prompts(self, pair: PromptPair) -> tuple[str, list[int], list[int]]:
         """Return the clean prompt's text as it was tokenised, and the ids of the clean and the corrupt prompt."""
+        if isinstance(pair.clean, tuple) and isinstance(pair.corrupt, tuple):
+            return self._encode_id_prompts(pair.clean, pair.corrupt)
         tokenize: Callable[[str], list[int]]
         if isinstance(pair.clean, str) and isinstance(pair.corrupt, str):
+            encode_documents.warn_if_meant_as_ids(self.vocabulary, pair.clean)
             versions = [(pair.clean, pair.corrupt)] if self.verbatim else _trimmed_versions(pair.clean, pair.corrupt)
             tokenize = self.vocabulary.encode  # This adds BOS.
         else:
@@ -206,18 +234,33 @@ class _PairEncoder:
                 raise BadRow("corrupt is empty")
             if len(clean) == len(corrupt):
                 return clean_text, clean, corrupt
-            mismatches.append(f"clean has {len(clean)} tokens and corrupt {len(corrupt)}")
-        message = mismatches[0]
+            mismatches.append(self._length_mismatch(clean, corrupt))
+        raise mismatches[0]
+
+    def _encode_id_prompts(self, clean_ids: Tokens, corrupt_ids: Tokens) -> tuple[str, list[int], list[int]]:
+        """Do the same for prompts that are token ids. The text is what they decode to, which an answer continues."""
+        for role, ids in (("clean", clean_ids), ("corrupt", corrupt_ids)):
+            if not ids:
+                raise BadRow(f"{role} is empty")
+            encode_documents.warn_if_padded(self.vocabulary, ids)
+        clean = self.vocabulary.with_bos(clean_ids)
+        corrupt = self.vocabulary.with_bos(corrupt_ids)
+        if len(clean) != len(corrupt):
+            raise self._length_mismatch(clean, corrupt)
+        return "".join(self.vocabulary.token_texts(clean_ids)) or " ", clean, corrupt
+
+    def _length_mismatch(self, clean: list[int], corrupt: list[int]) -> BadRow:
+        message = f"clean has {len(clean)} tokens and corrupt {len(corrupt)}"
         if self.vocabulary.has_bos:
             message += " (BOS included)"
-        raise BadRow(message, kind="clean and corrupt differ in length")
+        return BadRow(message, kind="clean and corrupt differ in length")
 
     def _apply_chat_template(self, messages: Prompt) -> str:
         """Return chat messages as text, ending where the answer goes.
 
         The answer opens the assistant's turn, or continues it if the last message is the assistant's.
         """
-        if isinstance(messages, str):
+        if not isinstance(messages, list):
             raise BadRow("one prompt is text, and the other chat messages")
         tokenizer = self.vocabulary.tokenizer
         require(tokenizer.chat_template, f"{self.vocabulary.adapter.name} has no chat template")
@@ -272,9 +315,12 @@ class _PairEncoder:
     def _token_positions(self, pair: PromptPair, prompt_length: int) -> dict[str, int]:
         """Convert the positions that the file names to indices into the tokens.
 
-        The file counts without the BOS that is added to text. Negative positions count from the end.
+        The file counts without a BOS that is added here. Negative positions count from the end.
         """
-        bos_was_added = self.vocabulary.has_bos and isinstance(pair.clean, str)
+        if isinstance(pair.clean, tuple):
+            bos_was_added = prompt_length > len(pair.clean)
+        else:
+            bos_was_added = self.vocabulary.has_bos and isinstance(pair.clean, str)
         offset = 1 if bos_was_added else 0
         return {
             name: position + offset if position >= 0 else position + prompt_length

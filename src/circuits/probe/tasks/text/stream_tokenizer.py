@@ -15,12 +15,13 @@ That is because many tokenizers treat the start of a text specially.
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import groupby
 from typing import NamedTuple
 
 from circuits import memory
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
+from circuits.probe.tasks.files import texts
 from circuits.probe.tasks.files.texts import Piece
+from circuits.probe.tasks.text import encode_documents
 
 _MARGIN = 100  # Characters on each side of a cut that the tokenizer sees too, which is more than a token spans.
 _MIN_BUFFER = 3 * _MARGIN  # Characters: a margin at each end, and room between them for a cut.
@@ -38,18 +39,12 @@ class TokenBlock(NamedTuple):
 
 
 def tokenize_pieces(vocabulary: Vocabulary, pieces: Iterable[Piece]) -> Iterator[TokenBlock]:
-    """Yield the tokens of each document in blocks, reading its pieces (blocks of text) only as they are needed."""
-    n_documents = 0
-
-    def document_of(piece: Piece) -> tuple[int, str]:
-        """Return a key that differs between documents, even between two of one name."""
-        nonlocal n_documents
-        if piece.starts_document:
-            n_documents += 1
-        return n_documents, piece.name
-
-    for (_, name), document_pieces in groupby(pieces, document_of):
-        yield from _tokenize_document(vocabulary, name, document_pieces)
+    """Yield the tokens of each document in blocks, reading its pieces (of text or ids) only as they are needed."""
+    for first_piece, document in texts.by_document(encode_documents.for_model(vocabulary, pieces)):
+        if first_piece.text:
+            yield from _tokenize_document(vocabulary, first_piece.name, document)
+        else:
+            yield from (TokenBlock(piece.name, list(piece.ids), piece.starts_document) for piece in document)
 
 
 def _tokenize_document(vocabulary: Vocabulary, name: str, pieces: Iterable[Piece]) -> Iterator[TokenBlock]:
