@@ -24,6 +24,8 @@ from .probe.patching.patch import patch_path as patch_path
 from .probe.patching.patch import patch_senders as patch_senders
 from .probe.tasks.generated.repeated_sequences import induction_task as induction_task
 from .probe.tasks.task import Task as Task
+from .probe.weights.circuit_tables import ov_table as ov_table
+from .probe.weights.circuit_tables import qk_table as qk_table
 from .probe.weights.composition import composition as composition
 from .probe.weights.ov_copying import ov_copying as ov_copying
 from .reporting.report import report as report

@@ -113,6 +113,7 @@ def _ov_copying_figures(result: OVCopying) -> Figures:
     return {
         "eigenvalues": partial(_draw_ov_copying, result, result.eigenvalues, unit="Σλ / Σ|λ|"),
         "top1": partial(_draw_ov_copying, result, result.top1, unit="share of tokens ranked first"),
+        "bottom10": partial(_draw_ov_copying, result, result.bottom10, unit="share of tokens ranked in the last ten"),
     }
 
 

@@ -19,6 +19,7 @@ Figures = dict[str, Callable[[], go.Figure]]  # For each kind of figure, the fun
 _PLOT_MODULES = (
     "cost_plots",
     "head_maps",
+    "circuit_table_plots",
     "attention_plots",
     "patching_plots",
     "check_plots",
@@ -52,4 +53,8 @@ def figure(result: object, kind: str | None = None) -> go.Figure:
     if kind is None:
         kind = next(iter(draw_functions))
     require_choice("the kind of figure", kind, draw_functions)
-    return draw_functions[kind]().update_layout(modebar_remove=_UPLOAD_BUTTONS)
+    return without_upload_buttons(draw_functions[kind]())
+
+
+def without_upload_buttons(figure: go.Figure) -> go.Figure:
+    return figure.update_layout(modebar_remove=_UPLOAD_BUTTONS)

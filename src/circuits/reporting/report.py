@@ -2,7 +2,8 @@
 
 1. It runs the five causal checks of `circuits.confirm`. Their outcome, with every head's scores, is the *verdict*.
 2. It records every head's attention pattern, on a repeated random sequence and on natural text.
-3. Given a text, it measures the in-context learning score of Olsson et al. 2022 (*In-context Learning and Induction
+3. It tabulates the QK and OV circuits of the main pair of heads, from the weights.
+4. Given a text, it measures the in-context learning score of Olsson et al. 2022 (*In-context Learning and Induction
    Heads*), and how much ablating the induction heads raises the loss of each token.
 
 Only the first step is essential. If a later one is refused, as for lack of memory, the report says so in a note.
@@ -12,6 +13,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +23,14 @@ from circuits import memory
 from circuits.base_names import with_base_names
 from circuits.errors import CircuitsError, require, require_count, require_seed, warn
 from circuits.plots import check_plots
+from circuits.plots.circuit_table_plots import side_by_side
 from circuits.plots.registry import Figures, figures
 from circuits.probe.attention import patterns
 from circuits.probe.attention.head_scores import HeadScores
 from circuits.probe.induction import in_context, running_text
 from circuits.probe.induction.confirm import SEQUENCES, make_verdict
 from circuits.probe.induction.in_context import InContext
+from circuits.probe.induction.main_pair import main_pair_tables
 from circuits.probe.induction.studied_heads import StudiedHeads
 from circuits.probe.induction.text_result import TextStudy
 from circuits.probe.induction.verdict import Verdict
@@ -35,6 +39,7 @@ from circuits.probe.model.loading.any_model import ModelLike
 from circuits.probe.model.running.open_model import open_model
 from circuits.probe.tasks.files import texts
 from circuits.probe.tasks.text import encode_documents, windows
+from circuits.probe.weights.table_result import CircuitTable
 from circuits.provenance import records_options
 from circuits.reporting.embedded_patterns import EmbeddedPatterns, embed_patterns
 from circuits.reporting.report_page import render_report
@@ -61,6 +66,7 @@ class Report(Result):
         command: The shell command, or the line of Python, that makes this report again.
         text: The result of `study_text`, if a text was given.
         provenance: The model, the options and the versions of libraries.
+        tables: The composed QK table and the OV table of the circuit's main pair of heads, where it has them.
     """
 
     circuit: Verdict
@@ -70,6 +76,7 @@ class Report(Result):
     _text_note: str | None = None  # Why a text has no in-context score.
     text: TextStudy | None = None
     provenance: dict[str, Any] = field(default_factory=dict)
+    tables: tuple[CircuitTable, ...] = ()
 
     @property
     def heads(self) -> HeadScores:
@@ -101,6 +108,7 @@ class Report(Result):
             shareable = with_base_names(self)  # A copy whose file paths are cut to their last part.
             html = render_report(
                 shareable.circuit,
+                tables=shareable.tables,
                 patterns=shareable._views,
                 study=shareable.text,
                 in_context=shareable.in_context,
@@ -172,12 +180,13 @@ def report(
 
     Returns:
         A report, whose `save(path)` writes the page. `circuit` is the result of `confirm`, and `heads` has every head's
-        scores. `text` and `in_context` are None unless they were measured.
+        scores. `tables` has the QK and OV circuits of the main pair of heads. `text` and `in_context` are None unless
+        they were measured.
 
     Caveats:
         The checks concern sets of heads on repeated random tokens: they do not show that each head is needed. If a
         step after the checks is refused, as for lack of memory, it is left out with a warning and a note in
-        `circuit.notes`. A report that is made from the result of `confirm` has no attention patterns.
+        `circuit.notes`. A report that is made from the result of `confirm` has no attention patterns and no tables.
 
     Example:
         >>> import circuits
@@ -252,6 +261,10 @@ def _measure_report(
             if text_ids:
                 views.append(embed_patterns(vocabulary, "Your text" if encoded else "Natural text", text_ids))
 
+        tables: tuple[CircuitTable, ...] = ()
+        with _optional_step("The tables of the QK and OV circuits", refusals):
+            tables = main_pair_tables(vocabulary, verdict, seed)
+
         score = None
         text_note = None
         if encoded:
@@ -287,6 +300,7 @@ def _measure_report(
         _text_note=text_note,
         text=study,
         provenance=dict(verdict.provenance),
+        tables=tables,
     )
 
 
@@ -347,5 +361,6 @@ def _optional_step(step: str, refusals: list[str]) -> Iterator[None]:
 
 @figures.register
 def _report_figures(result: Report) -> Figures:
-    """Give `Report.plot` the figures of the report's verdict."""
-    return check_plots.verdict_figures(result.circuit)
+    """Give `Report.plot` the figures of the report's verdict, and that of its tables."""
+    tables = {"tables": partial(side_by_side, result.tables)} if result.tables else {}
+    return {**check_plots.verdict_figures(result.circuit), **tables}

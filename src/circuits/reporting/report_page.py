@@ -20,6 +20,7 @@ from circuits.probe.induction.questions import QUESTIONS
 from circuits.probe.induction.text_result import TextStudy
 from circuits.probe.induction.verdict import Verdict
 from circuits.probe.stats import as_columns
+from circuits.probe.weights.table_result import CircuitTable
 from circuits.reporting.embedded_patterns import EmbeddedPatterns
 from circuits.reporting.templates import figure_for_page, render
 from circuits.results import to_json_value
@@ -43,6 +44,7 @@ _PATTERN_HEIGHT = 480  # Pixels. The page's script then fits the height to the s
 def render_report(
     verdict: Verdict,
     *,
+    tables: Sequence[CircuitTable],
     patterns: Sequence[EmbeddedPatterns],
     study: TextStudy | None,
     in_context: InContext | None,
@@ -53,6 +55,7 @@ def render_report(
 
     Args:
         verdict: The causal checks, and every head's scores.
+        tables: The QK and OV circuits of the main pair of heads.
         patterns: Every head's attention pattern, on each of a few sequences.
         study: The effect of ablating the induction heads on the user's text, if there was one.
         in_context: The in-context learning score on that text.
@@ -63,7 +66,7 @@ def render_report(
     roles = _role_of_each_head(verdict)
     head_rows = _head_rows(verdict, roles)
     data_for_scripts = {
-        "figures": _figures(verdict, study, in_context),
+        "figures": _figures(verdict, tables, study, in_context),
         # A [layer, head] heatmap of the labels, and one of each score.
         "maps": {kind: figure_for_page(scores.plot(kind)) for kind in ("labels", *scored_kinds(), "copying")},
         "views": [_pattern_data(sequence) for sequence in patterns],
@@ -78,6 +81,7 @@ def render_report(
     return render(
         "report.html",
         verdict=verdict,
+        tables=tables,
         patterns=patterns,
         study=study,
         in_context=in_context,
@@ -118,12 +122,14 @@ def _head_rows(verdict: Verdict, roles: dict[str, str]) -> list[dict[str, Any]]:
     return to_json_value(rows)
 
 
-def _figures(verdict: Verdict, study: TextStudy | None, in_context: InContext | None) -> dict[str, Any]:
+def _figures(verdict: Verdict, tables: Sequence[CircuitTable], study: TextStudy | None, in_context: InContext | None) -> dict[str, Any]:
     """Return the figures as JSON, under the names that the templates place them by."""
     figures = {}
     for kind, make_figure in check_plots.verdict_figures(verdict).items():
         if kind != "checks":  # That one shows all checks together, and the page gives each its own figure.
             figures[kind] = figure_for_page(make_figure())
+    for table in tables:
+        figures[f"{table.circuit}_table"] = figure_for_page(table.plot())
     if in_context:
         figures["in_context"] = figure_for_page(in_context.plot())
     if study:

@@ -19,6 +19,7 @@ _MODULE_OF_CLASS = {
     "Attention": "circuits.probe.attention.patterns",
     "Attribution": "circuits.probe.patching.effects",
     "Circuit": "circuits.probe.discovery.circuit",
+    "CircuitTable": "circuits.probe.weights.table_result",
     "Comparison": "circuits.studies.comparison.comparison_result",
     "Composition": "circuits.probe.weights.composition",
     "Cost": "circuits.cost.cost_table",

@@ -6,6 +6,7 @@ Readers call `upgrade` first, and then handle only the current form. The old for
 - A model's `circuits.json` of version 1 or 2, which has no `residual_blocks`. The blocks' names were not stored.
 - A result that release 0.1 printed with `--json`. It names neither its format nor its class, and lacks later keys.
 - A survey, or one of its entries, whose rows have no `run` and `step`. Only a revision such as "step80" gave a step.
+- A result whose class has gained keys since, such as a composition without ceilings.
 
 Training histories have had one form only, and pass through unchanged.
 
@@ -55,14 +56,30 @@ def upgrade(document: Document) -> Document:
         return document | formats.MODEL.header() | {"sizes": sizes, "residual_blocks": []}
     if "format" not in document and "result" not in document:
         document = _upgrade_result_without_format(document)
-    if formats.RESULT.matches(document) and document.get("result") == "Survey":
-        return document | {"models": [_with_run_and_step(row, named_by=row) for row in document["models"]]}
     if formats.SURVEY_ENTRY.matches(document) and document.get("version") == 1:
         return document | {"result": _with_run_and_step(document["result"], named_by=document["settings"])}
-    if formats.RESULT.matches(document) and document.get("result") == "Attention":
-        # Release 0.1 took one prompt, and did not record that.
-        return _with_provenance_default(document, "examples", 1)
+    if formats.RESULT.matches(document):
+        return _upgrade_result(document)
     return document
+
+
+def _upgrade_result(result: Document) -> Document:
+    """Return a result that names its class with the keys that the class has gained since it was stored."""
+    match result.get("result"):
+        case "Attention":  # Release 0.1 took one prompt, and did not record that.
+            return _with_provenance_default(result, "examples", 1)
+        case "Composition" if "baseline_overlap" not in result:
+            pairs = [{"ceiling": None, "overlap": None} | pair for pair in result["pairs"]]
+            return result | {"pairs": pairs, "baseline_overlap": None}
+        case "OVCopying" if "embedding" not in result["provenance"]:
+            heads = [{"bottom10": None} | row for row in result["heads"]]
+            return _with_provenance_default(result | {"heads": heads}, "embedding", "raw")
+        case "Survey":
+            return result | {"models": [_with_run_and_step(row, named_by=row) for row in result["models"]]}
+        case "Report":
+            return {"tables": []} | result
+        case _:
+            return result
 
 
 def _upgrade_result_without_format(document: Document) -> Document:

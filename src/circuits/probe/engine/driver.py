@@ -132,6 +132,7 @@ class Driver:
         plan: Plan | None = None,
         chunk: Chunk = _WHOLE_SEQUENCE,
         start: StartAt | None = None,
+        stop: int | None = None,
     ) -> Run:
         """Makes one forward pass.
 
@@ -145,6 +146,7 @@ class Driver:
             plan: The layers and positions that must be computed. It counts only if this driver takes shortcuts.
             chunk: The positions to run, if the sequences go through the KV cache in several passes.
             start: Skips the layers before this one.
+            stop: Skips this layer and all later ones. Only what is recorded before it then has a meaning.
         """
         adapter = self.adapter
         n_copies = max(1, len(interventions))
@@ -160,6 +162,8 @@ class Driver:
                 stack.enter_context(following_plan(adapter, plan))
             if start is not None:
                 hooks.append(stack.enter_context(self._starting_at(start, chunk)))
+            if stop is not None:
+                stack.enter_context(self.skipping(range(stop, adapter.n_layers)))
             stack.enter_context(intervention_hooks.extra_passes(share_projections=follows_plan))
             hooks += intervention_hooks.hooks()
             hooks += intervention_hooks.observing_hooks([*recorders, *observers])
@@ -239,13 +243,19 @@ class Driver:
         return {site: partial(edit, site) for site in intervention_hooks.edits_by_site}
 
     @contextmanager
+    def skipping(self, layers: range) -> Iterator[None]:
+        """Inside the block, these layers compute nothing and pass their input on."""
+        output_lengths = capabilities.block_output_lengths(self.adapter)  # Of the tuple that each block returns.
+        with ExitStack() as stack:
+            for layer in layers:
+                stack.enter_context(self.adapter.skipping_block(layer, output_lengths[layer]))
+            yield
+
+    @contextmanager
     def _starting_at(self, start: StartAt, chunk: Chunk) -> Iterator[tuple[Site, Hook]]:
         """Inside the block, the earlier layers are skipped. Yields the hook that hands the first layer its input."""
         stream = start.stream[:, chunk.positions]
-        output_lengths = capabilities.block_output_lengths(self.adapter)  # Of the tuple that each block returns.
-        with ExitStack() as stack:
-            for layer in range(start.layer):
-                stack.enter_context(self.adapter.skipping_block(layer, output_lengths[layer]))
+        with self.skipping(range(start.layer)):
             yield ("resid", start.layer), lambda _: stream.clone()
         if chunk.cache is not None:
             # A model reads its positions and masks off the length of the cache, so skipped layers need entries too.

@@ -13,7 +13,15 @@ No [d_model, d_model] matrix is ever formed:
    K-composition, W_V (W_O W_K) W_Qᵀ, the inner ones are W_O and W_K.
 2. Take the outer one's QR decomposition. Its orthonormal factor changes no norm and is dropped, which leaves a circuit
    of [d_head, d_model].
-3. Scale these reduced circuits to unit norm. The norm of the product of two is then the score.
+3. Scale these reduced circuits to unit norm, and turn them so that their rows are orthogonal. The rows' lengths are
+   then the singular values, and the norm of the product of two circuits is the score.
+
+A score is small even for a perfect pair: two circuits of rank r with equal singular values reach at most 1/√r. So
+each pair gets two more numbers.
+
+- Its *ceiling* is the score that it would have if each direction that the sender writes were one that the receiver
+  reads, the strongest with the strongest. It is √Σ(sᵢ rᵢ)² over the two lists of singular values, and no pair exceeds it.
+- Its *overlap* is the share of the sender's output, in squared norm, that lies in the subspace which the receiver reads.
 """
 
 from collections.abc import Iterable
@@ -44,8 +52,13 @@ ROTARY_NOTE = (
 QK_NORM_NOTE = "The norm on queries and keys is folded in by its gain; its division is not linear and is left out."
 GATE_NOTE = "The gate on each head's output depends on the input, and is left out."
 _BASELINE_HEADS = 8  # Random senders, and as many receivers. The baseline is the mean over all their pairs.
+_UNREAD = 1e-4  # A direction counts as not read if its singular value is under this share of the largest.
 _PAIRS_IN_SUMMARY = 5  # The highest-scoring pairs that the repr lists.
 _RECEIVERS_IN_EVIDENCE = 5  # The receivers that `weight_evidence` averages over and names in its sentence.
+_COLUMNS = ("score", "ceiling", "overlap")  # Of a pair's row. The result has an array for each, named in the plural.
+_INPUT_NAMES = {"q": "queries", "k": "keys", "v": "values"}
+
+ByPair = Float[np.ndarray, "sender_layer sender_head receiver_layer receiver_head"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,13 +68,19 @@ class Composition(Result):
     Attributes:
         into: The receivers' input: "q", "k" or "v".
         scores: From 0 to 1. NaN unless the sender's layer is before the receiver's.
+        ceilings: The highest score that each pair could have, with its circuits' singular values.
+        overlaps: The share of the sender's output that the receiver reads, from 0 to 1.
         baseline: The score of random matrices of the same shapes.
+        baseline_overlap: Their overlap, which is d_head / d_model.
         notes: What the scores leave out on this model.
     """
 
     into: str
-    scores: Float[np.ndarray, "sender_layer sender_head receiver_layer receiver_head"]
+    scores: ByPair
+    ceilings: ByPair
+    overlaps: ByPair
     baseline: float
+    baseline_overlap: float
     notes: tuple[str, ...]
     provenance: dict[str, Any]
 
@@ -79,25 +98,38 @@ class Composition(Result):
         rows = []
         for index in np.argwhere(~np.isnan(self.scores)):
             sender, receiver = Head(*index[:2]), Head(*index[2:])
-            rows.append({"sender": str(sender), "receiver": str(receiver), "score": float(self.scores[tuple(index)])})
+            measures = {column: float(getattr(self, f"{column}s")[tuple(index)]) for column in _COLUMNS}
+            rows.append({"sender": str(sender), "receiver": str(receiver), **measures})
         return rows
 
     def _json_fields(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "scores"} | {"pairs": self._rows()}
+        scalars = {key: value for key, value in vars(self).items() if not isinstance(value, np.ndarray)}
+        return scalars | {"pairs": self._rows()}
 
     @classmethod
     def _fields_from_json(cls, content: dict[str, Any]) -> dict[str, Any]:
         shape = content["provenance"]["shape"]
-        scores = np.full([*shape, *shape], np.nan)
+        arrays = {f"{column}s": np.full([*shape, *shape], np.nan) for column in _COLUMNS}
         for row in content["pairs"]:
-            scores[(*parse_head(row["sender"]), *parse_head(row["receiver"]))] = row["score"]
-        return {"scores": scores}
+            index = (*parse_head(row["sender"]), *parse_head(row["receiver"]))
+            for column in _COLUMNS:
+                arrays[f"{column}s"][index] = row[column]
+        return arrays
 
     def _summary(self) -> str:
-        best_rows = sorted(self._rows(), key=lambda row: -row["score"])[:_PAIRS_IN_SUMMARY]
-        title = f"{self.into.upper()}-composition in {self.provenance['model']} (random matrices: {self.baseline:.3f})"
-        lines = [f"  {row['sender']} -> {row['receiver']}  {row['score']:.3f}" for row in best_rows]
-        return "\n".join([title, *lines, *self.notes])
+        lines = [f"{self.into.upper()}-composition in {self.provenance['model']}"]
+        has_ceilings = not np.isnan(self.baseline_overlap)
+        for row in sorted(self._rows(), key=lambda row: -row["score"])[:_PAIRS_IN_SUMMARY]:
+            line = f"  {row['sender']} -> {row['receiver']}  {row['score']:.3f}"
+            if has_ceilings:
+                line += (
+                    f" of at most {row['ceiling']:.3f} at these ranks; "
+                    f"the {_INPUT_NAMES[self.into]} read {row['overlap']:.0%} of what {row['sender']} writes"
+                )
+            lines.append(line)
+        reading = f", and read {self.baseline_overlap:.0%}" if has_ceilings else ""
+        lines.append(f"Random matrices score {self.baseline:.3f}{reading}.")
+        return "\n".join([*lines, *self.notes])
 
 
 @records_options
@@ -112,7 +144,8 @@ def composition(model: ModelLike, into: str = "k") -> Composition:
 
     Returns:
         A `Composition`. Its `scores` are [sender layer, sender head, receiver layer, receiver head], `baseline` is the
-        score of random matrices, and `senders(receivers)` ranks the earlier heads.
+        score of random matrices, and `senders(receivers)` ranks the earlier heads. `ceilings` says how high each
+        score could be at those ranks, and `overlaps` what share of the sender's output the receiver reads.
 
     Caveats:
         A high score shows that two heads can communicate, and not that they do on any input. Biases are left out, and
@@ -122,14 +155,13 @@ def composition(model: ModelLike, into: str = "k") -> Composition:
     Example:
         >>> import circuits
         >>> result = circuits.composition(circuits.load("toy"), into="k")
-        >>> list(result.senders("L1H0"))[0]
-        'L0H0'
+        >>> list(result.senders("L1H0"))[0], round(float(result.overlaps[0, 0, 1, 0]), 2)
+        ('L0H0', 0.98)
     """
     require_choice("into", into, "qkv")
     with open_model(model) as adapter:
         folding.require_foldable(adapter, "composition from the weights", inputs=True)
-        scores = _scores(adapter, into, receiver_layers={head.layer for head in adapter.heads})
-        return Composition(into, scores, _baseline(adapter), _notes(adapter, into), adapter.provenance())
+        return _measure(adapter, into, receiver_layers={head.layer for head in adapter.heads})
 
 
 def weight_evidence(
@@ -145,25 +177,34 @@ def weight_evidence(
         return None
     sender = feeders[0]
     receivers = [head for head in heads if head.layer > sender.layer][:_RECEIVERS_IN_EVIDENCE]
-    scores = _scores(adapter, into, receiver_layers={head.layer for head in receivers})
-    baseline = _baseline(adapter)
-    ranking = Composition(into, scores, baseline, notes=(), provenance={}).senders(receivers)
+    measured = _measure(adapter, into, receiver_layers={head.layer for head in receivers})
+    ranking = measured.senders(receivers)
     score = ranking[str(sender)]
     rank = list(ranking).index(str(sender)) + 1
+    ceiling = float(np.mean([measured.ceilings[(*sender, *receiver)] for receiver in receivers]))
+    overlap = float(np.mean([measured.overlaps[(*sender, *receiver)] for receiver in receivers]))
     summary = (
         f"From the weights alone, {sender} ranks {rank} of {len(ranking)} in {into.upper()}-composition with "
-        f"{', '.join(map(str, receivers))}: {score:.3f}, where random matrices give {baseline:.3f}."
+        f"{', '.join(map(str, receivers))}, whose {_INPUT_NAMES[into]} read {overlap:.0%} of what it writes. "
+        f"It scores {score:.3f} of at most {ceiling:.3f}. "
+        f"Random matrices read {measured.baseline_overlap:.0%}, and score {measured.baseline:.3f}."
     )
-    summary = " ".join([summary, *_notes(adapter, into)])
-    return {"sender": str(sender), "score": score, "rank": rank, "baseline": baseline, "summary": summary}
+    return {
+        "sender": str(sender),
+        "score": score,
+        "ceiling": ceiling,
+        "overlap": overlap,
+        "rank": rank,
+        "baseline": measured.baseline,
+        "summary": " ".join([summary, *measured.notes]),
+    }
 
 
-def _scores(
-    adapter: Adapter, into: str, receiver_layers: Iterable[int]
-) -> Float[np.ndarray, "sender_layer sender_head receiver_layer receiver_head"]:
+def _measure(adapter: Adapter, into: str, receiver_layers: Iterable[int]) -> Composition:
     """Score the heads of `receiver_layers` against all earlier heads. Every other entry is NaN."""
     _require_memory(adapter)
-    scores = np.full((adapter.n_layers, adapter.n_heads, adapter.n_layers, adapter.n_heads), np.nan)
+    shape = (adapter.n_layers, adapter.n_heads)
+    measures = np.full((len(_COLUMNS), *shape, *shape), np.nan)
     senders_by_layer: dict[int, Tensor] = {}
     for layer in sorted(receiver_layers):
         for _, earlier in adapter.sites("z"):  # The layers that have attention.
@@ -171,16 +212,19 @@ def _scores(
                 senders_by_layer[earlier] = _sender_circuits(adapter, earlier)
         receivers = _receiver_circuits(adapter, layer, into)
         for earlier, senders in senders_by_layer.items():
-            pair_scores = _pair_scores(senders, receivers).cpu().numpy()
-            require(np.isfinite(pair_scores).all(), f"the weights of layer {earlier} or {layer} are not finite")
-            scores[earlier, : len(senders), layer, : len(receivers)] = pair_scores
-    return scores
+            pair_measures = _pair_measures(senders, receivers).cpu().numpy()
+            measures[:, earlier, : len(senders), layer, : len(receivers)] = pair_measures
+    scores, ceilings, overlaps = measures
+    baseline, baseline_overlap = _baselines(adapter)
+    return Composition(
+        into, scores, ceilings, overlaps, baseline, baseline_overlap, _notes(adapter, into), adapter.provenance()
+    )
 
 
 def _require_memory(adapter: Adapter) -> None:
     """Refuse to start if the scores (float64) or the matrices (float32) would not fit."""
     purpose = f"the composition scores of {adapter.name}"
-    memory.require_room(8 * (adapter.n_layers * adapter.n_heads) ** 2, purpose)
+    memory.require_room(8 * len(_COLUMNS) * (adapter.n_layers * adapter.n_heads) ** 2, purpose)
     width = total_head_width(adapter)  # n_heads · d_head
     n_matrices = adapter.n_layers + 6  # One for each layer's senders, and working copies.
     n_floats = n_matrices * width * adapter.d_model + 2 * width**2
@@ -203,25 +247,44 @@ def _receiver_circuits(adapter: Adapter, layer: int, into: str) -> Float[Tensor,
 def _reduced(
     inner: Float[Tensor, "head d_head d_model"], outer: Float[Tensor, "head d_head d_model"]
 ) -> Float[Tensor, "head rank d_model"]:
-    """Return each head's circuit outerᵀ · inner without its orthonormal factor, at unit norm. Zeros stay zeros."""
+    """Return each head's circuit outerᵀ · inner without its orthonormal factor, at unit norm. Zeros stay zeros.
+
+    Its rows are orthogonal, and the longest comes first.
+    """
     circuit = torch.linalg.qr(outer.mT, mode="r").R @ inner
+    # LAPACK ends the whole process if it is given NaN or infinity.
+    require(circuit.isfinite().all(), "the weights of the heads are not finite, or too large to multiply")
+    in_float64 = circuit.cpu().double()
+    singular_vectors = torch.linalg.eigh(in_float64 @ in_float64.mT).eigenvectors.flip(-1)
+    circuit = singular_vectors.mT.to(circuit) @ circuit
     return circuit / circuit.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-30)
 
 
-def _pair_scores(
+def _pair_measures(
     senders: Float[Tensor, "sender rank d_model"], receivers: Float[Tensor, "receiver rank d_model"]
-) -> Float[Tensor, "sender receiver"]:
-    """Return the Frobenius norm of the product of each pair of reduced circuits."""
-    products = einsum(senders, receivers, "sender i d, receiver j d -> sender i receiver j")
-    return products.square().sum((1, 3)).sqrt()
+) -> Float[Tensor, "3 sender receiver"]:
+    """Return the score, the ceiling and the overlap of each pair of reduced circuits."""
+    sender_spectra = senders.square().sum(-1)  # The squares of the singular values, the largest first.
+    receiver_spectra = receivers.square().sum(-1)
+    products = einsum(senders, receivers, "sender i d, receiver j d -> sender receiver i j")
+    by_direction = products.square().sum(-2)  # What each of the receiver's directions takes in.
+    scores = by_direction.sum(-1).sqrt()
+
+    rank = min(senders.shape[1], receivers.shape[1])
+    ceilings = (sender_spectra[:, :rank] @ receiver_spectra[:, :rank].T).sqrt()
+
+    is_read = receiver_spectra > _UNREAD**2 * receiver_spectra[:, :1]
+    overlaps = (by_direction / receiver_spectra).where(is_read, 0).sum(-1)
+    return torch.stack([scores, ceilings, overlaps])
 
 
-def _baseline(adapter: Adapter) -> float:
-    """Return the mean score of heads whose weights are Gaussian noise."""
+def _baselines(adapter: Adapter) -> tuple[float, float]:
+    """Return the mean score of heads whose weights are Gaussian noise, and their expected overlap."""
     d_head = total_head_width(adapter) // adapter.n_heads
     shape = (4, _BASELINE_HEADS, d_head, adapter.d_model)
     W_O, W_V, W_K, W_Q = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    return float(_pair_scores(_reduced(inner=W_O, outer=W_V), _reduced(inner=W_K, outer=W_Q)).mean())
+    scores = _pair_measures(_reduced(inner=W_O, outer=W_V), _reduced(inner=W_K, outer=W_Q))[0]
+    return float(scores.mean()), min(1.0, d_head / adapter.d_model)
 
 
 def _notes(adapter: Adapter, into: str) -> tuple[str, ...]:

@@ -14,6 +14,7 @@ from circuits.probe.induction.verdict import Verdict
 from circuits.probe.nodes import parse_head
 from circuits.probe.patching.effects import Attribution, Effect, Sweep
 from circuits.probe.weights.composition import Composition
+from circuits.probe.weights.table_result import CircuitTable
 from circuits.studies.comparison.comparison_result import Comparison
 from circuits.studies.planted_selftest import SelfTest
 from circuits.studies.survey.survey_table import Survey
@@ -54,6 +55,8 @@ def defining_settings(result: Any) -> dict[str, Any]:
             return {"metric": result.metric}
         case Composition():
             return {"into": result.into}
+        case CircuitTable():
+            return {"circuit": result.circuit}
     return {}
 
 

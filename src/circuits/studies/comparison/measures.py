@@ -22,6 +22,7 @@ from circuits.probe.induction.verdict import Verdict
 from circuits.probe.nodes import Edge
 from circuits.probe.patching.effects import Attribution, Effect, Sweep
 from circuits.probe.stats import Estimate, estimate, estimate_from_row
+from circuits.probe.weights.table_result import CircuitTable
 from circuits.results import Result
 
 # The sections of a comparison. The last two can be compared only between models of one shape.
@@ -112,6 +113,13 @@ def _cell_as_name(column: str, value: Any) -> str:
 def _is_measurement(column: str, value: Any) -> bool:
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     return is_number and column not in _IGNORED_COLUMNS and not column.endswith(("_low", "_high"))
+
+
+@measures.register
+def _circuit_table_measures(result: CircuitTable) -> Measures:
+    for name in ("top1", "top10", "bottom10"):
+        yield Key(OVERALL, "own token", name, "share"), _without_interval(getattr(result, name))
+    yield Key(OVERALL, "own token", "lead", "logits"), _without_interval(result.lead)
 
 
 @measures.register

@@ -19,6 +19,7 @@ from circuits.probe.induction.verdict import Verdict
 from circuits.probe.patching.effects import Effect, Sweep
 from circuits.probe.tasks.metrics import METRICS
 from circuits.probe.weights.ov_copying import OVCopying
+from circuits.probe.weights.table_result import CircuitTable
 from circuits.studies.comparison.measures import EDGES, OVERALL, ROLES, Key
 
 Method = dict[str, Any]
@@ -75,8 +76,12 @@ def _method(result: Any, key: Key) -> Method:
             method |= {name: provenance.get(name) for name in ("early", "late", "span")}
         case HeadScores():
             method["text or random tokens"] = "text_tokens" in provenance
-        case OVCopying() if key.measure == "top1":  # It ranks a token among `n_tokens` random ones.
-            method["n_tokens"] = provenance.get("n_tokens")
+        case OVCopying():
+            method["embedding"] = provenance["embedding"]
+            if key.measure != "eigenvalues":  # The others rank a token among `n_tokens` random ones.
+                method["n_tokens"] = provenance.get("n_tokens")
+        case CircuitTable():  # A rank is among the table's tokens.
+            method |= {"tokens": result.tokens, "embedding": provenance["embedding"]}
         case Cost():
             method["causal"] = provenance.get("causal")  # Whether only pairs under the causal mask were counted.
         case Verdict() if key.section == EDGES:

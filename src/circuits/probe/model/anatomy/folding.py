@@ -9,9 +9,11 @@ The results are new tensors: the model is never changed. `adapter` wraps the mod
 """
 
 import re
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float, Int
@@ -69,14 +71,38 @@ def norm(adapter: Adapter, which: str, layer: int = -1) -> Norm:
 
 @capabilities.once_per_call
 def qkv_norms(adapter: Adapter) -> dict[Site, Norm]:
-    """Return the norms on queries, keys and values, by ("q", layer) and so on.
+    """Return the norms on queries, keys and values, by ("q", layer) and so on."""
+    return {site: norms.measure(adapter, call.module, call.shape) for site, call in _qkv_norm_calls(adapter).items()}
 
-    A run of one token shows which of them the model uses, and the shape of their inputs.
-    """
-    called: dict[Site, tuple[nn.Module, tuple[int, ...]]] = {}
 
-    def record_call(site: Site, module: nn.Module, forward: Callable[[Tensor], Tensor], activation: Tensor) -> Tensor:
-        called[site] = module, tuple(activation.shape)
+@contextmanager
+def qk_norms_as_gains(adapter: Adapter, layer: int) -> Iterator[None]:
+    """Inside the `with` block, a layer's norms on queries and keys only multiply by their gains."""
+
+    def multiply(gain: Tensor, _forward: Callable[[Tensor], Tensor], activation: Tensor) -> Tensor:
+        return activation * gain.to(activation)
+
+    calls = _qkv_norm_calls(adapter)
+    with ExitStack() as stack:
+        for site in calls.keys() & {("q", layer), ("k", layer)}:
+            gain = torch.as_tensor(qkv_norms(adapter)[site].gain).reshape(calls[site].shape)
+            stack.enter_context(wrap_forward(calls[site].caller, partial(multiply, gain)))
+        yield
+
+
+class _NormCall(NamedTuple):
+    caller: nn.Module  # What the attention calls: the norm, or TransformerLens's wrapper around it.
+    module: nn.Module  # The norm itself.
+    shape: tuple[int, ...]  # Of its input for one token.
+
+
+@capabilities.once_per_call
+def _qkv_norm_calls(adapter: Adapter) -> dict[Site, _NormCall]:
+    """Run one token, to see which norms on queries, keys and values the model uses."""
+    calls = {}
+
+    def record_call(site: Site, caller: nn.Module, forward: Callable[[Tensor], Tensor], activation: Tensor) -> Tensor:
+        calls[site] = _NormCall(caller, getattr(caller, "original_component", caller), tuple(activation.shape))
         return forward(activation)
 
     with user_hooks.suspended(adapter.bridge), ExitStack() as stack:
@@ -84,15 +110,16 @@ def qkv_norms(adapter: Adapter) -> dict[Site, Norm]:
             for name, child in adapter.blocks[layer].attn.original_component.named_children():
                 unwrapped = getattr(child, "original_component", child)
                 if _QKV_NORM_NAME.fullmatch(name) and not isinstance(unwrapped, nn.Identity):
-                    stack.enter_context(wrap_forward(child, partial(record_call, (name[0], layer), unwrapped)))
+                    stack.enter_context(wrap_forward(child, partial(record_call, (name[0], layer), child)))
         adapter.run(capabilities.sample_tokens(adapter)[:, :1])
-    return {site: norms.measure(adapter, module, shape) for site, (module, shape) in called.items()}
+    return calls
 
 
-def input_weights(adapter: Adapter, into: str, layer: int) -> Float[Tensor, "head d_head d_model"]:
+def input_weights(adapter: Adapter, into: str, layer: int, head_norm_gain: bool = True) -> Float[Tensor, "head d_head d_model"]:
     """Return the folded W_Q, W_K or W_V (`into` is "q", "k" or "v"), transposed.
 
-    With grouped queries, a group's matrix is repeated for each of its heads.
+    With grouped queries, a group's matrix is repeated for each of its heads. Without `head_norm_gain`, the gain of
+    a norm on the queries, keys or values is left out, for a caller that applies it later.
     """
     attention = adapter.blocks[layer].attn
     layout = adapter.layers[layer].layouts[into]  # Its `width` is d_head. For "k" and "v", `n_heads` counts groups.
@@ -104,7 +131,10 @@ def input_weights(adapter: Adapter, into: str, layer: int) -> Float[Tensor, "hea
     weight = weight.unflatten(1, (layout.n_heads, -1))[..., : layout.width]
 
     qkv_norm = qkv_norms(adapter).get((into, layer), Norm())
-    if isinstance(qkv_norm.gain, Tensor) and qkv_norm.gain.shape[-1] > layout.width:  # One norm spans all heads.
+    spans_all_heads = qkv_norm.spans_more_than(layout.width)
+    if not head_norm_gain:
+        qkv_norm = replace(qkv_norm, gain=1.0)
+    if spans_all_heads:
         weight = qkv_norm.fold_into_writer(weight.flatten(1)).reshape(weight.shape)
     else:
         weight = qkv_norm.fold_into_writer(weight)

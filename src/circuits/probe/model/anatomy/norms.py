@@ -39,6 +39,10 @@ class Norm:
     def is_identity(self) -> bool:
         return self.epsilon is None
 
+    def spans_more_than(self, width: int) -> bool:
+        """Say whether it normalises more than `width` numbers together, as one norm over all of a layer's heads does."""
+        return isinstance(self.gain, Tensor) and self.gain.shape[-1] > width
+
     def fold_into_reader(self, directions: Float[Tensor, "*any width"]) -> Float[Tensor, "*any width"]:
         """Turn directions that read the norm's output into directions that read its input, up to the division."""
         return self._centred(directions.float() * self.gain)

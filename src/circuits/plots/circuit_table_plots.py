@@ -1,0 +1,103 @@
+"""Heatmaps of a head's OV or QK circuit, with tokens on both axes. A head that copies or matches has a diagonal."""
+
+import math
+from functools import partial
+
+import numpy as np
+import plotly.graph_objects as go
+from plotly.subplots import make_subplots
+
+from circuits.base_names import with_base_names
+from circuits.plots import theme
+from circuits.plots.label_text import escape, token_axis, wrap
+from circuits.plots.registry import Figures, figures, without_upload_buttons
+from circuits.probe.weights.table_result import CircuitTable
+
+_TOKENS_SHOWN = 24  # So few that each has a label, and the diagonal is a row of squares.
+_MAX_TOKENS_SHOWN_WHOLE = 40  # A table of up to so many is not thinned out: its tokens were probably chosen by hand.
+_PANELS_PER_ROW = 2
+_PANEL_HEIGHT = 500  # Pixels.
+_CAPTION_CHARACTERS = 26  # As many as fit above one of two panels on a phone.
+
+
+@figures.register
+def _table_figures(result: CircuitTable) -> Figures:
+    return {
+        "sample": partial(_draw_table, result, _evenly_spaced_tokens(result)),
+        "whole": partial(_draw_table, result, np.arange(len(result.tokens))),
+    }
+
+
+def _draw_table(result: CircuitTable, shown: np.ndarray) -> go.Figure:
+    """Draw the rows and columns of the tokens at the indices `shown`."""
+    figure = make_subplots()
+    _add_heatmap(figure, result, shown, row=1, column=1)
+    unit = "logits" if result.circuit == "ov" else "attention logits"
+    figure.update_traces(showscale=True, colorbar=theme.colour_bar(unit))
+    subtitle = f"In {result.provenance['model']}: {_figures_in_words(result)}."
+    if len(shown) < len(result.tokens):
+        subtitle += f" {len(shown)} of them are shown."
+    return theme.styled(figure, result._name, height=_PANEL_HEIGHT + 20, subtitle=subtitle)
+
+
+def side_by_side(results: tuple[CircuitTable, ...]) -> go.Figure:
+    """Draw a panel for each table, with its own colour scale."""
+    results = with_base_names(results)
+    n_rows = math.ceil(len(results) / _PANELS_PER_ROW)
+    captions = []
+    for result in results:
+        heading = wrap(f"{result.provenance['model']}: {result._name}", _CAPTION_CHARACTERS)
+        captions.append(f"<b>{heading}</b><br>{wrap(_figures_in_words(result), _CAPTION_CHARACTERS)}")
+    figure = make_subplots(
+        rows=n_rows,
+        cols=min(_PANELS_PER_ROW, len(results)),
+        subplot_titles=captions,
+        horizontal_spacing=0.2,
+        vertical_spacing=0.4 / n_rows,
+    )
+    for index, result in enumerate(results):
+        row, column = divmod(index, _PANELS_PER_ROW)
+        _add_heatmap(figure, result, _evenly_spaced_tokens(result), row + 1, column + 1)
+    figure.update_annotations(font_size=12).update_yaxes(constraintoward="top")
+    subtitle = "Orange is positive and purple negative. Each panel has its own scale, and a sample of its tokens."
+    theme.styled(figure, "Circuits as tables of tokens", _PANEL_HEIGHT * n_rows, subtitle, margin_t=140)
+    return without_upload_buttons(figure)
+
+
+def _evenly_spaced_tokens(result: CircuitTable) -> np.ndarray:
+    """Return the indices of the tokens to show. They are chosen without looking at the table."""
+    n_tokens = len(result.tokens)
+    if n_tokens <= _MAX_TOKENS_SHOWN_WHOLE:
+        return np.arange(n_tokens)
+    return np.linspace(0, n_tokens - 1, _TOKENS_SHOWN).round().astype(int)
+
+
+def _figures_in_words(result: CircuitTable) -> str:
+    return f"its own token leads in {result.top1:.0%} of {len(result.tokens):,} rows; mean lead {result.lead:+z.1f}"
+
+
+def _add_heatmap(figure: go.Figure, result: CircuitTable, shown: np.ndarray, row: int, column: int) -> None:
+    entries = result.table[np.ix_(shown, shown)].astype(np.float32)
+    limit = float(np.abs(entries).max(initial=1e-6))
+    positions = [str(position) for position in range(len(shown))]
+    heatmap = go.Heatmap(
+        x=positions,
+        y=positions,
+        z=entries,
+        zmin=-limit,
+        zmax=limit,
+        colorscale=theme.DIVERGING_SCALE,
+        showscale=False,
+        hovertemplate="row %{y}, column %{x}: %{z:+.2f}<extra></extra>",
+    )
+    figure.add_trace(heatmap, row=row, col=column)
+
+    if result.circuit == "ov":
+        row_title, column_title = "attended token", "token whose logit changes"
+    elif result.through:
+        row_title, column_title = "query's token", f"token that {escape(result.through)} read"
+    else:
+        row_title, column_title = "query's token", "key's token"
+    axis = token_axis([result.tokens[index] for index in shown])
+    figure.update_xaxes(axis, tickangle=-90, title=column_title, row=row, col=column)
+    figure.update_yaxes(axis, autorange="reversed", title=row_title, scaleanchor=figure.data[-1].xaxis, row=row, col=column)
