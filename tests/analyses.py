@@ -19,6 +19,8 @@ ANALYSES = ON_A_TASK | {
     "report": lambda model, task: circuits.report(model, n_sequences=4),
     "composition": lambda model, task: circuits.composition(model),
     "ov_copying": lambda model, task: circuits.ov_copying(model),
+    "ov_table": lambda model, task: circuits.ov_table(model, "L1H0", 8),
+    "qk_table": lambda model, task: circuits.qk_table(model, "L1H0", through="L0H0", tokens=8),
     "in_context_score": lambda model, task: circuits.in_context_score(model, TEXT, heads="L1H0", early=5, late=20),
     "study_text": lambda model, task: circuits.study_text(model, TEXT, "L1H0", context=16, draws=1),
     "profile_heads": lambda model, task: circuits.profile_heads(model, "L1H0", n_sequences=4),

@@ -9,6 +9,7 @@ import torch
 from families import word_tokenizer
 from gated import Gated
 from numpy.testing import assert_allclose
+from plain_tables import PlainTables
 
 import circuits
 from circuits.probe.discovery import model_graph
@@ -134,6 +135,17 @@ def weights(bridge, reference):
     for into, other in {"q": qk, "k": qk.T, "v": receiver["v"] @ receiver["o"]}.items():
         close(found[into][early, 1, late, 3], ((ov @ other).norm() / ov.norm() / other.norm()).item())
     assert (np.isnan(circuits.ov_copying(bridge).top1) == np.isnan(by_head(reference, lambda *_: 0))).all()
+
+
+def tables(bridge, reference):
+    """Up to one factor for each table, since the plain tables know nothing of a family's constants."""
+    early, late, tokens = min(reference.heads), max(reference.heads), [40, 3, 77, 12]
+    qk = circuits.qk_table(bridge, (late, 3), (early, 1), tokens, distance=3)
+    ov = circuits.ov_table(bridge, (late, 3), tokens)
+    with open_model(bridge) as adapter:
+        expected = PlainTables(reference, Vocabulary(adapter).ordinary_ids.tolist(), to_scale=False)
+    for found, wanted in ((qk, expected.qk(late, 3, (early, 1), tokens, 3)), (ov, expected.ov(late, 3, tokens))):
+        assert_allclose(found.table / np.linalg.norm(found.table), wanted / np.linalg.norm(wanted), atol=3e-3)
 
 
 def verdict(bridge, reference):

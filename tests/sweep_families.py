@@ -23,6 +23,7 @@ PARTS = {
     "paths": comparisons.paths,
     "attribution": comparisons.attribution,
     "weight scores": comparisons.weights,
+    "tables": comparisons.tables,
     "circuits": comparisons.gates,
     "text": comparisons.text,
 }

@@ -23,6 +23,8 @@ WITH_NUMBERS = {
     "induction_task": lambda m, t, n: circuits.ablate(
         m, circuits.induction_task(m, seed=n(1), n_sequences=n(3)), "0.0"
     ),
+    "ov_table": lambda m, t, n: circuits.ov_table(m, (n(1), n(0)), n(20), seed=n(1)),
+    "qk_table": lambda m, t, n: circuits.qk_table(m, "L1H0", tokens=[n(3), n(5)], distance=n(2)),
     "ov_copying": lambda m, t, n: circuits.ov_copying(m, n_tokens=n(40), seed=n(1)),
     "in_context": lambda m, t, n: circuits.in_context_score(
         m, TEXT, early=n(5), late=n(20), span=n(2), max_passages=n(2)

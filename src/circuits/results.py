@@ -102,11 +102,8 @@ class Result:
             >>> type(figure).__name__
             'Figure'
         """
-        # Imported here: the plots import the results, and a result that is never drawn should not load plotly.
-        from circuits.plots.registry import figure
-
         with self._reporting_file_damage():
-            return figure(self, kind)
+            return draw(self, kind)
 
     def __repr__(self) -> str:
         return self._summary()
@@ -168,6 +165,14 @@ class Result:
         if self._source_file:
             return reporting_damage(self._source_file)
         return nullcontext()
+
+
+def draw(subject: object, kind: str | None = None) -> Figure:
+    """Draw a result, or a group of results for which a figure is registered."""
+    # Imported here: the plots import the results, and a result that is never drawn should not load plotly.
+    from circuits.plots.registry import figure
+
+    return figure(subject, kind)
 
 
 @contextmanager

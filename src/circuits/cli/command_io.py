@@ -108,6 +108,7 @@ def print_and_write(
     *,
     as_json: bool,
     figure_kinds: Sequence[str | None] = (None,),
+    draw: Callable[[], Sequence[Any]] | None = None,
     save_page: Callable[..., object] | None = None,
     extra_json: dict[str, Any] | None = None,
 ) -> None:
@@ -122,6 +123,7 @@ def print_and_write(
         files: The files to write.
         as_json: Whether to print one JSON object in place of the paragraphs and tables.
         figure_kinds: The figures that go into `files.plot`. None stands for the result's default figure.
+        draw: Makes the figures in place of `figure_kinds`, if some are of other results.
         save_page: Writes `files.page`, given that path and `overwrite=`.
         extra_json: More keys for the JSON object.
     """
@@ -160,7 +162,7 @@ def print_and_write(
         with writing(files.plot):
             from circuits.plots import image_export  # Plotly is slow to import.
 
-            figures = [result.plot(kind) for kind in figure_kinds]
+            figures = draw() if draw else [result.plot(kind) for kind in figure_kinds]
             image_export.save(files.plot, *figures, overwrite=files.overwrite)
 
     for path in written:

@@ -19,6 +19,7 @@ from circuits.cli import (
     small_model_commands,
     survey_command,
     text_commands,
+    toy_command,
 )
 from circuits.errors import CircuitsError
 
@@ -41,7 +42,7 @@ for command in (
     patching_commands.patch,
     patching_commands.ablate,
     patching_commands.path,
-    small_model_commands.toy,
+    toy_command.toy,
     small_model_commands.selftest,
     small_model_commands.train,
     survey_command.survey,

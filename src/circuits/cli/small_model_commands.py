@@ -1,13 +1,11 @@
 """Commands for small models whose circuit is known or seen to form, and how their results are printed.
 
-- `circuits toy` runs a two-layer induction circuit whose weights are written by hand.
-- `circuits selftest` checks that the analyses find the circuits that were planted in such models.
+- `circuits selftest` checks that the analyses find the circuits that were planted in hand-built models.
 - `circuits train` trains a small transformer, and records when its induction heads form.
 """
 
 from __future__ import annotations
 
-from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,44 +14,15 @@ from typer import Exit, Option
 
 import circuits
 from circuits.cli.command_io import EXIT_INTERRUPTED, OutputFiles, print_and_write, running
-from circuits.cli.options import Json, Overwrite, Plot, Seed
+from circuits.cli.options import Json, Seed
 from circuits.cli.terminal_tables import Blocks, make_table
 from circuits.store import disk
 
 if TYPE_CHECKING:
-    from circuits.handbuilt.toy_run import ToyRun
     from circuits.studies.planted_selftest import SelfTest
     from circuits.training.loop import TrainingRun
 
-_BAR_WIDTH = 25  # Characters in the bar of an accuracy of 100%.
 _HISTORY_ROWS = 13  # Roughly how many rows of a training history are printed. The JSON has them all.
-
-
-def toy(
-    vocab_size: Annotated[int, Option(help="Tokens, of which one is the BOS.")] = 64,
-    length: Annotated[int, Option(help="Tokens in the segment that repeats.")] = 24,
-    sharpness: Annotated[float, Option(help="The score by which the wanted key leads.")] = 20.0,
-    order: Annotated[int, Option(help="How many of the last tokens the circuit matches.")] = 1,
-    bos: Annotated[bool, Option(help="Open each sequence with a BOS.")] = True,
-    replacement: Annotated[bool, Option("--replacement", help="Draw tokens with replacement.")] = False,
-    plot: Plot = None,
-    overwrite: Overwrite = False,
-    seed: Seed = 0,
-    as_json: Json = False,
-) -> None:
-    """Run the hand-weighted two-layer circuit on 200 repeated sequences."""
-    files = OutputFiles(overwrite, plot=plot)
-    with running(files):
-        run = circuits.handbuilt.run_toy(
-            vocab_size=vocab_size,
-            length=length,
-            sharpness=sharpness,
-            order=order,
-            bos=bos,
-            replacement=replacement,
-            seed=seed,
-        )
-    print_and_write(run, _format_toy_run, files, as_json=as_json, figure_kinds=("accuracy", "sequence", "weights"))
 
 
 def selftest(
@@ -90,20 +59,6 @@ def train(
     print_and_write(run, _format_training_run, files, as_json=as_json)
     if run.interrupted:
         raise Exit(EXIT_INTERRUPTED)
-
-
-def _format_toy_run(run: ToyRun) -> Blocks:
-    """Yield a bar chart of the accuracy by position. Neighbouring positions with the same accuracy share a bar."""
-    yield f"Accuracy by position, over {run.provenance['sequences']} random sequences that repeat:"
-    rows = []
-    stretches = groupby(run._rows(), key=lambda row: (row["predictable"], round(row["accuracy"] * 100)))
-    for (predictable, percent), stretch in stretches:
-        positions = [row["position"] for row in stretch]
-        span = f"{positions[0]} to {positions[-1]}" if len(positions) > 1 else positions[0]
-        bar = "#" * (percent * _BAR_WIDTH // 100)
-        rows.append((span, "the repeat" if predictable else "first pass", bar.ljust(_BAR_WIDTH), f"{percent}%"))
-    yield make_table(("position", "part", "", "accuracy"), rows, left_aligned=3)
-    yield repr(run)
 
 
 def _format_selftest(result: SelfTest) -> Blocks:

@@ -7,11 +7,10 @@ import numpy as np
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from circuits.base_names import with_base_names
 from circuits.plots import theme
 from circuits.plots.label_text import escape, token_axis, wrap
-from circuits.plots.registry import Figures, figures, without_upload_buttons
-from circuits.probe.weights.table_result import CircuitTable
+from circuits.plots.registry import Figures, figures
+from circuits.probe.weights.table_result import CircuitTable, SideBySide
 
 _TOKENS_SHOWN = 24  # So few that each has a label, and the diagonal is a row of squares.
 _MAX_TOKENS_SHOWN_WHOLE = 40  # A table of up to so many is not thinned out: its tokens were probably chosen by hand.
@@ -28,6 +27,11 @@ def _table_figures(result: CircuitTable) -> Figures:
     }
 
 
+@figures.register
+def _side_by_side_figures(group: SideBySide) -> Figures:
+    return {"tables": partial(side_by_side, group.tables)}
+
+
 def _draw_table(result: CircuitTable, shown: np.ndarray) -> go.Figure:
     """Draw the rows and columns of the tokens at the indices `shown`."""
     figure = make_subplots()
@@ -42,7 +46,6 @@ def _draw_table(result: CircuitTable, shown: np.ndarray) -> go.Figure:
 
 def side_by_side(results: tuple[CircuitTable, ...]) -> go.Figure:
     """Draw a panel for each table, with its own colour scale."""
-    results = with_base_names(results)
     n_rows = math.ceil(len(results) / _PANELS_PER_ROW)
     captions = []
     for result in results:
@@ -60,8 +63,7 @@ def side_by_side(results: tuple[CircuitTable, ...]) -> go.Figure:
         _add_heatmap(figure, result, _evenly_spaced_tokens(result), row + 1, column + 1)
     figure.update_annotations(font_size=12).update_yaxes(constraintoward="top")
     subtitle = "Orange is positive and purple negative. Each panel has its own scale, and a sample of its tokens."
-    theme.styled(figure, "Circuits as tables of tokens", _PANEL_HEIGHT * n_rows, subtitle, margin_t=140)
-    return without_upload_buttons(figure)
+    return theme.styled(figure, "Circuits as tables of tokens", _PANEL_HEIGHT * n_rows, subtitle, margin_t=140)
 
 
 def _evenly_spaced_tokens(result: CircuitTable) -> np.ndarray:
@@ -100,4 +102,6 @@ def _add_heatmap(figure: go.Figure, result: CircuitTable, shown: np.ndarray, row
         row_title, column_title = "query's token", "key's token"
     axis = token_axis([result.tokens[index] for index in shown])
     figure.update_xaxes(axis, tickangle=-90, title=column_title, row=row, col=column)
-    figure.update_yaxes(axis, autorange="reversed", title=row_title, scaleanchor=figure.data[-1].xaxis, row=row, col=column)
+    figure.update_yaxes(
+        axis, autorange="reversed", title=row_title, scaleanchor=figure.data[-1].xaxis, row=row, col=column
+    )

@@ -53,8 +53,4 @@ def figure(result: object, kind: str | None = None) -> go.Figure:
     if kind is None:
         kind = next(iter(draw_functions))
     require_choice("the kind of figure", kind, draw_functions)
-    return without_upload_buttons(draw_functions[kind]())
-
-
-def without_upload_buttons(figure: go.Figure) -> go.Figure:
-    return figure.update_layout(modebar_remove=_UPLOAD_BUTTONS)
+    return draw_functions[kind]().update_layout(modebar_remove=_UPLOAD_BUTTONS)

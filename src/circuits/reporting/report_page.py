@@ -122,7 +122,9 @@ def _head_rows(verdict: Verdict, roles: dict[str, str]) -> list[dict[str, Any]]:
     return to_json_value(rows)
 
 
-def _figures(verdict: Verdict, tables: Sequence[CircuitTable], study: TextStudy | None, in_context: InContext | None) -> dict[str, Any]:
+def _figures(
+    verdict: Verdict, tables: Sequence[CircuitTable], study: TextStudy | None, in_context: InContext | None
+) -> dict[str, Any]:
     """Return the figures as JSON, under the names that the templates place them by."""
     figures = {}
     for kind, make_figure in check_plots.verdict_figures(verdict).items():

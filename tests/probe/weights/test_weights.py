@@ -8,7 +8,7 @@ from families import tiny
 from numpy.testing import assert_allclose
 
 import circuits
-from circuits.handbuilt import planted
+from circuits.handbuilt import Head, Match, build, planted, rules
 
 
 @pytest.mark.parametrize("into", "qkv")
@@ -29,6 +29,12 @@ def test_composition_is_the_formula_on_whole_folded_matrices(into):
     qk = folded(2, "Q", 3) @ folded(2, "K", 3).T
     other = {"q": qk, "k": qk.T, "v": folded(2, "V", 3) @ model.W_O[2, 3]}[into]
     assert ours[0, 1, 2, 3] == pytest.approx(((ov @ other).norm() / ov.norm() / other.norm()).item(), rel=1e-4)
+
+    found = circuits.composition(model, into)
+    reads, read_strengths, _ = torch.linalg.svd(other / other.norm())
+    best = (torch.linalg.svdvals(ov / ov.norm()) * read_strengths).norm()
+    assert found.ceilings[0, 1, 2, 3] == pytest.approx(best.item(), rel=1e-4)
+    assert found.overlaps[0, 1, 2, 3] == pytest.approx(((ov @ reads[:, :8]).norm() / ov.norm()).item() ** 2, rel=1e-3)
 
 
 @pytest.mark.parametrize("into", "qkv")
@@ -54,6 +60,32 @@ def test_the_planted_routes_show_in_the_weights():
         )
 
 
+def test_a_perfect_pair_reaches_its_ceiling(toy):
+    matching = Head([Match("token", "previous", 20)])
+    model = build({"token": 16, "position": 8, "previous": 16}, [[rules.previous_token(8)], [matching]])
+    found = circuits.composition(model)
+    assert_allclose(
+        [each[0, 0, 1, 0] for each in (found.scores, found.ceilings, found.overlaps)], [0.25, 0.25, 1], 1e-5
+    )
+    # Half of the toy's W_K, by squared norm, is the row that shuts out position 0.
+    assert "0.088 of at most 0.125 at these ranks; the keys read 98% of what L0H0 writes" in repr(
+        circuits.composition(toy)
+    )
+    assert circuits.composition(toy, "q").overlaps[0, 0, 1, 0] == 0
+
+
+def test_effective_eigenvalues_are_those_of_the_full_circuit(trained):
+    model = circuits.load(trained.folder)
+    pairs = torch.stack([torch.zeros(63, dtype=torch.long), torch.arange(1, 64)], dim=1)
+    stream = plain.activation(model, pairs, plain.name("resid", 1))[:, 1]
+    with torch.no_grad():
+        unembed = model.W_U - model.W_U.mean(1, keepdim=True)
+        circuit = ((stream - stream.mean(0)) @ model.W_V[1, 0] @ model.W_O[1, 0] @ unembed)[:, 1:]
+    spectrum = np.linalg.eigvals(circuit)
+    expected = spectrum.sum().real / np.abs(spectrum).sum()
+    assert circuits.ov_copying(model).eigenvalues[1, 0] == pytest.approx(expected, abs=1e-4)
+
+
 def test_zero_heads_score_zero():
     model = planted("zoo").model
     assert (circuits.composition(model).scores[0, 1:, 1] == 0).all()
@@ -64,6 +96,7 @@ def test_zero_heads_score_zero():
 def test_the_baseline_is_that_of_random_matrices(llama):
     found = circuits.composition(llama)
     assert found.baseline == pytest.approx(32**-0.5, rel=0.05) and "rotary" in found.notes[0]
+    assert found.baseline_overlap == pytest.approx(np.nanmean(found.overlaps), rel=0.1)
 
 
 def test_copying_is_signed():
@@ -77,7 +110,7 @@ def test_eigenvalues_are_those_of_the_full_circuit(trained):
     with torch.no_grad():
         unembed = model.W_U - model.W_U.mean(1, keepdim=True)
         circuit = (model.W_E @ model.W_V[1, 0] @ model.W_O[1, 0] @ unembed)[1:, 1:]
-    spectrum, found = np.linalg.eigvals(circuit), circuits.ov_copying(model)
+    spectrum, found = np.linalg.eigvals(circuit), circuits.ov_copying(model, embedding="raw")
     assert found.eigenvalues[1, 0] == pytest.approx(spectrum.sum().real / np.abs(spectrum).sum(), abs=1e-4)
     assert found.top1[1, 0] == pytest.approx((circuit.argmax(1) == torch.arange(63)).float().mean().item())
 
@@ -125,6 +158,6 @@ def test_every_familys_copying_is_that_of_its_measured_maps(family):
     embedded = plain.activation(model, ids, plain.name("resid", 0), no_position)[tokens, 0]
     logits = through(model, 2, ("resid_post", "unembed.hook_out"), embedded @ head["v"] @ head["o"])
     circuit = (logits - logits.mean(1, keepdim=True))[:, tokens].double()
-    spectrum, found = np.linalg.eigvals(circuit), circuits.ov_copying(model)
+    spectrum, found = np.linalg.eigvals(circuit), circuits.ov_copying(model, embedding="raw")
     assert found.eigenvalues[1, 2] == pytest.approx(spectrum.sum().real / np.abs(spectrum).sum(), abs=1e-3)
     assert found.top1[1, 2] == pytest.approx((circuit.argmax(1) == tokens - 1).float().mean().item())

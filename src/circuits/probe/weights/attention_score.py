@@ -52,7 +52,9 @@ def score_matrix(adapter: Adapter, head: Head, distance: int) -> Float[Tensor, "
 
     batches = Driver(adapter).batches(np.full(len(queries), length), bytes_for)
     measured = torch.cat([_score_gradients(adapter, head, queries[indices], length, distance) for indices in batches])
-    require(measured.isfinite().all(), f"{head} gives a key {distance:,} positions back too little attention to measure")
+    require(
+        measured.isfinite().all(), f"{head} gives a key {distance:,} positions back too little attention to measure"
+    )
     M = measured[:-1]
     require(
         capabilities.vectors_agree(adapter, measured[-1], queries[-1] @ M),

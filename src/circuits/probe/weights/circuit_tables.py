@@ -127,7 +127,9 @@ def qk_table(
         adapter.parse_heads([parsed_head])
         if feeder is not None:
             adapter.parse_heads([feeder])
-            require(feeder.layer < parsed_head.layer, f"{parsed_head} cannot read {feeder}, which is in no earlier layer")
+            require(
+                feeder.layer < parsed_head.layer, f"{parsed_head} cannot read {feeder}, which is in no earlier layer"
+            )
         return make_qk_table(Vocabulary(adapter), parsed_head, feeder, tokens, embedding, seed, distance)
 
 

@@ -67,8 +67,13 @@ class OVCopying(Result):
         return {name: np.reshape([row[name] for row in rows], head_grid_shape(rows)) for name in _MEASURES}
 
     def _summary(self) -> str:
-        lines = [f"Copying by the OV circuits of {self.provenance['model']}, on {self.provenance['embedding']} embeddings"]
-        for title, sign, measure, label in (("Copiers", 1, "top1", "top-1"), ("Suppressors", -1, "bottom10", "bottom-10")):
+        lines = [
+            f"Copying by the OV circuits of {self.provenance['model']}, on {self.provenance['embedding']} embeddings"
+        ]
+        for title, sign, measure, label in (
+            ("Copiers", 1, "top1", "top-1"),
+            ("Suppressors", -1, "bottom10", "bottom-10"),
+        ):
             rows = [row for row in self._rows() if sign * row["eigenvalues"] > 0]
             rows.sort(key=lambda row: (-np.nan_to_num(row[measure]), -sign * row["eigenvalues"]))
             if rows:
@@ -147,7 +152,9 @@ def _require_memory(adapter: Adapter, n_sampled: int) -> None:
     memory.require_room(4 * (logits + token_vectors + weights), purpose, adapter.device)
 
 
-def _unembed_then_embed(embeddings: TokenEmbeddings, tokens: Int[Tensor, "token"]) -> Float[Tensor, "2 d_model d_model"]:
+def _unembed_then_embed(
+    embeddings: TokenEmbeddings, tokens: Int[Tensor, "token"]
+) -> Float[Tensor, "2 d_model d_model"]:
     """Return W_U E over these tokens, with the embeddings of layer 0 and with those of the later layers."""
     adapter = embeddings.adapter
     product = torch.zeros(2, adapter.d_model, adapter.d_model, device=adapter.device)

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 
 from circuits.errors import require
 from circuits.probe.weights.token_circuits import OwnToken, rank_own_token
-from circuits.results import Result
+from circuits.results import Result, draw
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -103,10 +103,7 @@ class CircuitTable(Result):
             2
         """
         require(all(isinstance(other, CircuitTable) for other in others), "a table is drawn beside other tables only")
-        # Imported here, as in `Result.plot`: the plots import the results.
-        from circuits.plots.circuit_table_plots import side_by_side
-
-        return side_by_side((self, *others))
+        return draw(SideBySide((self, *others)))
 
     @cached_property
     def _own_token(self) -> OwnToken:
@@ -174,3 +171,10 @@ class CircuitTable(Result):
                 lines.append(f"  The {name} entries:")
                 lines += [f"    {self._describe_entry(**entry)}" for entry in entries]
         return "\n".join([*lines, *self.notes])
+
+
+@dataclass(frozen=True)
+class SideBySide:
+    """Tables that are drawn in one figure."""
+
+    tables: tuple[CircuitTable, ...]

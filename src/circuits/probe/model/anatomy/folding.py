@@ -115,7 +115,9 @@ def _qkv_norm_calls(adapter: Adapter) -> dict[Site, _NormCall]:
     return calls
 
 
-def input_weights(adapter: Adapter, into: str, layer: int, head_norm_gain: bool = True) -> Float[Tensor, "head d_head d_model"]:
+def input_weights(
+    adapter: Adapter, into: str, layer: int, head_norm_gain: bool = True
+) -> Float[Tensor, "head d_head d_model"]:
     """Return the folded W_Q, W_K or W_V (`into` is "q", "k" or "v"), transposed.
 
     With grouped queries, a group's matrix is repeated for each of its heads. Without `head_norm_gain`, the gain of
