@@ -75,7 +75,8 @@ def toy(
 def _toy_tables(vocab_size: int, sharpness: float, order: int) -> list[CircuitTable]:
     """Return the composed QK table and the OV table of the toy's two heads, which do not depend on its context."""
     model = circuits.handbuilt.induction_model(vocab_size, n_ctx=8, sharpness=sharpness, order=order)
-    tokens = range(min(vocab_size, _MAX_TABLE_TOKENS))
+    first_id = 1 if vocab_size > 2 else 0  # Id 0 is the BOS, which counts only where a table would lack a second token.
+    tokens = range(first_id, vocab_size)[:_MAX_TABLE_TOKENS]
     return [circuits.qk_table(model, "L1H0", through="L0H0", tokens=tokens), circuits.ov_table(model, "L1H0", tokens)]
 
 

@@ -84,7 +84,7 @@ def test_the_toys_tables_are_its_sharpness_and_gain_on_the_diagonal(sharpness):
     qk, ov = circuits.qk_table(toy, "L1H0", through="L0H0"), circuits.ov_table(toy, "L1H0")
     assert_allclose(qk.table, sharpness * centred_identity, atol=1e-4)
     assert_allclose(ov.table, 20 * centred_identity, atol=1e-4)
-    assert (qk.top1, qk.top10, qk.bottom10, ov.top1) == (1, 1, 0, 1) and qk.lead == pytest.approx(sharpness)
+    assert (qk.top1, qk.top10, qk.bottom10, ov.top1) == (1, 1, 0, 1) and qk.lead == pytest.approx(sharpness, abs=1e-4)
     assert ov.summary.endswith("L1H0 copies.") and "attending to '1' raises '1' by 19.68" in repr(ov)
 
     direct = circuits.qk_table(toy, "L1H0")
@@ -93,9 +93,9 @@ def test_the_toys_tables_are_its_sharpness_and_gain_on_the_diagonal(sharpness):
 
 def test_disguised_decoys_are_told_from_the_circuit():
     unread = planted("unread", disguise=3)
-    (head,) = (name for name, role in unread.circuit.items() if role == "induction")
+    (head,) = unread.circuit["induction_heads"]
     leads = {name: circuits.qk_table(unread.model, head, through=name).lead for name in ("L0H0", "L0H1")}
-    assert [name for name, lead in leads.items() if lead > 10] == [name for name in leads if name in unread.circuit]
+    assert [name for name, lead in leads.items() if lead > 10] == unread.circuit["previous_token_heads"]
     assert min(leads.values()) < 1
     suppressor = circuits.ov_table(planted("negative").model, "L1H1")
     assert (suppressor.top10, suppressor.bottom10) == (0, 1) and "suppresses copies" in suppressor.summary
@@ -154,7 +154,7 @@ def test_an_entry_does_not_depend_on_the_other_tokens():
 
 def test_sixteen_bits_give_nearly_the_same_table():
     full = circuits.qk_table(tiny("llama"), "L2H1", "L0H0").table
-    half = circuits.qk_table(tiny("llama").bfloat16(), "L2H1", "L0H0").table
+    half = circuits.qk_table(circuits.load(tiny("llama").bfloat16(), dtype="bfloat16"), "L2H1", "L0H0").table
     assert 0 < np.abs(half - full).max() < 0.05 * np.abs(full).max()
 
 
@@ -207,7 +207,7 @@ def test_the_report_shows_its_main_pair(tmp_path):
 
 
 def test_the_toy_command_puts_another_model_beside_it(cli, tmp_path):
-    assert "QK circuit of L1H0 through L0H0 64 100% +20.0" in cli.text("toy")
+    assert "QK circuit of L1H0 through L0H0 63 100% +20.0" in cli.text("toy")
     circuits.save(planted("backup").model, tmp_path / "other")
     tables = cli.json("toy", "--beside", tmp_path / "other", "--plot", tmp_path / "toy.html")["tables"]
     assert [table["top1"] for table in tables] == [1, 1, 1, 1]

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from circuits import memory
 from circuits.errors import require, require_choice, require_count, require_seed
+from circuits.probe.engine.known_tokens import probe_vocabulary
 from circuits.probe.model.anatomy import folding
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.bridge.adapter import Adapter
@@ -47,7 +48,8 @@ def ov_table(
         model: A name, a folder, or a loaded model.
         head: Such as "L9H9".
         tokens: The table's tokens, from 2 to 5,000: a list of ids, a list of strings that are one token each, a text
-            whose distinct tokens are taken, or a number of random tokens. The default is 1,000 random ones.
+            whose distinct tokens are taken, or a number of random tokens. The default is 1,000 random ones,
+            of those that the model knows.
         embedding: "effective" for what the first layer made of a token, or "raw" for its row of W_E.
         seed: Chooses the random tokens.
 
@@ -72,7 +74,7 @@ def ov_table(
     parsed_head = parse_head(head)
     with open_model(model) as adapter:
         adapter.parse_heads([parsed_head])
-        return make_ov_table(Vocabulary(adapter), parsed_head, tokens, embedding, seed)
+        return make_ov_table(probe_vocabulary(adapter), parsed_head, tokens, embedding, seed)
 
 
 @records_options
@@ -96,7 +98,8 @@ def qk_table(
         head: Such as "L5H5".
         through: A head of an earlier layer. Without it, the key reads the token at its own position.
         tokens: The table's tokens, from 2 to 5,000: a list of ids, a list of strings that are one token each, a text
-            whose distinct tokens are taken, or a number of random tokens. The default is 1,000 random ones.
+            whose distinct tokens are taken, or a number of random tokens. The default is 1,000 random ones,
+            of those that the model knows.
         distance: How many positions the key stands before the query. It matters only with rotary positions, and is
             then 20 by default, or as far as the head's window reaches.
         embedding: "effective" for what the first layer made of a token, or "raw" for its row of W_E.
@@ -130,7 +133,7 @@ def qk_table(
             require(
                 feeder.layer < parsed_head.layer, f"{parsed_head} cannot read {feeder}, which is in no earlier layer"
             )
-        return make_qk_table(Vocabulary(adapter), parsed_head, feeder, tokens, embedding, seed, distance)
+        return make_qk_table(probe_vocabulary(adapter), parsed_head, feeder, tokens, embedding, seed, distance)
 
 
 def make_ov_table(

@@ -20,8 +20,8 @@ A score is small even for a perfect pair: two circuits of rank r with equal sing
 each pair gets two more numbers.
 
 - Its *ceiling* is the score that it would have if each direction that the sender writes were one that the receiver
-  reads, the strongest with the strongest. It is √Σ(sᵢ rᵢ)² over the two lists of singular values, and no pair exceeds it.
-- Its *overlap* is the share of the sender's output, in squared norm, that lies in the subspace which the receiver reads.
+  reads, the strongest with the strongest. It is √Σ(sᵢ rᵢ)² over the two lists of singular values.
+- Its *overlap* is the share of the sender's output, in squared norm, that lies in the subspace that the receiver reads.
 """
 
 from collections.abc import Iterable

@@ -68,7 +68,7 @@ class TokenEmbeddings:
         return stream / scales.where(scales > 0, 1)[:, None]
 
     def input_factor(self, layer: int) -> float:
-        """Return the division that `normalised` gives a typical embedding. It serves for all else that a layer reads."""
+        """Return the division that `normalised` gives a typical embedding, for all else that a layer reads."""
         stream = self._carried_to(layer, self.of(self._sample[:_TOKENS_FOR_SCALES]))
         return 1 / _median(folding.norm(self.adapter, "pre", layer).scale(stream))
 
@@ -133,6 +133,6 @@ class TokenEmbeddings:
 
 
 def _median(scales: Float[Tensor, "..."]) -> float:
-    """Return the median scale, or 1 in place of 0. A norm whose input is all zeros gives zeros whatever it divides by."""
+    """Return the median scale, or 1 in place of 0: an input of zeros stays zero whatever it is divided by."""
     median = float(scales.median())
     return median if median > 0 else 1.0

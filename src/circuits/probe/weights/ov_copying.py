@@ -19,8 +19,8 @@ from torch import Tensor
 
 from circuits import memory, progress
 from circuits.errors import require, require_choice, require_count, require_seed
+from circuits.probe.engine.known_tokens import probe_vocabulary
 from circuits.probe.model.anatomy import folding
-from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.bridge.adapter import Adapter
 from circuits.probe.model.loading.any_model import ModelLike
 from circuits.probe.model.running.open_model import open_model
@@ -88,7 +88,7 @@ class OVCopying(Result):
 def ov_copying(model: ModelLike, *, n_tokens: int = 2000, embedding: str = "effective", seed: int = 0) -> OVCopying:
     """Score whether each head's full OV circuit raises the logit of the token that it attends to.
 
-    It uses the weights, with the norms folded in, and no prompts. Special, banned and untrained tokens are left out.
+    It uses the weights, with the norms folded in, and no prompts. It takes the tokens that the model knows.
 
     Args:
         model: A name, a folder, or a loaded model.
@@ -117,7 +117,7 @@ def ov_copying(model: ModelLike, *, n_tokens: int = 2000, embedding: str = "effe
     require_choice("embedding", embedding, EMBEDDINGS)
     with open_model(model) as adapter:
         folding.require_foldable(adapter, "copying from the weights", inputs=True)
-        vocabulary = Vocabulary(adapter)
+        vocabulary = probe_vocabulary(adapter)
         tokens = torch.from_numpy(np.random.default_rng(seed).permutation(vocabulary.ordinary_ids))
         sample = tokens[:n_tokens]
         _require_memory(adapter, len(sample))
@@ -139,7 +139,7 @@ def ov_copying(model: ModelLike, *, n_tokens: int = 2000, embedding: str = "effe
                     top1[layer, head] = own_token.top1
                     bottom10[layer, head] = own_token.bottom10
                 advance(1)
-        provenance = adapter.provenance(seed=seed, n_tokens=len(sample), embedding=embedding)
+        provenance = adapter.provenance(seed=seed, n_tokens=len(sample), embedding=embedding, **vocabulary.settings)
         return OVCopying(eigenvalues, top1, bottom10, provenance)
 
 

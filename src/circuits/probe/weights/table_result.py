@@ -1,4 +1,4 @@
-"""The result of `circuits.ov_table` and `circuits.qk_table`: one circuit of one head, as a table of tokens by tokens."""
+"""The result of `circuits.ov_table` and `circuits.qk_table`: a circuit of one head, as a table of tokens by tokens."""
 
 from __future__ import annotations
 

@@ -4,10 +4,11 @@ With E for the embeddings of some tokens, a row each:
 
     OV circuit             E W_V W_O W_U                      attending to a token raises which logits?
     direct QK circuit      (E W_Q) M (E W_K)ᵀ                 a token's query matches the key of which token?
-    composed QK circuit    (E W_Q) M (E W_V' W_O' W_K)ᵀ       ... or the key that an earlier head wrote from which token?
+    composed QK circuit    (E W_Q) M (E W_V' W_O' W_K)ᵀ       ... or the key that a feeder wrote from which?
 
-M holds the attention's scale and any rotation by position. Each circuit is multiplied out through the heads' narrow
-spaces, and for the chosen tokens only. The norms are included, so entries are in logits.
+W_V' and W_O' belong to the feeder, a head of an earlier layer. M holds the attention's scale and any rotation by
+position. Each circuit is multiplied out through the heads' narrow spaces, and for the chosen tokens only.
+The norms are included, so entries are in logits.
 """
 
 from typing import NamedTuple

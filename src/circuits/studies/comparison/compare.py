@@ -39,6 +39,7 @@ class _Report(Protocol):
     """The type of `circuits.report`'s result, whose class is in a package that this one may not import."""
 
     circuit: Verdict
+    command: str
 
 
 class _Token(NamedTuple):

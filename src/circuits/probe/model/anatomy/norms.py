@@ -40,7 +40,7 @@ class Norm:
         return self.epsilon is None
 
     def spans_more_than(self, width: int) -> bool:
-        """Say whether it normalises more than `width` numbers together, as one norm over all of a layer's heads does."""
+        """Say whether it normalises more than `width` numbers together, as a norm across all heads does."""
         return isinstance(self.gain, Tensor) and self.gain.shape[-1] > width
 
     def fold_into_reader(self, directions: Float[Tensor, "*any width"]) -> Float[Tensor, "*any width"]:
