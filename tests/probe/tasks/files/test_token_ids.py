@@ -148,6 +148,7 @@ def test_long_input_is_streamed_or_refused(bare, tmp_path):
         ("1 2\n3 x", "text:2 holds 'x'"),
         ("1 2.5", "holds '2.5'"),
         ("1,002 3", "thousands separator"),
+        ("1 002;3", "thousands separator"),
         ("[1 2\n 3 4]", r"holds '\[1'"),
         ("1\n2\n3\n", "one id on each line"),
     ],
@@ -161,6 +162,8 @@ def test_files_that_would_be_misread_are_refused(bare, tmp_path):
     for index in (True, False):
         with pytest.raises(CircuitsError, match="may be the numbers of its columns"):
             read(bare, written(tmp_path, "a.csv", pd.DataFrame([ONE, ONE]).to_csv(index=index)))
+    with pytest.raises(CircuitsError, match="token ids must hold only whole numbers"):
+        read(bare, written(tmp_path, "a.csv", "3,4,5\n6,NaN,7"))
     np.save(tmp_path / "a.npy", ONE)
     with pytest.raises(CircuitsError, match="numpy.load"):
         read(bare, tmp_path / "a.npy")

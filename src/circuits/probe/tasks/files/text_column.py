@@ -47,9 +47,12 @@ class NoTextColumn(CircuitsError):
     """
 
     def __init__(self, file_name: str, names: Iterable[Any], column: str | None) -> None:
-        first_names = ", ".join(repr(str(name)[:30]) for name in list(names)[:8])
+        shown = [str(name)[:30] for name in list(names)[:8]]
+        first_names = ", ".join(map(repr, shown))
         lack = "no single column of text" if column is None else f"no single column {column!r}"
         self.problem = f"{file_name} has {lack}, among {first_names}"
+        if sum(name.strip().isdigit() for name in shown) > len(shown) / 2:
+            self.problem += " (rows of token ids must hold only whole numbers, with no title)"
         super().__init__(f"{self.problem}: name one with `column` (--column)")
 
 

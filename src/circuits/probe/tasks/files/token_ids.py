@@ -20,9 +20,11 @@ _WORD = re.compile(r"[^\s,;]+")
 _PRINTED_LIST = re.compile(r"\s*(?:(?:tensor|array)\()?\[(?P<items>[^\[\]]*)\]\)?\s*")
 _STARTS_WITH_A_NUMBER = re.compile(r"""\s*+(?:tensor\(|array\()?[\s\[",;-]*+[0-9]""")
 _ONLY_NUMBERS = re.compile(_STARTS_WITH_A_NUMBER.pattern + r"""(?:[\s0-9.,;"\[\])-]|e[+-])*+""")
-# A line with both of these, as in "1,234 56", uses its commas for something else than to separate ids.
-_COMMA_IN_NUMBER = re.compile(r"[0-9],[0-9]{3}(?![0-9])")
-_OTHER_SEPARATOR = re.compile(r"[0-9],?[\s;]+[0-9]")
+# What may be a thousands separator, each with the other separators whose presence in the line suggests that it is one.
+_THOUSANDS_SEPARATORS = (
+    (re.compile(r"[0-9],[0-9]{3}(?![0-9])"), re.compile(r"[0-9],?[\s;]+[0-9]")),  # As in "1,234 56".
+    (re.compile(r"[0-9][ \xa0\u202f][0-9]{3}(?![0-9])"), re.compile(r"[0-9][,;\t] *[0-9]")),  # As in "1 234;56".
+)
 
 
 def is_sequence(value: Any) -> bool:
@@ -108,8 +110,9 @@ def parse(name: str, text: str) -> Iterator[int]:
     """Yield the ids of one document that is written out, with spaces, commas or semicolons between the numbers."""
     if printed_list := _PRINTED_LIST.fullmatch(text):
         text = printed_list["items"]
-    if (number := _COMMA_IN_NUMBER.search(text)) and _OTHER_SEPARATOR.search(text):
-        raise CircuitsError(f"{name} may have a thousands separator, in {number[0]!r}: write token ids without one")
+    for inside_number, between_numbers in _THOUSANDS_SEPARATORS:
+        if (number := inside_number.search(text)) and between_numbers.search(text):
+            raise CircuitsError(f"{name} may have a thousands separator, in {number[0]!r}: write token ids without one")
     for match in _WORD.finditer(text):
         word = match[0]
         if word[0] == word[-1] == '"':  # Some programs quote every cell.
