@@ -88,7 +88,7 @@ def test_the_toys_report_has_its_curve_and_legible_ids(toy, tmp_path):
 
 @pytest.mark.slow
 def test_a_trained_model_has_its_curve(trained):
-    model = circuits.load(trained.checkpoints[-1])
+    model = circuits.load(trained.folder)
     report = circuits.report(model, text=repeats(8), n_sequences=8, early=10, late=24)
     assert report.in_context.intact.high < -1 and report.in_context.difference.low > 1
     curve = report.text.plot("position").data[0].y
