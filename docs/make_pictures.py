@@ -1,6 +1,6 @@
 """Makes the pictures of the README and the docs. Needs Chromium on the PATH.
 
-It runs the README's three commands, unless their pages are in the folder that is its argument.
+It runs the README's commands, unless their pages are in the folder that is its argument.
 """
 
 import shutil
@@ -18,6 +18,7 @@ COMMANDS = {
     "report": ["report", "gpt2", "-o"],
     "circuit": ["discover", "gpt2", ROOT / "examples/ioi.csv", "--edges", "100", "-o"],
     "text": ["text", "gpt2", ROOT / "docs/method.md", "--context", "512", "--plot"],
+    "tables": ["toy", "--beside", "gpt2", "--plot"],
 }
 # The width of each page, and the part of it that is shown.
 PARTS = {
@@ -25,6 +26,7 @@ PARTS = {
     "circuit": (680, "[data-figure=graph]"),
     "text": (480, ".js-plotly-plot >> nth=1"),
     "toy": (1000, ".js-plotly-plot"),
+    "tables": (760, ".js-plotly-plot >> nth=0"),
 }
 
 with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:

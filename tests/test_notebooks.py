@@ -7,6 +7,8 @@ from nbclient import NotebookClient
 NOTEBOOKS = sorted((Path(__file__).parent.parent / "notebooks").glob("*.ipynb"))
 # Run after a notebook's last cell, so that a slow result is made only once.
 CLAIMS = {
+    "1-build-a-circuit": "assert qk.top1 == ov.top1 == 1 and min(table.top10 for table in theirs) > 0.9",
+    "2-gpt2": """assert leads["L4H11"] > 3 * leads["L4H3"] and suppressor.bottom10 > 0.8""",
     "9-find-a-circuit": """
 found = heads.groupby("class")["found"].agg(set)
 assert found["name movers"] == found["S-inhibition"] == {"in the circuit"} and found["previous token"] == {"no"}

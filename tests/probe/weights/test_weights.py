@@ -68,9 +68,7 @@ def test_a_perfect_pair_reaches_its_ceiling(toy):
         [each[0, 0, 1, 0] for each in (found.scores, found.ceilings, found.overlaps)], [0.25, 0.25, 1], 1e-5
     )
     # Half of the toy's W_K, by squared norm, is the row that shuts out position 0.
-    assert "0.088 of at most 0.125 at these ranks; the keys read 98% of what L0H0 writes" in repr(
-        circuits.composition(toy)
-    )
+    assert "the keys read 98% of what it writes; score 0.088, of at most 0.125" in repr(circuits.composition(toy))
     assert circuits.composition(toy, "q").overlaps[0, 0, 1, 0] == 0
 
 

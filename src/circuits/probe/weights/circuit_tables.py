@@ -60,8 +60,9 @@ def ov_table(
 
     Caveats:
         Ranks are among the table's tokens, so they fall as the table grows. It shows the direct path from a token
-        without context to the logits: where the head attends plays no part, nor do the layers after the first. A model
-        is refused if it is quantised, or if its keys are latent (MLA) or shared between layers.
+        without context to the logits, as if the residual stream held nothing else: where the head attends plays no
+        part, nor do the layers after the first. A model is refused if it is quantised, or if its keys are latent (MLA)
+        or shared between layers.
 
     Example:
         >>> import circuits
@@ -113,8 +114,9 @@ def qk_table(
 
     Caveats:
         A rank ignores size, and weights do not say where `through` attends: many heads give a faint diagonal, so
-        compare their `lead`. Terms of the score that come from positions or biases are left out. A model is refused if
-        it is quantised, or if its keys are latent (MLA) or shared between layers.
+        compare their `lead`. Scores are as if the residual stream held only the token, without the terms that come from
+        positions or biases. A model is refused if it is quantised, or if its keys are latent (MLA) or shared between
+        layers.
 
     Example:
         >>> import circuits

@@ -120,15 +120,15 @@ class Composition(Result):
         lines = [f"{self.into.upper()}-composition in {self.provenance['model']}"]
         has_ceilings = not np.isnan(self.baseline_overlap)
         for row in sorted(self._rows(), key=lambda row: -row["score"])[:_PAIRS_IN_SUMMARY]:
-            line = f"  {row['sender']} -> {row['receiver']}  {row['score']:.3f}"
+            score = f"{row['score']:.3f}"
             if has_ceilings:
-                line += (
-                    f" of at most {row['ceiling']:.3f} at these ranks; "
-                    f"the {_INPUT_NAMES[self.into]} read {row['overlap']:.0%} of what {row['sender']} writes"
+                score = (
+                    f"the {_INPUT_NAMES[self.into]} read {row['overlap']:.0%} of what it writes; "
+                    f"score {score}, of at most {row['ceiling']:.3f} at these ranks"
                 )
-            lines.append(line)
-        reading = f", and read {self.baseline_overlap:.0%}" if has_ceilings else ""
-        lines.append(f"Random matrices score {self.baseline:.3f}{reading}.")
+            lines.append(f"  {row['sender']} -> {row['receiver']}  {score}")
+        reading = f"read {self.baseline_overlap:.0%}, and " if has_ceilings else ""
+        lines.append(f"Random matrices {reading}score {self.baseline:.3f}.")
         return "\n".join([*lines, *self.notes])
 
 

@@ -93,7 +93,7 @@ class CircuitTable(Result):
             A plotly figure with a heatmap for each table.
 
         Caveats:
-            Each heatmap has a colour scale of its own, and shows only a few dozen of its table's tokens.
+            Each heatmap has a colour scale of its own, and shows 16 tokens of a table that has more than 50.
 
         Example:
             >>> import circuits
@@ -113,7 +113,11 @@ class CircuitTable(Result):
     def _name(self) -> str:
         """Such as "QK circuit of L5H5 through L4H11"."""
         name = f"{self.circuit.upper()} circuit of {self.head}"
-        return f"{name} through {self.through}" if self.through else name
+        if self.through:
+            name += f" through {self.through}"
+        if self.provenance["embedding"] == "raw":
+            name += " (raw embeddings)"
+        return name
 
     def _ov_meaning(self) -> str:
         """Return a sentence that calls the head a copier or a suppressor, if most of enough tokens say so."""
