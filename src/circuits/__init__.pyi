@@ -14,6 +14,7 @@ from .probe.induction.confirm import confirm as confirm
 from .probe.induction.in_context import in_context_score as in_context_score
 from .probe.induction.profiles import profile_heads as profile_heads
 from .probe.induction.reach import reach as reach
+from .probe.induction.repeat_task import induction_task as induction_task
 from .probe.induction.running_text import study_text as study_text
 from .probe.induction.verdict import Verdict as Verdict
 from .probe.patching.ablated_block import ablated as ablated
@@ -22,7 +23,6 @@ from .probe.patching.patch import logit_attribution as logit_attribution
 from .probe.patching.patch import patch_heads as patch_heads
 from .probe.patching.patch import patch_path as patch_path
 from .probe.patching.patch import patch_senders as patch_senders
-from .probe.tasks.generated.repeated_sequences import induction_task as induction_task
 from .probe.tasks.task import Task as Task
 from .probe.weights.circuit_tables import ov_table as ov_table
 from .probe.weights.circuit_tables import qk_table as qk_table

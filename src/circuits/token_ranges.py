@@ -7,6 +7,7 @@ from itertools import groupby
 from circuits.errors import CircuitsError, require
 
 _MAX_IDS = 2_000_000  # More than any vocabulary has. A longer list is refused before it is made.
+_RANGES_IN_SENTENCE = 6
 
 
 def parse_ranges(text: str) -> list[int]:
@@ -23,13 +24,25 @@ def parse_ranges(text: str) -> list[int]:
     return ids
 
 
-def format_ranges(ids: Iterable[int], max_ranges: int | None = None) -> str:
-    """Return distinct ids as "1-63,70", in ascending order. Ranges past `max_ranges` are replaced by "..."."""
+def format_ranges(ids: Iterable[int]) -> str:
+    """Return distinct ids as "1-63,70", in ascending order."""
     ranges = []
     # Within a run of consecutive ids, an id and its index differ by a constant.
     for _, run in groupby(enumerate(sorted(map(int, ids))), key=lambda pair: pair[1] - pair[0]):
         first, *others = (token for _, token in run)
         ranges.append(f"{first}-{others[-1]}" if others else str(first))
-    if max_ranges is not None and len(ranges) > max_ranges:
-        ranges[max_ranges:] = ["..."]
     return ",".join(ranges)
+
+
+def shorten_ranges(text: str) -> str:
+    """Return the first few ranges and the last one, for a sentence."""
+    ranges = text.split(",")
+    if len(ranges) > _RANGES_IN_SENTENCE:
+        ranges[_RANGES_IN_SENTENCE - 1 : -1] = ["..."]
+    return ",".join(ranges)
+
+
+def ranges_in_python(text: str) -> str:
+    """Return ranges as a Python list: "1-63,70" gives "[*range(1, 64), 70]"."""
+    items = re.sub(r"(\d+)-(\d+)", lambda match: f"*range({match[1]},{int(match[2]) + 1})", text)
+    return f"[{items.replace(',', ', ')}]"

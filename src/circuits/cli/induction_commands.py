@@ -25,6 +25,8 @@ from circuits.cli.options import (
     Model,
     Overwrite,
     Plot,
+    ProbeContext,
+    ProbeTokens,
     Revision,
     Search,
     Seed,
@@ -34,6 +36,7 @@ from circuits.cli.options import (
 from circuits.cli.terminal_tables import Blocks, format_interval, format_status, make_table
 from circuits.probe.induction.questions import QUESTIONS
 from circuits.probe.tasks.files import texts
+from circuits.token_ranges import parse_ranges
 
 if TYPE_CHECKING:
     from circuits.probe.attention.head_scores import HeadScores
@@ -47,6 +50,8 @@ _INDENT = 3  # Characters, the width of a check's number, as in "1. ".
 def confirm(
     model: Model,
     sequences: Sequences = 16,
+    tokens: ProbeTokens = None,
+    context: ProbeContext = None,
     search: Search = True,
     plot: Plot = None,
     overwrite: Overwrite = False,
@@ -60,8 +65,9 @@ def confirm(
     """Find a model's induction circuit, and test it causally."""
     files = OutputFiles(overwrite, plot=plot)
     with running(files):
+        ids = None if tokens is None else parse_ranges(tokens)
         bridge = load_model(model, revision, device, device_map, dtype)
-        verdict = circuits.confirm(bridge, seed=seed, n_sequences=sequences, search=search)
+        verdict = circuits.confirm(bridge, seed=seed, n_sequences=sequences, search=search, tokens=ids, context=context)
     print_and_write(verdict, format_verdict, files, as_json=as_json)
 
 
@@ -69,6 +75,8 @@ def heads(
     model: Model,
     text: TextFile = None,
     sequences: Sequences = 8,
+    tokens: ProbeTokens = None,
+    context: ProbeContext = None,
     csv: Csv = None,
     plot: Plot = None,
     overwrite: Overwrite = False,
@@ -84,8 +92,9 @@ def heads(
     with running(files, inputs=(text,)):
         if can_be_read_twice(text):
             texts.read_short_in_default_column(text)  # An unreadable text is refused before the model loads.
+        ids = None if tokens is None else parse_ranges(tokens)
         bridge = load_model(model, revision, device, device_map, dtype)
-        scores = circuits.score_heads(bridge, seed=seed, text=text, n_sequences=sequences)
+        scores = circuits.score_heads(bridge, seed=seed, text=text, n_sequences=sequences, tokens=ids, context=context)
     print_and_write(scores, _format_head_scores, files, as_json=as_json)
 
 

@@ -29,6 +29,13 @@ DeviceMap = Annotated[
 Dtype = Annotated[str | None, Option(help="float32, bfloat16, float16 or float64.", show_default="float32")]
 Seed = Annotated[int, Option(min=0, help="The same seed gives the same numbers.")]
 Sequences = Annotated[int, Option(min=4, max=10_000, help="Random sequences to test on. More give narrower intervals.")]
+ProbeTokens = Annotated[
+    str | None,
+    Option(help="The ids to draw random tokens from, as in 1-63,70.", metavar="IDS", show_default="those it knows"),
+]
+ProbeContext = Annotated[
+    int | None, Option(min=7, help="The greatest length of a random sequence.", show_default="what the model handles")
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead.")]
 Csv = Annotated[Path | None, Option(help="Also write the table to this file.", metavar="FILE")]
 Plot = Annotated[

@@ -20,6 +20,8 @@ from circuits.cli.options import (
     Dtype,
     Json,
     Overwrite,
+    ProbeContext,
+    ProbeTokens,
     Revision,
     Search,
     Seed,
@@ -29,8 +31,9 @@ from circuits.cli.options import (
 from circuits.cli.terminal_tables import Blocks
 from circuits.errors import require
 from circuits.probe.tasks.files import texts
-from circuits.reporting.shell_command import command_line
+from circuits.reporting.shell_command import command_line, probe_options
 from circuits.store.saved_results import as_result
+from circuits.token_ranges import parse_ranges
 
 if TYPE_CHECKING:
     from circuits.reporting.report import Report
@@ -47,6 +50,8 @@ def report(
     early: Annotated[int, Option(min=1, help="The early token of the in-context score.")] = 50,
     late: Annotated[int, Option(min=2, help="The late token of the in-context score.")] = 500,
     sequences: Sequences = 16,
+    tokens: ProbeTokens = None,
+    context: ProbeContext = None,
     search: Search = True,
     overwrite: Overwrite = False,
     revision: Revision = None,
@@ -65,13 +70,15 @@ def report(
 
         if can_be_read_twice(text):
             texts.read_short(text, column)  # An unreadable text is refused before the model loads.
+        ids = None if tokens is None else parse_ranges(tokens)
         saved = as_result(model)  # The result that the argument's file holds, or None if the argument names a model.
         result: Circuit | Report
         if isinstance(saved, Circuit):
             require(text is None, "a text needs the model itself, and not a saved result")
+            require(ids is None and context is None, "--tokens and --context need a model, and not a saved result")
             result = saved
         elif saved is not None:
-            result = circuits.report(saved, text=text)
+            result = circuits.report(saved, text=text, tokens=ids, context=context)
         else:
             measured = circuits.report(
                 load_model(model, revision, device, device_map, dtype),
@@ -82,6 +89,8 @@ def report(
                 late=late,
                 search=search,
                 column=column,
+                tokens=ids,
+                context=context,
             )
             # The page shows the command that makes it again. The library saw only a loaded model, and not these flags.
             options: dict[str, object] = {
@@ -90,6 +99,7 @@ def report(
                 "device-map": device_map,
                 "seed": seed,
                 "sequences": sequences,
+                **probe_options(ids, context),
             }
             if text:
                 options |= {"text": text, "column": column, "early": early, "late": late}

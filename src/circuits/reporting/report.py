@@ -27,6 +27,7 @@ from circuits.plots.circuit_table_plots import side_by_side
 from circuits.plots.registry import Figures, figures
 from circuits.probe.attention import patterns
 from circuits.probe.attention.head_scores import HeadScores
+from circuits.probe.engine.known_tokens import TokenIds, probe_vocabulary
 from circuits.probe.induction import in_context, running_text
 from circuits.probe.induction.confirm import SEQUENCES, make_verdict
 from circuits.probe.induction.in_context import InContext
@@ -43,10 +44,11 @@ from circuits.probe.weights.table_result import CircuitTable
 from circuits.provenance import records_options
 from circuits.reporting.embedded_patterns import EmbeddedPatterns, embed_patterns
 from circuits.reporting.report_page import render_report
-from circuits.reporting.shell_command import command_line
+from circuits.reporting.shell_command import command_line, probe_options
 from circuits.results import Result
 from circuits.store import disk, outputs
 from circuits.store.saved_results import as_result
+from circuits.token_ranges import ranges_in_python
 
 # The natural text whose attention patterns are shown if the user gives none. Its rare words come twice.
 _SAMPLE_TEXT = "Professor Vexley studied tidal orchids. Nobody knew tidal orchids as well as Professor Vexley."
@@ -160,6 +162,8 @@ def report(
     late: int = in_context.LATE,
     search: bool = True,
     column: str | None = None,
+    tokens: TokenIds | None = None,
+    context: int | None = None,
 ) -> Report:
     """Test a model's induction circuit, and gather the evidence for an HTML page.
 
@@ -177,6 +181,8 @@ def report(
         late: The position of its late token. The score is the loss there minus the loss at `early`.
         search: Whether to search for a circuit of another shape if the usual one fails a check. That can take minutes.
         column: The column that holds the text, if `text` is a table.
+        tokens: The ids to draw random tokens from, such as `range(1, 64)`. By default, all that the model knows.
+        context: The greatest length of a random sequence. By default the model's context, or less if it fails at that.
 
     Returns:
         A report, whose `save(path)` writes the page. `circuit` is the result of `confirm`, and `heads` has every head's
@@ -196,11 +202,12 @@ def report(
     """
     saved = as_result(model)  # None for a model or its name. A result's file is loaded.
     if saved is None:
-        return _measure_report(model, text, seed, n_sequences, early, late, search, column)
+        return _measure_report(model, text, seed, n_sequences, early, late, search, column, tokens, context)
     require(
         isinstance(saved, Report | Verdict), f"a report is of a model or a verdict, not of a {type(saved).__name__}"
     )
     require(text is None, "a text needs the model itself, and not a saved result")
+    require(tokens is None and context is None, "tokens and context need the model itself, and not a saved result")
     if isinstance(saved, Report):
         return saved
     return _report_of_verdict(saved)
@@ -219,6 +226,8 @@ def _report_of_verdict(verdict: Verdict) -> Report:
         }
         if not provenance.get("options", {}).get("search", True):
             options["search"] = False
+        given = provenance.get("options", {})
+        options |= probe_options(given.get("tokens"), given.get("context"))
         command = command_line(["report", provenance["model"]], options)
         result = Report(circuit=verdict, in_context=None, command=command, provenance=dict(provenance))
     if verdict._source_file:
@@ -236,6 +245,8 @@ def _measure_report(
     late: int,
     search: bool,
     column: str | None,
+    tokens: TokenIds | None,
+    context: int | None,
 ) -> Report:
     """Run the model for each part of a report. The arguments are those of `report`."""
     seed = require_seed(seed)
@@ -251,19 +262,20 @@ def _measure_report(
         vocabulary = Vocabulary(adapter)  # It holds the tokenizer and the adapter, so the steps below get both from it.
         encoded = None if short_text is None else encode_documents.encode(vocabulary, short_text)
         text_ids = _encode_sample(vocabulary) if encoded is None else encoded.sequences[0]
-        verdict = make_verdict(vocabulary, seed, n_sequences, search)
+        known = probe_vocabulary(adapter, tokens, context)
+        verdict = make_verdict(known, seed, n_sequences, search)
         refusals: list[str] = []
 
         views = []
         with _optional_step("The attention patterns", refusals):
-            repeated_ids = patterns.repeated_ids(vocabulary, seed)
+            repeated_ids = patterns.repeated_ids(known, seed)
             views.append(embed_patterns(vocabulary, "A repeated random sequence", repeated_ids))
             if text_ids:
                 views.append(embed_patterns(vocabulary, "Your text" if encoded else "Natural text", text_ids))
 
         tables: tuple[CircuitTable, ...] = ()
         with _optional_step("The tables of the QK and OV circuits", refusals):
-            tables = main_pair_tables(vocabulary, verdict, seed)
+            tables = main_pair_tables(known, verdict, seed)
 
         score = None
         text_note = None
@@ -292,6 +304,7 @@ def _measure_report(
         options["search"] = False
     if column is not None:
         options["column"] = column
+    options |= probe_options(tokens, context)
     return Report(
         circuit=verdict,
         in_context=score,
@@ -341,7 +354,9 @@ def _command_to_repeat(model: Any, options: dict[str, Any], has_text: bool) -> s
     """Return the shell command that makes the report again, or a line of Python if the model was a loaded object."""
     if isinstance(model, str | os.PathLike):
         return command_line(["report", os.fspath(model)], {**options, "text": "TEXT_FILE" if has_text else None})
-    arguments = ["model", *(f"{name}={value!r}" for name, value in options.items())]
+    arguments = ["model", *(f"{name}={value!r}" for name, value in options.items() if name != "tokens")]
+    if "tokens" in options:
+        arguments.append(f"tokens={ranges_in_python(options['tokens'])}")
     if has_text:
         arguments.append("text=text")
     return f'circuits.report({", ".join(arguments)}).save("report.html")'

@@ -31,6 +31,7 @@ from circuits.errors import UnknownName, require, require_choice, require_count,
 from circuits.probe.attention import head_kinds
 from circuits.probe.attention.attention_sums import AttentionSums, Corpus
 from circuits.probe.attention.head_kinds import KINDS
+from circuits.probe.engine.known_tokens import TokenIds, probe_vocabulary
 from circuits.probe.model.anatomy import folding
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.loading.any_model import ModelLike
@@ -127,7 +128,13 @@ class HeadScores(Result):
 
 @records_options
 def score_heads(
-    model: ModelLike, *, seed: int = 0, text: texts.TextLike | None = None, n_sequences: int = SEQUENCES
+    model: ModelLike,
+    *,
+    seed: int = 0,
+    text: texts.TextLike | None = None,
+    n_sequences: int = SEQUENCES,
+    tokens: TokenIds | None = None,
+    context: int | None = None,
 ) -> HeadScores:
     """Score and label every head by where it attends, on repeated random tokens or on your text.
 
@@ -136,6 +143,8 @@ def score_heads(
         seed: The seed of the random sequences.
         text: A string, token ids, a `Path` to a file, or a list of those, to use in place of the random sequences.
         n_sequences: The number of random sequences, at least 2.
+        tokens: The ids to draw random tokens from, such as `range(1, 64)`. By default, all that the model knows.
+        context: The greatest length of a random sequence. By default the model's context, or less if it fails at that.
 
     Returns:
         `HeadScores`. Indexing it by "induction", "previous_token", "duplicate_token", "sink", "copying" or "label"
@@ -154,11 +163,17 @@ def score_heads(
     """
     seed = require_seed(seed)
     n_sequences = require_count("the number of sequences", n_sequences, 2, 10_000)
+    require(
+        text is None or (tokens is None and context is None),
+        "tokens and context describe the random sequences, which a text replaces",
+    )
     left_out = texts.LeftOut()  # Counts the rows and files of `text` that are empty or cannot be read.
     content = None if text is None else texts.read_short_in_default_column(text, left_out)
     with open_model(model) as adapter:
-        vocabulary = Vocabulary(adapter)
-        scores = score_on_repeats(vocabulary, seed, n_sequences) if content is None else score_text(vocabulary, content)
+        if content is None:
+            vocabulary = probe_vocabulary(adapter, tokens, context)
+            return replace(score_on_repeats(vocabulary, seed, n_sequences), notes=vocabulary.notes)
+        scores = score_text(Vocabulary(adapter), content)
     for note in scores.notes:
         warn(note)
     return replace(scores, notes=scores.notes + left_out.notes())
@@ -179,7 +194,7 @@ def score_on_repeats(vocabulary: Vocabulary, seed: int, count: int = SEQUENCES) 
         sums = AttentionSums(adapter, repeated).run(advance, copying=not folding.why_not_foldable(adapter))
         unrepeated_sums = AttentionSums(adapter, unrepeated).run(advance, copying=False)
     first_token = vocabulary.describe_token(vocabulary.first_token)
-    provenance = adapter.provenance(seed=seed, first_token=first_token, **probes.settings())
+    provenance = adapter.provenance(seed=seed, first_token=first_token, **probes.settings(), **vocabulary.settings)
     return _label_heads(sums, provenance, unrepeated_sums=unrepeated_sums)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from circuits import memory
 from circuits.errors import require, require_seed
 from circuits.probe.engine.driver import Driver
+from circuits.probe.engine.known_tokens import probe_vocabulary
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.bridge import capabilities
 from circuits.probe.model.bridge.adapter import Adapter, Site
@@ -127,7 +128,7 @@ def attention(
     seed = require_seed(seed)
     with open_model(model) as adapter:
         vocabulary = Vocabulary(adapter)
-        prompts = [repeated_ids(vocabulary, seed)] if text is None else _as_prompts(vocabulary, text)
+        prompts = [repeated_ids(probe_vocabulary(adapter), seed)] if text is None else _as_prompts(vocabulary, text)
         return record_patterns(vocabulary, adapter.parse_heads(heads), *prompts)
 
 

@@ -29,7 +29,7 @@ from circuits.probe.discovery.faithfulness import Evaluation
 from circuits.probe.discovery.graph import Graph, Mask, Scores
 from circuits.probe.discovery.holdout import split_examples
 from circuits.probe.discovery.search import Search
-from circuits.probe.model.anatomy.vocabulary import Vocabulary
+from circuits.probe.engine.known_tokens import probe_vocabulary
 from circuits.probe.model.bridge.adapter import Adapter
 from circuits.probe.model.loading.any_model import ModelLike
 from circuits.probe.model.running.open_model import differentiable, open_model
@@ -106,7 +106,7 @@ def discover(
         edges = require_count("edges", edges)
     with open_model(model) as adapter, differentiable(adapter):
         if task is None:
-            probes = draw_repeated(Vocabulary(adapter), random_generator(seed, "test"), SEQUENCES)
+            probes = draw_repeated(probe_vocabulary(adapter), random_generator(seed, "test"), SEQUENCES)
             task = probes.task(corrupt=probes.unrepeated)
         chosen_metric = faithfulness.checked_metric(adapter, task, metric)
         rng = random_generator(seed, "search")
@@ -254,5 +254,5 @@ def _strongest_first(graph: Graph, edges: Mask, scores: Scores) -> tuple[Edge, .
 def _head_labels(adapter: Adapter, seed: int) -> dict[str, str]:
     """Each head's attention pattern, such as "induction", as seen on repeated random tokens."""
     with suppress(TooSmallToProbe):  # A model that is too small for such sequences can still do a task.
-        return {row["head"]: row["label"] for row in score_on_repeats(Vocabulary(adapter), seed)._rows()}
+        return {row["head"]: row["label"] for row in score_on_repeats(probe_vocabulary(adapter), seed)._rows()}
     return {}

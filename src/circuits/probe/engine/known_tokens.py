@@ -41,14 +41,15 @@ from circuits.probe.tasks.generated.repeated_sequences import (
     draw_repeated,
     random_generator,
 )
-from circuits.token_ranges import format_ranges
+from circuits.token_ranges import format_ranges, shorten_ranges
 
 Ids = Int[np.ndarray, "token"]
+Prior = Float[np.ndarray, "token"]  # Each id's mean log-probability as the next token, up to a constant.
 TokenIds = Iterable[int] | Int[np.ndarray, "token"] | Int[Tensor, "token"]
 
 # Accuracies on the later half of a repeat.
 _NEARLY_ALL = 0.9  # From here on, too few ids can be unknown to matter.
-_MOST = 0.5  # Below this, other lengths and first tokens are tried.
+_MOST = 0.6  # Below this, other lengths and first tokens are tried.
 _CLEAR_GAIN = 0.25  # What a narrower probe must gain, over the wider one and over copying from a fixed distance.
 _NEGLIGIBLE = 0.1  # An accuracy, or a difference of two, that may be noise.
 
@@ -56,19 +57,21 @@ _SEGMENT = 32  # The longest segment that scores and verdicts use.
 _FULL_LENGTH = 92  # The longest sequence with that segment.
 _SHORTER_CONTEXTS = (64, 48, 32, 24, 16, 12)
 _SCREENING_CONTEXTS = (32, 16)  # A model that predicts nothing at either is not tried at the others.
+_COPYING_CONTEXT = 24  # The length of the sequences that try single ids.
 
 # A trial has about `_TRIAL_WORK / weights` tokens, within these bounds.
 _TRIAL_WORK = 4e10
 _MIN_TRIAL_TOKENS = 384
-_MAX_TRIAL_TOKENS = 1536
+_MAX_TRIAL_TOKENS = 1024
 
 _PRIOR_LENGTH = 8  # Tokens in a sequence that measures the prior. Any model was trained on that many positions.
 _PRIOR_ROUNDS = 3
+_OUTLIERS = 16  # The most ids in the first round's input.
+_FAR_MORE = 2.0  # A ratio of two gaps that is no accident.
 _MIN_GAP_NATS = 1.0
 _MIN_GAP_DEVIATIONS = 3.0  # In standard deviations of the ids below the gap. Random weights leave no such gap.
-_MIN_KNOWN_PROBABILITY = 0.9  # The share of the probability that the ids above the gap must have.
+_MIN_KNOWN_PROBABILITY = 0.5  # Of the ids above the gap. If they are too few for a probe, they need nearly all of it.
 _MIN_UNKNOWN_SHARE = 0.05  # Every real vocabulary has a few dead ids, which change no verdict.
-_RANGES_IN_NOTE = 6
 
 
 @dataclass(frozen=True)
@@ -108,7 +111,7 @@ def probe_vocabulary(adapter: Adapter, tokens: TokenIds | None = None, context: 
 
 def _checked_ids(vocabulary: Vocabulary, tokens: Any) -> Ids:
     """Return the user's ids in ascending order, without the one that stands at position 0."""
-    size = vocabulary.adapter.d_vocab
+    size = vocabulary.size
     is_array = hasattr(tokens, "ndim")
     require(
         tokens.ndim == 1 if is_array else isinstance(tokens, Iterable) and not isinstance(tokens, str | bytes),
@@ -118,7 +121,7 @@ def _checked_ids(vocabulary: Vocabulary, tokens: Any) -> Ids:
     given = tokens[: size + 1].tolist() if is_array else islice(tokens, size + 1)
     checked = [require_count("a token id", token, 0, size - 1) for token in given]
     ids, counts = np.unique(np.array(checked, dtype=np.int64), return_counts=True)
-    require(len(ids) == len(checked), f"tokens repeats the ids {format_ranges(ids[counts > 1], _RANGES_IN_NOTE)}")
+    require(len(ids) == len(checked), f"tokens repeats the ids {shorten_ranges(format_ranges(ids[counts > 1]))}")
     ids = ids[ids != vocabulary.first_token]
     require(
         len(ids) >= MIN_TOKENS,
@@ -145,8 +148,8 @@ def _record_choices(vocabulary: Vocabulary, start: _Probe, *, tokens_given: bool
         settings["probe_tokens"] = format_ranges(ids)
     if left_out:
         notes.append(
-            f"Random tokens were drawn from the {len(ids):,} ids that the model knows "
-            f"({format_ranges(ids, _RANGES_IN_NOTE)}), and not from {len(left_out):,} others that it does not predict."
+            f"Random tokens were drawn from {len(ids):,} ids that the model knows "
+            f"({shorten_ranges(settings['probe_tokens'])}), and not from the other {len(left_out):,}."
         )
     if context_given or vocabulary.context < start.context:
         settings["probe_context"] = vocabulary.context
@@ -174,12 +177,20 @@ class _Trials:
         self.adapter = vocabulary.adapter
         self.may_shorten = may_shorten
         self.n_tokens = int(np.clip(_TRIAL_WORK / self.adapter.n_weights, _MIN_TRIAL_TOKENS, _MAX_TRIAL_TOKENS))
+        self.rng = random_generator(0, "trial", 1)
         self.draw = cache(self._draw)
         self.accuracy = cache(self._accuracy)
 
     def _draw(self, probe: _Probe) -> RepeatedSequences:
         count = self.n_tokens // min(max(len(probe.ids), 16), probe.context, _FULL_LENGTH)
         return draw_repeated(_vocabulary_of(self.vocabulary, probe), random_generator(0, "trial"), count, _SEGMENT)
+
+    def sample(self, probe: _Probe, ids: Ids, prior: Prior | None = None) -> Int[Tensor, "row pos"]:
+        """Draw short sequences of `ids`, evenly or by their prior. They are few, since all their logits are read."""
+        shape = (self.n_tokens // (4 * _PRIOR_LENGTH), min(_PRIOR_LENGTH, probe.context))
+        tokens = torch.from_numpy(self.rng.choice(ids, shape, p=None if prior is None else _probabilities(prior)))
+        tokens[:, 0] = probe.first_token
+        return tokens
 
     def _accuracy(self, probe: _Probe) -> float:
         sequences = self.draw(probe)
@@ -240,6 +251,7 @@ class _Trials:
                 is_new = torch.ones_like(logprobs)
                 for position, token in enumerate(row.tolist()):
                     is_new[position:, token] = 0
+                is_new[0] = 0  # What follows BOS says little, since the model may never have seen one.
                 # Centred, so that it matters little which positions an id's mean leaves out.
                 sums += ((logprobs - logprobs.median(-1, keepdim=True).values) * is_new).sum(0)
                 counts += is_new.sum(0)
@@ -260,81 +272,122 @@ class _Trials:
 
 def _find_known(trials: _Trials, start: _Probe) -> _Probe:
     """Narrow a probe to the ids and the length that the model handles: steps 2 to 4 of the module's docstring."""
-    likely = _likely_ids(trials, start)
-    if likely is not None:
-        narrowed = replace(start, ids=tuple(likely.tolist()))
-        if len(likely) >= MIN_TOKENS:
+    ids = np.array(start.ids)
+    prior = _settled_prior(trials, start)
+    probe = None
+    if (split := _split_at_gap(ids, prior)) and (sides := _trained_side_first(trials, start, *split)):
+        known, unknown = sides
+        narrowed = replace(start, ids=tuple(known.tolist()))
+        if len(known) >= MIN_TOKENS:
             narrowed = trials.best_form(narrowed)
-        unlikely = replace(narrowed, ids=tuple(np.setdiff1d(start.ids, likely).tolist()))
-        if trials.accuracy(unlikely) < _CLEAR_GAIN:
-            if len(likely) < MIN_TOKENS or trials.accuracy(narrowed) >= _CLEAR_GAIN:
-                return narrowed
-            return _try_predicted_ids(trials, start, fallback=narrowed)
-    probe = trials.best_length(start)
-    return probe if trials.accuracy(probe) >= _CLEAR_GAIN else _try_predicted_ids(trials, start, fallback=probe)
+        others = replace(narrowed, ids=tuple(unknown.tolist()))
+        if len(unknown) >= _fewest_unknown(ids) and trials.accuracy(others) < _CLEAR_GAIN:
+            probe = narrowed
+    if probe is None:
+        probe = trials.best_form(start)
+    if len(probe.ids) < MIN_TOKENS or trials.accuracy(probe) >= _CLEAR_GAIN:
+        return probe
+    return _try_predicted_ids(trials, start, prior, fallback=probe)
 
 
-def _likely_ids(trials: _Trials, probe: _Probe) -> Ids | None:
-    """Return the ids above a wide gap in the model's prior, or None if it has no such gap.
+def _settled_prior(trials: _Trials, probe: _Probe) -> Prior:
+    """Return the prior of the probe's ids, after input that the model itself finds likely.
 
-    What a model predicts after unknown ids is erratic. So each round's input is drawn from the last round's prior.
+    What a model predicts after unknown ids is erratic. So the first round's input is the ids whose embeddings stand
+    out most, which are known ones if few are, and each later round's is drawn from the likely ids of the last.
     """
     ids = np.array(probe.ids)
-    rng = random_generator(0, "trial", 1)
-    shape = (trials.n_tokens // (4 * _PRIOR_LENGTH), min(_PRIOR_LENGTH, probe.context))  # Few rows: logits are costly.
-    probabilities = np.full(len(ids), 1 / len(ids))
-    for _ in range(_PRIOR_ROUNDS):
-        tokens = torch.from_numpy(rng.choice(ids, shape, p=probabilities))
-        tokens[:, 0] = probe.first_token
-        prior = trials.prior(tokens)[ids]
-        probabilities = torch.from_numpy(prior).softmax(0).numpy()
+    distances = trials.vocabulary.distances_from_centre[ids]
+    farthest = np.argsort(-distances, kind="stable")[:_OUTLIERS]
+    outliers = ids[farthest[distances[farthest] >= distances.max() / 2]]
+    prior = trials.prior(trials.sample(probe, outliers))[ids]
+    for _ in range(_PRIOR_ROUNDS - 1):
+        split = _split_at_gap(ids, prior)
+        prior = trials.prior(trials.sample(probe, split[0]) if split else trials.sample(probe, ids, prior))[ids]
+    return prior
 
+
+def _split_at_gap(ids: Ids, prior: Prior) -> tuple[Ids, Ids] | None:
+    """Return the ids above and below a wide gap in their prior, or None if it has no such gap."""
     order = np.argsort(-prior, kind="stable")
     gaps = -np.diff(prior[order])  # Entry i is the gap below the i + 1 likeliest ids.
     n_above = np.arange(1, len(ids))
-    min_unknown = max(MIN_TOKENS, ceil(_MIN_UNKNOWN_SHARE * len(ids)))
     # A model that gives one id all the probability is broken, or barely trained. It does not know just that id.
-    allowed = (n_above >= 2) & (len(ids) - n_above >= min_unknown)
-    allowed &= probabilities[order].cumsum()[:-1] >= _MIN_KNOWN_PROBABILITY
+    allowed = (n_above >= 2) & (len(ids) - n_above >= _fewest_unknown(ids))
+    allowed &= _probabilities(prior)[order].cumsum()[:-1] >= np.where(
+        n_above < MIN_TOKENS, _NEARLY_ALL, _MIN_KNOWN_PROBABILITY
+    )
     widest = int(np.argmax(gaps * allowed))
     above, below = np.split(order, [widest + 1])
     if allowed[widest] and gaps[widest] >= max(_MIN_GAP_NATS, _MIN_GAP_DEVIATIONS * prior[below].std()):
-        return np.sort(ids[above])
+        return np.sort(ids[above]), np.sort(ids[below])
     return None
 
 
-def _try_predicted_ids(trials: _Trials, start: _Probe, fallback: _Probe) -> _Probe:
+def _fewest_unknown(ids: Ids) -> int:
+    """Return how many ids must be unknown for any to be left out."""
+    return max(MIN_TOKENS, ceil(_MIN_UNKNOWN_SHARE * len(ids)))
+
+
+def _trained_side_first(trials: _Trials, probe: _Probe, above: Ids, below: Ids) -> tuple[Ids, Ids] | None:
+    """Return the two sides of a gap in the prior, the trained ids first, or None if it is unclear which those are.
+
+    They are the ids above it, unless each side predicts itself. That happens with tied embeddings, where training moves
+    all unseen ids the same way. The trained side is then the one that the model copies. If it copies neither, it is
+    the one that keeps far more of its lead in a sequence which opens with an id of the other.
+    """
+
+    def lead(side: Ids, other: Ids) -> float:
+        prior = trials.prior(trials.sample(replace(probe, first_token=int(other[0])), side))
+        return float(np.median(prior[side]) - np.median(prior[other]))
+
+    lead_below = lead(below, above)
+    if lead_below <= 0:
+        return above, below
+    for side, other in ((above, below), (below, above)):
+        if len(side) >= MIN_TOKENS and trials.succeeds(trials.best_form(replace(probe, ids=tuple(side.tolist())))):
+            return side, other
+    lead_above = lead(above, below)
+    if lead_above > _FAR_MORE * lead_below:
+        return above, below
+    return (below, above) if lead_below > _FAR_MORE * lead_above else None
+
+
+def _try_predicted_ids(trials: _Trials, start: _Probe, prior: Prior, fallback: _Probe) -> _Probe:
     """Return a probe of the ids that the model ever predicts, if it clearly succeeds on that, or else `fallback`."""
-    short = replace(start, context=min(start.context, min(_SCREENING_CONTEXTS)))
-    tokens = trials.draw(short).tokens
-    predicted = np.intersect1d(trials.predictions(tokens, _all_positions(tokens)), start.ids)
-    if len(predicted) < MIN_TOKENS:
+    ids = np.array(start.ids)
+    once = trials.sample(start, ids, prior)
+    twice = torch.cat([once, once[:, 1:]], dim=1)[:, : start.context]
+    predicted = np.intersect1d(trials.predictions(twice, _all_positions(twice)), ids)
+    if not MIN_TOKENS <= len(predicted) <= len(ids) / 2:
         return fallback
     probe = trials.best_form(replace(start, ids=tuple(predicted.tolist())))
     if not trials.clearly_better(probe, fallback):
         return fallback
-    # Those ids are a sample, with strays in it. Now that the model copies, it can be asked about each id.
-    copied = replace(probe, ids=_copied_ids(trials, probe, np.setdiff1d(start.ids, [probe.first_token])))
-    if len(copied.ids) >= MIN_TOKENS and trials.accuracy(copied) >= trials.accuracy(probe) - _NEGLIGIBLE:
-        return copied
-    return probe
+
+    # Those ids are a sample, with strays in it. Now that the model copies, it can be asked about each likely id.
+    likeliest = ids[np.argsort(-prior, kind="stable")[: trials.n_tokens // 2]]
+    copied = _copied_ids(trials, probe, np.setdiff1d(np.union1d(likeliest, probe.ids), [probe.first_token]))
+    if len(copied) < MIN_TOKENS:
+        return probe
+    complete = trials.best_length(replace(probe, ids=tuple(copied.tolist()), context=start.context))
+    return complete if trials.clearly_better(complete, fallback) else probe
 
 
-def _copied_ids(trials: _Trials, probe: _Probe, ids: Ids) -> tuple[int, ...]:
-    """Return those of `ids` that the model predicts when they are put into a repeat of the probe's ids.
-
-    Of a large vocabulary, only the probe's own ids and a sample of the others are tried.
-    """
-    sequences = trials.draw(replace(probe, context=min(probe.context, 24)))
-    rng = random_generator(0, "trial", 2)
-    others = rng.permutation(np.setdiff1d(ids, probe.ids))[: trials.n_tokens // 2]
-    tried = torch.from_numpy(np.concatenate([probe.ids, others]))
-    # An id stands right after the first copy, so that it is the answer at the end of the second.
+def _copied_ids(trials: _Trials, probe: _Probe, ids: Ids) -> Ids:
+    """Return those of `ids` that the model predicts, in either of two tries, within a repeat of the probe's ids."""
+    sequences = trials.draw(replace(probe, context=min(probe.context, _COPYING_CONTEXT)))
+    tried = torch.from_numpy(ids).repeat_interleave(2)
     rows = torch.arange(len(tried)) % len(sequences.tokens)
     tokens = sequences.tokens[rows]
+    # An id stands right after the first copy, so that it is the answer at the end of the second.
     tokens[torch.arange(len(tried)), sequences.induction_keys[rows, -1]] = tried
     predicted = trials.predictions(tokens, sequences.lengths[rows, None] - 1)[:, 0]
-    return tuple(sorted(tried[predicted == tried].tolist()))
+    return tried[predicted == tried].unique().numpy()
+
+
+def _probabilities(prior: Prior) -> Float[np.ndarray, "token"]:
+    return torch.from_numpy(prior).softmax(0).numpy()
 
 
 def _all_positions(tokens: Int[Tensor, "row pos"]) -> Int[Tensor, "row pos"]:

@@ -23,6 +23,7 @@ from circuits.probe.checks import FAIL
 from circuits.probe.discovery.search import is_small
 from circuits.probe.engine import rounding
 from circuits.probe.engine.activation_patching import Patch
+from circuits.probe.engine.known_tokens import TokenIds, probe_vocabulary
 from circuits.probe.induction import candidates, check_runs, five_checks
 from circuits.probe.induction.direct_circuit import check_direct_circuit
 from circuits.probe.induction.searched_circuit import search_and_check
@@ -39,7 +40,15 @@ SEQUENCES = 16  # Probe sequences that the checks are made on, by default.
 
 
 @records_options
-def confirm(model: ModelLike, *, seed: int = 0, n_sequences: int = SEQUENCES, search: bool = True) -> Verdict:
+def confirm(
+    model: ModelLike,
+    *,
+    seed: int = 0,
+    n_sequences: int = SEQUENCES,
+    search: bool = True,
+    tokens: TokenIds | None = None,
+    context: int | None = None,
+) -> Verdict:
     """Find the heads of an induction circuit, and test them causally on repeated random tokens.
 
     There are five checks. The model predicts a repeat (behaviour), and needs these heads for it (necessity). Their
@@ -52,6 +61,8 @@ def confirm(model: ModelLike, *, seed: int = 0, n_sequences: int = SEQUENCES, se
         n_sequences: The number of sequences that the checks are made on, at least 4. Heads are chosen on others.
         search: Whether to search for a circuit of another shape if a causal check fails. On a model of GPT-2's size
             that takes minutes. A very small model is searched even if no check fails.
+        tokens: The ids to draw random tokens from, such as `range(1, 64)`. By default, all that the model knows.
+        context: The greatest length of a random sequence. By default the model's context, or less if it fails at that.
 
     Returns:
         A `Verdict`. Its `verdict` is "confirmed", "absent" (the model does not predict the repeat) or "unconfirmed"
@@ -72,11 +83,11 @@ def confirm(model: ModelLike, *, seed: int = 0, n_sequences: int = SEQUENCES, se
     seed = require_seed(seed)
     n_sequences = require_count("the number of sequences", n_sequences, 4, 10_000)
     with open_model(model) as adapter:
-        return make_verdict(Vocabulary(adapter), seed, n_sequences, search)
+        return make_verdict(probe_vocabulary(adapter, tokens, context), seed, n_sequences, search)
 
 
 def make_verdict(vocabulary: Vocabulary, seed: int, n_sequences: int = SEQUENCES, search: bool = True) -> Verdict:
-    """Do the work of `confirm` on the model that `vocabulary` carries, as its `adapter`."""
+    """Do the work of `confirm` on the model that `vocabulary` carries. That comes from `probe_vocabulary`."""
     adapter = vocabulary.adapter
     choosing_probes = draw_repeated(vocabulary, random_generator(seed, "choose"), candidates.CHOOSING_SEQUENCES)
     test_probes = draw_repeated(vocabulary, random_generator(seed, "test"), n_sequences)
@@ -106,10 +117,11 @@ def make_verdict(vocabulary: Vocabulary, seed: int, n_sequences: int = SEQUENCES
             seed=seed,
             first_token=vocabulary.describe_token(vocabulary.first_token),
             **test_probes.settings(),
+            **vocabulary.settings,
             skipped=int(test_probes.scored_offsets[0]),
             rounding_noise=rounding_noise,
         ),
-        notes=_notes_on_short_windows(scores) + _notes_on_other_mixing(adapter),
+        notes=vocabulary.notes + _notes_on_short_windows(scores) + _notes_on_other_mixing(adapter),
     )
     if behaviour.status == FAIL:
         return replace(verdict, checks=skip_remaining_checks([behaviour], "There is no behaviour to explain."))

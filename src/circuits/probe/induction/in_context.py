@@ -19,6 +19,7 @@ from circuits.probe.attention.head_scores import score_on_repeats
 from circuits.probe.engine import rounding
 from circuits.probe.engine.activation_patching import ablation
 from circuits.probe.engine.experiment import Experiment
+from circuits.probe.engine.known_tokens import probe_vocabulary
 from circuits.probe.induction import candidates
 from circuits.probe.induction.studied_heads import StudiedHeads
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
@@ -142,9 +143,10 @@ def in_context_score(
         encoded = encode_documents.encode(vocabulary, short_text)
         passages = full_length_passages(vocabulary, encoded, early, late)[:max_passages]
         nodes = None if heads is None else adapter.parse_nodes(heads)
-        scores = score_on_repeats(vocabulary, seed)
+        known = probe_vocabulary(adapter)
+        scores = score_on_repeats(known, seed)
         if nodes is None:
-            probes = draw_repeated(vocabulary, random_generator(seed, "choose"), candidates.CHOOSING_SEQUENCES)
+            probes = draw_repeated(known, random_generator(seed, "choose"), candidates.CHOOSING_SEQUENCES)
             # Of the heads with the induction pattern, those that raise the token they find. "Suppressors" lower it.
             nodes, _suppressors = candidates.choose_by_label(adapter, scores, probes)
         return score_passages(vocabulary, passages, StudiedHeads(nodes, scores), seed, early, span)

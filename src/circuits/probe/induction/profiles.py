@@ -22,6 +22,7 @@ from jaxtyping import Float
 from circuits import progress
 from circuits.errors import require_count, require_seed
 from circuits.probe.attention.patterns import record_patterns
+from circuits.probe.engine.known_tokens import probe_vocabulary
 from circuits.probe.induction.candidates import FAINT_MARGIN, FAINT_RATIO
 from circuits.probe.induction.confirm import make_verdict
 from circuits.probe.induction.studied_heads import StudiedHeads
@@ -150,7 +151,7 @@ def profile_heads(
     n_sequences = require_count("the number of sequences", n_sequences, 4, 10_000)
     user_pairs = None if pairs is None else word_pairs.read(pairs)
     with open_model(model) as adapter:
-        vocabulary = Vocabulary(adapter)
+        vocabulary = probe_vocabulary(adapter)
         profiled_heads = None if heads is None else adapter.parse_heads(heads)
         variants = {
             "pairs": [] if user_pairs is None else case_variants.encode_user_pairs(vocabulary, user_pairs),
@@ -173,10 +174,11 @@ def profile_heads(
             seed=seed,
             first_token=vocabulary.describe_token(vocabulary.first_token),
             **probes.settings(),
+            **vocabulary.settings,
             verdict=verdict,
             word_pairs={kind: len(pairs_of_kind) for kind, pairs_of_kind in variants.items()},
         )
-    return Profiles(rows, (*verdict_notes, *_notes(vocabulary, rows, variants)), provenance)
+    return Profiles(rows, (*vocabulary.notes, *verdict_notes, *_notes(vocabulary, rows, variants)), provenance)
 
 
 def _draw_conditions(

@@ -18,7 +18,7 @@ from torch import Tensor
 from circuits import memory, progress
 from circuits.errors import as_list, require, require_count, require_seed
 from circuits.probe.engine.driver import Driver, Indices
-from circuits.probe.model.anatomy.vocabulary import Vocabulary
+from circuits.probe.engine.known_tokens import probe_vocabulary
 from circuits.probe.model.bridge.adapter import Adapter
 from circuits.probe.model.loading.any_model import ModelLike
 from circuits.probe.model.running import kv_cache_chunks, memory_estimates
@@ -108,14 +108,15 @@ def reach(
         _batches(adapter, count=1, length=max(tested_lengths))  # Refuses a length too long for memory, before any run.
         counts = {length: n_sequences or _default_count(length) for length in tested_lengths}
 
-        vocabulary = Vocabulary(adapter)
+        vocabulary = probe_vocabulary(adapter)  # Only for its ids: the lengths are what is being measured.
         rows = []
         with progress.step("Measuring reach", sum(length * count for length, count in counts.items())) as advance:
             for length, count in counts.items():
                 tokens, segment = draw_far_apart(vocabulary, random_generator(seed, "reach", length), count, length)
                 rows.append(_measure_length(adapter, tokens, segment, advance))
         first_token = vocabulary.describe_token(vocabulary.first_token)
-        return Reach(tuple(rows), adapter.provenance(seed=seed, first_token=first_token))
+        settings = {name: value for name, value in vocabulary.settings.items() if name != "probe_context"}
+        return Reach(tuple(rows), adapter.provenance(seed=seed, first_token=first_token, **settings))
 
 
 def _default_lengths(adapter: Adapter) -> list[int]:

@@ -18,6 +18,7 @@ from circuits.errors import require_choice, require_count, require_seed
 from circuits.probe.attention.head_scores import score_on_repeats
 from circuits.probe.engine import rounding
 from circuits.probe.engine.experiment import Experiment
+from circuits.probe.engine.known_tokens import probe_vocabulary
 from circuits.probe.engine.token_losses import TokenLosses
 from circuits.probe.induction import notable_passages, text_passes, token_table
 from circuits.probe.induction.confirm import make_verdict
@@ -101,9 +102,9 @@ def study_text(
         TokenLosses(adapter).batches(text_windows.lengths)  # Refuses windows too long for memory, before any slow work.
 
         if nodes is None:
-            studied = StudiedHeads.from_verdict(make_verdict(vocabulary, seed))
+            studied = StudiedHeads.from_verdict(make_verdict(probe_vocabulary(adapter), seed))
         else:
-            studied = StudiedHeads(nodes, score_on_repeats(vocabulary, seed))
+            studied = StudiedHeads(nodes, score_on_repeats(probe_vocabulary(adapter), seed))
         left_out.warn()
         return study_windows(
             vocabulary, text_windows, left_out, studied, seed, method, draws, context=context, max_tokens=max_tokens

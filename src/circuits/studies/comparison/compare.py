@@ -15,12 +15,14 @@ from jaxtyping import Int
 
 from circuits import loader
 from circuits.errors import require, require_count, require_seed
+from circuits.probe.engine.known_tokens import TokenIds, probe_vocabulary
 from circuits.probe.induction.confirm import SEQUENCES, make_verdict
 from circuits.probe.induction.verdict import Verdict
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.running.open_model import open_model
 from circuits.probe.patching.patch import patch_heads
 from circuits.probe.tasks.files.prompt_pairs import PairsLike, read
+from circuits.probe.tasks.generated.repeated_sequences import MIN_TOKENS
 from circuits.probe.tasks.metrics import MetricLike
 from circuits.probe.tasks.task import Task
 from circuits.provenance import records_options
@@ -122,13 +124,15 @@ def compare(
     with saved._reporting_file_damage():  # If it was loaded from a file, a missing key is reported as damage to that.
         saved_seed = saved.provenance["seed"]
         saved_n_sequences = saved.provenance["sequences"]
+        saved_options = saved.provenance.get("options", {})
+        given = {name: saved_options.get(name) for name in ("tokens", "context")}
     if (saved_seed, saved_n_sequences) != (seed, n_sequences):
         # A fresh call makes `records_options` record the options that really ran.
         sides = (a, saved) if result_a is None else (saved, b)
         return compare(*sides, seed=saved_seed, n_sequences=saved_n_sequences, search=search)
     if result_a is None:
-        return compare_results(_verdict(_load(a), seed, n_sequences, search), saved)
-    return compare_results(saved, _verdict(_load(b), seed, n_sequences, search))
+        return compare_results(_verdict(_load(a), seed, n_sequences, search, **given), saved)
+    return compare_results(saved, _verdict(_load(b), seed, n_sequences, search, **given))
 
 
 def _result_or_none(side: Any) -> Any:
@@ -159,6 +163,10 @@ def _compare_verdicts(model_a: Any, model_b: Any, seed: int, n_sequences: int, s
     token_ids = _shared_token_ids(model_a, model_b)
     if token_ids is None:
         return compare_results(*(_verdict(model, seed, n_sequences, search) for model in models))
+    known_a, known_b = map(_known_vocabulary, models)
+    if known_a.notes or known_b.notes:  # One of them was narrowed.
+        given = _probes_for_both(known_a, known_b, token_ids)
+        return compare_results(*(_verdict(model, seed, n_sequences, search, **given) for model in models))
     # Idle heads attend to the first token. If the models had different ones, that would look like a change of the
     # weights. So both get the first model's, provided that its id stands for the same text in the second.
     first_token = _first_token(model_a)
@@ -204,19 +212,43 @@ def _verdict(
     n_sequences: int,
     search: bool,
     *,
+    tokens: TokenIds | None = None,
+    context: int | None = None,
     token_ids: Int[np.ndarray, "token"] | None = None,
     first_token_id: int | None = None,
 ) -> Verdict:
-    """Test a model for induction. Where given, sequences are drawn from `token_ids` and open with `first_token_id`."""
+    """Test a model for induction. `tokens` and `context` are as in `confirm`.
+
+    `token_ids` and `first_token_id` are for a model that handles all its ordinary tokens, and stand in for those.
+    """
     with open_model(model) as adapter:
-        vocabulary = Vocabulary(adapter)
-        if token_ids is not None:
+        if token_ids is None:
+            vocabulary = probe_vocabulary(adapter, tokens, context)
+        else:
+            vocabulary = Vocabulary(adapter)
             vocabulary.ordinary_ids = token_ids
         if first_token_id is not None:
             vocabulary.first_token = first_token_id
         verdict = make_verdict(vocabulary, seed, n_sequences, search)
     verdict.provenance["options"] = {"seed": seed, "n_sequences": n_sequences, "search": search}
     return verdict
+
+
+def _probes_for_both(known_a: Vocabulary, known_b: Vocabulary, shared_ids: Int[np.ndarray, "token"]) -> dict[str, Any]:
+    """Return the `tokens` and `context` that both models handle, or nothing if they know different ids.
+
+    An early checkpoint handles nothing, and so is not narrowed. It is then tested on what the other model knows.
+    """
+    ids = np.intersect1d(np.intersect1d(known_a.ordinary_ids, known_b.ordinary_ids), shared_ids)
+    fewest = min(len(known_a.ordinary_ids), len(known_b.ordinary_ids))
+    if len(ids) < max(MIN_TOKENS, _MIN_SHARED_VOCABULARY * fewest):
+        return {}
+    return {"tokens": ids, "context": min(known_a.context, known_b.context)}
+
+
+def _known_vocabulary(model: Any) -> Vocabulary:
+    with open_model(model) as adapter:
+        return probe_vocabulary(adapter)
 
 
 def _tasks_for_both(model_a: Any, model_b: Any, pairs: Task | PairsLike, **options: Any) -> tuple[Task, Task]:

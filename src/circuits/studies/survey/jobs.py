@@ -30,7 +30,7 @@ from circuits.studies.survey.text_pairs import TextPairs
 
 # The version of the method of measurement. Increase it when a change makes stored results incomparable with new ones.
 # They then still open, but are not reused.
-METHOD = 2
+METHOD = 3
 
 _MODEL_FILE_SUFFIXES = (".json", ".safetensors", ".bin", ".model")  # Configs, weights and tokenizers.
 _ONE_MODEL_AT_A_TIME = threading.Lock()  # This bounds a worker's memory, however many threads it has.

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 from circuits.errors import CircuitsError, require
 from circuits.probe.model.anatomy import token_text, weight_matrices
@@ -65,12 +65,16 @@ class Vocabulary:
         ids = np.setdiff1d(np.arange(self.size), self._valid_ids(excluded))
         require(len(ids), f"{self.adapter.name} has no ordinary tokens")
 
-        embeddings = weight_matrices.embedding_table(self.adapter)
-        centre = embeddings[: self.size].mean(0, dtype=torch.float32)
-        all_distances = torch.cat([(rows - centre).norm(dim=-1) for rows in embeddings.split(_TOKENS_AT_ONCE)])
-        distances = all_distances.cpu().numpy()[ids]
+        distances = self.distances_from_centre[ids]
         untrained = distances < _UNTRAINED_DISTANCE * np.median(distances)
         return ids[~untrained]
+
+    @cached_property
+    def distances_from_centre(self) -> Float[np.ndarray, "token"]:
+        """Each id's distance from the mean embedding."""
+        embeddings = weight_matrices.embedding_table(self.adapter)
+        centre = embeddings[: self.size].mean(0, dtype=torch.float32)
+        return torch.cat([(rows - centre).norm(dim=-1) for rows in embeddings.split(_TOKENS_AT_ONCE)]).cpu().numpy()
 
     def tokenize(self, text: str) -> list[int]:
         """Return the ids of a text, with no special token added."""

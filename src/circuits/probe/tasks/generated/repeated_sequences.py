@@ -17,10 +17,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from circuits.errors import CircuitsError, require, require_count, require_seed
+from circuits.errors import CircuitsError, require
 from circuits.probe.model.anatomy.vocabulary import BANNED_LOGIT_GAP, Vocabulary
-from circuits.probe.model.loading.any_model import ModelLike
-from circuits.probe.model.running.open_model import open_model
 from circuits.probe.model.running.readout import Readout
 from circuits.probe.tasks.metrics import Metric, answer_logprobs
 from circuits.probe.tasks.task import Task
@@ -200,34 +198,3 @@ def draw_far_apart(
         filler = rng.choice(unused, gap, replace=gap > len(unused))
         rows.append([vocabulary.first_token, *segment, *filler, *segment])
     return torch.tensor(rows), segment_length
-
-
-def induction_task(model: ModelLike, *, seed: int = 0, n_sequences: int = 8) -> Task:
-    """Make the task of predicting a repeated segment of random tokens.
-
-    A clean prompt is BOS, filler, a segment of 20 tokens, filler, and the segment again. In its corrupt prompt the
-    first copy is replaced by other tokens. Predictions count from the third token of the second copy on.
-
-    Args:
-        model: A name, a folder, or a loaded model. It supplies the vocabulary and the context length.
-        seed: The seed of the random tokens.
-        n_sequences: The number of pairs of prompts.
-
-    Returns:
-        A `Task` for `patch_heads`, `ablate`, `discover` and the like. It has `answers` and no `wrong_answers`.
-
-    Caveats:
-        The token ids suit only this model's vocabulary, and the segment is shorter where that or the context is
-        small. The second copy is the same in both prompts, so patching cannot reveal a head that reads only from it.
-
-    Example:
-        >>> import circuits
-        >>> task = circuits.induction_task(circuits.load("toy"), n_sequences=4)
-        >>> tuple(task.answers.shape)
-        (4, 18)
-    """
-    seed = require_seed(seed)
-    n_sequences = require_count("the number of sequences", n_sequences, 1, 10_000)
-    with open_model(model) as adapter:  # Loads the model if need be. `adapter` is our wrapper around it.
-        probes = draw_repeated(Vocabulary(adapter), random_generator(seed, "test"), n_sequences)
-    return probes.task(corrupt=probes.unrepeated)
