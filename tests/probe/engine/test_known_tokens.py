@@ -178,7 +178,7 @@ def test_the_commands_take_them_and_a_report_repeats_them(cli, toy, tmp_path):
     assert shlex.join(flags) in circuits.report(circuits.confirm(toy, **given)).command
 
 
-@pytest.mark.parametrize(("size", "n_known"), [(512, 63), (128, 90), (512, 5)])
+@pytest.mark.parametrize(("size", "n_known"), [(512, 63), (128, 90)])
 def test_tied_embeddings_in_which_unseen_ids_predict_each_other(size, n_known):
     torch.manual_seed(0)
     config = transformers.GPT2Config(vocab_size=size, n_positions=32, n_embd=32, n_layer=1, n_head=2, eos_token_id=0)

@@ -63,6 +63,7 @@ _COPYING_CONTEXT = 24  # The length of the sequences that try single ids.
 _TRIAL_WORK = 4e10
 _MIN_TRIAL_TOKENS = 384
 _MAX_TRIAL_TOKENS = 1024
+_MAX_TRIAL_SEQUENCES = 24
 
 _PRIOR_LENGTH = 8  # Tokens in a sequence that measures the prior. Any model was trained on that many positions.
 _PRIOR_ROUNDS = 3
@@ -97,16 +98,21 @@ def probe_vocabulary(adapter: Adapter, tokens: TokenIds | None = None, context: 
 
     key = (probe_vocabulary, start, tokens is None, context is None)
     if key not in adapter.cache:
-        trials = _Trials(whole, may_shorten=context is None)
-        if len(ids) < MIN_TOKENS or start.context < MIN_CONTEXT or trials.accuracy(start) >= _NEARLY_ALL:
-            adapter.cache[key] = start
-        else:
-            adapter.cache[key] = _find_known(trials, start) if tokens is None else trials.best_form(start)
+        adapter.cache[key] = _choose(whole, start, may_narrow=tokens is None, may_shorten=context is None)
     chosen = adapter.cache[key]
 
     vocabulary = _vocabulary_of(whole, chosen)
     _record_choices(vocabulary, start, tokens_given=tokens is not None, context_given=context is not None)
     return vocabulary
+
+
+@memory.retried_in_smaller_batches
+def _choose(whole: Vocabulary, start: _Probe, *, may_narrow: bool, may_shorten: bool) -> _Probe:
+    """Run the trials, and return `start` or a narrower probe."""
+    trials = _Trials(whole, may_shorten)
+    if len(start.ids) < MIN_TOKENS or start.context < MIN_CONTEXT or trials.accuracy(start) >= _NEARLY_ALL:
+        return start
+    return _find_known(trials, start) if may_narrow else trials.best_form(start)
 
 
 def _checked_ids(vocabulary: Vocabulary, tokens: Any) -> Ids:
@@ -182,12 +188,12 @@ class _Trials:
         self.accuracy = cache(self._accuracy)
 
     def _draw(self, probe: _Probe) -> RepeatedSequences:
-        count = self.n_tokens // min(max(len(probe.ids), 16), probe.context, _FULL_LENGTH)
+        count = min(_MAX_TRIAL_SEQUENCES, self.n_tokens // min(len(probe.ids), probe.context, _FULL_LENGTH))
         return draw_repeated(_vocabulary_of(self.vocabulary, probe), random_generator(0, "trial"), count, _SEGMENT)
 
     def sample(self, probe: _Probe, ids: Ids, prior: Prior | None = None) -> Int[Tensor, "row pos"]:
         """Draw short sequences of `ids`, evenly or by their prior. They are few, since all their logits are read."""
-        shape = (self.n_tokens // (4 * _PRIOR_LENGTH), min(_PRIOR_LENGTH, probe.context))
+        shape = (min(_MAX_TRIAL_SEQUENCES, self.n_tokens // (4 * _PRIOR_LENGTH)), min(_PRIOR_LENGTH, probe.context))
         tokens = torch.from_numpy(self.rng.choice(ids, shape, p=None if prior is None else _probabilities(prior)))
         tokens[:, 0] = probe.first_token
         return tokens
@@ -229,7 +235,6 @@ class _Trials:
     def clearly_better(self, probe: _Probe, other: _Probe) -> bool:
         return self.succeeds(probe) and self.accuracy(probe) >= self.accuracy(other) + _CLEAR_GAIN
 
-    @memory.retried_in_smaller_batches
     def predictions(self, tokens: Int[Tensor, "row pos"], positions: Int[Tensor, "row n"]) -> Int[Tensor, "row n"]:
         """Return the most likely next token at these positions."""
         predicted = torch.empty_like(positions)
@@ -237,7 +242,6 @@ class _Trials:
             predicted[rows] = logits.argmax(-1).cpu()
         return predicted
 
-    @memory.retried_in_smaller_batches
     def prior(self, tokens: Int[Tensor, "row pos"]) -> Float[np.ndarray, "vocab"]:
         """Return each id's mean log-probability, up to a constant, over the positions before which it has not occurred.
 
