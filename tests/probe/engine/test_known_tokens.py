@@ -204,8 +204,10 @@ def test_a_model_trained_on_scattered_ids_and_short_sequences_without_bos():
         torch.nn.init.normal_(embedding.weight, std=0.25)
     assert circuits.confirm(model).verdict == "absent"
 
-    optimiser = torch.optim.AdamW(model.parameters(), 3e-3)
-    for _ in range(700):
+    optimiser = torch.optim.AdamW(model.parameters(), 3e-3, betas=(0.9, 0.95))
+    accuracies = [0.0]
+    while np.mean(accuracies[-20:]) < 0.95:
+        assert len(accuracies) < 1500, "the model did not learn to repeat"
         batch = torch.tensor(np.array([np.resize(rng.permutation(ids)[: rng.integers(4, 20)], 32) for _ in range(16)]))
         output = model(batch, labels=batch, output_attentions=True)
         # A loss on two heads' attention makes the circuit form within these few steps.
@@ -214,7 +216,9 @@ def test_a_model_trained_on_scattered_ids_and_short_sequences_without_bos():
         induction = (output.attentions[1][:, 0] * targets).sum(-1)[targets.any(-1)]
         optimiser.zero_grad()
         (output.loss - (previous + 1e-6).log().mean() - (induction + 1e-6).log().mean()).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimiser.step()
+        accuracies.append(float((output.logits[:, -9:-1].argmax(-1) == batch[:, -8:]).float().mean()))
 
     verdict = circuits.confirm(model, search=False)
     assert verdict.verdict == "confirmed" and verdict.checks[0].value > 0.8
