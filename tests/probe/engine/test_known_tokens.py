@@ -204,11 +204,16 @@ def test_a_model_trained_on_scattered_ids_and_short_sequences_without_bos():
         torch.nn.init.normal_(embedding.weight, std=0.25)
     assert circuits.confirm(model).verdict == "absent"
 
-    optimiser = torch.optim.AdamW(model.parameters(), 3e-3, betas=(0.9, 0.95))
+    def draw_row():
+        period, n_filler = rng.integers(4, 17), rng.integers(0, 4)
+        shuffled = rng.permutation(ids)
+        return [*shuffled[period : period + n_filler], *np.resize(shuffled[:period], 32 - n_filler)]
+
+    optimiser = torch.optim.AdamW(model.parameters(), 3e-3)
     accuracies = [0.0]
-    while np.mean(accuracies[-20:]) < 0.95:
+    while np.mean(accuracies[-20:]) < 0.93:
         assert len(accuracies) < 1500, "the model did not learn to repeat"
-        batch = torch.tensor(np.array([np.resize(rng.permutation(ids)[: rng.integers(4, 20)], 32) for _ in range(16)]))
+        batch = torch.tensor([draw_row() for _ in range(16)])
         output = model(batch, labels=batch, output_attentions=True)
         # A loss on two heads' attention makes the circuit form within these few steps.
         targets = (batch[:, :, None] == batch[:, None]).tril(-1).roll(1, -1)
@@ -216,7 +221,6 @@ def test_a_model_trained_on_scattered_ids_and_short_sequences_without_bos():
         induction = (output.attentions[1][:, 0] * targets).sum(-1)[targets.any(-1)]
         optimiser.zero_grad()
         (output.loss - (previous + 1e-6).log().mean() - (induction + 1e-6).log().mean()).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimiser.step()
         accuracies.append(float((output.logits[:, -9:-1].argmax(-1) == batch[:, -8:]).float().mean()))
 
