@@ -7,6 +7,12 @@ from nbclient import NotebookClient
 NOTEBOOKS = sorted((Path(__file__).parent.parent / "notebooks").glob("*.ipynb"))
 # Run after a notebook's last cell, so that a slow result is made only once.
 CLAIMS = {
+    "5-phase-change": """
+assert [row["step"] for row in checkpoints.models] == list(range(50, 601, 50))
+assert checkpoints.models[0]["verdict"] == "absent" and checkpoints.change_step is not None
+assert verdict.verdict == checkpoints.models[-1]["verdict"] == "confirmed"
+assert verdict.provenance["probe_tokens"] == "1-63"
+""",
     "1-build-a-circuit": "assert qk.top1 == ov.top1 == 1 and min(table.top10 for table in theirs) > 0.9",
     "2-gpt2": """assert leads["L4H11"] > 3 * leads["L4H3"] and suppressor.bottom10 > 0.8""",
     "9-find-a-circuit": """

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from circuits.errors import CircuitsError, require
 
-_MAX_IDS = 2_000_000  # More than any vocabulary has. A longer list is refused before it is made.
+MAX_IDS = 2_000_000  # More than any vocabulary has. A longer list is refused before it is made.
 _RANGES_IN_SENTENCE = 6
 
 
@@ -19,7 +19,7 @@ def parse_ranges(text: str) -> list[int]:
             raise CircuitsError(f"--tokens takes ids and ranges of ids, such as 1-63,70, not {part[:40]!r}")
         first, last = int(match[1]), int(match[2] or match[1])
         require(first <= last, f"the range {first}-{last} of --tokens runs backwards")
-        require(len(ids) + last - first < _MAX_IDS, "--tokens names more ids than any vocabulary has")
+        require(len(ids) + last - first < MAX_IDS, "--tokens names more ids than any vocabulary has")
         ids += range(first, last + 1)
     return ids
 

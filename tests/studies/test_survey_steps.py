@@ -20,7 +20,7 @@ from circuits import CircuitsError, CircuitsWarning
 from circuits.probe.induction.phase_change import phase_change_step
 from circuits.studies.survey import jobs
 from circuits.studies.survey.find_checkpoints import find_models
-from circuits.studies.survey.survey_table import leading_heads
+from circuits.studies.survey.survey_table import leading_heads, warn_of_different_probes
 
 STORED = Path(__file__).parent.parent / "stored"
 PAIRS = (
@@ -222,6 +222,31 @@ def test_checkpoints_that_tokenise_the_task_differently_give_a_warning():
     Path("pairs.csv").write_text(PAIRS)
     with pytest.warns(CircuitsWarning, match="tokenise the task differently"):
         survey("out", task="pairs.csv")
+
+
+def test_ids_and_context_reach_the_verdict_and_decide_what_is_reused(cli, measured):
+    (row,) = cli.json("survey", "toy", "-o", "out", "--sequences", 4, "--tokens", "3-30,40", "--context", 24)["models"]
+    assert (row["circuit"]["provenance"]["probe_tokens"], row["circuit"]["provenance"]["probe_context"]) == (
+        "3-30,40",
+        24,
+    )
+    survey("toy", "out", tokens=np.array([40, *range(3, 31)]), context=24)
+    assert len(measured) == 1
+    survey("toy", "out", tokens=range(3, 31), context=24)
+    assert len(measured) == 2
+    for bad in ("1-63", 5, [], [[1, 2]] * 6, [-1] * 6, [0.5] * 6):
+        with pytest.raises(CircuitsError, match="token"):
+            survey("toy", tokens=bad)
+
+
+@pytest.mark.filterwarnings("error")
+def test_checkpoints_that_predict_repeats_of_different_ids_give_a_warning():
+    def row(verdict, **provenance):
+        return {"model": "m", "revision": None, "run": "out", "verdict": verdict, "circuit": {"provenance": provenance}}
+
+    warn_of_different_probes([row("absent"), row("confirmed", probe_tokens="1-63")])
+    with pytest.warns(CircuitsWarning, match="different ids or lengths"):
+        warn_of_different_probes([row("unconfirmed", probe_context=16), row("confirmed")])
 
 
 def test_a_bad_task_is_refused_before_any_model_is_loaded(cli, task, measured):

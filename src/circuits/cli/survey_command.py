@@ -11,13 +11,14 @@ from typer import Argument, Option
 
 import circuits
 from circuits.cli.command_io import OutputFiles, print_and_write, running
-from circuits.cli.options import Device, DeviceMap, Dtype, Json, Overwrite, Seed, Sequences
+from circuits.cli.options import Device, DeviceMap, Dtype, Json, Overwrite, ProbeContext, ProbeTokens, Seed, Sequences
 from circuits.cli.task_options import Columns, SkipBad, Verbatim, parse_columns, read_pairs
 from circuits.cli.terminal_tables import Blocks, format_status, make_table
 from circuits.errors import CircuitsError, one_line, require
 from circuits.store import disk, manifest
 from circuits.studies.survey.survey_table import Survey, model_label
 from circuits.studies.survey.text_pairs import TextPairs
+from circuits.token_ranges import parse_ranges
 
 _SCHEDULER_TIMEOUT = 10  # Seconds to wait for a Dask scheduler, so that a wrong address fails soon.
 
@@ -48,6 +49,8 @@ def survey(
     verbatim: Verbatim = False,
     scheduler: Annotated[str | None, Option(help="Run on the Dask cluster at this address.", metavar="ADDRESS")] = None,
     sequences: Sequences = 16,
+    tokens: ProbeTokens = None,
+    context: ProbeContext = None,
     overwrite: Overwrite = False,
     revision: Annotated[str | None, Option(help="For the models that name none.")] = None,
     device: Device = None,
@@ -74,6 +77,8 @@ def survey(
             executor=executor,
             seed=seed,
             n_sequences=sequences,
+            tokens=None if tokens is None else parse_ranges(tokens),
+            context=context,
             device=device,
             dtype=dtype,
             device_map=device_map,

@@ -23,7 +23,7 @@ from circuits.studies.survey.survey_table import Row, Survey, effects_by_head, l
 Curves = dict[str, list[Row]]  # The checkpoints of each run, in the order of their steps.
 
 _VERDICT_SYMBOLS = {"confirmed": "circle", "unconfirmed": "diamond-open", "absent": "circle-open"}
-_HEAD_COLOURS = (theme.VERMILION, theme.BLUE, theme.GREEN, theme.PURPLE, theme.ORANGE)
+_HEAD_COLOURS = (theme.VERMILION, theme.BLUE, theme.GREEN, theme.PURPLE, theme.SKY)
 _HEAD_SYMBOLS = ("circle", "square", "diamond", "triangle-up", "x")
 _MAX_LINEAR_RATIO = 100  # Last step / first positive step. Beyond it, a linear axis crowds the early steps.
 _PANEL_PIXELS = 200

@@ -27,6 +27,7 @@ from circuits.store import hub, manifest
 from circuits.studies.survey.find_checkpoints import SurveyedModel
 from circuits.studies.survey.task_effects import measure_task
 from circuits.studies.survey.text_pairs import TextPairs
+from circuits.token_ranges import parse_ranges
 
 # The version of the method of measurement. Increase it when a change makes stored results incomparable with new ones.
 # They then still open, but are not reused.
@@ -46,6 +47,7 @@ class Job:
         files: `[name, size, time of change]` for each local file of the model, or `[repository, commit]` on the hub.
             This changes when the model, or the base model of a peft adapter, is replaced.
         method: The version number `METHOD`, as the process that made the job has it.
+        tokens: The ids that the user gave for the probes, in the form "1-63,70".
         task: The user's task, if there is one, and `metric` the name of its metric.
 
     The other fields are arguments of `circuits.load` and `circuits.confirm`.
@@ -61,6 +63,8 @@ class Job:
     device: str | None
     device_map: str | None
     method: int
+    tokens: str | None
+    context: int | None
     tokenizer: str | None
     task: Task | TextPairs | None
     metric: str | None
@@ -148,7 +152,8 @@ def _measure_model(job: Job) -> dict[str, Any]:
     )
     # First, since a task that does not fit the model fails at once.
     task_keys = {} if job.task is None else measure_task(model, job.task, job.metric)
-    verdict = confirm.confirm(model, seed=job.seed, n_sequences=job.n_sequences)
+    tokens = None if job.tokens is None else parse_ranges(job.tokens)
+    verdict = confirm.confirm(model, seed=job.seed, n_sequences=job.n_sequences, tokens=tokens, context=job.context)
     accuracy = verdict.checks[0]  # The first check measures how well the model predicts a repeated sequence.
     return to_json_value(
         {

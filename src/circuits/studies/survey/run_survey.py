@@ -15,6 +15,7 @@ Only the calling process writes, so workers need no shared folder for results.
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor, Future, as_completed
+from itertools import islice
 from typing import Any
 
 import torch
@@ -29,9 +30,11 @@ from circuits.errors import (
     require_seed,
     warn,
 )
+from circuits.probe.engine.known_tokens import TokenIds
 from circuits.probe.induction import confirm
 from circuits.probe.model.loading.devices import parse_device, parse_device_map, parse_dtype
 from circuits.probe.tasks.files.prompt_pairs import PairsLike
+from circuits.probe.tasks.generated.repeated_sequences import MIN_CONTEXT, MIN_TOKENS
 from circuits.probe.tasks.task import Task
 from circuits.provenance import records_options
 from circuits.results import versions
@@ -39,9 +42,15 @@ from circuits.store import disk
 from circuits.studies.survey.entry_store import EntryStore
 from circuits.studies.survey.find_checkpoints import SurveyedModel, find_models
 from circuits.studies.survey.jobs import Job, make_job, run_job
-from circuits.studies.survey.survey_table import Survey, flag_same_weights, warn_of_different_tasks
+from circuits.studies.survey.survey_table import (
+    Survey,
+    flag_same_weights,
+    warn_of_different_probes,
+    warn_of_different_tasks,
+)
 from circuits.studies.survey.task_effects import read_task
 from circuits.studies.survey.text_pairs import TextPairs
+from circuits.token_ranges import MAX_IDS, format_ranges
 
 Row = dict[str, Any]  # One model's results, or only its "error".
 
@@ -56,6 +65,8 @@ def run_survey(
     executor: Executor | None = None,
     seed: int = 0,
     n_sequences: int = confirm.SEQUENCES,
+    tokens: TokenIds | None = None,
+    context: int | None = None,
     device: str | None = None,
     dtype: str | torch.dtype | None = None,
     device_map: str | None = None,
@@ -76,6 +87,8 @@ def run_survey(
             process, one after another.
         seed: The seed of the random sequences.
         n_sequences: How many repeated random sequences each model is tested on.
+        tokens: The ids to draw random tokens from, such as `range(1, 64)`. By default, all that each model knows.
+        context: The greatest length of a random sequence. By default each model's context, or less if it fails at that.
         device: The device for each model, as in `circuits.load`.
         dtype: The precision of each model, as in `circuits.load`.
         device_map: How to spread each model over devices, as in `circuits.load`.
@@ -110,6 +123,9 @@ def run_survey(
             parse_device_map(device_map)
     if device:
         device = str(device)  # It may be a `torch.device`, which JSON cannot hold.
+    if context is not None:
+        context = require_count("context", context, MIN_CONTEXT)
+    probes = {"tokens": None if tokens is None else _as_ranges(tokens), "context": context}
     task = read_task(task, metric)
     surveyed = find_models(_distinct_names(names))
     options = {
@@ -119,7 +135,7 @@ def run_survey(
         "device": device,
         "device_map": device_map,
     }
-    jobs = [make_job(model, task=task, metric=metric, **options) for model in surveyed]
+    jobs = [make_job(model, task=task, metric=metric, **probes, **options) for model in surveyed]
     # What a row says of a model's place in the survey. It comes from the names, and never from a stored entry.
     places = [{"run": model.run, "step": model.step} for model in surveyed]
     store = None if folder is None else EntryStore(folder)
@@ -139,6 +155,7 @@ def run_survey(
     ]
     models = _without_repeated_final_models(models, surveyed)
     flag_same_weights(models)
+    warn_of_different_probes(models)
     warn_of_different_tasks(models)
     provenance = {"seed": seed, "sequences": n_sequences, "dtype": dtype_name, "versions": versions()}
     return Survey(tuple(models), provenance | ({} if task is None else task.provenance))
@@ -166,6 +183,19 @@ def _distinct_names(names: Any) -> list[str]:
         )
     require(names, "name at least one model")
     return list(dict.fromkeys(os.fspath(name) for name in names))
+
+
+def _as_ranges(tokens: Any) -> str:
+    """Return the user's ids in the form "1-63,70". Whether a model has them is seen only when it is loaded."""
+    given = tokens.tolist() if hasattr(tokens, "tolist") else tokens
+    require(
+        isinstance(given, Iterable) and not isinstance(given, str | bytes),
+        "tokens must be a flat list of token ids, such as range(1, 64)",
+    )
+    ids = [require_count("a token id", token, low=0) for token in islice(given, MAX_IDS)]
+    require(len(ids) < MAX_IDS, "tokens has more ids than any vocabulary")
+    require(len(ids) >= MIN_TOKENS, f"a probe needs {MIN_TOKENS} ids; tokens has {len(ids)}")
+    return format_ranges(ids)
 
 
 def _read_stored_rows(jobs: list[Job], store: EntryStore | None) -> dict[int, Row]:

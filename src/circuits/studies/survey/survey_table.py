@@ -1,7 +1,7 @@
 """The result of a survey, which tests many models or checkpoints for an induction circuit: a row for each model."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -210,17 +210,41 @@ def flag_same_weights(rows: list[dict[str, Any]]) -> None:
             warn(f"{model_label(row)} has the same weights as {model_label(first)}")
 
 
+def warn_of_different_probes(rows: list[Row]) -> None:
+    """Warn if the checkpoints of one run that predict repeats were tested on different ids or lengths.
+
+    Each checkpoint is tested on what it can handle. One that predicts no repeat at all is near zero on any of them.
+    """
+
+    def probes(row: Row) -> tuple[str | None, int | None]:
+        provenance = row["circuit"]["provenance"]
+        return provenance.get("probe_tokens"), provenance.get("probe_context")
+
+    predicting = [row for row in rows if "error" not in row and row["verdict"] != "absent"]
+    for other, last in _differing_from_last(predicting, probes):
+        warn(
+            f"{model_label(other)} and {model_label(last)} were tested on different ids or lengths, which their notes "
+            "give. For one curve, name those of the training: tokens= and context= (--tokens and --context)"
+        )
+
+
 def warn_of_different_tasks(rows: list[Row]) -> None:
     """Warn if the checkpoints of one run made different tokens of the task's text.
 
     After a digit or punctuation, each model is asked whether it expects a space before the answer.
     """
-    rows = [row for row in rows if row["run"] is not None and "task_sha256" in row]
-    last_of_run = {row["run"]: row for row in rows}
+    with_task = [row for row in rows if "task_sha256" in row]
+    for other, last in _differing_from_last(with_task, lambda row: row["task_sha256"]):
+        warn(
+            f"{model_label(other)} and {model_label(last)} tokenise the task differently, so their metrics "
+            "cannot be compared: pass one Task for all, or type the answers' spaces and use --verbatim"
+        )
+
+
+def _differing_from_last(rows: list[Row], key: Callable[[Row], object]) -> Iterator[tuple[Row, Row]]:
+    """For each run whose rows differ in `key`, yield the latest row that differs from its last row, and that row."""
+    last_of_run = {row["run"]: row for row in rows if row["run"] is not None}
     for run, last in last_of_run.items():
-        others = [row for row in rows if row["run"] == run and row["task_sha256"] != last["task_sha256"]]
+        others = [row for row in rows if row["run"] == run and key(row) != key(last)]
         if others:
-            warn(
-                f"{model_label(others[-1])} and {model_label(last)} tokenise the task differently, so their metrics "
-                "cannot be compared: pass one Task for all, or type the answers' spaces and use --verbatim"
-            )
+            yield others[-1], last
