@@ -8,7 +8,7 @@ NOTEBOOKS = sorted((Path(__file__).parent.parent / "notebooks").glob("*.ipynb"))
 # Run after a notebook's last cell, so that a slow result is made only once.
 CLAIMS = {
     "5-phase-change": """
-assert [row["step"] for row in checkpoints.models] == list(range(50, 601, 50))
+assert [row["step"] for row in checkpoints.models] == list(range(100, 801, 100))
 assert checkpoints.models[0]["verdict"] == "absent" and checkpoints.change_step is not None
 assert verdict.verdict == checkpoints.models[-1]["verdict"] == "confirmed"
 assert verdict.provenance["probe_tokens"] == "1-63"

@@ -112,6 +112,7 @@ def test_the_step_of_the_change_is_named_and_drawn_for_each_run(cli):
     assert late.change_step is None and "already at the first checkpoint" in repr(late)
 
 
+@pytest.mark.slow
 def test_a_run_that_grows_is_resumed_and_its_final_model_counts_once(measured):
     save_checkpoints("out", 20, 100)
     os.mkdir("out/checkpoint-120")
@@ -135,6 +136,7 @@ def test_a_run_that_grows_is_resumed_and_its_final_model_counts_once(measured):
     assert steps_of(result) == [20, 100, 120, None] and list(result.plot().data[0].x) == [20, 100, 120]
 
 
+@pytest.mark.slow
 def test_adapters_are_checkpoints_too():
     tiny("llama").save_pretrained("base")
     for step in (10, 5):
