@@ -46,6 +46,33 @@ def test_l4h11_leads_the_k_composition(gpt2, report):
     assert report.circuit.weight_evidence["rank"] == 1
 
 
+def test_gpt2s_keys_are_made_from_l4h11s_output(gpt2, report):
+    main, other = (circuits.qk_table(gpt2, "L5H5", through=feeder) for feeder in ("L4H11", "L4H3"))
+    assert main.top1 >= 0.95 and main.lead > 3 * other.lead
+    assert circuits.qk_table(gpt2, "L5H3", through="L4H11").top1 < 0.05
+    qk, ov = report.tables
+    assert qk.through == "L4H11" and qk.head == ov.head and qk.head in INDUCTION and min(qk.top10, ov.top10) > 0.9
+
+
+def test_gpt2s_copiers_and_suppressors(gpt2):
+    copying = circuits.ov_copying(gpt2, n_tokens=500)
+    assert copying.top1[9, 9] > 0.8 and copying.eigenvalues[9, 9] > 0.9
+    for suppressor in ((10, 7), (11, 10)):
+        assert copying.bottom10[suppressor] > 0.8 and copying.eigenvalues[suppressor] < -0.9
+    assert circuits.ov_table(gpt2, "L11H10", embedding="raw").top1 > 0.8
+
+
+@pytest.mark.parametrize(
+    "name, head, feeder, other",
+    [("EleutherAI/pythia-70m", "L3H6", "L2H1", "L2H3"), ("HuggingFaceTB/SmolLM2-135M", "L18H6", "L16H0", "L16H3")],
+)
+def test_rotary_models_have_the_same_diagonal(name, head, feeder, other):
+    model = circuits.load(name)
+    composed, control = (circuits.qk_table(model, head, through=each) for each in (feeder, other))
+    assert composed.top10 > 0.9 > 0.2 > control.top10 and composed.lead > 0 > control.lead
+    assert "distance of 20" in repr(composed)
+
+
 def test_gpt2s_glitch_tokens_are_not_probed_with(gpt2):
     used = circuits.induction_task(gpt2, n_sequences=500).clean[:, 1:].unique().tolist()
     assert not set(used) & {*range(188, 198), *range(199, 220), 30897, 30898}

@@ -10,7 +10,7 @@ The driver does three things for every analysis.
 A *site* is a hook point's name and its layer, such as ("z", 3).
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -243,7 +243,7 @@ class Driver:
         return {site: partial(edit, site) for site in intervention_hooks.edits_by_site}
 
     @contextmanager
-    def skipping(self, layers: range) -> Iterator[None]:
+    def skipping(self, layers: Iterable[int]) -> Iterator[None]:
         """Inside the block, these layers compute nothing and pass their input on."""
         output_lengths = capabilities.block_output_lengths(self.adapter)  # Of the tuple that each block returns.
         with ExitStack() as stack:

@@ -4,7 +4,7 @@ In GPT-2, M is the identity over √d_head. With rotary positions it also rotate
 from the query back to the key, and families differ in their angles, in which dimensions they pair, and in their scale.
 So M is measured on the model's own attention:
 
-1. Give the head each basis vector as its query, and zeros as all its keys.
+1. Give the head each basis vector as its query, and zeros as all its keys. No other layer is run.
 2. Take the gradient of the log of its attention p to one key, with respect to that key. It is (1 − p) q M.
 3. One more query, of another length and direction, checks that the score is indeed linear in the query.
 
@@ -84,7 +84,7 @@ def _score_gradients(
         (("pattern", head.layer), keep_attention),
     ]
     with ExitStack() as stack:
-        stack.enter_context(Driver(adapter).skipping(range(head.layer + 1, adapter.n_layers)))
+        stack.enter_context(Driver(adapter).skipping(set(range(adapter.n_layers)) - {head.layer}))
         stack.enter_context(folding.qk_norms_as_gains(adapter, head.layer))
         stack.enter_context(user_hooks.suspended(adapter.bridge))
         stack.enter_context(differentiable(adapter))
