@@ -160,8 +160,8 @@ def verdict(bridge, reference):
         repeated_sequences.RepeatedSequences.task,
     )
 
-    def task_of(probes, against):
-        task = own_task(probes, against)
+    def task_of(probes, corrupt):
+        task = own_task(probes, corrupt)
         return replace(task, answers=plain.at_positions(reference.logits(probes.tokens), task).argmax(-1))
 
     def given_feeders(adapter, probes, route, *_):

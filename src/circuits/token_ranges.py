@@ -1,8 +1,9 @@
 """Sets of token ids in the form "1-63,70", as the command line takes them and as results record them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import groupby
+from typing import Any
 
 from circuits.errors import CircuitsError, require
 
@@ -40,6 +41,16 @@ def shorten_ranges(text: str) -> str:
     if len(ranges) > _RANGES_IN_SENTENCE:
         ranges[_RANGES_IN_SENTENCE - 1 : -1] = ["..."]
     return ",".join(ranges)
+
+
+def describe_probes(provenance: Mapping[str, Any]) -> str:
+    """Return words such as "on the ids 1-63" for ids and lengths that were given or narrowed, or else ""."""
+    limits = []
+    if "probe_tokens" in provenance:
+        limits.append(f"on the ids {shorten_ranges(provenance['probe_tokens'])}")
+    if "probe_context" in provenance:
+        limits.append(f"in sequences of at most {provenance['probe_context']:,} tokens")
+    return ", ".join(limits)
 
 
 def ranges_in_python(text: str) -> str:

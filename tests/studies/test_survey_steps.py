@@ -83,8 +83,10 @@ def test_checkpoints_are_found_and_ordered_by_step(names):
 
 
 def test_revisions_are_ordered_within_their_run_and_other_models_stay_in_place():
+    stages = find_models(["c/d@stage1-step900", "c/d@stage2-step20"])
+    assert [(model.run, model.step) for model in stages] == [("c/d@stage1", 900), ("c/d@stage2", 20)]
     found = find_models(["toy", "a/b@step1000", "c/d@stage1-step20-tokens1B", "a/b@main", "a/b@step512"])
-    expected = [(None, None), ("a/b", 512), ("a/b", 1000), ("c/d", 20), (None, None)]
+    expected = [(None, None), ("a/b", 512), ("a/b", 1000), ("c/d@stage1", 20), (None, None)]
     assert [(model.run, model.step) for model in found] == expected
 
 

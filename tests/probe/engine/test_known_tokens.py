@@ -107,6 +107,7 @@ def test_a_first_token_that_breaks_the_model_is_replaced():
 def test_too_few_known_ids_are_an_error():
     with pytest.raises(CircuitsError, match="knows 4 tokens"):
         circuits.confirm(knowing([5, 6, 7, 8]))
+    assert circuits.study_text(knowing([5, 6, 7, 8]), [5, 6, 7, 8] * 4, heads="L1H0", draws=1).heads == ("L1H0",)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])

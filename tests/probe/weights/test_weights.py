@@ -69,7 +69,10 @@ def test_a_perfect_pair_reaches_its_ceiling(toy):
     )
     # Half of the toy's W_K, by squared norm, is the row that shuts out position 0.
     assert "the keys read 98% of what it writes; score 0.088, of at most 0.125" in repr(circuits.composition(toy))
-    assert circuits.composition(toy, "q").overlaps[0, 0, 1, 0] == 0
+    unread = circuits.composition(toy, "q")
+    assert unread.overlaps[0, 0, 1, 0] == 0 and "perfect" not in repr(unread)
+    assert "perfect pair" in repr(found) and "under the ceiling" not in repr(found)
+    assert "perfect pair" in repr(circuits.composition(toy))
 
 
 def test_effective_eigenvalues_are_those_of_the_full_circuit(trained):

@@ -71,7 +71,8 @@ _OUTLIERS = 16  # The most ids in the first round's input.
 _FAR_MORE = 2.0  # A ratio of two gaps that is no accident.
 _MIN_GAP_NATS = 1.0
 _MIN_GAP_DEVIATIONS = 3.0  # In standard deviations of the ids below the gap. Random weights leave no such gap.
-_MIN_KNOWN_PROBABILITY = 0.5  # Of the ids above the gap. If they are too few for a probe, they need nearly all of it.
+_MIN_KNOWN_PROBABILITY = 0.5  # Of the ids above the gap.
+_MIN_PROBABILITY_OF_FEW = 0.99  # If they are too few for a probe. With less, the others are rare, and not unknown.
 _MIN_UNKNOWN_SHARE = 0.05  # Every real vocabulary has a few dead ids, which change no verdict.
 
 
@@ -87,8 +88,8 @@ class _Probe:
 def probe_vocabulary(adapter: Adapter, tokens: TokenIds | None = None, context: int | None = None) -> Vocabulary:
     """Return the vocabulary that random sequences are drawn from: the ids and the context that the model can handle.
 
-    `tokens` and `context` are the user's, and what is given is not searched for. The ids may be too few for a probe, in
-    which case drawing one raises `TooSmallToProbe`.
+    `tokens` and `context` are the user's, and what is given is not searched for. If the model knows too few ids for a
+    probe, nothing is narrowed, and the vocabulary's `too_few_known` lists them.
     """
     whole = Vocabulary(adapter)
     if context is not None:
@@ -100,6 +101,9 @@ def probe_vocabulary(adapter: Adapter, tokens: TokenIds | None = None, context: 
     if key not in adapter.cache:
         adapter.cache[key] = _choose(whole, start, may_narrow=tokens is None, may_shorten=context is None)
     chosen = adapter.cache[key]
+    if len(chosen.ids) < MIN_TOKENS <= len(start.ids):
+        whole.too_few_known = chosen.ids
+        chosen = start
 
     vocabulary = _vocabulary_of(whole, chosen)
     _record_choices(vocabulary, start, tokens_given=tokens is not None, context_given=context is not None)
@@ -319,7 +323,7 @@ def _split_at_gap(ids: Ids, prior: Prior) -> tuple[Ids, Ids] | None:
     # A model that gives one id all the probability is broken, or barely trained. It does not know just that id.
     allowed = (n_above >= 2) & (len(ids) - n_above >= _fewest_unknown(ids))
     allowed &= _probabilities(prior)[order].cumsum()[:-1] >= np.where(
-        n_above < MIN_TOKENS, _NEARLY_ALL, _MIN_KNOWN_PROBABILITY
+        n_above < MIN_TOKENS, _MIN_PROBABILITY_OF_FEW, _MIN_KNOWN_PROBABILITY
     )
     widest = int(np.argmax(gaps * allowed))
     above, below = np.split(order, [widest + 1])

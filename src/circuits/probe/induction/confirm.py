@@ -17,7 +17,7 @@ from dataclasses import replace
 import numpy as np
 
 from circuits import memory
-from circuits.errors import require_count, require_seed, warn
+from circuits.errors import require, require_count, require_seed, warn
 from circuits.probe.attention.head_scores import HeadScores, score_on_repeats
 from circuits.probe.checks import FAIL
 from circuits.probe.discovery.search import is_small
@@ -33,8 +33,9 @@ from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.bridge.adapter import Adapter
 from circuits.probe.model.loading.any_model import ModelLike
 from circuits.probe.model.running.open_model import open_model
-from circuits.probe.tasks.generated.repeated_sequences import draw_repeated, random_generator
+from circuits.probe.tasks.generated.repeated_sequences import MIN_TOKENS, draw_repeated, random_generator
 from circuits.provenance import records_options
+from circuits.token_ranges import format_ranges
 
 SEQUENCES = 16  # Probe sequences that the checks are made on, by default.
 
@@ -124,6 +125,11 @@ def make_verdict(vocabulary: Vocabulary, seed: int, n_sequences: int = SEQUENCES
         notes=vocabulary.notes + _notes_on_short_windows(scores) + _notes_on_other_mixing(adapter),
     )
     if behaviour.status == FAIL:
+        require(
+            not vocabulary.too_few_known,
+            f"{adapter.name} knows {len(vocabulary.too_few_known)} tokens ({format_ranges(vocabulary.too_few_known)}), "
+            f"and a verdict needs {MIN_TOKENS}: name others with `tokens`, or to study a text, name its `heads`",
+        )
         return replace(verdict, checks=skip_remaining_checks([behaviour], "There is no behaviour to explain."))
 
     # 3. The direct circuit.

@@ -13,7 +13,7 @@ from jaxtyping import Float
 from circuits.probe.attention.head_scores import HeadScores
 from circuits.probe.checks import FAIL, Check
 from circuits.results import Result, to_json_value
-from circuits.token_ranges import shorten_ranges
+from circuits.token_ranges import describe_probes
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,8 @@ class Verdict(Result):
         accuracy = self.checks[0].value  # The check of behaviour.
         if self.verdict == "absent":
             sentence = f"{model} shows no induction: it predicts {accuracy:.0%} of a repeat, not far above chance."
-            return sentence + self._describe_probes()
+            limits = describe_probes(self.provenance)
+            return f"{sentence} It was tested {limits}." if limits else sentence
         if self.verdict == "unconfirmed":
             failed = " and ".join(check.name for check in self.checks if check.status == FAIL)
             return f"{model} predicts {accuracy:.0%} of a repeat, but no circuit is confirmed: {failed} failed."
@@ -97,15 +98,6 @@ class Verdict(Result):
         if self.relays:
             sentence += f", and relayed by {_list_names(self.relays, limit=3)}"
         return f"{sentence}."
-
-    def _describe_probes(self) -> str:
-        """Return a sentence on the ids and the lengths that were tested, if those were given or narrowed."""
-        limits = []
-        if "probe_tokens" in self.provenance:
-            limits.append(f"on the ids {shorten_ranges(self.provenance['probe_tokens'])}")
-        if "probe_context" in self.provenance:
-            limits.append(f"in sequences of at most {self.provenance['probe_context']:,} tokens")
-        return f" It was tested {', '.join(limits)}." if limits else ""
 
     def _describe_feeders(self, route: str) -> str:
         key_feeders = self.previous_token_heads if self.previous_token_heads else self.positional_heads

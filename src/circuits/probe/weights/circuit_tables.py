@@ -114,9 +114,9 @@ def qk_table(
 
     Caveats:
         A rank ignores size, and weights do not say where `through` attends: many heads give a faint diagonal, so
-        compare their `lead`. Scores are as if the residual stream held only the token, without the terms that come from
-        positions or biases. A model is refused if it is quantised, or if its keys are latent (MLA) or shared between
-        layers.
+        compare their `lead`, within one model. Scores are as if the residual stream held only the token, without
+        positions or biases, and can be many times those of a real run. A model is refused if it is quantised, or if its
+        keys are latent (MLA) or shared between layers.
 
     Example:
         >>> import circuits
@@ -232,5 +232,5 @@ def _result(
         ids=ids.numpy(),
         table=table.cpu().double().numpy().round(token_circuits.DECIMALS) + 0.0,  # Adding 0 turns −0 into 0.
         notes=tuple(notes),
-        provenance=vocabulary.adapter.provenance(**settings, tokens_sha256=sha256(ids)),
+        provenance=vocabulary.adapter.provenance(**settings, **vocabulary.settings, tokens_sha256=sha256(ids)),
     )

@@ -53,6 +53,7 @@ QK_NORM_NOTE = "The norm on queries and keys is folded in by its gain; its divis
 GATE_NOTE = "The gate on each head's output depends on the input, and is left out."
 _BASELINE_HEADS = 8  # Random senders, and as many receivers. The baseline is the mean over all their pairs.
 _UNREAD = 1e-4  # A direction counts as not read if its singular value is under this share of the largest.
+_FULL_OVERLAP = 0.95  # From here on, the repr calls a pair perfect or nearly so.
 _PAIRS_IN_SUMMARY = 5  # The highest-scoring pairs that the repr lists.
 _RECEIVERS_IN_EVIDENCE = 5  # The receivers that `weight_evidence` averages over and names in its sentence.
 _COLUMNS = ("score", "ceiling", "overlap")  # Of a pair's row. The result has an array for each, named in the plural.
@@ -119,7 +120,8 @@ class Composition(Result):
     def _summary(self) -> str:
         lines = [f"{self.into.upper()}-composition in {self.provenance['model']}"]
         has_ceilings = not np.isnan(self.baseline_overlap)
-        for row in sorted(self._rows(), key=lambda row: -row["score"])[:_PAIRS_IN_SUMMARY]:
+        best_rows = sorted(self._rows(), key=lambda row: -row["score"])[:_PAIRS_IN_SUMMARY]
+        for row in best_rows:
             score = f"{row['score']:.3f}"
             if has_ceilings:
                 score = (
@@ -129,7 +131,18 @@ class Composition(Result):
             lines.append(f"  {row['sender']} -> {row['receiver']}  {score}")
         reading = f"read {self.baseline_overlap:.0%}, and " if has_ceilings else ""
         lines.append(f"Random matrices {reading}score {self.baseline:.3f}.")
+        if best_rows and best_rows[0]["overlap"] >= _FULL_OVERLAP > self.baseline_overlap:
+            lines.append(self._describe_full_overlap(best_rows[0]))
         return "\n".join([*lines, *self.notes])
+
+    def _describe_full_overlap(self, row: dict[str, Any]) -> str:
+        sentence = f"{row['sender']} -> {row['receiver']} is a perfect pair, or nearly: what is written is read."
+        if row["score"] < _FULL_OVERLAP * row["ceiling"]:
+            sentence += (
+                f" Its score stays under the ceiling because the {_INPUT_NAMES[self.into]} also weigh other "
+                "directions, such as those of positions."
+            )
+        return sentence
 
 
 @records_options

@@ -30,7 +30,9 @@ DECIMALS = 6
 
 
 class OwnToken(NamedTuple):
-    """How a square table's diagonal stands in its rows. A tie counts against the diagonal, so zeros score 0.
+    """How a square table's diagonal stands in its rows. A tie counts against the diagonal.
+
+    In a table of ten tokens or fewer, every entry is among both the ten largest and the ten smallest.
 
     Attributes:
         top1: The share of rows whose own token has the largest entry.

@@ -83,9 +83,11 @@ def _models_of_name(name: str) -> list[SurveyedModel]:
     model, revision = manifest.split_revision(name)
     if revision is not None:
         match = _STEP_IN_NAME.search(revision)
-        return [
-            SurveyedModel(model, revision, run=model, step=int(match[1])) if match else SurveyedModel(model, revision)
-        ]
+        if match is None:
+            return [SurveyedModel(model, revision)]
+        # Steps may start again in each stage of a training, as in "stage2-step1000", so each stage is a run.
+        stage = revision[: match.start()].rstrip("-_/")
+        return [SurveyedModel(model, revision, run=f"{model}@{stage}" if stage else model, step=int(match[1]))]
     folder = Path(os.path.expanduser(model))
     if model == loader.TOY or not os.path.isdir(folder):
         return [SurveyedModel(model)]

@@ -8,6 +8,7 @@ from typing import Any
 from circuits.errors import warn
 from circuits.probe.induction.phase_change import PHASE_CHANGE_ACCURACY, phase_change_step
 from circuits.results import Result
+from circuits.token_ranges import describe_probes
 
 Row = dict[str, Any]
 
@@ -133,10 +134,19 @@ class Survey(Result):
         return "\n".join(lines + self._findings())
 
     def _findings(self) -> list[str]:
-        """Return a line on each run, and with a task also on each model that is on no curve."""
+        """Return a line on each run, on a final model that is on no curve, on narrowed probes, and on the task."""
         curves = self._curves()
         lines = [f"{run}: {_describe_change(rows)}{_describe_task(rows)}" for run, rows in curves.items() if rows]
         for row in self.models:
+            if "error" not in row and row["run"] in curves and row["step"] is None:
+                lines.append(
+                    f"{model_label(row)}: The final model is {row['verdict']}, and on no curve: it has no step."
+                )
+            is_last_of_run = any(rows and row is rows[-1] for rows in curves.values())
+            if "error" not in row and (is_last_of_run or row["run"] not in curves):
+                limits = describe_probes(row["circuit"]["provenance"])
+                if limits:
+                    lines.append(f"{model_label(row)} was tested {limits}.")
             if "effects" in row and (row["run"] not in curves or row["step"] is None):
                 lines.append(f"{model_label(row)}:{_describe_task([row])}")
         return lines
@@ -152,9 +162,11 @@ def _describe_change(checkpoints: list[Row]) -> str:
     elif checkpoints[0]["accuracy"] >= PHASE_CHANGE_ACCURACY:
         change = f"has reached {threshold} already at the first checkpoint, step {checkpoints[0]['step']}"
     else:
-        change = f"never reaches {threshold}"
+        change = f"never reaches {threshold} in the checkpoints measured, up to step {checkpoints[-1]['step']}"
     confirmed = next((row["step"] for row in checkpoints if row["verdict"] == "confirmed"), None)
-    circuit = "No circuit is confirmed" if confirmed is None else f"A circuit is first confirmed at step {confirmed}"
+    circuit = (
+        "No circuit is confirmed in them" if confirmed is None else f"A circuit is first confirmed at step {confirmed}"
+    )
     return f"Accuracy on repeats {change}. {circuit}."
 
 

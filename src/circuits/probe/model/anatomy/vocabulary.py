@@ -35,6 +35,7 @@ class Vocabulary:
         context: The greatest length of a probe sequence.
         settings: What a result's provenance records of the probes' ids and context, if they are not the default.
         notes: Sentences that say how the probes were narrowed, and why.
+        too_few_known: The only ids that the model knows, if they are too few to make probes of.
 
     `known_tokens.probe_vocabulary` gives a copy for random sequences, with `ordinary_ids`, `first_token` and `context`
     narrowed to what the model can handle. Text is not encoded with that copy.
@@ -51,6 +52,7 @@ class Vocabulary:
         self.context = adapter.n_ctx
         self.settings: dict[str, Any] = {}
         self.notes: tuple[str, ...] = ()
+        self.too_few_known: tuple[int, ...] = ()
         self._token_bytes = cache(partial(token_text.token_bytes, self.tokenizer))
 
     @cached_property

@@ -52,7 +52,7 @@ class NoTextColumn(CircuitsError):
         lack = "no single column of text" if column is None else f"no single column {column!r}"
         self.problem = f"{file_name} has {lack}, among {first_names}"
         if sum(name.strip().isdigit() for name in shown) > len(shown) / 2:
-            self.problem += " (rows of token ids must hold only whole numbers, with no title)"
+            self.problem += " (for rows of token ids, give an array, or a file of only whole numbers with no title)"
         super().__init__(f"{self.problem}: name one with `column` (--column)")
 
 

@@ -176,7 +176,7 @@ def _lengths_that_fit(max_segment_length: int, n_tokens: int, n_ctx: int) -> tup
             return segment_length, max_prefix, max_gap
     raise TooSmallToProbe(
         f"a probe needs a context of {MIN_CONTEXT} and {MIN_TOKENS} ordinary tokens; "
-        f"this model has a context of {n_ctx} and knows {n_tokens} tokens"
+        f"this model has a context of {n_ctx} and {n_tokens} tokens"
     )
 
 
