@@ -175,9 +175,8 @@ def test_absurd_sizes_are_refused_at_once(cli, run, worded, tmp_path):
         assert len(cli.error("cost", "--layers", 2, "--heads", 2, "--width", width, "--context", 8)) < 150
     sizes = dict(n_layers=10**6, n_heads=1, d_model=1, d_head=1, d_vocab=8, n_ctx=2)
     for layers, message in ((10**6, "1,000,000 layers"), (9000, "lacks blocks.8999")):
-        disk.write_json(
-            run / "circuits.json", disk.read_json(run / "circuits.json") | {"sizes": sizes | {"n_layers": layers}}
-        )
+        changes = {"sizes": sizes | {"n_layers": layers}, "residual_blocks": []}
+        disk.write_json(run / "circuits.json", disk.read_json(run / "circuits.json") | changes)
         assert message in cli.error("heads", run)
     config = shutil.copytree(worded, tmp_path / "deep") / "config.json"
     disk.write_json(config, disk.read_json(config) | {"n_layer": 10**6})

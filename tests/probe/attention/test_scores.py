@@ -12,6 +12,8 @@ from torch.utils._pytree import tree_leaves
 import circuits
 from circuits.handbuilt import induction_model, planted
 from circuits.probe.attention.attention_sums import AttentionSums, Corpus
+from circuits.probe.attention.head_scores import score_on_repeats
+from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.running.open_model import open_model
 from circuits.probe.nodes import parse_head, parse_heads
 from circuits.probe.stats import estimate, interval
@@ -75,8 +77,9 @@ def test_text_longer_than_the_context_loses_no_token(worded):
 
 def test_scoring_computes_no_logits(llama):
     shapes = []
-    with llama.unembed.hook_out.register_forward_hook(lambda module, inputs, output: shapes.append(output.numel())):
-        circuits.score_heads(llama)
+    hook = llama.unembed.hook_out.register_forward_hook(lambda module, inputs, output: shapes.append(output.numel()))
+    with hook, open_model(llama) as adapter:  # `score_heads` first makes the trials of which ids the model knows.
+        score_on_repeats(Vocabulary(adapter), seed=0)
     assert shapes and not any(shapes)
 
 

@@ -163,12 +163,13 @@ def require_early_and_late(early: int, late: int) -> tuple[int, int]:
 def full_length_passages(vocabulary: Vocabulary, text: EncodedText, early: int, late: int) -> list[list[int]]:
     """Cut the text into passages of token ids that end at position `late`. A shorter remainder is dropped.
 
-    If there is no such passage, the error says which positions to pass instead.
+    If there is no such passage, the error says which positions to pass instead. A report's page quotes that error, so
+    it does not name the model, whose name may be a path.
     """
     adapter = vocabulary.adapter
     longest = max(map(len, text.sequences))
     if late >= adapter.n_ctx:
-        problem = f"token {late} lies past the context of {adapter.name}, which is {adapter.n_ctx}"
+        problem = f"token {late} lies past the context of the model, which is {adapter.n_ctx}"
     elif late >= longest:
         subject = "the text" if len(text.sequences) == 1 else "the longest document"
         problem = f"{subject} has {longest} tokens, and token {late} needs {late + 1}"

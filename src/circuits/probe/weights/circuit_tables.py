@@ -42,7 +42,7 @@ _BYTES_PER_ENTRY = 32  # The entry in float32, in float64 before and after round
 def ov_table(
     model: ModelLike, head: HeadLike, tokens: TableTokens | None = None, *, embedding: str = "effective", seed: int = 0
 ) -> CircuitTable:
-    """Tabulate a head's OV circuit: attending to this token raises the logit of which?
+    """Tabulate a head's OV circuit: which logits are raised by attending to each token.
 
     Args:
         model: A name, a folder, or a loaded model.
@@ -89,7 +89,7 @@ def qk_table(
     embedding: str = "effective",
     seed: int = 0,
 ) -> CircuitTable:
-    """Tabulate a head's QK circuit: this token's query matches the key of which token?
+    """Tabulate a head's QK circuit: which tokens' keys are matched by each token's query.
 
     With `through`, the key is made from an earlier head's output, which is K-composition. If that head attends to the
     previous token, a diagonal says that the query of A matches the key at the position after A.
