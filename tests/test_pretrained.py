@@ -158,7 +158,7 @@ def test_no_trial_fails_on_a_real_models_rounding(name, dtype):
         )
         assert (
             model_graph.why_edges_unsupported(adapter) is None
-            and model_graph._slices_hold(adapter)
+            and model_graph._slices_match_extra_passes(adapter)
             and not adapter.slow_paths
         )
         assert adapter.bridge.to_tokens("A B")[0].tolist() == Vocabulary(adapter).encode("A B")
