@@ -162,7 +162,7 @@ def test_files_that_would_be_misread_are_refused(bare, tmp_path):
     for index in (True, False):
         with pytest.raises(CircuitsError, match="may be the numbers of its columns"):
             read(bare, written(tmp_path, "a.csv", pd.DataFrame([ONE, ONE]).to_csv(index=index)))
-    with pytest.raises(CircuitsError, match="token ids must hold only whole numbers"):
+    with pytest.raises(CircuitsError, match="a file of only whole numbers with no title"):
         read(bare, written(tmp_path, "a.csv", "3,4,5\n6,NaN,7"))
     np.save(tmp_path / "a.npy", ONE)
     with pytest.raises(CircuitsError, match="numpy.load"):
