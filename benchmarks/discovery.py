@@ -1,4 +1,8 @@
-"""`discover` on GPT-2 beside one-shot EAP-IG, judged on fresh prompts. Name a task to run only that.
+"""`discover` on GPT-2 beside one-shot EAP-IG, judged on fresh prompts. Name parts to run only those.
+
+    ioi, repeats    the circuit at a given size, and what it costs
+    cmd             MIB's CMD on IOI, for a search on 512 pairs
+    untuned         another task and another model, on which no setting was chosen
 
 Times are in plain forward passes of the task's clean prompts through transformers' own model.
 """
@@ -12,78 +16,111 @@ import transformers
 from timing import alternating
 
 import circuits
+from circuits.probe.discovery import faithfulness, mib_areas
+from circuits.probe.discovery.circuit_input import read_circuit
+from circuits.probe.discovery.circuit_runner import CircuitRunner
+from circuits.probe.model.running.open_model import open_model
+from circuits.probe.tasks.metrics import choose_metric
 
-EDGES = {"ioi": 500, "repeats": 1000}
-MOST_KL = {"ioi": 0.07, "repeats": 1.9}
+# For a model and a task: the most KL at each size. The first size is the one that is searched for.
+TARGETS = {("gpt2", "ioi"): {500: 0.05, 200: 0.09, 100: 0.17}, ("gpt2", "repeats"): {1000: 1.1}}
+UNTUNED = {("gpt2", "greater_than"): {200: None}, ("EleutherAI/pythia-70m", "repeats"): {200: None}}
+TOLERANCE, MOST_PASSES, MOST_GB = 0.05, 60, 3
 PASSES, FRESH = 3, 100  # The second is the seed of the prompts that judge.
+GPT2_EDGES, CMD_PAIRS = 32_491, 512
 
 
 @cache
-def gpt2():
-    return circuits.load("gpt2", device="cpu")
+def load(model: str):
+    return circuits.load(model, device="cpu")
 
 
-def passing(name: str):
-    tokens, model = getattr(tasks, name)(gpt2()).clean, transformers.AutoModelForCausalLM.from_pretrained("gpt2")
-    model(tokens)
-    return lambda: [model(tokens) is None for _ in range(PASSES)]
+def make_task(model: str, name: str, *count: int, seed: int = 0):
+    return getattr(tasks, name)(load(model), *count, seed=seed)
 
 
-def discovering(name: str, seed: int):
-    task = getattr(tasks, name)(gpt2())
-    return lambda: circuits.discover(gpt2(), task, EDGES[name], seed).edges
+def passing(model: str, name: str):
+    tokens, plain = make_task(model, name).clean, transformers.AutoModelForCausalLM.from_pretrained(model).float()
+    plain(tokens)
+    return lambda: [plain(tokens) is None for _ in range(PASSES)]
 
 
-def scoring(name: str):
-    """On the KL for IOI, where that is its better score."""
-    task = getattr(tasks, name)(gpt2())
-    return lambda: eap_ig.circuit(gpt2(), task, EDGES[name], on_kl=name == "ioi")
+def discovering(model: str, name: str, sizes: tuple[int, ...], *count: int):
+    task = make_task(model, name, *count)
+
+    def discover():
+        circuit = circuits.discover(load(model), task, sizes[0])
+        return {size: circuit.at(size) for size in sizes}
+
+    return discover
 
 
-def judging(name: str, found: tuple):
-    task = getattr(tasks, name)(gpt2(), seed=FRESH)
-    return lambda: [circuits.faithfulness(gpt2(), task, edges) for edges in found]
+def scoring(model: str, name: str, sizes: tuple[int, ...], on_kl: bool, *count: int):
+    task = make_task(model, name, *count)
+    return lambda: eap_ig.circuits_at(load(model), task, list(sizes), on_kl)
+
+
+def judged(model: str, name: str, edges_by_size: dict, *count: int) -> dict:
+    """The figures of each circuit on fresh prompts, without controls."""
+    task = make_task(model, name, *count, seed=FRESH)
+    with open_model(load(model)) as adapter:
+        runner = CircuitRunner(adapter, task, choose_metric(None, task))
+        masks = {size: read_circuit(runner.graph, list(edges))[0] for size, edges in edges_by_size.items()}
+        return faithfulness.evaluate(runner, runner.graph.nothing(), None, masks).curve
 
 
 def once(*method):
     return alternating({"": method}, rounds=1)[""]
 
 
-def overlap(first: set, second: set) -> str:
-    return f"{len(first & second) / len(first | second):.0%}"
-
-
-def main(names: list[str]) -> int:
-    met = True
-    print(f"{'task':<9}{'method':<18}{'edges':>6}{'faithfulness':>22}{'KL':>25}{'seconds':>9}{'passes':>8}{'GB':>6}")
-    for name in names or EDGES:
-        before = once(passing, name)
-        runs = {f"discover, seed {seed}": once(discovering, name, seed) for seed in (0, 1)}
-        runs["EAP-IG"] = once(scoring, name)
-        one_pass = (before.seconds + once(passing, name).seconds) / 2 / PASSES
-        judged = once(judging, name, tuple(tuple(run.result) for run in runs.values())).result
-        for (method, run), found in zip(runs.items(), judged, strict=True):
-            row, passes = found.conditions["circuit"], run.seconds / one_pass
-            cells = [
-                f"{row[key]:.{digits}f} ({row[f'{key}_low']:.{digits}f} to {row[f'{key}_high']:.{digits}f})"
-                for key, digits in (("faithfulness", 2), ("kl", 3))
-            ]
+def at_sizes(model: str, name: str, most_kl: dict) -> bool:
+    sizes, met = tuple(most_kl), True
+    before = once(passing, model, name)
+    runs = {"discover": once(discovering, model, name, sizes)}
+    one_pass = (before.seconds + once(passing, model, name).seconds) / 2 / PASSES
+    runs["EAP-IG"] = once(scoring, model, name, sizes, name == "ioi")  # On IOI, the KL is its better score.
+    print(f"{name} on {model}: a plain pass takes {one_pass:.2f} s.")
+    for method, run in runs.items():
+        passes = run.seconds / one_pass
+        print(f"  {method}: {run.seconds:.0f} s, {passes:.0f} passes, {run.peak_gb:.2f} GB")
+        for size, row in judged(model, name, run.result).items():
             print(
-                f"{name:<9}{method:<18}{found.size:6}{cells[0]:>22}{cells[1]:>25}{run.seconds:9.0f}{passes:8.0f}{run.peak_gb:6.2f}"
+                f"    {size:5} edges: faithfulness {row['faithfulness']:.2f} ({row['faithfulness_low']:.2f} to "
+                f"{row['faithfulness_high']:.2f}), KL {row['kl']:.3f} ({row['kl_low']:.3f} to {row['kl_high']:.3f})",
+                flush=True,
             )
-            if method != "EAP-IG":
-                met &= (
-                    abs(found.faithfulness - 1) < 0.1 and found.kl < MOST_KL[name] and passes < 100 and run.peak_gb < 3
-                )
-        first, second = (run.result for run in list(runs.values())[:2])
-        nodes = ({node for edge in edges for node in edge[:2]} for edges in (first, second))
-        print(
-            f"  a pass takes {one_pass:.2f} s; the empty circuit's KL is {judged[0].empty_kl:.2f}. The seeds share "
-            f"{overlap(set(first), set(second))} of their edges and {overlap(*nodes)} of their nodes.",
-            flush=True,
-        )
-    print("All targets are met." if met else "A target is MISSED.")
-    return 0 if met else 1
+            if method == "discover" and most_kl[size] is not None:
+                met &= row["kl"] <= most_kl[size] and passes <= MOST_PASSES and run.peak_gb < MOST_GB
+                met &= size != sizes[0] or abs(row["faithfulness"] - 1) <= TOLERANCE
+    return met
+
+
+def cmd() -> bool:
+    """EAP-IG scores by the metric here, as in MIB."""
+    sizes = mib_areas.sizes(GPT2_EDGES)
+    found = {
+        "discover": once(discovering, "gpt2", "ioi", (500, *sizes), CMD_PAIRS).result,
+        "EAP-IG": once(scoring, "gpt2", "ioi", tuple(sizes), False, CMD_PAIRS).result,
+    }
+    areas = {}
+    for method, edges in found.items():
+        curve = judged("gpt2", "ioi", {size: edges[size] for size in sizes}, CMD_PAIRS // 2)
+        by_size = {size: row["faithfulness"] for size, row in curve.items()}
+        areas[method], _ = mib_areas.cmd_and_cpr(by_size, GPT2_EDGES)
+        print(f"{method}: CMD {areas[method]:.4f}, from", *(f"{value:.3f}" for value in by_size.values()), flush=True)
+    return areas["discover"] < areas["EAP-IG"]
+
+
+def main(parts: list[str]) -> int:
+    parts = parts or ["ioi", "repeats", "cmd", "untuned"]
+    met = [at_sizes(model, name, most_kl) for (model, name), most_kl in TARGETS.items() if name in parts]
+    if "cmd" in parts:
+        met.append(cmd())
+    if "untuned" in parts:
+        for (model, name), sizes in UNTUNED.items():
+            at_sizes(model, name, sizes)
+    print("All targets are met." if all(met) else "A target is MISSED.")
+    return 0 if all(met) else 1
 
 
 if __name__ == "__main__":

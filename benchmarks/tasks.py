@@ -13,6 +13,7 @@ NAMES = (
 )
 PLACES = ("store", "park", "school", "office", "station", "garden", "restaurant", "hospital")
 THINGS = ("drink", "book", "ring", "snack", "ball", "computer", "necklace", "basket")
+EVENTS = ("war", "reign", "dynasty", "voyage", "treaty", "famine", "marriage", "conflict", "journey", "plague")
 TEMPLATES = (
     "When {} and {} went to the {place}, {} gave a {thing} to",
     "Then, {} and {} had a long day at the {place}. {} gave a {thing} to",
@@ -37,3 +38,26 @@ def repeats(model, count: int = 32, seed: int = 0) -> circuits.Task:
     start = torch.full((count, 1), model.tokenizer.bos_token_id)
     clean, corrupt = (torch.cat([start, first, segment], 1) for first in (segment, other))
     return circuits.Task(clean, corrupt, torch.arange(13, 24), segment[:, 1:])
+
+
+def greater_than(model, count: int = 96, seed: int = 0) -> circuits.Task:
+    """A span of years (Hanna et al. 2023). Later years are right and earlier ones wrong. The corrupt one starts in 01."""
+    rng, rows = random.Random(seed), []
+    while len(rows) < count:
+        event, century, year = rng.choice(EVENTS), rng.randint(11, 17), rng.randint(10, 89)
+        clean, corrupt = (
+            f"The {event} lasted from the year {century}{yy:02} to the year {century}" for yy in (year, 1)
+        )
+        if all(model.tokenizer.tokenize(f" {century}{yy:02}")[1:] == [f"{yy:02}"] for yy in (year, 1)):
+            later, earlier = ([f"{yy:02}" for yy in years] for years in (range(year + 1, 100), range(year + 1)))
+            rows.append({"clean": clean, "corrupt": corrupt, "answer": later, "wrong_answer": earlier})
+    return circuits.Task.from_prompts(model, rows, verbatim=True)
+
+
+def own_predictions(model, count: int = 96, length: int = 17) -> circuits.Task:
+    """For a transformers model with random weights: its top token, against that with the later tokens replaced."""
+    clean, corrupt = torch.randint(3, model.config.vocab_size, (2, count, length), generator=torch.manual_seed(0))
+    corrupt[:, :10] = clean[:, :10]
+    with torch.no_grad():
+        top = [model(tokens.to(model.device), logits_to_keep=1).logits.argmax(-1).cpu() for tokens in (clean, corrupt)]
+    return circuits.Task(clean, corrupt, [-1], *top)

@@ -13,7 +13,7 @@ from plain_tables import PlainTables
 
 import circuits
 from circuits.probe.discovery import model_graph
-from circuits.probe.discovery.circuit_runner import CircuitRunner
+from circuits.probe.discovery.circuit_runner import KL, METRIC, CircuitRunner
 from circuits.probe.induction import feeders
 from circuits.probe.induction.reach import measure_batch
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
@@ -233,19 +233,29 @@ def gates(model, reference):
     oracle = Gated(reference, task.clean, task.corrupt)
     with open_model(model) as adapter:
         model_graph.require_possible(adapter)
-        runner = CircuitRunner(adapter, task, METRICS["logit_diff"], None)
-        graph, ((examples, _),) = runner.graph, runner.batches
-        for circuit, soft in ((graph.everything(), True), (graph.connected(rng.random(len(graph)) < 0.5), False)):
-            values = torch.tensor(rng.random(len(graph)) ** 0.3 if soft else circuit * 1.0, dtype=torch.float32)
-            by_edge = {graph.edge(index): float(value) for index, value in enumerate(values)}
-            logits = oracle.logits(lambda *edge, by_edge=by_edge: by_edge.get(edge, 0.0))
-            found = runner.measure(0, model_graph.gates_for(adapter, circuit, values[circuit])).numpy()
-            own, clean = (
-                plain.at_positions(one, task).log_softmax(-1) for one in (logits, reference.logits(task.clean))
+        runner = CircuitRunner(adapter, task, METRICS["logit_diff"])
+        graph = runner.graph
+        values = torch.tensor(rng.random(len(graph)) ** 0.3, dtype=torch.float32)
+        soft = replace(model_graph.gates_for(adapter, graph.everything()), values=values)
+        half = graph.connected(rng.random(len(graph)) < 0.5)
+        for gate_values, found in ((values, under_gates(runner, soft)), (half, runner.run({0: half})[0])):
+            by_edge = {graph.edge(index): float(value) for index, value in enumerate(gate_values)}
+            same_metric_and_kl(
+                found, oracle.logits(lambda *edge, by_edge=by_edge: by_edge.get(edge, 0.0)), reference, task
             )
-            base = plain.metric(reference.logits(task.corrupt), task).numpy()
-            close(found[:, 0] - base[examples], (plain.metric(logits, task).numpy() - base)[examples])
-            close(found[:, 1], (clean.exp() * (clean - own)).sum(-1).mean(-1).numpy()[examples])
+
+
+def under_gates(runner, gates):
+    """[example, 2]: the metric and the KL, in the task's order."""
+    parts = runner.differentiate(range(len(runner.task)), gates.for_examples(torch.tensor(runner.order)), (METRIC, KL))
+    return torch.cat([values.detach() for _, values in parts]).numpy()[np.argsort(runner.order)]
+
+
+def same_metric_and_kl(found, logits, reference, task):
+    own, clean = (plain.at_positions(one, task).log_softmax(-1) for one in (logits, reference.logits(task.clean)))
+    base = plain.metric(reference.logits(task.corrupt), task).numpy()
+    close(found[:, 0] - base, plain.metric(logits, task).numpy() - base)
+    close(found[:, 1], (clean.exp() * (clean - own)).sum(-1).mean(-1).numpy())
 
 
 def text(bridge, reference, length=40, context=18, chunk=7):

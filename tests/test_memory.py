@@ -3,15 +3,13 @@
 import re
 import subprocess
 import sys
-import weakref
 
 import psutil
 import pytest
 import torch
 from analyses import ANALYSES, ON_A_TASK
 from families import tiny
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from peak_memory import Peak
 
 import circuits
 from circuits import CircuitsError, Task, memory
@@ -25,24 +23,6 @@ MB = 10**6
 def long_task(length, examples=1):
     clean, corrupt = torch.randint(1, 50, (2, examples, length), generator=torch.Generator().manual_seed(0))
     return Task(clean, corrupt, [-1], clean[:, :1], corrupt[:, :1])
-
-
-class Peak(TorchDispatchMode):
-    """The most bytes that the tensors made inside it hold at once."""
-
-    def __init__(self):
-        super().__init__()
-        self.held, self.most = {}, 0
-
-    def __torch_dispatch__(self, function, types, arguments=(), options=None):
-        given = {id(one.untyped_storage()) for one in tree_leaves(arguments) if isinstance(one, torch.Tensor)}
-        result = function(*arguments, **options or {})
-        for storage in (one.untyped_storage() for one in tree_leaves(result) if isinstance(one, torch.Tensor)):
-            if id(storage) not in given and id(storage) not in self.held:
-                self.held[id(storage)] = storage.nbytes()
-                weakref.finalize(storage, self.held.pop, id(storage))
-        self.most = max(self.most, sum(self.held.values()))
-        return result
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import circuits
 from circuits import CircuitsError, CircuitsWarning, memory
-from circuits.probe.discovery import discover
+from circuits.probe.discovery import discover, faithfulness, search
 from circuits.probe.induction import role_tracing, running_text
 from circuits.probe.model.bridge.adapter import Adapter
 from circuits.probe.model.loading import build_bridge
@@ -83,10 +83,27 @@ def test_a_refused_search_costs_no_check(toy, tmp_path, monkeypatch):
     assert not list(tmp_path.glob("results/*.json"))  # So that the next run tries the search again.
 
 
-def test_a_refused_extra_costs_no_report_and_no_circuit(toy, tmp_path, monkeypatch):
+def test_a_refused_extra_costs_no_report(tmp_path, monkeypatch):
     monkeypatch.setattr(running_text, "study_windows", refuse)
     report = circuits.report(reading(tiny("gpt2")), text=TEXT, n_sequences=4, early=5, late=20)
     assert report.in_context and "study of the text could not be made" in report.save(tmp_path / "r.html").read_text()
-    monkeypatch.setattr(discover, "backups", refuse)
+
+
+@pytest.mark.parametrize(
+    "module, step, note",
+    [
+        (search, "find_backups", "search for backups is missing"),
+        (search.ExactRuns, "effects", "scores only rank them"),
+        (faithfulness, "evaluate", "measure of the circuit is missing"),
+        (discover, "score_on_repeats", "labelling of heads is missing"),
+    ],
+)
+def test_a_lack_of_memory_after_the_search_costs_no_circuit(module, step, note, toy, tmp_path, monkeypatch):
+    def failing(*_):
+        raise ERRORS[0]
+
+    monkeypatch.setattr(module, step, failing)
     circuit = circuits.discover(toy)
-    assert len(circuit.edges) == 4 and "search for backups is missing" in repr(circuit)
+    assert (circuit.status, len(circuit.edges), circuit.accuracy) == ("found", 4, 1) and note in repr(circuit)
+    assert all(circuit.plot(kind) for kind in ("graph", "curve", "evidence"))
+    assert circuits.load_result(circuits.save_result(circuit, tmp_path / "c.json")).at(4) == circuit.at(4)

@@ -84,6 +84,22 @@ def test_the_example_shows_the_negative_and_s_inhibition_heads(gpt2, request):
     assert ranked[:2] == ["L10H7", "L11H10"] and {"L7H3", "L7H9", "L8H6", "L8H10"} <= set(ranked[-8:])
 
 
+def test_the_search_finds_the_induction_circuit_of_a_pretrained_model():
+    """The heads are those whose attention scores stand out. The default task's sequences are too long for a test."""
+    model = circuits.load("EleutherAI/pythia-70m")
+    segment, other = torch.randint(1000, 20000, (2, 24, 8), generator=torch.Generator().manual_seed(0))
+    clean, corrupt = (torch.cat([0 * segment[:, :1], first, segment], 1) for first in (segment, other))
+    task = circuits.Task(clean, corrupt, torch.arange(13, 16), segment[:, 5:])
+    circuit = circuits.discover(model, task, edges=150)
+    assert {("L2H1", head, "k") for head in ("L3H1", "L3H5", "L3H6")} & set(circuit.at(40))
+    assert circuit.faithfulness > 0.8 > 0.2 > circuit.conditions["random"]["faithfulness"]
+    assert (
+        circuit.kl < circuit.empty_kl / 4
+        and circuit.cmd < 0.1
+        and circuit.accuracy == pytest.approx(task.accuracy(model))
+    )
+
+
 def test_induction_heads_carry_in_context_learning():
     model = circuits.load("distilbert/distilgpt2")
     words = np.random.default_rng(0).permutation(
@@ -158,7 +174,7 @@ def test_no_trial_fails_on_a_real_models_rounding(name, dtype):
         )
         assert (
             model_graph.why_edges_unsupported(adapter) is None
-            and model_graph._slices_match_extra_passes(adapter)
+            and model_graph.can_slice_heads(adapter)
             and not adapter.slow_paths
         )
         assert adapter.bridge.to_tokens("A B")[0].tolist() == Vocabulary(adapter).encode("A B")

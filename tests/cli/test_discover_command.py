@@ -3,7 +3,7 @@ import shlex
 
 import circuits
 from circuits.handbuilt import Copy, Mlp, build, rules
-from circuits.probe.discovery.search import Search
+from circuits.probe.discovery.exact_runs import ExactRuns
 
 
 def test_without_pairs_it_is_induction(cli, tmp_path):
@@ -13,7 +13,8 @@ def test_without_pairs_it_is_induction(cli, tmp_path):
     assert {"backups", "faithfulness", "kl", "curve"} <= set(found) and len(table.read_text().splitlines()) == 5
     assert "circuits discover toy --edges 9 --seed 0 -o circuit.html" in page.read_text()
     assert json.loads(graph.read_text())["edges"]["a0.h0->a1.h0<k>"]["in_graph"]
-    assert "4 of the 12 edges of toy keep 100%" in cli.text("discover", "toy")
+    printed = cli.text("discover", "toy")
+    assert "4 of the 12 edges of toy keep 100%" in printed and "the answer 100% of the time" in printed
 
 
 def test_a_file_of_pairs_on_a_model_that_does_not_do_it(cli, worded, tmp_path):
@@ -30,7 +31,7 @@ def test_after_ctrl_c_the_outputs_are_written_and_marked(cli, monkeypatch, tmp_p
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Search, "effects", interrupt)
+    monkeypatch.setattr(ExactRuns, "effects", interrupt)
     code, out, _ = cli.run("discover", "toy", "--json", "-o", tmp_path / "c.html")
     assert (code, json.loads(out)["interrupted"], len(json.loads(out)["edges"])) == (130, True, 4)
     assert "interrupted" in (tmp_path / "c.html").read_text()
@@ -48,8 +49,10 @@ def test_the_verdicts_search_can_be_turned_off(cli, tmp_path):
 
 def test_the_selftest_on_random_models(cli, monkeypatch):
     monkeypatch.setattr("circuits.studies.planted_selftest.PLANTED", ("toy",))
+    monkeypatch.setattr("circuits.handbuilt.random_models.WIDE_HEADS", 24)
     found = cli.json("selftest", "--random", 2, "--seed", 5)
     assert [row["model"] for row in found["random"]] == ["random-5", "random-6"] and found["passed"]
+    assert [row["wide"] for row in found["random"]] == [False, True]
     assert found["marks"] == {method: {"right": 2, "missed": 0, "wrong": 0} for method in ("verdict", "discover")}
     monkeypatch.setattr(
         "circuits.studies.random_selftest.reported_circuit", lambda _, plant: plant.circuit | {"relays": ["MLP9"]}

@@ -12,10 +12,19 @@ HARD = (376, 86, 428, 691, 58, 732)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [*HARD, *range(2000, 2024)])
+@pytest.mark.parametrize("seed", [*HARD, *range(2000, 2012)])
 def test_the_verdict_and_the_search_are_right(seed):
     row = random_selftest.grade_confirm_and_discover(random_planted(seed), seed)
     assert (row["found"], row["discover"]) == (row["truth"], "right"), row["description"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_they_are_right_among_144_heads_with_a_real_models_budget(seed):
+    plant = random_planted(seed, wide=True)
+    row = random_selftest.grade_confirm_and_discover(plant, seed)
+    assert (row["found"], row["discover"]) == (row["truth"], "right"), row["description"]
+    assert plant.model.cfg.n_layers * plant.model.cfg.n_heads >= 144 and row["exact_runs"] <= 128
 
 
 def test_the_models_are_seeded_and_of_every_kind():

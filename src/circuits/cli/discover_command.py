@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
+from math import isnan
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -34,14 +36,16 @@ def discover(
         Path | None,
         Option("--output", "-o", help="Write the graph and its evidence to this HTML file.", metavar="FILE"),
     ] = None,
-    export: Annotated[Path | None, Option(help="Write the circuit as EAP-IG's graph file.", metavar="FILE")] = None,
+    export: Annotated[
+        Path | None, Option(help="Write the circuit and the ranking as EAP-IG's graph file.", metavar="FILE")
+    ] = None,
     metric: Metric = None,
     columns: Columns = None,
     skip_bad: SkipBad = False,
     verbatim: Verbatim = False,
     memory_mb: Annotated[
         int | None,
-        Option(min=1, help="The budget for activations.", show_default="1200 on a CPU, half of what is free on a GPU"),
+        Option(min=1, help="The budget for activations.", show_default="1800 on a CPU, half of what is free on a GPU"),
     ] = None,
     csv: Csv = None,
     plot: Plot = None,
@@ -107,9 +111,17 @@ def format_circuit(circuit: Circuit) -> Blocks:
     yield make_table(("sender", "receiver", "into", "score"), strongest, left_aligned=3)
     yield f"{len(circuit.nodes)} nodes: {' '.join(circuit.nodes)}"
     if circuit.backups:
-        sentence = f"{len(circuit.backups)} backup edges take over when a part is knocked out"
-        backup_only_nodes = [node for node in circuit._nodes_of(circuit.backups) if node not in circuit.nodes]
-        if backup_only_nodes:
-            sentence += f", with {' '.join(backup_only_nodes)}"
-        yield f"{sentence}."
+        yield from _backup_sentences(circuit)
+    if not isnan(circuit.cmd):
+        yield f"Over MIB's ten sizes, the ranking has a CMD of {circuit.cmd:.3f} and a CPR of {circuit.cpr:.2f}."
     yield Text("Brackets are 95% intervals. -o writes a page with the graph, and --csv all edges.", "dim")
+
+
+def _backup_sentences(circuit: Circuit) -> Iterator[str]:
+    """Yield a sentence for each set of nodes that backup edges replace."""
+    for replaced in dict.fromkeys(circuit.replaces.values()):
+        edges = tuple(edge for edge in circuit.backups if circuit.replaces[edge] == replaced)
+        count = "1 backup edge takes" if len(edges) == 1 else f"{len(edges)} backup edges take"
+        new_nodes = [node for node in circuit._nodes_of(edges) if node not in circuit.nodes]
+        with_nodes = f", with {' '.join(new_nodes)}" if new_nodes else ""
+        yield f"{count} over from {' and '.join(replaced) or 'a part that is knocked out'}{with_nodes}."

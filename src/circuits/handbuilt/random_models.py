@@ -9,8 +9,9 @@ of a route are drawn independently:
 3. A *team* of induction heads, of one of the kinds in `TEAM_CHANCES`.
 4. Up to two more relays, which lead to the logits.
 
-Then come one to four *decoys*, which resemble parts of a circuit and do not help the prediction. Last, the model is
-disguised: its heads are shuffled, its residual basis is rotated, and its weights get a little noise.
+Then come one to four *decoys*, which resemble parts of a circuit and do not help the prediction. A *wide* model gets
+over a hundred more. Last, the model is disguised: its heads are shuffled, its residual basis is rotated, and its
+weights get a little noise.
 
 Nodes talk through *blocks*: named ranges of the residual stream, each of which holds one thing one-hot. `Match` is a
 term of a head's attention score that compares two blocks, and `Copy` adds one block to another.
@@ -25,6 +26,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import pairwise
+from math import ceil
 from typing import TypeVar
 
 import numpy as np
@@ -56,6 +58,8 @@ MAX_TEAM_SIZE = 10  # Heads.
 SMALL_MAX_TEAM_SIZE = 4  # Heads, where a model has two routes.
 FAINT_SHARPNESS = 1.0  # The attention score by which a faint head's intended key beats the others.
 FAINT_TEAM_GAIN = 12.0  # The gain of a faint team's heads together, which makes up for their weak attention.
+WIDE_HEADS = 144  # As many as GPT-2 has.
+WIDE_COPIERS = 3  # Weak copiers that a wide model gains. Many of them would add up to a way of predicting the repeat.
 
 # As a `Copy`'s gain, this copies every token but the BOS, to which heads attend when they have nothing to do.
 _ALL_BUT_BOS = np.diag(np.arange(VOCAB_SIZE) > 0).astype(float)
@@ -63,11 +67,12 @@ _ALL_BUT_BOS = np.diag(np.arange(VOCAB_SIZE) > 0).astype(float)
 Choice = TypeVar("Choice")
 
 
-def random_planted(seed: int) -> Planted:
+def random_planted(seed: int, *, wide: bool = False) -> Planted:
     """Draw a disguised hand-built model with a random induction mechanism and decoys, together with its ground truth.
 
     Args:
         seed: Decides the mechanism, the decoys and the disguise.
+        wide: Fill the layers with further decoys, until the model has at least GPT-2's 144 heads.
 
     Returns:
         The `model`, a `description` of what was drawn, the `labels` of its heads' attention patterns, and its
@@ -95,6 +100,8 @@ def random_planted(seed: int) -> Planted:
     else:
         draft.add_route(route)
     draft.add_decoys()
+    if wide:
+        draft.fill_with_decoys()
 
     design = Design(
         description="; ".join(draft.phrases),
@@ -262,6 +269,36 @@ class _ModelDraft:
             phrase, layer, decoy = candidates[index]
             self.layers[layer].append(decoy)
             self.phrases.append(phrase)
+
+    def fill_with_decoys(self) -> None:
+        """Add decoy heads to every layer, until all layers are equally full and have `WIDE_HEADS` between them."""
+        n_layers = max(self.layers) + 1
+        for steps_back in self.rng.choice(np.arange(5, 14), WIDE_COPIERS, replace=False):
+            copier = rules.offset(N_CTX, int(steps_back), Copy(TOKEN, OUTPUT, 1 / GAIN))
+            self.layers[int(self.rng.integers(n_layers))].append(PlantedNode(copier, "positional"))
+        unread_block = self._new_block()
+        for layer in range(n_layers):
+            n_heads = sum(isinstance(node.component, Head) for node in self.layers[layer])
+            n_missing = ceil(WIDE_HEADS / n_layers) - n_heads
+            self.layers[layer] += [self._draw_filler(layer, unread_block) for _ in range(n_missing)]
+        self.phrases.append(f"widened with decoys to {n_layers * ceil(WIDE_HEADS / n_layers)} heads")
+
+    def _draw_filler(self, layer: int, unread_block: str) -> PlantedNode:
+        """Draw a head that attends as a part of a circuit would, and writes nothing that is read."""
+        sign = float(self.rng.choice([-1, 1]))  # So that dozens of them do not add up to one huge vector.
+        token_copy = Copy(TOKEN, unread_block, sign)
+        fillers = [
+            PlantedNode(rules.offset(N_CTX, 1, token_copy), "previous_token"),
+            PlantedNode(rules.offset(N_CTX, int(self.rng.integers(2, 14)), token_copy), "positional"),
+            PlantedNode(rules.duplicate_token(N_CTX, Copy(POSITION, unread_block, sign)), "duplicate_token"),
+            PlantedNode(_self_attending_head(Copy(self.feeder_blocks[0], unread_block, sign)), "positional"),
+            PlantedNode(rules.local(N_CTX, 4), "local"),
+            PlantedNode(rules.sink(N_CTX), "sink"),
+        ]
+        for team_layer, match in self.induction_matches:
+            if layer >= team_layer:
+                fillers.append(PlantedNode(Head([match], token_copy), "induction"))
+        return fillers[self.rng.integers(len(fillers))]
 
     def _draw_decoy_candidates(self) -> list[tuple[str, int, PlantedNode]]:
         """Return every decoy that this model could have: its description, a layer for it, and the node."""

@@ -64,7 +64,8 @@ def _draw_conditions(result: Faithfulness) -> go.Figure:
 
 def _draw_by_size(result: Circuit) -> go.Figure:
     """Draw both measures against the number of edges kept. The marker of the chosen size is filled."""
-    sizes = [row["edges"] for row in result.curve]
+    curve = [row for row in result.curve if row["edges"]]  # The axis is logarithmic.
+    sizes = [row["edges"] for row in curve]
     marker = {
         "size": 9,
         "color": [theme.VERMILION if size == result.size else "white" for size in sizes],
@@ -74,8 +75,8 @@ def _draw_by_size(result: Circuit) -> go.Figure:
     for panel, (measure, axis_title) in enumerate(_AXIS_TITLES.items(), start=1):
         figure.add_scatter(
             x=sizes,
-            y=[row[measure] for row in result.curve],
-            error_y=error_bars_from_rows(result.curve, measure),
+            y=[row[measure] for row in curve],
+            error_y=error_bars_from_rows(curve, measure),
             name=axis_title,
             mode="lines+markers",
             line_color=theme.INK,
@@ -85,5 +86,7 @@ def _draw_by_size(result: Circuit) -> go.Figure:
         )
         figure.update_yaxes(title=axis_title, rangemode="tozero", row=panel)
     figure.add_hline(1, line={"dash": "dot", "color": theme.GREY, "width": 1}, row=1)
-    figure.update_xaxes(type="log", tickvals=sizes, tickformat=",").update_xaxes(title="edges", row=2)
+    figure.update_xaxes(type="log", dtick=1 if max(sizes, default=0) > 100 else "D2", tickformat=",").update_xaxes(
+        title="edges", row=2
+    )
     return theme.styled(figure, f"Circuits by size in {result.provenance['model']}", height=440, showlegend=False)

@@ -6,7 +6,7 @@ Readers call `upgrade` first, and then handle only the current form. The old for
 - A model's `circuits.json` of version 1 or 2, which has no `residual_blocks`. The blocks' names were not stored.
 - A result that release 0.1 printed with `--json`. It names neither its format nor its class, and lacks later keys.
 - A survey, or one of its entries, whose rows have no `run` and `step`. Only a revision such as "step80" gave a step.
-- A result whose class has gained keys since, such as a composition without ceilings.
+- A result whose class has gained keys since, such as a composition without ceilings or a circuit without a ranking.
 
 Training histories have had one form only, and pass through unchanged.
 
@@ -76,6 +76,12 @@ def _upgrade_result(result: Document) -> Document:
             return _with_provenance_default(result | {"heads": heads}, "embedding", "raw")
         case "Survey":
             return result | {"models": [_with_run_and_step(row, named_by=row) for row in result["models"]]}
+        case "Circuit" if "ranking" not in result:
+            backups = [{"replaces": []} | row for row in result["backups"]]
+            unmeasured = {"accuracy": None, "example": {}, "cmd": None, "cpr": None, "ranking": []}
+            return unmeasured | result | {"backups": backups}
+        case "SelfTest":
+            return result | {"random": [{"wide": False} | row for row in result["random"]]}
         case "Report":
             return {"tables": []} | result
         case _:

@@ -9,6 +9,7 @@
 4. If asked, `confirm` and the edge search `discover` are also graded on randomly drawn models.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,7 @@ from circuits.results import Result, versions
 from circuits.studies import random_selftest
 
 _GRADED_METHODS = ("verdict", "discover")  # The keys of a random model's row that hold a grade.
+_WIDE_EVERY = 3  # A random model whose seed is a multiple of this is as wide as GPT-2.
 # For each kind of head, the function that gives its ideal attention pattern on some tokens.
 _DETECTION_PATTERNS = {
     "induction": head_detector.get_induction_head_detection_pattern,
@@ -46,7 +48,7 @@ class SelfTest(Result):
             is `correct`, and a row for each of its `heads`.
         random: A row for each random model, with the grade of `confirm` under `verdict` and that of the edge search
             under `discover`. A grade is "right", "missed" (the circuit was not confirmed, or not found whole) or
-            "wrong".
+            "wrong". `wide` says whether the model has 144 heads or more.
     """
 
     passed: bool
@@ -70,23 +72,26 @@ class SelfTest(Result):
         summary = f"The probe is right on {n_right} of {len(self.models)} planted models."
         if wrong_models:
             summary += f" It is wrong on {', '.join(wrong_models)}."
-        for method, counts in self._grade_counts().items():
-            listed = ", ".join(f"{count:,} {grade}" for grade, count in counts.items())
-            summary += f"\nOn {len(self.random):,} random ones, {method}: {listed}"
+        for kind, wide in (("narrow", False), ("wide", True)):
+            rows = [row for row in self.random if row["wide"] == wide]
+            for method, counts in _grade_counts(rows).items():
+                listed = ", ".join(f"{count:,} {grade}" for grade, count in counts.items())
+                summary += f"\nOn {len(rows):,} {kind} random ones, {method}: {listed}"
         return summary
 
-    def _grade_counts(self) -> dict[str, dict[str, int]]:
-        """Count, for each method, the random models that got each grade. It is empty without random models."""
-        if not self.random:
-            return {}
-        counts = {}
-        for method in _GRADED_METHODS:
-            grades = [row[method] for row in self.random]
-            counts[method] = {grade: grades.count(grade) for grade in random_selftest.GRADES}
-        return counts
-
     def _json_fields(self) -> dict[str, Any]:
-        return super()._json_fields() | {"marks": self._grade_counts()}
+        return super()._json_fields() | {"marks": _grade_counts(self.random)}
+
+
+def _grade_counts(rows: Sequence[dict[str, Any]]) -> dict[str, dict[str, int]]:
+    """Count, for each method, the random models that got each grade. It is empty without any."""
+    if not rows:
+        return {}
+    counts = {}
+    for method in _GRADED_METHODS:
+        grades = [row[method] for row in rows]
+        counts[method] = {grade: grades.count(grade) for grade in random_selftest.GRADES}
+    return counts
 
 
 @records_options
@@ -98,7 +103,7 @@ def selftest(*, seed: int = 0, random: int = 0) -> SelfTest:
     Args:
         seed: The seed of the disguises and of the test sequences.
         random: The number of random models on which `confirm` and `discover` are graded too. They are those of
-            `circuits.handbuilt.random_planted`, from `seed` on.
+            `circuits.handbuilt.random_planted`, from `seed` on. Those whose seed is a multiple of 3 are `wide`.
 
     Returns:
         A `SelfTest`. It has `passed` if all the named models are right, and no random one is wrong. `models` and
@@ -128,7 +133,9 @@ def selftest(*, seed: int = 0, random: int = 0) -> SelfTest:
     random_rows = []
     with progress.step("Probing random models", n_random) as advance, progress.hidden():
         for model_seed in range(seed, seed + n_random):
-            random_rows.append(random_selftest.grade_confirm_and_discover(random_planted(model_seed), model_seed))
+            wide = model_seed % _WIDE_EVERY == 0
+            model = random_planted(model_seed, wide=wide)
+            random_rows.append({**random_selftest.grade_confirm_and_discover(model, model_seed), "wide": wide})
             advance(1)
 
     random_grades = [row[method] for row in random_rows for method in _GRADED_METHODS]

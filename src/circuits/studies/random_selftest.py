@@ -51,6 +51,7 @@ def grade_confirm_and_discover(planted_model: Planted, seed: int) -> dict[str, A
         "truth": planted_model.circuit,
         "found": reported,
         "discovered": discovered_nodes,
+        "exact_runs": circuit.provenance["exact_runs"],
     }
 
 

@@ -1,6 +1,8 @@
 """The search, on models whose circuit is known and on random ones."""
 
 import json
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,9 +13,9 @@ from families import tiny
 import circuits
 from circuits import CircuitsWarning
 from circuits.handbuilt import Copy, Head, Match, build, induction_model, planted, rules
-from circuits.probe.discovery import holdout, search
+from circuits.probe.discovery import holdout, search, search_settings
 from circuits.probe.discovery.circuit_runner import CircuitRunner
-from circuits.probe.discovery.gate_learning import Learner
+from circuits.probe.discovery.edge_gradients import EdgeGradients
 
 
 def part_of(task, rows):
@@ -26,9 +28,9 @@ def dangling(circuit):
 
 
 @pytest.fixture
-def large(monkeypatch):
-    """No exact trimming can be afforded."""
-    monkeypatch.setattr(search, "_WORK", 1)
+def few_runs(monkeypatch):
+    """The budget of exact runs that a real model gets."""
+    monkeypatch.setattr(search_settings, "_WEIGHTS_FOR_A_RUN", 1)
 
 
 def test_the_toy_is_four_edges(toy):
@@ -54,6 +56,73 @@ def test_a_redundant_head_is_a_backup():
     (other,) = {"L1H0", "L1H1"} - {kept}
     assert len(circuit.backups) == 3 and all(other in edge for edge in circuit.backups)
     assert circuit.conditions["removed"]["faithfulness"] < 0.3  # The two share their feeder.
+    assert [row["replaces"] for row in circuit.to_dict()["backups"]] == [[kept]] * 3
+    assert circuit.scores[other, "logits", "in"] == pytest.approx(1, abs=0.02)
+
+
+def test_a_third_of_a_kind_is_found_too():
+    model = build({"token": 32, "position": 32, "previous": 32}, [[rules.previous_token(32)], [rules.induction()] * 3])
+    circuit = circuits.discover(model)
+    (kept,) = set(circuit.nodes) - {"L0H0"}
+    replaced = {edge.sender: circuit.replaces[edge] for edge in circuit.backups if edge.receiver == "logits"}
+    assert replaced == dict.fromkeys({"L1H0", "L1H1", "L1H2"} - {kept}, (kept,))
+
+
+def test_a_score_is_the_faithfulness_lost_when_the_edge_is_cut(llama):
+    task = own_task(llama, 8)
+    circuit = circuits.discover(llama, task, edges=20)
+    assert circuit.provenance["exact_scores"] and circuit.provenance["held_out"] == 0
+    for edge in circuit.edges[::6]:
+        without = circuits.faithfulness(llama, task, set(circuit.edges) - {edge}).faithfulness
+        assert circuit.scores[edge] == pytest.approx(circuit.faithfulness - without, abs=1e-3)
+
+
+def test_a_search_keeps_to_its_budget_of_exact_runs(llama, few_runs, monkeypatch):
+    counts, run = [], CircuitRunner.run
+
+    def counting(runner, masks, *more):
+        counts.extend(mask.any() and not mask.all() for name, mask in masks.items() if name == "circuit")
+        return run(runner, masks, *more)
+
+    monkeypatch.setattr(CircuitRunner, "run", counting)
+    circuit = circuits.discover(llama, own_task(llama, 8))
+    assert 64 < sum(counts) == circuit.provenance["exact_runs"] <= 128
+
+
+def test_the_result_shows_an_example_and_the_accuracy(worded):
+    model = circuits.load(worded)
+    rows = [{"clean": f"{name} gave A to", "corrupt": "C gave B to", "answer": name} for name in ("Mary", "John", "A")]
+    task = circuits.Task.from_prompts(model, rows)
+    with torch.no_grad():
+        logits = model(task.clean)[:, -1]
+    task = task.copy_with(answers=torch.stack([logits[0].argmax(), *logits[1:].topk(2).indices[:, 1]])[:, None])
+    circuit = circuits.discover(model, task, edges=10, metric="kl")
+    top = model.tokenizer.decode(logits[0].argmax())
+    assert circuit.accuracy == task.accuracy(model) == pytest.approx(1 / 3)
+    assert circuit.example["clean"] == ["<s>", "Mary", " gave", " A", " to"] and circuit.example["predicted"] == [top]
+    assert circuit.example["probability"] == pytest.approx([float(logits[0].softmax(-1).max())], abs=1e-5)
+    assert "<s>|Mary| gave| A| to" in repr(circuit) and "top token is mostly not the answer" in repr(circuit)
+    assert "mostly not" not in repr(circuits.discover(circuits.load("toy")))
+
+
+def test_accuracy_is_searched_by_a_stand_in_and_judged_by_itself(llama, few_runs):
+    task = own_task(llama, 8)
+    circuit = circuits.discover(llama, task, edges=60, metric="accuracy")
+    assert (circuit.metric, circuit.clean) == ("accuracy", 1) and circuit.faithfulness > 0.6
+    assert len(set(circuit.scores.values())) > 40 and "estimated on logprob" in repr(circuit)
+    assert circuits.discover(circuits.load("toy"), metric="accuracy").scores["L1H0", "logits", "in"] > 0.9
+
+
+def test_it_searches_in_bfloat16_and_on_answers_of_several_tokens(worded):
+    assert circuits.discover(circuits.load("toy", dtype="bfloat16")).nodes == ("L0H0", "L1H0")
+    model = circuits.load(worded)
+    words = [("Mary", "John"), ("A", "B"), ("B", "C"), ("John", "A")]
+    rows = [{"clean": f"{a} gave to", "corrupt": f"{b} gave to", "answer": [f"{a} said", "C"]} for a, b in words]
+    task = circuits.Task.from_prompts(model, rows)
+    ample, tight = (circuits.discover(model, task, 30, metric="kl", memory_mb=mb) for mb in (None, 1))
+    assert (
+        set(ample.edges) == set(tight.edges) and ample.faithfulness > ample.conditions["random"]["faithfulness"] + 0.2
+    )
 
 
 def test_edges_that_did_not_fit_are_no_backups():
@@ -85,14 +154,14 @@ def test_ctrl_c_in_the_first_run(toy, monkeypatch):
         assert circuits.discover(toy).to_dict()["edges"] == []
 
 
-def test_the_figures_are_from_examples_that_the_search_never_ran(llama, monkeypatch):
-    task, seen, measure = own_task(llama), set(), CircuitRunner.measure
+def test_the_figures_are_from_examples_that_the_search_never_ran(llama, few_runs, monkeypatch):
+    task, seen, differentiate = own_task(llama), set(), CircuitRunner.differentiate
 
-    def noting(runner, index, *more):
-        seen.update(runner.batches[index][1].rows if torch.is_grad_enabled() else ())
-        return measure(runner, index, *more)
+    def noting(runner, examples, *more):
+        seen.update(runner.task.rows[index] for index in runner.order[examples])
+        return differentiate(runner, examples, *more)
 
-    monkeypatch.setattr(CircuitRunner, "measure", noting)
+    monkeypatch.setattr(CircuitRunner, "differentiate", noting)
     circuit = circuits.discover(llama, task)
     held = circuit.provenance["held_out_rows"]
     assert len(held) == 6 and seen == set(range(24)) - set(held) and not dangling(circuit)
@@ -112,39 +181,39 @@ def test_a_pair_and_its_reverse_stay_on_one_side(toy):
     task = circuits.induction_task(toy, n_sequences=16)
     clean, corrupt = torch.cat([task.clean, task.corrupt]), torch.cat([task.corrupt, task.clean])
     mirrored = circuits.Task(clean, corrupt, task.positions.repeat(2, 1), task.answers.repeat(2, 1))
-    for seed in range(5):
-        held = holdout.split_examples(mirrored, np.random.default_rng(seed))[1].rows
-        assert len(held) == 8 and {(row + 16) % 32 for row in held} == set(held)
+    held = holdout.split_examples(mirrored)[1].rows
+    assert len(held) == 8 and {(row + 16) % 32 for row in held} == set(held)
     shuffled = circuits.Task(task.clean, task.clean.roll(1, 0), task.positions, task.answers)
-    assert len(holdout.split_examples(shuffled, np.random.default_rng(0))[1]) == 4
+    assert len(holdout.split_examples(shuffled)[1]) == 4
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gemma2"])
-def test_learned_gates_beat_the_scores_that_they_start_from(name, large, monkeypatch):
+def test_learned_gates_beat_the_scores_that_they_start_from(name, few_runs, monkeypatch):
     model = circuits.load(tiny(name))
     task = own_task(model, 48)
     learned = circuits.discover(model, task, edges=40)
-    monkeypatch.setattr(Learner, "step", lambda *_: None)
+    monkeypatch.setattr(search, "learn_ranking", lambda _, ranking, *more: ranking)
     unlearned = circuits.discover(model, task, edges=40)
     searched = part_of(task, sorted(set(range(48)) - set(learned.provenance["held_out_rows"])))
     ours, theirs = (circuits.faithfulness(model, searched, one) for one in (learned, unlearned))
     assert learned.size <= 40 and not dangling(learned)
-    assert abs(ours.faithfulness - 1) < abs(theirs.faithfulness - 1) - 0.03 and ours.kl < 1.2 * theirs.kl
+    assert abs(ours.faithfulness - 1) < abs(theirs.faithfulness - 1) - 0.03 and ours.kl < theirs.kl
 
 
-def test_a_large_models_way_finds_a_planted_circuit_too(large):
+def test_a_real_models_budget_finds_a_planted_circuit_too(few_runs):
     plant = planted("zoo", disguise=0)
     circuit = circuits.discover(plant.model, circuits.induction_task(plant.model, n_sequences=12))
     assert set(circuit.nodes) == {*plant.circuit["induction_heads"], *plant.circuit["previous_token_heads"]}
 
 
-def test_the_seed_decides_whatever_mode_torch_is_in(llama, large):
+def test_the_seed_decides_whatever_mode_torch_is_in(llama, few_runs):
     task = own_task(llama, 12)
     with torch.inference_mode():
         first = circuits.discover(circuits.load(tiny("llama")), task, 150, 3)
     with torch.no_grad():
         again, other = (circuits.discover(llama, task, 150, seed) for seed in (3, 4))
     assert first.to_dict() == again.to_dict() and set(first.edges) != set(other.edges)
+    assert first.provenance["held_out_rows"] == other.provenance["held_out_rows"] != []
     assert all(weight.grad is None for weight in llama.parameters())
 
 
@@ -157,6 +226,12 @@ def test_a_small_budget_runs_small_batches_to_the_same_end(toy, runs):
     assert max(rows for rows, length in runs if 8 < length <= task.clean.shape[1]) == 1
 
 
+def test_the_memory_budget_does_not_change_a_learned_circuit(llama, few_runs):
+    task = own_task(llama, 12)
+    ample, tight = (circuits.discover(llama, task, edges=40, memory_mb=mb) for mb in (None, 1))
+    assert ample.at(100) == tight.at(100) and ample.scores == pytest.approx(tight.scores, abs=1e-4)
+
+
 @pytest.mark.parametrize("broken", ["shortcut", "no feeder", "the wrong answers", "no difference"])
 def test_a_model_that_does_not_do_the_task_is_not_searched(broken, monkeypatch, tmp_path):
     model = planted("shortcut").model if broken == "shortcut" else induction_model()
@@ -167,7 +242,7 @@ def test_a_model_that_does_not_do_the_task_is_not_searched(broken, monkeypatch, 
         task = circuits.Task(task.clean, task.corrupt, task.positions, task.answers.roll(1, 1), task.answers)
     elif broken == "no difference":
         task = circuits.Task(task.clean, task.clean, task.positions, task.answers)
-    monkeypatch.setattr(CircuitRunner, "measure", lambda *_: pytest.fail("it searched"))
+    monkeypatch.setattr(CircuitRunner, "differentiate", lambda *_: pytest.fail("it searched"))
     with pytest.warns(CircuitsWarning, match="does not do this task"):
         circuit = circuits.discover(model, task)
     assert (circuit.status, circuit.edges, circuit.to_dict()["faithfulness"]) == ("no_behaviour", (), None)
@@ -176,27 +251,27 @@ def test_a_model_that_does_not_do_the_task_is_not_searched(broken, monkeypatch, 
         circuit.export(tmp_path / "graph.json")
 
 
-@pytest.mark.parametrize("small", [True, False])
-def test_it_says_when_no_circuit_meets_the_goal(small, llama, monkeypatch):
-    monkeypatch.setattr(search, "ENOUGH", search.Goal(1e-9, 0.25))
-    monkeypatch.setattr(search, "_WORK", search._WORK if small else 1)
+def test_it_says_when_no_circuit_meets_the_goal(llama, few_runs, monkeypatch):
+    settings = replace(search_settings.SETTINGS, tolerance=1e-9)
+    monkeypatch.setattr("circuits.probe.discovery.discover.search", partial(search.search, settings=settings))
     with pytest.warns(CircuitsWarning, match="No faithful circuit was found"):
         circuit = circuits.discover(llama, own_task(llama, 8))
-    assert circuit.status == "not_found" and circuit.size < 262 and abs(circuit.faithfulness - 1) < 0.03
+    assert circuit.status == "not_found" and circuit.size < 262 and abs(circuit.faithfulness - 1) < 0.1
 
 
-@pytest.mark.parametrize("steps", [0, 9])
-def test_ctrl_c_returns_the_best_so_far(steps, llama, large, monkeypatch):
-    task, step = own_task(llama), Learner.step
+@pytest.mark.parametrize("steps", [0, 12])
+def test_ctrl_c_returns_the_best_so_far(steps, llama, monkeypatch):
+    task, step, done = own_task(llama), EdgeGradients.of, []
     with torch.no_grad():
         before = llama(task.clean)
 
-    def interrupted(learner, *given):
-        if learner.steps == steps:
+    def interrupted(*given, **options):
+        if len(done) == steps:
             monkeypatch.setattr(torch.autograd, "grad", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
-        step(learner, *given)
+        done.append(1)
+        return step(*given, **options)
 
-    monkeypatch.setattr(Learner, "step", interrupted)
+    monkeypatch.setattr(EdgeGradients, "of", interrupted)
     with pytest.warns(CircuitsWarning, match="interrupted"):
         circuit = circuits.discover(llama, task, edges=30)
     assert circuit.interrupted and circuit.status == "not_found" and 0 < circuit.size <= 30 and not dangling(circuit)

@@ -6,14 +6,17 @@ import plain
 import pytest
 import torch
 from families import tiny
+from gated import Gated
 from numpy.testing import assert_allclose
+from peak_memory import Peak
 from reference import Reference
 from shrunk import shrunk
 
 import circuits
 from circuits.probe.discovery import model_graph
-from circuits.probe.discovery.circuit_runner import CircuitRunner
-from circuits.probe.engine.experiment import Experiment
+from circuits.probe.discovery.circuit_runner import KL, METRIC, CircuitRunner
+from circuits.probe.discovery.graph import Graph, ModelShape
+from circuits.probe.engine.edge_gates import EdgeGates
 from circuits.probe.model.running.open_model import open_model
 from circuits.probe.nodes import Head
 from circuits.probe.tasks.metrics import METRICS
@@ -31,35 +34,99 @@ def test_an_mlp_whose_output_has_no_hook_is_a_node_too():
     comparisons.gates(circuits.load(model), Reference(model))
 
 
+def whole_graph_gates(adapter, values, spans=None):
+    return EdgeGates(model_graph.gates_for(adapter, model_graph.graph_of(adapter).everything()).subgraph, values, spans)
+
+
 def test_no_edges_give_the_corrupt_run_and_all_the_clean_one(family, task):
-    """Through the gates themselves, side by side in one batch of the engine."""
     with open_model(family[1]) as adapter:
-        whole = model_graph.graph_of(adapter).everything()
-        both = {value: model_graph.gates_for(adapter, whole, torch.full((len(whole),), value)) for value in (0.0, 1.0)}
-        outcome = Experiment(adapter, task, LOGIT_DIFF, "denoise").run(both)
-    with torch.no_grad():
+        runner = CircuitRunner(adapter, task, LOGIT_DIFF)
         for value, tokens in ((0.0, task.corrupt), (1.0, task.clean)):
-            comparisons.close(outcome[value].values, plain.metric(family[0](tokens).logits, task).numpy())
+            found = comparisons.under_gates(runner, whole_graph_gates(adapter, torch.full((len(runner.graph),), value)))
+            comparisons.close(found[:, 0], plain.metric(family[0](tokens).logits, task).numpy())
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "olmo2"])
+@pytest.mark.parametrize("keep_z", [False, True])
+def test_gates_that_differ_by_position_equal_plain_torch(name, keep_z, task):
+    model, generator = tiny(name), torch.Generator().manual_seed(0)
+    spans = torch.randint(3, task.clean.shape, generator=generator)
+    with open_model(circuits.load(model)) as adapter:
+        runner = CircuitRunner(adapter, task, LOGIT_DIFF, search_rng=np.random.default_rng(0))
+        runner._keep_z = keep_z
+        values = torch.rand(3, len(runner.graph), generator=generator) ** 0.3
+        found = comparisons.under_gates(runner, whole_graph_gates(adapter, values, spans))
+    by_edge = {runner.graph.edge(edge): values[spans, edge, None] for edge in range(len(runner.graph))}
+    reference = Reference(model)
+    logits = Gated(reference, task.clean, task.corrupt).logits(lambda *edge: by_edge[edge])
+    comparisons.same_metric_and_kl(found, logits, reference, task)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "neox", "gemma2", "olmo2"])
+@pytest.mark.parametrize("method", ["position_mean", "mean", "zero"])
+def test_what_a_closed_edge_carries_is_that_of_plain_torch(name, method):
+    model = tiny(name)
+    task, reference = comparisons.own_task(circuits.load(model), 3), Reference(model)
+    graph = Graph(ModelShape([4] * 3, [True] * 3, [name == "neox"] * 3, 32))
+    edges = {graph.edge(edge) for edge in np.flatnonzero(np.random.default_rng(0).random(len(graph)) < 0.7)}
+    oracle = Gated(reference, task.clean, task.corrupt, method)
+    logits = (
+        oracle.logits(lambda *edge: float(edge in edges)),
+        oracle.logits(lambda *_: 0.0),
+        reference.logits(task.clean),
+    )
+    own, empty, clean = (float(plain.metric(each, task).mean()) for each in logits)
+    ours, _, theirs = (each[:, -1].log_softmax(-1) for each in logits)
+    found = circuits.faithfulness(model, task, edges, method=method)
+    assert (found.clean, found.corrupt) == pytest.approx((clean, empty), abs=1e-3)
+    assert found.faithfulness == pytest.approx((own - empty) / (clean - empty), abs=2e-3)
+    assert found.kl == pytest.approx(float((theirs.exp() * (theirs - ours)).sum(-1).mean()), rel=2e-3)
+
+
+@pytest.mark.parametrize("method", ["position_mean", "mean", "zero"])
+def test_heads_to_keep_are_the_others_ablated_by_that_method(method, llama, task):
+    """The prompts differ in length here."""
+    kept = [(0, 1), (1, 0), (1, 3), (2, 2)]
+    others = [head for head in np.ndindex(3, 4) if head not in kept]
+    expected = circuits.ablate(llama, task, others, method=method, metric="kl").effect
+    assert circuits.faithfulness(llama, task, kept, method=method).kl == pytest.approx(expected, rel=1e-3)
+
+
+def test_keeping_z_gives_the_same_gradients_in_less_memory():
+    model = circuits.load(tiny("llama", num_hidden_layers=6, num_attention_heads=16, hidden_size=128))
+    clean, corrupt = torch.randint(1, 96, (2, 1, 24), generator=torch.Generator().manual_seed(0))
+    task, gradients, peaks = circuits.Task(clean, corrupt, [-1], [[1]], [[2]]), [], []
+    for memory_mb in (None, 1):
+        with open_model(model) as adapter:
+            runner = CircuitRunner(adapter, task, LOGIT_DIFF, memory_mb, search_rng=np.random.default_rng(0))
+            values = torch.full((len(runner.graph),), 0.7, requires_grad=True)
+            with Peak() as peak:
+                ((_, measured),) = runner.differentiate(range(1), whole_graph_gates(adapter, values), [METRIC])
+                gradients += torch.autograd.grad(measured, values)
+        peaks.append(peak.most)
+    comparisons.close(gradients[1].numpy(), gradients[0].numpy())
+    assert peaks[1] < 0.6 * peaks[0]
 
 
 @pytest.mark.parametrize("into", "qkv")
 def test_one_cut_edge_into_a_head_is_a_path_patch(llama, task, into):
     with open_model(llama) as adapter:
-        runner = CircuitRunner(adapter, task, LOGIT_DIFF, None)
+        runner = CircuitRunner(adapter, task, LOGIT_DIFF)
         cut = ~runner.graph.mask([runner.graph.find(Head(0, 1), Head(2, 3), into)])
-        effect = (runner.run({0: cut})[0] - runner.clean)[:, 0]
+        effect = runner.run({0: cut})[0][:, METRIC] - runner.clean[:, METRIC]
     comparisons.close(effect, plain.path(llama, task, (0, 1), (2, 3), into))
 
 
 @pytest.mark.parametrize("name", ["llama", "olmo2", "neox"])
 def test_the_gradient_is_that_of_finite_differences(name, task):
     with open_model(circuits.load(tiny(name))) as adapter:
-        runner = CircuitRunner(adapter, task, LOGIT_DIFF, None, search_batch_positions=100)
+        runner = CircuitRunner(adapter, task, LOGIT_DIFF, search_rng=np.random.default_rng(0))
         whole, generator = runner.graph.everything(), torch.Generator().manual_seed(0)
         values, direction = torch.rand(2, len(whole), generator=generator)
 
         def measured(values):
-            return runner.measure(0, model_graph.gates_for(adapter, whole, values)).sum()
+            parts = runner.differentiate(range(len(task)), whole_graph_gates(adapter, values), (METRIC, KL))
+            return sum(of_part.sum() for _, of_part in parts)
 
         with torch.enable_grad():
             (slope,) = torch.autograd.grad(measured(values.requires_grad_()), values)
@@ -69,10 +136,9 @@ def test_the_gradient_is_that_of_finite_differences(name, task):
             assert float(slope @ way) == pytest.approx(float(expected), rel=0.02) and abs(expected) > 0.01
 
 
-def test_slices_are_used_where_they_hold_and_not_under_a_norm_across_heads():
-    for name, sliced in (("qwen3", True), ("olmo2", False)):
-        with open_model(circuits.load(tiny(name))) as adapter:
-            assert model_graph.gates_for(adapter, model_graph.graph_of(adapter).everything()).sliced == sliced
+def test_slices_are_used_in_every_family_but_under_a_norm_across_heads(family_name, family):
+    with open_model(family[1]) as adapter:
+        assert model_graph.can_slice_heads(adapter) == (family_name != "olmo2")
 
 
 def test_parallel_blocks_have_no_edge_from_their_heads_to_their_mlp(task):

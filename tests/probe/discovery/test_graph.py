@@ -37,13 +37,14 @@ def test_dangling_edges_are_dropped_and_no_others(seed, share):
     assert edges_of(SMALL.connected(mask)) == on_a_path(edges_of(mask))
 
 
-@given(st.integers(0, 999), st.integers(1, 40))
-def test_the_best_edges_are_as_many_as_fit(seed, most):
+@given(st.integers(0, 999))
+def test_a_ranking_starts_with_whatever_circuit_a_threshold_leaves(seed):
     scores = np.random.default_rng(seed).random(len(SMALL))
-    runs = (on_a_path(edges_of(scores >= least)) for least in scores)
-    assert edges_of(SMALL.top_circuit(scores, most)) == max(
-        (one for one in runs if len(one) <= most), key=len, default=set()
-    )
+    ranking = SMALL.ranking(scores)
+    assert sorted(ranking) == list(range(len(SMALL)))
+    for least in scores:
+        expected = on_a_path(edges_of(scores >= least))
+        assert set(map(SMALL.edge, ranking[: len(expected)])) == expected
 
 
 @given(st.integers(0, 999), st.integers(0, len(SMALL)) | st.integers(0, 6))

@@ -7,8 +7,8 @@ import pytest
 import circuits
 from circuits.handbuilt import Copy, Head, Match, Mlp, rules
 from circuits.handbuilt.planted_models import Design, PlantedNode, build_planted
-from circuits.probe.discovery import search
-from circuits.probe.induction import check_runs, five_checks, role_tracing
+from circuits.probe.discovery.search import Findings
+from circuits.probe.induction import check_runs, confirm, five_checks, role_tracing
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.running.open_model import open_model
 from circuits.probe.nodes import Head as At
@@ -131,11 +131,10 @@ def test_a_wide_circuit_names_only_routes_that_carry_something(team, route, rela
     blocks = BLOCKS | {"earlier_position": T}
     model = build_planted("", Design("", blocks, [[feeder(), DUPLICATE], [finder(), *team]]), None).model
 
-    def everything(self):
-        self.best = self.graph.everything()
-        return True
+    def everything(runner, _rng):
+        yield Findings(ranking=None, circuit=runner.graph.everything(), scores=None, is_found=True, is_minimal=True)
 
-    monkeypatch.setattr(search.Search, "smallest", everything)
+    monkeypatch.setattr(role_tracing, "search", everything)
     verdict = circuits.confirm(model)
     assert (verdict.verdict, verdict.route, verdict.relays) == ("confirmed", route, relays)
 
@@ -188,7 +187,7 @@ def test_composition_fails_through_a_node_that_is_no_relay():
 
 
 def test_a_large_model_is_searched_only_after_a_failure(toy, monkeypatch):
-    monkeypatch.setattr(search, "_WORK", 1)
+    monkeypatch.setattr(confirm, "_ALWAYS_SEARCHED_WEIGHTS", 1)
     plant = grow("an MLP before the keys")
     assert reported_circuit(circuits.confirm(plant.model), plant) == plant.circuit
     monkeypatch.setattr(role_tracing, "find_roles", lambda *_: pytest.fail("it searched"))

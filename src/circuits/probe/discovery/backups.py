@@ -1,116 +1,110 @@
-"""The edges that take over when a part of a circuit is knocked out.
+"""The edges that take over when a node of a circuit is knocked out. One rule finds them all:
 
-A node is knocked out of the *whole* model. If the behaviour survives, and better than in the circuit without that
-node, the edges that make up the difference are its backups. Their own nodes are then knocked out too.
+1. Knock the node out of the circuit, and out of the whole model. The backups found so far are knocked out too.
+2. If the model keeps clearly more of the behaviour than the circuit does, gradients propose the edges that make up the
+   difference. Exact runs keep those that do. They are backups, and *replace* the node.
+3. The circuit with these in the node's place works again. Their own nodes are now knocked out of it in the same way.
+
+Last, only the edges by which each node sends are knocked out, since its signal may have another way to go.
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
-from circuits import progress
-from circuits.probe.discovery.graph import Graph, Mask, Scores
-from circuits.probe.discovery.search import ENOUGH, Search
-from circuits.probe.nodes import AnyNode, Head
+from circuits.probe.discovery.edge_gradients import EdgeGradients
+from circuits.probe.discovery.exact_runs import ExactRuns, edge_effects
+from circuits.probe.discovery.graph import Mask, Scores
+from circuits.probe.discovery.search_settings import Settings
+from circuits.probe.nodes import EMBED, AnyNode
 
-SURVIVES = 1 / 3  # The faithfulness that the model must keep.
-# Shares of what the circuit has lost: that backups make up, for one node and for several; and each part of them.
-FOR_ONE, FOR_SEVERAL, PART = 1 / 2, 1 / 3, 1 / 12
-TOGETHER = 3
-_PROPOSED, _KEPT, _FEWEST = 1 / 2, 1 / 10, 8  # Shares of the circuit's size, and a number of edges.
-_EVERY, _BATCHES = 3, 2  # In a large model: which parts decide, and how many batches propose.
+_NEGLIGIBLE_SHARE = 0.01  # An edge whose gradient is under this share of the largest is not worth an exact run.
 
 
-def backups(search: Search, scored: bool = True) -> Iterator[tuple[Mask, Scores]]:
-    """Each set of new edges, with their effects in the circuit that has lost those nodes."""
-    graph, known, every = search.graph, search.best, 1 if search.small else _EVERY
+@dataclass(frozen=True)
+class Backup:
+    """Edges that take over when the nodes that they `replace` are out. `scores` are their effects then."""
+
+    edges: Mask
+    replaces: tuple[AnyNode, ...]
+    scores: Scores
+
+
+@dataclass(frozen=True)
+class _KnockOut:
+    working: Mask  # A circuit that does the task.
+    edges: Mask  # What is taken out of it.
+    nodes: tuple[AnyNode, ...]  # The node whose edges these are, after those that `working` already does without.
+
+
+def find_backups(
+    circuit: Mask, importance: Scores, exact: ExactRuns, gradients: EdgeGradients, settings: Settings
+) -> Iterator[Backup]:
+    """Knocks out the circuit's nodes, the most important first, for as long as exact runs are left."""
+    graph = exact.graph
+    sent = np.bincount(graph.sender, importance * circuit, minlength=len(graph.nodes))
+    nodes = sorted(graph.heads_and_mlps(circuit), key=lambda node: -sent[graph.index[node]])[: exact.left]
+    waiting = [_KnockOut(circuit, graph.touching([node]), (node,)) for node in nodes]
+    waiting += [_KnockOut(circuit, circuit & (graph.sender == graph.index[node]), (node,)) for node in nodes]
+    known = circuit
+    while waiting and exact.left >= 4:  # The model twice, the circuit, and the circuit with backups.
+        knock_out = waiting.pop(0)
+        known_nodes = set(graph.heads_and_mlps(known))
+        other_backups = graph.touching(known_nodes - set(graph.heads_and_mlps(knock_out.working)))
+        model = graph.connected(~(knock_out.edges | other_backups))
+        found = _mended(knock_out.working, model, exact, gradients, settings)
+        if found is None:
+            continue
+        mended, scores = found
+        if (mended & ~known).any():
+            yield Backup(mended & ~known, knock_out.nodes, scores)
+        known = known | mended
+        if new_nodes := [node for node in graph.heads_and_mlps(mended) if node not in known_nodes]:
+            of_backups = [_KnockOut(mended, graph.touching([node]), (*knock_out.nodes, node)) for node in new_nodes]
+            waiting = [knock_out, *of_backups, *waiting]  # With the new nodes out, others may take over in turn.
+
+
+def _mended(
+    working: Mask, model: Mask, exact: ExactRuns, gradients: EdgeGradients, settings: Settings
+) -> tuple[Mask, Scores] | None:
+    """The circuit that does the task again with only the edges in `model`, and its new edges' effects. Or None."""
+    graph = exact.graph
 
     def kept(circuit: Mask) -> float:
-        return min(1, search.runner.score(graph.connected(circuit), every).faithfulness)
+        return min(1.0, exact.score(circuit).faithfulness)
 
-    def trimmed(circuit: Mask, goal: float, spared: Mask) -> Mask:
-        return search.trimmed(circuit, lambda one: kept(one) >= goal, spared=spared)
+    if kept(model) < settings.backup_share:
+        return None
+    damaged = graph.connected(working & model)
+    lost = kept(working) - kept(damaged)
+    goal = kept(damaged) + max(settings.tolerance, settings.backup_share * lost)
+    if (lacking := 1 - kept(working)) > settings.tolerance:
+        goal += lacking  # What did not fit in the circuit would help anyway, and takes over nothing.
+    if kept(model) < goal <= 1:  # Nodes that work against the answer can hide a backup, so it is tried without them.
+        effects = np.bincount(graph.sender, gradients.effects(model, n_steps=1), minlength=len(graph.nodes))
+        opposing = {graph.nodes[index] for index in np.flatnonzero(effects < -settings.tolerance / 2)} - {EMBED}
+        model = graph.connected(model & (working | ~graph.touching(opposing)))
+    if kept(model) < goal:
+        return None
 
-    def knockouts() -> Iterator[Mask]:
-        if not search.small:
-            yield from map(graph.touching, _strongest(graph, known, search.effects(known, known)))
-            return
-        # Each node; and only the edges that it sends by, since its signal may have another way to go.
-        waiting = [graph.touching([node]) for node in graph.heads_and_mlps(known)]
-        waiting += [known & (graph.sender == graph.index[node]) for node in graph.heads_and_mlps(known)]
-        while waiting:
-            before = graph.heads_and_mlps(known)
-            yield (knocked := waiting.pop(0))
-            waiting += [knocked | graph.touching([node]) for node in graph.heads_and_mlps(known) if node not in before]
-        # A third of its kind shows only when two are out. So, from the logits down, as many as the behaviour survives.
-        # That may end a whole route at its last node, so it is done again with the backups out first.
-        for first in (set(), set(graph.heads_and_mlps(known)) - set(graph.heads_and_mlps(search.best))):
-            knocked, tried = graph.nothing(), set()
-            while left := sorted(
-                (node for node in graph.heads_and_mlps(known) if node not in tried), key=first.__contains__
-            ):
-                tried.add(left[-1])
-                if kept(~(more := knocked | graph.touching(left[-1:]))) >= SURVIVES:
-                    yield (knocked := more)
+    least_worth = max(settings.tolerance, settings.backup_node_share * lost)
+    importance = gradients.importance(model, settings.scoring_steps // 2)
+    ranking = graph.ranking(np.where(working & model, np.inf, importance))
+    outside = ranking[(model & ~working)[ranking]][: settings.backup_edges]
+    proposed = outside[importance[outside] >= _NEGLIGIBLE_SHARE * importance[outside].max()]
+    mended = graph.connected(working & model | graph.mask(proposed))
+    if kept(mended) < goal:
+        return None
 
-    # What a circuit of limited size lacks anyway is no work for a backup.
-    lacking = 1 - kept(known)
-    slack = ENOUGH.tolerance + lacking * (lacking > ENOUGH.tolerance)
-    with progress.step("Looking for backups"):
-        for knocked in knockouts():
-            whole = graph.connected(~knocked)
-            own, goal = known & whole, kept(whole) - slack
-            if kept(whole) < SURVIVES or kept(own) >= goal:
-                continue
-            mended = trimmed(whole, goal, own)
-            if search.trimmable(mended & ~known):
-                # With all their edges, the nodes that were needed may do better than the whole model, in which others
-                # work against the answer. What only lifts the circuit a little takes over nothing.
-                outside = set(graph.heads_and_mlps(whole)) - set(graph.heads_and_mlps(mended))
-                mended, lost = graph.connected(whole & ~graph.touching(outside)), kept(known) - kept(own)
-                # New nodes must make up a part themselves. Where two signals tie, even noise adds a little.
-                among_known = mended & ~graph.touching(
-                    set(graph.heads_and_mlps(mended)) - set(graph.heads_and_mlps(known))
-                )
-                if kept(mended) - kept(among_known) < FOR_SEVERAL * lost:
-                    mended = graph.connected(among_known)
-                several = sum(not (graph.touching([node]) & ~knocked).any() for node in graph.heads_and_mlps(known)) > 1
-                if kept(mended) - kept(own) < (FOR_SEVERAL if several else FOR_ONE) * lost:
-                    continue
-                mended = trimmed(mended, kept(mended) - max(ENOUGH.tolerance, PART * lost), own)
-                if not (new := mended & ~known).any():
-                    continue
-                scores = search.effects(mended, new) if scored else np.zeros(len(graph))
-            else:
-                new, scores = _proposed(search, own, mended)
-                if kept(own | new) - kept(own) < max(0, kept(known | new) - kept(known)) + ENOUGH.tolerance:
-                    continue
-            known = known | new
-            yield new, scores * new
+    def loses_little(larger: Mask, smaller: Mask) -> bool:
+        return kept(larger) - kept(smaller) < least_worth
 
+    def loses_nothing(_larger: Mask, smaller: Mask) -> bool:
+        return kept(smaller) > max(goal, with_all_edges - settings.tolerance)
 
-def _strongest(graph: Graph, circuit: Mask, effects: Scores) -> list[list[AnyNode]]:
-    """What is knocked out in a large model: the heads that write most to the logits, the first of them alone, and the
-    head that writes most to other nodes."""
-    heads, last = (
-        [node for node in graph.heads_and_mlps(circuit) if isinstance(node, Head)],
-        graph.receiver == len(graph.nodes) - 1,
-    )
-
-    def ranked(edges: Mask) -> list[AnyNode]:
-        sums = np.bincount(graph.sender, effects * edges, len(graph.nodes))
-        return sorted(
-            (head for head in heads if sums[graph.index[head]] > 0), key=lambda head: -sums[graph.index[head]]
-        )
-
-    return [own for own in (ranked(last)[:TOGETHER], ranked(last)[:1], ranked(~last)[:1]) if own]
-
-
-def _proposed(search: Search, own: Mask, whole: Mask) -> tuple[Mask, Scores]:
-    """The edges that help in the model that has lost the nodes, and of those the ones that help the circuit most."""
-    graph, circuit = search.graph, whole
-    for share in (_PROPOSED, _KEPT):
-        gains = search.gradients.effects(circuit, _BATCHES)
-        most = int(own.sum()) + max(_FEWEST, round(share * own.sum()))
-        circuit = graph.top_circuit(np.where(own, np.inf, np.where(gains > 0, gains, -np.inf)), most)
-    return circuit & ~own, gains
+    mended = exact.trimmed(mended, exact.nodes_as_parts(mended, ranking, spared=working), loses_little, keep=0)
+    if (with_all_edges := kept(mended)) < goal:
+        return None
+    mended = exact.trimmed(mended, exact.edges_as_parts(mended & ~working, ranking), loses_nothing, exact.reserve)
+    return mended, edge_effects(mended, mended & ~working, exact, gradients, settings)[0]

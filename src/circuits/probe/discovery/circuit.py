@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int32
 
-from circuits.errors import require
+from circuits.errors import require, require_count
 from circuits.probe.discovery import graph_files
 from circuits.probe.discovery.graph import Graph, ModelShape
+from circuits.probe.discovery.task_example import example_lines
 from circuits.probe.nodes import Edge, execution_order, parse_node
 from circuits.probe.stats import estimate_from_row
 from circuits.results import Result, null_to_nan
@@ -26,6 +27,7 @@ CONDITIONS = {
     "removed": "all but the circuit",
     "random_removed": "all but random ones",
 }
+STORED_EDGES = 10_000  # The top of the ranking that a result's JSON keeps, unless the circuit is larger.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,7 +43,7 @@ class Faithfulness(Result):
     metric: str
     clean: float  # The mean metric of the whole model.
     corrupt: float  # That of the empty circuit.
-    empty_kl: float  # The KL of the empty circuit, in which every edge carries its value from the corrupt prompt.
+    empty_kl: float  # The KL of the empty circuit, in which every edge is closed.
     provenance: dict[str, Any]
     notes: tuple[str, ...]
     per_example: dict[str, Float[np.ndarray, "example"]]  # Numbers whose means are the "faithfulness" and the "kl".
@@ -87,22 +89,34 @@ class Circuit(Faithfulness):
         status: "found"; "not_found", in which case the edges are the nearest miss; or "no_behaviour", if the model
             does not do the task. A search for a given number of edges gives "found" however unfaithful they are.
         interrupted: Whether Ctrl-C ended the search. The scores may then only rank the edges.
+        accuracy: The share of the task's predictions in which the whole model's top token is the answer.
+        example: The task's first example: its `clean` and `corrupt` tokens, the `positions` that are read, the
+            `answer` and any `wrong_answer` that are scored, and the model's top tokens there, as `predicted`.
         edges: As (sender, receiver, into), the strongest first. `into` is a head's "q", "k" or "v", or else "in".
         backups: Edges outside the circuit that take over when a node of it is knocked out: resample-ablated.
-        scores: For an edge, the faithfulness that is lost when it alone is cut. For a backup, that loss while the node
-            that it stands in for is knocked out. Where exact runs would cost too much, these are first-order estimates.
-        curve: Rows of `edges`, `faithfulness` and `kl`, for circuits of several sizes.
+        replaces: For each backup, the nodes that were knocked out when it took over.
+        scores: For an edge, the faithfulness that is lost when it alone is cut. For a backup, that loss while the nodes
+            that it replaces are knocked out. Where exact runs would cost too much, these are first-order estimates.
+        curve: Rows of `edges`, `faithfulness` and `kl`, for this circuit and for `at` each of MIB's ten sizes.
+        cmd: MIB's area between that curve and 1. Lower is better.
+        cpr: MIB's area under it.
         labels: Each head's attention pattern, such as "induction", as seen on repeated random tokens.
     """
 
     status: str
     interrupted: bool
+    accuracy: float
+    example: dict[str, Any]
     edges: tuple[Edge, ...]
     backups: tuple[Edge, ...]
+    replaces: dict[Edge, tuple[str, ...]]
     scores: dict[Edge, float]
     curve: tuple[Figures, ...]
+    cmd: float
+    cpr: float
     labels: dict[str, str]
     _shape: ModelShape = field(repr=False)
+    _ranking: Int32[np.ndarray, "place"] = field(repr=False)  # Edges' numbers in the model's graph, the best first.
     _COLUMNS_IF_EMPTY = (*Edge._fields, "score")
 
     @property
@@ -120,14 +134,46 @@ class Circuit(Faithfulness):
             )
         if self.interrupted and not self.edges:
             return "The search was interrupted at its start."
+        if not self.conditions:
+            return f"{self.size:,} of the {self.provenance['edges']:,} edges were chosen, and not measured."
         if self.interrupted:
             return f"The search was interrupted. So far, {super().summary}"
         if self.status == "not_found":
             return f"No faithful circuit was found. At best, {super().summary}"
         return super().summary
 
+    def at(self, size: int) -> tuple[Edge, ...]:
+        """Return the circuit of at most so many edges, from the search's ranking and without running the model.
+
+        Args:
+            size: How many of the top edges to take. Those that lie on no path to the logits are then dropped.
+
+        Returns:
+            Edges as `(sender, receiver, into)`, in the ranking's order. Each circuit is a part of all larger ones, and
+            `at(self.size)` has this result's own edges. `circuits.faithfulness` measures it.
+
+        Caveats:
+            The ranking is best from about an eighth to four times the size of this circuit. A result that was loaded
+            from a file has only the top 10,000 edges, or none if it was saved before there were rankings.
+
+        Example:
+            >>> import circuits
+            >>> circuit = circuits.discover(circuits.load("toy"))
+            >>> set(circuit.at(4)) == set(circuit.edges), len(circuit.at(1000))
+            (True, 12)
+        """
+        size = require_count("the size", size, low=0)
+        require(self.status != "no_behaviour", f"there is no ranking: {self.summary}")
+        with self._reporting_file_damage():
+            graph = Graph(self._shape)
+            top = graph_files.top_of_stored_ranking(graph, self._ranking, size)
+            return tuple(map(graph.edge, top[graph.top_circuit(top, size)[top]]))
+
     def export(self, path: disk.PathLike, *, overwrite: bool = False) -> None:
-        """Write the circuit as a graph file of EAP-IG, which the MIB benchmark also takes.
+        """Write the circuit and the ranking as a graph file of EAP-IG, which the MIB benchmark also takes.
+
+        The circuit's edges are marked `in_graph`. The scores count down the ranking to 1, so that the top k by score
+        are `at(k)`. They are not the edges' effects.
 
         Args:
             path: The JSON file to write.
@@ -137,8 +183,8 @@ class Circuit(Faithfulness):
             Nothing.
 
         Caveats:
-            The file lists every edge of the model, so it is large for a large model. Edges outside the circuit have
-            the score 0, and the backups are among them.
+            The file lists every edge of the model, so it is large for a large model. Where a result was loaded from a
+            file, edges beyond its stored ranking have the score 0.
 
         Example:
             >>> import circuits, json, pathlib
@@ -149,7 +195,10 @@ class Circuit(Faithfulness):
         """
         require(self.edges, f"there is no circuit to export: {self.summary}")
         outputs.check_output_path(path, outputs.GRAPH, overwrite)
-        graph_files.write_graph_file(path, Graph(self._shape), {edge: self.scores[edge] for edge in self.edges})
+        graph = Graph(self._shape)
+        numbers = [graph.find(parse_node(edge.sender), parse_node(edge.receiver), edge.into) for edge in self.edges]
+        ranking = self._ranking if len(self._ranking) else np.array(numbers)
+        graph_files.write_graph_file(path, graph, ranking, circuit=graph.mask(numbers))
 
     def _nodes_of(self, edges: tuple[Edge, ...]) -> tuple[str, ...]:
         """The heads and MLPs that these edges touch, in the model's order."""
@@ -163,22 +212,36 @@ class Circuit(Faithfulness):
     def _rows(self) -> list[dict[str, Any]]:
         return self._listed(self.edges)
 
+    def _summary(self) -> str:
+        lines = [super()._summary()]
+        if self.example:
+            lines.append(f"The task: the model's top token is the answer {self.accuracy:.0%} of the time. For example,")
+            lines += [f"  {line}" for line in example_lines(self.example, self.metric)]
+        return "\n".join(lines)
+
     def _json_fields(self) -> dict[str, Any]:
         content = super()._json_fields()
-        del content["scores"]  # They are in the rows.
+        del content["scores"], content["replaces"]  # They are in the rows.
+        backups = [
+            row | {"replaces": self.replaces[edge]}
+            for edge, row in zip(self.backups, self._listed(self.backups), strict=True)
+        ]
         return content | {
             "edges": self._listed(self.edges),
-            "backups": self._listed(self.backups),
+            "backups": backups,
             "nodes": self.nodes,
             "shape": self._shape,
+            "ranking": self._ranking[: max(STORED_EDGES, self.size)],
         }
 
     @classmethod
     def _fields_from_json(cls, content: dict[str, Any]) -> dict[str, Any]:
-        restored: dict[str, Any] = {"edges": [], "backups": [], "scores": {}, "_shape": content["shape"]}
+        restored: dict[str, Any] = {"edges": [], "backups": [], "scores": {}, "replaces": {}}
         for name in ("edges", "backups"):
             for row in null_to_nan(content[name]):
                 edge = (row["sender"], row["receiver"], row["into"])
                 restored[name].append(edge)
                 restored["scores"][edge] = row["score"]
-        return restored
+                if name == "backups":
+                    restored["replaces"][edge] = row["replaces"]
+        return restored | {"_shape": content["shape"], "_ranking": content["ranking"]}

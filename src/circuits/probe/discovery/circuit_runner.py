@@ -1,57 +1,47 @@
 """Runs many circuits on one task, and scores each by the task's metric and by its KL from the whole model.
 
-A circuit is a set of edges. It is run on the clean prompts' embeddings, and every edge outside it carries what its
-sender gave on the corrupt prompts. So the empty circuit gives the corrupt run, and the whole graph the clean run.
+A circuit is a set of edges. It is run by *gates*: 1 on its edges, and 0 on all others. A closed edge carries a
+baseline, by default what its sender gave on the corrupt prompt. The whole graph gives the clean run.
 
-The examples are split into batches. Each batch needs its two unpatched runs recorded. For a search, which comes back to
-the same batches many times, those records are kept as far as they fit in half of the memory budget.
-
-A circuit is run by *gates*: 1 on its edges, and 0 on all others. A *row* is one sequence that is run, usually an
-example. If answers are sets or have several tokens, `unfold` makes rows of a prompt followed by an answer without its
-last token, and `fold` combines the answers' values into the example's metric.
+The examples stand in one shuffled order, which memory does not affect. Memory decides only where that order is cut into
+batches. A *range* of examples is a run of consecutive ones in it. Each batch needs its unpatched runs recorded. For a
+search, which comes back to the same examples many times, the records are kept as far as they fit in half of the budget.
 """
 
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from itertools import pairwise
 from typing import TypeVar
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from circuits import memory
 from circuits.probe.discovery import model_graph
 from circuits.probe.discovery.graph import Mask
+from circuits.probe.discovery.scored_batch import ScoredBatch
+from circuits.probe.engine import baselines, gated_batch
 from circuits.probe.engine.driver import Driver
 from circuits.probe.engine.edge_gates import EdgeGates
 from circuits.probe.engine.experiment import finite_values
-from circuits.probe.engine.paired_runs import PairedRuns, required_readings
+from circuits.probe.engine.gated_batch import GatedBatch
+from circuits.probe.engine.paired_runs import context_for_batch
 from circuits.probe.engine.shortcut_check import shortcuts_allowed
-from circuits.probe.model.bridge import capabilities
 from circuits.probe.model.bridge.adapter import Adapter
-from circuits.probe.model.running import memory_estimates, readout
-from circuits.probe.model.running.readout import Readout
-from circuits.probe.tasks import answers
-from circuits.probe.tasks.metrics import Metric, all_logits, kl_from_clean
+from circuits.probe.model.running import memory_estimates
+from circuits.probe.model.running.open_model import differentiable
+from circuits.probe.tasks.metrics import METRICS, Metric
 from circuits.probe.tasks.multi_token_answers import unfold
 from circuits.probe.tasks.task import Task
 
 Name = TypeVar("Name", bound=Hashable)
-MetricAndKL = Float[np.ndarray, "example 2"]
-METRIC_COLUMN = 0  # The two columns of a `MetricAndKL`.
-KL_COLUMN = 1
-CPU_BUDGET_MB = 1200  # More than for patching, since a run under gates holds every sender's output.
+# What is measured of each example. A circuit's run has the first two columns, and the unpatched runs have all.
+METRIC, KL, STAND_IN, ACCURACY = range(4)
+Measured = Float[np.ndarray, "example column"]
+CPU_BUDGET_MB = 1800  # More than for patching, since a run under gates holds every sender's output.
 _LOGITS_COPIES = 6  # For the KL: both runs' logits and log-softmaxes, their difference, and a gradient.
-_SMALLEST_KL = 1e-12  # Nats. Keeps a share of the empty circuit's KL finite.
-
-
-@dataclass(frozen=True)
-class CircuitScore:
-    """How near a circuit comes to the whole model."""
-
-    faithfulness: float  # (circuit − corrupt) / (clean − corrupt), on the mean metric.
-    kl: float  # The circuit's KL from the whole model, divided by the empty circuit's.
 
 
 class CircuitRunner:
@@ -59,10 +49,12 @@ class CircuitRunner:
 
     Attributes:
         graph: The model's nodes and edges. A circuit is a mask over these edges.
-        batches: The indices of each batch's examples, and those examples as a task.
-        computed_positions: For each example, the number of positions that a run must compute.
-        clean: Each example's metric and KL in the whole model. It is filled in by the first `run`.
-        corrupt: Each example's metric and KL in the empty circuit.
+        metrics: The metric of each column. The stand-in is for a search, if the task's metric has no gradient.
+        order: The examples' indices in the task, in the order in which they are run.
+        batches: The ranges of that order that fit in memory, for a run without gradients.
+        changing_positions: For each example in that order, the number of positions that a run must compute.
+        clean: What each example of the task scores in the whole model. It is filled in by the first `run`.
+        empty: The same in the empty circuit.
     """
 
     def __init__(
@@ -70,170 +62,194 @@ class CircuitRunner:
         adapter: Adapter,
         task: Task,
         metric: Metric,
-        memory_mb: int | None,
-        search_batch_positions: int | None = None,
+        memory_mb: int | None = None,
+        method: str = "resample",
+        search_rng: np.random.Generator | None = None,
     ) -> None:
-        """For a search, `search_batch_positions` is about how many positions a batch should compute."""
+        """`method` is the baseline's. A search gives `search_rng`, which shuffles the examples."""
         self.adapter = adapter
         self.task = task
         self.metric = metric
+        self.method = method
+        stand_in = METRICS["logprob" if metric.name == "accuracy" else "kl"]
+        self.metrics = (metric, METRICS["kl"], stand_in, METRICS["accuracy"])
         self.graph = model_graph.graph_of(adapter)
-        self.clean: MetricAndKL = np.full((len(task), 2), np.nan)
-        self.corrupt: MetricAndKL = np.full((len(task), 2), np.nan)
+        self.clean: Measured = np.full((len(task), len(self.metrics)), np.nan)
+        self.empty: Measured = self.clean.copy()
         if memory_mb is None and adapter.device.type == "cpu":
             memory_mb = CPU_BUDGET_MB
         self._driver = Driver(adapter, memory_mb, shortcuts_allowed(adapter), budget_share=0.5)
-        self._kept_runs: dict[int, PairedRuns] = {}
-        self._scores: dict[tuple[bytes, int], CircuitScore] = {}
-        self._make_batches(search_batch_positions)
-
-    def _make_batches(self, search_batch_positions: int | None) -> None:
-        adapter, task = self.adapter, self.task
-        is_search = search_batch_positions is not None
-        all_gates = model_graph.gates_for(adapter, self.graph.everything())
-        self._readings = required_readings(self._driver, [all_gates])  # The activations to record, as (run, site).
-        recorded_sites = [site for _, site in self._readings]
-
-        # If answers have several tokens, an example takes several rows, each with some answer tokens after the prompt.
-        rows_per_example = 1
-        n_read = task.positions.shape[-1]
-        n_answer_tokens = 0
-        unfolding = unfold(task, self.metric)
-        if unfolding is not None:
-            rows_per_example = int(unfolding.rows.example.bincount().max())
-            n_read = unfolding.rows.n_steps
-            n_answer_tokens = n_read - 1
-        logits_bytes = memory_estimates.logits_bytes(adapter, n_read)
-        n_differing = (((task.clean != task.corrupt).cumsum(1) > 0) & task.unpadded).sum(1)
-        self.computed_positions = (n_differing.clamp(min=1) + n_answer_tokens).numpy() * rows_per_example
-
-        def record_bytes(length: int) -> int:
-            activations = memory_estimates.activation_bytes(adapter, recorded_sites, length + n_answer_tokens)
-            return rows_per_example * (logits_bytes + activations)
-
-        def bytes_for(length: int) -> int:
-            row_length = length + n_answer_tokens
-            n_computed = row_length
-            if capabilities.is_causal(adapter):
-                n_computed = min(length, int(n_differing.max())) + n_answer_tokens
-            row_bytes = memory_estimates.run_bytes(adapter, row_length) + _LOGITS_COPIES * logits_bytes
-            row_bytes += all_gates.scratch_bytes(adapter, n_computed)
-            if is_search:
-                row_bytes += all_gates.backward_bytes(row_length, n_computed)
-            return record_bytes(length) + rows_per_example * row_bytes
-
-        sample_size = None
-        if search_batch_positions is not None:
-            sample_size = max(1, round(search_batch_positions / self.computed_positions.mean()))
-        self.batches = list(self._driver.task_batches(task, bytes_for, sample_size))
-        total_record_bytes = np.cumsum([len(batch) * record_bytes(batch.width) for _, batch in self.batches])
-        self._n_batches_to_keep = int((total_record_bytes <= self._driver.budget()).sum()) if is_search else 0
+        self._budget = self._driver.budget()
+        self._sliced = model_graph.can_slice_heads(adapter)
+        self._kept: dict[range, ScoredBatch] = {}
+        self._make_batches(search_rng)
 
     def run(
-        self, circuits: Mapping[Name, Mask], advance: Callable[[float], object] | None = None, every: int = 1
-    ) -> dict[Name, MetricAndKL]:
-        """Runs each circuit exactly. With `every=3`, only every third batch is run, and the other examples are NaN.
+        self, circuits: Mapping[Name, Mask], advance: Callable[[float], object] | None = None
+    ) -> dict[Name, Measured]:
+        """Runs each circuit exactly. `advance` moves a progress bar by the examples that are done under each."""
+        gates = {name: self._gates_for(mask) for name, mask in circuits.items() if mask.any() and not mask.all()}
+        values = {name: np.full((len(self.task), 2), np.nan) for name in gates}
 
-        `advance` moves a progress bar by the number of examples that are done under each circuit.
-        """
-        values, gates = {}, {}
-        for name, circuit in circuits.items():
-            if circuit.all():
-                values[name] = self.clean
-            elif not circuit.any():
-                values[name] = self.corrupt
-            else:
-                values[name] = np.full((len(self.task), 2), np.nan)
-                gates[name] = model_graph.gates_for(self.adapter, circuit)
-        for index in range(0, len(self.batches), every):
-            examples, batch = self.batches[index]
-            runs = self._unpatched_runs(index)
+        def run_batch(examples: range) -> None:
+            batch = self._batch(examples)
             for name in gates:
-                measured = self.measure(index, gates[name], runs)
-                values[name][examples] = finite_values(measured, self.metric.name, batch.rows)
+                measured = batch.scores(self._logits(batch, gates[name]), self.metrics[:2])
+                values[name][self.order[examples]] = self._on_host(measured, examples)
                 if advance is not None:
                     advance(len(examples))
-            del runs  # Frees this batch's activations before the next one's are recorded.
+
+        for examples in self.batches if gates or np.isnan(self.clean).any() else ():
+            self._driver.with_fallback(partial(self._using, partial(run_batch, examples)))
+        for name in circuits.keys() - gates.keys():
+            values[name] = (self.clean if circuits[name].any() else self.empty)[:, :2]
         return values
 
-    def score(self, circuit: Mask, every: int = 1) -> CircuitScore:
-        """A circuit's mean figures, on `batches[::every]`. They are remembered, since a search often asks again."""
-        key = (np.packbits(circuit).tobytes(), every)
-        if key not in self._scores:
-            values = self.run({"circuit": circuit}, every=every)["circuit"]
-            examples = np.concatenate([examples for examples, _ in self.batches[::every]])
-            in_circuit, clean, corrupt = (run[examples].mean(0) for run in (values, self.clean, self.corrupt))
-            self._scores[key] = CircuitScore(
-                faithfulness=(in_circuit[METRIC_COLUMN] - corrupt[METRIC_COLUMN])
-                / (clean[METRIC_COLUMN] - corrupt[METRIC_COLUMN]),
-                kl=in_circuit[KL_COLUMN] / max(corrupt[KL_COLUMN], _SMALLEST_KL),
-            )
-        return self._scores[key]
+    def differentiate(
+        self, examples: range, gates: EdgeGates, columns: Sequence[int]
+    ) -> Iterator[tuple[range, Float[Tensor, "example column"]]]:
+        """Runs a range of examples with gradients on, in as few parts as memory allows, and yields each part's values.
 
-    def measure(self, index: int, gates: EdgeGates, runs: PairedRuns | None = None) -> Float[Tensor, "example 2"]:
-        """The metric and the KL of one batch under gates on the edges, which may require a gradient.
-
-        `runs` are that batch's unpatched runs, if the caller has them.
+        The caller must make each part's backward pass before it asks for the next.
         """
+        for part in self._parts(examples):
+            batch = self._batch(part)
+            gates_of_part = gates.for_examples(slice(part.start - examples.start, part.stop - examples.start))
+            with torch.enable_grad(), differentiable(self.adapter):
+                values = batch.scores(self._logits(batch, gates_of_part), [self.metrics[column] for column in columns])
+            yield part, values
 
-        def attempt(driver: Driver) -> Float[Tensor, "example 2"]:
-            if driver is not self._driver:  # The shortcuts failed, so what was recorded with them is of no use.
-                self._driver, self._kept_runs = driver, {}
-            usable_runs = runs if runs is not None and runs.driver is driver else self._unpatched_runs(index)
-            return usable_runs.patched([gates])[0].values
-
-        # Shortcuts skip the positions that cannot change. If they give NaN, this tries again with whole passes.
-        return self._driver.with_fallback(attempt)
-
-    def free_kept_runs(self) -> None:
-        self._n_batches_to_keep = 0
-        self._kept_runs = {}
-
-    def by_row(self, index: int, values: Float[Tensor, "example"]) -> Float[Tensor, "row"]:
-        """Repeats a value of each example of a batch for each row that is run for that example."""
-        unfolding = unfold(self.batches[index][1], self.metric)
-        return values if unfolding is None else values[unfolding.rows.example]
-
-    @torch.no_grad()
-    def _unpatched_runs(self, index: int) -> PairedRuns:
-        if index in self._kept_runs:
-            return self._kept_runs[index]
-        examples, batch = self.batches[index]
-        rows, metric_and_kl = _with_kl(self.adapter, batch, self.metric)
-        runs = PairedRuns(self._driver, rows, metric_and_kl, base_prompts="corrupt", readings=self._readings)
-        for activation in runs.context.recorded["base"].values():
-            activation.nan_to_num_()  # Shortcuts leave NaN at skipped positions, which would spoil a backward pass.
-        assert runs.source is not None
-        self.clean[examples] = finite_values(runs.source, self.metric.name, batch.rows)
-        self.corrupt[examples] = finite_values(runs.base.values, self.metric.name, batch.rows)
-        if index < self._n_batches_to_keep:
-            self._kept_runs[index] = runs
-        return runs
-
-
-def _with_kl(adapter: Adapter, batch: Task, metric: Metric) -> tuple[Task, Metric]:
-    """The rows to run for a batch, and a metric that gives both the task's metric and the KL for each example."""
-    unfolding = unfold(batch, metric)
-    row_metric = metric
-    if unfolding is not None:
-        batch = unfolding.task.subset(range(len(unfolding.task)), device=adapter.device)
-        row_metric = unfolding.answer_metric
-
-    def score(output: Readout, rows: Task, clean: Readout | None) -> Float[Tensor, "example 2"]:
-        request = row_metric.request(rows)
+    @cached_property
+    def smooth_column(self) -> int:
+        """The column that a search differentiates: the task's metric if that has a gradient, or else the stand-in."""
+        batch = self._batch(self.batches[0][:1])
+        logits = batch.sequences.clean_logits.clone().requires_grad_()
         try:
-            values = row_metric.score(readout.select_logits(output.logits, request), rows, clean)
-        except RuntimeError as error:  # A user's function may leave torch. Gradients then come from the KL alone.
+            with torch.enable_grad():
+                has_gradient = batch.scores(logits, [self.metric]).requires_grad
+        except RuntimeError as error:  # A user's function may leave torch.
             if memory.is_out_of_memory(error):
                 raise
-            values = row_metric.score(readout.select_logits(output.logits.detach(), request), rows, clean)
-        kl_by_position = kl_from_clean(output, clean)
-        if unfolding is None:
-            kl = kl_by_position.mean(-1)
-        else:
-            values = unfolding.fold(values.cpu())
-            kl_by_answer = answers.sum_along_answers(kl_by_position.cpu(), unfolding.rows.tokens)
-            kl = unfolding.rows.mean_over_right_answers(kl_by_answer).to(kl_by_position)
-        return torch.stack([values.to(kl), kl], dim=-1)
+            has_gradient = False
+        return METRIC if has_gradient else STAND_IN
 
-    return batch, Metric(metric.name, all_logits, score, needs_clean_run=True)
+    def free_records(self) -> None:
+        self._kept_examples = 0
+        self._kept = {}
+
+    # Batches
+
+    def _make_batches(self, search_rng: np.random.Generator | None) -> None:
+        """Orders the examples, unfolds their answers into sequences, and cuts the order into batches."""
+        task = self.task
+        answer_tokens = [max(map(len, (*answers.right, *answers.wrong))) - 1 for answers in task.full_answers]
+        lengths = self._driver.lengths_to_run(task) + np.array(answer_tokens or 0)
+        context = context_for_batch(self.adapter, task, recorded={}, selected=None)
+        changing = context.differs & context.unpadded if self.method == "resample" else context.unpadded
+        n_changing = changing.sum(1).clamp(min=task.positions.shape[-1]).numpy() + np.array(answer_tokens or 0)
+        unfolding = unfold(task, self.metric)
+        n_sequences = np.ones(len(task), int) if unfolding is None else unfolding.rows.example.bincount().numpy()
+        self._n_read = task.positions.shape[-1] if unfolding is None else unfolding.rows.n_steps
+
+        def example_bytes(length: int, keep_z: bool, backward: bool = False) -> int:
+            in_pass = self._pass_bytes(length, min(length, int(n_changing.max())), keep_z, backward)
+            return int(n_sequences.max()) * (self._record_bytes(length) + in_pass)
+
+        is_search = search_rng is not None
+        longest = int(lengths.max())
+        self._keep_z = example_bytes(longest, keep_z=False, backward=is_search) > self._budget
+        memory_estimates.require_room(self.adapter, example_bytes(longest, self._keep_z, is_search), longest)
+        batches = list(self._driver.batches(lengths, partial(example_bytes, keep_z=self._keep_z), search_rng))
+
+        self.order: Int[np.ndarray, "example"] = np.concatenate(batches)
+        self.batches = [range(*ends) for ends in pairwise(np.cumsum([0, *map(len, batches)]).tolist())]
+        self.changing_positions = (n_sequences * n_changing)[self.order]
+        self._widths = np.concatenate([np.full(len(batch), lengths[batch].max()) for batch in batches])
+        self._n_sequences = n_sequences[self.order]
+        ordered = task.subset(self.order)
+        self._unfolding = unfold(ordered, self.metric)
+        self._sequences = ordered if self._unfolding is None else self._unfolding.task
+        record_bytes = np.cumsum(self._n_sequences * np.vectorize(self._record_bytes)(self._widths))
+        self._kept_examples = int((record_bytes <= self._budget).sum()) if is_search else 0
+
+    def _record_bytes(self, length: int) -> int:
+        sites = [("resid", 0), *baselines.recorded_sites(self.adapter)]
+        logits_bytes = memory_estimates.logits_bytes(self.adapter, self._n_read)
+        return memory_estimates.activation_bytes(self.adapter, sites, length) + logits_bytes
+
+    def _pass_bytes(self, length: int, n_changing: int, keep_z: bool, backward: bool) -> int:
+        in_pass = gated_batch.pass_bytes(
+            self.adapter, length, n_changing, sliced=self._sliced, keep_z=keep_z, backward=backward
+        )
+        return in_pass + _LOGITS_COPIES * memory_estimates.logits_bytes(self.adapter, self._n_read)
+
+    def _parts(self, examples: range) -> Iterator[range]:
+        """Cuts a range where a batch ends, and where a backward pass would not fit in memory."""
+        for batch in self.batches:
+            inside = range(max(examples.start, batch.start), min(examples.stop, batch.stop))
+            if not inside:
+                continue
+            n_sequences = int(self._n_sequences[inside].sum())
+            n_changing = -(-int(self.changing_positions[inside].sum()) // n_sequences)
+            n_bytes = n_sequences * self._pass_bytes(int(self._widths[inside.start]), n_changing, self._keep_z, True)
+            size = memory.batch_size(min(len(inside), len(inside) * self._budget // n_bytes))
+            for part in np.array_split(inside, -(-len(inside) // size)):
+                yield range(part[0], part[-1] + 1)
+
+    # Records
+
+    def _batch(self, examples: range) -> ScoredBatch:
+        """A range inside one batch, with its records."""
+        if examples in self._kept:
+            return self._kept[examples]
+        whole = next(batch for batch in self.batches if examples.start in batch)
+        if whole.stop > self._kept_examples:
+            return self._record(examples)
+        if examples == whole:
+            self._kept[examples] = self._record(examples)
+        else:
+            part = self._batch(whole).sequences.part(self._sequences_of(examples, first_example=whole.start))
+            self._kept[examples] = ScoredBatch.of(part, self._unfolding, self._sequences_of(examples))
+        return self._kept[examples]
+
+    def _sequences_of(self, examples: range, first_example: int = 0) -> slice:
+        """Where these examples' sequences stand among those of all examples from `first_example` on."""
+        start = int(self._n_sequences[first_example : examples.start].sum())
+        return slice(start, start + int(self._n_sequences[examples].sum()))
+
+    def _record(self, examples: range) -> ScoredBatch:
+        """Makes the unpatched runs of a range. The first time, it also scores them."""
+        among_all = self._sequences_of(examples)
+        indices = range(among_all.start, among_all.stop)
+        sequences = self._sequences.subset(indices, int(self._widths[examples.start]), self.adapter.device)
+        recorded, empty_logits = GatedBatch.record(self._driver, sequences, self._fixed_baseline)
+        batch = ScoredBatch.of(recorded, self._unfolding, among_all)
+        if np.isnan(self.empty[self.order[examples]]).any():
+            if empty_logits is None:
+                empty_logits = self._logits(batch, self._gates_for(self.graph.nothing()))
+            for table, logits in ((self.clean, recorded.clean_logits), (self.empty, empty_logits)):
+                table[self.order[examples]] = self._on_host(batch.scores(logits, self.metrics), examples)
+        return batch
+
+    @cached_property
+    def _fixed_baseline(self) -> baselines.FixedBaseline | None:
+        if self.method == "resample":
+            return None
+        return baselines.FixedBaseline(self._driver, self._sequences, self.method)
+
+    # Runs
+
+    def _gates_for(self, circuit: Mask) -> EdgeGates:
+        # Under any other method, a node whose inputs are all closed does not write its own baseline.
+        return model_graph.gates_for(self.adapter, circuit, all_nodes=self.method != "resample")
+
+    def _logits(self, batch: ScoredBatch, gates: EdgeGates) -> gated_batch.Logits:
+        return batch.logits(gates, sliced=self._sliced, keep_z=self._keep_z)
+
+    def _on_host(self, values: Float[Tensor, "example column"], examples: range) -> Measured:
+        return finite_values(values, self.metric.name, [self.task.rows[index] for index in self.order[examples]])
+
+    def _using(self, work: Callable[[], None], driver: Driver) -> None:
+        if driver is not self._driver:  # The shortcuts gave NaN, so what was recorded with them is of no use.
+            self._driver, self._kept = driver, {}
+        work()

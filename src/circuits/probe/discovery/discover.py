@@ -2,12 +2,9 @@
 
 1. Split the task's examples into those that the search sees and those that are held out.
 2. Check that the model does the task at all.
-3. Search for the circuit (`search.py`). Edges are first ranked by gradients, after EAP-IG (Hanna et al. 2024). Where
-   few enough are left, exact runs try to drop them one by one, much as in ACDC (Conmy et al. 2023). Otherwise gates on
-   the edges are learned first, after Edge Pruning (Bhaskar et al. 2024).
-4. Search for backups: edges that take over when a node of the circuit is ablated.
-5. On the held-out examples, measure the circuit, circuits of other sizes, and the controls: the model without the
-   circuit, random circuits of equal size, and the model without those.
+3. Rank all edges, and find the circuit and its backups (`search.py`).
+4. On the held-out examples, measure the circuit, the top of the ranking at other sizes, and the controls: the model
+   without the circuit, random circuits of equal size, and the model without those.
 
 All ablation here is resample ablation: an edge outside the circuit carries what its sender gave on the corrupt prompt.
 Faithfulness is (circuit − empty circuit) / (whole model − empty circuit), on the mean of the task's metric.
@@ -15,48 +12,49 @@ Faithfulness is (circuit − empty circuit) / (whole model − empty circuit), o
 
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from circuits import memory
+from circuits import memory, progress
 from circuits.errors import require_count, require_seed, warn
 from circuits.probe.attention.head_scores import score_on_repeats
-from circuits.probe.discovery import faithfulness
-from circuits.probe.discovery.backups import backups
+from circuits.probe.discovery import faithfulness, mib_areas
 from circuits.probe.discovery.circuit import Circuit
-from circuits.probe.discovery.circuit_runner import METRIC_COLUMN, CircuitRunner
+from circuits.probe.discovery.circuit_runner import ACCURACY, METRIC, CircuitRunner
 from circuits.probe.discovery.faithfulness import Evaluation
 from circuits.probe.discovery.graph import Graph, Mask, Scores
 from circuits.probe.discovery.holdout import split_examples
-from circuits.probe.discovery.search import Search
+from circuits.probe.discovery.search import Findings, search
+from circuits.probe.discovery.task_example import first_example
 from circuits.probe.engine.known_tokens import probe_vocabulary
 from circuits.probe.model.bridge.adapter import Adapter
 from circuits.probe.model.loading.any_model import ModelLike
-from circuits.probe.model.running.open_model import differentiable, open_model
-from circuits.probe.nodes import Edge
+from circuits.probe.model.running.open_model import open_model
+from circuits.probe.nodes import Edge, names
 from circuits.probe.tasks.generated.repeated_sequences import TooSmallToProbe, draw_repeated, random_generator
 from circuits.probe.tasks.metrics import MetricLike, prompts_hardly_differ
 from circuits.probe.tasks.task import Task
 from circuits.provenance import records_options
 
 SEQUENCES = 32  # Of repeated random tokens, when no task is given.
-_CURVE_POINTS = 8  # The curve of faithfulness against size has at most so many sizes,
-_CURVE_RATIO = 1.4  # each at least so many times the next.
 _ABOVE_GUESSING = 1.0  # Nats. A log-probability must beat a uniform guess by so much.
+_LOW_ACCURACY = 0.5  # Below this, a note says that the circuit does not explain the model's top token.
 
 
 @dataclass
-class _Findings:
-    """What has been found so far, which is also what is returned if the user interrupts."""
+class _Progress:
+    """What is known so far, which is also what is returned if the user interrupts or memory runs out."""
 
-    edge_scores: Scores  # The faithfulness lost when an edge is cut. It is 0 outside the circuit and the backups.
-    backups: Mask
-    status: str = "not_found"
+    found: Findings
+    has_behaviour: bool = True
     interrupted: bool = False
+    example: dict[str, Any] = field(default_factory=dict)
     rounding_noise: float | None = None
-    evaluation: Evaluation | None = None
+    test_runner: CircuitRunner | None = None  # That of the examples on which `evaluation` was measured.
+    evaluation: Evaluation = field(default_factory=lambda: Evaluation(conditions={}, curve={}, per_example={}))
     labels: dict[str, str] = field(default_factory=dict)
-    notes: tuple[str, ...] = ()
+    notes: list[str] = field(default_factory=list)
 
 
 @records_options
@@ -72,21 +70,24 @@ def discover(
 ) -> Circuit:
     """Find the edges between heads and MLPs that carry the difference between a task's clean and corrupt prompts.
 
-    An edge outside the circuit carries what its sender gave on the corrupt prompt. The search combines EAP-IG, Edge
-    Pruning and exact runs. Ctrl-C returns the best circuit so far.
+    An edge outside the circuit carries what its sender gave on the corrupt prompt. The search ranks all edges by
+    gradients, and decides by exact runs. Ctrl-C returns the best circuit so far.
 
     Args:
         model: A name, a folder, or a loaded model.
         task: The pairs of prompts. By default, induction on repeated random tokens.
         edges: Find the best circuit of at most so many edges. By default, find the smallest whose faithfulness is
             within 0.03 of 1 and whose KL is under a quarter of the empty circuit's.
-        seed: Draws the held-out examples, the search's batches and the random circuits that serve as controls.
+        seed: Draws the search's batches and the random circuits that serve as controls. The held-out examples are the
+            same under every seed.
         metric: As in `patch_heads`. By default the logit difference, or without wrong answers the log-probability.
-        memory_mb: A bound on the activations held at once.
+            If it has no gradient, a stand-in ranks the edges, and the metric judges them.
+        memory_mb: A bound on the activations held at once. It changes the time, and not the circuit.
 
     Returns:
         A `Circuit`. `status` is "found", "not_found" or "no_behaviour". `edges` are `(sender, receiver, into)`,
-        strongest first. `faithfulness` and `kl` are measured on examples that the search did not see.
+        strongest first. `faithfulness` and `kl` are measured on examples that the search did not see. `at(k)` gives
+        the circuit of any other size. `example` and `accuracy` show what the model does on the task.
 
     Caveats:
         A faithful circuit is enough for the behaviour on such prompts. It need not be the only one, nor all that the
@@ -104,109 +105,147 @@ def discover(
     seed = require_seed(seed)
     if edges is not None:
         edges = require_count("edges", edges)
-    with open_model(model) as adapter, differentiable(adapter):
+    with open_model(model) as adapter:
         if task is None:
             probes = draw_repeated(probe_vocabulary(adapter), random_generator(seed, "test"), SEQUENCES)
             task = probes.task(corrupt=probes.unrepeated)
         chosen_metric = faithfulness.checked_metric(adapter, task, metric)
+        searched, held_out, split_note = split_examples(task)
         rng = random_generator(seed, "search")
-        searched, held_out, split_note = split_examples(task, rng)
-        search = Search(adapter, searched, chosen_metric, rng, memory_mb)
-        test_runner = search.runner if held_out is None else CircuitRunner(adapter, held_out, chosen_metric, memory_mb)
+        runner = CircuitRunner(adapter, searched, chosen_metric, memory_mb, search_rng=rng)
 
-        findings = _Findings(edge_scores=np.zeros(len(search.graph)), backups=search.graph.nothing())
+        known = _Progress(Findings(np.arange(0), runner.graph.nothing(), scores=np.zeros(len(runner.graph))))
         try:
-            _search_and_evaluate(search, test_runner, edges, seed, findings)
+            known.example = first_example(adapter, task)
+            _search(runner, rng, edges, known)
+            _after_the_search(runner, held_out, memory_mb, seed, known)
         except KeyboardInterrupt:
-            _wrap_up_interrupted(search, test_runner, findings)
+            known.interrupted = True
+            if known.found.circuit.any() and known.test_runner is None:
+                _evaluate(runner, held_out, memory_mb, known, seed=None)
 
+        if known.evaluation.conditions:
+            known.notes.insert(0, split_note)
         settings = {
             "seed": seed,
             "most_edges": edges,
             "searched": len(searched),
             "held_out": 0 if held_out is None else len(held_out),
-            "rounding_noise": findings.rounding_noise,
+            "exact_runs": known.found.exact_runs,
+            "exact_scores": known.found.exact_scores,
+            "rounding_noise": known.rounding_noise,
             **task.provenance,
             "held_out_rows": [] if held_out is None else list(held_out.rows),
         }
-        if findings.evaluation is None:  # The held-out examples were not measured.
-            task_fields = faithfulness.task_fields(search.runner, notes=(), **settings)
-        else:
-            task_fields = faithfulness.task_fields(test_runner, (split_note, *findings.notes), **settings)
-        circuit = _as_result(search, findings, task_fields)
+        circuit = _as_result(runner, known, settings)
     if circuit.status != "found" or circuit.interrupted:
         warn(circuit.summary)
     return circuit
 
 
-def _search_and_evaluate(
-    search: Search, test_runner: CircuitRunner, max_edges: int | None, seed: int, findings: _Findings
-) -> None:
-    """Steps 2 to 5. It writes into `findings` as it goes. The circuit itself is `search.best`."""
-    search.start()
-    findings.rounding_noise = faithfulness.rounding_noise(search.runner)
-    if not _does_the_task(search.runner):
-        findings.status = "no_behaviour"
+def _search(runner: CircuitRunner, rng: np.random.Generator, max_edges: int | None, known: _Progress) -> None:
+    """Steps 2 and 3. If memory runs out once the circuit is final, the rest of the search is left out."""
+    with progress.step("Running the task"):
+        runner.run({})
+    known.rounding_noise = faithfulness.rounding_noise(runner)
+    known.has_behaviour = _does_the_task(runner)
+    if not known.has_behaviour:
         return
-
-    if max_edges is not None:
-        search.at_most(max_edges)
-        findings.status = "found"
-    elif search.smallest():
-        findings.status = "found"
-    # The faithfulness that the circuit (first argument) loses when each of its own edges (second argument) is cut.
-    findings.edge_scores = search.effects(search.best, search.best)
-    with memory.optional("The search for backups") as backup_notes:
-        if findings.status == "found":
-            for backup_edges, backup_scores in backups(search):
-                findings.backups = findings.backups | backup_edges
-                findings.edge_scores = findings.edge_scores + backup_scores
-
-    search.runner.free_kept_runs()
-    other_sizes = _circuits_of_other_sizes(search, findings.edge_scores)
-    findings.evaluation = faithfulness.evaluate(
-        test_runner, search.best, random_generator(seed, "control"), other_sizes
-    )
-    with memory.optional("The labelling of heads") as label_notes:
-        findings.labels = _head_labels(test_runner.adapter, seed)
-    findings.notes = (*backup_notes, *label_notes)
+    findings = search(runner, rng, max_edges)
+    for known.found in findings:
+        if known.found.is_final:
+            break
+    with memory.optional("The search for backups") as notes:
+        for known.found in findings:
+            pass
+    known.notes += notes
+    if not known.found.has_effects:
+        known.notes.append("The edges' effects were not measured, so their scores only rank them.")
+    elif runner.smooth_column != METRIC and not known.found.exact_scores:
+        stand_in = runner.metrics[runner.smooth_column].name
+        known.notes.append(f"The metric has no gradient, so the edges' scores are estimated on {stand_in}.")
 
 
-def _wrap_up_interrupted(search: Search, test_runner: CircuitRunner, findings: _Findings) -> None:
-    """Measures the best circuit so far, without controls. Its edges are ranked by whatever scores there are."""
-    findings.interrupted = True
-    if not findings.edge_scores.any():
-        findings.edge_scores = search.initial_scores * search.best
-    if search.best.any() and findings.evaluation is None:
-        findings.evaluation = faithfulness.evaluate(test_runner, search.best, controls_rng=None)
+def _after_the_search(
+    runner: CircuitRunner, held_out: Task | None, memory_mb: int | None, seed: int, known: _Progress
+) -> None:
+    """Step 4, and the heads' labels. The circuit is returned without whatever does not fit in memory."""
+    runner.free_records()
+    with memory.optional("The measure of the circuit") as notes:
+        _evaluate(runner, held_out, memory_mb, known, seed)
+    known.notes += notes
+    if known.has_behaviour:
+        with memory.optional("The labelling of heads") as notes:
+            known.labels = _head_labels(runner.adapter, seed)
+        known.notes += notes
 
 
-def _as_result(search: Search, findings: _Findings, task_fields: dict) -> Circuit:
-    graph, scores = search.graph, findings.edge_scores
-    size = int(search.best.sum())
-    evaluation = findings.evaluation or Evaluation(conditions={}, curve={}, per_example={})
-    curve = dict(evaluation.curve)
-    if evaluation.conditions:
-        curve[size] = evaluation.conditions["circuit"]
+@memory.retried_in_smaller_batches
+def _evaluate(
+    runner: CircuitRunner, held_out: Task | None, memory_mb: int | None, known: _Progress, seed: int | None
+) -> None:
+    """Measures the circuit on the held-out examples. Without a seed for its controls, it alone is run."""
+    test_runner = CircuitRunner(runner.adapter, held_out or runner.task, runner.metric, memory_mb)
+    graph, found = runner.graph, known.found
+    if not known.has_behaviour:
+        test_runner.run({})
+    elif seed is None:
+        known.evaluation = faithfulness.evaluate(test_runner, found.circuit, controls_rng=None)
+    else:
+        other_sizes = {size: graph.top_circuit(found.ranking, size) for size in mib_areas.sizes(len(graph))}
+        rng = random_generator(seed, "control")
+        known.evaluation = faithfulness.evaluate(test_runner, found.circuit, rng, other_sizes)
+    known.test_runner = test_runner
+
+
+def _as_result(runner: CircuitRunner, known: _Progress, settings: dict[str, Any]) -> Circuit:
+    graph, found, evaluation = runner.graph, known.found, known.evaluation
+    size = int(found.circuit.sum())
+    curve = evaluation.curve | ({size: evaluation.conditions["circuit"]} if evaluation.conditions else {})
+    cmd, cpr = mib_areas.cmd_and_cpr({edges: row["faithfulness"] for edges, row in curve.items()}, len(graph))
+
+    scores = _strongest_first(graph, found.circuit, found.scores)
+    backup_scores, replaces = {}, {}
+    for backup in found.backups:
+        of_backup = _strongest_first(graph, backup.edges, backup.scores)
+        backup_scores |= of_backup
+        replaces |= dict.fromkeys(of_backup, names(backup.replaces))
+
+    hits = runner.clean[:, ACCURACY]
+    if known.test_runner is not None and settings["held_out"]:
+        hits = np.concatenate([hits, known.test_runner.clean[:, ACCURACY]])
+    notes = known.notes
+    if size and hits.mean() < _LOW_ACCURACY:
+        notes = [
+            *notes,
+            "The model's top token is mostly not the answer: this circuit explains the metric, and not it.",
+        ]
+    measured_on = known.test_runner if known.test_runner is not None and evaluation.conditions else runner
     return Circuit(
         size=size,
         conditions=evaluation.conditions,
         per_example=evaluation.per_example,
-        status=findings.status,
-        interrupted=findings.interrupted,
-        edges=_strongest_first(graph, search.best, scores),
-        backups=_strongest_first(graph, findings.backups, scores),
-        scores={graph.edge(edge): float(scores[edge]) for edge in np.flatnonzero(search.best | findings.backups)},
+        status="found" if found.is_found else "not_found" if known.has_behaviour else "no_behaviour",
+        interrupted=known.interrupted,
+        accuracy=float(hits.mean()),
+        example=known.example,
+        edges=tuple(scores),
+        backups=tuple(sorted(backup_scores, key=lambda edge: -abs(backup_scores[edge]))),
+        replaces=replaces,
+        scores=scores | backup_scores,
         curve=tuple({"edges": n_edges, **curve[n_edges]} for n_edges in sorted(curve)),
-        labels=findings.labels,
+        cmd=cmd,
+        cpr=cpr,
+        labels=known.labels,
         _shape=graph.shape,
-        **task_fields,
+        _ranking=found.ranking.astype(np.int32),
+        **faithfulness.task_fields(measured_on, tuple(notes), **settings),
     )
 
 
 def _does_the_task(runner: CircuitRunner) -> bool:
     """Whether the clean prompts do clearly better than the corrupt ones, and than a wrong answer or a guess."""
-    clean, corrupt = runner.clean[:, METRIC_COLUMN], runner.corrupt[:, METRIC_COLUMN]
+    clean, corrupt = runner.clean[:, METRIC], runner.empty[:, METRIC]
     if prompts_hardly_differ(clean, corrupt):
         return False
     # Only metrics of the answers' probabilities have `from_totals`. The KL and a user's function do not.
@@ -221,34 +260,9 @@ def _does_the_task(runner: CircuitRunner) -> bool:
     return bool(clean.mean() > max(floor, corrupt.mean()))
 
 
-def _circuits_of_other_sizes(search: Search, edge_scores: Scores) -> dict[int, Mask]:
-    """Circuits for the curve, by size: larger ones that the search passed through, and the circuit's strongest edges.
-
-    Those nearest in size to the circuit are taken first, and sizes that are too close to a taken one are skipped.
-    """
-    size = int(search.best.sum())
-    # A model is small if the search can afford exact runs for every node. On a larger one, `edge_scores` may be only
-    # first-order estimates, so the search's own latest ranking of the edges, from gradients or learned gates, is used.
-    strength = np.abs(edge_scores) if search.small else search.ranking
-    strength_in_circuit = np.where(search.best, strength, -np.inf)
-    smaller = [search.graph.top_circuit(strength_in_circuit, size // divisor) for divisor in (2, 4)]
-
-    def distance_in_size(circuit: Mask) -> float:
-        return abs(np.log((circuit.sum() + 1) / (size + 1)))
-
-    chosen: dict[int, Mask] = {}
-    for circuit in sorted([*search.seen, *smaller], key=distance_in_size):
-        n_edges = int(circuit.sum())
-        if n_edges == 0 or 1 + len(chosen) >= _CURVE_POINTS:
-            continue
-        ratios = [max(n_edges / taken, taken / n_edges) for taken in (size, *chosen) if taken]
-        if all(ratio >= _CURVE_RATIO for ratio in ratios):
-            chosen[n_edges] = circuit
-    return chosen
-
-
-def _strongest_first(graph: Graph, edges: Mask, scores: Scores) -> tuple[Edge, ...]:
-    return tuple(graph.edge(edge) for edge in sorted(np.flatnonzero(edges), key=lambda edge: -abs(scores[edge])))
+def _strongest_first(graph: Graph, edges: Mask, scores: Scores) -> dict[Edge, float]:
+    strongest_first = sorted(np.flatnonzero(edges), key=lambda edge: -abs(scores[edge]))
+    return {graph.edge(edge): float(scores[edge]) for edge in strongest_first}
 
 
 def _head_labels(adapter: Adapter, seed: int) -> dict[str, str]:

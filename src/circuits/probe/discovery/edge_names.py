@@ -111,6 +111,8 @@ def _split_edge(item: Any) -> Any:
     is_acdc_key_with_effect = isinstance(item, tuple | list) and len(item) == 2 and _is_acdc_key(item[0])
     if is_acdc_key_with_effect:
         item = item[0]
+    elif isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[1], float | int):
+        return _split_edge(item[0])  # An edge with its score.
     if _is_acdc_key(item):
         receiver_hook, receiver_index, sender_hook, sender_index = item
         return f"{sender_hook}{sender_index}", f"{receiver_hook}{receiver_index}"

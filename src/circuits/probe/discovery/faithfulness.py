@@ -3,8 +3,8 @@
     faithfulness = (circuit − empty circuit) / (whole model − empty circuit), on the mean of the task's metric
 
 Four *conditions* are measured: the circuit alone, the model with the circuit removed, random circuits of equal size
-alone, and the model with those removed. The last three are the controls. An edge is removed by resample ablation: it
-carries what its sender gave on the corrupt prompt. The *gap* is the formula's denominator.
+alone, and the model with those removed. The last three are the controls. A removed edge carries a baseline, by default
+what its sender gave on the corrupt prompt. The *gap* is the formula's denominator.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,12 +15,13 @@ import numpy as np
 from jaxtyping import Float
 
 from circuits import memory, progress
-from circuits.errors import require, require_seed, warn
+from circuits.errors import require, require_choice, require_count, require_seed, warn
 from circuits.probe.discovery import circuit_input, model_graph
 from circuits.probe.discovery.circuit import Circuit, Faithfulness, Figures
-from circuits.probe.discovery.circuit_runner import KL_COLUMN, METRIC_COLUMN, CircuitRunner, MetricAndKL
+from circuits.probe.discovery.circuit_runner import KL, METRIC, CircuitRunner, Measured
 from circuits.probe.discovery.graph import Mask
 from circuits.probe.engine import rounding
+from circuits.probe.engine.activation_patching import METHODS, Method
 from circuits.probe.engine.experiment import Experiment
 from circuits.probe.model.bridge.adapter import Adapter
 from circuits.probe.model.loading.any_model import ModelLike
@@ -32,6 +33,11 @@ from circuits.probe.tasks.validation import require_usable_task
 from circuits.provenance import records_options
 
 RANDOM_CIRCUITS = 3  # The number that are drawn as controls.
+_CARRIED = {
+    "position_mean": "its sender's mean at that position, over the corrupt prompts",
+    "mean": "its sender's mean over all tokens of the corrupt prompts",
+    "zero": "nothing",
+}
 
 
 @records_options
@@ -40,6 +46,8 @@ def faithfulness(
     model: ModelLike,
     task: Task,
     circuit: Any,
+    edges: int | None = None,
+    method: Method = "resample",
     *,
     metric: MetricLike = None,
     seed: int = 0,
@@ -47,13 +55,16 @@ def faithfulness(
 ) -> Faithfulness:
     """Run a circuit on all of a task's examples, and measure how much of the model's behaviour it keeps.
 
-    An edge outside the circuit carries what its sender gave on the corrupt prompt.
-
     Args:
         model: A name, a folder, or a loaded model.
         task: The pairs of prompts.
         circuit: A result of `discover`; edges as `(sender, receiver, into)` or as rows; a file of those, or the graph
             file of EAP-IG; or the heads to keep. With heads, all MLPs are kept too, unless some are named.
+        edges: Read `circuit` as a ranking, and take so many of its top edges, less those that dangle, as MIB does. Edges
+            with scores are ranked by the size of those, and a list without scores as it stands.
+        method: What an edge outside the circuit carries. "resample" is what its sender gave on the corrupt prompt.
+            "position_mean" is the mean of that over the corrupt prompts of the same length, "mean" its mean over all
+            their tokens, and "zero" nothing.
         metric: As in `patch_heads`. By default the logit difference, or without wrong answers the log-probability.
         seed: Draws the random circuits that serve as controls.
         memory_mb: A bound on the activations held at once.
@@ -65,7 +76,8 @@ def faithfulness(
 
     Caveats:
         Read the KL too: leaving out heads that work against the answer lifts the faithfulness past 1. If the circuit
-        was found on these examples, the figures flatter it.
+        was found on these examples, the figures flatter it. The empty circuit depends on `method`, so each method has
+        a scale of its own.
 
     Example:
         >>> import circuits
@@ -77,20 +89,27 @@ def faithfulness(
         True
     """
     seed = require_seed(seed)
+    require_choice("method", method, METHODS)
+    if edges is not None:
+        edges = require_count("edges", edges, low=0)
     with open_model(model) as adapter:
         chosen_metric = checked_metric(adapter, task, metric)
         graph = model_graph.graph_of(adapter)
         if isinstance(circuit, Circuit):
             require(circuit._shape == graph.shape, f"this circuit is of another model: {circuit.provenance['model']}")
-            circuit = circuit.edges
-        mask, notes = circuit_input.read_circuit(graph, circuit)
+            circuit = circuit.edges if edges is None else circuit.at(edges)
+            edges = None
+        mask, notes = circuit_input.read_circuit(graph, circuit, edges)
+        if method != "resample":
+            notes += (f"An edge outside the circuit carries {_CARRIED[method]}.",)
 
-        runner = CircuitRunner(adapter, task, chosen_metric, memory_mb)
+        runner = CircuitRunner(adapter, task, chosen_metric, memory_mb, method)
         evaluation = evaluate(runner, mask, controls_rng=np.random.default_rng(seed))
-        if prompts_hardly_differ(runner.clean[:, METRIC_COLUMN], runner.corrupt[:, METRIC_COLUMN]):
-            message = f"clean and corrupt hardly differ on {chosen_metric.name}, so faithfulness means little"
-            warn(message)
-        fields = task_fields(runner, notes, seed=seed, examples=len(task), rounding_noise=rounding_noise(runner))
+        if prompts_hardly_differ(runner.clean[:, METRIC], runner.empty[:, METRIC]):
+            compared = "clean and corrupt" if method == "resample" else "the model and the empty circuit"
+            warn(f"{compared} hardly differ on {chosen_metric.name}, so faithfulness means little")
+        settings = {"seed": seed, "method": method, "examples": len(task), "rounding_noise": rounding_noise(runner)}
+        fields = task_fields(runner, notes, **settings)
         return Faithfulness(int(mask.sum()), evaluation.conditions, per_example=evaluation.per_example, **fields)
 
 
@@ -147,12 +166,12 @@ def task_fields(runner: CircuitRunner, notes: tuple[str, ...], **settings: Any) 
     mixing_layers = [str(index) for index, layer in enumerate(adapter.layers) if layer.mixes_positions]
     if mixing_layers:
         notes += (f"In layers {', '.join(mixing_layers)}, the MLP's node also holds the part that mixes positions.",)
-    clean, corrupt = runner.clean.mean(0), runner.corrupt.mean(0)
+    clean, empty = runner.clean.mean(0), runner.empty.mean(0)
     return {
         "metric": runner.metric.name,
-        "clean": float(clean[METRIC_COLUMN]),
-        "corrupt": float(corrupt[METRIC_COLUMN]),
-        "empty_kl": float(corrupt[KL_COLUMN]),
+        "clean": float(clean[METRIC]),
+        "corrupt": float(empty[METRIC]),
+        "empty_kl": float(empty[KL]),
         "provenance": adapter.provenance(edges=len(runner.graph), **settings),
         "notes": (*notes, *runner.task.notes),
     }
@@ -161,20 +180,20 @@ def task_fields(runner: CircuitRunner, notes: tuple[str, ...], **settings: Any) 
 def rounding_noise(runner: CircuitRunner) -> float | None:
     """In 16 bits or TF32, the metric's rounding error, and otherwise None. It warns unless the gap is well above it."""
     experiment = Experiment(runner.adapter, runner.task, runner.metric, direction="denoise")
-    gap = (runner.clean - runner.corrupt)[:, METRIC_COLUMN].mean()
+    gap = (runner.clean - runner.empty)[:, METRIC].mean()
     return rounding.measure_noise(experiment, outcome=None, effect=gap)
 
 
-def _per_example(runner: CircuitRunner, values: MetricAndKL) -> dict[str, Float[np.ndarray, "example"]]:
+def _per_example(runner: CircuitRunner, values: Measured) -> dict[str, Float[np.ndarray, "example"]]:
     """Numbers for each example whose means are the circuit's faithfulness and KL. The first is NaN without a gap."""
-    gaps = (runner.clean - runner.corrupt)[:, METRIC_COLUMN]
-    kept = (values - runner.corrupt)[:, METRIC_COLUMN]
+    gaps = (runner.clean - runner.empty)[:, METRIC]
+    kept = values[:, METRIC] - runner.empty[:, METRIC]
     # The delta method: mean(kept) / mean(gaps) is linearised into one number for each example, to get its interval.
     shares = contributions(kept, denominators=gaps if abs(gaps.mean()) > NO_GAP else 0.0)
-    return {"faithfulness": shares, "kl": values[:, KL_COLUMN].copy()}
+    return {"faithfulness": shares, "kl": values[:, KL].copy()}
 
 
-def _figures(runner: CircuitRunner, draws: Sequence[MetricAndKL]) -> Figures:
+def _figures(runner: CircuitRunner, draws: Sequence[Measured]) -> Figures:
     """The faithfulness and the KL of one circuit, or their means over several random ones, with intervals."""
     by_draw = [_per_example(runner, values) for values in draws]
     shares = _mean_with_interval(np.array([draw["faithfulness"] for draw in by_draw]))

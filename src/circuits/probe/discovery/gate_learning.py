@@ -1,79 +1,91 @@
-"""Learned gates, after Bhaskar et al. 2024 (Edge Pruning).
+"""Learns one ranking of edges whose top is a good circuit at every size, by gradients in gates on the edges.
 
-Each edge has a ranking, at first minus the log of its rank. Gates are nearly binary around the ranking of the last
-edge that fits in the circuit, and noisy, so that no edge is kept for the sake of a few examples. The gradient
-passes through a wider sigmoid. Adam lowers the KL, and holds the mean metric to the whole model's.
+Gates are learned much as in Edge Pruning (Bhaskar et al. 2024), but for a size that changes. Each edge has a score, at
+first minus the log of its rank. One *sweep* lowers the size k step by step. In each step:
+
+1. The top k edges are opened, by a sigmoid around the k-th score. Noise keeps an edge from fitting a few examples.
+2. The loss is the KL from the whole model, with a pull on the mean metric towards the whole model's.
+3. Each edge's *worth* is estimated from its gradient.
+4. Adam raises the scores of edges near the k-th that are worth more than their neighbours, and lowers the others.
+
+The host sends the scores to the model's device when a sweep starts, and fetches them when it ends.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import partial
+from math import ceil
 
 import numpy as np
-from scipy.special import expit
+import torch
+from jaxtyping import Float
+from torch import Tensor
 
-from circuits.probe.discovery.edge_gradients import EdgeGradients
-from circuits.probe.discovery.graph import Mask, Scores
+from circuits.probe.discovery import model_graph
+from circuits.probe.discovery.edge_gradients import EdgeGradients, PerExample, to_host
+from circuits.probe.discovery.graph import Ranking
+from circuits.probe.discovery.search_settings import Settings, Sweep
+from circuits.probe.engine.edge_gates import EdgeGates
 
-RATE, NOISE = 0.25, 0.15
-SHARP, WIDE = 0.15, 0.6  # The widths of the two sigmoids.
-CANDIDATES = 4  # For each edge of the circuit. The others are dropped for good, which makes runs sparse.
-METRIC_WEIGHT, INSISTENCE = 4.0, 0.3  # On the metric's distance, and on the sum of that over the steps.
-_LEVEL, _BATCHES, _TRIES, _MANY_EDGES = 0.02, 4, 3, 500
-_MOMENTUM, _MEMORY, _HEAD_START, _NEGLIGIBLE = 0.7, 0.95, 2, 1e-5
+PerEdge = Float[Tensor, "edge"]
+# The loss changes with every step's size, so momentum would mislead. An advantage is about 1 in size, and with an
+# epsilon of that size, an edge whose advantages are small moves little.
+_ADAM = {"betas": (0.0, 0.9), "eps": 1.0}
+_PULL_DECAY = 0.9  # In each step, so that the pull follows the size.
+_PULL_GAIN = 3  # A distance that lasts counts so many times as much as that of one example.
 
 
-class Learner:
-    def __init__(self, gradients: EdgeGradients, initial_scores: Scores, within: Mask) -> None:
-        self.gradients, self.graph = gradients, gradients.runner.graph
-        ranks = np.argsort(np.argsort(-np.where(within, initial_scores, -np.inf), kind="stable"))
-        self.ranking = np.where(within, -np.log(ranks + _HEAD_START), -np.inf)
-        self.mean, self.square = np.zeros((2, len(initial_scores)))
-        self.steps, self.distance, self.pull = 0, 0.0, 0.0
+def learn_ranking(
+    gradients: EdgeGradients,
+    ranking: Ranking,
+    size: int,
+    sweep: Sweep,
+    settings: Settings,
+    advance: Callable[[float], object],
+) -> Ranking:
+    """Makes one sweep over sizes around `size`, and returns the new ranking. `advance` gets shares of the sweep."""
+    graph, rng = gradients.runner.graph, gradients.rng
+    # Only the nodes of the edges that could come near the top are computed.
+    nodes = graph.heads_and_mlps(graph.mask(ranking[: ceil(2 * size * max(2, sweep.sizes[0]))]))
+    subgraph, edges = model_graph.subgraph_of(gradients.runner.adapter, nodes)
+    all_scores = np.empty(len(graph))
+    all_scores[ranking] = -np.log(np.arange(len(graph)) + 2)
+    scores = gradients.on_device(all_scores[edges])
+    noise = gradients.on_device(rng.logistic(size=2 * len(edges)))  # Each step reads it from another start.
+    optimiser = torch.optim.Adam([scores], **_ADAM)  # type: ignore[arg-type]
+    pull = scores.new_zeros(())
 
-    def circuit(self, size: int) -> Mask:
-        return self.graph.top_circuit(self.ranking, size)
+    sizes = (size * np.geomspace(*sweep.sizes, sweep.steps)).round().clip(1, len(edges)).astype(int)
+    for k, pace in zip(sizes.tolist(), np.geomspace(*sweep.paces, sweep.steps).tolist(), strict=True):
+        lead = (scores - scores.topk(k, sorted=False).values.min()) / pace
+        start = rng.integers(len(edges))
+        gates = torch.sigmoid(lead / settings.gate_width + noise[start : start + len(edges)])
+        gates = torch.threshold(gates, 1e-4, 0)  # A CPU takes many times as long to multiply the tiniest numbers.
+        gradient, distance = gradients.of(EdgeGates(subgraph, gates), partial(_loss, pull, settings.metric_weight))
+        pull = (_PULL_DECAY * pull + settings.metric_weight * (1 - _PULL_DECAY) * _PULL_GAIN * distance).clamp(-1, 1)
+        scores.grad = -_advantage(gradient, gates, lead / settings.reach, floor=settings.negligible / k)
+        optimiser.param_groups[0]["lr"] = pace * settings.learning_rate
+        optimiser.step()
+        advance(1 / sweep.steps)
 
-    def raise_metric_weight(self, distance: float) -> None:
-        """An exact run has found the metric this far from the whole model's: it is pulled back harder from now on."""
-        self.distance, self.pull = distance, float(np.clip(self.pull + METRIC_WEIGHT * distance, -1, 1))
+    all_scores[edges] = to_host(scores)
+    return graph.ranking(all_scores)
 
-    def calibrated(self, size: int) -> Iterator[Mask]:
-        """The circuit, and others that come nearer the whole model's metric by exact runs. Each edge's ranking is
-        tilted by its gradient in the metric, so that those near the last place go in or out."""
-        fit, kept = self.gradients.runner.score, np.isfinite(self.ranking)
-        yield (chosen := self.circuit(size))
-        if not chosen.any() or abs(lacking := 1 - fit(chosen).faithfulness) < _LEVEL:
-            return
-        gradient = self.gradients.effects(kept, _BATCHES, chosen[kept])
-        tilts = np.sign(lacking) * np.geomspace(0.03, 100, 40) / (np.abs(gradient).max() or 1)
-        circuits = [self.graph.top_circuit(self.ranking + tilt * gradient, size) for tilt in tilts]
-        gains, wanted = np.array([gradient[one].sum() - gradient[chosen].sum() for one in circuits]), lacking
-        for _ in range(_TRIES):
-            yield (circuit := circuits[np.abs(gains - wanted).argmin()])
-            if abs(left := 1 - fit(circuit).faithfulness) < _LEVEL:
-                return
-            wanted /= np.clip(1 - left / lacking, 1 / 3, 3)
 
-    def step(self, size: int, pace: float = 1.0) -> None:
-        """`pace` scales both the rate and the noise."""
-        kept = self.circuit(CANDIDATES * size)
-        if not kept.any():
-            return
-        self.ranking[~kept] = -np.inf
-        chosen = self.circuit(size)
-        lead = self.ranking[kept] - self.ranking[chosen if chosen.any() else kept].min()
-        noise = pace * NOISE * min(1, size / _MANY_EDGES)  # A few edges cannot fit much, and each is missed more.
-        gates = expit((lead + noise * self.gradients.rng.logistic(size=len(lead))) / SHARP)
-        gradient, distance = self.gradients.of(
-            kept,
-            lambda away, kl: kl + (self.pull + METRIC_WEIGHT * (self.distance + away.mean().detach()) / 2) * away,
-            gates,
-        )
-        gradient = gradient[kept] * expit(lead / WIDE) * expit(-lead / WIDE)
-        self.steps, self.distance = self.steps + 1, _MOMENTUM * self.distance + (1 - _MOMENTUM) * distance
-        self.pull = float(np.clip(self.pull + INSISTENCE * distance, -1, 1))
-        self.mean[kept] += (1 - _MOMENTUM) * (gradient - self.mean[kept])
-        self.square[kept] += (1 - _MEMORY) * (gradient**2 - self.square[kept])
-        spread = np.sqrt(self.square[kept] / (1 - _MEMORY**self.steps))
-        # With the median as Adam's epsilon, an edge that hardly matters hardly moves.
-        moves = self.mean[kept] / (1 - _MOMENTUM**self.steps) / (spread + np.median(spread) + _NEGLIGIBLE)
-        self.ranking[kept] -= pace * RATE * moves
+def _loss(pull: Float[Tensor, ""], metric_weight: float, distance: PerExample, kl: PerExample) -> PerExample:
+    """`pull` is a running sum of the metric's mean distance from the whole model's, which it brings back to zero."""
+    return kl + (pull + metric_weight * distance) * distance
+
+
+def _advantage(gradient: PerEdge, gates: PerEdge, lead: PerEdge, floor: float) -> PerEdge:
+    """How much more each edge is worth than those near the k-th place, fading as its `lead` over that place grows.
+
+    A closed edge is worth minus its gradient. An open one that the circuit needs sits near a minimum of the loss, where
+    its gradient is large and of either sign, so half the size of that counts for it too.
+    """
+    worth = gates * gradient.abs() / 2 - gradient
+    nearness = torch.cosh(lead.clamp(-20, 20)) ** -2
+    nearest = nearness**4
+    # Without the floor, the rounding in a circuit that is already faithful would be scaled up to full size.
+    typical = (nearest * gradient.abs()).sum() / nearest.sum() + floor
+    worth = torch.asinh(worth / typical)  # Gradients span orders of magnitude, as ranks do.
+    return nearness * (worth - (nearness * worth).sum() / nearness.sum())

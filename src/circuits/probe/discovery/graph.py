@@ -5,11 +5,12 @@ of what all earlier nodes wrote. So an edge runs from each earlier node, its *se
 its *receiver*. A head has three inputs, "q", "k" and "v". Other nodes have one, "in".
 
 Edges are numbered, and a circuit is a boolean mask over those numbers. An edge *dangles* if it lies on no path from the
-embedding to the logits, and then it has no effect.
+embedding to the logits, and then it has no effect. A *ranking* lists edges' numbers, the best first.
 """
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -21,6 +22,7 @@ from circuits.probe.nodes import EMBED, LOGITS, AnyNode, Edge, Head, OtherNode
 
 Mask = Bool[np.ndarray, "edge"]
 Scores = Float[np.ndarray, "edge"]
+Ranking = Int[np.ndarray, "place"]
 Input = tuple[AnyNode, str]
 
 
@@ -108,13 +110,19 @@ class Graph:
 
     def touching(self, nodes: Iterable[AnyNode]) -> Mask:
         """The edges into or out of these nodes."""
-        indices = [self.index[node] for node in nodes]
-        return np.isin(self.sender, indices) | np.isin(self.receiver, indices)
+        is_given = np.zeros(len(self.nodes), bool)
+        is_given[[self.index[node] for node in nodes]] = True
+        return is_given[self.sender] | is_given[self.receiver]
+
+    def among(self, nodes: Iterable[AnyNode]) -> Mask:
+        """The edges among these nodes, the embedding and the logits."""
+        return ~self.touching(set(self.nodes[1:-1]) - set(nodes))
 
     def heads_and_mlps(self, circuit: Mask) -> list[AnyNode]:
         """The nodes that a circuit's edges touch, without the embedding and the logits."""
-        nodes = [self.nodes[index] for index in np.union1d(self.sender[circuit], self.receiver[circuit])]
-        return [node for node in nodes if node not in (EMBED, LOGITS)]
+        is_touched = np.zeros(len(self.nodes), bool)
+        is_touched[self.sender[circuit]] = is_touched[self.receiver[circuit]] = True
+        return [self.nodes[1 + index] for index in np.flatnonzero(is_touched[1:-1])]
 
     def connected(self, circuit: Mask) -> Mask:
         """The circuit without its dangling edges."""
@@ -124,20 +132,31 @@ class Graph:
         reaches_logits = self._reachable([self.index[LOGITS]], receivers, senders)
         return self.mask(edges[is_fed[senders] & reaches_logits[receivers]])
 
-    def top_circuit(self, scores: Scores, max_edges: int) -> Mask:
-        """The highest-scoring edges: as many as leave at most `max_edges` once the dangling ones are dropped.
+    def ranking(self, scores: Scores) -> Ranking:
+        """All edges, in the order in which they join the circuit as a threshold on the scores is lowered.
 
-        An edge whose score is minus infinity is never taken.
+        An edge joins once it lies on a whole path above the threshold. So hardly any of the top edges dangle.
         """
-        order = np.argsort(-scores, kind="stable")
-        low, high = 0, int((scores > -np.inf).sum())
-        while low < high:  # A binary search for the number of top edges to take.
-            middle = (low + high + 1) // 2
-            if self.connected(self.mask(order[:middle])).sum() <= max_edges:
-                low = middle
-            else:
-                high = middle - 1
-        return self.connected(self.mask(order[:low]))
+        return np.lexsort((-scores, -self._entry_scores(scores)))
+
+    def top_circuit(self, ranking: Ranking, size: int) -> Mask:
+        """The first `size` edges of a ranking, without those that dangle."""
+        return self.connected(self.mask(ranking[:size]))
+
+    def _entry_scores(self, scores: Scores) -> Scores:
+        """For each edge, the lowest score on the best path through it from the embedding to the logits."""
+        # The edges into each node after the embedding, as [input, sender].
+        starts = np.searchsorted(self.receiver, np.arange(1, len(self.nodes) + 1))
+        into_node = [scores[start:stop].reshape(-1, self.sender[stop - 1] + 1) for start, stop in pairwise(starts)]
+        best_edges = dict(enumerate((edges.max(0) for edges in into_node), start=1))
+
+        from_embedding, to_logits = np.full((2, len(self.nodes)), -np.inf)
+        from_embedding[0] = to_logits[-1] = np.inf
+        for node, best in best_edges.items():
+            from_embedding[node] = np.minimum(from_embedding[: len(best)], best).max()
+        for node, best in reversed(best_edges.items()):
+            to_logits[: len(best)] = np.maximum(to_logits[: len(best)], np.minimum(to_logits[node], best))
+        return np.minimum(scores, np.minimum(from_embedding[self.sender], to_logits[self.receiver]))
 
     def random_circuit(self, size: int, rng: np.random.Generator) -> Mask:
         """A random circuit of exactly so many edges, none of which dangles.
@@ -145,7 +164,8 @@ class Graph:
         Edges that were drawn freely would mostly dangle, and would be a control that any circuit beats. So this takes
         the top circuit of random scores, and then adds edges that keep it connected until it has its size.
         """
-        circuit = self.top_circuit(rng.random(len(self)), size)
+        entry = self._entry_scores(rng.random(len(self)))
+        circuit = entry > np.sort(np.append(entry, -np.inf))[-1 - size]
         while circuit.sum() < size:
             n_missing = size - circuit.sum()
             used_nodes = [self.index[node] for node in (EMBED, LOGITS, *self.heads_and_mlps(circuit))]

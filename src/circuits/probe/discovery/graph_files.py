@@ -2,44 +2,64 @@
 
     {"cfg": {"n_layers": 2, ...},
      "nodes": {"a0.h0": {"in_graph": true}, ...},
-     "edges": {"a0.h0->a1.h0<k>": {"score": 0.9, "in_graph": true}, ...}}
+     "edges": {"a0.h0->a1.h0<k>": {"score": 12, "in_graph": true}, ...}}
 
 It lists every node and edge of the model, and marks those of the circuit as `in_graph`.
 """
 
+import io
 import json
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from circuits.errors import require
 from circuits.probe.discovery import edge_names
-from circuits.probe.discovery.graph import Graph
-from circuits.probe.nodes import LOGITS, Edge
+from circuits.probe.discovery.graph import Graph, Mask, Ranking
+from circuits.probe.nodes import EMBED, LOGITS
 from circuits.store import disk, outputs
 
 NO_EDGE_IS_MARKED = (
-    "no edge of this graph is marked in_graph, so it holds scores and no circuit: choose its edges, as with EAP-IG's "
-    "apply_topn, and pass those"
+    "no edge of this graph is marked in_graph, so it holds scores and no circuit: say how many of its top edges to "
+    "take, with `edges`"
 )
 
 
-def write_graph_file(path: disk.PathLike, graph: Graph, scores: Mapping[Edge, float]) -> None:
-    """Writes the circuit whose edges are the keys of `scores`."""
-    eap_names = {str(node): edge_names.eap_name(node) for node in graph.nodes}
-    used_nodes = {name for edge in scores for name in (edge.sender, edge.receiver)} | {str(LOGITS)}
-    edges = {}
-    for edge in map(graph.edge, range(len(graph))):
-        name = f"{eap_names[edge.sender]}->{eap_names[edge.receiver]}"
-        if edge.into != "in":
-            name += f"<{edge.into}>"
-        edges[name] = {"score": scores.get(edge, 0.0), "in_graph": edge in scores}
-    content = {
-        **outputs.GRAPH_MARK,
-        "cfg": _config(graph),
-        "nodes": {eap_name: {"in_graph": name in used_nodes} for name, eap_name in eap_names.items()},
-        "edges": edges,
-    }
-    disk.write(path, json.dumps(content, allow_nan=False))
+def write_graph_file(path: disk.PathLike, graph: Graph, ranking: Ranking, circuit: Mask) -> None:
+    """Writes a circuit, with scores that count down a ranking to 1. Edges that are not in the ranking get 0.
+
+    Whole numbers keep the file small, and stay distinct in EAP-IG's float32 for the top 16 million.
+    """
+    scores = np.zeros(len(graph), int)
+    scores[ranking] = np.arange(len(ranking), 0, -1)
+    names = [edge_names.eap_name(node) for node in graph.nodes]
+    input_names = [names[graph.index[node]] + ("" if into == "in" else f"<{into}>") for node, into in graph.inputs]
+    used_nodes = {EMBED, LOGITS, *graph.heads_and_mlps(circuit)}
+    nodes = {name: {"in_graph": node in used_nodes} for node, name in zip(graph.nodes, names, strict=True)}
+
+    # Millions of edges are written as text, since dicts of them would take ten times the memory.
+    text = io.StringIO()
+    text.write(json.dumps({**outputs.GRAPH_MARK, "cfg": _config(graph), "nodes": nodes}).removesuffix("}"))
+    separator = ', "edges": {'
+    for sender, into, score, in_graph in zip(graph.sender, graph.input, scores, circuit, strict=True):
+        flag = "true" if in_graph else "false"
+        text.write(f'{separator}"{names[sender]}->{input_names[into]}":{{"score":{score},"in_graph":{flag}}}')
+        separator = ","
+    text.write("}}")
+    disk.write(path, text.getvalue())
+
+
+def top_of_stored_ranking(graph: Graph, ranking: Ranking, size: int) -> Ranking:
+    """The first `size` edges of the ranking in a result of `discover`. One that holds too few is refused."""
+    require(len(ranking), "this result holds no ranking of the edges: search again, or use its own edges")
+    require(
+        len(ranking) >= min(size, len(graph)),
+        f"this result was saved with only its top {len(ranking):,} edges: for more, search again, and export that",
+    )
+    top = ranking[:size]
+    require(((top >= 0) & (top < len(graph))).all(), "this result's ranking holds an edge that its model lacks")
+    return top
 
 
 def marked_edges(graph: Graph, edges: Mapping[str, Any]) -> list[str]:
@@ -51,10 +71,12 @@ def marked_edges(graph: Graph, edges: Mapping[str, Any]) -> list[str]:
         if in_graph:
             marked.append(name)
     require(marked, NO_EDGE_IS_MARKED)
-    if any(graph.shape.mlps):
-        return marked
-    # EAP-IG's graph gives every layer an MLP, also in a model that has none. Their edges carry nothing.
-    return [name for name in marked if not _touches_mlp(name, len(graph.shape.heads))]
+    return [name for name in marked if is_in_model(graph, name)]
+
+
+def is_in_model(graph: Graph, edge_name: str) -> bool:
+    """EAP-IG's graph gives every layer an MLP, also in a model that has none. Their edges carry nothing."""
+    return any(graph.shape.mlps) or not _touches_mlp(edge_name, len(graph.shape.heads))
 
 
 def require_same_model(graph: Graph, content: Mapping[str, Any]) -> None:

@@ -18,8 +18,9 @@ MAX_HELD_OUT = 512  # Examples. More on either side would cost time and change l
 MAX_SEARCHED = 256
 
 
-def split_examples(task: Task, rng: np.random.Generator) -> tuple[Task, Task | None, str]:
+def split_examples(task: Task) -> tuple[Task, Task | None, str]:
     """Returns the examples to search, those to hold out if there are enough, and a note that says how many."""
+    rng = np.random.default_rng(0)  # Not the search's seed, so that searches with two seeds differ in one way only.
     family = _families(task)
     n_families = int(family.max()) + 1
     n_held_out = int(HELD_OUT_SHARE * n_families)

@@ -78,26 +78,28 @@ class Driver:
     # Batches
 
     def batches(
-        self, lengths: Int[np.ndarray, "sequence"], bytes_for: BytesForLength, sample_size: int | None = None
+        self, lengths: Int[np.ndarray, "sequence"], bytes_for: BytesForLength, rng: np.random.Generator | None = None
     ) -> Iterator[Indices]:
         """The indices of each batch of sequences of similar length.
 
         A single sequence is run even if it is past the budget. If it is past the free memory, this call refuses it.
-        With `sample_size`, each batch holds at most that many sequences, a fair sample of those of its length.
+        With `rng`, the sequences come in a random order, which is the same under any budget.
         """
-        return batching.within_budget(self.adapter, lengths, bytes_for, self.budget(), sample_size)
+        return batching.within_budget(self.adapter, lengths, bytes_for, self.budget(), rng)
 
-    def task_batches(
-        self, task: Task, bytes_for: BytesForLength, sample_size: int | None = None
-    ) -> Iterator[tuple[Indices, Task]]:
-        """Like `batches`, with each batch as a task on the model's device, cut after the last position that is read."""
+    def lengths_to_run(self, task: Task) -> Int[np.ndarray, "example"]:
+        """How many tokens of each example must be run: usually those up to the last position that is read."""
         if task.padding != "unknown" or capabilities.is_causal(self.adapter):
-            lengths = task.lengths.numpy()
-        else:  # The tokens after that position may be text and not padding, and a user's hook may read them.
-            lengths = np.full(len(task), task.width)
+            return task.lengths.numpy()
+        # The tokens after that position may be text and not padding, and a user's hook may read them.
+        return np.full(len(task), task.width)
+
+    def task_batches(self, task: Task, bytes_for: BytesForLength) -> Iterator[tuple[Indices, Task]]:
+        """Like `batches`, with each batch as a task on the model's device, cut to `lengths_to_run`."""
+        lengths = self.lengths_to_run(task)
         return (
             (indices, task.subset(indices, int(lengths[indices].max()), self.adapter.device))
-            for indices in self.batches(lengths, bytes_for, sample_size)
+            for indices in self.batches(lengths, bytes_for)
         )
 
     def chunked_batches(

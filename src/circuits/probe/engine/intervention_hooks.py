@@ -45,15 +45,6 @@ def first_edited_site(interventions: Sequence[Intervention]) -> Site:
     return min(sites, key=place_in_pass)
 
 
-def overwritten_sites(interventions: Sequence[Intervention]) -> set[Site]:
-    """The sites that every one of these interventions replaces without looking, which need not be computed."""
-    sites_of_each = [
-        {edit.site for edit in intervention.edits() if edit.overwrites and edit.stage == "run"}
-        for intervention in interventions
-    ]
-    return set.intersection(*sites_of_each)
-
-
 class InterventionHooks:
     """The hooks of some interventions, each with its context. It keeps track of which pass of attention is running."""
 
@@ -73,7 +64,7 @@ class InterventionHooks:
     def apply_edits(self, site: Site, activation: Tensor, stage: Stage | None = None) -> Tensor | None:
         """The activation after the edits of this stage, by default the running one. None if none of them changed it."""
         current_pass = (stage or self.stage, self.pass_index)
-        copies = list(activation.chunk(len(self.contexts)))
+        copies = list(activation.chunk(len(self.contexts))) if len(self.contexts) > 1 else [activation]
         is_changed = False
         for copy, edit in self.edits_by_site[site]:
             if (edit.stage, edit.pass_index) != current_pass:

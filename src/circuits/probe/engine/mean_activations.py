@@ -9,7 +9,7 @@ once, and the answers' tokens count only in the means by position.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -27,10 +27,18 @@ from circuits.probe.tasks.task import Prompts, Task
 class MeanActivations:
     """Runs a task's clean or corrupt prompts when it is constructed, and keeps the means that `readings` ask for.
 
-    A reading is a pair such as ("mean", site). Those that name no kind of mean are ignored.
+    A reading is a pair such as ("mean", site). Those that name no kind of mean are ignored. With `transform`,
+    the means are of what that makes of each activation.
     """
 
-    def __init__(self, driver: Driver, task: Task, prompts: Prompts, readings: Iterable[Reading]) -> None:
+    def __init__(
+        self,
+        driver: Driver,
+        task: Task,
+        prompts: Prompts,
+        readings: Iterable[Reading],
+        transform: Callable[[Activations], Activations] | None = None,
+    ) -> None:
         readings = list(readings)
         token_sites = {site for origin, site in readings if origin == "mean"}
         position_sites = {site for origin, site in readings if origin == "position_mean"}
@@ -39,6 +47,8 @@ class MeanActivations:
         if not token_sites and not position_sites:
             return
         for _, batch, activations in driver.record(task, prompts, token_sites | position_sites):
+            if transform is not None:
+                activations.update(transform(activations))
             for site in token_sites:
                 self._over_tokens.add(site, _counted_prompt_tokens(batch), activations[site])
             self._by_position.add(batch, activations)

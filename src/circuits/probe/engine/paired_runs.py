@@ -18,12 +18,13 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from circuits.probe.engine.driver import Driver
-from circuits.probe.engine.intervention_hooks import Observer, first_edited_site, overwritten_sites
+from circuits.probe.engine.intervention_hooks import Observer, first_edited_site
 from circuits.probe.engine.interventions import Intervention, Reading, RunContext
 from circuits.probe.model.bridge import capabilities
 from circuits.probe.model.bridge.adapter import Activations, Adapter, Site
 from circuits.probe.model.running import shortcuts
 from circuits.probe.model.running.readout import Readout
+from circuits.probe.model.running.shortcuts import Rows
 from circuits.probe.nodes import Head
 from circuits.probe.tasks.metrics import NO_METRIC, Metric
 from circuits.probe.tasks.positions import SelectedPositions
@@ -154,11 +155,10 @@ class PairedRuns:
                 if not shortcuts.attention_is_unchanged(first_site, layer)
             ]
         plan = shortcuts.Plan(
-            computed_rows=torch.cat(to_compute),
-            read_rows=self._is_read.repeat(n_copies, 1),
+            computed_rows=Rows(torch.cat(to_compute)),
+            read_rows=Rows(self._is_read.repeat(n_copies, 1)),
             start=first_site,
             base=self.context.recorded["base"],
-            supplied=overwritten_sites(interventions),
         )
         logits = self.driver.run(
             self._base_tokens,
@@ -195,8 +195,8 @@ class PairedRuns:
             return
         edited_sites = [edit.site for preliminary in preliminaries for edit in preliminary.edits()]
         plan = shortcuts.Plan(
-            computed_rows=torch.cat(their_positions),
-            read_rows=self._is_read.repeat(len(preliminaries), 1),
+            computed_rows=Rows(torch.cat(their_positions)),
+            read_rows=Rows(self._is_read.repeat(len(preliminaries), 1)),
             start=first_edited_site(preliminaries),
             base=self.context.recorded["base"],
             last_layer=max(layer for _, layer in edited_sites),
@@ -211,7 +211,7 @@ class PairedRuns:
         metric: Metric,
         observers: list[tuple[Site, Observer]],
     ) -> tuple[Activations, Readout]:
-        plan = shortcuts.Plan(computed_rows=self.context.unpadded, read_rows=self._is_read)
+        plan = shortcuts.Plan(computed_rows=Rows(self.context.unpadded), read_rows=Rows(self._is_read))
         run = self.driver.run(tokens, record=sites, observers=observers, logits=metric.request(self.batch), plan=plan)
         assert run.logits is not None
         return run.activations, run.logits

@@ -5,7 +5,6 @@ They assume an ordinary causal transformer. Rather than trust the model's family
 run both ways and compared.
 """
 
-from collections.abc import Sequence
 
 import torch
 from jaxtyping import Float
@@ -13,7 +12,6 @@ from torch import Tensor
 
 from circuits.probe.engine.activation_patching import Patch
 from circuits.probe.engine.driver import Driver
-from circuits.probe.engine.interventions import Intervention
 from circuits.probe.engine.paired_runs import PairedRuns, required_readings
 from circuits.probe.model.bridge import capabilities
 from circuits.probe.model.bridge.adapter import Adapter
@@ -39,15 +37,11 @@ def shortcuts_allowed(adapter: Adapter) -> bool:
     return False
 
 
-def sample_runs(driver: Driver, interventions: Sequence[Intervention], score_source: bool = False) -> PairedRuns:
-    """The unpatched runs of one short pair of prompts, ready for these interventions. The metric is a few logits."""
-    clean = capabilities.sample_tokens(driver.adapter)
+def sample_pair(adapter: Adapter) -> Task:
+    """One short pair of prompts for checks, on the model's device."""
+    clean = capabilities.sample_tokens(adapter)
     corrupt = torch.cat([clean[:, :_SHARED_TOKENS], clean[:, _SHARED_TOKENS:].flip(1)], dim=1)
-    task = Task(clean, corrupt, positions=torch.tensor([-1]), answers=clean[:, :1])
-    batch = task.subset([0], device=driver.adapter.device)
-    metric = Metric("sample logits", _logits_of_prompt_tokens, _logits_as_they_are)
-    readings = required_readings(driver, interventions)
-    return PairedRuns(driver, batch, metric, base_prompts="clean", readings=readings, score_source=score_source)
+    return Task(clean, corrupt, positions=torch.tensor([-1]), answers=clean[:, :1]).subset([0], device=adapter.device)
 
 
 @capabilities.once_per_model
@@ -60,7 +54,9 @@ def _shortcuts_match_whole_passes(adapter: Adapter) -> bool:
     patches.append(Patch("z", cells=(middle_head,)))
 
     def patched_logits(driver: Driver) -> Float[Tensor, "patch token"]:
-        runs = sample_runs(driver, patches)
+        metric = Metric("sample logits", _logits_of_prompt_tokens, _logits_as_they_are)
+        readings = required_readings(driver, patches)
+        runs = PairedRuns(driver, sample_pair(adapter), metric, "clean", readings, score_source=False)
         return torch.cat([runs.patched([patch])[0].values for patch in patches]).nan_to_num(neginf=0)
 
     whole = patched_logits(Driver(adapter, shortcuts=False))

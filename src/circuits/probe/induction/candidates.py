@@ -35,6 +35,7 @@ FAINT_MARGIN = 0.002
 
 _MIN_COPYING_SHARE = 0.02  # Of the strongest head's direct effect on the logit. Less counts as no direct effect.
 _MIN_NATS = 0.05  # A smaller effect on the right token's log-probability counts as none.
+_MIN_SHARE_OUTSIDE = 0.02  # Of what the repeat adds to that. Heads that only leak were seen to move a third as much.
 
 
 def choose_by_label(
@@ -62,20 +63,28 @@ def choose_by_label(
 
 
 def choose_by_patching(
-    adapter: Adapter, probes: RepeatedSequences, heads: tuple[Head, ...], needed: set[Head]
+    adapter: Adapter, probes: RepeatedSequences, in_circuit: set[Head], each_is_needed: bool
 ) -> tuple[tuple[Head, ...], tuple[Head, ...]]:
-    """Return the induction heads and the suppressors among `heads`, however faint their pattern and by any path.
+    """Return the model's induction heads and suppressors, however faint their pattern and by any path.
 
-    Each head with the pattern is restored alone in the unrepeated run, and the sign of its effect decides.
+    Each head with the pattern is restored alone in the unrepeated run, and the sign of its effect decides. A head that
+    a search left out of its circuit must move a share of the behaviour: among many heads, some leak a little by chance.
 
-    `needed` are heads that the circuit is known to need. Alone, such a head may do nothing, or even harm. So if it has
+    If the circuit is known to need each of its heads, one of them may alone do nothing, or even harm. So if it has
     the pattern, it counts as an induction head, unless both of these hold: restoring it alone lowers the token, and
     removing it from the intact model does not.
     """
     description = "Testing the heads that were found"
-    attending = _with_induction_pattern(adapter, probes, heads)
-    gains = _patch_each_head(adapter, probes, attending, "denoise", description)
-    sizeable = {head: gain for head, gain in gains.items() if abs(gain.value) > _MIN_NATS}
+    attending = _with_induction_pattern(adapter, probes, tuple(adapter.heads))
+    experiment = Experiment(adapter, probes.task(probes.unrepeated), LOGPROB, "denoise")
+    outcome = experiment.run({head: Patch("z", (head,)) for head in attending}, description)
+    least_outside = max(_MIN_NATS, _MIN_SHARE_OUTSIDE * (outcome.source - outcome.base.values).mean())
+    sizeable = {}
+    for head in attending:
+        gain = estimate(outcome.effect(head))
+        if abs(gain.value) > (_MIN_NATS if head in in_circuit else least_outside):
+            sizeable[head] = gain
+    needed = in_circuit if each_is_needed else set()
     raising = needed | {head for head, gain in sizeable.items() if gain.low > 0}
     suppressors = tuple(head for head, gain in sizeable.items() if gain.high < 0)
 

@@ -20,7 +20,6 @@ from circuits import memory
 from circuits.errors import require, require_count, require_seed, warn
 from circuits.probe.attention.head_scores import HeadScores, score_on_repeats
 from circuits.probe.checks import FAIL
-from circuits.probe.discovery.search import is_small
 from circuits.probe.engine import rounding
 from circuits.probe.engine.activation_patching import Patch
 from circuits.probe.engine.known_tokens import TokenIds, probe_vocabulary
@@ -38,6 +37,7 @@ from circuits.provenance import records_options
 from circuits.token_ranges import format_ranges
 
 SEQUENCES = 16  # Probe sequences that the checks are made on, by default.
+_ALWAYS_SEARCHED_WEIGHTS = 50_000_000  # Up to this size, a search takes seconds on a CPU.
 
 
 @records_options
@@ -61,7 +61,7 @@ def confirm(
         seed: The seed of the random sequences, and of the random heads that serve as controls.
         n_sequences: The number of sequences that the checks are made on, at least 4. Heads are chosen on others.
         search: Whether to search for a circuit of another shape if a causal check fails. On a model of GPT-2's size
-            that takes minutes. A very small model is searched even if no check fails.
+            that takes minutes. A model of up to 50 million weights is searched even if no check fails.
         tokens: The ids to draw random tokens from, such as `range(1, 64)`. By default, all that the model knows.
         context: The greatest length of a random sequence. By default the model's context, or less if it fails at that.
 
@@ -145,7 +145,7 @@ def make_verdict(vocabulary: Vocabulary, seed: int, n_sequences: int = SEQUENCES
     verdict = check_direct_circuit(evidence, heads, suppressors, restoring=outcome)
 
     # 4. The search. In a small model it is cheap, so it runs even after a confirmation, to find overlooked heads.
-    if not search or (verdict.verdict == "confirmed" and not is_small(adapter)):
+    if not search or (verdict.verdict == "confirmed" and adapter.n_weights > _ALWAYS_SEARCHED_WEIGHTS):
         return verdict
     with memory.optional("The search for other shapes of circuit") as out_of_memory_notes:
         return search_and_check(vocabulary, evidence, verdict)

@@ -24,9 +24,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from circuits.probe.attention.head_scores import HeadScores
-from circuits.probe.discovery.backups import backups
+from circuits.probe.discovery.circuit_runner import CircuitRunner
 from circuits.probe.discovery.graph import Graph, Mask
-from circuits.probe.discovery.search import Search
+from circuits.probe.discovery.model_graph import graph_of
+from circuits.probe.discovery.search import search
 from circuits.probe.engine.experiment import Experiment
 from circuits.probe.engine.path_patching import path_patch
 from circuits.probe.induction import candidates
@@ -35,12 +36,13 @@ from circuits.probe.induction.feeders import ROUTE_SCORES, attention_carried, ca
 from circuits.probe.induction.five_checks import MAJORITY
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.bridge.adapter import Adapter
-from circuits.probe.model.running.open_model import differentiable
-from circuits.probe.nodes import AnyNode, Head, execution_order, parse_head
+from circuits.probe.nodes import AnyNode, Head, execution_order
 from circuits.probe.tasks.generated.repeated_sequences import LOGPROB, RepeatedSequences, draw_repeated
 
-SEARCH_SEQUENCES = 16  # Probe sequences for the search, and as many again for weighing the routes.
-_SMALL_MODEL_SEQUENCES = 96  # For step 2 in a small model, where a head may serve only a few tokens in a hundred.
+# Probe sequences for steps 1, 2 and 4. The first two must show a head that serves only a few tokens in a hundred.
+_SEARCH_SEQUENCES = 24
+_PATCHING_SEQUENCES = 32
+_ROUTE_SEQUENCES = 16
 _MIN_ROUTE_SHARE = 0.1  # Of the log-probability that both routes carry together.
 
 
@@ -89,67 +91,37 @@ class Roles:
         return tuple(node for node in self.relays_after(senders) if node in upstream)
 
 
-@dataclass(frozen=True)
-class _SearchResult:
-    """The circuit that the search found, with its backups."""
-
-    graph: Graph
-    circuit: Mask
-    is_small_model: bool  # It has so few heads and MLPs that each can be patched in runs of its own.
-    is_trimmed: bool  # Patching removed each edge that is not needed. Otherwise a head in it may be idle.
-
-
-def find_roles(
-    vocabulary: Vocabulary, scores: HeadScores, probes: RepeatedSequences, rng: np.random.Generator
-) -> Roles | None:
-    """Search for the circuit that predicts `probes`, and assign its roles. Returns None if it has no induction head."""
+def find_roles(vocabulary: Vocabulary, scores: HeadScores, rng: np.random.Generator) -> Roles | None:
+    """Search for the circuit that predicts a repeat, and assign its roles. Returns None if it has no induction head."""
     adapter = vocabulary.adapter
-    result = _search(adapter, probes, rng)
-    if result is None:
+    probes = draw_repeated(vocabulary, rng, _SEARCH_SEQUENCES)
+    *_, found = search(CircuitRunner(adapter, probes.task(probes.unrepeated), LOGPROB, search_rng=rng), rng)
+    if not found.is_found:
         return None
+    graph = graph_of(adapter)
+    circuit = np.any([found.circuit, *(backup.edges for backup in found.backups)], axis=0)
 
     # The search drops a head that serves only a few tokens in a hundred, so heads outside its circuit are tried too.
-    circuit_heads = {node for node in result.graph.heads_and_mlps(result.circuit) if isinstance(node, Head)}
-    if result.is_small_model:
-        heads_to_try = circuit_heads | set(adapter.heads)
-        probes = draw_repeated(vocabulary, rng, _SMALL_MODEL_SEQUENCES)
-    else:
-        heads_to_try = circuit_heads | {parse_head(name) for name in scores.heads("induction")}
-    needed = circuit_heads if result.is_trimmed else set()
-    heads, suppressors = candidates.choose_by_patching(adapter, probes, tuple(sorted(heads_to_try)), needed)
+    circuit_heads = {node for node in graph.heads_and_mlps(circuit) if isinstance(node, Head)}
+    probes = draw_repeated(vocabulary, rng, _PATCHING_SEQUENCES)
+    heads, suppressors = candidates.choose_by_patching(adapter, probes, circuit_heads, found.is_minimal)
     if not heads:
         return None
 
-    roles = _trace_feeders_and_relays(adapter, scores, result, heads, suppressors)
-    roles = _drop_idle_route(adapter, draw_repeated(vocabulary, rng, SEARCH_SEQUENCES), roles)
+    roles = _trace_feeders_and_relays(adapter, scores, graph, circuit, heads, suppressors)
+    roles = _drop_idle_route(adapter, draw_repeated(vocabulary, rng, _ROUTE_SEQUENCES), roles)
     return _add_query_edges(adapter, draw_repeated(vocabulary, rng, CHOOSING_SEQUENCES), roles)
 
 
-def _search(adapter: Adapter, probes: RepeatedSequences, rng: np.random.Generator) -> _SearchResult | None:
-    """Find the smallest faithful circuit and add its backups. Returns None if no circuit is faithful.
-
-    A circuit is faithful if it keeps enough of the log-probability that the repeat gives the right token. The search's
-    own memory is freed on return.
-    """
-    with differentiable(adapter):
-        search = Search(adapter, probes.task(probes.unrepeated), LOGPROB, rng)
-        search.start()
-        if not search.smallest():  # This runs the search, and leaves its circuit in `search.best`.
-            return None
-        circuit = search.best
-        # A circuit is trimmable if it has few enough edges to try removing them one by one.
-        is_trimmed = search.small or search.trimmable(circuit)
-        for backup_edges, _ in backups(search, scored=False):
-            circuit = circuit | backup_edges
-    return _SearchResult(search.graph, circuit, is_small_model=search.small, is_trimmed=is_trimmed)
-
-
 def _trace_feeders_and_relays(
-    adapter: Adapter, scores: HeadScores, result: _SearchResult, heads: tuple[Head, ...], suppressors: tuple[Head, ...]
+    adapter: Adapter,
+    scores: HeadScores,
+    graph: Graph,
+    circuit: Mask,
+    heads: tuple[Head, ...],
+    suppressors: tuple[Head, ...],
 ) -> Roles:
     """Assign the remaining roles from the circuit's edges and the heads' attention scores. This runs no model."""
-    graph = result.graph
-    circuit = result.circuit
     upstream = {into: graph.upstream(circuit, heads, into) for into in "kqv"}
     steering_attention = (upstream["k"] | upstream["q"]) - {*heads, *suppressors}
 

@@ -25,7 +25,7 @@ from circuits.probe.induction.shared_evidence import SharedEvidence
 from circuits.probe.induction.verdict import PathEffect, Verdict, feeder_names, with_note
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.nodes import names, parse_head
-from circuits.probe.tasks.generated.repeated_sequences import draw_repeated, random_generator
+from circuits.probe.tasks.generated.repeated_sequences import random_generator
 
 
 @memory.retried_in_smaller_batches
@@ -42,9 +42,7 @@ def search_and_check(vocabulary: Vocabulary, evidence: SharedEvidence, direct_ve
 
     if reason := model_graph.why_edges_unsupported(evidence.adapter):
         return keep_direct_verdict(f"No other shape of circuit could be searched for: {reason}.")
-    probes = draw_repeated(vocabulary, random_generator(evidence.seed, "search"), role_tracing.SEARCH_SEQUENCES)
-    search_rng = random_generator(evidence.seed, "search", 1)  # A second stream, independent of the probes'.
-    roles = role_tracing.find_roles(vocabulary, direct_verdict.scores, probes, search_rng)
+    roles = role_tracing.find_roles(vocabulary, direct_verdict.scores, random_generator(evidence.seed, "search"))
     if roles is None:
         return keep_direct_verdict("A search found no circuit with induction heads in it.")
     if already_confirmed and _is_direct_circuit(roles, direct_verdict):

@@ -49,10 +49,13 @@ class AnswerRows:
     prefixes: list[Tokens]  # What follows the prompt in each row.
     tokens: Int[Tensor, "row step answer"]  # The answers that each row scores, filled up with NO_TOKEN.
     kind: Int[Tensor, "row answer"]  # RIGHT or WRONG, or 0 where a row has fewer answers than others.
+    n_examples: int
 
-    @property
-    def n_examples(self) -> int:
-        return int(self.example[-1]) + 1
+    def part(self, rows: slice, device: torch.device) -> "AnswerRows":
+        """These rows, which must be all those of some examples, on a device. The examples are numbered from 0."""
+        example = self.example[rows] - self.example[rows][0]
+        tokens, kind = self.tokens[rows].to(device), self.kind[rows].to(device)
+        return AnswerRows(example.to(device), self.prefixes[rows], tokens, kind, n_examples=int(example[-1]) + 1)
 
     @property
     def n_steps(self) -> int:
@@ -66,7 +69,7 @@ class AnswerRows:
 
     def log_total_probability(self, logprobs: Float[Tensor, "row answer"], kind: int) -> Float[Tensor, "example"]:
         """The log of the summed probability of each example's RIGHT, or WRONG, answers."""
-        by_row = logprobs.double().where(self.kind == kind, _LOG_ZERO).logsumexp(-1)
+        by_row = logprobs.where(self.kind == kind, _LOG_ZERO).logsumexp(-1)
         # A logsumexp over the rows of each example, shifted by their maximum.
         zeros = by_row.new_zeros(self.n_examples)
         maximum = zeros.scatter_reduce(0, self.example, by_row.detach(), "amax", include_self=False)
@@ -105,6 +108,7 @@ def answer_rows(examples: Sequence[Answers]) -> AnswerRows:
         prefixes=[row.prefix for row in rows],
         tokens=torch.from_numpy(tokens),
         kind=torch.from_numpy(kinds),
+        n_examples=len(examples),
     )
 
 

@@ -10,7 +10,7 @@ fills the steps after an answer's end, and is clamped to 0 wherever a valid id i
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -48,6 +48,9 @@ class Unfolding:
     rows: answers.AnswerRows
     answer_metric: Metric  # Gives a value for each answer in each row.
     original_metric: Metric
+
+    def for_metric(self, metric: Metric) -> "Unfolding":
+        return replace(self, answer_metric=_answer_metric(metric, self.rows.n_steps), original_metric=metric)
 
     def fold(self, values: Float[Tensor, "row answer"]) -> Float[Tensor, "example"]:
         """Each example's metric, from the values that `answer_metric` gave to its answers.

@@ -9,6 +9,7 @@ import copy
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, InitVar, dataclass, field
+from importlib import import_module
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -212,6 +213,28 @@ class Task:
                 vocabulary.token_texts([vocabulary.first_token])[0], options, vocabulary.tokenizer is not None
             ),
         )
+
+    def accuracy(self, model: ModelLike) -> float:
+        """Measure how often the model's top token is the answer, on the clean prompts.
+
+        Args:
+            model: A name, a folder, or a loaded model.
+
+        Returns:
+            The share of the predictions that are right. An answer of several tokens is right if greedy decoding gives
+            all of them, and a set if it gives one of its answers.
+
+        Caveats:
+            A model can prefer the answer to the wrong answer, and still predict a third token.
+
+        Example:
+            >>> import circuits
+            >>> model = circuits.load("toy")
+            >>> circuits.induction_task(model).accuracy(model)
+            1.0
+        """
+        # The engine is built on tasks, so it is imported by name when it is first needed.
+        return import_module("circuits.probe.engine.task_accuracy").accuracy(model, self)
 
     def __len__(self) -> int:
         return len(self.clean)

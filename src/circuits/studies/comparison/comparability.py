@@ -22,7 +22,8 @@ from circuits.studies.survey.survey_table import Survey
 # The keys of the provenance that can hold a hash of the examples.
 _EXAMPLE_HASHES = ("sequences_sha256", "task_sha256", "prompts_sha256", "text_sha256")
 # "seed" and "n_sequences" only choose the examples, which have a note of their own. A differing "metric" is refused.
-_OPTIONS_WITHOUT_A_NOTE = ("seed", "n_sequences", "metric")
+# The memory budget changes no result.
+_OPTIONS_WITHOUT_A_NOTE = ("seed", "n_sequences", "metric", "memory_mb")
 
 
 def require_same_question(a: Any, b: Any) -> None:
@@ -103,12 +104,9 @@ def notes_on_setup(a: Any, b: Any) -> Iterator[str]:
 
 def _differing_options(a: Any, b: Any) -> list[str]:
     """Return the names of the options that both results record, with different values."""
-    ignored = set(_OPTIONS_WITHOUT_A_NOTE)
-    if not isinstance(a, Circuit):
-        ignored.add("memory_mb")  # The memory budget can change the outcome only of a search for a circuit.
     options_a = _recorded_options(a)
     options_b = _recorded_options(b)
-    in_both = [name for name in options_a if name in options_b and name not in ignored]
+    in_both = [name for name in options_a if name in options_b and name not in _OPTIONS_WITHOUT_A_NOTE]
     return [name for name in in_both if options_a[name] != options_b[name]]
 
 

@@ -67,6 +67,7 @@ def _method(result: Any, key: Key) -> Method:
             some_left_out = len(provenance.get("averaged_examples", ())) < provenance.get("examples", 1)
             method |= _alignment(result, lengths_differ=some_left_out)
         case Faithfulness():
+            method["method"] = provenance.get("method", "resample")  # What a closed edge carries.
             method |= _answer_tokens_scored(result)
         case TextStudy():
             method["context"] = provenance.get("context")

@@ -1,15 +1,14 @@
-"""One head at a time: its query, key or value for an input that only it reads, and its output.
+"""Heads apart from each other: their queries, keys and values for inputs that only they read, and their outputs.
 
-A model computes all heads of a layer with one matrix product. To run a circuit, each head needs its separate input and
+A model gives all heads of a layer one input, and sums their outputs. To run a circuit, each head needs its separate input and
 output, like TransformerLens's `hook_q_input` and `hook_result`. A "row" here is one position of one example.
 """
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from circuits.probe.model.anatomy import folding, weight_matrices
 from circuits.probe.model.bridge.adapter import Adapter
@@ -26,53 +25,69 @@ def is_sliceable(adapter: Adapter, layer: int) -> bool:
     )
 
 
-def project_head(
-    adapter: Adapter, into: str, layer: int, head: int, normed: Float[Tensor, "row d_model"]
-) -> Float[Tensor, "row d_head"]:
-    """Compute a head's queries, keys or values (`into` is "q", "k" or "v"), in a layer that `is_sliceable`.
+class HeadWeights(NamedTuple):
+    """The weights of some heads of a layer, copied into the shapes that one batched product takes."""
 
-    With grouped queries, the keys and values are those of the head's group.
+    W_QKV: Float[Tensor, "head_input d_model d_head"]  # Each head's W_Q, W_K and W_V in turn.
+    b_QKV: Float[Tensor, "head_input 1 d_head"] | None
+
+    def project(self, normed: Float[Tensor, "head_input row d_model"]) -> Float[Tensor, "head_input row d_head"]:
+        """Compute each head's queries, keys and values, each from an input of its own."""
+        inputs = normed.to(self.W_QKV.device)
+        if self.b_QKV is None:
+            return (inputs @ self.W_QKV).to(normed.device)
+        return torch.baddbmm(self.b_QKV, inputs, self.W_QKV).to(normed.device)
+
+
+@torch.no_grad()
+def input_weights(adapter: Adapter, layer: int, heads: Int[Tensor, "head"]) -> HeadWeights:
+    """Return the W_Q, W_K and W_V of some heads, in a layer that `is_sliceable`. Grouped heads get their group's."""
+    info = adapter.layers[layer]
+    heads = heads.to(info.device)
+    linears = {into: getattr(adapter.blocks[layer].attn, into).original_component for into in "qkv"}
+    has_bias = any(linear.bias is not None for linear in linears.values())
+    weights, biases = [], []
+    for into, linear in linears.items():
+        n_groups, d_head = info.layouts[into].n_heads, info.layouts[into].width
+        groups = heads if n_groups == info.n_heads else heads // (info.n_heads // n_groups)
+        weight = weight_matrices.matrix(adapter, linear)
+        # With gated attention, as in Qwen3-Next, W_Q gives d_head numbers of a gate after each head's query.
+        weights.append(weight.unflatten(0, (n_groups, -1))[groups, :d_head])
+        if has_bias:
+            bias = weight.new_zeros(len(weight)) if linear.bias is None else linear.bias
+            biases.append(bias.view(n_groups, 1, -1)[groups, :, :d_head])
+    b_QKV = torch.stack(biases, dim=1).flatten(0, 1) if has_bias else None
+    return HeadWeights(torch.stack(weights, dim=1).flatten(0, 1).mT, b_QKV)
+
+
+def linear_z(adapter: Adapter, layer: int, z: Float[Tensor, "*any head d_head"]) -> Float[Tensor, "*any head width"]:
+    """Return `z` in the form that `output_weights` turns into what each head writes. Usually that is `z` itself.
+
+    If a norm follows the attention, as in Gemma 2, `z` is divided by that norm's scale. The bias b_O is divided too,
+    and each head of the layer gets an equal share of it, so each gets one more number: 1 / scale.
     """
-    layout = adapter.layers[layer].layouts[into]  # Its `width` is d_head. For "k" and "v", `n_heads` counts groups.
-    linear = getattr(adapter.blocks[layer].attn, into).original_component
-    group = head * layout.n_heads // adapter.layers[layer].n_heads
-    # With gated attention, as in Qwen3-Next, W_Q gives d_head numbers of a gate after each head's query.
-    stride = 2 * layout.width if layout.gated else layout.width
-    features = slice(group * stride, group * stride + layout.width)
-    weight = linear.weight.T if isinstance(linear, Conv1D) else linear.weight
-    bias = None if linear.bias is None else linear.bias.detach()[features]
-    return nn.functional.linear(normed.to(weight.device), weight.detach()[features], bias).to(adapter.device)
+    if not has_post_norm(adapter, layer):
+        return z
+    scale = folding.post_norm_scale(adapter, layer, z.reshape(1, -1, *z.shape[-2:])).view(*z.shape[:-2], 1, 1)
+    return nn.functional.pad(z, (0, 1), value=1) / scale
 
 
-def output_changes(
-    adapter: Adapter,
-    layer: int,
-    heads: Sequence[int],
-    new_z: Float[Tensor, "row head d_head"],
-    old_z: Float[Tensor, "row head d_head"],
-) -> list[Float[Tensor, "row d_model"]]:
-    """Return what each of `heads` writes in the run that gave `new_z`, minus what it writes in the run of `old_z`.
+@torch.no_grad()
+def output_weights(adapter: Adapter, layer: int, heads: Int[Tensor, "head"]) -> Float[Tensor, "head width d_model"]:
+    """Return the matrices that turn the `linear_z` of some heads into what they add to attention's output."""
+    info = adapter.layers[layer]
+    W_O = _output_matrix(adapter, layer).T.unflatten(0, (info.n_heads, -1))
+    if len(heads) < info.n_heads:
+        W_O = W_O[heads.to(W_O.device)]
+    if not has_post_norm(adapter, layer):
+        return W_O
+    b_O = adapter.apply_W_O(layer, W_O.new_zeros(1, 1, info.n_heads, W_O.shape[1]))
+    with_bias = torch.cat([W_O.to(b_O.device), (b_O / info.n_heads).expand(len(heads), 1, -1)], dim=1)
+    return folding.norm(adapter, "post", layer).fold_into_writer(with_bias)
 
-    If a norm follows the attention, as in Gemma 2, each run's output is divided by that norm's scale in that run. The
-    bias b_O then no longer cancels, and each head of the layer gets an equal share of it.
-    """
-    n_heads = new_z.shape[1]
-    W_O = _output_matrix(adapter, layer).unflatten(1, (n_heads, -1))
-    post_norm = folding.norm(adapter, "post", layer)
 
-    def head_outputs(z: Float[Tensor, "row head d_head"]) -> list[Float[Tensor, "row d_model"]]:
-        z_by_head = z.to(W_O).unbind(1)
-        return [nn.functional.linear(z_by_head[head], W_O[:, head]).to(adapter.device) for head in heads]
-
-    if post_norm.is_identity:  # No norm follows the attention.
-        return head_outputs(new_z - old_z)
-    new_factor = 1 / folding.post_norm_scale(adapter, layer, new_z[None]).T  # [row, 1]
-    old_factor = 1 / folding.post_norm_scale(adapter, layer, old_z[None]).T
-    b_O = adapter.apply_W_O(layer, torch.zeros_like(old_z[None, :1]))[0]
-    bias_change = (new_factor - old_factor) * b_O / n_heads
-    z_change = new_z * new_factor[..., None] - old_z * old_factor[..., None]
-    # `fold_into_writer` applies the rest of the norm: its centring and its gain.
-    return [post_norm.fold_into_writer(change + bias_change) for change in head_outputs(z_change)]
+def has_post_norm(adapter: Adapter, layer: int) -> bool:
+    return not folding.norm(adapter, "post", layer).is_identity
 
 
 def _output_matrix(adapter: Adapter, layer: int) -> Float[Tensor, "d_model all_heads"]:

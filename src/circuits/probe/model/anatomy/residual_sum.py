@@ -64,6 +64,10 @@ class Multipliers:
     shared_norm_layers: set[int]
     final: float | None
 
+    def mlp_is_parallel(self, layer: int) -> bool:
+        """Say whether a layer's MLP runs beside its heads, and so does not read them."""
+        return ("z", layer) in self.written and self.mlp_read.get(("z", layer)) == 0
+
     def between(self, sender: Site, receiver: Site | None = None) -> float:
         """Return the product of the constants on the direct path from a sender to a receiver.
 

@@ -89,6 +89,13 @@ def _longrope_switch_length(config: dict[str, Any]) -> int | None:
     return None
 
 
+def _copy_with(original: Any, **attributes: Any) -> Any:
+    """Return a shallow copy of an object with some attributes changed, without calling any of its methods."""
+    copy = object.__new__(type(original))
+    vars(copy).update(vars(original), **attributes)
+    return copy
+
+
 class Adapter:
     """A causal language model, as one call of an analysis sees it. Each call makes a new one.
 
@@ -281,7 +288,8 @@ class Adapter:
                 (`n_read` is 0), which saves the unembedding.
             cache: A key-value cache of transformers, to continue from and add to.
             check_layers: Whether to look for NaN and infinity in every layer, and not only in the logits. Pass False
-                if the pass leaves some activations uncomputed.
+                if the pass leaves some activations uncomputed. Logits that have a gradient are then not checked
+                either, so that the host need not wait for a GPU: the caller checks the gradients.
         """
         unfired_sites: set[Site] = set()
         finite_check = FiniteCheck()
@@ -315,8 +323,9 @@ class Adapter:
         if unfired_sites:
             name, layer = min(unfired_sites)
             raise CircuitsError(f"the hook on {name!r} in layer {layer} of {self.name} never fired")
-        finite_check.add_logits("a logit", logits)
-        finite_check.require_finite("the numbers overflow in this dtype, or a hook has changed them")
+        if check_layers or not logits.requires_grad:
+            finite_check.add_logits("a logit", logits)
+            finite_check.require_finite("the numbers overflow in this dtype, or a hook has changed them")
         return logits.to(self.device)
 
     def _call_in_standard_shape(self, site: Site, hook: Hook, raw: Tensor, tokens_shape: torch.Size) -> Tensor | None:
@@ -381,6 +390,25 @@ class Adapter:
             return forward(*args, **kwargs)
 
         return wrap_forward(self.blocks[layer].attn, run_repeatedly)
+
+    def ungrouped_attention(self, layer: int) -> AbstractContextManager[None]:
+        """Return a context in which a layer with grouped queries takes a key and a value for each of its heads.
+
+        Hooks on "k" and "v" must then supply those. A shallow copy of the attention runs, so the model is not changed.
+        The two settings are those that most families read: the caller must check the result.
+        """
+        attention = self.blocks[layer].attn
+        inner = _copy_with(attention.original_component, num_key_value_groups=1)
+        ungrouped = _copy_with(
+            attention,
+            config=_copy_with(attention.config, n_key_value_heads=self.layers[layer].n_heads),
+            _modules=attention._modules | {"_original_component": inner},
+        )
+
+        def run_ungrouped(_forward: Any, *args: Any, **kwargs: Any) -> Any:
+            return type(attention).forward(ungrouped, *args, **kwargs)
+
+        return wrap_forward(attention, run_ungrouped)
 
     def skipping_block(self, layer: int, returns: int) -> AbstractContextManager[None]:
         """Return a context in which a block computes nothing, and passes its input on.

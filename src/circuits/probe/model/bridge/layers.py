@@ -102,11 +102,14 @@ class SiteLayout:
         return raw.reshape(batch, length, self.n_heads, -1)[..., : self.width]
 
     def restore(self, changed: Float[Tensor, "..."], raw: Float[Tensor, "..."]) -> Float[Tensor, "..."]:
-        """Undo `view`: return `changed` arranged like `raw`, with the gates of `raw` if it has any."""
+        """Undo `view`: return `changed` arranged like `raw`, with the gates of `raw` if it has any.
+
+        `changed` may have more heads than `raw`, for an attention that runs ungrouped.
+        """
         if self.gated:
             gates = raw.reshape(*changed.shape[:-1], -1)[..., self.width :]
             changed = torch.cat([changed, gates], dim=-1)
-        return changed.transpose(1, 2) if self.heads_first else changed.reshape(raw.shape)
+        return changed.transpose(1, 2) if self.heads_first else changed.reshape(*raw.shape[:-1], -1)
 
 
 @dataclass(frozen=True)

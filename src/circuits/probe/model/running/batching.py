@@ -21,36 +21,29 @@ def within_budget(
     lengths: Int[np.ndarray, "sequence"],
     bytes_for: Callable[[int], int],
     budget: int,
-    sample_size: int | None = None,
+    rng: np.random.Generator | None = None,
 ) -> Iterator[Int[np.ndarray, "index"]]:
     """Batches that take at most `budget` bytes, if one sequence of a given length takes `bytes_for(length)`.
 
     A sequence that exceeds the budget runs alone. If it exceeds the free memory, this raises `NotEnoughMemory`.
-
-    `sample_size` is for the search for a circuit, in which a few batches stand in for the whole task. Each batch then
-    has at most so many sequences, and is `interleaved` (see `by_length`).
+    `rng` shuffles, as in `by_length`.
     """
     longest = int(lengths.max())
     memory_estimates.require_room(adapter, bytes_for(longest), longest)
-
-    def max_batch_size(length: int) -> int:
-        fitting = budget // bytes_for(length)
-        return fitting if sample_size is None else min(fitting, sample_size)
-
-    return by_length(adapter, lengths, max_batch_size, interleaved=sample_size is not None)
+    return by_length(adapter, lengths, lambda length: budget // bytes_for(length), rng)
 
 
 def by_length(
     adapter: Adapter,
     lengths: Int[np.ndarray, "sequence"],
     max_batch_size: Callable[[int], int],
-    interleaved: bool = False,
+    rng: np.random.Generator | None = None,
 ) -> Iterator[Int[np.ndarray, "index"]]:
-    """Yields each batch as sorted indices into `lengths`. The batches of the longest sequences come first.
+    """Yields each batch as indices into `lengths`. The batches of the longest sequences come first.
 
-    `max_batch_size` says how many sequences of a given length may run at once; one always may. If `interleaved`,
-    sequences of similar length are dealt out to their batches in turn: [0, 2, 4] and [1, 3, 5], and not [0, 1, 2] and
-    [3, 4, 5]. Each batch is then a fair sample of those sequences, even if they were sorted by template.
+    `max_batch_size` says how many sequences of a given length may run at once; one always may. Without `rng`, a batch's
+    indices are sorted. With it, sequences of similar length are shuffled, and the order in which they come does not
+    depend on the batches' sizes.
     """
     remaining = np.argsort(-lengths, kind="stable")
     while len(remaining):
@@ -60,12 +53,10 @@ def by_length(
         # `memory.batch_size` raises a size of 0 to 1, and lowers the size if this is a retry after memory ran out.
         batch_size = memory.batch_size(min(n_similar, max_batch_size(longest)))
         n_batches = ceil(n_similar / batch_size)
-        if interleaved:
-            batches = [similar[first::n_batches] for first in range(n_batches)]
+        if rng is None:
+            yield from map(np.sort, np.array_split(similar, n_batches))
         else:
-            batches = np.array_split(similar, n_batches)
-        for batch in batches:
-            yield np.sort(batch)
+            yield from np.array_split(rng.permutation(similar), n_batches)
 
 
 def _shortest_in_batch(adapter: Adapter, longest: int) -> float:

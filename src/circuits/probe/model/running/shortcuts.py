@@ -17,11 +17,11 @@ with the shape, for each site that the layer has. Every change to the model is u
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from circuits.probe.model.bridge import capabilities
@@ -31,6 +31,21 @@ from circuits.probe.model.pytorch.temporary_hooks import output_hook, wrap_forwa
 
 Forward = Callable[..., Tensor]
 _MAX_SELECTED_SHARE = 0.97  # Above this share of rows, picking them out costs more than computing them all.
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Some rows of a batch. Finding their indices makes the host wait for a GPU, so it is done only once."""
+
+    mask: Bool[Tensor, "batch pos"]
+
+    @cached_property
+    def selected(self) -> Int[Tensor, "row"]:
+        return self.mask.flatten().nonzero()[:, 0]
+
+    @cached_property
+    def skipped(self) -> Int[Tensor, "other_row"]:
+        return (~self.mask).flatten().nonzero()[:, 0]
 
 
 @dataclass(frozen=True)
@@ -47,8 +62,8 @@ class Plan:
         supplied: The sites that a hook overwrites without reading them, and which are therefore not computed.
     """
 
-    computed_rows: Bool[Tensor, "batch pos"]
-    read_rows: Bool[Tensor, "batch pos"]
+    computed_rows: Rows
+    read_rows: Rows
     start: Site | None = None
     base: Activations | None = None
     last_layer: int | None = None
@@ -157,11 +172,13 @@ class _LayerShortcuts:
         self.adapter = adapter
         self.plan = plan
         self.stack = stack
-        all_rows = torch.ones_like(plan.computed_rows)
-        # The rows that really are computed: those of the plan, or all of them if this model cannot skip any.
-        self.live_rows = _RowSelection(adapter, plan.computed_rows if can_skip_rows(adapter) else all_rows)
-        self.read_rows = _RowSelection(adapter, all_rows if adapter.layers[-1].mixes_positions else plan.read_rows)
-        self.no_rows = _RowSelection(adapter, ~all_rows)
+        # The rows that really are computed: those of the plan, or None for all, if this model cannot skip any.
+        self.live_rows = _RowSelection(adapter, plan.computed_rows) if can_skip_rows(adapter) else None
+        self.read_rows = None if adapter.layers[-1].mixes_positions else _RowSelection(adapter, plan.read_rows)
+
+    @cached_property
+    def no_rows(self) -> "_RowSelection":
+        return _RowSelection(self.adapter, Rows(torch.zeros_like(self.plan.computed_rows.mask)))
 
     def take_from_record(self, site: Site) -> None:
         """Replace the activation at a site with the recorded one."""
@@ -169,7 +186,7 @@ class _LayerShortcuts:
         def recorded(activation: Tensor) -> Tensor:
             assert self.plan.base is not None
             base = self.plan.base[site].to(activation.device)
-            copies = len(self.plan.computed_rows) // len(base)
+            copies = len(self.plan.computed_rows.mask) // len(base)
             return base.flatten(2).repeat(copies, 1, 1).view(activation.shape)
 
         self.stack.enter_context(output_hook(self.adapter.hook_point(*site), recorded))
@@ -203,24 +220,39 @@ class _LayerShortcuts:
     def _restrict(
         self,
         site: Site,
-        rows: "_RowSelection",
+        rows: "_RowSelection | None",
         input_linears: list[Any],
         output_linear: Any,
-        fill: Tensor | float | None = torch.nan,
+        fill: Tensor | float = torch.nan,
     ) -> None:
         """Restrict the linear layers that lead to `site` to some rows, or to none if a hook will overwrite the site.
 
         The rows are picked out at `input_linears` and put back after `output_linear`, which may be the same layer.
         """
         if site in self.plan.supplied:
-            rows = _RowSelection(self.adapter, torch.zeros_like(self.plan.computed_rows))
-            fill = None
-        if len(rows.selected) > _MAX_SELECTED_SHARE * rows.n_rows:
+            self._leave_out(site, input_linears, output_linear)
+            return
+        if rows is None or len(rows.selected) > _MAX_SELECTED_SHARE * rows.n_rows:
             return
         # These wrap the modules inside TransformerLens's hook points, so hooks go on seeing whole tensors.
         for linear in input_linears:
             self.stack.enter_context(wrap_forward(linear.original_component, rows.gather_input))
         self.stack.enter_context(wrap_forward(output_linear.original_component, partial(rows.scatter_output, fill)))
+
+    def _leave_out(self, site: Site, input_linears: list[Any], output_linear: Any) -> None:
+        """Make these linear layers compute nothing. The site gets whatever the memory held, with no gradient."""
+        name, layer = site
+        layout = self.adapter.layers[layer].layouts[name]
+        # With gated attention, as in Qwen3-Next, W_Q gives d_head numbers of a gate after each head's query.
+        width = max(1, layout.n_heads) * layout.width * (2 if layout.gated else 1)
+
+        def unset(width: int, _forward: Forward, layer_input: Tensor) -> Tensor:
+            return layer_input.new_empty(*layer_input.shape[:-1], width)
+
+        for linear in input_linears:
+            if linear is not output_linear:
+                self.stack.enter_context(wrap_forward(linear.original_component, partial(unset, 0)))
+        self.stack.enter_context(wrap_forward(output_linear.original_component, partial(unset, width)))
 
 
 def _is_dense(mlp: Any) -> bool:
@@ -233,10 +265,10 @@ def _is_dense(mlp: Any) -> bool:
 class _RowSelection:
     """Some rows of a batch, with wrappers for a linear layer's `forward` that pick them out and put them back."""
 
-    def __init__(self, adapter: Adapter, mask: Bool[Tensor, "batch pos"]) -> None:
-        self.n_rows = mask.numel()
-        self.selected = mask.flatten().nonzero()[:, 0]
-        self.skipped = (~mask).flatten().nonzero()[:, 0]
+    def __init__(self, adapter: Adapter, rows: Rows) -> None:
+        self.n_rows = rows.mask.numel()
+        self.selected = rows.selected
+        self.skipped = rows.skipped
         # On some CPUs a quantised layer ends the process if it gets no rows, so it gets one row of zeros.
         self.needs_dummy_row = bool(adapter.quantisation) and len(self.selected) == 0
         # The latest input and its selected rows, kept because W_Q, W_K and W_V read one input, as do W_gate and W_in.
@@ -252,19 +284,17 @@ class _RowSelection:
             return forward(full_input.new_zeros(1, full_input.shape[-1]))
         return forward(self.latest_rows)
 
-    def scatter_output(self, fill: Tensor | float | None, forward: Forward, layer_input: Tensor) -> Tensor:
+    def scatter_output(self, fill: Tensor | float, forward: Forward, layer_input: Tensor) -> Tensor:
         """Run a linear layer that gives the selected rows, and spread them over an output of the full size.
 
-        The skipped rows get `fill`: a recorded activation, a number, or with None whatever the memory held.
+        The skipped rows get `fill`: a recorded activation, or a number.
         """
         rows = forward(layer_input)
         if self.needs_dummy_row:
             rows = rows[:0]
         skipped = self.skipped.to(rows.device)
         output = rows.new_empty(self.n_rows, rows.shape[-1]).index_copy_(0, self.selected.to(rows.device), rows)
-        if fill is None:
-            output = output.detach()  # A hook overwrites all of it, so a backward pass need not enter this layer.
-        elif isinstance(fill, Tensor):
+        if isinstance(fill, Tensor):
             recorded = fill.flatten(2).flatten(0, 1)  # [row, width]
             # The batch may be several copies of the recorded examples. The modulo finds a row's place in its copy.
             output.index_copy_(0, skipped, recorded[self.skipped % len(recorded)].to(rows.device))

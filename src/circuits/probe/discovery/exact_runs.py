@@ -1,0 +1,140 @@
+"""What a search decides by exact runs, within a budget of them.
+
+They see through a saturated softmax, where gradients vanish. An *exact run* is one circuit on all of the search's examples. A circuit that was run before costs nothing, and nor do
+the empty circuit and the whole graph. A *ranking* lists edges' numbers, the best first.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from circuits.probe.discovery.circuit_runner import KL, METRIC, CircuitRunner
+from circuits.probe.discovery.edge_gradients import SMALLEST_KL, EdgeGradients
+from circuits.probe.discovery.graph import Mask, Ranking, Scores
+from circuits.probe.discovery.search_settings import Settings
+
+
+@dataclass(frozen=True)
+class CircuitScore:
+    """How near a circuit comes to the whole model."""
+
+    faithfulness: float  # (circuit − empty circuit) / (whole model − empty circuit), on the mean metric.
+    kl: float  # The circuit's KL from the whole model, divided by the empty circuit's.
+
+
+class ExactRuns:
+    """Runs circuits, and counts the runs. Half of the budget is a `reserve`, for the search for backups."""
+
+    def __init__(self, runner: CircuitRunner, budget: int) -> None:
+        self.runner = runner
+        self.graph = runner.graph
+        self.budget = budget
+        self.reserve = budget // 2
+        self.used = 0
+        self._scores: dict[bytes, CircuitScore] = {}
+
+    @property
+    def left(self) -> int:
+        return self.budget - self.used
+
+    def score(self, circuit: Mask) -> CircuitScore:
+        self.used += self._cost(circuit)
+        key = np.packbits(circuit).tobytes()
+        if key not in self._scores:
+            in_circuit = self.runner.run({"circuit": circuit})["circuit"].mean(0)
+            clean, empty = self.runner.clean.mean(0), self.runner.empty.mean(0)
+            self._scores[key] = CircuitScore(
+                faithfulness=(in_circuit[METRIC] - empty[METRIC]) / (clean[METRIC] - empty[METRIC]),
+                kl=in_circuit[KL] / max(empty[KL], SMALLEST_KL),
+            )
+        return self._scores[key]
+
+    def fewest(self, ranking: Ranking, is_enough: Callable[[Mask], bool], at_most: int, precision: float = 1.0) -> int:
+        """How many of the top edges are enough, or `at_most` if that many are not.
+
+        Sizes are doubled from below, since a large circuit can be less faithful than a small one. The last interval is
+        then halved, until it is at most `precision` times the size.
+        """
+
+        def suffices(size: int) -> bool:
+            return is_enough(self.graph.top_circuit(ranking, size))
+
+        if not suffices(at_most):
+            return at_most
+        too_few, enough = 0, 1
+        while enough < at_most and not suffices(enough):
+            too_few, enough = enough, min(2 * enough, at_most)
+        while enough - too_few > max(1, precision * enough):
+            middle = (too_few + enough) // 2
+            too_few, enough = (too_few, middle) if suffices(middle) else (middle, enough)
+        return enough
+
+    def smallest_part(self, circuit: Mask, ranking: Ranking, is_enough: Callable[[Mask], bool]) -> tuple[Mask, bool]:
+        """Trims a circuit that is enough, by nodes and then by edges. Also says whether every node could be tried."""
+        if not is_enough(circuit):
+            return circuit, False
+
+        def may_shrink(_larger: Mask, smaller: Mask) -> bool:
+            return is_enough(smaller)
+
+        circuit = self.trimmed(circuit, self.nodes_as_parts(circuit, ranking), may_shrink, keep=self.reserve)
+        tried_every_node = self.left > self.reserve
+        circuit = self.trimmed(circuit, self.edges_as_parts(circuit, ranking), may_shrink, keep=self.reserve)
+        return circuit, tried_every_node
+
+    def trimmed(self, circuit: Mask, parts: list[Mask], may_shrink: Callable[[Mask, Mask], bool], keep: int) -> Mask:
+        """The circuit without the parts that it does not need. They are tried in order, while `keep` runs are left.
+
+        `may_shrink` gets the circuit so far and a smaller one. Several parts are tried at once: twice as many after a
+        success, and half as many after a failure.
+        """
+        count = 1
+        while self.left > keep and (parts := [part for part in parts if (part & circuit).any()]):
+            count = min(count, len(parts))
+            smaller = self.graph.connected(circuit & ~np.any(parts[:count], axis=0))
+            if may_shrink(circuit, smaller):
+                circuit, count = smaller, 2 * count
+            elif count > 1:
+                count //= 2
+            else:
+                parts = parts[1:]
+        return circuit
+
+    def nodes_as_parts(self, edges: Mask, ranking: Ranking, spared: Mask | None = None) -> list[Mask]:
+        """The heads and MLPs of these edges that `spared` lacks, as parts to trim, the lowest ranked first."""
+        ranked = ranking[edges[ranking]]
+        senders = [self.graph.nodes[index] for index in dict.fromkeys(self.graph.sender[ranked].tolist())]
+        candidates = set(self.graph.heads_and_mlps(edges))
+        if spared is not None:
+            candidates -= set(self.graph.heads_and_mlps(spared))
+        return [self.graph.touching([node]) for node in reversed(senders) if node in candidates][: self.left]
+
+    def edges_as_parts(self, edges: Mask, ranking: Ranking) -> list[Mask]:
+        """These edges as parts to trim, the lowest ranked first."""
+        return [self.graph.mask([edge]) for edge in ranking[edges[ranking]][::-1][: self.left]]
+
+    def effects(self, circuit: Mask, edges: Mask) -> Scores | None:
+        """The faithfulness that a circuit loses when each of these edges is cut. None if the budget is too short."""
+        if edges.sum() > self.budget:
+            return None
+        cuts = {edge: self.graph.connected(circuit & ~self.graph.mask([edge])) for edge in np.flatnonzero(edges)}
+        if sum(map(self._cost, cuts.values())) > max(0, self.left - self.reserve):
+            return None
+        effects = np.zeros(len(self.graph))
+        for edge, without_edge in cuts.items():
+            effects[edge] = self.score(circuit).faithfulness - self.score(without_edge).faithfulness
+        return effects
+
+    def _cost(self, circuit: Mask) -> int:
+        return int(circuit.any() and not circuit.all() and np.packbits(circuit).tobytes() not in self._scores)
+
+
+def edge_effects(
+    circuit: Mask, edges: Mask, exact: ExactRuns, gradients: EdgeGradients, settings: Settings
+) -> tuple[Scores, bool]:
+    """The faithfulness that a circuit loses when each of these edges is cut, and whether that is from exact runs."""
+    effects = exact.effects(circuit, edges)
+    if effects is None:
+        return gradients.effects(circuit, settings.scoring_steps // 2), False
+    return effects, True

@@ -1,0 +1,142 @@
+"""Every analysis on the stand-in for a GPU, beside the CPU. `test_second_device.py` runs this file in its own process."""
+
+import copy
+
+import pytest
+import torch
+from accelerate import dispatch_model
+from analyses import ANALYSES
+from comparisons import own_task
+from families import reading, tiny, word_tokenizer
+from numpy.testing import assert_allclose
+from second_device import CARD, SecondDevice
+
+import circuits
+
+pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
+SEVERAL_TOKENS = [
+    {"clean": "Mary gave A to", "corrupt": "John gave A to", "answer": ["Mary", "the A"], "wrong_answer": "John said"},
+    {"clean": "A B C A", "corrupt": "C B C A", "answer": "B C", "wrong_answer": ["A", "C"]},
+]
+
+
+def several_tokens(model):
+    return circuits.Task.from_prompts(model, SEVERAL_TOKENS)
+
+
+def with_ablated(model, task):
+    with circuits.ablated(model, "L0H0", method="zero"):
+        return circuits.patch_heads(model, task)
+
+
+ON_EDGES = {
+    "discover": lambda model, task: circuits.discover(model, task, edges=8, metric="kl"),
+    "discover, keeping z": lambda model, task: circuits.discover(model, task, edges=4, metric="kl", memory_mb=1),
+    "discover, several tokens": lambda model, task: circuits.discover(model, several_tokens(model), 4, metric="kl"),
+} | {
+    f"faithfulness, {method}": lambda model, task, method=method: circuits.faithfulness(
+        model, task, ["L0H1", "L1H2"], method=method
+    )
+    for method in ("resample", "position_mean", "mean", "zero")
+}
+EVERY_ANALYSIS = (
+    ANALYSES
+    | ON_EDGES
+    | {
+        "patch_heads, several tokens": lambda model, task: circuits.patch_heads(model, several_tokens(model), top=2),
+        "a sweep by position": lambda model, task: circuits.patch_heads(model, task, site="resid"),
+        "ablated": with_ablated,
+        "compare": lambda model, task: circuits.compare(model, model, task),
+    }
+)
+
+
+def numbers(result):
+    return result.to_frame().select_dtypes("number").to_numpy(float)
+
+
+def same_numbers(analysis, model, place, task):
+    expected = analysis(reading(copy.deepcopy(model)), task)
+    with SecondDevice() as device:
+        found = analysis(circuits.load(place(model), tokenizer=word_tokenizer()), task)
+    assert device.operations > 0
+    assert_allclose(numbers(found), numbers(expected), atol=2e-3, rtol=1e-2)
+
+
+def on_card(model):
+    return model.to(CARD)
+
+
+def spread(model):
+    """The embedding and the middle layer stay on the CPU."""
+    places = {"model.embed_tokens": "cpu", "model.rotary_emb": "cpu", "model.norm": CARD, "lm_head": CARD}
+    places |= {f"model.layers.{layer}": device for layer, device in enumerate((CARD, "cpu", CARD))}
+    return dispatch_model(model, places, main_device="cpu")
+
+
+@pytest.mark.parametrize("name", EVERY_ANALYSIS)
+def test_every_analysis(name, task):
+    same_numbers(EVERY_ANALYSIS[name], tiny("llama"), on_card, task)
+
+
+@pytest.mark.parametrize("name", ["discover", "faithfulness, mean", "faithfulness, zero"])
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "olmo2"])
+def test_edges_in_other_families(family, name, task):
+    same_numbers(ON_EDGES[name], tiny(family), on_card, task)
+
+
+@pytest.mark.parametrize("name", ["discover", "discover, keeping z", "faithfulness, position_mean", "patch_heads"])
+def test_a_model_spread_over_two_devices(name, task):
+    same_numbers(EVERY_ANALYSIS[name], tiny("llama"), spread, task)
+
+
+def test_bfloat16():
+    model = tiny("llama")
+    task = own_task(circuits.load(model), 8)
+    expected = circuits.discover(model, task, edges=40)
+    with SecondDevice():
+        found = circuits.discover(model.to(CARD, torch.bfloat16), task, edges=40)
+    assert found.provenance["dtype"] == "bfloat16" and found.kl < 1.5 * expected.kl < found.empty_kl
+
+
+def test_the_verdict_searches_there():
+    with SecondDevice():
+        verdict = circuits.confirm(circuits.handbuilt.planted("backup").model.to(CARD, print_details=False))
+    assert (verdict.verdict, set(verdict.induction_heads)) == ("confirmed", {"L1H0", "L1H1"})
+
+
+def counts_of_a_search(monkeypatch, **sizes):
+    monkeypatch.setattr("circuits.probe.discovery.search_settings._WEIGHTS_FOR_A_RUN", 1)
+    model = tiny("llama", **sizes)
+    task = own_task(circuits.load(model), 24)
+    with SecondDevice() as device:
+        circuits.discover(model.to(CARD), task, edges=100)
+    return device.operations, device.waits
+
+
+def test_more_heads_cost_no_more_operations_and_more_layers_no_more_waits(monkeypatch):
+    operations, waits = counts_of_a_search(monkeypatch)
+    assert counts_of_a_search(monkeypatch, num_attention_heads=16)[0] < 1.25 * operations
+    assert counts_of_a_search(monkeypatch, num_hidden_layers=9)[1] < 1.25 * waits
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda on_card: on_card + torch.ones(3),
+        lambda on_card: on_card.numpy(),
+        lambda on_card: torch.rand(3, device=CARD, generator=torch.Generator()),
+    ],
+)
+def test_the_stand_in_fails_on_a_misplaced_tensor(mistake):
+    with SecondDevice(), pytest.raises((RuntimeError, TypeError)):
+        mistake(torch.ones(3).to(CARD))
+
+
+def test_the_stand_in_counts_waits():
+    with SecondDevice() as device:
+        values = torch.arange(3.0).to(CARD)
+        doubled = 2 * values
+        assert (device.operations, device.waits) == (1, 0)
+        assert (doubled.sum().item(), doubled.tolist(), len(doubled[doubled > 0])) == (6, [0, 2, 4], 2)
+    assert device.waits == 3
