@@ -41,7 +41,7 @@ def repeats(model, count: int = 32, seed: int = 0) -> circuits.Task:
 
 
 def greater_than(model, count: int = 96, seed: int = 0) -> circuits.Task:
-    """A span of years (Hanna et al. 2023). Later years are right and earlier ones wrong. The corrupt one starts in 01."""
+    """A span of years (Hanna et al. 2023). Later ends are right, and earlier ones wrong. Corrupt, it starts in 01."""
     rng, rows = random.Random(seed), []
     while len(rows) < count:
         event, century, year = rng.choice(EVENTS), rng.randint(11, 17), rng.randint(10, 89)

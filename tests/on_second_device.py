@@ -1,4 +1,4 @@
-"""Every analysis on the stand-in for a GPU, beside the CPU. `test_second_device.py` runs this file in its own process."""
+"""Every analysis on the stand-in for a GPU, beside the CPU. `test_second_device.py` runs this in its own process."""
 
 import copy
 

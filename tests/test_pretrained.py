@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import circuits
 from circuits.probe.discovery import model_graph

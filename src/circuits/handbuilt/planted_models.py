@@ -70,6 +70,7 @@ class Design:
             (Q-composition) or "both". None if the model has no induction circuit.
         logits: Its `source` is the block that the unembedding reads, and its `gain` multiplies the logits. With None,
             the logits are the token block.
+        noise: The standard deviation that a disguise adds to each weight.
     """
 
     description: str
@@ -77,6 +78,7 @@ class Design:
     layers: list[list[PlantedNode]]
     route: str | None = "key"
     logits: Copy | None = None
+    noise: float = DISGUISE_NOISE
 
 
 def _designs() -> dict[str, Design]:
@@ -192,7 +194,7 @@ def build_planted(name: str, design: Design, disguise_rng: np.random.Generator |
     if design.logits is not None:
         weights = replace(weights, W_U=design.logits.gain * block_selector(blocks, design.logits.source))
     if disguise_rng is not None:
-        weights = weights.rotated(disguise_rng).noisy(disguise_rng, DISGUISE_NOISE)
+        weights = weights.rotated(disguise_rng).noisy(disguise_rng, design.noise)
         blocks = {}  # In the rotated basis, no range of dimensions holds one thing.
     labels, circuit = _ground_truth(layers, design.route)
     return Planted(name, design.description, labels, circuit, to_model(weights, name, blocks))

@@ -34,7 +34,7 @@ import numpy as np
 from circuits.errors import require_seed
 from circuits.handbuilt import rules
 from circuits.handbuilt.components import POSITION, TOKEN, Copy, Head, Match, Mlp
-from circuits.handbuilt.planted_models import Design, Planted, PlantedNode, build_planted
+from circuits.handbuilt.planted_models import DISGUISE_NOISE, Design, Planted, PlantedNode, build_planted
 from circuits.handbuilt.rules import GAIN, SHARPNESS
 
 VOCAB_SIZE = 26  # Tokens, of which token 0 is the BOS.
@@ -59,6 +59,8 @@ SMALL_MAX_TEAM_SIZE = 4  # Heads, where a model has two routes.
 FAINT_SHARPNESS = 1.0  # The attention score by which a faint head's intended key beats the others.
 FAINT_TEAM_GAIN = 12.0  # The gain of a faint team's heads together, which makes up for their weak attention.
 WIDE_HEADS = 144  # As many as GPT-2 has.
+# Every head leaks through the noise on its weights. With the usual amount, so many would drown a faint team.
+WIDE_NOISE = 0.002
 WIDE_COPIERS = 3  # Weak copiers that a wide model gains. Many of them would add up to a way of predicting the repeat.
 
 # As a `Copy`'s gain, this copies every token but the BOS, to which heads attend when they have nothing to do.
@@ -109,6 +111,7 @@ def random_planted(seed: int, *, wide: bool = False) -> Planted:
         layers=[draft.layers[layer] for layer in range(max(draft.layers) + 1)],
         route=route,
         logits=Copy(OUTPUT, TOKEN, GAIN),
+        noise=WIDE_NOISE if wide else DISGUISE_NOISE,
     )
     return build_planted(f"random-{seed}", design, disguise_rng=rng)
 

@@ -78,7 +78,7 @@ def _upgrade_result(result: Document) -> Document:
             return result | {"models": [_with_run_and_step(row, named_by=row) for row in result["models"]]}
         case "Circuit" if "ranking" not in result:
             backups = [{"replaces": []} | row for row in result["backups"]]
-            unmeasured = {"accuracy": None, "example": {}, "cmd": None, "cpr": None, "ranking": []}
+            unmeasured: Document = {"accuracy": None, "example": {}, "cmd": None, "cpr": None, "ranking": []}
             return unmeasured | result | {"backups": backups}
         case "SelfTest":
             return result | {"random": [{"wide": False} | row for row in result["random"]]}

@@ -12,8 +12,8 @@ from jaxtyping import Float, Int32
 
 from circuits.errors import require, require_count
 from circuits.probe.discovery import graph_files
+from circuits.probe.discovery.example_text import example_lines
 from circuits.probe.discovery.graph import Graph, ModelShape
-from circuits.probe.discovery.task_example import example_lines
 from circuits.probe.nodes import Edge, execution_order, parse_node
 from circuits.probe.stats import estimate_from_row
 from circuits.results import Result, null_to_nan

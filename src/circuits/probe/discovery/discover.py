@@ -205,7 +205,8 @@ def _as_result(runner: CircuitRunner, known: _Progress, settings: dict[str, Any]
     cmd, cpr = mib_areas.cmd_and_cpr({edges: row["faithfulness"] for edges, row in curve.items()}, len(graph))
 
     scores = _strongest_first(graph, found.circuit, found.scores)
-    backup_scores, replaces = {}, {}
+    backup_scores: dict[Edge, float] = {}
+    replaces: dict[Edge, tuple[str, ...]] = {}
     for backup in found.backups:
         of_backup = _strongest_first(graph, backup.edges, backup.scores)
         backup_scores |= of_backup

@@ -1,7 +1,8 @@
 """What a search decides by exact runs, within a budget of them.
 
-They see through a saturated softmax, where gradients vanish. An *exact run* is one circuit on all of the search's examples. A circuit that was run before costs nothing, and nor do
-the empty circuit and the whole graph. A *ranking* lists edges' numbers, the best first.
+They see through a saturated softmax, where gradients vanish. An *exact run* is one circuit on all of the
+search's examples. A circuit that was run before costs nothing, and nor do the empty circuit and the whole graph.
+A *ranking* lists edges' numbers, the best first.
 """
 
 from collections.abc import Callable
@@ -118,7 +119,9 @@ class ExactRuns:
         """The faithfulness that a circuit loses when each of these edges is cut. None if the budget is too short."""
         if edges.sum() > self.budget:
             return None
-        cuts = {edge: self.graph.connected(circuit & ~self.graph.mask([edge])) for edge in np.flatnonzero(edges)}
+        cuts = {
+            edge: self.graph.connected(circuit & ~self.graph.mask([edge])) for edge in np.flatnonzero(edges).tolist()
+        }
         if sum(map(self._cost, cuts.values())) > max(0, self.left - self.reserve):
             return None
         effects = np.zeros(len(self.graph))

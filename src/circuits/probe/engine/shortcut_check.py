@@ -5,7 +5,6 @@ They assume an ordinary causal transformer. Rather than trust the model's family
 run both ways and compared.
 """
 
-
 import torch
 from jaxtyping import Float
 from torch import Tensor

@@ -1,7 +1,7 @@
 """Heads apart from each other: their queries, keys and values for inputs that only they read, and their outputs.
 
-A model gives all heads of a layer one input, and sums their outputs. To run a circuit, each head needs its separate input and
-output, like TransformerLens's `hook_q_input` and `hook_result`. A "row" here is one position of one example.
+A model gives all heads of a layer one input, and sums their outputs. To run a circuit, each head needs its separate
+input and output, like TransformerLens's `hook_q_input` and `hook_result`. A "row" is one position of one example.
 """
 
 from typing import NamedTuple
