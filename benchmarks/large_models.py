@@ -27,6 +27,7 @@ def measure(name: str, device: str) -> tuple[float, float]:
         config = transformers.LlamaConfig(**(SHARED | SIZES[name]))
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     task = tasks.own_predictions(model)
+    model = circuits.load(model, dtype="bfloat16")  # Given as it is, it would be studied in float32.
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
     start = time.perf_counter()

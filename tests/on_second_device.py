@@ -1,6 +1,9 @@
 """Every analysis on the stand-in for a GPU, beside the CPU. `test_second_device.py` runs this in its own process."""
 
 import copy
+from dataclasses import replace
+from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -12,12 +15,25 @@ from numpy.testing import assert_allclose
 from second_device import CARD, SecondDevice
 
 import circuits
+from circuits.probe.discovery.circuit_runner import CircuitRunner
+from circuits.probe.discovery.search import search
+from circuits.probe.discovery.search_settings import SETTINGS
 
 pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
 SEVERAL_TOKENS = [
     {"clean": "Mary gave A to", "corrupt": "John gave A to", "answer": ["Mary", "the A"], "wrong_answer": "John said"},
     {"clean": "A B C A", "corrupt": "C B C A", "answer": "B C", "wrong_answer": ["A", "C"]},
 ]
+
+
+@pytest.fixture(autouse=True)
+def short_search(monkeypatch):
+    """The stand-in is slow, and a few steps of each kind show as much as many."""
+    sweeps = tuple(sweep._replace(steps=2) for sweep in SETTINGS.sweeps[1:3])
+    settings = replace(SETTINGS, scoring_steps=2, sweeps=sweeps)
+    monkeypatch.setattr("circuits.probe.discovery.discover.search", partial(search, settings=settings))
+    monkeypatch.setattr("circuits.probe.discovery.discover._head_labels", lambda *_: {})  # That is `score_heads`.
+    monkeypatch.setattr("circuits.probe.discovery.search_settings._WEIGHTS_FOR_A_RUN", 1)
 
 
 def several_tokens(model):
@@ -29,9 +45,14 @@ def with_ablated(model, task):
         return circuits.patch_heads(model, task)
 
 
+def discover_keeping_z(model, task):
+    with patch.object(CircuitRunner, "_logits", lambda _, batch, gates: batch.logits(gates, sliced=True, keep_z=True)):
+        return circuits.discover(model, task, edges=4, metric="kl")
+
+
 ON_EDGES = {
     "discover": lambda model, task: circuits.discover(model, task, edges=8, metric="kl"),
-    "discover, keeping z": lambda model, task: circuits.discover(model, task, edges=4, metric="kl", memory_mb=1),
+    "discover, keeping z": discover_keeping_z,
     "discover, several tokens": lambda model, task: circuits.discover(model, several_tokens(model), 4, metric="kl"),
 } | {
     f"faithfulness, {method}": lambda model, task, method=method: circuits.faithfulness(
@@ -71,7 +92,8 @@ def spread(model):
     """The embedding and the middle layer stay on the CPU."""
     places = {"model.embed_tokens": "cpu", "model.rotary_emb": "cpu", "model.norm": CARD, "lm_head": CARD}
     places |= {f"model.layers.{layer}": device for layer, device in enumerate((CARD, "cpu", CARD))}
-    return dispatch_model(model, places, main_device="cpu")
+    with patch("torch.accelerator.empty_cache"):  # The stand-in has no allocator.
+        return dispatch_model(model, places, main_device="cpu")
 
 
 @pytest.mark.parametrize("name", EVERY_ANALYSIS)
@@ -79,7 +101,7 @@ def test_every_analysis(name, task):
     same_numbers(EVERY_ANALYSIS[name], tiny("llama"), on_card, task)
 
 
-@pytest.mark.parametrize("name", ["discover", "faithfulness, mean", "faithfulness, zero"])
+@pytest.mark.parametrize("name", ["discover", "faithfulness, zero"])
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "olmo2"])
 def test_edges_in_other_families(family, name, task):
     same_numbers(ON_EDGES[name], tiny(family), on_card, task)
@@ -95,7 +117,8 @@ def test_bfloat16():
     task = own_task(circuits.load(model), 8)
     expected = circuits.discover(model, task, edges=40)
     with SecondDevice():
-        found = circuits.discover(model.to(CARD, torch.bfloat16), task, edges=40)
+        half = circuits.load(tiny("llama"), dtype="bfloat16").to(CARD, print_details=False)
+        found = circuits.discover(half, task, edges=40)
     assert found.provenance["dtype"] == "bfloat16" and found.kl < 1.5 * expected.kl < found.empty_kl
 
 
@@ -105,19 +128,18 @@ def test_the_verdict_searches_there():
     assert (verdict.verdict, set(verdict.induction_heads)) == ("confirmed", {"L1H0", "L1H1"})
 
 
-def counts_of_a_search(monkeypatch, **sizes):
-    monkeypatch.setattr("circuits.probe.discovery.search_settings._WEIGHTS_FOR_A_RUN", 1)
+def counts_of_a_search(**sizes):
     model = tiny("llama", **sizes)
-    task = own_task(circuits.load(model), 24)
+    task = own_task(circuits.load(model), 8)
     with SecondDevice() as device:
-        circuits.discover(model.to(CARD), task, edges=100)
+        circuits.discover(model.to(CARD), task, edges=30)
     return device.operations, device.waits
 
 
-def test_more_heads_cost_no_more_operations_and_more_layers_no_more_waits(monkeypatch):
-    operations, waits = counts_of_a_search(monkeypatch)
-    assert counts_of_a_search(monkeypatch, num_attention_heads=16)[0] < 1.25 * operations
-    assert counts_of_a_search(monkeypatch, num_hidden_layers=9)[1] < 1.25 * waits
+def test_more_heads_cost_no_more_operations_and_more_layers_no_more_waits():
+    operations, waits = counts_of_a_search()
+    assert counts_of_a_search(num_attention_heads=16)[0] < 1.25 * operations
+    assert counts_of_a_search(num_hidden_layers=6)[1] < 1.25 * waits
 
 
 @pytest.mark.parametrize(

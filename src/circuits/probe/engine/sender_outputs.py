@@ -77,7 +77,9 @@ def recomputed(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call a function without keeping its intermediate tensors. A backward pass calls it again."""
     if not torch.is_grad_enabled():
         return function(*arguments)
-    return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
+    # `checkpoint` would set up autocast for its arguments' device. That is off here, and not every device has it.
+    no_device = torch.empty(0, device="meta")
+    return checkpoint(lambda _: function(*arguments), no_device, use_reentrant=False, preserve_rng_state=False)
 
 
 def _by_gates(vectors: Float[Tensor, "node row d_model"], gates: Gates) -> Float[Tensor, "rows_or_1 node rest"]:

@@ -156,6 +156,8 @@ def test_cuda_agrees_with_the_cpu(family, task):
         lambda model: circuits.score_heads(model)["copying"],
         lambda model: circuits.patch_heads(model, task).effects,
         lambda model: circuits.patch_senders(model, task, "L2H0").effects[:2],
+        lambda model: circuits.faithfulness(model, task, ["L0H1", "L1H2"]).kl,
+        lambda model: circuits.discover(model, task, edges=8, metric="kl").kl,
     ):
         assert measure(gpu) == pytest.approx(measure(family[1]), abs=1e-3)
 
