@@ -32,13 +32,17 @@ def _circuit_figures(result: Circuit) -> Figures:
         "evidence": partial(_draw_conditions, result),
     }
     if not result.edges:
-        return dict.fromkeys(draw_functions, partial(_draw_no_circuit, result))
+        why = "The model does not do this task." if result.status == "no_behaviour" else "There is no circuit."
+        return dict.fromkeys(draw_functions, partial(_draw_text, result, why))
+    if not result.conditions:
+        return draw_functions | dict.fromkeys(
+            ("curve", "evidence"), partial(_draw_text, result, "It was not measured.")
+        )
     return draw_functions
 
 
-def _draw_no_circuit(result: Circuit) -> go.Figure:
-    """Draw an empty figure that says why there is no circuit."""
-    text = "The model does not do this task." if result.status == "no_behaviour" else "There is no circuit."
+def _draw_text(result: Circuit, text: str) -> go.Figure:
+    """Draw an empty figure that says why there is nothing to show."""
     figure = go.Figure().add_annotation(text=text, showarrow=False)
     figure.update_xaxes(visible=False).update_yaxes(visible=False)
     return theme.styled(figure, result.provenance["model"], height=160)

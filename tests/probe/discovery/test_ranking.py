@@ -125,6 +125,7 @@ def test_the_top_of_anybodys_ranking(toy, tmp_path):
         ({"edges": {"input->logits": {"in_graph": True}}}, {"edges": 2}, "have no score"),
         ({"input->logits": "high"}, {"edges": 2}, "must be a number, not 'high'"),
         ({"input->logits": float("nan")}, {"edges": 2}, "must be a number"),
+        (TOY_SCORES | {"input->a1.h0<q>": 0, "input->a1.h0<k>": 0}, {"edges": 7}, "fewer than 7 of these"),
         (TOY_SCORES, {"edges": -1}, "edges must be"),
         ([], {"method": "median"}, "method must be"),
     ],

@@ -29,6 +29,7 @@ class Backup:
     edges: Mask
     replaces: tuple[AnyNode, ...]
     scores: Scores
+    exact_scores: bool
 
 
 @dataclass(frozen=True)
@@ -53,22 +54,20 @@ def find_backups(
         known_nodes = set(graph.heads_and_mlps(known))
         other_backups = graph.touching(known_nodes - set(graph.heads_and_mlps(knock_out.working)))
         model = graph.connected(~(knock_out.edges | other_backups))
-        found = _mended(knock_out.working, model, exact, gradients, settings)
-        if found is None:
+        mended = _mended(knock_out.working, model, exact, gradients, settings)
+        if mended is None:
             continue
-        mended, scores = found
+        scores, are_exact = edge_effects(mended, mended & ~knock_out.working, exact, gradients, settings)
         if (mended & ~known).any():
-            yield Backup(mended & ~known, knock_out.nodes, scores)
+            yield Backup(mended & ~known, knock_out.nodes, scores, are_exact)
         known = known | mended
         if new_nodes := [node for node in graph.heads_and_mlps(mended) if node not in known_nodes]:
             of_backups = [_KnockOut(mended, graph.touching([node]), (*knock_out.nodes, node)) for node in new_nodes]
             waiting = [knock_out, *of_backups, *waiting]  # With the new nodes out, others may take over in turn.
 
 
-def _mended(
-    working: Mask, model: Mask, exact: ExactRuns, gradients: EdgeGradients, settings: Settings
-) -> tuple[Mask, Scores] | None:
-    """The circuit that does the task again with only the edges in `model`, and its new edges' effects. Or None."""
+def _mended(working: Mask, model: Mask, exact: ExactRuns, gradients: EdgeGradients, settings: Settings) -> Mask | None:
+    """The circuit that does the task again with only the edges in `model`, or None if there is none."""
     graph = exact.graph
 
     def kept(circuit: Mask) -> float:
@@ -94,6 +93,10 @@ def _mended(
     outside = ranking[(model & ~working)[ranking]][: settings.backup_edges]
     proposed = outside[importance[outside] >= _NEGLIGIBLE_SHARE * importance[outside].max()]
     mended = graph.connected(working & model | graph.mask(proposed))
+    old_nodes = set(graph.heads_and_mlps(working))
+    new_nodes = [node for node in exact.weakest_first(mended, ranking) if node not in old_nodes]
+    untried = new_nodes[: -max(1, exact.left * 2 // 3)]  # No node is proposed that the remaining runs could not try.
+    mended = graph.connected(mended & ~graph.touching(untried))
     if kept(mended) < goal:
         return None
 
@@ -103,8 +106,7 @@ def _mended(
     def loses_nothing(_larger: Mask, smaller: Mask) -> bool:
         return kept(smaller) > max(goal, with_all_edges - settings.tolerance)
 
-    mended = exact.trimmed(mended, exact.nodes_as_parts(mended, ranking, spared=working), loses_little, keep=0)
+    mended = exact.trimmed(mended, exact.nodes_as_parts(new_nodes[len(untried) :]), loses_little, keep=0)
     if (with_all_edges := kept(mended)) < goal:
         return None
-    mended = exact.trimmed(mended, exact.edges_as_parts(mended & ~working, ranking), loses_nothing, exact.reserve)
-    return mended, edge_effects(mended, mended & ~working, exact, gradients, settings)[0]
+    return exact.trimmed(mended, exact.edges_as_parts(mended & ~working, ranking), loses_nothing, exact.reserve)

@@ -214,7 +214,7 @@ class Circuit(Faithfulness):
 
     def _summary(self) -> str:
         lines = [super()._summary()]
-        if self.example:
+        if self.example and not np.isnan(self.accuracy):
             lines.append(f"The task: the model's top token is the answer {self.accuracy:.0%} of the time. For example,")
             lines += [f"  {line}" for line in example_lines(self.example, self.metric)]
         return "\n".join(lines)

@@ -131,6 +131,10 @@ def _top_edges(graph: Graph, items: list[Any], scores: list[Any], size: int) -> 
         order, by = np.arange(len(items)), "in the order given"
     else:
         order, by = np.argsort(-np.abs([_as_number(score) for score in scores]), kind="stable"), "by absolute score"
+        if size < len(items) and size and _as_number(scores[order[size - 1]]) == 0:
+            raise CircuitsError(
+                f"fewer than {size:,} of these edges have a score other than 0, so the rest have no order"
+            )
     ranking: dict[int, None] = {}  # A set that keeps its order.
     for index in order:  # Only the top is parsed, of what may be millions of names.
         if len(ranking) >= size:

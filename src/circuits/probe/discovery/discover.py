@@ -78,8 +78,8 @@ def discover(
         task: The pairs of prompts. By default, induction on repeated random tokens.
         edges: Find the best circuit of at most so many edges. By default, find the smallest whose faithfulness is
             within 0.03 of 1 and whose KL is under a quarter of the empty circuit's.
-        seed: Draws the search's batches and the random circuits that serve as controls. The held-out examples are the
-            same under every seed.
+        seed: Draws the search's batches and the random circuits that serve as controls. The same pairs of a task are
+            held out under every seed. Without a task, it draws the random tokens too.
         metric: As in `patch_heads`. By default the logit difference, or without wrong answers the log-probability.
             If it has no gradient, a stand-in ranks the edges, and the metric judges them.
         memory_mb: A bound on the activations held at once. It changes the time, and not the circuit.
@@ -121,8 +121,10 @@ def discover(
             _after_the_search(runner, held_out, memory_mb, seed, known)
         except KeyboardInterrupt:
             known.interrupted = True
-            if known.found.circuit.any() and known.test_runner is None:
-                _evaluate(runner, held_out, memory_mb, known, seed=None)
+        # Outside the `except` block, whose traceback holds the tensors of the pass that was interrupted.
+        if known.interrupted and known.found.circuit.any() and known.test_runner is None:
+            with suppress(KeyboardInterrupt):
+                _evaluate_if_it_fits(runner, held_out, memory_mb, known, seed=None)
 
         if known.evaluation.conditions:
             known.notes.insert(0, split_note)
@@ -159,25 +161,26 @@ def _search(runner: CircuitRunner, rng: np.random.Generator, max_edges: int | No
         for known.found in findings:
             pass
     known.notes += notes
-    if not known.found.has_effects:
-        known.notes.append("The edges' effects were not measured, so their scores only rank them.")
-    elif runner.smooth_column != METRIC and not known.found.exact_scores:
-        stand_in = runner.metrics[runner.smooth_column].name
-        known.notes.append(f"The metric has no gradient, so the edges' scores are estimated on {stand_in}.")
 
 
 def _after_the_search(
     runner: CircuitRunner, held_out: Task | None, memory_mb: int | None, seed: int, known: _Progress
 ) -> None:
     """Step 4, and the heads' labels. The circuit is returned without whatever does not fit in memory."""
-    runner.free_records()
-    with memory.optional("The measure of the circuit") as notes:
-        _evaluate(runner, held_out, memory_mb, known, seed)
-    known.notes += notes
+    _evaluate_if_it_fits(runner, held_out, memory_mb, known, seed)
     if known.has_behaviour:
         with memory.optional("The labelling of heads") as notes:
             known.labels = _head_labels(runner.adapter, seed)
         known.notes += notes
+
+
+def _evaluate_if_it_fits(
+    runner: CircuitRunner, held_out: Task | None, memory_mb: int | None, known: _Progress, seed: int | None
+) -> None:
+    runner.free_records()
+    with memory.optional("The measure of the circuit") as notes:
+        _evaluate(runner, held_out, memory_mb, known, seed)
+    known.notes += notes
 
 
 @memory.retried_in_smaller_batches
@@ -215,7 +218,7 @@ def _as_result(runner: CircuitRunner, known: _Progress, settings: dict[str, Any]
     hits = runner.clean[:, ACCURACY]
     if known.test_runner is not None and settings["held_out"]:
         hits = np.concatenate([hits, known.test_runner.clean[:, ACCURACY]])
-    notes = known.notes
+    notes = [*known.notes, *_notes_on_scores(runner, found)]
     if size and hits.mean() < _LOW_ACCURACY:
         notes = [
             *notes,
@@ -242,6 +245,17 @@ def _as_result(runner: CircuitRunner, known: _Progress, settings: dict[str, Any]
         _ranking=found.ranking.astype(np.int32),
         **faithfulness.task_fields(measured_on, tuple(notes), **settings),
     )
+
+
+def _notes_on_scores(runner: CircuitRunner, found: Findings) -> list[str]:
+    if not found.circuit.any() or found.exact_scores:
+        return []
+    if not found.has_effects:
+        return ["The edges' effects were not measured, so their scores only rank them."]
+    if runner.smooth_column == METRIC:
+        return []
+    stand_in = runner.metrics[runner.smooth_column].name
+    return [f"The metric has no gradient, so edges' scores are estimated on {stand_in}."]
 
 
 def _does_the_task(runner: CircuitRunner) -> bool:

@@ -14,6 +14,7 @@ from circuits.probe.discovery.circuit_runner import KL, METRIC, CircuitRunner
 from circuits.probe.discovery.edge_gradients import SMALLEST_KL, EdgeGradients
 from circuits.probe.discovery.graph import Mask, Ranking, Scores
 from circuits.probe.discovery.search_settings import Settings
+from circuits.probe.nodes import EMBED, AnyNode
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class ExactRuns:
 
     @property
     def left(self) -> int:
-        return self.budget - self.used
+        return max(0, self.budget - self.used)
 
     def score(self, circuit: Mask) -> CircuitScore:
         self.used += self._cost(circuit)
@@ -55,7 +56,8 @@ class ExactRuns:
         """How many of the top edges are enough, or `at_most` if that many are not.
 
         Sizes are doubled from below, since a large circuit can be less faithful than a small one. The last interval is
-        then halved, until it is at most `precision` times the size.
+        then halved, until it is at most `precision` times the size. If the runs end before that, the answer is the
+        smallest size known to be enough.
         """
 
         def suffices(size: int) -> bool:
@@ -64,9 +66,9 @@ class ExactRuns:
         if not suffices(at_most):
             return at_most
         too_few, enough = 0, 1
-        while enough < at_most and not suffices(enough):
+        while enough < at_most and not (self.left and suffices(enough)):
             too_few, enough = enough, min(2 * enough, at_most)
-        while enough - too_few > max(1, precision * enough):
+        while self.left and enough - too_few > max(1, precision * enough):
             middle = (too_few + enough) // 2
             too_few, enough = (too_few, middle) if suffices(middle) else (middle, enough)
         return enough
@@ -79,7 +81,8 @@ class ExactRuns:
         def may_shrink(_larger: Mask, smaller: Mask) -> bool:
             return is_enough(smaller)
 
-        circuit = self.trimmed(circuit, self.nodes_as_parts(circuit, ranking), may_shrink, keep=self.reserve)
+        nodes = self.weakest_first(circuit, ranking)
+        circuit = self.trimmed(circuit, self.nodes_as_parts(nodes), may_shrink, keep=self.reserve)
         tried_every_node = self.left > self.reserve
         circuit = self.trimmed(circuit, self.edges_as_parts(circuit, ranking), may_shrink, keep=self.reserve)
         return circuit, tried_every_node
@@ -102,14 +105,14 @@ class ExactRuns:
                 parts = parts[1:]
         return circuit
 
-    def nodes_as_parts(self, edges: Mask, ranking: Ranking, spared: Mask | None = None) -> list[Mask]:
-        """The heads and MLPs of these edges that `spared` lacks, as parts to trim, the lowest ranked first."""
+    def weakest_first(self, edges: Mask, ranking: Ranking) -> list[AnyNode]:
+        """The heads and MLPs that send by these edges, from the one whose best edge is ranked lowest."""
         ranked = ranking[edges[ranking]]
         senders = [self.graph.nodes[index] for index in dict.fromkeys(self.graph.sender[ranked].tolist())]
-        candidates = set(self.graph.heads_and_mlps(edges))
-        if spared is not None:
-            candidates -= set(self.graph.heads_and_mlps(spared))
-        return [self.graph.touching([node]) for node in reversed(senders) if node in candidates][: self.left]
+        return [node for node in reversed(senders) if node != EMBED]
+
+    def nodes_as_parts(self, nodes: list[AnyNode]) -> list[Mask]:
+        return [self.graph.touching([node]) for node in nodes[: self.left]]
 
     def edges_as_parts(self, edges: Mask, ranking: Ranking) -> list[Mask]:
         """These edges as parts to trim, the lowest ranked first."""

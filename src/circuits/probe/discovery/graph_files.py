@@ -29,7 +29,7 @@ NO_EDGE_IS_MARKED = (
 def write_graph_file(path: disk.PathLike, graph: Graph, ranking: Ranking, circuit: Mask) -> None:
     """Writes a circuit, with scores that count down a ranking to 1. Edges that are not in the ranking get 0.
 
-    Whole numbers keep the file small, and stay distinct in EAP-IG's float32 for the top 16 million.
+    Whole numbers keep the file small, and stay distinct in EAP-IG's float32 in a graph of up to 16 million edges.
     """
     scores = np.zeros(len(graph), int)
     scores[ranking] = np.arange(len(ranking), 0, -1)

@@ -39,7 +39,7 @@ class Findings:
         is_found: Whether the circuit is final and, unless its size was given, faithful.
         is_minimal: Whether exact runs have shown each of its nodes to be needed.
         has_effects: Whether the scores have been measured.
-        exact_scores: Whether the scores are from exact runs, and not first-order estimates.
+        exact_scores: Whether all scores, the backups' too, are from exact runs, and not first-order estimates.
         exact_runs: How many were made.
     """
 
@@ -79,10 +79,11 @@ def search(
     with progress.step("Learning the ranking", len(settings.sweeps)) as advance:
         size, size_is_open = at_most, is_enough(graph.top_circuit(ranking, at_most))
         for sweep in settings.sweeps:
-            yield Findings(ranking, graph.top_circuit(ranking, min(size, len(graph) // 2)), importance)
-            if size_is_open:  # Fewer edges may do. If a few of them do, there is little to learn.
+            if size_is_open and exact.used < exact.reserve / 2:  # Fewer edges may do. Most runs are kept for later.
                 size = exact.fewest(ranking, is_enough, at_most)
+            if size_is_open:  # If a few edges do, there is little to learn.
                 sweep = sweep._replace(steps=min(sweep.steps, ceil(size / 4)))
+            yield Findings(ranking, graph.top_circuit(ranking, size), importance, exact_runs=exact.used)
             ranking = learn_ranking(gradients, ranking, size, sweep, settings, advance)
 
     with progress.step("Trimming by exact runs"):
@@ -94,13 +95,16 @@ def search(
     if not circuit.any():  # No path of the top edges fits, so the only path of one edge is taken.
         circuit = graph.mask([graph.find(EMBED, LOGITS, "in")])
     ranking = np.concatenate([ranking[circuit[ranking]], ranking[~circuit[ranking]]])
-    yield (found := Findings(ranking, circuit, importance, is_final=True, is_found=is_found, is_minimal=is_minimal))
+    found = Findings(ranking, circuit, importance, is_final=True, is_found=is_found, is_minimal=is_minimal)
+    yield replace(found, exact_runs=exact.used)
 
     with progress.step("Measuring the edges"):
         scores, are_exact = edge_effects(circuit, circuit, exact, gradients, settings)
-    yield (found := replace(found, scores=scores, has_effects=True, exact_scores=are_exact))
+    yield (found := replace(found, scores=scores, has_effects=True, exact_scores=are_exact, exact_runs=exact.used))
 
     with progress.step("Looking for backups"):
         for backup in find_backups(circuit, importance, exact, gradients, settings) if is_found else ():
-            yield (found := replace(found, backups=(*found.backups, backup)))
+            are_exact = are_exact and backup.exact_scores
+            found = replace(found, backups=(*found.backups, backup), exact_scores=are_exact, exact_runs=exact.used)
+            yield found
     yield replace(found, exact_runs=exact.used)
