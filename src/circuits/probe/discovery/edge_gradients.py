@@ -28,6 +28,7 @@ PerExample = Float[Tensor, "example"]
 Loss = Callable[[PerExample, PerExample], PerExample]  # From the distance and the KL.
 SMALLEST_KL = 1e-12  # Nats. Keeps a share of the empty circuit's KL finite.
 _WEAKEST_SCALE = 0.1  # Bounds the weight of the examples that are nearest the corrupt run.
+_FEWEST_POINTS = 24  # From corrupt to clean. Two sharp softmaxes in a row have a gradient on a twentieth of the way.
 
 
 class EdgeGradients:
@@ -55,14 +56,17 @@ class EdgeGradients:
         """
         gates = model_graph.gates_for(self.runner.adapter, circuit)
         total = torch.zeros_like(gates.values)
-        for step in range(n_steps):
-            sample = next(self._scoring_samples)
-            scale = self.on_device((self.rng.permutation(len(sample)) + (step + 0.5) / n_steps) / len(sample))
+        samples = [next(self._scoring_samples) for _ in range(n_steps)]
+        while sum(map(len, samples)) < _FEWEST_POINTS:  # Long prompts make samples of few examples.
+            samples.append(next(self._scoring_samples))
+        phase = self.rng.random()
+        for step, sample in enumerate(samples):
+            scale = self.on_device((self.rng.permutation(len(sample)) + (step + phase) / len(samples)) / len(sample))
             gradient, _ = self._on(sample, replace(gates, embed_scale=scale), _kl if step % 2 else _distance)
             sizes = gradient.abs() * gates.values
             total += sizes / sizes.sum().clamp(min=torch.finfo(sizes.dtype).tiny)
             if advance is not None:
-                advance(1)
+                advance(n_steps / len(samples))
         return self._by_edge(total, circuit)
 
     def effects(self, circuit: Mask, n_steps: int) -> Scores:

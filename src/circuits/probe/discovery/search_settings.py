@@ -26,7 +26,7 @@ class Settings:
 
     # The cost
     exact_runs: int = 128  # The fewest that any model gets: enough to try each node of two redundant routes.
-    scoring_steps: int = 8  # They hold enough points on the way from corrupt to clean to pass through a sharp softmax.
+    scoring_steps: int = 8  # For the first scores, and half as many for estimates. Learning mends their noise.
     step_positions: int = 56  # Computed in a step of learning, and twice as many in one of scoring. More gain little.
 
     # Learning. A score starts as minus the log of an edge's rank, so a distance between scores is a ratio of ranks.
