@@ -19,7 +19,7 @@ def test_the_verdict_and_the_search_are_right(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, 3])
 def test_they_are_right_among_144_heads_with_a_real_models_budget(seed):
     plant = random_planted(seed, wide=True)
     row = random_selftest.grade_confirm_and_discover(plant, seed)

@@ -19,7 +19,7 @@ from circuits.probe.discovery.graph import Mask, Scores
 from circuits.probe.discovery.search_settings import Settings
 from circuits.probe.nodes import EMBED, AnyNode
 
-_NEGLIGIBLE_SHARE = 0.01  # An edge whose gradient is under this share of the largest is not worth an exact run.
+_NEGLIGIBLE_SHARE = 0.01  # A node with no gradient above this share of the largest is not worth an exact run.
 
 
 @dataclass(frozen=True)
@@ -90,10 +90,12 @@ def _mended(working: Mask, model: Mask, exact: ExactRuns, gradients: EdgeGradien
     least_worth = max(settings.tolerance, settings.backup_node_share * lost)
     importance = gradients.importance(model, settings.scoring_steps // 2)
     ranking = graph.ranking(np.where(working & model, np.inf, importance))
-    outside = ranking[(model & ~working)[ranking]][: settings.backup_edges]
-    proposed = outside[importance[outside] >= _NEGLIGIBLE_SHARE * importance[outside].max()]
-    mended = graph.connected(working & model | graph.mask(proposed))
+    outside = model & ~working
     old_nodes = set(graph.heads_and_mlps(working))
+    # Gradients choose the nodes. Among those, an edge through a sharp softmax may be needed and show hardly any.
+    likely_nodes = graph.heads_and_mlps(outside & (importance >= _NEGLIGIBLE_SHARE * importance[outside].max()))
+    proposed = ranking[(outside & graph.among([*old_nodes, *likely_nodes]))[ranking]][: settings.backup_edges]
+    mended = graph.connected(working & model | graph.mask(proposed))
     new_nodes = [node for node in exact.weakest_first(mended, ranking) if node not in old_nodes]
     untried = new_nodes[: -max(1, exact.left * 2 // 3)]  # No node is proposed that the remaining runs could not try.
     mended = graph.connected(mended & ~graph.touching(untried))
