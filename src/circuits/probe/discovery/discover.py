@@ -202,7 +202,9 @@ def _evaluate(
 
 
 def _as_result(runner: CircuitRunner, known: _Progress, settings: dict[str, Any]) -> Circuit:
-    graph, found, evaluation = runner.graph, known.found, known.evaluation
+    graph = runner.graph
+    found = known.found
+    evaluation = known.evaluation
     size = int(found.circuit.sum())
     curve = evaluation.curve | ({size: evaluation.conditions["circuit"]} if evaluation.conditions else {})
     cmd, cpr = mib_areas.cmd_and_cpr({edges: row["faithfulness"] for edges, row in curve.items()}, len(graph))
@@ -220,10 +222,7 @@ def _as_result(runner: CircuitRunner, known: _Progress, settings: dict[str, Any]
         hits = np.concatenate([hits, known.test_runner.clean[:, ACCURACY]])
     notes = [*known.notes, *_notes_on_scores(runner, found)]
     if size and hits.mean() < _LOW_ACCURACY:
-        notes = [
-            *notes,
-            "The model's top token is mostly not the answer: this circuit explains the metric, and not it.",
-        ]
+        notes.append("The model's top token is mostly not the answer: this circuit explains the metric, and not it.")
     measured_on = known.test_runner if known.test_runner is not None and evaluation.conditions else runner
     return Circuit(
         size=size,

@@ -15,7 +15,8 @@ def example_lines(example: dict[str, Any], metric: str) -> list[str]:
         scored = "the KL from the clean prompt's prediction"
     positions = example["positions"]
     if positions != [len(example["clean"]) - 1]:
-        scored += f", read at position{'s' * (len(positions) > 1)} {_shortened(list(map(str, positions)), 6, ' ')}"
+        noun = "position" if len(positions) == 1 else "positions"
+        scored += f", read at {noun} {_shortened(list(map(str, positions)), _SHOWN_ANSWERS, ' ')}"
     predicted = _quoted(example["predicted"])
     if len(positions) == 1:
         predicted += f" ({example['probability'][0]:.0%})"

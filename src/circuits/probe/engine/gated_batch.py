@@ -8,7 +8,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
@@ -17,7 +16,7 @@ from circuits.probe.engine.driver import Driver
 from circuits.probe.engine.edge_gates import EdgeGates
 from circuits.probe.engine.gated_run import GatedRun
 from circuits.probe.engine.interventions import RunContext
-from circuits.probe.engine.paired_runs import context_for_batch
+from circuits.probe.engine.paired_runs import context_for_batch, read_positions
 from circuits.probe.model.bridge.adapter import Activations, Adapter
 from circuits.probe.model.running import memory_estimates
 from circuits.probe.model.running.readout import LogitRequest
@@ -51,7 +50,7 @@ class GatedBatch:
         """Runs the clean prompts. Without a fixed baseline it runs the corrupt ones too, and returns their logits."""
         adapter = driver.adapter
         context = context_for_batch(adapter, task, recorded={}, selected=None)
-        is_read = _read_positions(task)
+        is_read = read_positions(task)
         plan = Plan(computed_rows=Rows(context.unpadded), read_rows=Rows(is_read))
         request = LogitRequest(task.positions)
         clean = driver.run(task.clean, record=[("resid", 0)], logits=request, plan=plan)
@@ -98,7 +97,7 @@ class GatedBatch:
 
     @cached_property
     def _rows(self) -> tuple[Rows, Rows]:
-        return Rows(self.changing), Rows(_read_positions(self.task))
+        return Rows(self.changing), Rows(read_positions(self.task))
 
 
 def pass_bytes(adapter: Adapter, length: int, n_changing: int, *, sliced: bool, keep_z: bool, backward: bool) -> int:
@@ -119,7 +118,3 @@ def pass_bytes(adapter: Adapter, length: int, n_changing: int, *, sliced: bool, 
         attention_passes = 1 if sliced else 1 + 3 * adapter.n_heads
         in_block += n_layers * attention_passes * in_block // 2
     return n_tensors * n_changing * adapter.d_model * memory_estimates.bytes_per_number(adapter) + in_block
-
-
-def _read_positions(task: Task) -> Bool[Tensor, "example pos"]:
-    return torch.zeros_like(task.unpadded).scatter(1, task.positions, True)

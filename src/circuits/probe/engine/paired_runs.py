@@ -80,6 +80,11 @@ def context_for_batch(
     return RunContext(adapter, recorded, differs, unpadded, selected.mask, selected.columns)
 
 
+def read_positions(batch: Task) -> Bool[Tensor, "example pos"]:
+    """The positions whose predictions the task reads."""
+    return torch.zeros_like(batch.unpadded).scatter(1, batch.positions, True)
+
+
 class PairedRuns:
     """Makes the two unpatched runs of a batch when it is constructed, and patched ones on request.
 
@@ -109,7 +114,7 @@ class PairedRuns:
         self._base_tokens = batch.prompts(base_prompts)
         recorded = dict(means or {})
         self.context = context_for_batch(driver.adapter, batch, recorded, selected)
-        self._is_read = torch.zeros_like(batch.unpadded).scatter(1, batch.positions, True)
+        self._is_read = read_positions(batch)
 
         base_sites = {site for origin, site in readings if origin == "base"}
         source_sites = {site for origin, site in readings if origin == "source"}
