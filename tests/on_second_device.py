@@ -29,8 +29,7 @@ SEVERAL_TOKENS = [
 @pytest.fixture(autouse=True)
 def short_search(monkeypatch):
     """The stand-in is slow, and a few steps of each kind show as much as many."""
-    sweeps = tuple(sweep._replace(steps=2) for sweep in SETTINGS.sweeps[1:3])
-    settings = replace(SETTINGS, scoring_steps=2, sweeps=sweeps)
+    settings = replace(SETTINGS, scoring_steps=2, learning_steps=4)
     monkeypatch.setattr("circuits.probe.discovery.discover.search", partial(search, settings=settings))
     monkeypatch.setattr("circuits.probe.discovery.discover._head_labels", lambda *_: {})  # That is `score_heads`.
     monkeypatch.setattr("circuits.probe.discovery.search_settings._WEIGHTS_FOR_A_RUN", 1)

@@ -87,7 +87,7 @@ def test_a_search_keeps_to_its_budget_of_exact_runs(llama, few_runs, monkeypatch
     monkeypatch.setattr(CircuitRunner, "run", counting)
     circuit = circuits.discover(llama, own_task(llama, 8))
     assert 64 < sum(counts) == circuit.provenance["exact_runs"] <= 128
-    assert circuits.discover(llama, own_task(llama, 8), edges=250).provenance["exact_runs"] <= 14
+    assert circuits.discover(llama, own_task(llama, 8), edges=250).provenance["exact_runs"] <= 16
 
 
 def test_the_result_shows_an_example_and_the_accuracy(worded):
@@ -262,7 +262,7 @@ def test_it_says_when_no_circuit_meets_the_goal(llama, few_runs, monkeypatch):
 
 @pytest.mark.parametrize("steps", [0, 12])
 def test_ctrl_c_returns_the_best_so_far(steps, llama, monkeypatch):
-    task, step, done = own_task(llama), EdgeGradients.of, []
+    task, step, done = own_task(llama), EdgeGradients.per_example, []
     with torch.no_grad():
         before = llama(task.clean)
 
@@ -272,7 +272,7 @@ def test_ctrl_c_returns_the_best_so_far(steps, llama, monkeypatch):
         done.append(1)
         return step(*given, **options)
 
-    monkeypatch.setattr(EdgeGradients, "of", interrupted)
+    monkeypatch.setattr(EdgeGradients, "per_example", interrupted)
     with pytest.warns(CircuitsWarning, match="interrupted"):
         circuit = circuits.discover(llama, task, edges=30)
     assert circuit.interrupted and circuit.status == "not_found" and 0 < circuit.size <= 30 and not dangling(circuit)

@@ -1,8 +1,9 @@
 """The edges that take over when a node of a circuit is knocked out. One rule finds them all:
 
 1. Knock the node out of the circuit, and out of the whole model. The backups found so far are knocked out too.
-2. If the model keeps clearly more of the behaviour than the circuit does, gradients propose the edges that make up the
-   difference. Exact runs keep those that do. They are backups, and *replace* the node.
+2. If the model loses clearly less of the behaviour than the circuit does, gradients propose the edges that make up the
+   difference. Exact runs keep those that do, beyond what they add while the node is there. They are backups, and
+   *replace* the node.
 3. The circuit with these in the node's place works again. Their own nodes are now knocked out of it in the same way.
 
 Last, only the edges by which each node sends are knocked out, since its signal may have another way to go.
@@ -15,11 +16,12 @@ import numpy as np
 
 from circuits.probe.discovery.edge_gradients import EdgeGradients
 from circuits.probe.discovery.exact_runs import ExactRuns, edge_effects
-from circuits.probe.discovery.graph import Mask, Scores
+from circuits.probe.discovery.graph import Mask, Ranking, Scores
 from circuits.probe.discovery.search_settings import Settings
-from circuits.probe.nodes import EMBED, AnyNode
+from circuits.probe.nodes import AnyNode
 
 _NEGLIGIBLE_SHARE = 0.01  # A node with no gradient above this share of the largest is not worth an exact run.
+_RUNS_FOR_A_KNOCK_OUT = 6  # The model, the circuit, and twice each the proposal with the node and without it.
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ def find_backups(
     waiting = [_KnockOut(circuit, graph.touching([node]), (node,)) for node in nodes]
     waiting += [_KnockOut(circuit, circuit & (graph.sender == graph.index[node]), (node,)) for node in nodes]
     known = circuit
-    while waiting and exact.left >= 4:  # The model twice, the circuit, and the circuit with backups.
+    while waiting and exact.left >= _RUNS_FOR_A_KNOCK_OUT:
         knock_out = waiting.pop(0)
         known_nodes = set(graph.heads_and_mlps(known))
         other_backups = graph.touching(known_nodes - set(graph.heads_and_mlps(knock_out.working)))
@@ -57,9 +59,8 @@ def find_backups(
         mended = _mended(knock_out.working, model, exact, gradients, settings)
         if mended is None:
             continue
-        scores, are_exact = edge_effects(mended, mended & ~knock_out.working, exact, gradients, settings)
-        if (mended & ~known).any():
-            yield Backup(mended & ~known, knock_out.nodes, scores, are_exact)
+        if (new_edges := mended & ~known).any():
+            yield Backup(new_edges, knock_out.nodes, *edge_effects(mended, new_edges, exact, gradients))
         known = known | mended
         if new_nodes := [node for node in graph.heads_and_mlps(mended) if node not in known_nodes]:
             of_backups = [_KnockOut(mended, graph.touching([node]), (*knock_out.nodes, node)) for node in new_nodes]
@@ -77,38 +78,63 @@ def _mended(working: Mask, model: Mask, exact: ExactRuns, gradients: EdgeGradien
         return None
     damaged = graph.connected(working & model)
     lost = kept(working) - kept(damaged)
-    goal = kept(damaged) + max(settings.tolerance, settings.backup_share * lost)
-    if (lacking := 1 - kept(working)) > settings.tolerance:
-        goal += lacking  # What did not fit in the circuit would help anyway, and takes over nothing.
-    if kept(model) < goal <= 1:  # Nodes that work against the answer can hide a backup, so it is tried without them.
-        effects = np.bincount(graph.sender, gradients.effects(model, n_steps=1), minlength=len(graph.nodes))
-        opposing = {graph.nodes[index] for index in np.flatnonzero(effects < -settings.tolerance / 2)} - {EMBED}
-        model = graph.connected(model & (working | ~graph.touching(opposing)))
-    if kept(model) < goal:
+    clear_gain = settings.backup_share / 2 * lost
+    if lost < settings.tolerance or lost - (1 - kept(model)) < clear_gain:
         return None
 
-    least_worth = max(settings.tolerance, settings.backup_node_share * lost)
-    importance = gradients.importance(model, settings.scoring_steps // 2)
-    ranking = graph.ranking(np.where(working & model, np.inf, importance))
-    outside = model & ~working
-    old_nodes = set(graph.heads_and_mlps(working))
-    # Gradients choose the nodes. Among those, an edge through a sharp softmax may be needed and show hardly any.
-    likely_nodes = graph.heads_and_mlps(outside & (importance >= _NEGLIGIBLE_SHARE * importance[outside].max()))
-    proposed = ranking[(outside & graph.among([*old_nodes, *likely_nodes]))[ranking]][: settings.backup_edges]
-    mended = graph.connected(working & model | graph.mask(proposed))
-    new_nodes = [node for node in exact.weakest_first(mended, ranking) if node not in old_nodes]
-    untried = new_nodes[: -max(1, exact.left * 2 // 3)]  # No node is proposed that the remaining runs could not try.
-    mended = graph.connected(mended & ~graph.touching(untried))
-    if kept(mended) < goal:
-        return None
+    mended, ranking, added_anyway = _proposal(working, model, exact, gradients, settings)
+
+    def restored(circuit: Mask) -> float:
+        return kept(circuit) - kept(damaged) - added_anyway
 
     def loses_little(larger: Mask, smaller: Mask) -> bool:
-        return kept(larger) - kept(smaller) < least_worth
+        return kept(larger) - kept(smaller) < max(settings.tolerance, settings.backup_node_share * lost)
 
-    def loses_nothing(_larger: Mask, smaller: Mask) -> bool:
-        return kept(smaller) > max(goal, with_all_edges - settings.tolerance)
-
-    mended = exact.trimmed(mended, exact.nodes_as_parts(new_nodes[len(untried) :]), loses_little, keep=0)
-    if (with_all_edges := kept(mended)) < goal:
+    if restored(mended) < clear_gain:
         return None
-    return exact.trimmed(mended, exact.edges_as_parts(mended & ~working, ranking), loses_nothing, exact.reserve)
+    new_nodes = _new_nodes(mended, working, ranking, exact)
+    among_own_nodes = graph.connected(mended & ~graph.touching(new_nodes))
+    if kept(mended) - kept(among_own_nodes) >= clear_gain:
+        mended = exact.trimmed(mended, exact.nodes_as_parts(new_nodes), loses_little, keep=0)
+    if kept(mended) - kept(among_own_nodes) < clear_gain or restored(mended) < settings.backup_share * lost:
+        mended = among_own_nodes
+    if restored(mended) < max(settings.tolerance, clear_gain):
+        return None
+
+    least = max(settings.tolerance, clear_gain, restored(mended) - settings.tolerance)
+    new_edges = exact.edges_as_parts(mended & ~working, ranking)
+    return exact.trimmed(mended, new_edges, lambda _, smaller: restored(smaller) > least, keep=exact.reserve)
+
+
+def _proposal(
+    working: Mask, model: Mask, exact: ExactRuns, gradients: EdgeGradients, settings: Settings
+) -> tuple[Mask, Ranking, float]:
+    """What is left of `working` in `model`, with the other edges of `model` that have the largest gradients.
+
+    It also returns their ranking, and the faithfulness that they add to `working` when nothing is knocked out.
+    """
+    graph = exact.graph
+    attributions = gradients.attributions(model)
+    ranking = graph.ranking(np.where(working & model, np.inf, abs(attributions)))
+    outside = model & ~working
+    # Gradients choose the nodes. Among those, an edge through a sharp softmax may be needed and show hardly any.
+    likely = outside & (abs(attributions) >= _NEGLIGIBLE_SHARE * abs(attributions[outside]).max())
+    among_likely = outside & graph.among(graph.heads_and_mlps(working | likely))
+    proposal = graph.connected(working & model | graph.mask(ranking[among_likely[ranking]][: settings.backup_edges]))
+    # No node is proposed that the remaining runs could not try.
+    untried = _new_nodes(proposal, working, ranking, exact)[: -max(1, exact.left * 2 // 3 - 2)]
+    proposal = graph.connected(proposal & ~graph.touching(untried))
+
+    def added_anyway() -> float:
+        return exact.score(working | proposal).faithfulness - exact.score(working).faithfulness
+
+    if abs(added_anyway()) > settings.tolerance:  # Some of these edges only did not fit in the circuit.
+        take_over = attributions > 2 * np.maximum(0, gradients.effects(working | proposal))
+        proposal = graph.connected(proposal & (working | take_over))
+    return proposal, ranking, added_anyway() if added_anyway() > settings.tolerance else 0.0
+
+
+def _new_nodes(circuit: Mask, working: Mask, ranking: Ranking, exact: ExactRuns) -> list[AnyNode]:
+    """The circuit's heads and MLPs that are not in `working`, the weakest first."""
+    old_nodes = set(exact.graph.heads_and_mlps(working))
+    return [node for node in exact.weakest_first(circuit, ranking) if node not in old_nodes]

@@ -52,6 +52,7 @@ class CircuitRunner:
         metrics: The metric of each column. The stand-in is for a search, if the task's metric has no gradient.
         order: The examples' indices in the task, in the order in which they are run.
         batches: The ranges of that order that fit in memory, for a run without gradients.
+        n_tokens: In all the sequences that a plain pass of the examples would run.
         changing_positions: For each example in that order, the number of positions that a run must compute.
         clean: What each example of the task scores in the whole model. It is filled in by the first `run`.
         empty: The same in the empty circuit.
@@ -163,6 +164,7 @@ class CircuitRunner:
 
         self.order: Int[np.ndarray, "example"] = np.concatenate(batches)
         self.batches = [range(*ends) for ends in pairwise(np.cumsum([0, *map(len, batches)]).tolist())]
+        self.n_tokens = int((n_sequences * lengths).sum())
         self.changing_positions = (n_sequences * n_changing)[self.order]
         self._widths = np.concatenate([np.full(len(batch), lengths[batch].max()) for batch in batches])
         self._n_sequences = n_sequences[self.order]
@@ -181,6 +183,8 @@ class CircuitRunner:
         in_pass = gated_batch.pass_bytes(
             self.adapter, length, n_changing, sliced=self._sliced, keep_z=keep_z, backward=backward
         )
+        if backward:  # Each position may have gates of its own, in float32 and with a gradient.
+            in_pass += n_changing * len(self.graph) * 8
         return in_pass + _LOGITS_COPIES * memory_estimates.logits_bytes(self.adapter, self._n_read)
 
     def _parts(self, examples: range) -> Iterator[range]:

@@ -8,9 +8,12 @@ Everything here stays on the model's device. A loss is a function of two numbers
 So the empty circuit has a mean distance of −1 and a mean `kl` of 1, and the whole model has 0 and 0.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from functools import reduce
+from itertools import cycle, islice, pairwise
+from math import ceil
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,13 +25,23 @@ from circuits.probe.discovery import model_graph
 from circuits.probe.discovery.circuit_runner import KL, CircuitRunner
 from circuits.probe.discovery.graph import Mask, Scores
 from circuits.probe.discovery.search_settings import Settings
-from circuits.probe.engine.edge_gates import EdgeGates
+from circuits.probe.engine.edge_gates import EdgeGates, Subgraph
 
 PerExample = Float[Tensor, "example"]
 Loss = Callable[[PerExample, PerExample], PerExample]  # From the distance and the KL.
 SMALLEST_KL = 1e-12  # Nats. Keeps a share of the empty circuit's KL finite.
 _WEAKEST_SCALE = 0.1  # Bounds the weight of the examples that are nearest the corrupt run.
 _FEWEST_POINTS = 24  # From corrupt to clean. Two sharp softmaxes in a row have a gradient on a twentieth of the way.
+_LEARNING_PASSES = 8
+_MOST_EXAMPLES = 18  # In a step of learning, where each has a gate of its own on every edge.
+
+
+class Gradient(NamedTuple):
+    """What one step gives: the gradient of the sum of its examples' losses, and what those were made from."""
+
+    of_gates: Float[Tensor, "*example edge"]
+    distance: PerExample
+    kl: PerExample
 
 
 class EdgeGradients:
@@ -41,70 +54,96 @@ class EdgeGradients:
         self._clean = self.on_device(runner.clean[runner.order, self._column])
         self._gap = float((runner.clean - runner.empty)[:, self._column].mean())
         self._empty_kl = max(float(runner.empty[:, KL].mean()), SMALLEST_KL)
-        self._samples = self._samples_in_turn(settings.step_positions)
-        self._scoring_samples = self._samples_in_turn(2 * settings.step_positions)
+        # Learning computes a fixed multiple of the task's tokens, and so costs about as many plain passes on any task.
+        n_positions = _LEARNING_PASSES * runner.n_tokens
+        step_positions = max(settings.step_positions, n_positions // settings.learning_steps)
+        self.learning_steps = max(n_positions // step_positions, settings.learning_steps // 2)
+        self._samples = self._samples_in_turn(step_positions, _MOST_EXAMPLES)
+        self._scoring_samples = self._samples_in_turn(2 * settings.step_positions, 2 * _MOST_EXAMPLES)
+        self._scoring_steps = settings.scoring_steps
 
-    def of(self, gates: EdgeGates, loss: Loss) -> tuple[Float[Tensor, "edge"], Float[Tensor, ""]]:
-        """On the next sample: the gradient of the mean loss, and the mean distance."""
-        return self._on(next(self._samples), gates, loss)
+    def next_sample(self) -> range:
+        """The examples for the next step of learning."""
+        return next(self._samples)
 
-    def importance(self, circuit: Mask, n_steps: int, advance: Callable[[float], object] | None = None) -> Scores:
-        """How much each edge of a circuit may matter: the size of its gradient, in the metric and the KL by turns.
+    def per_example(
+        self, sample: range, subgraph: Subgraph, gates: Float[Tensor, "example edge"], loss: Loss
+    ) -> Gradient:
+        """Runs each example of a sample under gates of its own, and returns the gradient of each one's loss."""
+        spans = torch.arange(len(sample), device=gates.device)[:, None]
+        return self._on(sample, EdgeGates(subgraph, gates, spans), loss)
+
+    def importance(self, advance: Callable[[float], object]) -> Scores:
+        """How much each edge may matter: the size of its integrated gradient, in the metric and the KL by turns."""
+        graph = self.runner.graph
+        total = torch.zeros(len(graph), device=self.runner.adapter.device)
+        for gradient, share in self._integrated(graph.everything(), self._scoring_steps, (_distance, _kl)):
+            total += gradient.abs() / gradient.abs().sum().clamp(min=torch.finfo(gradient.dtype).tiny)
+            advance(share)
+        return to_host(total)
+
+    def attributions(self, circuit: Mask) -> Scores:
+        """The faithfulness that each edge of a circuit gives it, by its integrated gradient."""
+        steps = self._integrated(circuit, self._scoring_steps // 2, (_distance,))
+        return self._by_edge(reduce(torch.add, (share * gradient for gradient, share in steps)), circuit)
+
+    def effects(self, circuit: Mask) -> Scores:
+        """To first order, the faithfulness that a circuit loses when each of its edges is cut."""
+        gates = model_graph.gates_for(self.runner.adapter, circuit)
+        samples = list(islice(self._scoring_samples, self._scoring_steps // 2))
+        total = reduce(torch.add, (self._on(sample, gates, _distance).of_gates for sample in samples))
+        return self._by_edge(total / sum(map(len, samples)), circuit)
+
+    def on_device(self, array: np.ndarray) -> Tensor:
+        return torch.tensor(array, dtype=torch.float32).to(self.runner.adapter.device)
+
+    def _integrated(
+        self, circuit: Mask, n_steps: int, losses: Sequence[Loss]
+    ) -> Iterator[tuple[Float[Tensor, "edge"], float]]:
+        """Yields each step's mean gradient, with its share of the steps. The losses take turns.
 
         As in EAP-IG (Hanna et al. 2024), the embeddings lie evenly along the way from the corrupt prompt's to the clean
         one's. So it also sees edges that act through a softmax which is saturated at both ends.
         """
         gates = model_graph.gates_for(self.runner.adapter, circuit)
-        total = torch.zeros_like(gates.values)
-        samples = [next(self._scoring_samples) for _ in range(n_steps)]
+        samples = list(islice(self._scoring_samples, n_steps))
         while sum(map(len, samples)) < _FEWEST_POINTS:  # Long prompts make samples of few examples.
             samples.append(next(self._scoring_samples))
         phase = self.rng.random()
-        for step, sample in enumerate(samples):
+        for step, (sample, loss) in enumerate(zip(samples, cycle(losses))):
             scale = self.on_device((self.rng.permutation(len(sample)) + (step + phase) / len(samples)) / len(sample))
-            gradient, _ = self._on(sample, replace(gates, embed_scale=scale), _kl if step % 2 else _distance)
-            sizes = gradient.abs() * gates.values
-            total += sizes / sizes.sum().clamp(min=torch.finfo(sizes.dtype).tiny)
-            if advance is not None:
-                advance(n_steps / len(samples))
-        return self._by_edge(total, circuit)
-
-    def effects(self, circuit: Mask, n_steps: int) -> Scores:
-        """To first order, the faithfulness that a circuit loses when each of its edges is cut."""
-        gates = model_graph.gates_for(self.runner.adapter, circuit)
-        total = sum(self._on(next(self._scoring_samples), gates, _distance)[0] for _ in range(n_steps))
-        return self._by_edge(total * gates.values / n_steps, circuit)
-
-    def on_device(self, array: np.ndarray) -> Tensor:
-        return torch.tensor(array, dtype=torch.float32).to(self.runner.adapter.device)
+            yield self._on(sample, replace(gates, embed_scale=scale), loss).of_gates / len(sample), 1 / len(samples)
 
     def _by_edge(self, values: Float[Tensor, "edge"], circuit: Mask) -> Scores:
-        """From a value for each edge of the circuit's subgraph to one for each edge of the model."""
+        """From a value for each edge of the circuit's subgraph to one for each edge of the model, 0 outside it."""
         graph = self.runner.graph
         scores = np.zeros(len(graph))
         scores[graph.among(graph.heads_and_mlps(circuit))] = to_host(values)
-        return scores
+        return scores * circuit
 
-    def _on(self, sample: range, gates: EdgeGates, loss: Loss) -> tuple[Float[Tensor, "edge"], Float[Tensor, ""]]:
+    def _on(self, sample: range, gates: EdgeGates, loss: Loss) -> Gradient:
         values = gates.values.detach().requires_grad_()
-        weights = values.new_full((len(sample),), 1 / len(sample))
-        if gates.embed_scale is not None:  # A sender's change shrinks with the embedding's, and its gradient too.
-            weights /= gates.embed_scale + _WEAKEST_SCALE
-
-        gradient, mean_distance = torch.zeros_like(values), values.new_zeros(())
+        gradient, distances, kls = torch.zeros_like(values), [], []
         for part, measured in self.runner.differentiate(sample, replace(gates, values=values), (self._column, KL)):
             with torch.enable_grad():
                 distance = (measured[:, 0] - self._clean[part.start : part.stop]) / self._gap
-                losses = loss(distance, measured[:, 1] / self._empty_kl)
-                weights_of_part = weights[part.start - sample.start : part.stop - sample.start]
-                gradient += torch.autograd.grad((weights_of_part * losses).sum(), values)[0]
-            mean_distance += distance.detach().sum() / len(sample)
-        return gradient, mean_distance
+                kl = measured[:, 1] / self._empty_kl
+                losses = loss(distance, kl)
+                if (
+                    gates.embed_scale is not None
+                ):  # A sender's change shrinks with the embedding's, and its gradient too.
+                    scale = gates.embed_scale[part.start - sample.start : part.stop - sample.start]
+                    losses = losses / (scale + _WEAKEST_SCALE)
+                gradient += torch.autograd.grad(losses.sum(), values)[0]
+            distances.append(distance.detach())
+            kls.append(kl.detach())
+        return Gradient(gradient, torch.cat(distances), torch.cat(kls))
 
-    def _samples_in_turn(self, n_positions: int) -> Iterator[range]:
+    def _samples_in_turn(self, n_positions: int, most_examples: int) -> Iterator[range]:
         """Cuts the examples into samples that compute about so many positions, and yields them in random turns."""
         n_examples = len(self.runner.task)
-        n_samples = int(np.clip(round(self.runner.changing_positions.sum() / n_positions), 1, n_examples))
+        n_samples = round(self.runner.changing_positions.sum() / n_positions)
+        n_samples = int(np.clip(n_samples, ceil(n_examples / most_examples), n_examples))
         ends = np.linspace(0, n_examples, n_samples + 1).round().astype(int).tolist()
         samples = [range(*pair) for pair in pairwise(ends)]
         while True:

@@ -13,7 +13,6 @@ import numpy as np
 from circuits.probe.discovery.circuit_runner import KL, METRIC, CircuitRunner
 from circuits.probe.discovery.edge_gradients import SMALLEST_KL, EdgeGradients
 from circuits.probe.discovery.graph import Mask, Ranking, Scores
-from circuits.probe.discovery.search_settings import Settings
 from circuits.probe.nodes import EMBED, AnyNode
 
 
@@ -52,11 +51,13 @@ class ExactRuns:
             )
         return self._scores[key]
 
-    def fewest(self, ranking: Ranking, is_enough: Callable[[Mask], bool], at_most: int, precision: float = 1.0) -> int:
+    def fewest(
+        self, ranking: Ranking, is_enough: Callable[[Mask], bool], start: int, at_most: int, precision: float = 1.0
+    ) -> int:
         """How many of the top edges are enough, or `at_most` if that many are not.
 
-        Sizes are doubled from below, since a large circuit can be less faithful than a small one. The last interval is
-        then halved, until it is at most `precision` times the size. If the runs end before that, the answer is the
+        Sizes are doubled from `start`, since a large circuit can be less faithful than a small one. The last interval
+        is then halved, until it is at most `precision` times the size. If the runs end before that, the answer is the
         smallest size known to be enough.
         """
 
@@ -65,7 +66,7 @@ class ExactRuns:
 
         if not suffices(at_most):
             return at_most
-        too_few, enough = 0, 1
+        too_few, enough = 0, max(1, start)
         while enough < at_most and not (self.left and suffices(enough)):
             too_few, enough = enough, min(2 * enough, at_most)
         while self.left and enough - too_few > max(1, precision * enough):
@@ -73,18 +74,35 @@ class ExactRuns:
             too_few, enough = (too_few, middle) if suffices(middle) else (middle, enough)
         return enough
 
-    def smallest_part(self, circuit: Mask, ranking: Ranking, is_enough: Callable[[Mask], bool]) -> tuple[Mask, bool]:
-        """Trims a circuit that is enough, by nodes and then by edges. Also says whether every node could be tried."""
+    def smallest_circuit(
+        self, ranking: Ranking, is_enough: Callable[[Mask], bool], size: int, at_most: int, little: float
+    ) -> tuple[Mask, bool]:
+        """Trims the top `size` edges as far as they stay enough. Also says whether every node could be tried.
+
+        It starts from twice as many, and first drops the nodes that add less than `little` faithfulness. Otherwise a
+        few nodes that help by chance could make up the last thousandths, in place of one that takes part.
+        """
+        circuit = self.graph.top_circuit(ranking, min(2 * size, at_most))
+        if not is_enough(circuit):
+            circuit = self.graph.top_circuit(ranking, size)
         if not is_enough(circuit):
             return circuit, False
 
-        def may_shrink(_larger: Mask, smaller: Mask) -> bool:
+        def stays_enough(_larger: Mask, smaller: Mask) -> bool:
             return is_enough(smaller)
 
-        nodes = self.weakest_first(circuit, ranking)
-        circuit = self.trimmed(circuit, self.nodes_as_parts(nodes), may_shrink, keep=self.reserve)
+        def loses_little(larger: Mask, smaller: Mask) -> bool:
+            return is_enough(smaller) and self.score(larger).faithfulness - self.score(smaller).faithfulness < little
+
+        def nodes() -> list[Mask]:
+            return self.nodes_as_parts(self.weakest_first(circuit, ranking))
+
+        circuit = self.trimmed(circuit, nodes(), loses_little, keep=(self.left + 2 * self.reserve) // 3)
+        own = ranking[circuit[ranking]]
+        circuit = self.graph.top_circuit(own, self.fewest(own, is_enough, len(own) // 2, len(own), precision=1 / 8))
+        circuit = self.trimmed(circuit, nodes(), stays_enough, keep=self.reserve)
         tried_every_node = self.left > self.reserve
-        circuit = self.trimmed(circuit, self.edges_as_parts(circuit, ranking), may_shrink, keep=self.reserve)
+        circuit = self.trimmed(circuit, self.edges_as_parts(circuit, ranking), stays_enough, keep=self.reserve)
         return circuit, tried_every_node
 
     def trimmed(self, circuit: Mask, parts: list[Mask], may_shrink: Callable[[Mask, Mask], bool], keep: int) -> Mask:
@@ -136,11 +154,9 @@ class ExactRuns:
         return int(circuit.any() and not circuit.all() and np.packbits(circuit).tobytes() not in self._scores)
 
 
-def edge_effects(
-    circuit: Mask, edges: Mask, exact: ExactRuns, gradients: EdgeGradients, settings: Settings
-) -> tuple[Scores, bool]:
+def edge_effects(circuit: Mask, edges: Mask, exact: ExactRuns, gradients: EdgeGradients) -> tuple[Scores, bool]:
     """The faithfulness that a circuit loses when each of these edges is cut, and whether that is from exact runs."""
     effects = exact.effects(circuit, edges)
     if effects is None:
-        return gradients.effects(circuit, settings.scoring_steps // 2), False
+        return gradients.effects(circuit), False
     return effects, True

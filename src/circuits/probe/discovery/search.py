@@ -2,7 +2,7 @@
 
 1. Score every edge by its gradients between the corrupt and the clean prompts, after EAP-IG (Hanna et al. 2024).
 2. Find by exact runs how many of the top edges are enough, unless a size is given.
-3. Learn a better ranking for sizes around that one (`gate_learning.py`). Steps 2 and 3 are repeated in a few sweeps.
+3. Learn a better ranking for sizes around that one (`gate_learning.py`). Steps 2 and 3 are repeated in a few stages.
 4. Take the fewest top edges that are enough, and drop the nodes and then the edges that exact runs show to be
    needless, much as in ACDC (Conmy et al. 2023). What is left is the circuit, and moves to the top of the ranking.
 5. Measure the effect of each of its edges.
@@ -13,6 +13,7 @@ A *ranking* lists the numbers of all edges, the best first. A circuit is a mask 
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from math import ceil
 
 import numpy as np
@@ -26,6 +27,9 @@ from circuits.probe.discovery.gate_learning import learn_ranking
 from circuits.probe.discovery.graph import Mask, Ranking, Scores
 from circuits.probe.discovery.search_settings import SETTINGS, Settings, exact_run_budget
 from circuits.probe.nodes import EMBED, LOGITS
+
+_STAGES = 4  # Of learning. Between them the host sorts the edges, and chooses the size and the nodes to compute.
+_LAST_PACE = 0.1
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,10 @@ def search(
     graph = runner.graph
     runner.run({})
     gradients = EdgeGradients(runner, settings, rng)
-    exact = ExactRuns(runner, exact_run_budget(runner.adapter.n_weights, max_edges is not None, settings))
+    changing_share = runner.changing_positions.sum() / runner.n_tokens
+    exact = ExactRuns(
+        runner, exact_run_budget(runner.adapter.n_weights, changing_share, max_edges is not None, settings)
+    )
     at_most = min(len(graph), max_edges or len(graph))
     tolerance, max_kl = (settings.tolerance, settings.max_kl) if max_edges is None else (settings.negligible,) * 2
 
@@ -73,22 +80,24 @@ def search(
         score = exact.score(circuit)
         return abs(score.faithfulness - 1) <= tolerance and score.kl < max_kl
 
-    with progress.step("Scoring edges", settings.scoring_steps) as advance:
-        importance = gradients.importance(graph.everything(), settings.scoring_steps, advance)
+    with progress.step("Scoring edges", 1) as advance:
+        importance = gradients.importance(advance)
     ranking = graph.ranking(importance)
-    with progress.step("Learning the ranking", len(settings.sweeps)) as advance:
+    with progress.step("Learning the ranking", _STAGES) as advance:
         size, size_is_open = at_most, is_enough(graph.top_circuit(ranking, at_most))
-        for sweep in settings.sweeps:
+        for first_pace, last_pace in pairwise(np.linspace(1, _LAST_PACE, _STAGES + 1)):
+            n_steps = ceil(gradients.learning_steps / _STAGES)
             if size_is_open and exact.used < exact.reserve / 2:  # Fewer edges may do. Most runs are kept for later.
-                size = exact.fewest(ranking, is_enough, at_most)
+                size = exact.fewest(ranking, is_enough, size // 4 if size < at_most else 1, at_most)
             if size_is_open:  # If a few edges do, there is little to learn.
-                sweep = sweep._replace(steps=min(sweep.steps, ceil(size / 4)))
+                n_steps = min(n_steps, ceil(size / 4))
             yield Findings(ranking, graph.top_circuit(ranking, size), importance, exact_runs=exact.used)
-            ranking = learn_ranking(gradients, ranking, size, sweep, settings, advance)
+            paces = np.linspace(first_pace, last_pace, n_steps)
+            ranking = learn_ranking(gradients, ranking, size, paces, settings, advance)
 
     with progress.step("Trimming by exact runs"):
-        circuit = graph.top_circuit(ranking, exact.fewest(ranking, is_enough, at_most, precision=1 / 8))
-        circuit, is_minimal = exact.smallest_part(circuit, ranking, is_enough)
+        size = exact.fewest(ranking, is_enough, size // 4 if size < at_most else 1, at_most)
+        circuit, is_minimal = exact.smallest_circuit(ranking, is_enough, size, at_most, little=tolerance / 6)
     is_found = max_edges is not None or not circuit.all()
     if not is_found:  # Only the whole graph is enough.
         circuit = graph.top_circuit(ranking, len(graph) // 2)
@@ -99,7 +108,7 @@ def search(
     yield replace(found, exact_runs=exact.used)
 
     with progress.step("Measuring the edges"):
-        scores, are_exact = edge_effects(circuit, circuit, exact, gradients, settings)
+        scores, are_exact = edge_effects(circuit, circuit, exact, gradients)
     yield (found := replace(found, scores=scores, has_effects=True, exact_scores=are_exact, exact_runs=exact.used))
 
     with progress.step("Looking for backups"):

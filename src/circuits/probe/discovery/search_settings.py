@@ -6,15 +6,6 @@ backward pass on a sample of them.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
-
-
-class Sweep(NamedTuple):
-    """One stage of learning. Its size and its pace move evenly, on a log scale, from the first value to the second."""
-
-    sizes: tuple[float, float]  # As multiples of the circuit's size.
-    paces: tuple[float, float]  # Factors on the learning rate, the gate's width and the reach.
-    steps: int
 
 
 @dataclass(frozen=True)
@@ -27,40 +18,38 @@ class Settings:
     # The cost
     exact_runs: int = 128  # The fewest that any model gets: enough to try each node of two redundant routes.
     scoring_steps: int = 8  # For the first scores, and half as many for estimates. Learning mends their noise.
-    step_positions: int = 56  # Computed in a step of learning, and twice as many in one of scoring. More gain little.
+    learning_steps: int = 104  # At most. A task with few tokens has less to teach, and gets fewer.
+    step_positions: int = (
+        56  # The fewest that a step of learning computes. With fewer, reading weights is all the cost.
+    )
 
     # Learning. A score starts as minus the log of an edge's rank, so a distance between scores is a ratio of ranks.
-    # The first sweep comes down from where the first scores are still good, and the next three pass through the sizes
-    # that a reader may want. The last sets the metric right at the size itself.
-    sweeps: tuple[Sweep, ...] = (
-        Sweep(sizes=(4, 1), paces=(1, 0.9), steps=12),
-        Sweep(sizes=(2, 1 / 8), paces=(0.9, 0.7), steps=22),
-        Sweep(sizes=(1, 1 / 8), paces=(0.7, 0.5), steps=22),
-        Sweep(sizes=(1.5, 1 / 6), paces=(0.4, 0.2), steps=28),
-        Sweep(sizes=(1, 1), paces=(0.2, 0.1), steps=8),
-    )
-    learning_rate: float = 0.65  # At first, one step can halve an edge's rank.
-    gate_width: float = 0.15  # Gates are nearly 0 or 1, so that what is learned holds for the circuit itself.
-    reach: float = 2.2  # Edges this far from the k-th score still move, so that one can come up from far below.
-    metric_weight: float = 0.5  # On the metric's squared distance. The KL alone leaves faithfulness a tenth short.
+    sizes: tuple[float, float] = (1 / 8, 1.4)  # As multiples of the circuit's: those that a reader may want.
+    learning_rate: float = 0.45  # At first, two steps can halve an edge's rank. It falls evenly to a tenth of this.
+    gate_width: float = 0.22  # Gates are nearly 0 or 1, so that what is learned holds for the circuit itself.
+    reach: float = 2.4  # Edges this far from the k-th score still move, so that one can come up from far below.
+    metric_weight: float = 0.7  # On the metric's squared distance. The KL alone leaves faithfulness a tenth short.
 
     # Backups
     backup_edges: int = 48  # Proposed for one knock-out: a whole second route, with a dozen heads.
-    backup_share: float = 1 / 2  # Of what a knock-out costs, they must restore this. Noise can break a tie for less.
-    backup_node_share: float = 1 / 10  # And each of their nodes this. A head that helps by chance restores less.
+    # Of what a knock-out costs, new nodes must restore this, since noise can break a tie for less. Edges among the
+    # circuit's own nodes must restore half as much.
+    backup_share: float = 1 / 2
+    backup_node_share: float = 1 / 10  # Each new node must restore this. A head that helps by chance restores less.
 
 
 SETTINGS = Settings()
 _WEIGHTS_FOR_A_RUN = 200_000_000
 _MOST_RUNS = 1000
-_SHARE_WITH_A_SIZE = 1 / 10
+_SHARE_WITH_A_SIZE = 1 / 16
 
 
-def exact_run_budget(n_weights: int, size_is_given: bool, settings: Settings) -> int:
+def exact_run_budget(n_weights: int, changing_share: float, size_is_given: bool, settings: Settings) -> int:
     """How many exact runs a search may make. It never depends on the clock, so that a search repeats.
 
     A model of under two million weights gets more, since they cost next to nothing. Most runs serve to find the
-    smallest size, so a search that is given its size gets a share of them.
+    smallest size, so a search that is given its size gets a share of them. That share is larger where a run is cheap,
+    because only a `changing_share` of the prompts' positions must be computed.
     """
     runs = max(settings.exact_runs, min(_MOST_RUNS, _WEIGHTS_FOR_A_RUN // n_weights))
-    return int(runs * _SHARE_WITH_A_SIZE) if size_is_given else runs
+    return int(runs * min(1, _SHARE_WITH_A_SIZE / changing_share)) if size_is_given else runs
