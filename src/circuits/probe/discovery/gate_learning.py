@@ -29,7 +29,7 @@ ByExample = Float[Tensor, "example edge"]
 # An advantage is about 1 in size. With an epsilon of that size, an edge whose advantages are small moves little.
 _ADAM = {"betas": (0.6, 0.9), "eps": 1.0}
 _PULL_DECAY = 0.9  # In each step, so that the pull follows the ranking.
-_PULL_GAIN = 3  # A distance that lasts counts so many times as much as that of one example.
+_PULL_GAIN = 4  # A distance that lasts counts so many times as much as that of one example.
 _CURVATURE_FACTOR = 1.5  # A gradient shows the curvature only along the example's present error, and so too little.
 
 
@@ -69,7 +69,9 @@ def learn_ranking(
         gates = torch.threshold(gates, 1e-4, 0)  # A CPU takes many times as long to multiply the tiniest numbers.
         loss = partial(_loss, settings.metric_weight, pull)
         gradient, distance, kl = gradients.per_example(sample, subgraph, gates, loss)
-        pull = torch.lerp(settings.metric_weight * _PULL_GAIN * distance.mean(), pull, _PULL_DECAY).clamp(-1, 1)
+        is_large = k >= size / 2  # Smaller circuits may always fall short, and would push the others past 1.
+        mean_distance = (is_large * distance).sum() / is_large.sum().clamp(min=1)
+        pull = torch.lerp(settings.metric_weight * _PULL_GAIN * mean_distance, pull, _PULL_DECAY).clamp(-1, 1)
 
         worth = _worth(gradient, gates, _loss(settings.metric_weight, 0, distance, kl) + settings.negligible)
         nearness = torch.cosh((lead / settings.reach).clamp(-10, 10)) ** -2

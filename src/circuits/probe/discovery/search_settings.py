@@ -28,7 +28,7 @@ class Settings:
     learning_rate: float = 0.45  # At first, two steps can halve an edge's rank. It falls evenly to a tenth of this.
     gate_width: float = 0.22  # Gates are nearly 0 or 1, so that what is learned holds for the circuit itself.
     reach: float = 2.4  # Edges this far from the k-th score still move, so that one can come up from far below.
-    metric_weight: float = 0.7  # On the metric's squared distance. The KL alone leaves faithfulness a tenth short.
+    metric_weight: float = 0.5  # On the metric's squared distance. The KL alone leaves faithfulness a tenth short.
 
     # Backups
     backup_edges: int = 48  # Proposed for one knock-out: a whole second route, with a dozen heads.
