@@ -12,14 +12,14 @@ HARD = (376, 86, 428, 691, 58, 732)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [*HARD, *range(2000, 2012)])
+@pytest.mark.parametrize("seed", [*HARD, *range(2000, 2024)])
 def test_the_verdict_and_the_search_are_right(seed):
     row = random_selftest.grade_confirm_and_discover(random_planted(seed), seed)
     assert (row["found"], row["discover"]) == (row["truth"], "right"), row["description"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [0, 3])
+@pytest.mark.parametrize("seed", [0, 3, 9084])  # In the last, decoys can make up what one route lacks.
 def test_they_are_right_among_144_heads_with_a_real_models_budget(seed):
     plant = random_planted(seed, wide=True)
     row = random_selftest.grade_confirm_and_discover(plant, seed)

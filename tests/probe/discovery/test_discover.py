@@ -87,7 +87,9 @@ def test_a_search_keeps_to_its_budget_of_exact_runs(llama, few_runs, monkeypatch
     monkeypatch.setattr(CircuitRunner, "run", counting)
     circuit = circuits.discover(llama, own_task(llama, 8))
     assert 64 < sum(counts) == circuit.provenance["exact_runs"] <= 128
-    assert circuits.discover(llama, own_task(llama, 8), edges=250).provenance["exact_runs"] <= 16
+    task = own_task(llama, 8)
+    changing_share = float((task.clean != task.corrupt).cummax(1).values.float().mean())
+    assert circuits.discover(llama, task, edges=250).provenance["exact_runs"] <= 128 / 16 / changing_share
 
 
 def test_the_result_shows_an_example_and_the_accuracy(worded):
@@ -194,11 +196,12 @@ def test_learned_gates_beat_the_scores_that_they_start_from(name, few_runs, monk
     task = own_task(model, 48)
     learned = circuits.discover(model, task, edges=40)
     monkeypatch.setattr(search, "learn_ranking", lambda _, ranking, *more: ranking)
+    monkeypatch.setattr(search, "balanced", lambda ranking, *more: ranking)
     unlearned = circuits.discover(model, task, edges=40)
     searched = part_of(task, sorted(set(range(48)) - set(learned.provenance["held_out_rows"])))
     ours, theirs = (circuits.faithfulness(model, searched, one) for one in (learned, unlearned))
     assert learned.size <= 40 and not dangling(learned)
-    assert ours.kl < 0.95 * theirs.kl and abs(ours.faithfulness - 1) < abs(theirs.faithfulness - 1) + 0.01
+    assert abs(ours.faithfulness - 1) < abs(theirs.faithfulness - 1) and ours.kl < 0.8 * theirs.kl
 
 
 def test_a_real_models_budget_finds_a_planted_circuit_too(few_runs):

@@ -82,21 +82,31 @@ def _mended(working: Mask, model: Mask, exact: ExactRuns, gradients: EdgeGradien
     if lost < settings.tolerance or lost - (1 - kept(model)) < clear_gain:
         return None
 
-    mended, ranking, added_anyway = _proposal(working, model, exact, gradients, settings)
+    attributions = gradients.attributions(model)
+    ranking = graph.ranking(np.where(working & model, np.inf, abs(attributions)))
+    mended = _proposal(working, model, abs(attributions), ranking, exact, settings)
+
+    def added_anyway(circuit: Mask) -> float:
+        return exact.score(working | circuit).faithfulness - exact.score(working).faithfulness
+
+    some_act_anyway = abs(added_anyway(mended)) > settings.tolerance  # They only did not fit in the circuit.
 
     def restored(circuit: Mask) -> float:
-        return kept(circuit) - kept(damaged) - added_anyway
+        return kept(circuit) - kept(damaged) - (max(0.0, added_anyway(circuit)) if some_act_anyway else 0.0)
 
     def loses_little(larger: Mask, smaller: Mask) -> bool:
-        return kept(larger) - kept(smaller) < max(settings.tolerance, settings.backup_node_share * lost)
+        return restored(larger) - restored(smaller) < max(settings.tolerance, settings.backup_node_share * lost)
 
+    if some_act_anyway:
+        take_over = attributions > 2 * np.maximum(0, gradients.effects(working | mended))
+        mended = exact.trimmed(mended, [~(working | take_over)], loses_little, keep=0)
     if restored(mended) < clear_gain:
         return None
     new_nodes = _new_nodes(mended, working, ranking, exact)
     among_own_nodes = graph.connected(mended & ~graph.touching(new_nodes))
-    if kept(mended) - kept(among_own_nodes) >= clear_gain:
+    if restored(mended) - restored(among_own_nodes) >= clear_gain:
         mended = exact.trimmed(mended, exact.nodes_as_parts(new_nodes), loses_little, keep=0)
-    if kept(mended) - kept(among_own_nodes) < clear_gain or restored(mended) < settings.backup_share * lost:
+    if restored(mended) < max(restored(among_own_nodes) + clear_gain, settings.backup_share * lost):
         mended = among_own_nodes
     if restored(mended) < max(settings.tolerance, clear_gain):
         return None
@@ -107,31 +117,18 @@ def _mended(working: Mask, model: Mask, exact: ExactRuns, gradients: EdgeGradien
 
 
 def _proposal(
-    working: Mask, model: Mask, exact: ExactRuns, gradients: EdgeGradients, settings: Settings
-) -> tuple[Mask, Ranking, float]:
-    """What is left of `working` in `model`, with the other edges of `model` that have the largest gradients.
-
-    It also returns their ranking, and the faithfulness that they add to `working` when nothing is knocked out.
-    """
+    working: Mask, model: Mask, importance: Scores, ranking: Ranking, exact: ExactRuns, settings: Settings
+) -> Mask:
+    """What is left of `working` in `model`, with the most important of the other edges of `model`."""
     graph = exact.graph
-    attributions = gradients.attributions(model)
-    ranking = graph.ranking(np.where(working & model, np.inf, abs(attributions)))
     outside = model & ~working
     # Gradients choose the nodes. Among those, an edge through a sharp softmax may be needed and show hardly any.
-    likely = outside & (abs(attributions) >= _NEGLIGIBLE_SHARE * abs(attributions[outside]).max())
+    likely = outside & (importance >= _NEGLIGIBLE_SHARE * importance[outside].max())
     among_likely = outside & graph.among(graph.heads_and_mlps(working | likely))
     proposal = graph.connected(working & model | graph.mask(ranking[among_likely[ranking]][: settings.backup_edges]))
     # No node is proposed that the remaining runs could not try.
     untried = _new_nodes(proposal, working, ranking, exact)[: -max(1, exact.left * 2 // 3 - 2)]
-    proposal = graph.connected(proposal & ~graph.touching(untried))
-
-    def added_anyway() -> float:
-        return exact.score(working | proposal).faithfulness - exact.score(working).faithfulness
-
-    if abs(added_anyway()) > settings.tolerance:  # Some of these edges only did not fit in the circuit.
-        take_over = attributions > 2 * np.maximum(0, gradients.effects(working | proposal))
-        proposal = graph.connected(proposal & (working | take_over))
-    return proposal, ranking, added_anyway() if added_anyway() > settings.tolerance else 0.0
+    return graph.connected(proposal & ~graph.touching(untried))
 
 
 def _new_nodes(circuit: Mask, working: Mask, ranking: Ranking, exact: ExactRuns) -> list[AnyNode]:

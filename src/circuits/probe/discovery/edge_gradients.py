@@ -85,10 +85,13 @@ class EdgeGradients:
     def attributions(self, circuit: Mask) -> Scores:
         """The faithfulness that each edge of a circuit gives it, by its integrated gradient."""
         steps = self._integrated(circuit, self._scoring_steps // 2, (_distance,))
-        return self._by_edge(reduce(torch.add, (share * gradient for gradient, share in steps)), circuit)
+        return circuit * self._by_edge(reduce(torch.add, (share * gradient for gradient, share in steps)), circuit)
 
     def effects(self, circuit: Mask) -> Scores:
-        """To first order, the faithfulness that a circuit loses when each of its edges is cut."""
+        """To first order, the faithfulness that a circuit loses when each of its edges is cut.
+
+        For another edge among its nodes, it is what the circuit would gain by that edge.
+        """
         gates = model_graph.gates_for(self.runner.adapter, circuit)
         samples = list(islice(self._scoring_samples, self._scoring_steps // 2))
         total = reduce(torch.add, (self._on(sample, gates, _distance).of_gates for sample in samples))
@@ -115,11 +118,11 @@ class EdgeGradients:
             yield self._on(sample, replace(gates, embed_scale=scale), loss).of_gates / len(sample), 1 / len(samples)
 
     def _by_edge(self, values: Float[Tensor, "edge"], circuit: Mask) -> Scores:
-        """From a value for each edge of the circuit's subgraph to one for each edge of the model, 0 outside it."""
+        """From a value for each edge of the circuit's subgraph to one for each edge of the model."""
         graph = self.runner.graph
         scores = np.zeros(len(graph))
         scores[graph.among(graph.heads_and_mlps(circuit))] = to_host(values)
-        return scores * circuit
+        return scores
 
     def _on(self, sample: range, gates: EdgeGates, loss: Loss) -> Gradient:
         values = gates.values.detach().requires_grad_()

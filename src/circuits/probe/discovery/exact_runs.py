@@ -7,6 +7,7 @@ A *ranking* lists edges' numbers, the best first.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import ceil
 
 import numpy as np
 
@@ -79,10 +80,10 @@ class ExactRuns:
     ) -> tuple[Mask, bool]:
         """Trims the top `size` edges as far as they stay enough. Also says whether every node could be tried.
 
-        It starts from twice as many, and first drops the nodes that add less than `little` faithfulness. Otherwise a
-        few nodes that help by chance could make up the last thousandths, in place of one that takes part.
+        It starts from half as many again, and first drops the nodes that move faithfulness by under `little`. Otherwise
+        a few nodes that help by chance could make up the last thousandths, in place of one that takes part.
         """
-        circuit = self.graph.top_circuit(ranking, min(2 * size, at_most))
+        circuit = self.graph.top_circuit(ranking, min(ceil(1.5 * size), at_most))
         if not is_enough(circuit):
             circuit = self.graph.top_circuit(ranking, size)
         if not is_enough(circuit):
@@ -91,13 +92,15 @@ class ExactRuns:
         def stays_enough(_larger: Mask, smaller: Mask) -> bool:
             return is_enough(smaller)
 
-        def loses_little(larger: Mask, smaller: Mask) -> bool:
-            return is_enough(smaller) and self.score(larger).faithfulness - self.score(smaller).faithfulness < little
+        def moves_little(larger: Mask, smaller: Mask) -> bool:
+            return (
+                is_enough(smaller) and abs(self.score(larger).faithfulness - self.score(smaller).faithfulness) < little
+            )
 
         def nodes() -> list[Mask]:
             return self.nodes_as_parts(self.weakest_first(circuit, ranking))
 
-        circuit = self.trimmed(circuit, nodes(), loses_little, keep=(self.left + 2 * self.reserve) // 3)
+        circuit = self.trimmed(circuit, nodes(), moves_little, keep=(self.left + 2 * self.reserve) // 3)
         own = ranking[circuit[ranking]]
         circuit = self.graph.top_circuit(own, self.fewest(own, is_enough, len(own) // 2, len(own), precision=1 / 8))
         circuit = self.trimmed(circuit, nodes(), stays_enough, keep=self.reserve)

@@ -5,6 +5,7 @@
 3. Learn a better ranking for sizes around that one (`gate_learning.py`). Steps 2 and 3 are repeated in a few stages.
 4. Take the fewest top edges that are enough, and drop the nodes and then the edges that exact runs show to be
    needless, much as in ACDC (Conmy et al. 2023). What is left is the circuit, and moves to the top of the ranking.
+   If a given size is not more than enough, its last edges are swapped instead (`balancing.py`).
 5. Measure the effect of each of its edges.
 6. Look for backups (`backups.py`).
 
@@ -20,6 +21,7 @@ import numpy as np
 
 from circuits import progress
 from circuits.probe.discovery.backups import Backup, find_backups
+from circuits.probe.discovery.balancing import balanced
 from circuits.probe.discovery.circuit_runner import CircuitRunner
 from circuits.probe.discovery.edge_gradients import EdgeGradients
 from circuits.probe.discovery.exact_runs import ExactRuns, edge_effects
@@ -96,7 +98,9 @@ def search(
             ranking = learn_ranking(gradients, ranking, size, paces, settings, advance)
 
     with progress.step("Trimming by exact runs"):
-        size = exact.fewest(ranking, is_enough, size // 4 if size < at_most else 1, at_most)
+        if not size_is_open:
+            ranking = balanced(ranking, size, exact, gradients, settings)
+        size = exact.fewest(ranking, is_enough, size // 4 if size < at_most else 1, at_most, precision=1 / 4)
         circuit, is_minimal = exact.smallest_circuit(ranking, is_enough, size, at_most, little=tolerance / 6)
     is_found = max_edges is not None or not circuit.all()
     if not is_found:  # Only the whole graph is enough.

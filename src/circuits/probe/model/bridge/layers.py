@@ -93,6 +93,11 @@ class SiteLayout:
     heads_first: bool = False
     gated: bool = False
 
+    @property
+    def raw_width(self) -> int:
+        """The number of values at one position of the raw tensor."""
+        return max(1, self.n_heads) * self.width * (2 if self.gated else 1)
+
     def view(self, raw: Float[Tensor, "..."], batch: int, length: int) -> Float[Tensor, "batch pos *head width"]:
         """Return the hook point's raw tensor in the site's standard shape. The pattern needs no such view."""
         if not self.n_heads:

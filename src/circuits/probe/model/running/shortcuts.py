@@ -146,10 +146,7 @@ def projections_shared(
         if stage() == "preview":
             if previewed(into):
                 return forward(normed)
-            layout = info.layouts[into]
-            # With gated attention, as in Qwen3-Next, W_Q gives d_head numbers of a gate after each head's query.
-            width_per_head = 2 * layout.width if layout.gated else layout.width
-            return normed.new_zeros(*normed.shape[:-1], layout.n_heads * width_per_head)
+            return normed.new_zeros(*normed.shape[:-1], info.layouts[into].raw_width)
         if into not in projections:
             projections[into] = forward(normed)
         return projections.pop(into) if stage() == "run" else projections[into].clone()
@@ -242,9 +239,7 @@ class _LayerShortcuts:
     def _leave_out(self, site: Site, input_linears: list[Any], output_linear: Any) -> None:
         """Make these linear layers compute nothing. The site gets whatever the memory held, with no gradient."""
         name, layer = site
-        layout = self.adapter.layers[layer].layouts[name]
-        # With gated attention, as in Qwen3-Next, W_Q gives d_head numbers of a gate after each head's query.
-        width = max(1, layout.n_heads) * layout.width * (2 if layout.gated else 1)
+        width = self.adapter.layers[layer].layouts[name].raw_width
 
         def unset(width: int, _forward: Forward, layer_input: Tensor) -> Tensor:
             return layer_input.new_empty(*layer_input.shape[:-1], width)
