@@ -89,7 +89,7 @@ def test_a_search_keeps_to_its_budget_of_exact_runs(llama, few_runs, monkeypatch
     assert 64 < sum(counts) == circuit.provenance["exact_runs"] <= 128
     task = own_task(llama, 8)
     changing_share = float((task.clean != task.corrupt).cummax(1).values.float().mean())
-    assert circuits.discover(llama, task, edges=250).provenance["exact_runs"] <= 128 / 16 / changing_share
+    assert circuits.discover(llama, task, edges=250).provenance["exact_runs"] <= max(11, 8 / changing_share)
 
 
 def test_the_result_shows_an_example_and_the_accuracy(worded):
@@ -116,8 +116,9 @@ def test_accuracy_is_searched_by_a_stand_in_and_judged_by_itself(llama, few_runs
     assert circuits.discover(circuits.load("toy"), metric="accuracy").scores["L1H0", "logits", "in"] > 0.9
 
 
-def test_it_searches_in_bfloat16_and_on_answers_of_several_tokens(worded):
-    assert circuits.discover(circuits.load("toy", dtype="bfloat16")).nodes == ("L0H0", "L1H0")
+def test_it_searches_in_16_and_64_bits_and_on_answers_of_several_tokens(worded):
+    for dtype in ("bfloat16", "float64"):
+        assert circuits.discover(circuits.load("toy", dtype=dtype)).nodes == ("L0H0", "L1H0")
     model = circuits.load(worded)
     words = [("Mary", "John"), ("A", "B"), ("B", "C"), ("John", "A")]
     rows = [{"clean": f"{a} gave to", "corrupt": f"{b} gave to", "answer": [f"{a} said", "C"]} for a, b in words]

@@ -17,11 +17,10 @@ import numpy as np
 from circuits.probe.discovery.edge_gradients import EdgeGradients
 from circuits.probe.discovery.exact_runs import ExactRuns, edge_effects
 from circuits.probe.discovery.graph import Mask, Ranking, Scores
-from circuits.probe.discovery.search_settings import Settings
+from circuits.probe.discovery.search_settings import RUNS_FOR_A_KNOCK_OUT, Settings
 from circuits.probe.nodes import AnyNode
 
 _NEGLIGIBLE_SHARE = 0.01  # A node with no gradient above this share of the largest is not worth an exact run.
-_RUNS_FOR_A_KNOCK_OUT = 6  # The model, the circuit, and twice each the proposal with the node and without it.
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ def find_backups(
     waiting = [_KnockOut(circuit, graph.touching([node]), (node,)) for node in nodes]
     waiting += [_KnockOut(circuit, circuit & (graph.sender == graph.index[node]), (node,)) for node in nodes]
     known = circuit
-    while waiting and exact.left >= _RUNS_FOR_A_KNOCK_OUT:
+    while waiting and exact.left >= RUNS_FOR_A_KNOCK_OUT:
         knock_out = waiting.pop(0)
         known_nodes = set(graph.heads_and_mlps(known))
         other_backups = graph.touching(known_nodes - set(graph.heads_and_mlps(knock_out.working)))
@@ -105,8 +104,9 @@ def _mended(working: Mask, model: Mask, exact: ExactRuns, gradients: EdgeGradien
     new_nodes = _new_nodes(mended, working, ranking, exact)
     among_own_nodes = graph.connected(mended & ~graph.touching(new_nodes))
     if restored(mended) - restored(among_own_nodes) >= clear_gain:
-        mended = exact.trimmed(mended, exact.nodes_as_parts(new_nodes), loses_little, keep=0)
-    if restored(mended) < max(restored(among_own_nodes) + clear_gain, settings.backup_share * lost):
+        mended = exact.trimmed(mended, exact.nodes_as_parts(new_nodes), loses_little, keep=1)
+    least_with_new_nodes = max(restored(among_own_nodes) + clear_gain, settings.backup_share * lost)
+    if exact.left <= 1 or restored(mended) < least_with_new_nodes:  # No node is named that was not tried.
         mended = among_own_nodes
     if restored(mended) < max(settings.tolerance, clear_gain):
         return None
@@ -126,7 +126,7 @@ def _proposal(
     likely = outside & (importance >= _NEGLIGIBLE_SHARE * importance[outside].max())
     among_likely = outside & graph.among(graph.heads_and_mlps(working | likely))
     proposal = graph.connected(working & model | graph.mask(ranking[among_likely[ranking]][: settings.backup_edges]))
-    # No node is proposed that the remaining runs could not try.
+    # Each new node takes a run to try, or more.
     untried = _new_nodes(proposal, working, ranking, exact)[: -max(1, exact.left * 2 // 3 - 2)]
     return graph.connected(proposal & ~graph.touching(untried))
 

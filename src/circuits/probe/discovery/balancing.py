@@ -33,8 +33,6 @@ def balanced(ranking: Ranking, size: int, exact: ExactRuns, gradients: EdgeGradi
     scores[ranking] = -np.arange(len(graph))
     swapped = graph.ranking(scores + len(graph) * is_chosen)
 
-    def loss(candidate: Ranking) -> float:
-        score = exact.score(graph.top_circuit(candidate, size))
-        return score.kl + settings.metric_weight * (score.faithfulness - 1) ** 2
-
-    return swapped if loss(swapped) < loss(ranking) + settings.negligible else ranking
+    before, after = exact.score(circuit), exact.score(graph.top_circuit(swapped, size))
+    gain = settings.metric_weight * (lacking**2 - (1 - after.faithfulness) ** 2)  # In the loss of learning.
+    return swapped if gain > max(0, after.kl - before.kl - settings.negligible) else ranking

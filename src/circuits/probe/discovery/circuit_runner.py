@@ -184,7 +184,8 @@ class CircuitRunner:
             self.adapter, length, n_changing, sliced=self._sliced, keep_z=keep_z, backward=backward
         )
         if backward:  # Each position may have gates of its own, in float32 and with a gradient.
-            in_pass += n_changing * len(self.graph) * 8
+            share_held = min(1, 2 / self.adapter.n_layers) if keep_z else 1  # That of the last layer, or all.
+            in_pass += int(8 * n_changing * share_held * len(self.graph))
         return in_pass + _LOGITS_COPIES * memory_estimates.logits_bytes(self.adapter, self._n_read)
 
     def _parts(self, examples: range) -> Iterator[range]:

@@ -32,7 +32,9 @@ Loss = Callable[[PerExample, PerExample], PerExample]  # From the distance and t
 SMALLEST_KL = 1e-12  # Nats. Keeps a share of the empty circuit's KL finite.
 _WEAKEST_SCALE = 0.1  # Bounds the weight of the examples that are nearest the corrupt run.
 _FEWEST_POINTS = 24  # From corrupt to clean. Two sharp softmaxes in a row have a gradient on a twentieth of the way.
-_LEARNING_PASSES = 8
+_LEARNING_PASSES = (
+    8  # Over the task's tokens. With more, a search costs over 60 plain passes where all positions change.
+)
 _MOST_EXAMPLES = 18  # In a step of learning, where each has a gate of its own on every edge.
 
 
@@ -54,10 +56,12 @@ class EdgeGradients:
         self._clean = self.on_device(runner.clean[runner.order, self._column])
         self._gap = float((runner.clean - runner.empty)[:, self._column].mean())
         self._empty_kl = max(float(runner.empty[:, KL].mean()), SMALLEST_KL)
-        # Learning computes a fixed multiple of the task's tokens, and so costs about as many plain passes on any task.
+        # Learning computes about a fixed multiple of the task's tokens: in more steps, and then in larger ones.
         n_positions = _LEARNING_PASSES * runner.n_tokens
         step_positions = max(settings.step_positions, n_positions // settings.learning_steps)
-        self.learning_steps = max(n_positions // step_positions, settings.learning_steps // 2)
+        self.learning_steps = min(
+            max(n_positions // step_positions, settings.learning_steps // 2), settings.learning_steps
+        )
         self._samples = self._samples_in_turn(step_positions, _MOST_EXAMPLES)
         self._scoring_samples = self._samples_in_turn(2 * settings.step_positions, 2 * _MOST_EXAMPLES)
         self._scoring_steps = settings.scoring_steps
@@ -138,8 +142,8 @@ class EdgeGradients:
                     scale = gates.embed_scale[part.start - sample.start : part.stop - sample.start]
                     losses = losses / (scale + _WEAKEST_SCALE)
                 gradient += torch.autograd.grad(losses.sum(), values)[0]
-            distances.append(distance.detach())
-            kls.append(kl.detach())
+            distances.append(distance.detach().float())
+            kls.append(kl.detach().float().clamp(min=0))  # Rounding can leave it below zero.
         return Gradient(gradient, torch.cat(distances), torch.cat(kls))
 
     def _samples_in_turn(self, n_positions: int, most_examples: int) -> Iterator[range]:

@@ -5,7 +5,7 @@
 3. Learn a better ranking for sizes around that one (`gate_learning.py`). Steps 2 and 3 are repeated in a few stages.
 4. Take the fewest top edges that are enough, and drop the nodes and then the edges that exact runs show to be
    needless, much as in ACDC (Conmy et al. 2023). What is left is the circuit, and moves to the top of the ranking.
-   If a given size is not more than enough, its last edges are swapped instead (`balancing.py`).
+   If a given size is not more than enough, a few of its last edges are first swapped (`balancing.py`).
 5. Measure the effect of each of its edges.
 6. Look for backups (`backups.py`).
 
@@ -72,9 +72,8 @@ def search(
     runner.run({})
     gradients = EdgeGradients(runner, settings, rng)
     changing_share = runner.changing_positions.sum() / runner.n_tokens
-    exact = ExactRuns(
-        runner, exact_run_budget(runner.adapter.n_weights, changing_share, max_edges is not None, settings)
-    )
+    budget = exact_run_budget(runner.adapter.n_weights, changing_share, max_edges is not None, settings)
+    exact = ExactRuns(runner, budget)
     at_most = min(len(graph), max_edges or len(graph))
     tolerance, max_kl = (settings.tolerance, settings.max_kl) if max_edges is None else (settings.negligible,) * 2
 

@@ -1,4 +1,4 @@
-"""Every number that the search for a circuit uses. They are the same for every model and task.
+"""The settings of the search for a circuit. They are the same for every model and task.
 
 Faithfulness is (circuit − empty circuit) / (whole model − empty circuit), on the task's metric. A KL here is a share of
 the empty circuit's. An *exact run* is one circuit on all of the search's examples, and a *step* is one forward and
@@ -19,9 +19,7 @@ class Settings:
     exact_runs: int = 128  # The fewest that any model gets: enough to try each node of two redundant routes.
     scoring_steps: int = 8  # For the first scores, and half as many for estimates. Learning mends their noise.
     learning_steps: int = 104  # At most. A task with few tokens has less to teach, and gets fewer.
-    step_positions: int = (
-        56  # The fewest that a step of learning computes. With fewer, reading weights is all the cost.
-    )
+    step_positions: int = 56  # In a step of learning, and twice that in scoring. With fewer, the weights are the cost.
 
     # Learning. A score starts as minus the log of an edge's rank, so a distance between scores is a ratio of ranks.
     sizes: tuple[float, float] = (1 / 8, 1.4)  # As multiples of the circuit's: those that a reader may want.
@@ -32,8 +30,8 @@ class Settings:
 
     # Backups
     backup_edges: int = 48  # Proposed for one knock-out: a whole second route, with a dozen heads.
-    # Of what a knock-out costs, new nodes must restore this, since noise can break a tie for less. Edges among the
-    # circuit's own nodes must restore half as much.
+    # Of what a knock-out costs, a backup with new nodes must restore this, since noise can break a tie for less. Half
+    # as much is asked of those nodes themselves, and of a backup that has none.
     backup_share: float = 1 / 2
     backup_node_share: float = 1 / 10  # Each new node must restore this. A head that helps by chance restores less.
 
@@ -42,6 +40,8 @@ SETTINGS = Settings()
 _WEIGHTS_FOR_A_RUN = 200_000_000
 _MOST_RUNS = 1000
 _SHARE_WITH_A_SIZE = 1 / 16
+RUNS_FOR_A_KNOCK_OUT = 8  # The model, the circuit, and three proposals, each with the node and without it.
+_FEWEST_RUNS = 3 + RUNS_FOR_A_KNOCK_OUT  # Three settle the circuit.
 
 
 def exact_run_budget(n_weights: int, changing_share: float, size_is_given: bool, settings: Settings) -> int:
@@ -52,4 +52,4 @@ def exact_run_budget(n_weights: int, changing_share: float, size_is_given: bool,
     because only a `changing_share` of the prompts' positions must be computed.
     """
     runs = max(settings.exact_runs, min(_MOST_RUNS, _WEIGHTS_FOR_A_RUN // n_weights))
-    return int(runs * min(1, _SHARE_WITH_A_SIZE / changing_share)) if size_is_given else runs
+    return max(_FEWEST_RUNS, int(runs * min(1, _SHARE_WITH_A_SIZE / changing_share))) if size_is_given else runs
