@@ -60,9 +60,9 @@ def scoring(model: str, name: str, sizes: tuple[int, ...], on_kl: bool, *count: 
     return lambda: eap_ig.circuits_at(load(model), task, list(sizes), on_kl)
 
 
-def judged(model: str, name: str, edges_by_size: dict, *count: int) -> dict:
+def judged(model: str, name: str, edges_by_size: dict) -> dict:
     """The figures of each circuit on fresh prompts, without controls."""
-    task = make_task(model, name, *count, seed=FRESH)
+    task = make_task(model, name, seed=FRESH)
     with open_model(load(model)) as adapter:
         runner = CircuitRunner(adapter, task, choose_metric(None, task))
         masks = {size: read_circuit(runner.graph, list(edges))[0] for size, edges in edges_by_size.items()}
@@ -97,17 +97,19 @@ def at_sizes(model: str, name: str, most_kl: dict) -> bool:
 
 def cmd() -> bool:
     """EAP-IG scores by the metric here, as in MIB."""
-    sizes = mib_areas.sizes(GPT2_EDGES)
+    sizes, own_sizes = mib_areas.sizes(GPT2_EDGES), tuple(TARGETS["gpt2", "ioi"])
     found = {
-        "discover": once(discovering, "gpt2", "ioi", (500, *sizes), CMD_PAIRS).result,
+        "discover": once(discovering, "gpt2", "ioi", (*own_sizes, *sizes), CMD_PAIRS).result,
         "EAP-IG": once(scoring, "gpt2", "ioi", tuple(sizes), False, CMD_PAIRS).result,
     }
     areas = {}
     for method, edges in found.items():
-        curve = judged("gpt2", "ioi", {size: edges[size] for size in sizes}, CMD_PAIRS // 2)
-        by_size = {size: row["faithfulness"] for size, row in curve.items()}
+        curve = judged("gpt2", "ioi", edges)
+        by_size = {size: curve[size]["faithfulness"] for size in sizes}
         areas[method], _ = mib_areas.cmd_and_cpr(by_size, GPT2_EDGES)
         print(f"{method}: CMD {areas[method]:.4f}, from", *(f"{value:.3f}" for value in by_size.values()), flush=True)
+        for size in sorted(curve.keys() - sizes):
+            print(f"    {size:5} edges: faithfulness {curve[size]['faithfulness']:.2f}, KL {curve[size]['kl']:.3f}")
     return areas["discover"] < areas["EAP-IG"]
 
 

@@ -19,7 +19,8 @@ def test_the_verdict_and_the_search_are_right(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [0, 3, 9084])  # In the last, decoys can make up what one route lacks.
+# In the third, decoys can make up what one route lacks. In the fourth, a decoy ranks high among many true nodes.
+@pytest.mark.parametrize("seed", [0, 3, 9084, 27045])
 def test_they_are_right_among_144_heads_with_a_real_models_budget(seed):
     plant = random_planted(seed, wide=True)
     row = random_selftest.grade_confirm_and_discover(plant, seed)

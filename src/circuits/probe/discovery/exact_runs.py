@@ -100,11 +100,12 @@ class ExactRuns:
         def nodes() -> list[Mask]:
             return self.nodes_as_parts(self.weakest_first(circuit, ranking))
 
-        circuit = self.trimmed(circuit, nodes(), moves_little, keep=(self.left + 2 * self.reserve) // 3)
+        # A needless node in the circuit is worse than a missing backup, so this may take half of the reserve.
+        circuit = self.trimmed(circuit, nodes(), moves_little, keep=self.reserve // 2)
+        tried_every_node = self.left > self.reserve // 2
         own = ranking[circuit[ranking]]
         circuit = self.graph.top_circuit(own, self.fewest(own, is_enough, len(own) // 2, len(own), precision=1 / 8))
         circuit = self.trimmed(circuit, nodes(), stays_enough, keep=self.reserve)
-        tried_every_node = self.left > self.reserve
         circuit = self.trimmed(circuit, self.edges_as_parts(circuit, ranking), stays_enough, keep=self.reserve)
         return circuit, tried_every_node
 

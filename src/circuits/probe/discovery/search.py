@@ -43,7 +43,7 @@ class Findings:
             the sizes of gradients, and only rank the edges.
         is_final: Whether the ranking and the circuit will stay as they are.
         is_found: Whether the circuit is final and, unless its size was given, faithful.
-        is_minimal: Whether exact runs have shown each of its nodes to be needed.
+        is_minimal: Whether exact runs have shown each of its nodes to matter.
         has_effects: Whether the scores have been measured.
         exact_scores: Whether all scores, the backups' too, are from exact runs, and not first-order estimates.
         exact_runs: How many were made.
