@@ -9,6 +9,7 @@ import torch
 
 import circuits
 from circuits.probe.discovery import model_graph
+from circuits.probe.discovery.holdout import split_examples
 from circuits.probe.engine import token_losses
 from circuits.probe.engine.shortcut_check import shortcuts_allowed
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
@@ -81,6 +82,7 @@ def test_gpt2s_glitch_tokens_are_not_probed_with(gpt2):
 
 def test_the_example_shows_the_negative_and_s_inhibition_heads(gpt2, request):
     task = circuits.Task.from_prompts(gpt2, request.config.rootpath / "examples" / "ioi.csv")
+    assert len(split_examples(task)[1]) >= 24  # So many pairs judge the README's circuit.
     ranked = list(circuits.patch_heads(gpt2, task).to_frame().sort_values("effect")["head"])
     assert ranked[:2] == ["L10H7", "L11H10"] and {"L7H3", "L7H9", "L8H6", "L8H10"} <= set(ranked[-8:])
 

@@ -10,7 +10,6 @@ from families import byte_tokenizer, tiny
 
 import circuits
 from circuits import CircuitsError
-from circuits.plots import image_export
 
 pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
 PAIRS = "clean,corrupt,answer\nA B,A C,Mary\nB B,B C,John\n"
@@ -122,7 +121,6 @@ def test_a_figure_that_fails_costs_no_result(cli, error, tmp_path, monkeypatch):
     def failing(*_, **__):
         raise error
 
-    monkeypatch.setattr(image_export, "save", failing)
     monkeypatch.setattr("circuits.reporting.circuit_page.render", failing)
     outputs = ("-o", "a.html", "--plot", "b.html", "--csv", "c.csv", "--export", "d.json")
     code, out, err = cli.run("discover", "toy", "--json", *outputs)

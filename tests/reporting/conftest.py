@@ -1,10 +1,17 @@
-"""Real browsers. Set CHROMIUM or FIREFOX to their paths if they are not on the PATH."""
+"""Real browsers, and a page of each kind. Set CHROMIUM or FIREFOX to their paths if they are not on the PATH."""
 
 import os
 import shutil
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
+from comparisons import own_task
+from families import HOSTILE, reading, tiny, tokenizer_of
+from reader import TEXT, WORDS
+
+import circuits
+from circuits.reporting import circuit_page, figures_page, text_page
 
 NAMES = {"chromium": ("chromium", "chromium-browser", "google-chrome"), "firefox": ("firefox", "firefox-esr")}
 
@@ -40,12 +47,12 @@ def visit(browser):
     options = {"offline": True} if browser.browser_type.name == "chromium" else unset
 
     @contextmanager
-    def visiting(path, width=1280, drawn=".hm image"):
-        page, trouble = browser.new_page(viewport={"width": width, "height": 900}, **options), []
+    def visiting(path, width=1280, drawn=".main-svg", **device):
+        page, trouble = browser.new_page(viewport={"width": width, "height": 900}, **options, **device), []
         page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
         page.on("pageerror", lambda error: trouble.append(error))
         page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
-        own = (path.as_uri(), "data:", "blob:")
+        own = (path.as_uri(), "about:", "data:", "blob:")
         page.on("request", lambda request: request.url.startswith(own) or trouble.append(request.url))
         page.goto(path.as_uri())
         page.wait_for_selector(drawn)
@@ -54,3 +61,29 @@ def visit(browser):
         assert not trouble
 
     return visiting
+
+
+@pytest.fixture(scope="session")
+def report():
+    """Of a model with 16 heads a layer, on a text with a long token and one that a spreadsheet would run."""
+    model = reading(tiny("gpt2", num_attention_heads=16, max_position_embeddings=160), tokenizer_of(WORDS))
+    found = circuits.report(model, text=TEXT, n_sequences=4, early=5, late=40)
+    study = circuits.study_text(model, TEXT, "L1H0", context=40)
+    return replace(found, text=replace(study, passages=tuple(one | {"before": "=1+1"} for one in study.passages)))
+
+
+@pytest.fixture(scope="session")
+def circuit(llama):
+    """A crowded one, whose model's name is markup."""
+    found = circuits.discover(llama, own_task(llama, 16), edges=100)
+    return replace(found, provenance=found.provenance | {"model": HOSTILE[4]})
+
+
+@pytest.fixture(scope="session")
+def pages(report, circuit, tmp_path_factory):
+    paths = {name: tmp_path_factory.mktemp("pages") / "page.html" for name in ("report", "circuit", "text", "figures")}
+    report.save(paths["report"])
+    circuit_page.save(paths["circuit"], circuit, "</script>")
+    text_page.save(paths["text"], report.text, "")
+    figures_page.save(paths["figures"], [report.text.plot("kinds"), report.heads.plot()])
+    return paths

@@ -31,6 +31,7 @@ def home(worded, tmp_path, monkeypatch):
         "report client/m --text client/rows.jsonl --column review --sequences 4 -o",
         "discover ~/client/m HOME/client/pairs.csv -o",
         "text ~/client/m HOME/client/rows.jsonl --column review --heads L1H0 --plot",
+        "text client/m client/rows.jsonl --column review --heads L1H0 -o",
         "patch HOME/client/m client/pairs.csv --plot",
         "compare ~/client/m ~/rival/m client/pairs.csv --plot",
         "cost ~/client/m --plot",
@@ -74,7 +75,7 @@ def test_no_upload_button_is_drawn_in_a_page_or_by_plotly_itself(browser, cli, t
     for path in tmp_path.glob("*.html"):
         page = browser.new_page()
         page.goto(path.as_uri())
-        page.wait_for_selector(".modebar-btn", state="attached")
+        page.wait_for_selector(".main-svg" if path.stem == "ours" else ".modebar-btn", state="attached")
         titles = page.eval_on_selector_all(".modebar-btn", "buttons => buttons.map(b => b.dataset.title)")
         offered[path.stem] = any("Share" in title or "Studio" in title for title in titles)
         page.close()

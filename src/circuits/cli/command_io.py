@@ -38,8 +38,8 @@ class OutputFiles:
     Attributes:
         overwrite: Whether they may replace a file that this package did not write.
         csv: For the result's table.
-        plot: For its figures.
-        page: For the HTML page of a report or a circuit.
+        plot: For its figures: an image of the first, or an HTML page with all of them.
+        page: For the result's own HTML page.
         export: For a circuit's graph, in the format of EAP-IG.
     """
 
@@ -56,10 +56,16 @@ class OutputFiles:
         for path, kind in ((self.csv, outputs.TABLE), (self.page, outputs.PAGE), (self.export, outputs.GRAPH)):
             if path:
                 outputs.check_output_path(path, kind, self.overwrite)
-        if self.plot:
+        if self.plot and _is_image(self.plot):
             from circuits.plots import image_export  # Plotly is slow to import.
 
             image_export.check(self.plot, self.overwrite)
+        elif self.plot:
+            outputs.check_output_path(self.plot, outputs.PAGE, self.overwrite, also=outputs.IMAGE.suffixes)
+
+
+def _is_image(path: Path) -> bool:
+    return path.suffix.lower() in outputs.IMAGE.suffixes
 
 
 def path_if_file(argument: str | None) -> Path | None:
@@ -124,7 +130,8 @@ def print_and_write(
         as_json: Whether to print one JSON object in place of the paragraphs and tables.
         figure_kinds: The figures that go into `files.plot`. None stands for the result's default figure.
         draw: Makes the figures in place of `figure_kinds`, if some are of other results.
-        save_page: Writes `files.page`, given that path and `overwrite=`.
+        save_page: Writes the result's own page, given a path and `overwrite=`. That page has all of its figures, so it
+            also serves for `files.plot`, unless that is an image.
         extra_json: More keys for the JSON object.
     """
     if files is None:
@@ -160,10 +167,11 @@ def print_and_write(
             save_page(files.page, overwrite=files.overwrite)
     if files.plot:
         with writing(files.plot):
-            from circuits.plots import image_export  # Plotly is slow to import.
-
-            figures = draw() if draw else [result.plot(kind) for kind in figure_kinds]
-            image_export.save(files.plot, *figures, overwrite=files.overwrite)
+            if save_page and not _is_image(files.plot):
+                save_page(files.plot, overwrite=files.overwrite)
+            else:
+                figures = draw() if draw else [result.plot(kind) for kind in figure_kinds]
+                _write_figures(files.plot, figures, files.overwrite)
 
     for path in written:
         print(f"Wrote {path}", file=sys.stderr)
@@ -173,6 +181,17 @@ def print_and_write(
             raise failure
     if failures:
         raise failures[0]
+
+
+def _write_figures(path: Path, figures: Sequence[Any], overwrite: bool) -> None:
+    # Plotly is slow to import.
+    from circuits.plots import image_export
+    from circuits.reporting import figures_page
+
+    if _is_image(path):
+        image_export.save(path, figures[0], overwrite)
+    else:
+        figures_page.save(path, figures, overwrite)
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 from math import isnan
 from pathlib import Path
@@ -70,7 +69,7 @@ def discover(
 
     def save_page(path: Path, overwrite: bool) -> None:
         """Write the circuit's page, which shows the command that repeats this search."""
-        from circuits.reporting import circuit_page  # It imports torch and Plotly, which `--help` must not wait for.
+        from circuits.reporting import circuit_page  # It imports Plotly, which `--help` must not wait for.
 
         arguments = ["discover", model]
         if pairs:
@@ -89,7 +88,7 @@ def discover(
             "device-map": device_map,
             "seed": seed,
         }
-        circuit_page.save(path, circuit, command_line(arguments, options, "circuit.html"), overwrite)
+        circuit_page.save(path, circuit, command_line(arguments, options, "circuit.html"), overwrite, pairs_file=pairs)
 
     if not circuit.edges:  # Exporting an empty circuit would be refused.
         files = replace(files, export=None)
@@ -110,18 +109,7 @@ def format_circuit(circuit: Circuit) -> Blocks:
     strongest = [row.values() for row in circuit._rows()[:_MAX_EDGES]]
     yield make_table(("sender", "receiver", "into", "score"), strongest, left_aligned=3)
     yield f"{len(circuit.nodes)} nodes: {' '.join(circuit.nodes)}"
-    if circuit.backups:
-        yield from _backup_sentences(circuit)
+    yield from circuit._backup_sentences()
     if not isnan(circuit.cmd):
         yield f"Over MIB's ten sizes, the ranking has a CMD of {circuit.cmd:.3f} and a CPR of {circuit.cpr:.2f}."
     yield Text("Brackets are 95% intervals. -o writes a page with the graph, and --csv all edges.", "dim")
-
-
-def _backup_sentences(circuit: Circuit) -> Iterator[str]:
-    """Yield a sentence for each set of nodes that backup edges replace."""
-    for replaced in dict.fromkeys(circuit.replaces.values()):
-        edges = tuple(edge for edge in circuit.backups if circuit.replaces[edge] == replaced)
-        count = "1 backup edge takes" if len(edges) == 1 else f"{len(edges)} backup edges take"
-        new_nodes = [node for node in circuit._nodes_of(edges) if node not in circuit.nodes]
-        with_nodes = f", with {' '.join(new_nodes)}" if new_nodes else ""
-        yield f"{count} over from {' and '.join(replaced) or 'a part that is knocked out'}{with_nodes}."

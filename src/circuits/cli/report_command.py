@@ -29,6 +29,7 @@ from circuits.cli.options import (
     TextFile,
 )
 from circuits.cli.terminal_tables import Blocks
+from circuits.cli.text_commands import format_text_study
 from circuits.errors import require
 from circuits.probe.tasks.files import texts
 from circuits.reporting.shell_command import command_line, probe_options
@@ -42,7 +43,9 @@ if TYPE_CHECKING:
 def report(
     model: Annotated[
         str,
-        Argument(help="A model, as for `confirm`; or the JSON of a report, a verdict or a circuit.", metavar="MODEL"),
+        Argument(
+            help="A model, as for `confirm`; or the JSON of `report`, `confirm`, `discover` or `text`.", metavar="MODEL"
+        ),
     ],
     output: Annotated[Path, Option("--output", "-o", help="The HTML file to write.", metavar="FILE")],
     text: TextFile = None,
@@ -64,16 +67,17 @@ def report(
     """Write the circuit, its evidence and every head to one HTML file that opens offline."""
     files = OutputFiles(overwrite, page=output)
     with running(files, inputs=(text, path_if_file(model))):
-        # These import torch, which `--help` must not wait for.
+        # These import Plotly, which `--help` must not wait for.
         from circuits.probe.discovery.circuit import Circuit
-        from circuits.reporting import circuit_page
+        from circuits.probe.induction.text_result import TextStudy
+        from circuits.reporting import circuit_page, text_page
 
         if can_be_read_twice(text):
             texts.read_short(text, column)  # An unreadable text is refused before the model loads.
         ids = None if tokens is None else parse_ranges(tokens)
         saved = as_result(model)  # The result that the argument's file holds, or None if the argument names a model.
-        result: Circuit | Report
-        if isinstance(saved, Circuit):
+        result: Circuit | TextStudy | Report
+        if isinstance(saved, Circuit | TextStudy):
             require(text is None, "a text needs the model itself, and not a saved result")
             require(ids is None and context is None, "--tokens and --context need a model, and not a saved result")
             result = saved
@@ -111,6 +115,9 @@ def report(
         command = command_line(["report", model], {}, "circuit.html")
         save_page = partial(circuit_page.save, circuit=result, command=command)
         print_and_write(result, format_circuit, files, as_json=as_json, save_page=save_page)
+    elif isinstance(result, TextStudy):
+        save_page = partial(text_page.save, study=result, command=command_line(["report", model], {}, "text.html"))
+        print_and_write(result, format_text_study, files, as_json=as_json, save_page=save_page)
     else:
         print_and_write(result, _format_report, files, as_json=as_json, save_page=result.save)
 

@@ -34,6 +34,7 @@ from circuits.cli.options import (
 from circuits.cli.terminal_tables import Blocks, format_cell, format_with_interval, make_table
 from circuits.plots.label_text import last_characters
 from circuits.probe.tasks.files import texts, word_pairs
+from circuits.reporting.shell_command import command_line
 
 if TYPE_CHECKING:
     from circuits.probe.induction.profiles import Profiles
@@ -60,6 +61,10 @@ def text(
     max_tokens: Annotated[int | None, Option(min=1, help="Read no more than this.", show_default="all")] = None,
     column: Column = None,
     draws: Annotated[int, Option(min=0, max=100, help="Random sets of heads to compare with.")] = 3,
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", help="Write the findings and passages to this HTML file.", metavar="FILE"),
+    ] = None,
     csv: Annotated[Path | None, Option(help="Also write every token's values to this file.", metavar="FILE")] = None,
     plot: Plot = None,
     overwrite: Overwrite = False,
@@ -71,7 +76,7 @@ def text(
     as_json: Json = False,
 ) -> None:
     """Measure where the induction heads help on your own text, and where they mislead."""
-    output_files = OutputFiles(overwrite, csv, plot)
+    output_files = OutputFiles(overwrite, csv, plot, page=output)
     with running(output_files, inputs=files):
         texts.check_files(files, column)  # An unreadable file is refused before the model loads.
         bridge = load_model(model, revision, device, device_map, dtype)
@@ -79,8 +84,27 @@ def text(
         study = circuits.study_text(
             bridge, files, head_names, method, context, max_tokens, column=column, draws=draws, seed=seed
         )
-    figure_kinds = ("kinds", "passage", "distance", "match", "position")
-    print_and_write(study, _format_text_study, output_files, as_json=as_json, figure_kinds=figure_kinds)
+
+    def save_page(path: Path, overwrite: bool) -> None:
+        """Write the study's page, which shows the command that repeats it."""
+        from circuits.reporting import text_page  # It imports Plotly, which `--help` must not wait for.
+
+        options = {
+            "heads": ",".join(head_names) if head_names else None,
+            "method": method,
+            "context": context,
+            "max-tokens": max_tokens,
+            "column": column,
+            "draws": draws,
+            "revision": revision,
+            "dtype": dtype,
+            "device-map": device_map,
+            "seed": seed,
+        }
+        command = command_line(["text", model, *map(str, files)], options, "text.html")
+        text_page.save(path, study, command, overwrite, files=files)
+
+    print_and_write(study, format_text_study, output_files, as_json=as_json, save_page=save_page)
 
 
 def profile(
@@ -110,7 +134,7 @@ def profile(
     print_and_write(profiles, _format_profiles, files, as_json=as_json, figure_kinds=("match", "loose", "prefers"))
 
 
-def _format_text_study(study: TextStudy) -> Blocks:
+def format_text_study(study: TextStudy) -> Blocks:
     """Yield the heads' effect on each kind of token, then on repeats in detail, and then the most affected tokens."""
     yield study.summary
     yield Text(_describe_settings(study), "dim")

@@ -73,7 +73,12 @@ def _draw_checks(result: Verdict, checks: list[Check]) -> go.Figure:
         figure.add_trace(trace, row=row, col=1)
         figure.update_xaxes(x_axis, title_font_size=12, row=row, col=1)
     figure.update_yaxes(autorange="reversed").update_annotations(font_size=14)
-    title = f"The evidence in {result.provenance['model']}" if len(checks) > 1 else check_titles[0]
+    model = result.provenance["model"]
+    title = (
+        f"{checks[0].name.capitalize()} in {model}: {checks[0].status}"
+        if len(checks) == 1
+        else f"The evidence in {model}"
+    )
     return theme.styled(figure, title, height=height, showlegend=False, bargap=0.3)
 
 

@@ -4,280 +4,213 @@ An edge runs from a sender's output to one input of a receiver. Its colour is th
 faithfulness that is lost when it alone is cut. It is dotted if that score is negative. Backups, the edges outside the
 circuit that take over when one of its nodes is ablated, are dashed.
 
-There are two controls. Both are plotly's own, so they work in a notebook and in a saved figure alike, and they never
-set the same attribute:
-
-- A slider sets how many of the strongest edges are shown, by hiding traces.
-- A menu highlights one node's edges. It fills in a translucent overlay that fades all edges, and redraws that node's
-  in traces above the overlay, which are otherwise empty.
+The figure is 5.5 inches wide wherever it is shown, and its axes count pixels. Each edge and each node is a trace, whose
+`meta` names it for the script of the circuit's page.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable
-from itertools import pairwise, product
-from typing import Any, NamedTuple
+from math import ceil
+from typing import Any
 
 import numpy as np
 import plotly.graph_objects as go
+from jaxtyping import Float
 
-from circuits.plots import theme
+from circuits.plots import edge_layout, theme
+from circuits.plots.edge_layout import BOX_HEIGHT, Box
 from circuits.plots.label_text import with_spaces
-from circuits.probe.attention.head_kinds import KINDS
+from circuits.probe.attention.head_kinds import KINDS, kinds_by_rank
 from circuits.probe.discovery.circuit import Circuit
 from circuits.probe.nodes import Edge, Head, parse_node
+from circuits.probe.stats import estimate_from_row
 
+Trace = dict[str, Any]
 
-class _Input(NamedTuple):
-    """How the edges into one kind of input are drawn."""
+MAX_EDGES = 500  # More cannot be told apart at this width.
 
-    legend: str
-    colour: str
-    bend: float  # Sideways, in units of x, so that a sender's three edges into one head lie apart.
-
-
-class _LineStyle(NamedTuple):
-    """A plotly trace has one line style, so edges are grouped into traces by this."""
-
-    into: str
-    width: float
-    is_negative: bool
-
-
+# For each input of a receiver, its entry in the key and its edges' colour.
 _INPUTS = {
-    "q": _Input("into queries", theme.PURPLE, bend=-0.05),
-    "k": _Input("into keys", theme.ORANGE, bend=0.0),
-    "v": _Input("into values", "#3B5BA5", bend=0.05),
-    "in": _Input("into MLPs, logits", "#6E747D", bend=0.0),
+    "q": ("into queries", theme.PURPLE),
+    "k": ("into keys", theme.ORANGE),
+    "v": ("into values", "#3B5BA5"),
+    "in": ("into an MLP or the logits", "#6E747D"),
 }
-# Each key is the least share of the strongest score that gets its width in pixels.
-_LINE_WIDTHS = {0.3: 4.5, 0.1: 2.6, 0.03: 1.4, 0.0: 0.7}
+_THINNEST = 0.5  # Pixels, for a score of zero.
+_THICKEST = 4.0  # Pixels, for the strongest score.
 _NEGATIVE_SHARE = -1e-3  # Of the strongest score. An edge nearer to zero does not count as negative.
-_ALL_STYLES = [_LineStyle(*style) for style in product(_INPUTS, _LINE_WIDTHS.values(), (False, True))]
-_SLIDER_COUNTS = (10, 25, 50, 100, 250, 500, 1000)  # The slider's stops, in edges. A last one shows all.
-_MAX_EDGES_AT_FIRST = 50  # More than this are hard to tell apart.
-_MAX_BACKUPS_AT_FIRST = 25  # More stay hidden until their entry in the legend is clicked.
-_MLP_X = 0.92  # MLPs stand at the right margin, clear of the heads.
-_ALONG_EDGE = np.linspace(0, 1, 5)  # The points of an edge's spline, as shares of the way from sender to receiver.
+_BACKUP_LINE = {"color": theme.GREEN, "width": 1.2, "dash": "5px,3px"}
+_DOTTED = "2px,2px"
+_FONT_SIZE = 10  # Pixels, which is 7.5 points on paper.
+_KEY_COLUMNS = 3
+_KEY_ENTRY_WIDTH = 125  # Pixels, without its symbol.
+_KEY_LINE_HEIGHT = 19  # Pixels.
+_EDGE_KEY_TITLE = "An edge's score is the faithfulness that is lost when it is cut."
+_NODE_KEY_TITLE = "L1H2 is layer 1, head 2. Its colour is its attention on random tokens."
 
 
-def draw_circuit_graph(circuit: Circuit) -> go.Figure:
-    """Draw a circuit that has at least one edge."""
-    layout = _GraphLayout(circuit)
-    figure = go.Figure()
+def draw_circuit_graph(circuit: Circuit, max_edges: int = MAX_EDGES) -> go.Figure:
+    """Draw the strongest edges of a circuit that has any, and up to half as many backups. The title counts both."""
+    edges, backups = circuit.edges[:max_edges], circuit.backups[: max_edges // 2]
+    layout = edge_layout.lay_out(edges + backups)
+    strongest = max(abs(circuit.scores[edge]) for edge in edges) or 1.0
+    lines = dict.fromkeys(backups, _BACKUP_LINE)
+    lines |= {edge: _line(circuit.scores[edge] / strongest, _INPUTS[edge.into][1]) for edge in reversed(edges)}
+    backup_nodes = set(circuit._nodes_of(backups)) - set(circuit.nodes)
+
     # Each trace is drawn above those before it.
-    sliders = _add_edges(figure, layout)
-    _add_backups(figure, layout)
-    menu = _add_highlighting(figure, layout)
-    _add_legend_of_inputs(figure, circuit)
-    _add_nodes(figure, layout)
+    traces = [_edge_trace(circuit, edge, line, layout.lines[edge]) for edge, line in lines.items()]
+    traces += [_node_trace(circuit, node, box, node in backup_nodes) for node, box in layout.boxes.items()]
+    edge_key = _edge_key(lines, strongest)
+    node_key = _node_key({_label(circuit, node) for node in layout.boxes}, bool(backup_nodes))
+    figure = go.Figure(traces + edge_key + node_key)
 
-    n_layers = layout.n_layers
-    figure.update_xaxes(visible=False, range=[-1.15, 1.15], fixedrange=True)
-    figure.update_yaxes(
-        title="layer", tickvals=list(range(n_layers)), range=[-1.4, n_layers + 0.5], zeroline=False, fixedrange=True
-    )
+    figure.update_xaxes(visible=False, fixedrange=True, range=[0, edge_layout.WIDTH])
+    figure.update_yaxes(visible=False, fixedrange=True, range=[layout.height, 0])
+    top, side = 44, (theme.PAPER_WIDTH - edge_layout.WIDTH) // 2
+    bottom = _key_height(edge_key) + _key_height(node_key)
+    title, subtitle = _titles(circuit, len(edges), len(backups))
     return theme.styled(
         figure,
-        f"{circuit.size:,} edges of {circuit.provenance['model']}",
-        height=290 + int(np.clip(60 * (n_layers + 2), 280, 1500)),
-        margin_t=120,
+        title,
+        subtitle=subtitle,
+        width=theme.PAPER_WIDTH,
+        height=top + layout.height + bottom,
+        margin={"l": side, "r": side, "t": top, "b": bottom, "autoexpand": False},
         hovermode="closest",
-        legend={"itemclick": "toggle", "itemdoubleclick": False, "font_size": 11},
-        sliders=sliders,
-        updatemenus=[menu],
+        legend=_key_layout(_EDGE_KEY_TITLE, y=0),
+        legend2=_key_layout(_NODE_KEY_TITLE, y=-_key_height(edge_key) / layout.height),
     )
 
 
-class _GraphLayout:
-    """Where each node of a circuit stands, and how each edge runs between them. y is the layer."""
-
-    def __init__(self, circuit: Circuit) -> None:
-        self.circuit = circuit
-        self.n_layers = len(circuit._shape.heads)  # `heads` has each layer's number of heads.
-        strongest_score = max((abs(circuit.scores[edge]) for edge in circuit.edges), default=0)
-        self.score_scale = strongest_score if strongest_score else 1
-
-        # The heads and MLPs that the edges touch, without "embed" and "logits".
-        nodes = {name: parse_node(name) for name in circuit._nodes_of(circuit.edges + circuit.backups)}
-        heads_by_layer: dict[int, list[str]] = defaultdict(list)
-        for name, node in nodes.items():
-            if isinstance(node, Head):
-                heads_by_layer[node.layer].append(name)
-        self.max_heads_in_a_layer = max(map(len, heads_by_layer.values()), default=1)
-
-        self.positions = {"embed": (0.0, -1.0)}
-        for name, node in nodes.items():
-            if isinstance(node, Head):
-                heads = heads_by_layer[node.layer]
-                offset_from_middle = heads.index(name) - (len(heads) - 1) / 2
-                x = offset_from_middle * 1.9 / max(4, self.max_heads_in_a_layer) - 0.1
-                self.positions[name] = (x, float(node.layer))
-            else:
-                self.positions[name] = (_MLP_X, node.layer + 0.5)
-        self.positions["logits"] = (0.0, self.n_layers + 0.1)
-
-    def group_by_style(self, edges: Iterable[Edge]) -> dict[_LineStyle, list[Edge]]:
-        groups: dict[_LineStyle, list[Edge]] = defaultdict(list)
-        for edge in edges:
-            share = self.circuit.scores[edge] / self.score_scale
-            width = next(width for min_share, width in _LINE_WIDTHS.items() if abs(share) >= min_share)
-            groups[_LineStyle(edge.into, width, is_negative=share < _NEGATIVE_SHARE)].append(edge)
-        return groups
-
-    def trace(self, style: _LineStyle, edges: Iterable[Edge]) -> go.Scatter:
-        """Return one trace that draws all of these edges."""
-        dash = "dot" if style.is_negative else "solid"
-        line = {"color": _INPUTS[style.into].colour, "width": style.width, "dash": dash, "shape": "spline"}
-        return go.Scatter(**self.points(edges), mode="lines", line=line, hoverinfo="text", showlegend=False)
-
-    def points(self, edges: Iterable[Edge]) -> dict[str, list[Any]]:
-        """Return a trace's `x`, `y` and `hovertext` for these edges. A None breaks the line after each edge."""
-        points: dict[str, list[Any]] = {"x": [], "y": [], "hovertext": []}
-        for edge in edges:
-            x0, y0 = self.positions[edge.sender]
-            x1, y1 = self.positions[edge.receiver]
-            # A long edge bows outwards, so that it does not hide behind the nodes on a straight line.
-            bow = min(0.2, 0.04 * max(0, y1 - y0 - 1))
-            bend = _INPUTS[edge.into].bend + (bow if x0 + x1 >= 0 else -bow)
-            x = x0 + (x1 - x0) * _ALONG_EDGE + 4 * bend * _ALONG_EDGE * (1 - _ALONG_EDGE)
-            y = y0 + (y1 - y0) * _ALONG_EDGE
-            receiver = edge.receiver if edge.into == "in" else f"{edge.receiver} ({edge.into})"
-            text = f"{edge.sender} → {receiver}: {self.circuit.scores[edge]:+z.3f}"
-            points["x"] += [*np.round(x, 3).tolist(), None]
-            points["y"] += [*np.round(y, 3).tolist(), None]
-            points["hovertext"] += ["", "", text, "", "", ""]  # Only the middle point has a text.
-        return points
+def describe_edge(circuit: Circuit, edge: Edge) -> str:
+    """Return an edge and its score in words, such as "L8H6 → L9H9, into queries: score +0.120"."""
+    into = "" if edge.into == "in" else f", {_INPUTS[edge.into][0]}"
+    text = f"{edge.sender} → {edge.receiver}{into}: score {circuit.scores[edge]:+z.3f}"
+    return f"{text}, as a {describe_backup(circuit, edge)}" if edge in circuit.replaces else text
 
 
-def _add_edges(figure: go.Figure, layout: _GraphLayout) -> list[dict[str, Any]]:
-    """Draw the edges as the figure's first traces, and return their slider in a list: empty if there are too few."""
-    edges = layout.circuit.edges  # The strongest come first.
-    counts = [*(count for count in _SLIDER_COUNTS if count < len(edges)), len(edges)]
-    first_count = max(count for count in counts if count <= _MAX_EDGES_AT_FIRST)
-    visible_from = []  # For each trace, the slider's lowest count at which it is shown.
-    for start, stop in reversed(list(pairwise([0, *counts]))):
-        for style, group in layout.group_by_style(edges[start:stop]).items():
-            figure.add_trace(layout.trace(style, group).update(visible=stop <= first_count, opacity=0.7))
-            visible_from.append(stop)
-    if len(counts) == 1:
-        return []
+def describe_backup(circuit: Circuit, edge: Edge) -> str:
+    """Return words such as "backup for L9H9". An old result does not say what its backups replace."""
+    replaced = circuit.replaces[edge]
+    return f"backup for {' and '.join(replaced)}" if replaced else "backup"
 
-    trace_indices = list(range(len(visible_from)))
-    steps = []
-    for count in counts:
-        visible = [lowest_count <= count for lowest_count in visible_from]
-        steps.append({"label": f"{count:,}", "method": "restyle", "args": [{"visible": visible}, trace_indices]})
-    slider = {
-        "steps": steps,
-        "active": counts.index(first_count),
-        "x": 1,
-        "xanchor": "right",
-        "y": 1,
-        "yanchor": "bottom",
-        "len": 0.6,
-        "pad": {"b": 6, "t": 0},
-        "currentvalue": {"prefix": "edges shown: ", "xanchor": "right"},
-        "font": {"size": 11},
+
+def _titles(circuit: Circuit, n_edges: int, n_backups: int) -> tuple[str, str]:
+    """Return a title and a subtitle that say how much of the circuit is drawn, and how faithful all of it is."""
+    is_cut = n_edges < circuit.size
+    title = f"{circuit.size:,} edges of {circuit.provenance['model']}"
+    sentences = []
+    if is_cut:
+        title = f"The strongest {n_edges:,} of {title}"
+    if n_backups < len(circuit.backups):
+        sentences.append(f"With the strongest {n_backups} of {len(circuit.backups)} backups.")
+    elif n_backups:
+        sentences.append(f"With {n_backups} backup{'s' if n_backups > 1 else ''}.")
+    if not np.isnan(circuit.faithfulness):
+        faithfulness = estimate_from_row(circuit.conditions["circuit"], "faithfulness")
+        sentences.append(f"Faithfulness{f' of all {circuit.size:,}' if is_cut else ''}: {faithfulness:z.0%}.")
+    return title, " ".join(sentences)
+
+
+def _line(share_of_strongest: float, colour: str) -> dict[str, Any]:
+    """Return an edge's line. Its width grows with the root of its score, so that weak edges differ too."""
+    width = _THINNEST + (_THICKEST - _THINNEST) * np.sqrt(abs(np.nan_to_num(share_of_strongest)))
+    dash = _DOTTED if share_of_strongest < _NEGATIVE_SHARE else "solid"
+    return {"color": colour, "width": round(float(width), 2), "dash": dash}
+
+
+def _edge_trace(circuit: Circuit, edge: Edge, line: dict[str, Any], points: Float[np.ndarray, "point xy"]) -> Trace:
+    x, y = points.round(1).T.tolist()
+    return {
+        "meta": {"edge": edge._asdict()},
+        "x": x,
+        "y": y,
+        "mode": "lines",
+        "line": line,
+        "opacity": 0.8,
+        "hoverinfo": "text",
+        "hovertext": describe_edge(circuit, edge),
+        "showlegend": False,
     }
-    return [slider]
 
 
-def _add_backups(figure: go.Figure, layout: _GraphLayout) -> None:
-    backups = layout.circuit.backups
-    if not backups:
-        return
-    trace = layout.trace(_LineStyle("in", width=1, is_negative=False), backups).update(
-        line={"color": theme.GREEN, "width": 1.2, "dash": "dash"},
-        name="backups",
-        showlegend=True,
-        visible=True if len(backups) <= _MAX_BACKUPS_AT_FIRST else "legendonly",
-    )
-    figure.add_trace(trace)
+def _label(circuit: Circuit, node: str) -> str | None:
+    """Return a head's label, such as "induction", or None for any other node."""
+    return circuit.labels.get(node, "other") if isinstance(parse_node(node), Head) else None
 
 
-def _add_highlighting(figure: go.Figure, layout: _GraphLayout) -> dict[str, Any]:
-    """Add the empty overlay and an empty trace of each line style, and return the menu that fills them."""
-    first_index = len(figure.data)
-    figure.add_scatter(
-        x=[], y=[], showlegend=False, fill="toself", fillcolor="rgba(255,255,255,0.88)", mode="none", hoverinfo="skip"
-    )
-    figure.add_traces([layout.trace(style, edges=()) for style in _ALL_STYLES])
-    trace_indices = list(range(first_index, len(figure.data)))
-    buttons = []
-    for node in (None, *layout.positions):
-        label = "all nodes" if node is None else node
-        buttons.append({"label": label, "method": "restyle", "args": [_highlight(layout, node), trace_indices]})
-    return {"buttons": buttons, "active": 0, "x": 0, "xanchor": "left", "y": 1, "yanchor": "bottom", "pad": {"b": 30}}
+def _node_trace(circuit: Circuit, node: str, box: Box, is_backup: bool) -> Trace:
+    """Return a box with the node's name, in the colour of a head's label. A node of backups alone has a green rim."""
+    label = _label(circuit, node)
+    colour = "#FFFFFF" if label is None else KINDS[label].colour
+    left, right = box.x - box.width / 2, box.x + box.width / 2
+    top, bottom = box.y - BOX_HEIGHT / 2, box.y + BOX_HEIGHT / 2
+    return {
+        "meta": {"node": node, "box": [left, top, right, bottom]},
+        # The outline, and after a break the centre, which carries the name.
+        "x": [left, right, right, left, left, None, box.x],
+        "y": [top, top, bottom, bottom, top, None, box.y],
+        "text": [""] * 6 + [node],
+        "mode": "lines+text",
+        "fill": "toself",
+        "fillcolor": colour,
+        "line": {"color": theme.GREEN, "width": 2} if is_backup else {"color": theme.INK, "width": 0.7},
+        "textfont": {"size": _FONT_SIZE, "color": "white" if theme.is_dark(colour) else theme.INK},
+        "hoveron": "points",
+        "hoverinfo": "text",
+        "hovertext": node if label is None else f"{node}: {with_spaces(label)}",
+        "showlegend": False,
+    }
 
 
-def _highlight(layout: _GraphLayout, node: str | None) -> dict[str, list[Any]]:
-    """Return the points that highlight a node: the overlay's, then each line style's. For None, all are empty."""
-    if node is None:
-        overlay = layout.points(edges=())
-    else:
-        top = layout.n_layers + 2
-        overlay = {"x": [-2, 2, 2, -2], "y": [-2, -2, top, top], "hovertext": []}
-    all_edges = layout.circuit.edges + layout.circuit.backups
-    groups = layout.group_by_style(edge for edge in all_edges if node in (edge.sender, edge.receiver))
-    traces = [overlay, *(layout.points(groups.get(style, ())) for style in _ALL_STYLES)]
-    return {attribute: [trace[attribute] for trace in traces] for attribute in ("x", "y", "hovertext")}
+def _edge_key(lines: dict[Edge, dict[str, Any]], strongest: float) -> list[Trace]:
+    """Return an empty trace for each colour and style of line that is in use, and for two widths."""
+    colours = {line["color"] for line in lines.values()}
+    entries = {name: {"color": colour, "width": 2} for name, colour in _INPUTS.values() if colour in colours}
+    for share in (1, 0.03):
+        entries[f"score {share * strongest:.2g}"] = _line(share, theme.INK)
+    if any(line["dash"] == _DOTTED for line in lines.values()):
+        entries["negative score"] = _line(-0.1, theme.INK)
+    if _BACKUP_LINE in lines.values():
+        entries["backup"] = _BACKUP_LINE
+    return [{"x": [None], "y": [None], "mode": "lines", "name": name, "line": line} for name, line in entries.items()]
 
 
-def _add_legend_of_inputs(figure: go.Figure, circuit: Circuit) -> None:
-    """Add an empty trace for each kind of input that the circuit uses, so that the legend explains its colour."""
-    used_inputs = {edge.into for edge in circuit.edges}
-    for into, look in _INPUTS.items():
-        if into in used_inputs:
-            line = {"color": look.colour, "width": 3}
-            figure.add_scatter(x=[None], y=[None], mode="lines", name=look.legend, line=line)
+def _node_key(labels: set[str | None], has_backup_nodes: bool) -> list[Trace]:
+    """Return an empty trace for each of these labels of heads, and one for the rim of a backup."""
+    rim = {"color": theme.INK, "width": 0.7}
+    entries = {with_spaces(label): (KINDS[label].colour, rim) for label in kinds_by_rank() if label in labels}
+    if has_backup_nodes:
+        entries["only a backup"] = ("white", {"color": theme.GREEN, "width": 2})
+    return [
+        {
+            "x": [None],
+            "y": [None],
+            "mode": "markers",
+            "name": name,
+            "marker": {"symbol": "square", "size": 11, "color": colour, "line": line},
+            "legend": "legend2",
+        }
+        for name, (colour, line) in entries.items()
+    ]
 
 
-def _add_nodes(figure: go.Figure, layout: _GraphLayout) -> None:
-    """Add a trace for the heads of each label, such as "induction", and one for all nodes that are no heads."""
-    circuit = layout.circuit
-    backup_nodes = set(layout.positions) - {"embed", "logits", *circuit.nodes}
-    names_by_label: dict[str | None, list[str]] = defaultdict(list)
-    # Nodes that only backup edges touch go last, since the legend shows the marker of a trace's first node.
-    for name in sorted(layout.positions, key=lambda name: name in backup_nodes):
-        label = circuit.labels.get(name, "other") if name.startswith("L") else None
-        names_by_label[label].append(name)
-    for label, names in names_by_label.items():
-        figure.add_trace(_node_trace(layout, label, names, backup_nodes))
+def _key_height(entries: list[Trace]) -> int:
+    return _KEY_LINE_HEIGHT * (1 + ceil(len(entries) / _KEY_COLUMNS)) + 8 if entries else 0
 
 
-def _node_trace(layout: _GraphLayout, label: str | None, names: list[str], backup_nodes: set[str]) -> go.Scatter:
-    """Return circles in the colour of the heads' `label`, or white squares if it is None. Backups get a green rim."""
-    if label is None:
-        legend = ""
-        symbol = "square"
-        colour = "white"
-        text_colour = theme.INK
-        texts = [name.replace("MLP", "M") for name in names]
-    else:
-        legend = with_spaces(label)
-        symbol = "circle"
-        colour = KINDS[label].colour
-        text_colour = "white" if theme.is_dark(colour) else theme.INK
-        texts = [name.partition("H")[2] for name in names]  # The head's index in its layer.
-    return go.Scatter(
-        x=[layout.positions[name][0] for name in names],
-        y=[layout.positions[name][1] for name in names],
-        mode="markers+text",
-        name=legend,
-        showlegend=label is not None,
-        customdata=names,
-        text=texts,
-        textposition=["middle right" if name in ("embed", "logits") else "middle center" for name in names],
-        textfont={"size": 10, "color": text_colour},
-        hoverinfo="text",
-        hovertext=[f"{name} {legend} (a backup)" if name in backup_nodes else f"{name} {legend}" for name in names],
-        marker={
-            "symbol": symbol,
-            "size": 20 if layout.max_heads_in_a_layer <= 14 else 14,
-            "color": colour,
-            "line": {
-                "color": [theme.GREEN if name in backup_nodes else theme.INK for name in names],
-                "width": [2.5 if name in backup_nodes else 1 for name in names],
-            },
-        },
-    )
+def _key_layout(title: str, y: float) -> dict[str, Any]:
+    """Return the settings of a legend whose top is at `y`, in heights of the graph above its bottom."""
+    font = {"size": _FONT_SIZE}
+    return {
+        "title": {"text": title, "side": "top", "font": font},
+        "font": font,
+        "orientation": "h",
+        "entrywidth": _KEY_ENTRY_WIDTH,
+        "x": 0,
+        "yref": "paper",
+        "y": y,
+        "yanchor": "top",
+        "itemclick": False,
+        "itemdoubleclick": False,
+        "traceorder": "normal",
+    }

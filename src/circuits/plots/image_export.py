@@ -1,4 +1,4 @@
-"""Write figures to a file: an HTML page that opens offline, or an image drawn by Kaleido. The suffix decides."""
+"""Write a figure as an image, such as a PDF or a PNG. Kaleido draws it in a browser."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -6,24 +6,17 @@ from pathlib import Path
 import plotly.graph_objects as go
 
 from circuits.errors import CircuitsError, one_line, require
+from circuits.plots import theme
 from circuits.store import disk, outputs
 
-_IMAGE_WIDTH = 760  # In points. The height is the figure's own.
 _PIXELS_PER_POINT = 3  # For formats made of pixels, so that they are sharp in print.
 _VECTOR_FORMATS = ("pdf", "svg")
 
 
 def check(path: disk.PathLike, overwrite: bool = False) -> None:
-    """Refuse a path to which no figure could be written, before any time is spent on an analysis.
-
-    Without `overwrite`, that includes an existing file, unless it is recognised as this package's own output.
-    """
-    suffix = Path(path).suffix.lower()
-    if suffix in outputs.IMAGE.suffixes:
-        outputs.check_output_path(path, outputs.IMAGE, overwrite)
-        _require_kaleido_and_chrome(suffix)
-    else:
-        outputs.check_output_path(path, outputs.PAGE, overwrite, also=outputs.IMAGE.suffixes)
+    """Refuse a path to which no image could be written, before any time is spent on an analysis."""
+    outputs.check_output_path(path, outputs.IMAGE, overwrite)
+    _require_kaleido_and_chrome(Path(path).suffix.lower())
 
 
 def _require_kaleido_and_chrome(suffix: str) -> None:
@@ -39,45 +32,22 @@ def _require_kaleido_and_chrome(suffix: str) -> None:
     )
 
 
-def save(path: disk.PathLike, *figures: go.Figure, overwrite: bool = False) -> None:
-    """Write a page with all of the figures, or an image of the first without its menus and sliders."""
+def save(path: disk.PathLike, figure: go.Figure, overwrite: bool = False) -> None:
+    """Write a figure as an image, in the format that the path's suffix names."""
     check(path, overwrite)
-    suffix = Path(path).suffix.lower()
-    if suffix in outputs.IMAGE.suffixes:
-        disk.write(path, _render_image(figures[0], suffix.removeprefix(".")))
-    else:
-        disk.write(path, _render_page(figures))
+    disk.write(path, _render_image(figure, Path(path).suffix.lower().removeprefix(".")))
 
 
 def _render_image(figure: go.Figure, image_format: str) -> bytes:
     import kaleido
 
-    content = figure.to_dict()
-    content["layout"] |= {"updatemenus": [], "sliders": []}
     options = {
         "format": image_format,
-        "width": _IMAGE_WIDTH,
+        "width": figure.layout.width or theme.WIDE_WIDTH,
         "height": figure.layout.height,
         "scale": 1 if image_format in _VECTOR_FORMATS else _PIXELS_PER_POINT,
     }
     try:
-        return kaleido.calc_fig_sync(content, opts=options, kopts={"mathjax": False})
+        return kaleido.calc_fig_sync(figure.to_dict(), opts=options, kopts={"mathjax": False})
     except Exception as error:  # Kaleido and its browser fail in many ways.
         raise CircuitsError(f"Kaleido could not draw the figure: {one_line(error)}") from error
-
-
-def _render_page(figures: tuple[go.Figure, ...]) -> str:
-    """Return an HTML page of the figures. The first brings plotly.js along, so the page needs no network.
-
-    Its title and `PAGE_MARK` are how a later run knows the file for one of this package's, which it may replace.
-    """
-    config = {"displaylogo": False, "showSendToCloud": False, "toImageButtonOptions": {"format": "svg"}}
-    divs = [
-        figure.to_html(full_html=False, include_plotlyjs=index == 0, config=config)
-        for index, figure in enumerate(figures)
-    ]
-    return (
-        '<!doctype html><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>circuits</title>{outputs.PAGE_MARK}"
-        f'<body style="max-width: 60rem; margin: auto">{"".join(divs)}</body>'
-    )

@@ -43,7 +43,7 @@ def token_axis(tokens: Sequence[str]) -> dict[str, Any]:
         "type": "category",
         "categoryarray": [str(position) for position in range(len(tokens))],
         "labelalias": {
-            str(position): f'<span style="font-size:11px">{_token_label(token)}</span>'
+            str(position): f'<span style="font-size:11px">{token_label(token)}</span>'
             for position, token in enumerate(tokens)
         },
         "tickfont": {"size": 13},  # This sets the spacing, which leaves room for tall glyphs.
@@ -54,7 +54,7 @@ def token_axis(tokens: Sequence[str]) -> dict[str, Any]:
     }
 
 
-def _token_label(token: str) -> str:
+def token_label(token: str) -> str:
     """Return a token as a short label, with its spaces as dots."""
     text = _printable(token.replace(" ", "·")) if token else ELLIPSIS
     if cell_len(text) > _MAX_TOKEN_WIDTH:

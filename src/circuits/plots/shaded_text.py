@@ -1,11 +1,12 @@
 """Draw passages of a text, each token shaded by how much its loss rises when the studied heads are ablated.
 
 A passage is the text around one token that the heads help or hurt most, and around that token's source: the earlier
-position that gets most of the heads' attention. A menu chooses among the passages.
+position that gets most of the heads' attention.
 
 Plotly cannot typeset text, so each token is a horizontal bar with a label, and the bars are laid out in lines here.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import plotly.graph_objects as go
@@ -13,6 +14,7 @@ from rich.cells import cell_len
 
 from circuits.plots import theme
 from circuits.plots.label_text import ELLIPSIS, escape, last_characters
+from circuits.plots.registry import Figures
 from circuits.probe.induction.text_result import TextStudy
 
 # A passage, or one of its tokens. A token's `effect` is its rise in loss, and `source` is its source's position or
@@ -25,9 +27,10 @@ _TOKEN_PADDING = 0.8  # Characters by which a bar is wider than its text.
 _TOKEN_GAP = 0.1  # Characters between any two bars.
 _SPACE_WIDTH = 0.5  # Further characters before a token that starts with a space.
 _SKIP_HEIGHT = 1.6  # Lines to move down where the passage leaves out some tokens.
-_LINE_PIXELS = 27
+_LINE_PIXELS = 26
+_COLOUR_BAR_LINES = 2
 _MAX_TOKEN_CHARACTERS = 30  # A longer token is cut, to fit on a line.
-_MAX_QUOTED_TOKEN = 16  # Characters of a token that is quoted in the menu or a hover text.
+_MAX_QUOTED_TOKEN = 16  # Characters of a token that is quoted in a hover text.
 _MAX_QUOTED_CONTEXT = 28  # Characters of the text before a source, in a hover text.
 _TARGET_OUTLINE = 2.6  # Pixels, around the token that the passage is about.
 _SOURCE_OUTLINE = 1.2  # Pixels, around its source.
@@ -35,7 +38,8 @@ _SOURCE_OUTLINE = 1.2  # Pixels, around its source.
 _COLOUR_SCALE = [[0, "#AE8FCB"], [0.5, "#F2F3F5"], [1, "#F0914A"]]  # Pale enough for dark text.
 _COLOUR_BAR = {
     "orientation": "h",
-    "y": 0.999,  # At 1, plotly pushes the title off the figure.
+    "y": 0,
+    "ypad": 0,
     "yanchor": "bottom",
     "x": 0,
     "xanchor": "left",
@@ -56,35 +60,37 @@ class _TokenBox(NamedTuple):
     line: float
 
 
-def draw_passages(result: TextStudy) -> go.Figure:
-    """Draw each passage as a trace, with a menu that shows one at a time."""
-    figure = go.Figure()
-    title = f"Rise in loss without the heads, in {result.provenance['model']}"
+def passage_figures(result: TextStudy) -> Figures:
+    """List a figure for each passage: "passage" is where the heads help most, and "passage_2" and so on follow."""
     if not result.passages:
-        figure.add_bar().add_annotation(text="No token's loss was changed.", showarrow=False)
-        figure.update_xaxes(visible=False).update_yaxes(visible=False)
-        return theme.styled(figure, title, height=160)
-
-    buttons = []
-    for index, passage in enumerate(result.passages):
-        figure.add_trace(_passage_trace(passage).update(visible=index == 0))
-        token = _display_text(passage["token"])[:_MAX_QUOTED_TOKEN]
-        label = escape(f"{passage['direction']} {passage['effect']:+.1f}: {token}")
-        only_this = [other is passage for other in result.passages]
-        buttons.append({"label": label, "method": "restyle", "args": [{"visible": only_this}]})
-    menu = {"buttons": buttons, "x": 0, "xanchor": "left", "y": 1, "yanchor": "bottom", "pad": {"b": 54}}
-
-    n_lines = max(max(trace.y) for trace in figure.data) + 1
-    hidden = {"visible": False, "fixedrange": True, "constrain": "domain"}
-    figure.update_xaxes(hidden, range=[0, _LINE_WIDTH], constraintoward="left")
-    figure.update_yaxes(hidden, range=[n_lines - 0.5, -0.5], scaleanchor="x", scaleratio=2.6, constraintoward="top")
-    height = 160 + _LINE_PIXELS * max(n_lines, 9)
-    return theme.styled(
-        figure, title, height=height, updatemenus=[menu], margin={"t": 138}, bargap=0.12, showlegend=False
-    )
+        return {"passage": partial(_draw_no_passage, result)}
+    kinds = ["passage", *(f"passage_{number}" for number in range(2, len(result.passages) + 1))]
+    return {kind: partial(_draw_passage, result, passage) for kind, passage in zip(kinds, result.passages, strict=True)}
 
 
-def _display_text(token: str) -> str:
+def _title(result: TextStudy) -> str:
+    return f"Rise in loss without the {result._noun}, in {result.provenance['model']}"
+
+
+def _draw_no_passage(result: TextStudy) -> go.Figure:
+    figure = go.Figure().add_bar().add_annotation(text="No token's loss was changed.", showarrow=False)
+    figure.update_xaxes(visible=False).update_yaxes(visible=False)
+    return theme.styled(figure, _title(result), height=160)
+
+
+def _draw_passage(result: TextStudy, passage: Row) -> go.Figure:
+    trace = _passage_trace(passage)
+    n_lines = max(trace.y) + 1
+    hidden = {"visible": False, "fixedrange": True}
+    figure = go.Figure(trace)
+    figure.update_xaxes(hidden, range=[0, _LINE_WIDTH])
+    # The colour bar lies in the room below the last line.
+    figure.update_yaxes(hidden, range=[n_lines + _COLOUR_BAR_LINES - 0.5, -0.5])
+    height = 70 + round(_LINE_PIXELS * (n_lines + _COLOUR_BAR_LINES))
+    return theme.styled(figure, _title(result), height=height, bargap=0.12, showlegend=False)
+
+
+def display_text(token: str) -> str:
     """Return a token without its outer spaces, and with something visible in place of any that would be blank."""
     if not token:  # It holds only the last bytes of a character.
         return ELLIPSIS
@@ -102,7 +108,7 @@ def _lay_out(tokens: list[Row]) -> list[_TokenBox]:
     left = 0.0
     line = 0.0
     for previous, token in zip([None, *tokens], tokens, strict=False):
-        width = min(_LINE_WIDTH, cell_len(_display_text(token["token"])) + _TOKEN_PADDING)
+        width = min(_LINE_WIDTH, cell_len(display_text(token["token"])) + _TOKEN_PADDING)
         if token["token"].startswith(" "):
             left += _SPACE_WIDTH
         if previous is not None:
@@ -125,7 +131,7 @@ def _passage_trace(passage: Row) -> go.Bar:
     effects = [token["effect"] for token in tokens]
     limit = max(abs(effect) for effect in effects)
     outlines = {passage["source"]: _SOURCE_OUTLINE, passage["position"]: _TARGET_OUTLINE}
-    # The index of the bar of each token's source, or -1 if that is not shown. The script of the HTML report uses it to
+    # The index of the bar of each token's source, or -1 if that is not shown. The script of the HTML pages uses it to
     # mark the source of the token under the pointer.
     source_bars = [positions.index(token["source"]) if token["source"] in positions else -1 for token in tokens]
     return go.Bar(
@@ -134,7 +140,7 @@ def _passage_trace(passage: Row) -> go.Bar:
         x=[box.width for box in boxes],
         y=[box.line for box in boxes],
         width=0.86,
-        text=[escape(_display_text(token["token"])) for token in tokens],
+        text=[escape(display_text(token["token"])) for token in tokens],
         textposition="inside",
         insidetextanchor="middle",
         textangle=0,
@@ -156,7 +162,7 @@ def _passage_trace(passage: Row) -> go.Bar:
 
 def _hover_text(token: Row) -> str:
     """Return a token's kind ("repeat", "misleading" or "new") and effect, and quote its source if it has one."""
-    lines = [f"<b>{escape(_display_text(token['token']))}</b>: {token['kind']}, {token['effect']:+z.2f} nats"]
+    lines = [f"<b>{escape(display_text(token['token']))}</b>: {token['kind']}, {token['effect']:+z.2f} nats"]
     if token["source"] is not None:
         context = escape(last_characters(token["source_before"], _MAX_QUOTED_CONTEXT))
         source = escape(token["source_token"][:_MAX_QUOTED_TOKEN])

@@ -19,7 +19,7 @@ from plotly.subplots import make_subplots
 from circuits.plots import theme
 from circuits.plots.error_bars import error_bars_from_rows
 from circuits.plots.registry import Figures, figures
-from circuits.plots.shaded_text import draw_passages
+from circuits.plots.shaded_text import passage_figures
 from circuits.probe.induction.text_result import TextStudy
 from circuits.probe.stats import estimate_from_row
 
@@ -48,13 +48,14 @@ class _Panel(NamedTuple):
 
 
 @figures.register
-def _text_study_figures(result: TextStudy) -> Figures:
+def text_study_figures(result: TextStudy) -> Figures:
+    """List a study's figures: its effects by kind of token and by three kinds of bin, and each of its passages."""
     return {
         "kinds": partial(_draw_by_kind, result),
         "distance": partial(_draw_bins, result, "distance", result.by_distance),
         "match": partial(_draw_bins, result, "match", result.by_match),
         "position": partial(_draw_bins, result, "position", result.by_position),
-        "passage": partial(draw_passages, result),
+        **passage_figures(result),
     }
 
 

@@ -28,6 +28,8 @@ _ZERO = "#F7F7F7"  # Zero on a colour scale. It is not quite white, which is lef
 SERIES = (INK, ORANGE, SKY, PURPLE, GREEN, GREY)  # For curves that have no colour of their own, in this order.
 DIVERGING_SCALE = [[0, "#6A3D8F"], [0.5, _ZERO], [1, VERMILION]]  # Negative, zero, positive.
 FONT = "'Helvetica Neue', Helvetica, Arial, sans-serif"
+PAPER_WIDTH = 528  # Pixels, which is 5.5 inches: the text of a one-column paper.
+WIDE_WIDTH = 760  # Pixels, for a file of any figure, also one with panels side by side.
 
 _TITLE_CHARACTERS = 44  # As many as fit on a phone.
 _SUBTITLE_CHARACTERS = 54  # As many as fit on a phone in the smaller font.

@@ -1,37 +1,76 @@
-"""Writes a circuit from `circuits.discover` as one HTML page, with its graph and the evidence that it is faithful."""
+"""Writes a circuit from `circuits.discover` as one HTML page: its task, its graph, and the evidence for it."""
 
-from circuits.base_names import command_with_base_names, with_base_names
+from typing import Any
+
+from circuits.base_names import base_name, command_with_base_names, with_base_names
+from circuits.plots.edge_diagram import MAX_EDGES, describe_backup, draw_circuit_graph
+from circuits.probe.attention.head_kinds import KINDS, kinds_by_rank
 from circuits.probe.discovery.circuit import Circuit
-from circuits.reporting.templates import figure_for_page, render
+from circuits.probe.stats import estimate_from_row
+from circuits.reporting.frame import figure_for_page, render
 from circuits.store import disk, outputs
 
-_GRAPH_TOP_MARGIN = 76  # Pixels, which leave room for the graph's controls.
+_SMALLER_GRAPHS = (250, 100, 50, 25)  # The numbers of strongest edges that the reader can also choose to see.
 
 
-def save(path: disk.PathLike, circuit: Circuit, command: str, overwrite: bool = False) -> None:
-    """Write the circuit's page, which shows `command` as the way to make it again.
+def save(
+    path: disk.PathLike,
+    circuit: Circuit,
+    command: str,
+    overwrite: bool = False,
+    pairs_file: disk.PathLike | None = None,
+) -> None:
+    """Write the circuit's page, which names the task's `pairs_file`, and shows `command` as the way to make it again.
 
     Pages are made to be shared, so each file path in them is cut to its last part: "/home/me/pairs.csv" becomes
     "pairs.csv". A file that is not an earlier page of this package is replaced only with `overwrite`.
     """
     outputs.check_output_path(path, outputs.PAGE, overwrite)
+    task_name = None if pairs_file is None else base_name(str(pairs_file))
     # If the circuit was loaded from a JSON file, a missing or malformed value is reported as damage to that file.
     with circuit._reporting_file_damage():
-        html = _render_circuit(with_base_names(circuit), command_with_base_names(command))
+        html = _render_circuit(with_base_names(circuit), command_with_base_names(command), task_name)
     disk.write(path, html)
 
 
-def _render_circuit(circuit: Circuit, command: str) -> str:
+def _render_circuit(circuit: Circuit, command: str, task_name: str | None) -> str:
     """Return the page's HTML, with those figures that the circuit has data for."""
     figures = {}
-    if circuit.edges:
-        figures["graph"] = figure_for_page(circuit.plot("graph"), top_margin=_GRAPH_TOP_MARGIN)
-    # `conditions` has the faithfulness and the KL of the circuit alone, of the model without it, and of random
-    # circuits. It is empty if those were not measured. "evidence" draws them as bars, and "curve" draws the
-    # faithfulness and the KL against the number of edges kept.
-    if circuit.conditions:
-        figures["evidence"] = figure_for_page(circuit.plot("evidence"))
-        figures["curve"] = figure_for_page(circuit.plot("curve"))
+    graph_menu = {}
+    for max_edges in _graph_sizes(circuit):
+        is_whole = max_edges >= circuit.size
+        name = "circuit" if is_whole else f"circuit strongest {max_edges}"
+        figures[f"graph_{max_edges}"] = figure_for_page(draw_circuit_graph(circuit, max_edges), name, shows_title=True)
+        graph_menu[f"graph_{max_edges}"] = f"all {circuit.size}" if is_whole else f"the strongest {max_edges}"
+    if circuit.conditions:  # It is empty if the circuit and its controls were not measured.
+        figures |= {kind: figure_for_page(circuit.plot(kind), f"circuit {kind}") for kind in ("evidence", "curve")}
+    nodes = ("embed", *circuit._nodes_of(circuit.edges + circuit.backups), "logits")
+    labels = {circuit.labels.get(node) for node in nodes}
     return render(
-        "circuit.html", circuit=circuit, provenance=circuit.provenance, command=command, data={"figures": figures}
+        "circuit.html",
+        circuit=circuit,
+        task_name=task_name,
+        graph_menu=graph_menu,
+        node_menu={"": "all nodes"} | {node: node for node in nodes},
+        labels=[KINDS[label] for label in kinds_by_rank() if label in labels],
+        edge_rows=_edge_rows(circuit),
+        faithfulness={name: estimate_from_row(row, "faithfulness") for name, row in circuit.conditions.items()},
+        provenance=circuit.provenance,
+        command=command,
+        data={"model": circuit.provenance["model"], "figures": figures},
     )
+
+
+def _graph_sizes(circuit: Circuit) -> list[int]:
+    """Return the most edges of each graph that is drawn, the largest first."""
+    if not circuit.edges:
+        return []
+    return [MAX_EDGES, *(size for size in _SMALLER_GRAPHS if size < circuit.size)]
+
+
+def _edge_rows(circuit: Circuit) -> list[dict[str, Any]]:
+    """Return the circuit's edges and then its backups, each with its score and the `part` that it plays."""
+    rows = [row | {"part": "circuit"} for row in circuit._listed(circuit.edges)]
+    for edge, row in zip(circuit.backups, circuit._listed(circuit.backups), strict=True):
+        rows.append(row | {"part": describe_backup(circuit, edge)})
+    return rows

@@ -11,11 +11,15 @@ from math import isqrt
 import numpy as np
 
 from circuits.probe.attention import patterns
+from circuits.probe.attention.head_scores import HeadScores
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.nodes import Head
+from circuits.probe.tasks.generated.repeated_sequences import random_generator
+
+ROWS_PAST_OFFSET = 6  # The rows that it takes to see the stripe of a head that looks a fixed distance back.
 
 _TARGET_BYTES = 2 * 10**6  # For all heads together, before compression. It keeps a page at a few megabytes.
-_MIN_TOKENS = 48  # Kept even where that takes more bytes, so that a pattern can still be seen.
+_MIN_TOKENS = 50  # Kept even where that takes more bytes, so that a pattern can still be seen.
 _MAX_TOKENS = 128  # More would be too small to read.
 _MAX_UNPACKED_BYTES = 100 * _TARGET_BYTES  # Bounds the memory that a damaged saved report can take.
 _LOOKAHEAD_TOKENS = 3  # A character is at most four bytes, so it ends within three tokens after its first.
@@ -48,6 +52,15 @@ class EmbeddedPatterns:
         """Return `cells` in base64 without the compression, which is how the page's script reads them."""
         decompressed = zlib.decompressobj().decompress(base64.b64decode(self.cells), _MAX_UNPACKED_BYTES)
         return base64.b64encode(decompressed).decode()
+
+
+def random_ids_to_show(vocabulary: Vocabulary, scores: HeadScores, seed: int) -> list[int]:
+    """Return a short sequence with a repeat, and then as many new tokens as it takes to see every head's offset."""
+    ids = patterns.repeated_ids(vocabulary, seed)
+    farthest_offset = max(row["offset"] or 0 for row in scores._rows())
+    length = min(farthest_offset + ROWS_PAST_OFFSET + 1, vocabulary.context)  # The 1 is for the first token.
+    unused = random_generator(seed, "show").permutation(np.setdiff1d(vocabulary.ordinary_ids, ids))
+    return ids + unused[: max(0, length - len(ids))].tolist()
 
 
 def embed_patterns(vocabulary: Vocabulary, title: str, ids: list[int]) -> EmbeddedPatterns:

@@ -25,7 +25,6 @@ from circuits.errors import CircuitsError, require, require_count, require_seed,
 from circuits.plots import check_plots
 from circuits.plots.circuit_table_plots import side_by_side
 from circuits.plots.registry import Figures, figures
-from circuits.probe.attention import patterns
 from circuits.probe.attention.head_scores import HeadScores
 from circuits.probe.engine.known_tokens import TokenIds, probe_vocabulary
 from circuits.probe.induction import in_context, running_text
@@ -42,7 +41,7 @@ from circuits.probe.tasks.files import texts
 from circuits.probe.tasks.text import encode_documents, windows
 from circuits.probe.weights.table_result import CircuitTable
 from circuits.provenance import records_options
-from circuits.reporting.embedded_patterns import EmbeddedPatterns, embed_patterns
+from circuits.reporting.embedded_patterns import EmbeddedPatterns, embed_patterns, random_ids_to_show
 from circuits.reporting.report_page import render_report
 from circuits.reporting.shell_command import command_line, probe_options
 from circuits.results import Result
@@ -268,7 +267,7 @@ def _measure_report(
 
         views = []
         with _optional_step("The attention patterns", refusals):
-            repeated_ids = patterns.repeated_ids(known, seed)
+            repeated_ids = random_ids_to_show(known, verdict.scores, seed)
             views.append(embed_patterns(vocabulary, "A repeated random sequence", repeated_ids))
             if text_ids:
                 views.append(embed_patterns(vocabulary, "Your text" if encoded else "Natural text", text_ids))

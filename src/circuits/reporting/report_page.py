@@ -1,7 +1,6 @@
 """Renders the HTML page of an induction report: it gathers the figures, tables and words for `page/report.html`.
 
-The page shows a verdict, which is the outcome of five causal checks of a model's induction circuit. It keeps two things
-about a head apart: its *label* says where it attends, and its *role* says what the checks show it to do in the circuit.
+The page shows a verdict, which is the outcome of five causal checks of a model's induction circuit.
 """
 
 from collections.abc import Sequence
@@ -13,32 +12,19 @@ import plotly.graph_objects as go
 from circuits.plots import check_plots, theme
 from circuits.plots.attention_plots import label_patterns, pattern_trace
 from circuits.plots.head_maps import score_name
-from circuits.probe.attention.head_kinds import ABSENT, KINDS, scored_kinds
-from circuits.probe.induction import token_repeats
+from circuits.plots.label_text import escape, token_label
+from circuits.probe.attention.head_kinds import ABSENT, KINDS, kinds_by_rank, scored_kinds
 from circuits.probe.induction.in_context import InContext
 from circuits.probe.induction.questions import QUESTIONS
 from circuits.probe.induction.text_result import TextStudy
 from circuits.probe.induction.verdict import Verdict
 from circuits.probe.stats import as_columns
 from circuits.probe.weights.table_result import CircuitTable
-from circuits.reporting.embedded_patterns import EmbeddedPatterns
-from circuits.reporting.templates import figure_for_page, render
+from circuits.reporting import text_page
+from circuits.reporting.embedded_patterns import ROWS_PAST_OFFSET, EmbeddedPatterns
+from circuits.reporting.frame import PageFigure, figure_for_page, render
+from circuits.reporting.head_descriptions import ROLES, head_in_words, role_name
 from circuits.results import to_json_value
-
-# For each of the verdict's lists of heads: their role if the circuit is confirmed, and their role if it is not.
-# A suppressor attends like an induction head but lowers the right token's logit. A feeder writes to the induction
-# heads' keys or queries. A relay is any other head or MLP on the circuit's paths.
-_ROLES = {
-    "induction_heads": ("copies", "candidate copier"),
-    "suppressor_heads": ("suppresses", "candidate suppressor"),
-    "previous_token_heads": ("feeds keys", "candidate feeder of keys"),
-    "positional_heads": ("feeds keys", "candidate feeder of keys"),
-    "duplicate_token_heads": ("feeds queries", "candidate feeder of queries"),
-    "relays": ("relays", "candidate relay"),
-}
-_PASSAGE_TOP_MARGIN = 93  # Pixels, which leave room for the controls above the shaded text.
-_PATTERN_TOP_MARGIN = 30  # Pixels, which leave room for the title that the page's script adds.
-_PATTERN_HEIGHT = 480  # Pixels. The page's script then fits the height to the screen's width.
 
 
 def render_report(
@@ -63,81 +49,71 @@ def render_report(
         command: The command that makes the report again.
     """
     scores = verdict.scores
-    roles = _role_of_each_head(verdict)
-    head_rows = _head_rows(verdict, roles)
+    head_rows = _head_rows(verdict)
+    figures = _figures(verdict, tables, in_context)
+    if study:
+        figures |= text_page.study_figures(study)
+    map_menu = {}
+    for kind in ("labels", *scored_kinds(), "copying"):
+        map_menu[f"map_{kind}"] = score_name(kind)
+        figures[f"map_{kind}"] = figure_for_page(scores.plot(kind), f"heads {score_name(kind)}")
     data_for_scripts = {
-        "figures": _figures(verdict, tables, study, in_context),
-        # A [layer, head] heatmap of the labels, and one of each score.
-        "maps": {kind: figure_for_page(scores.plot(kind)) for kind in ("labels", *scored_kinds(), "copying")},
-        "views": [_pattern_data(sequence) for sequence in patterns],
+        "model": verdict.provenance["model"],
+        "figures": figures,
+        "views": [_pattern_data(sequence, verdict.provenance["model"]) for sequence in patterns],
+        "rowsPastOffset": ROWS_PAST_OFFSET,
         "heads": head_rows,
-        "headsPerLayer": scores.shape[1],
-        "first": int(np.nan_to_num(scores["induction"], nan=-1).argmax()),  # The head that is selected at the start.
-        "confirmed": verdict.verdict == "confirmed",
+        "shape": scores.shape,
         "colours": {label: theme.legible(kind.colour, theme.INK) for label, kind in KINDS.items()},
-        "meanings": {label: kind.meaning for label, kind in KINDS.items()},
         "ink": theme.INK,
     }
+    labels_in_use = {*(row["label"] for row in head_rows), *scored_kinds()} - {ABSENT}
     return render(
         "report.html",
         verdict=verdict,
         tables=tables,
         patterns=patterns,
-        study=study,
         in_context=in_context,
         in_context_note=in_context_note,
         command=command,
         provenance=verdict.provenance,
         data=data_for_scripts,
         head_rows=head_rows,
+        head_menu={index: row["head"] for index, row in enumerate(head_rows) if row["label"] != ABSENT},
+        first_head=int(np.nan_to_num(scores["induction"], nan=-1).argmax()),  # The one that is chosen at the start.
+        map_menu=map_menu,
         score_descriptions=_score_descriptions(),
-        counts=_label_and_role_counts(verdict, roles),
+        labels=[KINDS[label] for label in kinds_by_rank() if label in labels_in_use],
+        roles=[(role_name(role, verdict), role.action) for heads, role in ROLES.items() if getattr(verdict, heads)],
+        counts=_label_and_role_counts(verdict),
         questions=QUESTIONS,
         head_kinds=KINDS,
         no_attention_label=ABSENT,
-        token_kinds=token_repeats.TOKEN_KINDS,
+        **(text_page.study_variables(study) if study else {"study": None}),
     )
 
 
-def _role_of_each_head(verdict: Verdict) -> dict[str, str]:
-    """Return the role of each head or MLP that the verdict names, in the words of the page."""
-    roles = {}
-    for attribute, (confirmed_role, candidate_role) in _ROLES.items():
-        for head in getattr(verdict, attribute):
-            roles[head] = confirmed_role if verdict.verdict == "confirmed" else candidate_role
-    return roles
-
-
-def _head_rows(verdict: Verdict, roles: dict[str, str]) -> list[dict[str, Any]]:
-    """Return each head's scores, its role, and its effect on the right token's logit if that was measured.
+def _head_rows(verdict: Verdict) -> list[dict[str, Any]]:
+    """Return each head's scores, its description, and its effect on the right token's logit if that was measured.
 
     That effect is the direct one, together with any that goes through the circuit's relays.
     """
     copying_check = verdict.checks[-1]  # Its `measurements` map each head that it tested to that effect.
     logit_effects = {head: as_columns("right_token", effect) for head, effect in copying_check.measurements.items()}
-    rows = [
-        {**row, "role": roles.get(row["head"], ""), **logit_effects.get(row["head"], {})}
-        for row in verdict.scores._rows()
-    ]
+    rows = [row | head_in_words(row, verdict) | logit_effects.get(row["head"], {}) for row in verdict.scores._rows()]
     return to_json_value(rows)
 
 
-def _figures(
-    verdict: Verdict, tables: Sequence[CircuitTable], study: TextStudy | None, in_context: InContext | None
-) -> dict[str, Any]:
-    """Return the figures as JSON, under the names that the templates place them by."""
+def _figures(verdict: Verdict, tables: Sequence[CircuitTable], in_context: InContext | None) -> dict[str, PageFigure]:
+    """Return the figures of the evidence, under the names that the template places them by."""
     figures = {}
     for kind, make_figure in check_plots.verdict_figures(verdict).items():
         if kind != "checks":  # That one shows all checks together, and the page gives each its own figure.
-            figures[kind] = figure_for_page(make_figure())
+            figures[kind] = figure_for_page(make_figure(), f"induction {kind}")
     for table in tables:
-        figures[f"{table.circuit}_table"] = figure_for_page(table.plot())
+        figures[f"{table.circuit}_table"] = figure_for_page(table.plot(), f"{table.head} {table.circuit.upper()} table")
     if in_context:
-        figures["in_context"] = figure_for_page(in_context.plot())
-    if study:
-        for kind in ("kinds", "distance", "match", "position"):
-            figures[f"text_{kind}"] = figure_for_page(study.plot(kind))
-        figures["text_passage"] = figure_for_page(study.plot("passage"), top_margin=_PASSAGE_TOP_MARGIN)
+        figures["in_context"] = figure_for_page(in_context.plot(), "in-context score")
     return figures
 
 
@@ -154,7 +130,7 @@ def _score_descriptions() -> dict[str, tuple[str, str]]:
     }
 
 
-def _label_and_role_counts(verdict: Verdict, roles: dict[str, str]) -> list[dict[str, Any]]:
+def _label_and_role_counts(verdict: Verdict) -> list[dict[str, Any]]:
     """Count the heads that have a label, those that have the role that goes with it, and those that have both."""
     counts = []
     for label in ("induction", "previous_token", "duplicate_token"):
@@ -164,7 +140,7 @@ def _label_and_role_counts(verdict: Verdict, roles: dict[str, str]) -> list[dict
             counts.append(
                 {
                     "label": label,
-                    "role": roles[with_role[0]],
+                    "role": role_name(ROLES[f"{label}_heads"], verdict),
                     "with_label": len(with_label),
                     "with_role": len(with_role),
                     "with_both": len(with_label & set(with_role)),
@@ -173,14 +149,32 @@ def _label_and_role_counts(verdict: Verdict, roles: dict[str, str]) -> list[dict
     return counts
 
 
-def _pattern_data(patterns: EmbeddedPatterns) -> dict[str, Any]:
-    """Return one sequence's attention patterns, with an empty heatmap that the script fills for the selected head."""
+def _pattern_data(patterns: EmbeddedPatterns, model: str) -> dict[str, Any]:
+    """Return one sequence's attention patterns, with an empty heatmap that the script fills and sizes for a head."""
     n_tokens = len(patterns.tokens)
-    heatmap = pattern_trace(np.zeros((n_tokens, n_tokens)))
-    heatmap.update(z=None, showscale=True, colorbar=theme.colour_bar("attention"))
-    figure = theme.styled(label_patterns(go.Figure(heatmap), patterns.tokens), "", _PATTERN_HEIGHT)
+    colour_bar = theme.colour_bar("") | {"orientation": "h", "thickness": 8, "len": 160, "lenmode": "pixels"}
+    colour_bar |= {"x": 1, "xanchor": "right", "y": 0.999, "yanchor": "top", "dtick": 0.5}
+    heatmap = pattern_trace(np.zeros((n_tokens, n_tokens))).update(z=None, showscale=True, colorbar=colour_bar)
+    figure = theme.styled(label_patterns(go.Figure(heatmap), patterns.tokens), "")
+    every_token = {"dtick": 1, "automargin": False, "labelalias": None, "title": None, "ticks": ""}
+    figure.update_xaxes(every_token, constraintoward="left").update_yaxes(every_token)
+    # The key and the colour bar stand in the empty half of the picture, since a phone has no room beside it.
+    figure.add_annotation(
+        text="row: attending from<br>column: attended to",
+        xref="paper",
+        yref="paper",
+        x=1,
+        y=1,
+        yshift=-48,
+        xshift=-8,
+        align="right",
+        showarrow=False,
+        font_size=11,
+    )
     return {
         "size": n_tokens,
+        "labels": [token_label(token) for token in patterns.tokens],
+        "subtitle": escape(f"{model}, on {patterns.title[0].lower()}{patterns.title[1:]}"),
         "cells": patterns.decompressed_cells(),
-        "figure": figure_for_page(figure, top_margin=_PATTERN_TOP_MARGIN),
+        "figure": figure_for_page(figure, patterns.title.lower(), shows_title=True),
     }

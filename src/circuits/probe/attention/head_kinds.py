@@ -8,12 +8,16 @@ The rules are the same for every model. Scores, labels, figures and the report k
 so adding an entry adds it to all of them. The hues are from Okabe and Ito's colour-blind-safe palette.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from jaxtyping import Bool, Int
-from torch import Tensor
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # One head's measurements. Each kind with a mask has its score under its name, the low end of the score's interval under
 # "<name>_low", and its null under "<name>_null". "offset" is the result of `fixed_offset`, and "broad" is the overlap
@@ -127,7 +131,7 @@ KINDS = {
             "sink",
             rank=5,
             colour="#D5D8DD",
-            meaning="It rests on the first token, as idle heads do.",
+            meaning="It gives most of its attention to the first token.",
             mask=lambda grid: (grid.key == 0) & (grid.distance > 0),
             rule=lambda row: row["sink"] >= _MIN_SINK and stands_out(row, "sink"),
             attends_to="the first token",

@@ -64,7 +64,8 @@ class Faithfulness(Result):
         edges = f"{self.size:,} of the {self.provenance['edges']:,} edges of {self.provenance['model']}"
         if np.isnan(self.faithfulness):
             return f"{edges} have a KL of {self.kl:z.2g} nats, and no faithfulness: clean and corrupt score the same."
-        return f"{edges} keep {self.faithfulness:z.0%} of the task's effect, at a KL of {self.kl:z.2g} nats."
+        faithfulness = estimate_from_row(self.conditions["circuit"], "faithfulness")
+        return f"{edges} keep {faithfulness:z.0%} of the task's effect, at a KL of {self.kl:z.2g} nats."
 
     def _rows(self) -> list[dict[str, Any]]:
         return [{"condition": name, **figures} for name, figures in self.conditions.items()]
@@ -153,7 +154,7 @@ class Circuit(Faithfulness):
             `at(self.size)` has this result's own edges. `circuits.faithfulness` measures it.
 
         Caveats:
-            The ranking is best from about an eighth to four times the size of this circuit. A result that was loaded
+            The ranking is best from an eighth to 1.4 times the size of this circuit. A result that was loaded
             from a file has only the top 10,000 edges, or none if it was saved before there were rankings.
 
         Example:
@@ -204,6 +205,17 @@ class Circuit(Faithfulness):
         """The heads and MLPs that these edges touch, in the model's order."""
         names = {name for edge in edges for name in (edge.sender, edge.receiver)} - {"embed", "logits"}
         return tuple(str(node) for node in sorted(map(parse_node, names), key=execution_order))
+
+    def _backup_sentences(self) -> list[str]:
+        """A sentence for each set of nodes that backup edges replace."""
+        sentences = []
+        for replaced in dict.fromkeys(self.replaces.values()):
+            edges = tuple(edge for edge in self.backups if self.replaces[edge] == replaced)
+            count = "1 backup edge takes" if len(edges) == 1 else f"{len(edges)} backup edges take"
+            new_nodes = [node for node in self._nodes_of(edges) if node not in self.nodes]
+            with_nodes = f", with {' '.join(new_nodes)}" if new_nodes else ""
+            sentences.append(f"{count} over from {' and '.join(replaced) or 'a part that is knocked out'}{with_nodes}.")
+        return sentences
 
     def _listed(self, edges: tuple[Edge, ...]) -> list[dict[str, Any]]:
         """These edges as rows, with their scores."""

@@ -106,6 +106,7 @@ def discover(
     if edges is not None:
         edges = require_count("edges", edges)
     with open_model(model) as adapter:
+        is_default_task = task is None
         if task is None:
             probes = draw_repeated(probe_vocabulary(adapter), random_generator(seed, "test"), SEQUENCES)
             task = probes.task(corrupt=probes.unrepeated)
@@ -130,6 +131,7 @@ def discover(
             known.notes.insert(0, split_note)
         settings = {
             "seed": seed,
+            "default_task": is_default_task,
             "most_edges": edges,
             "searched": len(searched),
             "held_out": 0 if held_out is None else len(held_out),

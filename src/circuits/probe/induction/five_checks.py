@@ -85,7 +85,9 @@ def check_necessity(resampling: Outcome[str], heads: tuple[Head, ...], control_s
         f"{intact.mean():.0%} to {resampled.mean():.0%}, which removes {removed:.0%} of it. "
     )
 
+    rule = "removes over half of the accuracy"
     if control_sets:
+        rule += ", twice what random heads remove, and more than any one draw"
         control_runs = [resampling[f"control {draw}"] for draw in range(len(control_sets))]
         controls = np.array([run.values[:, ACCURACY_COLUMN] for run in control_runs])  # [draw, example]
         accuracy_by_draw = controls.mean(1)
@@ -110,7 +112,7 @@ def check_necessity(resampling: Outcome[str], heads: tuple[Head, ...], control_s
         "necessity",
         bars=bars,
         summary=summary,
-        rule="removes over half of the accuracy, twice what random heads remove, and more than any one draw",
+        rule=rule,
         headline=removed,
         per_sequence=removed_per_sequence,
         measurements=measurements,
@@ -210,7 +212,7 @@ def check_composition(
         f"and accuracy to {cut.accuracy.mean():.0%}, which removes {removed:.0%} of it. "
         f"The same cut leaves {left_by_others}.",
         rule=f"removes over half of {which_attention} and of the accuracy, and costs twice the attention and "
-        "log-probability that either other input does",
+        f"log-probability that the same cut into the {' or the '.join(other.input_name for other in other_cuts)} does",
         headline=removed,
         per_sequence=removed_per_sequence,
         measurements=_cut_measurements(intact_accuracy, intact_attention, list(cuts.values())),

@@ -16,12 +16,13 @@ import numpy as np
 from jaxtyping import Bool, Float, Float32, Int, Int32
 
 from circuits.probe.induction.token_repeats import TOKEN_KINDS, find_repeats
-from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.stats import Estimate, as_columns, contributions, interval
-from circuits.probe.tasks.text.windows import Windows
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from circuits.probe.model.anatomy.vocabulary import Vocabulary
+    from circuits.probe.tasks.text.windows import Windows
 
 Row = dict[str, Any]
 _MAX_CONTINUATION_TOKENS = 3  # A character has up to four bytes in UTF-8, and each can be a token.

@@ -17,7 +17,7 @@ function keepTooltipsInside(figure) {
   }
 }
 
-for (const figure of document.querySelectorAll(".figure > :first-child")) {
+for (const figure of document.querySelectorAll(".plot")) {
   const observer = new MutationObserver(() => keepTooltipsInside(figure));
   observer.observe(figure, { subtree: true, childList: true, attributeFilter: ["transform"] });
 }
