@@ -17,14 +17,14 @@ ROOT = Path(__file__).parent.parent
 COMMANDS = {
     "report": ["report", "gpt2", "-o"],
     "circuit": ["discover", "gpt2", ROOT / "examples/ioi.csv", "--edges", "100", "-o"],
-    "text": ["text", "gpt2", ROOT / "docs/method.md", "--context", "512", "--plot"],
+    "text": ["text", "gpt2", ROOT / "docs/method.md", "--context", "512", "-o"],
     "tables": ["toy", "--beside", "gpt2", "--plot"],
 }
 # The width of each page, and the part of it that is shown.
 PARTS = {
     "report": (560, "[data-figure=circuit]"),
-    "circuit": (680, "[data-figure=graph]"),
-    "text": (480, ".js-plotly-plot >> nth=1"),
+    "circuit": (560, "#graph"),
+    "text": (480, "#passage"),
     "toy": (1000, ".js-plotly-plot"),
     "tables": (760, ".js-plotly-plot >> nth=0"),
 }

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+from circuits.plots.edge_diagram import main_paths
 from circuits.plots.edge_layout import BOX_HEIGHT, WIDTH, lay_out
 from circuits.probe.nodes import Edge, depth, parse_node
 
@@ -49,3 +50,11 @@ def test_two_chains_are_untangled():
     chains = [("L0H0", "L1H1", "L2H0"), ("L0H1", "L1H0", "L2H1")]
     boxes = lay_out([Edge(*pair, "k") for chain in chains for pair in itertools.pairwise(chain)]).boxes
     assert len({boxes[left].x < boxes[right].x for left, right in zip(*chains, strict=True)}) == 1
+
+
+@pytest.mark.parametrize("max_edges", [10, 25, 60])
+def test_a_part_of_a_circuit_has_its_strongest_edges_and_no_loose_node(max_edges):
+    edges = tuple(random_edges(4, 3, 10_000, seed=max_edges))
+    part = main_paths(edges, max_edges)
+    assert max_edges - 2 <= len(part) <= max_edges and set(edges[: max_edges // 5]) <= set(part)
+    assert {edge.sender for edge in part} ^ {edge.receiver for edge in part} == {"embed", "logits"}

@@ -11,6 +11,9 @@ from reader import BOXES, PHONE, centre, downloaded_svg, of_class, tab_to, text_
 
 import circuits
 from circuits.handbuilt import planted
+from circuits.plots.edge_diagram import main_paths
+from circuits.probe.discovery.circuit_runner import CircuitRunner
+from circuits.probe.discovery.exact_runs import ExactRuns
 from circuits.reporting import circuit_page
 
 # For each edge that is drawn: its style, and 20 points along it on the screen.
@@ -92,8 +95,8 @@ def test_the_keyboard_chooses_a_node_and_the_choice_outlasts_another_size(visit,
         page.keyboard.press("ArrowDown")
         assert {row[:3] for row in listed(page)} == edges_of(circuit, first)
         assert sum(not line["faded"] for line in page.evaluate(LINES)) == len(edges_of(circuit, first))
-        page.select_option("#edges-drawn", label="the strongest 25")
-        drawn = circuit.edges[:25] + circuit.backups[:12]
+        page.select_option("#edges-drawn", label="up to 25")
+        drawn = main_paths(circuit.edges, 25)
         faded = [line["faded"] for line in page.evaluate(LINES)]
         assert (len(faded), faded.count(False)) == (len(drawn), sum(first in edge for edge in drawn))
 
@@ -102,12 +105,12 @@ def test_the_keyboard_chooses_a_node_and_the_choice_outlasts_another_size(visit,
 def test_pointing_along_an_edge_gives_its_score(visit, pages, circuit, width):
     """Only where another line crosses, within a pixel and a half, may that one answer."""
     with visit(pages["circuit"], width) as page:
-        page.select_option("#edges-drawn", label="the strongest 25")
+        page.select_option("#edges-drawn", label="up to 25")
         centre(page.locator("#graph"))
-        lines = np.array([line["points"] for line in page.evaluate(LINES)])[::-1][:25]  # The strongest is drawn last.
+        lines = np.array([line["points"] for line in page.evaluate(LINES)])[::-1]  # The strongest is drawn last.
         dense = np.array([line["points"] for line in page.evaluate(LINES.replace("20", "600"))])[::-1]
         n_pointed = 0
-        for index, edge in enumerate(circuit.edges[:25]):
+        for index, edge in enumerate(main_paths(circuit.edges, 25)):
             others = np.delete(dense, index, axis=0).reshape(-1, 2)
             clear = [point for point in lines[index, 1:-1].round() if np.hypot(*(others - point).T).min() > 1.5]
             for point in clear[:: max(1, len(clear) // 2)]:
@@ -127,7 +130,7 @@ def test_the_downloaded_graph_has_all_that_its_title_claims_and_is_legible_on_pa
         with visit(pages["circuit"], width) as page:
             page.select_option("#node", circuit.nodes[0])
             files.append(downloaded_svg(page, "graph"))
-            page.select_option("#edges-drawn", label="the strongest 50")
+            page.select_option("#edges-drawn", label="up to 50")
             cut_name, cut = downloaded_svg(page, "graph")
     (_, svg), (_, on_a_phone) = files
     paths = [[path.get("d") for path in of_class(file, "js-line")] for file in (svg, on_a_phone)]
@@ -139,10 +142,8 @@ def test_the_downloaded_graph_has_all_that_its_title_claims_and_is_legible_on_pa
 
     assert text_of(svg, "gtitle")[0].startswith(f"{circuit.size} edges of") and circuit.size > 50
     assert n_edges(svg) == len(circuit.edges + circuit.backups) and not of_class(svg, "faded")
-    assert (
-        text_of(cut, "gtitle")[0].startswith(f"The strongest 50 of {circuit.size} edges") and "strongest-50" in cut_name
-    )
-    assert n_edges(cut) == 50 + len(circuit.backups[:25])
+    assert text_of(cut, "gtitle")[0].startswith(f"50 of the {circuit.size} edges") and "up-to-50" in cut_name
+    assert n_edges(cut) == 50
     assert {"into queries", "into keys", "into values"} <= set(text_of(svg, "legendtext"))
     sizes = [float(size) for one in svg.iter() for size in re.findall(r"font-size: ([\d.]+)px", one.get("style", ""))]
     assert min(sizes) * 5.5 * 72 / float(svg.get("width")) >= 7  # Points.
@@ -163,3 +164,18 @@ def test_a_result_of_an_earlier_release_has_a_page(visit, tmp_path):
     circuit_page.save(tmp_path / "c.html", circuit, "")
     with visit(tmp_path / "c.html") as page:
         assert "holds no example" in page.inner_text("#task") and len(listed(page)) >= circuit.size
+
+
+@pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
+@pytest.mark.parametrize("stop_at", [(CircuitRunner, "run"), (ExactRuns, "effects")], ids=["start", "end"])
+def test_an_interrupted_search_claims_nothing_that_it_did_not_measure(visit, toy, stop_at, monkeypatch, tmp_path):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(*stop_at, interrupt)
+    circuit = circuits.discover(toy)
+    circuit_page.save(tmp_path / "c.html", circuit, "")
+    with visit(tmp_path / "c.html", drawn="#task") as page:
+        assert page.inner_text(".badge") == "interrupted" and not re.search(r"\bnan\b", page.inner_text("main"))
+        key = " ".join(page.locator("#graph .infolayer text").all_text_contents())
+        assert ("only rank the edges" in key) == bool(circuit.edges) and "other" not in key

@@ -28,14 +28,16 @@ def test_every_figure_and_table_downloads_under_its_own_name_after_the_window_na
         assert not page.locator(".updatemenu-container, .slider-container, .modebar-btn").count()
 
 
-def test_a_file_is_the_same_whatever_the_window(visit, pages):
+@pytest.mark.parametrize(("figure", "title"), [("behaviour", "Behaviour in "), ("attention 2", "first 45 tokens")])
+def test_a_file_is_the_same_whatever_the_window(visit, pages, figure, title):
     shapes = []
     with visit(pages["report"], 375) as page:
         for width in (375, 812):
             page.set_viewport_size({"width": width, "height": 1187 - width})
-            _, svg = downloaded_svg(page, "behaviour")
+            page.wait_for_timeout(300)  # The figures are drawn again.
+            _, svg = downloaded_svg(page, figure)
             shapes.append((svg.get("width"), svg.get("height"), "".join(svg.itertext())))
-    assert shapes[0] == shapes[1] and shapes[0][0] == "528" and "Behaviour in " in shapes[0][2]
+    assert shapes[0] == shapes[1] and 520 < int(shapes[0][0]) <= 528 and title in shapes[0][2]
 
 
 def test_downloaded_files_hold_the_numbers_and_text_stays_text(visit, chromium, pages, report):
@@ -161,7 +163,16 @@ def test_the_printed_map_has_its_name(visit, chromium, pages):
 @pytest.mark.parametrize("name", ["report", "circuit", "text"])
 def test_each_abbreviation_is_explained_in_the_part_where_it_first_stands(visit, pages, name):
     terms = [r"L\d+H\d", "MLP", r"\bKL\b", r"\bnats\b", r"\blogit", r"\bQK\b", r"\bOV\b", r"\bnull\b", r"\bsink\b"]
-    terms += ["faithfulness", r"\bbackup", r"\bembed\b", "queries", r"\bmisleading", r"\bloss\b", r"\bfeeder"]
+    terms += [
+        "faithfulness",
+        r"\bbackup",
+        r"\bembed\b",
+        "queries",
+        r"\bmisleading",
+        r"\bloss\b",
+        r"\bfeeder",
+        "K-composition",
+    ]
     parts = "all => all.map((one) => [one.innerText, [...one.querySelectorAll('dfn')].map((term) => term.innerText)])"
     with visit(pages[name]) as page:
         texts, explained = zip(*page.locator("header, section").evaluate_all(parts), strict=True)

@@ -173,7 +173,7 @@ def test_a_feeder_with_another_label_and_a_suppressor_each_get_one_statement(vis
             statements[page.inner_text("#chosen")] = page.inner_text("#meaning")
     assert list(statements) == ["L0H0: feeds keys", "L1H1: suppresses the right token"]
     feeds, suppresses = statements.values()
-    assert re.search(r"feeds the induction heads' keys.* takes 3\d% of its attention. Its label, “sink”", feeds)
+    assert re.search(r"feeds the induction heads' keys.* takes 3\d% of its attention. Its label is “sink”", feeds)
     assert "idle" not in feeds and suppresses.endswith("lowers that token's logit.")
 
 

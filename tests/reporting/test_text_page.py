@@ -80,7 +80,7 @@ def test_the_command_writes_it_and_so_does_its_json(cli, worded, tmp_path):
     assert "story.txt --heads L1H0 --method zero" in page.read_text() and page.read_text() == plot.read_text()
     (saved := tmp_path / "study.json").write_text(json.dumps(found))
     assert found["summary"] in cli.text("report", saved, "-o", again)
-    assert "named in the command" in again.read_text() and "give zero" in again.read_text()
+    assert "chosen by name" in again.read_text() and "give zero" in again.read_text()
     assert "already reads" in cli.error("text", worded, text, "-o", text)
 
 

@@ -20,7 +20,7 @@ from circuits.plots.edge_layout import BOX_HEIGHT, Box
 from circuits.plots.label_text import with_spaces
 from circuits.probe.attention.head_kinds import KINDS, kinds_by_rank
 from circuits.probe.discovery.circuit import Circuit
-from circuits.probe.nodes import Edge, Head, parse_node
+from circuits.probe.nodes import Edge
 from circuits.probe.stats import estimate_from_row
 
 Trace = dict[str, Any]
@@ -44,12 +44,15 @@ _KEY_COLUMNS = 3
 _KEY_ENTRY_WIDTH = 125  # Pixels, without its symbol.
 _KEY_LINE_HEIGHT = 19  # Pixels.
 _EDGE_KEY_TITLE = "An edge's score is the faithfulness that is lost when it is cut."
-_NODE_KEY_TITLE = "L1H2 is layer 1, head 2. Its colour is its attention on random tokens."
+_RANK_KEY_TITLE = "The search was interrupted, so the scores may only rank the edges."
+_NODE_KEY_TITLE = "L1H2 is layer 1, head 2. A colour is a head's attention on random tokens."
 
 
 def draw_circuit_graph(circuit: Circuit, max_edges: int = MAX_EDGES) -> go.Figure:
-    """Draw the strongest edges of a circuit that has any, and up to half as many backups. The title counts both."""
-    edges, backups = circuit.edges[:max_edges], circuit.backups[: max_edges // 2]
+    """Draw a circuit that has edges, with its backups. Of a larger one than `max_edges`, draw the main paths alone."""
+    edges, backups = circuit.edges, circuit.backups
+    if len(edges) > max_edges:
+        edges, backups = main_paths(edges, max_edges), ()
     layout = edge_layout.lay_out(edges + backups)
     strongest = max(abs(circuit.scores[edge]) for edge in edges) or 1.0
     lines = dict.fromkeys(backups, _BACKUP_LINE)
@@ -60,14 +63,14 @@ def draw_circuit_graph(circuit: Circuit, max_edges: int = MAX_EDGES) -> go.Figur
     traces = [_edge_trace(circuit, edge, line, layout.lines[edge]) for edge, line in lines.items()]
     traces += [_node_trace(circuit, node, box, node in backup_nodes) for node, box in layout.boxes.items()]
     edge_key = _edge_key(lines, strongest)
-    node_key = _node_key({_label(circuit, node) for node in layout.boxes}, bool(backup_nodes))
+    node_key = _node_key({circuit.labels.get(node) for node in layout.boxes}, bool(backup_nodes))
     figure = go.Figure(traces + edge_key + node_key)
 
     figure.update_xaxes(visible=False, fixedrange=True, range=[0, edge_layout.WIDTH])
     figure.update_yaxes(visible=False, fixedrange=True, range=[layout.height, 0])
     top, side = 44, (theme.PAPER_WIDTH - edge_layout.WIDTH) // 2
     bottom = _key_height(edge_key) + _key_height(node_key)
-    title, subtitle = _titles(circuit, len(edges), len(backups))
+    title, subtitle = _titles(circuit, len(edges))
     return theme.styled(
         figure,
         title,
@@ -76,9 +79,31 @@ def draw_circuit_graph(circuit: Circuit, max_edges: int = MAX_EDGES) -> go.Figur
         height=top + layout.height + bottom,
         margin={"l": side, "r": side, "t": top, "b": bottom, "autoexpand": False},
         hovermode="closest",
-        legend=_key_layout(_EDGE_KEY_TITLE, y=0),
+        legend=_key_layout(_RANK_KEY_TITLE if circuit.interrupted else _EDGE_KEY_TITLE, y=0),
         legend2=_key_layout(_NODE_KEY_TITLE, y=-_key_height(edge_key) / layout.height),
     )
+
+
+def main_paths(edges: tuple[Edge, ...], max_edges: int) -> tuple[Edge, ...]:
+    """Return at most so many of these edges, which come strongest first, such that none ends at a loose node.
+
+    Each edge in turn is taken if it fits, together with the strongest edges that join it to those that are taken
+    already, or else to the embedding and the logits. The first is always taken.
+    """
+    strongest_input = {edge.receiver: edge for edge in reversed(edges)}
+    strongest_output = {edge.sender: edge for edge in reversed(edges)}
+    taken: set[Edge] = set()
+    joined_nodes: set[str] = set()
+    for edge in edges:
+        path = [edge]
+        while path[0].sender not in joined_nodes and path[0].sender in strongest_input:
+            path.insert(0, strongest_input[path[0].sender])
+        while path[-1].receiver not in joined_nodes and path[-1].receiver in strongest_output:
+            path.append(strongest_output[path[-1].receiver])
+        if not taken or len(taken) + len(set(path) - taken) <= max_edges:
+            taken.update(path)
+            joined_nodes.update(node for step in path for node in (step.sender, step.receiver))
+    return tuple(edge for edge in edges if edge in taken)
 
 
 def describe_edge(circuit: Circuit, edge: Edge) -> str:
@@ -94,20 +119,19 @@ def describe_backup(circuit: Circuit, edge: Edge) -> str:
     return f"backup for {' and '.join(replaced)}" if replaced else "backup"
 
 
-def _titles(circuit: Circuit, n_edges: int, n_backups: int) -> tuple[str, str]:
+def _titles(circuit: Circuit, n_edges: int) -> tuple[str, str]:
     """Return a title and a subtitle that say how much of the circuit is drawn, and how faithful all of it is."""
-    is_cut = n_edges < circuit.size
     title = f"{circuit.size:,} edges of {circuit.provenance['model']}"
+    backups = f"{len(circuit.backups)} backup{'s' if len(circuit.backups) > 1 else ''}"
     sentences = []
-    if is_cut:
-        title = f"The strongest {n_edges:,} of {title}"
-    if n_backups < len(circuit.backups):
-        sentences.append(f"With the strongest {n_backups} of {len(circuit.backups)} backups.")
-    elif n_backups:
-        sentences.append(f"With {n_backups} backup{'s' if n_backups > 1 else ''}.")
+    if n_edges < circuit.size:
+        title = f"{n_edges:,} of the {title}"
+        sentences.append(f"Its strongest paths, without its {backups}." if circuit.backups else "Its strongest paths.")
+    elif circuit.backups:
+        sentences.append(f"With {backups}.")
     if not np.isnan(circuit.faithfulness):
         faithfulness = estimate_from_row(circuit.conditions["circuit"], "faithfulness")
-        sentences.append(f"Faithfulness{f' of all {circuit.size:,}' if is_cut else ''}: {faithfulness:z.0%}.")
+        sentences.append(f"Faithfulness of all {circuit.size:,} edges: {faithfulness:z.0%}.")
     return title, " ".join(sentences)
 
 
@@ -133,14 +157,9 @@ def _edge_trace(circuit: Circuit, edge: Edge, line: dict[str, Any], points: Floa
     }
 
 
-def _label(circuit: Circuit, node: str) -> str | None:
-    """Return a head's label, such as "induction", or None for any other node."""
-    return circuit.labels.get(node, "other") if isinstance(parse_node(node), Head) else None
-
-
 def _node_trace(circuit: Circuit, node: str, box: Box, is_backup: bool) -> Trace:
     """Return a box with the node's name, in the colour of a head's label. A node of backups alone has a green rim."""
-    label = _label(circuit, node)
+    label = circuit.labels.get(node)  # None for an MLP, and for any head if the search ended early.
     colour = "#FFFFFF" if label is None else KINDS[label].colour
     left, right = box.x - box.width / 2, box.x + box.width / 2
     top, bottom = box.y - BOX_HEIGHT / 2, box.y + BOX_HEIGHT / 2

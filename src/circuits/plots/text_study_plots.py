@@ -28,6 +28,7 @@ Row = dict[str, Any]
 _EFFECT_UNIT = "rise in loss (nats)"
 _LOSS_UNIT = "loss (nats)"
 _X_TITLES = {"distance": "tokens back", "match": "tokens that match", "position": "position in the window"}
+_BIN_NAMES = {"distance": "distance", "match": "length of match", "position": "position"}
 _RANDOM_OFFSET = 0.06  # In bins. The random heads' points stand to the right, so that error bars do not overlap.
 
 
@@ -128,7 +129,7 @@ def _draw_bins(result: TextStudy, binned_by: str, table: Sequence[Row]) -> go.Fi
         tickvals=list(ticks), ticktext=list(ticks.values()), showgrid=False, zeroline=False, tickangle=0
     )
     figure.update_xaxes(title=f"{_X_TITLES[binned_by]}, up to", row=len(panels))
-    title = f"By {binned_by} in {result.provenance['model']}"
+    title = f"Loss on text by {_BIN_NAMES[binned_by]}, in {result.provenance['model']}"
     return theme.styled(figure, title, height=480, legend_traceorder="reversed")
 
 

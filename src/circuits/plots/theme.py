@@ -66,7 +66,7 @@ def styled(figure: go.Figure, title: str, height: int = 420, subtitle: str = "",
     A title that is too long for a phone continues in the subtitle, and the figure grows to make room for that.
     """
     first_line, *overflow = textwrap.wrap(title, _TITLE_CHARACTERS, break_on_hyphens=False) or [""]
-    subtitle = wrap(" ".join([*overflow, subtitle]).strip(), _SUBTITLE_CHARACTERS)
+    subtitle = "<br>".join(wrap(text, _SUBTITLE_CHARACTERS) for text in (" ".join(overflow), subtitle) if text)
     figure.update_layout(template=_TEMPLATE, title_text=escape(first_line), height=height, **layout)
     if subtitle:
         extra_height = _SUBTITLE_LINE_PIXELS * (1 + subtitle.count("<br>"))

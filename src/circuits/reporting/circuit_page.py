@@ -10,7 +10,7 @@ from circuits.probe.stats import estimate_from_row
 from circuits.reporting.frame import figure_for_page, render
 from circuits.store import disk, outputs
 
-_SMALLER_GRAPHS = (250, 100, 50, 25)  # The numbers of strongest edges that the reader can also choose to see.
+_SMALLER_GRAPHS = (250, 100, 50, 25)  # The most edges of the other graphs that the reader can choose.
 
 
 def save(
@@ -39,9 +39,9 @@ def _render_circuit(circuit: Circuit, command: str, task_name: str | None) -> st
     graph_menu = {}
     for max_edges in _graph_sizes(circuit):
         is_whole = max_edges >= circuit.size
-        name = "circuit" if is_whole else f"circuit strongest {max_edges}"
+        name = "circuit" if is_whole else f"circuit up to {max_edges} edges"
         figures[f"graph_{max_edges}"] = figure_for_page(draw_circuit_graph(circuit, max_edges), name, shows_title=True)
-        graph_menu[f"graph_{max_edges}"] = f"all {circuit.size}" if is_whole else f"the strongest {max_edges}"
+        graph_menu[f"graph_{max_edges}"] = f"all {circuit.size:,}" if is_whole else f"up to {max_edges}"
     if circuit.conditions:  # It is empty if the circuit and its controls were not measured.
         figures |= {kind: figure_for_page(circuit.plot(kind), f"circuit {kind}") for kind in ("evidence", "curve")}
     nodes = ("embed", *circuit._nodes_of(circuit.edges + circuit.backups), "logits")

@@ -6,6 +6,7 @@ and table its downloads, and sort tables.
 """
 
 import json
+import math
 from typing import Any
 
 import jinja2
@@ -28,6 +29,7 @@ def render(template: str, **context: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "page"), autoescape=True, undefined=jinja2.StrictUndefined
     )
+    environment.tests["measured"] = lambda number: not math.isnan(number)
     try:
         return environment.get_template(template).render(font=theme.FONT, plotly=get_plotlyjs(), **context)
     except jinja2.UndefinedError as error:

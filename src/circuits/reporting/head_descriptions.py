@@ -70,6 +70,8 @@ def head_in_words(row: dict[str, Any], verdict: Verdict) -> dict[str, str]:
 
 
 def _label_meaning(row: dict[str, Any]) -> str:
+    if row["offset"] == 0:
+        return "It looks at the current token itself."
     return KINDS[row["label"]].meaning.replace("{offset}", str(row["offset"]))
 
 
@@ -88,4 +90,4 @@ def _role_sentences(row: dict[str, Any], role: Role, verdict: Verdict) -> list[s
         return [*sentences, f"{share}, which is too little for a label."]
     meaning = _label_meaning(row)
     label = with_spaces(row["label"])
-    return [*sentences, f"{share}. Its label, “{label}”, is for another part: {meaning[0].lower()}{meaning[1:]}"]
+    return [*sentences, f"{share}. Its label is “{label}” all the same, since {meaning[0].lower()}{meaning[1:]}"]

@@ -53,8 +53,9 @@ def render_report(
     figures = _figures(verdict, tables, in_context)
     if study:
         figures |= text_page.study_figures(study)
+    score_columns = {column: score_name(column) for column in (*scored_kinds(), "copying")}  # Every head has these.
     map_menu = {}
-    for kind in ("labels", *scored_kinds(), "copying"):
+    for kind in ("labels", *score_columns):
         map_menu[f"map_{kind}"] = score_name(kind)
         figures[f"map_{kind}"] = figure_for_page(scores.plot(kind), f"heads {score_name(kind)}")
     data_for_scripts = {
@@ -82,10 +83,11 @@ def render_report(
         head_menu={index: row["head"] for index, row in enumerate(head_rows) if row["label"] != ABSENT},
         first_head=int(np.nan_to_num(scores["induction"], nan=-1).argmax()),  # The one that is chosen at the start.
         map_menu=map_menu,
+        score_columns=score_columns,
         score_descriptions=_score_descriptions(),
         labels=[KINDS[label] for label in kinds_by_rank() if label in labels_in_use],
         roles=[(role_name(role, verdict), role.action) for heads, role in ROLES.items() if getattr(verdict, heads)],
-        counts=_label_and_role_counts(verdict),
+        counts=_label_and_role_counts(verdict, head_rows),
         questions=QUESTIONS,
         head_kinds=KINDS,
         no_attention_label=ABSENT,
@@ -130,20 +132,21 @@ def _score_descriptions() -> dict[str, tuple[str, str]]:
     }
 
 
-def _label_and_role_counts(verdict: Verdict) -> list[dict[str, Any]]:
+def _label_and_role_counts(verdict: Verdict, head_rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Count the heads that have a label, those that have the role that goes with it, and those that have both."""
     counts = []
     for label in ("induction", "previous_token", "duplicate_token"):
+        role = role_name(ROLES[f"{label}_heads"], verdict)
         with_label = set(verdict.scores.heads(label))
-        with_role = getattr(verdict, f"{label}_heads")
+        with_role = {row["head"] for row in head_rows if row["role"] == role}
         if with_role:
             counts.append(
                 {
                     "label": label,
-                    "role": role_name(ROLES[f"{label}_heads"], verdict),
+                    "role": role,
                     "with_label": len(with_label),
                     "with_role": len(with_role),
-                    "with_both": len(with_label & set(with_role)),
+                    "with_both": len(with_label & with_role),
                 }
             )
     return counts

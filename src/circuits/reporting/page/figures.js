@@ -2,7 +2,7 @@
 // Draws each figure of the page from its JSON, which `figure_for_page` in frame.py describes.
 // The other scripts use `data`, `drawnFigures`, `draw` and `whenChosen` too.
 const data = JSON.parse(document.getElementById("data").textContent);
-const drawnFigures = new Map(); // From an element to its figure's JSON. Plotly gets copies, so this never changes.
+const drawnFigures = new Map(); // From an element to the figure that it downloads. Plotly gets copies, so this never changes.
 
 // Gives a figure's SVGs a viewBox, so that styles can scale the figure as a whole.
 function makeScalable(element) {
@@ -12,9 +12,9 @@ function makeScalable(element) {
 }
 
 // Draws or redraws a figure in the element. One that has a width keeps its shape, and the others fill the element.
-function draw(element, figure) {
+function draw(element, figure, figureToDownload = figure) {
   const isFirstDraw = !drawnFigures.has(element);
-  drawnFigures.set(element, figure);
+  drawnFigures.set(element, figureToDownload);
   const layout = structuredClone({ ...figure.layout, ...figure.onScreen });
   element.style.setProperty("--width", layout.width ?? "");
   element.style.setProperty("--height", layout.height);

@@ -37,9 +37,9 @@ function nearest(event, traces, distanceTo, reach) {
   return least <= reach ? traces[distances.indexOf(least)] : undefined;
 }
 
-// With no node chosen, every edge counts as its own.
 function isOfChosenNode(sender, receiver) {
-  return [sender, receiver, ""].includes(nodeMenu.value);
+  const node = nodeMenu.value; // It is empty for "all nodes".
+  return node === "" || node === sender || node === receiver;
 }
 
 const unfadedEdges = () => tracesWith("edge").filter(({ meta }) => isOfChosenNode(meta.edge.sender, meta.edge.receiver));
@@ -90,6 +90,7 @@ graph.addEventListener("mouseleave", () => showScore(undefined));
 
 // A finger that lands just beside a node means that node, and not one of the edges that crowd around it.
 graph.addEventListener("pointerup", (event) => {
+  if (event.button !== 0) return;
   const isTouch = event.pointerType === "touch";
   const node = nearest(event, tracesWith("node"), distanceToBox, isTouch ? FINGER_REACH / 2 : 0);
   const edge = nearest(event, unfadedEdges(), distanceToLine, isTouch ? FINGER_REACH : MOUSE_REACH);

@@ -3,7 +3,6 @@
 // lower triangle of each head's pattern in turn, row by row, with attention from 0 to 1 as a byte from 0 to 255.
 // Every token that is drawn has its label. So a narrow screen shows only the first ones, or else scrolls sideways.
 const SMALLEST_CELL = 10; // Pixels, which still hold a label.
-const FILE_CELL = 14; // Pixels, in a download.
 const LARGEST_CELL = 20;
 const MARGIN = { l: 74, r: 1, t: 62, b: 76, autoexpand: false };
 const FEWEST_TOKENS = 30; // They hold the whole repeat of the random sequence.
@@ -24,48 +23,46 @@ function unpackPattern(view, headIndex, nTokens) {
   return pattern;
 }
 
-// Returns the parts of a layout that depend on the size of a cell.
-function sizedLayout(view, nTokens, cell) {
-  const labels = {
-    labelalias: { ...view.labels },
-    categoryarray: view.figure.layout.xaxis.categoryarray.slice(0, nTokens),
-    tickfont: { size: Math.min(11, cell - 1) },
-  };
-  return {
+// Returns how many tokens to draw in a figure of this width: those that fit, and enough to see the head's stripe.
+function tokensFor(width, head) {
+  const fitting = Math.floor((width - MARGIN.l - MARGIN.r) / SMALLEST_CELL);
+  return Math.max(fitting, FEWEST_TOKENS, head.offset + data.rowsPastOffset + 1);
+}
+
+// Returns the figure of the first tokens. It is wider than `width` only if the smallest cells need that.
+function patternFigure(view, headIndex, nTokens, width) {
+  const head = data.heads[headIndex];
+  const [empty] = view.figure.data;
+  const positions = empty.x.slice(0, nTokens);
+  const colorscale = [empty.colorscale[0], [1, data.colours[head.label]]];
+  const heatmap = { ...empty, x: positions, y: positions, z: unpackPattern(view, headIndex, nTokens), colorscale };
+
+  const fittingCell = Math.floor((width - MARGIN.l - MARGIN.r) / nTokens);
+  const cell = Math.min(LARGEST_CELL, Math.max(SMALLEST_CELL, fittingCell));
+  const labels = { labelalias: { ...view.labels }, categoryarray: positions, tickfont: { size: Math.min(11, cell - 1) } };
+  const cut = nTokens < view.size ? `: the first ${nTokens} tokens` : "";
+  const layout = {
+    ...view.figure.layout,
+    title: { text: `Attention of ${head.head}${cut}`, subtitle: { text: view.subtitle, font: { size: 12 } } },
+    margin: MARGIN,
     width: Math.max(NARROWEST_FIGURE, MARGIN.l + nTokens * cell + MARGIN.r),
     height: MARGIN.t + nTokens * cell + MARGIN.b,
     xaxis: { ...view.figure.layout.xaxis, ...labels },
     yaxis: { ...view.figure.layout.yaxis, ...labels },
   };
+  const name = `${head.head} attention on ${view.figure.name}${cut}`;
+  return { data: [heatmap], layout, name, fileWidth: layout.width };
 }
 
-function patternFigure(view, headIndex, nTokens, cell) {
-  const head = data.heads[headIndex];
-  const [empty] = view.figure.data;
-  const heatmap = {
-    ...empty,
-    x: empty.x.slice(0, nTokens),
-    y: empty.y.slice(0, nTokens),
-    z: unpackPattern(view, headIndex, nTokens),
-    colorscale: [empty.colorscale[0], [1, data.colours[head.label]]],
-  };
-  const cut = nTokens < view.size ? `: the first ${nTokens} tokens` : "";
-  const title = { text: `Attention of ${head.head}${cut}`, subtitle: { text: view.subtitle, font: { size: 12 } } };
-  const layout = { ...view.figure.layout, ...sizedLayout(view, nTokens, FILE_CELL), title, margin: MARGIN };
-  const name = `${head.head} attention on ${view.figure.name}`;
-  return { data: [heatmap], layout, name, fileWidth: layout.width, onScreen: sizedLayout(view, nTokens, cell) };
-}
-
+// The screen gets a figure for its own width, and the download one for the width of a paper.
 function drawPattern(figureElement, view) {
   const headIndex = Number(headMenu.value);
-  const room = figureElement.querySelector(".sideways").clientWidth - MARGIN.l - MARGIN.r;
-  const tokensForOffset = data.heads[headIndex].offset + data.rowsPastOffset + 1;
-  const usualTokens = Math.max(Math.floor(room / SMALLEST_CELL), FEWEST_TOKENS, tokensForOffset);
   const showAll = figureElement.querySelector("input");
-  showAll.closest("label").hidden = usualTokens >= view.size;
-  const nTokens = showAll.checked ? view.size : Math.min(usualTokens, view.size);
-  const cell = Math.min(LARGEST_CELL, Math.max(SMALLEST_CELL, Math.floor(room / nTokens)));
-  draw(figureElement.querySelector(".plot"), patternFigure(view, headIndex, nTokens, cell));
+  const widths = [figureElement.querySelector(".sideways").clientWidth, view.figure.fileWidth];
+  const usualTokens = (width) => Math.min(view.size, tokensFor(width, data.heads[headIndex]));
+  showAll.closest("label").hidden = widths.every((width) => usualTokens(width) === view.size);
+  const figureFor = (width) => patternFigure(view, headIndex, showAll.checked ? view.size : usualTokens(width), width);
+  draw(figureElement.querySelector(".plot"), ...widths.map(figureFor));
 }
 
 document.querySelectorAll(".view").forEach((figureElement, viewIndex) => {
