@@ -1,9 +1,7 @@
 """The report in a real browser."""
 
-import itertools
 import re
 from dataclasses import replace
-from operator import itemgetter
 
 import numpy as np
 import pytest
@@ -106,7 +104,7 @@ def test_choosing_a_head_by_keyboard_takes_the_focus_to_it(visit, pages):
         assert page.inner_text("#chosen").startswith("L1H6:")
 
 
-def test_menus_and_figures_agree_after_back(visit, pages):
+def test_menus_and_figures_agree_after_back(visit, chromium, pages):
     with visit(pages["report"]) as page:
         page.select_option("#colouring", label="sink")
         page.select_option("#head", label="L1H5")
@@ -126,10 +124,11 @@ def test_every_token_of_an_attention_picture_has_its_label(visit, pages, report,
             page.locator(".view input").last.set_checked(show_all)
             for view in page.locator(".view .plot").all():
                 n_tokens = view.evaluate("one => one.data[0].z.length")
-                for axis, start, end in (("x", "left", "right"), ("y", "top", "bottom")):
-                    boxes = sorted(view.locator(f".{axis}tick text").evaluate_all(BOXES), key=itemgetter(start))
-                    assert len(boxes) == n_tokens > 7
-                    assert all(one[end] <= other[start] + 2 for one, other in itertools.pairwise(boxes))
+                for axis in "xy":
+                    labels = view.locator(f".{axis}tick text")
+                    starts = sorted(box[axis] for box in labels.evaluate_all(BOXES))
+                    font_size = labels.first.evaluate("one => parseFloat(one.style.fontSize)")
+                    assert len(starts) == n_tokens > 7 and np.diff(starts).min() >= font_size >= 9
             title = view.locator(".gtitle").text_content()
             assert (n_tokens == len(report._views[1].tokens)) == show_all == (f"first {n_tokens} tokens" not in title)
             assert page.evaluate("document.documentElement.scrollWidth") <= width
