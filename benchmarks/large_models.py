@@ -34,7 +34,8 @@ def measure(name: str, device: str) -> tuple[float, float]:
     circuit = circuits.discover(model, task, edges=1000)
     seconds = time.perf_counter() - start
     peak_gb = torch.cuda.max_memory_allocated() / 1e9 if device == "cuda" else float("nan")
-    print(f"{name}: {seconds:.0f} s and {peak_gb:.1f} GB, weights included. {circuit.summary}", flush=True)
+    memory = f" and {peak_gb:.1f} GB, weights included" if device == "cuda" else ""
+    print(f"{name}: {seconds:.0f} s{memory}. {circuit.summary}", flush=True)
     return seconds, peak_gb
 
 

@@ -142,7 +142,7 @@ def test_a_page_is_drawn_again_without_the_model(cli, tmp_path, monkeypatch):
     assert (tmp_path / "again.html").read_text() == (tmp_path / "first.html").read_text()
     for name, words in (
         ("result-v1/Verdict", "holds no attention patterns"),
-        ("result-v1/Circuit", "All edges"),
+        ("result-v1/Circuit", "Edges drawn"),
         ("result-v0/report", "To pass"),
     ):
         cli.text("report", STORED / f"{name}.json", "-o", tmp_path / "page.html")

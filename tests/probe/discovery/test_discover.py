@@ -71,7 +71,8 @@ def test_a_third_of_a_kind_is_found_too():
 def test_a_score_is_the_faithfulness_lost_when_the_edge_is_cut(llama):
     task = own_task(llama, 8)
     circuit = circuits.discover(llama, task, edges=20)
-    assert circuit.provenance["exact_scores"] and circuit.provenance["held_out"] == 0
+    assert circuit.provenance["held_out"] == 0
+    assert circuit.provenance["exact_scores"] or circuit.backups  # Their scores, which come last, may be estimates.
     for edge in circuit.edges[::6]:
         without = circuits.faithfulness(llama, task, set(circuit.edges) - {edge}).faithfulness
         assert circuit.scores[edge] == pytest.approx(circuit.faithfulness - without, abs=1e-3)

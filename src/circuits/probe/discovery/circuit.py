@@ -61,11 +61,15 @@ class Faithfulness(Result):
     @property
     def summary(self) -> str:
         """The result in a sentence."""
+        return self._sentence(with_interval=False)
+
+    def _sentence(self, with_interval: bool) -> str:
         edges = f"{self.size:,} of the {self.provenance['edges']:,} edges of {self.provenance['model']}"
         if np.isnan(self.faithfulness):
             return f"{edges} have a KL of {self.kl:z.2g} nats, and no faithfulness: clean and corrupt score the same."
         faithfulness = estimate_from_row(self.conditions["circuit"], "faithfulness")
-        return f"{edges} keep {faithfulness:z.0%} of the task's effect, at a KL of {self.kl:z.2g} nats."
+        kept = faithfulness if with_interval else faithfulness.value
+        return f"{edges} keep {kept:z.0%} of the task's effect, at a KL of {self.kl:z.2g} nats."
 
     def _rows(self) -> list[dict[str, Any]]:
         return [{"condition": name, **figures} for name, figures in self.conditions.items()]
@@ -125,9 +129,7 @@ class Circuit(Faithfulness):
         """Its heads and MLPs, in the model's order."""
         return self._nodes_of(self.edges)
 
-    @property
-    def summary(self) -> str:
-        """The result in a sentence."""
+    def _sentence(self, with_interval: bool) -> str:
         if self.status == "no_behaviour":
             return (
                 f"{self.provenance['model']} does not do this task, so there was no search: {self.metric} is "
@@ -137,11 +139,12 @@ class Circuit(Faithfulness):
             return "The search was interrupted at its start."
         if not self.conditions:
             return f"{self.size:,} of the {self.provenance['edges']:,} edges were chosen, and not measured."
+        measured = super()._sentence(with_interval)
         if self.interrupted:
-            return f"The search was interrupted. So far, {super().summary}"
+            return f"The search was interrupted. So far, {measured}"
         if self.status == "not_found":
-            return f"No faithful circuit was found. At best, {super().summary}"
-        return super().summary
+            return f"No faithful circuit was found. At best, {measured}"
+        return measured
 
     def at(self, size: int) -> tuple[Edge, ...]:
         """Return the circuit of at most so many edges, from the search's ranking and without running the model.
