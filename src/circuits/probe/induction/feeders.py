@@ -72,7 +72,7 @@ def find_direct_feeders(
     if not candidates or why_path_unsupported(adapter, induction_heads, "qkv"):
         return Feeders((), {})
     carried, intact_attention = attention_carried(adapter, probes, route, candidates, induction_heads)
-    feeders = [head for head in candidates if carried[head].sum() > _MIN_ATTENTION_SHARE * intact_attention.sum()]
+    feeders = [head for head in candidates if _matters(carried[head], intact_attention)]
     feeders.sort(key=lambda head: -carried[head].sum())
 
     edges = {}
@@ -99,19 +99,61 @@ def attention_carried(
 
     Returns that drop for each sender, and the receivers' attention with nothing cut.
     """
-    all_but = {sender: tuple(other for other in senders if other != sender) for sender in senders}
-    groups = [senders, *((sender,) for sender in senders), *all_but.values()]
-    cuts = {group: path_patch(adapter, group, receivers, ROUTE_INPUTS[route], relays) for group in groups if group}
+    carried, intact = _attention_carried_by_groups(
+        adapter, probes, route, [(head,) for head in senders], receivers, relays
+    )
+    return dict(zip(senders, carried, strict=True)), intact
+
+
+def further_feeders(
+    adapter: Adapter,
+    probes: RepeatedSequences,
+    route: str,
+    feeders: tuple[Head, ...],
+    candidates: tuple[Head, ...],
+    receivers: tuple[Head, ...],
+    relays: tuple[AnyNode, ...],
+) -> tuple[Head, ...]:
+    """Return the candidates whose path matters beside those of the known `feeders`.
+
+    Usually none does, so they are first cut together, which takes three runs.
+    """
+    (_, together), intact = _attention_carried_by_groups(
+        adapter, probes, route, [feeders, candidates], receivers, relays
+    )
+    if not _matters(together, intact):
+        return ()
+    carried, intact = attention_carried(adapter, probes, route, feeders + candidates, receivers, relays)
+    return tuple(head for head in candidates if _matters(carried[head], intact))
+
+
+def _matters(carried: Float[np.ndarray, "receiver"], intact_attention: Float[np.ndarray, "receiver"]) -> bool:
+    return bool(carried.sum() > _MIN_ATTENTION_SHARE * intact_attention.sum())
+
+
+def _attention_carried_by_groups(
+    adapter: Adapter,
+    probes: RepeatedSequences,
+    route: str,
+    groups: list[tuple[Head, ...]],
+    receivers: tuple[Head, ...],
+    relays: tuple[AnyNode, ...],
+) -> tuple[list[Float[np.ndarray, "receiver"]], Float[np.ndarray, "receiver"]]:
+    """Do as `attention_carried` does, with each group of senders cut as one."""
+    senders = tuple(sender for group in groups for sender in group)
+    all_but = {group: tuple(sender for sender in senders if sender not in group) for group in groups}
+    to_cut = [senders, *groups, *all_but.values()]
+    cuts = {heads: path_patch(adapter, heads, receivers, ROUTE_INPUTS[route], relays) for heads in to_cut if heads}
     watch = WatchedAttention(receivers, probes.induction_keys)
     experiment = Experiment(adapter, probes.task(probes.donor), NO_METRIC, "noise", watch=watch)
     outcome = experiment.run(cuts, "Finding who feeds them")
 
     intact = outcome.base.attention.mean(0)  # From [sequence, receiver].
-    after_cutting = {group: run.attention.mean(0) for group, run in outcome.patched.items()}
+    after_cutting = {heads: run.attention.mean(0) for heads, run in outcome.patched.items()}
     after_cutting[()] = intact
-    carried = {}
-    for sender in senders:
-        lost_alone = intact - after_cutting[(sender,)]
-        lost_last = after_cutting[all_but[sender]] - after_cutting[senders]
-        carried[sender] = np.maximum(lost_alone, lost_last)
+    carried = []
+    for group in groups:
+        lost_alone = intact - after_cutting[group]
+        lost_last = after_cutting[all_but[group]] - after_cutting[senders]
+        carried.append(np.maximum(lost_alone, lost_last))
     return carried, intact

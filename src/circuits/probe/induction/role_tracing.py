@@ -17,6 +17,7 @@ The steps of `find_roles`:
 3. Follow the circuit's edges from them to the feeders and relays.
 4. If both routes have feeders, drop a route that carries too little of the behaviour.
 5. Add the edges into queries that the search cannot see.
+6. Add the feeders that the search could do without, because another does the same.
 """
 
 from dataclasses import dataclass, replace
@@ -32,7 +33,13 @@ from circuits.probe.engine.experiment import Experiment
 from circuits.probe.engine.path_patching import path_patch
 from circuits.probe.induction import candidates
 from circuits.probe.induction.candidates import CHOOSING_SEQUENCES, FAINT_MARGIN, FAINT_RATIO
-from circuits.probe.induction.feeders import ROUTE_SCORES, attention_carried, candidate_feeders
+from circuits.probe.induction.feeders import (
+    ROUTE_INPUTS,
+    ROUTE_SCORES,
+    attention_carried,
+    candidate_feeders,
+    further_feeders,
+)
 from circuits.probe.induction.five_checks import MAJORITY
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.bridge.adapter import Adapter
@@ -110,7 +117,11 @@ def find_roles(vocabulary: Vocabulary, scores: HeadScores, rng: np.random.Genera
 
     roles = _trace_feeders_and_relays(adapter, scores, graph, circuit, heads, suppressors)
     roles = _drop_idle_route(adapter, draw_repeated(vocabulary, rng, _ROUTE_SEQUENCES), roles)
-    return _add_query_edges(adapter, draw_repeated(vocabulary, rng, CHOOSING_SEQUENCES), roles)
+    probes = draw_repeated(vocabulary, rng, CHOOSING_SEQUENCES)
+    roles = _add_query_edges(adapter, probes, roles)
+    for route in ROUTE_INPUTS:
+        roles = _add_redundant_feeders(adapter, probes, scores, roles, route)
+    return roles
 
 
 def _trace_feeders_and_relays(
@@ -208,3 +219,31 @@ def _add_query_edges(adapter: Adapter, probes: RepeatedSequences, roles: Roles) 
                     new_edges = [roles.graph.find(sender, head, "q") for sender in senders if sender.layer < head.layer]
                     circuit[new_edges] = True
     return replace(roles, circuit=circuit)
+
+
+def _add_redundant_feeders(
+    adapter: Adapter, probes: RepeatedSequences, scores: HeadScores, roles: Roles, route: str
+) -> Roles:
+    """Add the heads outside the circuit that have this route's pattern, and whose path carries attention too.
+
+    The search finds such a head only as a backup. It is none where the other route makes up for the loss of a feeder.
+    It gets the edges by which the route's feeders send.
+    """
+    graph = roles.graph
+    feeders = roles.feeders_by_route[route]
+    known = {*graph.heads_and_mlps(roles.circuit), *roles.suppressors}
+    others = tuple(head for head in candidate_feeders(scores, route, roles.heads) if head not in known)
+    if not feeders or not others:
+        return roles
+    relays = roles.relays_between(feeders, roles.heads, ROUTE_INPUTS[route])
+    redundant = further_feeders(adapter, probes, route, feeders, others, roles.heads, relays)
+
+    def sent_by(heads: tuple[Head, ...]) -> Mask:
+        return np.isin(graph.sender, [graph.index[head] for head in heads])
+
+    into_the_same_inputs = np.isin(graph.input, graph.input[roles.circuit & sent_by(feeders)])
+    return replace(
+        roles,
+        circuit=roles.circuit | (sent_by(redundant) & into_the_same_inputs),
+        feeders_by_route=roles.feeders_by_route | {route: feeders + redundant},
+    )
