@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 import circuits
 from circuits.probe.discovery import model_graph
@@ -88,12 +87,10 @@ def test_the_example_shows_the_negative_and_s_inhibition_heads(gpt2, request):
 
 
 def test_the_search_finds_the_induction_circuit_of_a_pretrained_model():
-    """The heads are those whose attention scores stand out. The default task's sequences are too long for a test."""
+    """The heads are those whose attention scores stand out."""
     model = circuits.load("EleutherAI/pythia-70m")
-    segment, other = torch.randint(1000, 20000, (2, 24, 8), generator=torch.Generator().manual_seed(0))
-    clean, corrupt = (torch.cat([0 * segment[:, :1], first, segment], 1) for first in (segment, other))
-    task = circuits.Task(clean, corrupt, torch.arange(13, 16), segment[:, 5:])
-    circuit = circuits.discover(model, task, edges=150)
+    task = circuits.induction_task(model, n_sequences=32)
+    circuit = circuits.discover(model, task, edges=200)
     assert {("L2H1", head, "k") for head in ("L3H1", "L3H5", "L3H6")} & set(circuit.at(40))
     assert circuit.faithfulness > 0.8 > 0.2 > circuit.conditions["random"]["faithfulness"]
     assert (
