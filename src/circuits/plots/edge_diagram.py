@@ -4,7 +4,7 @@ An edge runs from a sender's output to one input of a receiver. Its colour is th
 faithfulness that is lost when it alone is cut. It is dotted if that score is negative. Backups, the edges outside the
 circuit that take over when one of its nodes is ablated, are dashed.
 
-The figure is 5.5 inches wide wherever it is shown, and its axes count pixels. Each edge and each node is a trace, whose
+The figure has a fixed shape, 5.5 inches wide, and its axes count pixels. Each edge and each node is a trace, whose
 `meta` names it for the script of the circuit's page.
 """
 
@@ -38,6 +38,8 @@ _THINNEST = 0.5  # Pixels, for a score of zero.
 _THICKEST = 4.0  # Pixels, for the strongest score.
 _NEGATIVE_SHARE = -1e-3  # Of the strongest score. An edge nearer to zero does not count as negative.
 _BACKUP_LINE = {"color": theme.GREEN, "width": 1.2, "dash": "5px,3px"}
+_RIM = {"color": theme.INK, "width": 0.7}
+_BACKUP_RIM = {"color": theme.GREEN, "width": 2}
 _DOTTED = "2px,2px"
 _FONT_SIZE = 10  # Pixels, which is 7.5 points on paper.
 _KEY_COLUMNS = 3
@@ -172,7 +174,7 @@ def _node_trace(circuit: Circuit, node: str, box: Box, is_backup: bool) -> Trace
         "mode": "lines+text",
         "fill": "toself",
         "fillcolor": colour,
-        "line": {"color": theme.GREEN, "width": 2} if is_backup else {"color": theme.INK, "width": 0.7},
+        "line": _BACKUP_RIM if is_backup else _RIM,
         "textfont": {"size": _FONT_SIZE, "color": "white" if theme.is_dark(colour) else theme.INK},
         "hoveron": "points",
         "hoverinfo": "text",
@@ -196,10 +198,9 @@ def _edge_key(lines: dict[Edge, dict[str, Any]], strongest: float) -> list[Trace
 
 def _node_key(labels: set[str | None], has_backup_nodes: bool) -> list[Trace]:
     """Return an empty trace for each of these labels of heads, and one for the rim of a backup."""
-    rim = {"color": theme.INK, "width": 0.7}
-    entries = {with_spaces(label): (KINDS[label].colour, rim) for label in kinds_by_rank() if label in labels}
+    entries = {with_spaces(label): (KINDS[label].colour, _RIM) for label in kinds_by_rank() if label in labels}
     if has_backup_nodes:
-        entries["only a backup"] = ("white", {"color": theme.GREEN, "width": 2})
+        entries["only a backup"] = ("white", _BACKUP_RIM)
     return [
         {
             "x": [None],

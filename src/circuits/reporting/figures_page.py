@@ -16,6 +16,5 @@ def save(path: disk.PathLike, figures: Sequence[go.Figure], overwrite: bool = Fa
     page_figures = {}
     for number, figure in enumerate(figures, start=1):
         title = html.unescape(figure.layout.title.text or "figure")
-        page_figure = figure_for_page(figure, title, shows_title=True)
-        page_figures[f"figure_{number}"] = page_figure | {"fileWidth": figure.layout.width or theme.WIDE_WIDTH}
+        page_figures[f"figure_{number}"] = figure_for_page(figure, title, shows_title=True, file_width=theme.WIDE_WIDTH)
     disk.write(path, render("figures.html", data={"figures": page_figures}))

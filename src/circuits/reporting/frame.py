@@ -1,8 +1,8 @@
 """The frame that all HTML pages share. A page holds its styles, scripts and Plotly, so it opens offline.
 
 A page is a Jinja template in `page/` that extends `frame.html`. Its figures go into `data["figures"]`, each made by
-`figure_for_page`, and the macros `figure` and `figure_menu` place them. The frame's scripts draw them, give each figure
-and table its downloads, and sort tables.
+`figure_for_page`, and the macros `figure` and `chosen_figure` place them. The frame's scripts draw them, give each
+figure and table its downloads, and sort tables.
 """
 
 import json
@@ -37,11 +37,13 @@ def render(template: str, **context: Any) -> str:
         raise LookupError(error.message) from error
 
 
-def figure_for_page(figure: go.Figure, name: str, *, shows_title: bool = False) -> PageFigure:
+def figure_for_page(
+    figure: go.Figure, name: str, *, shows_title: bool = False, file_width: int = theme.PAPER_WIDTH
+) -> PageFigure:
     """Return a figure as JSON for a page's scripts. `name` goes into the names of its files.
 
-    `data` and `layout` are the figure as it downloads: with its title, and as wide as the text of a paper. `onScreen`
-    has the changes to that layout for the page, where a heading stands for the title unless `shows_title` is set.
+    `data` and `layout` are the figure as it downloads: with its title, `file_width` pixels wide unless it has a width.
+    `onScreen` has the changes for the page, where a heading stands for the title unless `shows_title` is set.
     """
     layout = figure.layout
     on_screen: dict[str, Any] = {}
@@ -50,4 +52,4 @@ def figure_for_page(figure: go.Figure, name: str, *, shows_title: bool = False) 
         freed_height = _TITLE_HEIGHT if layout.margin.t is None else layout.margin.t - _TOP_MARGIN
         margin = content["layout"].get("margin", {}) | {"t": _TOP_MARGIN}
         on_screen = {"title": {}, "margin": margin, "height": layout.height - freed_height, "dragmode": False}
-    return content | {"name": name, "fileWidth": layout.width or theme.PAPER_WIDTH, "onScreen": on_screen}
+    return content | {"name": name, "fileWidth": layout.width or file_width, "onScreen": on_screen}
