@@ -7,8 +7,9 @@ from circuits.handbuilt import planted, random_planted
 from circuits.studies import random_selftest
 
 # A weak copier, and noise, can pass for backups; a head serves few tokens; a backup hides behind another route,
-# or behind a suppressor; noise through an unread MLP breaks a tie; the other route makes up for a feeder.
-HARD = (376, 86, 428, 691, 58, 732, 30217)
+# or behind a suppressor; noise through an unread MLP breaks a tie; the other route makes up for a feeder,
+# and so does its twin when the route is cut.
+HARD = (376, 86, 428, 691, 58, 732, 30217, 31280)
 
 
 @pytest.mark.slow

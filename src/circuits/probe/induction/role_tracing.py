@@ -15,9 +15,10 @@ The steps of `find_roles`:
    of its nodes is knocked out.
 2. Pick the induction heads and suppressors, by their attention and by patching.
 3. Follow the circuit's edges from them to the feeders and relays.
-4. If both routes have feeders, drop a route that carries too little of the behaviour.
-5. Add the edges into queries that the search cannot see.
-6. Add the feeders that the search could do without, because another does the same.
+4. Add the feeders that the search could do without, because another does the same.
+5. If both routes have feeders, drop a route that carries too little of the behaviour. That needs all of its feeders
+   from step 4, since a route that is cut only in part still works.
+6. Add the edges into queries that the search cannot see.
 """
 
 from dataclasses import dataclass, replace
@@ -46,7 +47,7 @@ from circuits.probe.model.bridge.adapter import Adapter
 from circuits.probe.nodes import AnyNode, Head, execution_order
 from circuits.probe.tasks.generated.repeated_sequences import LOGPROB, RepeatedSequences, draw_repeated
 
-# Probe sequences for steps 1, 2 and 4. The first two must show a head that serves only a few tokens in a hundred.
+# Probe sequences for steps 1, 2 and 5. The first two must show a head that serves only a few tokens in a hundred.
 _SEARCH_SEQUENCES = 24
 _PATCHING_SEQUENCES = 32
 _ROUTE_SEQUENCES = 16
@@ -116,12 +117,11 @@ def find_roles(vocabulary: Vocabulary, scores: HeadScores, rng: np.random.Genera
         return None
 
     roles = _trace_feeders_and_relays(adapter, scores, graph, circuit, heads, suppressors)
-    roles = _drop_idle_route(adapter, draw_repeated(vocabulary, rng, _ROUTE_SEQUENCES), roles)
     probes = draw_repeated(vocabulary, rng, CHOOSING_SEQUENCES)
-    roles = _add_query_edges(adapter, probes, roles)
     for route in ROUTE_INPUTS:
         roles = _add_redundant_feeders(adapter, probes, scores, roles, route)
-    return roles
+    roles = _drop_idle_route(adapter, draw_repeated(vocabulary, rng, _ROUTE_SEQUENCES), roles)
+    return _add_query_edges(adapter, probes, roles)
 
 
 def _trace_feeders_and_relays(
@@ -164,6 +164,34 @@ def _trace_feeders_and_relays(
         suppressors=suppressors,
         feeders_by_route={"key": key_feeders, "query": query_feeders},
         relays=tuple(sorted(relays, key=execution_order)),
+    )
+
+
+def _add_redundant_feeders(
+    adapter: Adapter, probes: RepeatedSequences, scores: HeadScores, roles: Roles, route: str
+) -> Roles:
+    """Add the heads outside the circuit that have this route's pattern, and whose path carries attention too.
+
+    The search finds such a head only as a backup. It is none where the other route makes up for the loss of a feeder.
+    It gets the edges by which the route's feeders send.
+    """
+    graph = roles.graph
+    feeders = roles.feeders_by_route[route]
+    known = {*graph.heads_and_mlps(roles.circuit), *roles.suppressors}
+    others = tuple(head for head in candidate_feeders(scores, route, roles.heads) if head not in known)
+    if not feeders or not others:
+        return roles
+    relays = roles.relays_between(feeders, roles.heads, ROUTE_INPUTS[route])
+    redundant = further_feeders(adapter, probes, route, feeders, others, roles.heads, relays)
+
+    def sent_by(heads: tuple[Head, ...]) -> Mask:
+        return np.isin(graph.sender, [graph.index[head] for head in heads])
+
+    into_the_same_inputs = np.isin(graph.input, graph.input[roles.circuit & sent_by(feeders)])
+    return replace(
+        roles,
+        circuit=roles.circuit | (sent_by(redundant) & into_the_same_inputs),
+        feeders_by_route=roles.feeders_by_route | {route: feeders + redundant},
     )
 
 
@@ -219,31 +247,3 @@ def _add_query_edges(adapter: Adapter, probes: RepeatedSequences, roles: Roles) 
                     new_edges = [roles.graph.find(sender, head, "q") for sender in senders if sender.layer < head.layer]
                     circuit[new_edges] = True
     return replace(roles, circuit=circuit)
-
-
-def _add_redundant_feeders(
-    adapter: Adapter, probes: RepeatedSequences, scores: HeadScores, roles: Roles, route: str
-) -> Roles:
-    """Add the heads outside the circuit that have this route's pattern, and whose path carries attention too.
-
-    The search finds such a head only as a backup. It is none where the other route makes up for the loss of a feeder.
-    It gets the edges by which the route's feeders send.
-    """
-    graph = roles.graph
-    feeders = roles.feeders_by_route[route]
-    known = {*graph.heads_and_mlps(roles.circuit), *roles.suppressors}
-    others = tuple(head for head in candidate_feeders(scores, route, roles.heads) if head not in known)
-    if not feeders or not others:
-        return roles
-    relays = roles.relays_between(feeders, roles.heads, ROUTE_INPUTS[route])
-    redundant = further_feeders(adapter, probes, route, feeders, others, roles.heads, relays)
-
-    def sent_by(heads: tuple[Head, ...]) -> Mask:
-        return np.isin(graph.sender, [graph.index[head] for head in heads])
-
-    into_the_same_inputs = np.isin(graph.input, graph.input[roles.circuit & sent_by(feeders)])
-    return replace(
-        roles,
-        circuit=roles.circuit | (sent_by(redundant) & into_the_same_inputs),
-        feeders_by_route=roles.feeders_by_route | {route: feeders + redundant},
-    )
