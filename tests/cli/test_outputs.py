@@ -201,6 +201,8 @@ def test_one_example_prints_no_interval_and_no_nan(cli, worded, corrupt, tmp_pat
 
 
 def test_the_advice_for_a_model_that_save_cannot_save_works(worded, task, tmp_path):
+    with pytest.raises(CircuitsError, match="use circuits.save_result"):
+        circuits.save(circuits.score_heads(circuits.load("toy")), tmp_path)
     with pytest.raises(CircuitsError, match="this model's own save_pretrained"):
         circuits.save(own := tiny("llama"), tmp_path)
     with pytest.raises(CircuitsError, match="load the model with transformers.* save_pretrained"):

@@ -15,6 +15,7 @@ from transformer_lens.model_bridge import TransformerBridge
 
 from circuits import torch_modes
 from circuits.errors import CircuitsError, one_line, require
+from circuits.results import Result
 from circuits.store import disk, folder_swap, manifest, outputs
 from circuits.store.manifest import CHECKPOINTS, MANIFEST, Sizes
 from circuits.store.native_model import (
@@ -77,6 +78,7 @@ def save(model: TransformerBridge, folder: disk.PathLike, *, overwrite: bool = F
 def _sizes_of_savable_model(model: TransformerBridge) -> Sizes:
     """Return a model's sizes, and refuse a model that its sizes and weights do not describe in full."""
     require(not isinstance(model, str | os.PathLike), "this is a model's name: save what circuits.load returns")
+    require(not isinstance(model, Result), "this is a result, and no model: use circuits.save_result")
     refusal = "only hand-built and trained models are saved this way"
     require(
         isinstance(model, TransformerBridge),

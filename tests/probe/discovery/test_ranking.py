@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from comparisons import own_task
 
 import circuits
@@ -118,6 +119,42 @@ def test_the_top_of_anybodys_ranking(toy, tmp_path):
     assert circuits.faithfulness(toy, task, TOY_SCORES, edges=1000).size == 6
 
 
+TOY = Graph(ModelShape([1, 1], [False] * 2, [False] * 2, 8))
+TOP_FOUR = {row[:3] for row in rows_with_scores()[1:5]}
+TABLE = pd.DataFrame(rows_with_scores(), columns=["sender", "receiver", "into", "score"])
+
+
+def read(given, size):
+    circuit, notes = circuit_input.read_circuit(TOY, given, size)
+    return set(map(TOY.edge, np.flatnonzero(circuit))), " ".join(notes)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        *(TABLE.rename(columns={"score": name}) for name in ("scores", "Importance", "eap_score", "attr")),
+        TABLE.assign(score_low=1.0),
+        TABLE.reset_index().iloc[1:].drop(columns="score"),
+        pd.DataFrame(TOY_SCORES.items(), columns=["Edge", "effect"]),
+        pd.Series(TOY_SCORES),
+        TOY_SCORES.items(),
+        np.array(rows_with_scores()),  # Its scores are text.
+        list(zip(TOY_SCORES, torch.tensor(list(TOY_SCORES.values())), strict=True)),
+        [(*edge, torch.tensor(score)) for *edge, score in rows_with_scores()],
+        [(tuple(edge), np.float32(score)) for *edge, score in rows_with_scores()],
+        [(*row, False) for row in rows_with_scores()],
+    ],
+)
+def test_scores_are_read_however_they_are_held(given):
+    assert read(given, 4)[0] == TOP_FOUR
+
+
+def test_a_mask_is_read_as_one_and_a_tie_is_told():
+    assert read([(*row[:3], int(row[:3] in TOP_FOUR)) for row in rows_with_scores()], None)[0] == TOP_FOUR
+    assert len(read(TABLE.assign(score=[0, 1] * 3), None)[0]) == 6
+    assert "6 edges tie" in read(TABLE.assign(score=1.0), 4)[1] and "tie" not in read(TABLE, 4)[1]
+
+
 @pytest.mark.parametrize(
     "given, options, message",
     [
@@ -126,6 +163,13 @@ def test_the_top_of_anybodys_ranking(toy, tmp_path):
         ({"input->logits": "high"}, {"edges": 2}, "must be a number, not 'high'"),
         ({"input->logits": float("nan")}, {"edges": 2}, "must be a number"),
         (TOY_SCORES | {"input->a1.h0<q>": 0, "input->a1.h0<k>": 0}, {"edges": 7}, "fewer than 7 of these"),
+        (TABLE.rename(columns={"score": "rank"}), {"edges": 2}, "whether to rank these edges by rank"),
+        (TABLE.rename(columns={"score": "kl_score"}).assign(effect=1), {"edges": 2}, "by klscore or effect"),
+        (TABLE.assign(score=np.nan), {"edges": 2}, "must be a number"),
+        (TABLE.drop(columns="score").assign(in_graph=True), {"edges": 2}, "have no score"),
+        (["input->logits", ("a1.h0->logits", 0.5)], {"edges": 1}, "have no score"),
+        (set(TOY_SCORES), {"edges": 2}, "a set has no order"),
+        (TOY_SCORES, {}, "say how many of its top edges"),
         (TOY_SCORES, {"edges": -1}, "edges must be"),
         ([], {"method": "median"}, "method must be"),
     ],

@@ -12,7 +12,6 @@ receiver's input: "q", "k" or "v" for a head, and "in" for other nodes.
 """
 
 import re
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from circuits.errors import CircuitsError, require
@@ -67,7 +66,7 @@ def eap_name(node: AnyNode) -> str:
 
 
 def parse_edges(item: Any, n_layers: int) -> list[Edge]:
-    """The edges that one item of a list stands for, in this package's names.
+    """The edges that one name stands for, in this package's names.
 
     That is usually one. It is none for a step inside a node, and for an edge from the positional embedding. It is three
     for an edge of auto-circuit's into a whole head.
@@ -99,8 +98,6 @@ def _split_edge(item: Any) -> Any:
     if hasattr(item, "src") and hasattr(item, "dest"):  # An Edge object of auto-circuit.
         require(getattr(item, "seq_idx", None) is None, "an edge here is in or out at every position, and not at one")
         return item.src.name, item.dest.name
-    if isinstance(item, Mapping):
-        return [item.get(name) for name in Edge._fields]
     if isinstance(item, str):
         text = item[:_MAX_NAME_LENGTH]
         if "->" in item:
@@ -108,11 +105,6 @@ def _split_edge(item: Any) -> Any:
         hooks = _HOOK_WITH_INDEX.findall(text)
         return [name + index for name, index in hooks] if len(hooks) == 2 else item
 
-    is_acdc_key_with_effect = isinstance(item, tuple | list) and len(item) == 2 and _is_acdc_key(item[0])
-    if is_acdc_key_with_effect:
-        item = item[0]
-    elif isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[1], float | int):
-        return _split_edge(item[0])  # An edge with its score.
     if _is_acdc_key(item):
         receiver_hook, receiver_index, sender_hook, sender_index = item
         return f"{sender_hook}{sender_index}", f"{receiver_hook}{receiver_index}"
@@ -125,8 +117,8 @@ def _is_acdc_key(item: Any) -> bool:
 
 
 def _stated_input(parts: Any) -> str:
-    """The input that an edge's third part names, or nothing. A number there is the edge's score."""
-    if len(parts) < 3 or isinstance(parts[2], int | float):
+    """The input that an edge's third part names, or nothing."""
+    if len(parts) < 3:
         return ""
     word = str(parts[2]).strip().lower()[:20]
     return _INPUT_WORDS.get(word, word)
