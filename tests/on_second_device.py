@@ -16,7 +16,7 @@ from second_device import CARD, SecondDevice
 
 import circuits
 from circuits.probe.discovery.circuit_runner import CircuitRunner
-from circuits.probe.discovery.search import search
+from circuits.probe.discovery.search import Search
 from circuits.probe.discovery.search_settings import SETTINGS
 
 pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
@@ -30,7 +30,7 @@ SEVERAL_TOKENS = [
 def short_search(monkeypatch):
     """The stand-in is slow, and a few steps of each kind show as much as many."""
     settings = replace(SETTINGS, scoring_steps=2, learning_steps=4)
-    monkeypatch.setattr("circuits.probe.discovery.discover.search", partial(search, settings=settings))
+    monkeypatch.setattr("circuits.probe.discovery.discover.Search", partial(Search, settings=settings))
     monkeypatch.setattr("circuits.probe.discovery.discover._head_labels", lambda *_: {})  # That is `score_heads`.
     monkeypatch.setattr("circuits.probe.discovery.search_settings._WEIGHTS_FOR_A_RUN", 1)
 

@@ -92,7 +92,7 @@ def test_a_refused_extra_costs_no_report(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "module, step, note",
     [
-        (search, "find_backups", "search for backups is missing"),
+        (search.Search, "find_backups", "search for backups is missing"),
         (search.ExactRuns, "effects", "scores only rank them"),
         (faithfulness, "evaluate", "measure of the circuit is missing"),
         (discover, "score_on_repeats", "labelling of heads is missing"),

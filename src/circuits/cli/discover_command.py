@@ -108,7 +108,8 @@ def format_circuit(circuit: Circuit) -> Blocks:
     yield "\nThe strongest edges, and the faithfulness that is lost when each is cut:"
     strongest = [row.values() for row in circuit._rows()[:_MAX_EDGES]]
     yield make_table(("sender", "receiver", "into", "score"), strongest, left_aligned=3)
-    yield f"{len(circuit.nodes)} nodes: {' '.join(circuit.nodes)}"
+    if circuit.nodes:
+        yield f"Its heads and MLPs: {' '.join(circuit.nodes)}"
     yield from circuit._backup_sentences()
     if not isnan(circuit.cmd):
         yield f"Over MIB's ten sizes, the ranking has a CMD of {circuit.cmd:.3f} and a CPR of {circuit.cpr:.2f}."

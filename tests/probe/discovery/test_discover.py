@@ -1,6 +1,7 @@
 """The search, on models whose circuit is known and on random ones."""
 
 import json
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -12,7 +13,7 @@ from families import tiny
 
 import circuits
 from circuits import CircuitsWarning
-from circuits.handbuilt import Copy, Head, Match, build, induction_model, planted, rules
+from circuits.handbuilt import Copy, Head, Match, build, induction_model, planted, random_planted, rules
 from circuits.probe.discovery import holdout, search, search_settings
 from circuits.probe.discovery.circuit_runner import CircuitRunner
 from circuits.probe.discovery.edge_gradients import EdgeGradients
@@ -72,7 +73,6 @@ def test_a_score_is_the_faithfulness_lost_when_the_edge_is_cut(llama):
     task = own_task(llama, 8)
     circuit = circuits.discover(llama, task, edges=20)
     assert circuit.provenance["held_out"] == 0
-    assert circuit.provenance["exact_scores"] or circuit.backups  # Their scores, which come last, may be estimates.
     for edge in circuit.edges[::6]:
         without = circuits.faithfulness(llama, task, set(circuit.edges) - {edge}).faithfulness
         assert circuit.scores[edge] == pytest.approx(circuit.faithfulness - without, abs=1e-3)
@@ -87,10 +87,37 @@ def test_a_search_keeps_to_its_budget_of_exact_runs(llama, few_runs, monkeypatch
 
     monkeypatch.setattr(CircuitRunner, "run", counting)
     circuit = circuits.discover(llama, own_task(llama, 8))
-    assert 64 < sum(counts) == circuit.provenance["exact_runs"] <= 128
+    assert 64 < sum(counts) == circuit.provenance["exact_runs"] <= 128 + 64
+    assert circuits.discover(llama, own_task(llama, 8), edges=250).provenance["exact_runs"] <= 51 + 25
+
+
+def test_the_best_edges_of_a_large_circuit_are_cut_and_a_note_says_how_many(llama, few_runs):
     task = own_task(llama, 8)
-    changing_share = float((task.clean != task.corrupt).cummax(1).values.float().mean())
-    assert circuits.discover(llama, task, edges=250).provenance["exact_runs"] <= max(11, 8 / changing_share)
+    circuit = circuits.discover(llama, task, edges=200)
+    n_exact = int(re.search(r"best-ranked (\d+) of the", repr(circuit))[1])
+    assert 16 <= n_exact < circuit.size and not circuit.provenance["exact_scores"]
+    for edge in circuit.at(circuit.size)[:n_exact:5]:
+        without = circuits.faithfulness(llama, task, set(circuit.edges) - {edge}).faithfulness
+        assert circuit.scores[edge] == pytest.approx(circuit.faithfulness - without, abs=1e-4)
+
+
+def test_edges_into_a_saturated_softmax_get_their_whole_effect(few_runs):
+    """Their gradients are nearly 0."""
+    circuit = circuits.discover(planted("backup", disguise=1).model, edges=30)
+    assert min(circuit.scores.values()) > 0.5 and circuit.provenance["exact_scores"] and circuit.backups
+    assert "gradients" not in repr(circuit) and "had runs" not in repr(circuit)
+
+
+def test_it_says_for_how_many_nodes_it_looked_for_backups(llama, few_runs):
+    circuit = circuits.discover(llama, own_task(llama, 8), edges=2000)
+    assert re.search(rf"backups of [0-3] of the {len(circuit.nodes)} nodes", repr(circuit))
+
+
+def test_no_backup_edge_is_idle():
+    """Two routes need many knock-outs, each of which proposes 48 edges."""
+    model = random_planted(40).model
+    circuit = circuits.discover(model, circuits.induction_task(model))
+    assert circuit.backups and min(circuit.scores[edge] for edge in circuit.backups) > 0.02
 
 
 def test_the_result_shows_an_example_and_the_accuracy(worded):
@@ -259,7 +286,7 @@ def test_a_model_that_does_not_do_the_task_is_not_searched(broken, monkeypatch, 
 
 def test_it_says_when_no_circuit_meets_the_goal(llama, few_runs, monkeypatch):
     settings = replace(search_settings.SETTINGS, tolerance=1e-9)
-    monkeypatch.setattr("circuits.probe.discovery.discover.search", partial(search.search, settings=settings))
+    monkeypatch.setattr("circuits.probe.discovery.discover.Search", partial(search.Search, settings=settings))
     with pytest.warns(CircuitsWarning, match="No faithful circuit was found"):
         circuit = circuits.discover(llama, own_task(llama, 8))
     assert circuit.status == "not_found" and circuit.size < 262 and abs(circuit.faithfulness - 1) < 0.1

@@ -11,7 +11,7 @@ from comparisons import own_task
 import circuits
 from circuits.handbuilt import Copy, Head, Match, build, rules
 from circuits.probe.discovery import model_graph
-from circuits.probe.discovery.backups import find_backups
+from circuits.probe.discovery.backups import BackupSearch
 from circuits.probe.discovery.balancing import balanced
 from circuits.probe.discovery.circuit_input import read_circuit
 from circuits.probe.discovery.circuit_runner import CircuitRunner
@@ -82,6 +82,7 @@ def test_a_backup_leaves_out_the_edges_that_help_anyway():
         graph = exact.graph
         circuit, _ = read_circuit(graph, induction_edges("L1H0"))
         assert 0.5 < exact.score(circuit).faithfulness < 0.9
-        (backup,) = find_backups(circuit, np.ones(len(graph)), exact, gradients, SETTINGS)
+        search = BackupSearch(exact, exact.with_budget(64), gradients, SETTINGS)
+        (backup,) = [backup for _, backup in search.knock_out_each(circuit, np.ones(len(graph))) if backup]
     assert set(map(graph.edge, np.flatnonzero(backup.edges))) == set(induction_edges("L1H1")[1:])
     assert list(map(str, backup.replaces)) == ["L1H0"]

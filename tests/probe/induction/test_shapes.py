@@ -7,7 +7,7 @@ import pytest
 import circuits
 from circuits.handbuilt import Copy, Head, Match, Mlp, rules
 from circuits.handbuilt.planted_models import Design, PlantedNode, build_planted
-from circuits.probe.discovery.search import Findings
+from circuits.probe.discovery.search import Search
 from circuits.probe.induction import check_runs, confirm, five_checks, role_tracing
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.running.open_model import open_model
@@ -131,10 +131,11 @@ def test_a_wide_circuit_names_only_routes_that_carry_something(team, route, rela
     blocks = BLOCKS | {"earlier_position": T}
     model = build_planted("", Design("", blocks, [[feeder(), DUPLICATE], [finder(), *team]]), None).model
 
-    def everything(runner, _rng):
-        yield Findings(ranking=None, circuit=runner.graph.everything(), scores=None, is_found=True, is_minimal=True)
+    def everything(search):
+        search.circuit, search.is_found, search.is_minimal = search.graph.everything(), True, True
 
-    monkeypatch.setattr(role_tracing, "search", everything)
+    monkeypatch.setattr(Search, "find_circuit", everything)
+    monkeypatch.setattr(Search, "find_backups", lambda _: None)
     verdict = circuits.confirm(model)
     assert (verdict.verdict, verdict.route, verdict.relays) == ("confirmed", route, relays)
 

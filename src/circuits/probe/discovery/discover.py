@@ -2,7 +2,7 @@
 
 1. Split the task's examples into those that the search sees and those that are held out.
 2. Check that the model does the task at all.
-3. Rank all edges, and find the circuit and its backups (`search.py`).
+3. Rank all edges, and find the circuit and its backups (`search.py`). Score their edges (`edge_scores.py`).
 4. On the held-out examples, measure the circuit, the top of the ranking at other sizes, and the controls: the model
    without the circuit, random circuits of equal size, and the model without those.
 
@@ -22,10 +22,11 @@ from circuits.probe.attention.head_scores import score_on_repeats
 from circuits.probe.discovery import faithfulness, mib_areas
 from circuits.probe.discovery.circuit import Circuit
 from circuits.probe.discovery.circuit_runner import ACCURACY, METRIC, CircuitRunner
+from circuits.probe.discovery.edge_scores import EdgeScores
 from circuits.probe.discovery.faithfulness import Evaluation
 from circuits.probe.discovery.graph import Graph, Mask, Scores
 from circuits.probe.discovery.holdout import split_examples
-from circuits.probe.discovery.search import Findings, search
+from circuits.probe.discovery.search import Search
 from circuits.probe.discovery.task_example import first_example
 from circuits.probe.engine.known_tokens import probe_vocabulary
 from circuits.probe.model.bridge.adapter import Adapter
@@ -46,7 +47,8 @@ _LOW_ACCURACY = 0.5  # Below this, a note says that the circuit does not explain
 class _Progress:
     """What is known so far, which is also what is returned if the user interrupts or memory runs out."""
 
-    found: Findings
+    search: Search
+    scores: EdgeScores
     has_behaviour: bool = True
     interrupted: bool = False
     example: dict[str, Any] = field(default_factory=dict)
@@ -82,7 +84,7 @@ def discover(
             held out under every seed. Without a task, it draws the random tokens too.
         metric: As in `patch_heads`. By default the logit difference, or without wrong answers the log-probability.
             If it has no gradient, a stand-in ranks the edges, and the metric judges them.
-        memory_mb: A bound on the activations held at once. It changes the time, and not the circuit.
+        memory_mb: A bound on the activations held at once. It changes the time, and the circuit only by rounding.
 
     Returns:
         A `Circuit`. `status` is "found", "not_found" or "no_behaviour". `edges` are `(sender, receiver, into)`,
@@ -115,15 +117,16 @@ def discover(
         rng = random_generator(seed, "search")
         runner = CircuitRunner(adapter, searched, chosen_metric, memory_mb, search_rng=rng)
 
-        known = _Progress(Findings(np.arange(0), runner.graph.nothing(), scores=np.zeros(len(runner.graph))))
+        search = Search(runner, rng, edges)
+        known = _Progress(search, EdgeScores(search))
         try:
             known.example = first_example(adapter, task)
-            _search(runner, rng, edges, known)
+            _search(known)
             _after_the_search(runner, held_out, memory_mb, seed, known)
         except KeyboardInterrupt:
             known.interrupted = True
         # Outside the `except` block, whose traceback holds the tensors of the pass that was interrupted.
-        if known.interrupted and known.found.circuit.any() and known.test_runner is None:
+        if known.interrupted and search.circuit.any() and known.test_runner is None:
             with suppress(KeyboardInterrupt):
                 _evaluate_if_it_fits(runner, held_out, memory_mb, known, seed=None)
 
@@ -135,8 +138,8 @@ def discover(
             "most_edges": edges,
             "searched": len(searched),
             "held_out": 0 if held_out is None else len(held_out),
-            "exact_runs": known.found.exact_runs,
-            "exact_scores": known.found.exact_scores,
+            "exact_runs": search.exact.used + search.exact_on_edges.used,
+            "exact_scores": known.scores.are_exact,
             "rounding_noise": known.rounding_noise,
             **task.provenance,
             "held_out_rows": [] if held_out is None else list(held_out.rows),
@@ -147,22 +150,30 @@ def discover(
     return circuit
 
 
-def _search(runner: CircuitRunner, rng: np.random.Generator, max_edges: int | None, known: _Progress) -> None:
+def _search(known: _Progress) -> None:
     """Steps 2 and 3. If memory runs out once the circuit is final, the rest of the search is left out."""
+    search = known.search
     with progress.step("Running the task"):
-        runner.run({})
-    known.rounding_noise = faithfulness.rounding_noise(runner)
-    known.has_behaviour = _does_the_task(runner)
+        search.runner.run({})
+    known.rounding_noise = faithfulness.rounding_noise(search.runner)
+    known.has_behaviour = _does_the_task(search.runner)
     if not known.has_behaviour:
         return
-    findings = search(runner, rng, max_edges)
-    for known.found in findings:
-        if known.found.is_final:
-            break
+    search.find_circuit()
     with memory.optional("The search for backups") as notes:
-        for known.found in findings:
-            pass
+        known.scores.measure_circuit()
+        if search.is_found:
+            search.find_backups()
+            known.scores.measure_backups()
+            notes += _note_on_untried_nodes(search)
     known.notes += notes
+
+
+def _note_on_untried_nodes(search: Search) -> list[str]:
+    nodes = set(search.graph.heads_and_mlps(search.circuit))
+    if nodes <= search.knocked_out:
+        return []
+    return [f"The search had runs to look for backups of {len(nodes & search.knocked_out)} of the {len(nodes)} nodes."]
 
 
 def _after_the_search(
@@ -191,38 +202,38 @@ def _evaluate(
 ) -> None:
     """Measures the circuit on the held-out examples. Without a seed for its controls, it alone is run."""
     test_runner = CircuitRunner(runner.adapter, held_out or runner.task, runner.metric, memory_mb)
-    graph, found = runner.graph, known.found
+    graph, search = runner.graph, known.search
     if not known.has_behaviour:
         test_runner.run({})
     elif seed is None:
-        known.evaluation = faithfulness.evaluate(test_runner, found.circuit, controls_rng=None)
+        known.evaluation = faithfulness.evaluate(test_runner, search.circuit, controls_rng=None)
     else:
-        other_sizes = {size: graph.top_circuit(found.ranking, size) for size in mib_areas.sizes(len(graph))}
+        other_sizes = {size: graph.top_circuit(search.ranking, size) for size in mib_areas.sizes(len(graph))}
         rng = random_generator(seed, "control")
-        known.evaluation = faithfulness.evaluate(test_runner, found.circuit, rng, other_sizes)
+        known.evaluation = faithfulness.evaluate(test_runner, search.circuit, rng, other_sizes)
     known.test_runner = test_runner
 
 
 def _as_result(runner: CircuitRunner, known: _Progress, settings: dict[str, Any]) -> Circuit:
     graph = runner.graph
-    found = known.found
+    search = known.search
     evaluation = known.evaluation
-    size = int(found.circuit.sum())
+    size = int(search.circuit.sum())
     curve = evaluation.curve | ({size: evaluation.conditions["circuit"]} if evaluation.conditions else {})
     cmd, cpr = mib_areas.cmd_and_cpr({edges: row["faithfulness"] for edges, row in curve.items()}, len(graph))
 
-    scores = _strongest_first(graph, found.circuit, found.scores)
+    scores = _strongest_first(graph, search.circuit, known.scores.values)
     backup_scores: dict[Edge, float] = {}
     replaces: dict[Edge, tuple[str, ...]] = {}
-    for backup in found.backups:
-        of_backup = _strongest_first(graph, backup.edges, backup.scores)
+    for backup in search.backups:
+        of_backup = _strongest_first(graph, backup.edges, known.scores.values)
         backup_scores |= of_backup
         replaces |= dict.fromkeys(of_backup, names(backup.replaces))
 
     hits = runner.clean[:, ACCURACY]
     if known.test_runner is not None and settings["held_out"]:
         hits = np.concatenate([hits, known.test_runner.clean[:, ACCURACY]])
-    notes = [*known.notes, *_notes_on_scores(runner, found)]
+    notes = [*known.notes, *known.scores.notes()]
     if size and hits.mean() < _LOW_ACCURACY:
         notes.append("The model's top token is mostly not the answer: this circuit explains the metric, and not it.")
     measured_on = known.test_runner if known.test_runner is not None and evaluation.conditions else runner
@@ -230,7 +241,7 @@ def _as_result(runner: CircuitRunner, known: _Progress, settings: dict[str, Any]
         size=size,
         conditions=evaluation.conditions,
         per_example=evaluation.per_example,
-        status="found" if found.is_found else "not_found" if known.has_behaviour else "no_behaviour",
+        status="found" if search.is_found else "not_found" if known.has_behaviour else "no_behaviour",
         interrupted=known.interrupted,
         accuracy=float(hits.mean()),
         example=known.example,
@@ -243,20 +254,9 @@ def _as_result(runner: CircuitRunner, known: _Progress, settings: dict[str, Any]
         cpr=cpr,
         labels=known.labels,
         _shape=graph.shape,
-        _ranking=found.ranking.astype(np.int32),
+        _ranking=search.ranking.astype(np.int32),
         **faithfulness.task_fields(measured_on, tuple(notes), **settings),
     )
-
-
-def _notes_on_scores(runner: CircuitRunner, found: Findings) -> list[str]:
-    if not found.circuit.any() or found.exact_scores:
-        return []
-    if not found.has_effects:
-        return ["The edges' effects were not measured, so their scores only rank them."]
-    if runner.smooth_column == METRIC:
-        return []
-    stand_in = runner.metrics[runner.smooth_column].name
-    return [f"The metric has no gradient, so edges' scores are estimated on {stand_in}."]
 
 
 def _does_the_task(runner: CircuitRunner) -> bool:

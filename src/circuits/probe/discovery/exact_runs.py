@@ -12,8 +12,8 @@ from math import ceil
 import numpy as np
 
 from circuits.probe.discovery.circuit_runner import KL, METRIC, CircuitRunner
-from circuits.probe.discovery.edge_gradients import SMALLEST_KL, EdgeGradients
-from circuits.probe.discovery.graph import Mask, Ranking, Scores
+from circuits.probe.discovery.edge_gradients import SMALLEST_KL
+from circuits.probe.discovery.graph import Mask, Ranking
 from circuits.probe.nodes import EMBED, AnyNode
 
 
@@ -26,7 +26,7 @@ class CircuitScore:
 
 
 class ExactRuns:
-    """Runs circuits, and counts the runs. Half of the budget is a `reserve`, for the search for backups."""
+    """Runs circuits, and counts the runs. Half of the budget is a `reserve`, for backups."""
 
     def __init__(self, runner: CircuitRunner, budget: int) -> None:
         self.runner = runner
@@ -39,6 +39,12 @@ class ExactRuns:
     @property
     def left(self) -> int:
         return max(0, self.budget - self.used)
+
+    def with_budget(self, budget: int) -> "ExactRuns":
+        """Further runs with a count of their own. Neither repeats a run that the other has made."""
+        further = ExactRuns(self.runner, budget)
+        further._scores = self._scores
+        return further
 
     def score(self, circuit: Mask) -> CircuitScore:
         self.used += self._cost(circuit)
@@ -140,27 +146,15 @@ class ExactRuns:
         """These edges as parts to trim, the lowest ranked first."""
         return [self.graph.mask([edge]) for edge in ranking[edges[ranking]][::-1][: self.left]]
 
-    def effects(self, circuit: Mask, edges: Mask) -> Scores | None:
-        """The faithfulness that a circuit loses when each of these edges is cut. None if the budget is too short."""
-        if edges.sum() > self.budget:
-            return None
-        cuts = {
-            edge: self.graph.connected(circuit & ~self.graph.mask([edge])) for edge in np.flatnonzero(edges).tolist()
-        }
-        if sum(map(self._cost, cuts.values())) > max(0, self.left - self.reserve):
-            return None
-        effects = np.zeros(len(self.graph))
-        for edge, without_edge in cuts.items():
+    def effects(self, circuit: Mask, edges: Ranking, keep: int) -> dict[int, float]:
+        """The faithfulness that a circuit loses when each of these edges is cut, while `keep` runs are left."""
+        effects = {}
+        for edge in edges.tolist():
+            without_edge = self.graph.connected(circuit & ~self.graph.mask([edge]))
+            if self._cost(circuit) + self._cost(without_edge) > max(0, self.left - keep):
+                break
             effects[edge] = self.score(circuit).faithfulness - self.score(without_edge).faithfulness
         return effects
 
     def _cost(self, circuit: Mask) -> int:
         return int(circuit.any() and not circuit.all() and np.packbits(circuit).tobytes() not in self._scores)
-
-
-def edge_effects(circuit: Mask, edges: Mask, exact: ExactRuns, gradients: EdgeGradients) -> tuple[Scores, bool]:
-    """The faithfulness that a circuit loses when each of these edges is cut, and whether that is from exact runs."""
-    effects = exact.effects(circuit, edges)
-    if effects is None:
-        return gradients.effects(circuit), False
-    return effects, True

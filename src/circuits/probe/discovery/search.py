@@ -6,117 +6,133 @@
 4. Take the fewest top edges that are enough, and drop the nodes and then the edges that exact runs show to be
    needless, much as in ACDC (Conmy et al. 2023). What is left is the circuit, and moves to the top of the ranking.
    If a given size is not more than enough, a few of its last edges are first swapped (`balancing.py`).
-5. Measure the effect of each of its edges.
-6. Look for backups (`backups.py`).
+5. Look for backups (`backups.py`).
 
 A *ranking* lists the numbers of all edges, the best first. A circuit is a mask over the edges.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from math import ceil
 
 import numpy as np
 
 from circuits import progress
-from circuits.probe.discovery.backups import Backup, find_backups
+from circuits.probe.discovery.backups import Backup, BackupSearch
 from circuits.probe.discovery.balancing import balanced
 from circuits.probe.discovery.circuit_runner import CircuitRunner
 from circuits.probe.discovery.edge_gradients import EdgeGradients
-from circuits.probe.discovery.exact_runs import ExactRuns, edge_effects
+from circuits.probe.discovery.exact_runs import ExactRuns
 from circuits.probe.discovery.gate_learning import learn_ranking
 from circuits.probe.discovery.graph import Mask, Ranking, Scores
 from circuits.probe.discovery.search_settings import SETTINGS, Settings, exact_run_budget
-from circuits.probe.nodes import EMBED, LOGITS
+from circuits.probe.nodes import EMBED, LOGITS, AnyNode
 
 _STAGES = 4  # Of learning. Between them the host sorts the edges, and chooses the size and the nodes to compute.
 _LAST_PACE = 0.1
 
 
-@dataclass(frozen=True)
-class Findings:
-    """What a search has found so far.
+class Search:
+    """A search on a runner's task. Its attributes always hold the best so far, so that it can be interrupted.
 
     Attributes:
-        scores: The faithfulness that the circuit loses when each of its edges is cut. Until that is measured, they are
-            the sizes of gradients, and only rank the edges.
-        is_final: Whether the ranking and the circuit will stay as they are.
+        ranking: All edges, the circuit's first.
+        circuit: The best of at most `max_edges` edges. Without that bound, the smallest faithful one that was found.
+        importance: The sizes of the edges' gradients, from step 1.
         is_found: Whether the circuit is final and, unless its size was given, faithful.
         is_minimal: Whether exact runs have shown each of its nodes to matter.
-        has_effects: Whether the scores have been measured.
-        exact_scores: Whether all scores, the backups' too, are from exact runs, and not first-order estimates.
-        exact_runs: How many were made.
+        backups: Those that were found.
+        knocked_out: The nodes whose backups were looked for.
+        exact: The exact runs that decide which nodes take part.
+        exact_on_edges: Half as many more, for single edges: the circuit's scores, and which edges a backup needs.
     """
 
-    ranking: Ranking
-    circuit: Mask
-    scores: Scores
-    backups: tuple[Backup, ...] = ()
-    is_final: bool = False
-    is_found: bool = False
-    is_minimal: bool = False
-    has_effects: bool = False
-    exact_scores: bool = False
-    exact_runs: int = 0
+    def __init__(
+        self,
+        runner: CircuitRunner,
+        rng: np.random.Generator,
+        max_edges: int | None = None,
+        settings: Settings = SETTINGS,
+    ) -> None:
+        self.runner, self.graph = runner, runner.graph
+        self._rng, self._max_edges, self._settings = rng, max_edges, settings
+        self._at_most = min(len(self.graph), max_edges or len(self.graph))
+        self.ranking: Ranking = np.arange(0)
+        self.circuit: Mask = self.graph.nothing()
+        self.importance: Scores = np.zeros(len(self.graph))
+        self.is_found = False
+        self.is_minimal = False
+        self.backups: list[Backup] = []
+        self.knocked_out: set[AnyNode] = set()
+        self.exact = ExactRuns(runner, exact_run_budget(runner.adapter.n_weights, max_edges, settings))
+        self.exact_on_edges = self.exact.with_budget(self.exact.budget // 2)
 
+    @cached_property
+    def gradients(self) -> EdgeGradients:
+        return EdgeGradients(self.runner, self._settings, self._rng)
 
-def search(
-    runner: CircuitRunner, rng: np.random.Generator, max_edges: int | None = None, settings: Settings = SETTINGS
-) -> Iterator[Findings]:
-    """Searches on a runner's task, and yields the findings as they improve. The last are the result.
+    @property
+    def circuit_with_backups(self) -> Mask:
+        return np.any([self.circuit, *(backup.edges for backup in self.backups)], axis=0)
 
-    Without `max_edges`, the circuit is the smallest faithful one that it finds.
-    """
-    graph = runner.graph
-    runner.run({})
-    gradients = EdgeGradients(runner, settings, rng)
-    changing_share = runner.changing_positions.sum() / runner.n_tokens
-    budget = exact_run_budget(runner.adapter.n_weights, changing_share, max_edges is not None, settings)
-    exact = ExactRuns(runner, budget)
-    at_most = min(len(graph), max_edges or len(graph))
-    tolerance, max_kl = (settings.tolerance, settings.max_kl) if max_edges is None else (settings.negligible,) * 2
+    def find_circuit(self) -> None:
+        """Steps 1 to 4."""
+        self.runner.run({})
+        with progress.step("Scoring edges", 1) as advance:
+            self.importance = self.gradients.importance(advance)
+        ranking = self.graph.ranking(self.importance)
+        size_is_open = self._is_enough(self.graph.top_circuit(ranking, self._at_most))  # Fewer edges may do.
+        ranking, size = self._learn(ranking, size_is_open)
+        with progress.step("Trimming by exact runs"):
+            if not size_is_open:
+                ranking = balanced(ranking, size, self.exact, self.gradients, self._settings)
+            self._trim(ranking, size)
 
-    def is_enough(circuit: Mask) -> bool:
-        score = exact.score(circuit)
-        return abs(score.faithfulness - 1) <= tolerance and score.kl < max_kl
+    def find_backups(self) -> None:
+        """Step 5."""
+        backups = BackupSearch(self.exact, self.exact_on_edges, self.gradients, self._settings)
+        with progress.step("Looking for backups"):
+            for node, backup in backups.knock_out_each(self.circuit, self.importance):
+                self.knocked_out.add(node)
+                if backup is not None:
+                    self.backups.append(backup)
 
-    with progress.step("Scoring edges", 1) as advance:
-        importance = gradients.importance(advance)
-    ranking = graph.ranking(importance)
-    with progress.step("Learning the ranking", _STAGES) as advance:
-        size, size_is_open = at_most, is_enough(graph.top_circuit(ranking, at_most))
-        for first_pace, last_pace in pairwise(np.linspace(1, _LAST_PACE, _STAGES + 1)):
-            n_steps = ceil(gradients.learning_steps / _STAGES)
-            if size_is_open and exact.used < exact.reserve / 2:  # Fewer edges may do. Most runs are kept for later.
-                size = exact.fewest(ranking, is_enough, size // 4 if size < at_most else 1, at_most)
-            if size_is_open:  # If a few edges do, there is little to learn.
-                n_steps = min(n_steps, ceil(size / 4))
-            yield Findings(ranking, graph.top_circuit(ranking, size), importance, exact_runs=exact.used)
-            paces = np.linspace(first_pace, last_pace, n_steps)
-            ranking = learn_ranking(gradients, ranking, size, paces, settings, advance)
+    def _is_enough(self, circuit: Mask) -> bool:
+        """Whether a circuit meets the goal. If the size is given, that is to be as good as the whole model."""
+        settings, score = self._settings, self.exact.score(circuit)
+        if self._max_edges is None:
+            return abs(score.faithfulness - 1) <= settings.tolerance and score.kl < settings.max_kl
+        return abs(score.faithfulness - 1) <= settings.negligible and score.kl < settings.negligible
 
-    with progress.step("Trimming by exact runs"):
-        if not size_is_open:
-            ranking = balanced(ranking, size, exact, gradients, settings)
-        size = exact.fewest(ranking, is_enough, size // 4 if size < at_most else 1, at_most, precision=1 / 4)
-        circuit, is_minimal = exact.smallest_circuit(ranking, is_enough, size, at_most, little=tolerance / 6)
-    is_found = max_edges is not None or not circuit.all()
-    if not is_found:  # Only the whole graph is enough.
-        circuit = graph.top_circuit(ranking, len(graph) // 2)
-    if not circuit.any():  # No path of the top edges fits, so the only path of one edge is taken.
-        circuit = graph.mask([graph.find(EMBED, LOGITS, "in")])
-    ranking = np.concatenate([ranking[circuit[ranking]], ranking[~circuit[ranking]]])
-    found = Findings(ranking, circuit, importance, is_final=True, is_found=is_found, is_minimal=is_minimal)
-    yield replace(found, exact_runs=exact.used)
+    def _fewest(self, ranking: Ranking, last_size: int, precision: float = 1.0) -> int:
+        start = last_size // 4 if last_size < self._at_most else 1
+        return self.exact.fewest(ranking, self._is_enough, start, self._at_most, precision)
 
-    with progress.step("Measuring the edges"):
-        scores, are_exact = edge_effects(circuit, circuit, exact, gradients)
-    yield (found := replace(found, scores=scores, has_effects=True, exact_scores=are_exact, exact_runs=exact.used))
+    def _learn(self, ranking: Ranking, size_is_open: bool) -> tuple[Ranking, int]:
+        """Steps 2 and 3. Returns the new ranking, and the size that it was last learned for."""
+        size = self._at_most
+        with progress.step("Learning the ranking", _STAGES) as advance:
+            for first_pace, last_pace in pairwise(np.linspace(1, _LAST_PACE, _STAGES + 1)):
+                n_steps = ceil(self.gradients.learning_steps / _STAGES)
+                if size_is_open:
+                    if self.exact.used < self.exact.reserve / 2:  # Most runs are kept for later.
+                        size = self._fewest(ranking, size)
+                    n_steps = min(n_steps, ceil(size / 4))  # If a few edges do, there is little to learn.
+                self.ranking, self.circuit = ranking, self.graph.top_circuit(ranking, size)
+                paces = np.linspace(first_pace, last_pace, n_steps)
+                ranking = learn_ranking(self.gradients, ranking, size, paces, self._settings, advance)
+        return ranking, size
 
-    with progress.step("Looking for backups"):
-        for backup in find_backups(circuit, importance, exact, gradients, settings) if is_found else ():
-            are_exact = are_exact and backup.exact_scores
-            found = replace(found, backups=(*found.backups, backup), exact_scores=are_exact, exact_runs=exact.used)
-            yield found
-    yield replace(found, exact_runs=exact.used)
+    def _trim(self, ranking: Ranking, size: int) -> None:
+        """Step 4."""
+        graph, settings = self.graph, self._settings
+        size = self._fewest(ranking, size, precision=1 / 4)
+        little = (settings.tolerance if self._max_edges is None else settings.negligible) / 6
+        circuit, self.is_minimal = self.exact.smallest_circuit(ranking, self._is_enough, size, self._at_most, little)
+        is_found = self._max_edges is not None or not circuit.all()
+        if not is_found:  # Only the whole graph is enough.
+            circuit = graph.top_circuit(ranking, len(graph) // 2)
+        if not circuit.any():  # No path of the top edges fits, so the only path of one edge is taken.
+            circuit = graph.mask([graph.find(EMBED, LOGITS, "in")])
+        ranking = np.concatenate([ranking[circuit[ranking]], ranking[~circuit[ranking]]])
+        self.ranking, self.circuit, self.is_found = ranking, circuit, is_found

@@ -39,17 +39,16 @@ class Settings:
 SETTINGS = Settings()
 _WEIGHTS_FOR_A_RUN = 200_000_000
 _MOST_RUNS = 1000
-_SHARE_WITH_A_SIZE = 1 / 16
+_SMALL_CIRCUIT = 100  # Edges.
 RUNS_FOR_A_KNOCK_OUT = 8  # The model, the circuit, and three proposals, each with the node and without it.
 _FEWEST_RUNS = 3 + RUNS_FOR_A_KNOCK_OUT  # Three settle the circuit.
 
 
-def exact_run_budget(n_weights: int, changing_share: float, size_is_given: bool, settings: Settings) -> int:
-    """How many exact runs a search may make. It never depends on the clock, so that a search repeats.
+def exact_run_budget(n_weights: int, max_edges: int | None, settings: Settings) -> int:
+    """How many exact runs may decide on a circuit and its backups. It never depends on the clock, so a search repeats.
 
-    A model of under two million weights gets more, since they cost next to nothing. Most runs serve to find the
-    smallest size, so a search that is given its size gets a share of them. That share is larger where a run is cheap,
-    because only a `changing_share` of the prompts' positions must be computed.
+    A model of under two million weights gets more, since they cost next to nothing. A search for a large circuit gets
+    fewer: its runs cost more, and could try only a few of its parts.
     """
     runs = max(settings.exact_runs, min(_MOST_RUNS, _WEIGHTS_FOR_A_RUN // n_weights))
-    return max(_FEWEST_RUNS, int(runs * min(1, _SHARE_WITH_A_SIZE / changing_share))) if size_is_given else runs
+    return max(_FEWEST_RUNS, runs * _SMALL_CIRCUIT // max(_SMALL_CIRCUIT, max_edges or 0))

@@ -28,8 +28,7 @@ import numpy as np
 from circuits.probe.attention.head_scores import HeadScores
 from circuits.probe.discovery.circuit_runner import CircuitRunner
 from circuits.probe.discovery.graph import Graph, Mask
-from circuits.probe.discovery.model_graph import graph_of
-from circuits.probe.discovery.search import search
+from circuits.probe.discovery.search import Search
 from circuits.probe.engine.experiment import Experiment
 from circuits.probe.engine.path_patching import path_patch
 from circuits.probe.induction import candidates
@@ -103,16 +102,17 @@ def find_roles(vocabulary: Vocabulary, scores: HeadScores, rng: np.random.Genera
     """Search for the circuit that predicts a repeat, and assign its roles. Returns None if it has no induction head."""
     adapter = vocabulary.adapter
     probes = draw_repeated(vocabulary, rng, _SEARCH_SEQUENCES)
-    *_, found = search(CircuitRunner(adapter, probes.task(probes.unrepeated), LOGPROB, search_rng=rng), rng)
-    if not found.is_found:
+    search = Search(CircuitRunner(adapter, probes.task(probes.unrepeated), LOGPROB, search_rng=rng), rng)
+    search.find_circuit()
+    if not search.is_found:
         return None
-    graph = graph_of(adapter)
-    circuit = np.any([found.circuit, *(backup.edges for backup in found.backups)], axis=0)
+    search.find_backups()
+    graph, circuit = search.graph, search.circuit_with_backups
 
     # The search drops a head that serves only a few tokens in a hundred, so heads outside its circuit are tried too.
     circuit_heads = {node for node in graph.heads_and_mlps(circuit) if isinstance(node, Head)}
     probes = draw_repeated(vocabulary, rng, _PATCHING_SEQUENCES)
-    heads, suppressors = candidates.choose_by_patching(adapter, probes, circuit_heads, found.is_minimal)
+    heads, suppressors = candidates.choose_by_patching(adapter, probes, circuit_heads, search.is_minimal)
     if not heads:
         return None
 
