@@ -37,7 +37,9 @@ def listed(page):
 
 
 def edges_of(circuit, name):
-    return {tuple(edge) for edge in circuit.edges + circuit.backups if name in edge[:2]}
+    return {
+        tuple(edge) for edge in circuit.edges + circuit.backups if name in (*edge[:2], *circuit.replaces.get(edge, ()))
+    }
 
 
 def test_it_opens_with_the_task_a_pair_the_accuracy_and_an_interval(visit, circuit, tmp_path):
@@ -59,6 +61,7 @@ def test_it_opens_with_the_task_a_pair_the_accuracy_and_an_interval(visit, circu
         assert "clean <b> John gave corrupt <b> Mary gave answer </script> wrong answer John" in task
         assert page.locator("#task mark").all_text_contents() == [" John", " Mary"]
         assert page.locator("#task .example").bounding_box()["y"] < 700
+        assert downloaded_svg(page, "graph")[0].endswith("-pairs-circuit.svg")
 
 
 def test_choosing_a_node_lists_its_edges_and_backups_stay_dashed(visit, tmp_path):
@@ -76,6 +79,11 @@ def test_choosing_a_node_lists_its_edges_and_backups_stay_dashed(visit, tmp_path
         assert page.inner_text("#edges-listed").startswith(
             f"embed: {len(parts) - len(backups)} edges and {len(backups)} backup"
         )
+        (replaced,) = circuit.replaces[backups[0]]
+        page.select_option("#node", replaced)
+        assert {row[:3] for row in listed(page)} > set(circuit.backups)
+        assert [line["dashes"] for line in page.evaluate(LINES) if not line["faded"]].count("5px, 3px") == 3
+        assert f"3 backups, for {replaced}" in "".join(downloaded_svg(page, "graph")[1].itertext())
 
 
 def test_a_tap_chooses_each_node_and_empty_space_all(visit, chromium, pages, circuit):
@@ -83,6 +91,7 @@ def test_a_tap_chooses_each_node_and_empty_space_all(visit, chromium, pages, cir
         for name in circuit.nodes:
             page.touchscreen.tap(*centre(node(page, name)))
             assert page.input_value("#node") == name and {row[:3] for row in listed(page)} == edges_of(circuit, name)
+            assert 0 < page.locator("#edges-listed").bounding_box()["y"] < page.viewport_size["height"] - 50
         page.touchscreen.tap(*centre(page.locator("#graph .gtitle")))
         assert len(listed(page)) == len(circuit.edges + circuit.backups)
 

@@ -58,7 +58,7 @@ def test_downloaded_files_hold_the_numbers_and_text_stays_text(visit, chromium, 
         )
         kinds = pd.read_csv(download("kinds as CSV"))
         assert kinds["effect low"][0] == pytest.approx(report.text.kinds[0]["effect_low"])
-        assert pd.read_csv(download("passages as CSV"))["passage"].str.startswith("'=1+1").all()
+        assert pd.read_csv(download("passages as CSV"))["passage"].str.match(r"'=1\+1\[.+\]$").all()
         assert download("circuit as PNG").read_bytes().startswith(b"\x89PNG")
 
 
@@ -158,6 +158,20 @@ def test_the_printed_map_has_its_name(visit, chromium, pages):
         page.select_option("#colouring", label="sink")
         (sheet,) = [sheet for sheet in printed_sheets(page) if "Heads coloured by sink" in sheet]
     assert "Attention to the first token." in sheet and "layer" in sheet
+
+
+def test_a_page_of_figures_explains_the_terms_of_each(visit, cli, tmp_path):
+    expected = {
+        ("toy",): {"L5H1", "QK", "OV", "W with Q, K or V"},
+        ("cost", "llama3-8b"): {"FLOPs", "The KV cache", "A tiled kernel"},
+        ("heads", "toy"): {"Induction.", "Previous token."},
+    }
+    for command, terms in expected.items():
+        assert cli.run(*command, "--plot", tmp_path / "figures.html")[0] == 0  # Each may replace the one before.
+        with visit(tmp_path / "figures.html") as page:
+            explained = page.locator("dfn").all_text_contents()
+            assert terms <= set(explained) and len(set(explained)) == len(explained) < 10
+            assert page.title() == f"Figures: {page.locator('.gtitle').first.text_content()}"
 
 
 @pytest.mark.parametrize("name", ["report", "circuit", "text"])

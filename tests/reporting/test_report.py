@@ -142,7 +142,7 @@ def test_the_picture_shows_a_head_that_looks_far_back(visit, offset, tmp_path):
     model = build(blocks, [[rules.previous_token(64), far], [rules.induction()]])
     with visit(circuits.report(model).save(tmp_path / "r.html"), 375) as page:
         page.select_option("#head", label="L0H1")
-        assert page.inner_text("#meaning").endswith(f"whatever they are: {offset}.")
+        assert page.inner_text("#meaning").endswith(f"looks {offset} tokens back, whatever they are.")
         pattern = np.array(page.evaluate("document.querySelector('.view .plot').data[0].z"), float)
     stripe = np.diagonal(pattern, -offset)[1:]
     assert len(stripe) >= 6 and stripe.min() > 0.9
@@ -173,7 +173,9 @@ def test_a_feeder_with_another_label_and_a_suppressor_each_get_one_statement(vis
     assert list(statements) == ["L0H0: feeds keys", "L1H1: suppresses the right token"]
     feeds, suppresses = statements.values()
     assert re.search(r"feeds the induction heads' keys.* takes 3\d% of its attention. Its label is “sink”", feeds)
-    assert "idle" not in feeds and suppresses.endswith("lowers that token's logit.")
+    assert "idle" not in feeds and re.search(
+        r"lowers that token's logit. That takes \d+% of its attention.$", suppresses
+    )
 
 
 def test_a_checks_rule_names_random_heads_only_if_some_were_drawn(visit, toy, tmp_path):

@@ -57,7 +57,7 @@ def test_the_keyboard_reaches_the_menu_of_passages_and_the_download_follows_it(v
 def check_that_a_token_shows_its_source(page, point):
     tokens = page.locator("#passage .barlayer .point")
     point(*centre(tokens.last))
-    assert page.text_content(".hovertext").endswith("5 back: the <b> </script> to")
+    assert page.text_content(".hovertext").endswith("5 tokens back: the <b> </script> to")
     outlined = "all => all.filter((one) => parseFloat(one.firstChild.style.strokeWidth)).map((one) => one.textContent)"
     assert tokens.evaluate_all(outlined) == ["to", "C"]
 

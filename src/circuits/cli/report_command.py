@@ -119,7 +119,8 @@ def report(
         save_page = partial(text_page.save, study=result, command=command_line(["report", model], {}, "text.html"))
         print_and_write(result, format_text_study, files, as_json=as_json, save_page=save_page)
     else:
-        print_and_write(result, _format_report, files, as_json=as_json, save_page=result.save)
+        save_report = partial(result._save, text_files=[text] if text else [])
+        print_and_write(result, _format_report, files, as_json=as_json, save_page=save_report)
 
 
 def _format_report(report: Report) -> Blocks:

@@ -43,11 +43,9 @@ def _draw_cost_by_length(result: Cost) -> go.Figure:
         figure.add_scatter(
             x=[result.crossover_tokens],
             y=[0.5],
-            mode="markers+text",
-            text=[f"crossover: {result.crossover_tokens:,} "],
-            textposition="top left",
+            mode="markers",
+            name=f"crossover, at {result.crossover_tokens:,} tokens",
             marker={"size": 10, "color": theme.GREY},
-            showlegend=False,
             row=1,
             col=1,
         )

@@ -130,7 +130,10 @@ def _titles(circuit: Circuit, n_edges: int) -> tuple[str, str]:
         title = f"{n_edges:,} of the {title}"
         sentences.append(f"Its strongest paths, without its {backups}." if circuit.backups else "Its strongest paths.")
     elif circuit.backups:
-        sentences.append(f"With {backups}.")
+        replaced = list(dict.fromkeys(node for nodes in circuit.replaces.values() for node in nodes))
+        sentences.append(
+            f"With {backups}, for {' and '.join(replaced)}." if 0 < len(replaced) < 3 else f"With {backups}."
+        )
     if not np.isnan(circuit.faithfulness):
         faithfulness = estimate_from_row(circuit.conditions["circuit"], "faithfulness")
         sentences.append(f"Faithfulness of all {circuit.size:,} edges: {faithfulness:z.0%}.")
@@ -147,7 +150,7 @@ def _line(share_of_strongest: float, colour: str) -> dict[str, Any]:
 def _edge_trace(circuit: Circuit, edge: Edge, line: dict[str, Any], points: Float[np.ndarray, "point xy"]) -> Trace:
     x, y = points.round(1).T.tolist()
     return {
-        "meta": {"edge": edge._asdict()},
+        "meta": {"edge": [edge.sender, edge.receiver, *circuit.replaces.get(edge, ())]},
         "x": x,
         "y": y,
         "mode": "lines",

@@ -25,17 +25,20 @@ class _DotPlot(NamedTuple):
 
     title: str
     axis_title: str
+    why_missing: str  # Shown if no head has any of the three.
     columns: dict[str, str]  # The three columns of the heads' table, and their names in the legend.
 
 
 _LOOSE_MATCHES = _DotPlot(
     title="Loose matches",
     axis_title="share of its attention that it keeps",
+    why_missing="This needs a tokenizer, and a head<br>with an induction pattern.",
     columns={"loose": "other case", "loose_space": "no opening space", "loose_pairs": "your pairs"},
 )
 _PREFERRED_FOLLOWERS = _DotPlot(
     title="Followers that disagree",
     axis_title="attention to each follower",
+    why_missing="This needs a head<br>with an induction pattern.",
     columns={"first": "first", "frequent": "most frequent", "nearest": "nearest"},
 )
 _DOT_STYLES = ((theme.BLUE, "circle"), (theme.ORANGE, "square"), (theme.GREEN, "diamond"))
@@ -104,7 +107,8 @@ def _draw_dots(result: Profiles, plot: _DotPlot) -> go.Figure:
             hoverinfo="text",
         )
     if not any(trace.showlegend for trace in figure.data):
-        figure.add_annotation(text="This could not be measured.", showarrow=False, xref="paper", yref="paper")
+        figure.add_annotation(text=plot.why_missing, showarrow=False, xref="paper", yref="paper")
+        figure.update_xaxes(visible=False)
     figure.update_xaxes(rangemode="tozero").update_layout(showlegend=True)
     return _label_axes(figure, result, plot.title, x_title=plot.axis_title)
 

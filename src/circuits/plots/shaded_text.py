@@ -166,6 +166,8 @@ def _hover_text(token: Row) -> str:
     if token["source"] is not None:
         context = escape(last_characters(token["source_before"], _MAX_QUOTED_CONTEXT))
         source = escape(token["source_token"][:_MAX_QUOTED_TOKEN])
-        lines.append(f"{token['attention']:.0%} of attention, {token['position'] - token['source']:,} back:")
+        lines.append(
+            f"They looked most ({token['attention']:.0%}) {token['position'] - token['source']:,} tokens back:"
+        )
         lines.append(f"{context}<b>{source}</b>")
     return "<br>".join(lines)

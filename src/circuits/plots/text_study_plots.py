@@ -10,6 +10,7 @@ In a table's row, `effect` is the rise in loss without the studied heads, and `r
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -123,6 +124,9 @@ def _draw_bins(result: TextStudy, binned_by: str, table: Sequence[Row]) -> go.Fi
             if rows:  # Plotly shows no entry for an empty trace.
                 in_legend.add(series.legend)
         y_range = _y_range(rows, [series.column for series in panel.series])
+        if ends := _cut_ends(rows, panel.series, y_range):
+            figure.add_trace(ends.update(showlegend=ends.name not in in_legend), row=panel_number, col=1)
+            in_legend.add(ends.name)
         figure.update_yaxes(title=panel.y_title, title_font_size=12, range=y_range, row=panel_number)
     ticks = {_bin_index(row): f"{row['last']:,}" for row in table}
     figure.update_xaxes(
@@ -135,9 +139,8 @@ def _draw_bins(result: TextStudy, binned_by: str, table: Sequence[Row]) -> go.Fi
 
 def _curve(rows: list[Row], series: _Series, *, showlegend: bool) -> go.Scatter:
     """Return a curve with a point for each bin. A point without an interval is hollow."""
-    offset = _RANDOM_OFFSET if series.column == "random_effect" else 0.0
     return go.Scatter(
-        x=[_bin_index(row) + offset for row in rows],
+        x=[_x_of(row, series) for row in rows],
         y=[row[series.column] for row in rows],
         error_y=error_bars_from_rows(rows, series.column) | {"color": series.colour},
         mode="lines+markers",
@@ -148,6 +151,28 @@ def _curve(rows: list[Row], series: _Series, *, showlegend: bool) -> go.Scatter:
         marker_symbol=["circle-open" if np.isnan(row[f"{series.column}_low"]) else "circle" for row in rows],
         hovertext=_hover_texts(rows, series.column),
         hoverinfo="text",
+    )
+
+
+def _x_of(row: Row, series: _Series) -> float:
+    return _bin_index(row) + (_RANDOM_OFFSET if series.column == "random_effect" else 0.0)
+
+
+def _cut_ends(rows: list[Row], all_series: list[_Series], y_range: list[float]) -> go.Scatter | None:
+    """Return a triangle at the panel's edge for each interval that runs past it, or None if none does."""
+    ends = []
+    for series, row in product(all_series, rows):
+        estimate = estimate_from_row(row, series.column)
+        if estimate.low < y_range[0]:
+            ends.append((_x_of(row, series), y_range[0], "triangle-down", series.colour))
+        if estimate.high > y_range[1]:
+            ends.append((_x_of(row, series), y_range[1], "triangle-up", series.colour))
+    if not ends:
+        return None
+    x, y, symbols, colours = zip(*ends, strict=True)
+    marker = {"symbol": symbols, "color": colours, "size": 7}
+    return go.Scatter(
+        x=x, y=y, mode="markers", marker=marker, name="the interval runs on", cliponaxis=False, hoverinfo="skip"
     )
 
 

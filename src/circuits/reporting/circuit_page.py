@@ -57,7 +57,7 @@ def _render_circuit(circuit: Circuit, command: str, task_name: str | None) -> st
         faithfulness={name: estimate_from_row(row, "faithfulness") for name, row in circuit.conditions.items()},
         provenance=circuit.provenance,
         command=command,
-        data={"model": circuit.provenance["model"], "figures": figures},
+        data={"model": circuit.provenance["model"], "input": task_name, "figures": figures},
     )
 
 
@@ -70,7 +70,7 @@ def _graph_sizes(circuit: Circuit) -> list[int]:
 
 def _edge_rows(circuit: Circuit) -> list[dict[str, Any]]:
     """Return the circuit's edges and then its backups, each with its score and the `part` that it plays."""
-    rows = [row | {"part": "circuit"} for row in circuit._listed(circuit.edges)]
+    rows = [row | {"part": "circuit", "replaces": ()} for row in circuit._listed(circuit.edges)]
     for edge, row in zip(circuit.backups, circuit._listed(circuit.backups), strict=True):
-        rows.append(row | {"part": describe_backup(circuit, edge)})
+        rows.append(row | {"part": describe_backup(circuit, edge), "replaces": circuit.replaces[edge]})
     return rows

@@ -14,6 +14,7 @@ import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
 from circuits.plots import theme
+from circuits.reporting.terms import TERMS
 
 PageFigure = dict[str, Any]
 
@@ -24,11 +25,13 @@ _TOP_MARGIN = 6  # Pixels, of a figure without its title.
 def render(template: str, **context: Any) -> str:
     """Return the HTML of a template in `page/`, with the variables in `context`. Values are escaped.
 
-    Every template needs the `data` that its scripts read as JSON. Its `model` starts the names of downloads.
+    Every template needs the `data` that its scripts read as JSON. Its `model`, and the name of any `input` file,
+    start the names of downloads.
     """
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "page"), autoescape=True, undefined=jinja2.StrictUndefined
     )
+    environment.globals["all_terms"] = TERMS
     environment.tests["measured"] = lambda number: not math.isnan(number)
     try:
         return environment.get_template(template).render(font=theme.FONT, plotly=get_plotlyjs(), **context)

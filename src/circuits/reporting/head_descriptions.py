@@ -1,6 +1,6 @@
 """What the report says of each head in words.
 
-It keeps two things apart. A head's *label* says where most of its attention goes. Its *role* says what the causal
+It keeps two things apart. A head's *label* names a pattern in its attention. Its *role* says what the causal
 checks show it to do in the induction circuit. A head can play a role with a small part of its attention.
 """
 
@@ -72,7 +72,9 @@ def head_in_words(row: dict[str, Any], verdict: Verdict) -> dict[str, str]:
 def _label_meaning(row: dict[str, Any]) -> str:
     if row["offset"] == 0:
         return "It looks at the current token itself."
-    return KINDS[row["label"]].meaning.replace("{offset}", str(row["offset"]))
+    if row["label"] == "positional":
+        return f"It looks {row['offset']} tokens back, whatever they are."
+    return KINDS[row["label"]].meaning
 
 
 def _role_sentences(row: dict[str, Any], role: Role, verdict: Verdict) -> list[str]:
@@ -83,9 +85,9 @@ def _role_sentences(row: dict[str, Any], role: Role, verdict: Verdict) -> list[s
         sentences = [f"It is only a candidate: the checks did not confirm that it {role.action}."]
     if role.label is None or not KINDS[role.label].scored:
         return [*sentences, _label_meaning(row)]
-    if row["label"] == role.label:
-        return sentences
     share = f"That takes {row[role.label]:.0%} of its attention"
+    if row["label"] == role.label:
+        return [*sentences, f"{share}."]
     if row["label"] == "other":
         return [*sentences, f"{share}, which is too little for a label."]
     meaning = _label_meaning(row)

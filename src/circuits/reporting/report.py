@@ -10,7 +10,7 @@ Only the first step is essential. If a later one is refused, as for lack of memo
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from circuits import memory
-from circuits.base_names import with_base_names
+from circuits.base_names import base_name, with_base_names
 from circuits.errors import CircuitsError, require, require_count, require_seed, warn
 from circuits.plots import check_plots
 from circuits.plots.circuit_table_plots import side_by_side
@@ -103,6 +103,9 @@ class Report(Result):
             >>> circuits.report(circuits.load("toy"), n_sequences=4).save("toy.html").name
             'toy.html'
         """
+        return self._save(path, overwrite)
+
+    def _save(self, path: disk.PathLike, overwrite: bool, text_files: Sequence[disk.PathLike] = ()) -> Path:
         outputs.check_output_path(path, outputs.PAGE, overwrite)
         # If this report was loaded from a JSON file, a missing or malformed value is reported as damage to that file.
         with self._reporting_file_damage():
@@ -115,6 +118,7 @@ class Report(Result):
                 in_context=shareable.in_context,
                 in_context_note=shareable._text_note,
                 command=shareable.command,
+                text_files=[base_name(str(file)) for file in text_files],
             )
         disk.write(path, html)
         return Path(path)

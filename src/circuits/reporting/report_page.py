@@ -36,6 +36,7 @@ def render_report(
     in_context: InContext | None,
     in_context_note: str | None,
     command: str,
+    text_files: Sequence[str],
 ) -> str:
     """Return the HTML of a report.
 
@@ -47,6 +48,7 @@ def render_report(
         in_context: The in-context learning score on that text.
         in_context_note: Why a text has no such score.
         command: The command that makes the report again.
+        text_files: The names of the text's files, if they are known.
     """
     scores = verdict.scores
     head_rows = _head_rows(verdict)
@@ -91,7 +93,7 @@ def render_report(
         questions=QUESTIONS,
         head_kinds=KINDS,
         no_attention_label=ABSENT,
-        **(text_page.study_variables(study) if study else {"study": None}),
+        **(text_page.study_variables(study, text_files) if study else {"study": None}),
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from circuits.base_names import base_name, command_with_base_names, with_base_names
-from circuits.plots.shaded_text import display_text
+from circuits.plots.shaded_text import display_text, passage_figures
 from circuits.plots.text_study_plots import text_study_figures
 from circuits.probe.induction.text_result import TextStudy
 from circuits.probe.induction.token_repeats import TOKEN_KINDS
@@ -24,12 +24,17 @@ def save(
     # If the study was loaded from a JSON file, a missing or malformed value is reported as damage to that file.
     with study._reporting_file_damage():
         study = with_base_names(study)
+        names = [base_name(str(file)) for file in files]
         html = render(
             "text.html",
             provenance=study.provenance,
             command=command_with_base_names(command),
-            data={"model": study.provenance["model"], "figures": study_figures(study)},
-            **study_variables(study, [base_name(str(file)) for file in files]),
+            data={
+                "model": study.provenance["model"],
+                "input": names[0] if names else None,
+                "figures": study_figures(study),
+            },
+            **study_variables(study, names),
         )
     disk.write(path, html)
 
@@ -41,8 +46,7 @@ def study_figures(study: TextStudy) -> dict[str, PageFigure]:
 
 def study_variables(study: TextStudy, file_names: Sequence[str] = ()) -> dict[str, Any]:
     """Return what `text_findings.html` needs. `passages` has each passage under the name of its figure."""
-    kinds = [kind for kind in text_study_figures(study) if kind.startswith("passage")]
-    passages = {f"text_{kind}": passage for kind, passage in zip(kinds, study.passages, strict=False)}
+    passages = {f"text_{kind}": passage for kind, passage in zip(passage_figures(study), study.passages, strict=False)}
     menu = {
         name: f"{passage['direction']} {passage['effect']:+.2f}: {display_text(passage['token'])}"
         for name, passage in passages.items()

@@ -94,7 +94,7 @@ def test_a_search_keeps_to_its_budget_of_exact_runs(llama, few_runs, monkeypatch
 def test_the_best_edges_of_a_large_circuit_are_cut_and_a_note_says_how_many(llama, few_runs):
     task = own_task(llama, 8)
     circuit = circuits.discover(llama, task, edges=200)
-    n_exact = int(re.search(r"best-ranked (\d+) of the", repr(circuit))[1])
+    n_exact = int(re.search(r"scores, (\d+) are from exact runs", repr(circuit))[1])
     assert 16 <= n_exact < circuit.size and not circuit.provenance["exact_scores"]
     for edge in circuit.at(circuit.size)[:n_exact:5]:
         without = circuits.faithfulness(llama, task, set(circuit.edges) - {edge}).faithfulness
@@ -140,7 +140,7 @@ def test_accuracy_is_searched_by_a_stand_in_and_judged_by_itself(llama, few_runs
     task = own_task(llama, 8)
     circuit = circuits.discover(llama, task, edges=60, metric="accuracy")
     assert (circuit.metric, circuit.clean) == ("accuracy", 1) and circuit.faithfulness > 0.6
-    assert len(set(circuit.scores.values())) > 40 and "estimated on logprob" in repr(circuit)
+    assert np.count_nonzero(list(circuit.scores.values())) > 40 and "estimated on logprob" in repr(circuit)
     assert circuits.discover(circuits.load("toy"), metric="accuracy").scores["L1H0", "logits", "in"] > 0.9
 
 

@@ -140,7 +140,7 @@ KINDS = {
             "positional",
             rank=4,
             colour="#56B4E9",
-            meaning="It looks a fixed number of tokens back, whatever they are: {offset}.",
+            meaning="It looks a fixed number of tokens back.",
             rule=lambda row: row["offset"] is not None,
             scored=False,
         ),

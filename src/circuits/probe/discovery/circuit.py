@@ -216,8 +216,8 @@ class Circuit(Faithfulness):
             edges = tuple(edge for edge in self.backups if self.replaces[edge] == replaced)
             count = "1 backup edge takes" if len(edges) == 1 else f"{len(edges)} backup edges take"
             new_nodes = [node for node in self._nodes_of(edges) if node not in self.nodes]
-            with_nodes = f", with {' '.join(new_nodes)}" if new_nodes else ""
-            sentences.append(f"{count} over from {' and '.join(replaced) or 'a part that is knocked out'}{with_nodes}.")
+            through = f", through {', '.join(new_nodes)}" if new_nodes else ""
+            sentences.append(f"Without {' and '.join(replaced) or 'a part of it'}, {count} over{through}.")
         return sentences
 
     def _listed(self, edges: tuple[Edge, ...]) -> list[dict[str, Any]]:

@@ -48,8 +48,8 @@ class EdgeScores:
             whose = "backups'" if self._is_measured.any() else "edges'"
             return [f"The {whose} effects were not measured, so their scores only rank them."]
         note = (
-            f"The best-ranked {self._is_exact.sum():,} of the {edges.sum():,} edges have scores from exact runs. "
-            "The others' are estimates from gradients, and can be too small."
+            f"Of {edges.sum():,} scores, {self._is_exact.sum():,} are from exact runs, the best-ranked edges' first. "
+            "The others are estimates from gradients, and can be too small."
         )
         if runner.smooth_column != METRIC:
             note += (

@@ -97,9 +97,17 @@ def check_necessity(resampling: Outcome[str], heads: tuple[Head, ...], control_s
         measurements["worst_random_heads"] = worst_draw
         bars += [
             # The share of the accuracy that `heads` remove must be over twice the share that the average draw removes.
-            Bar("the same, against twice the high end of random heads", removed.low, FAR_MORE * control_removed.high),
+            Bar(
+                "that, where the bar is twice the most that random heads may remove",
+                removed.low,
+                FAR_MORE * control_removed.high,
+            ),
             # They must also do more damage than every single draw. This compares means, without intervals.
-            Bar("accuracy left by the worst draw, against these heads'", accuracy_by_draw.min(), resampled.mean()),
+            Bar(
+                "accuracy without the worst random set, where the bar is that without these heads",
+                accuracy_by_draw.min(),
+                resampled.mean(),
+            ),
         ]
         summary += (
             f"Doing so to {_count(len(control_sets[0]), 'other head')} leaves {controls.mean():.0%} "
@@ -228,7 +236,12 @@ def _bars_against_other_inputs(cut: _Cut, other_cuts: list[_Cut]) -> list[Bar]:
 
     def bar(quantity: str, unit: str, other: _Cut, lost: PerSequence, lost_by_other: PerSequence) -> Bar:
         lead = estimate(lost - FAR_MORE * lost_by_other)
-        return Bar(f"{quantity} lost beyond twice that by the {other.input_name}, at the low end", lead.low, 0, unit)
+        return Bar(
+            f"{quantity} that this cut costs, less twice what a cut into the {other.input_name} costs, at the low end",
+            lead.low,
+            0,
+            unit,
+        )
 
     bars = [bar("attention", "share", other, cut.attention_lost, other.attention_lost) for other in other_cuts]
     bars += [bar("log-probability", "nats", other, cut.nats_lost, other.nats_lost) for other in other_cuts]

@@ -199,7 +199,7 @@ def weight_evidence(
     summary = (
         f"From the weights alone, {sender} ranks {rank} of {len(ranking)} in {into.upper()}-composition with "
         f"{', '.join(map(str, receivers))}, whose {_INPUT_NAMES[into]} read {overlap:.0%} of what it writes. "
-        f"It scores {score:.3f} of at most {ceiling:.3f}. "
+        f"Its composition score is {score:.3f}, of at most {ceiling:.3f}. "
         f"Random matrices read {measured.baseline_overlap:.0%}, and score {measured.baseline:.3f}."
     )
     return {

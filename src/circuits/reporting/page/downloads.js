@@ -1,9 +1,11 @@
 "use strict";
-// Adds buttons that download each figure as SVG or PNG, and each table as CSV. A file's name starts with the model's.
+// Adds buttons that download each figure as SVG or PNG, and each table as CSV. A file's name starts with the model's,
+// and with that of the task or text.
 const PNG_SCALE = 3; // Pixels in the file for each one on a screen, so that it is sharp in print.
 
 function saveFile(url, name, format) {
-  const words = `${data.model ?? ""} ${name}`.match(/[\p{L}\p{N}]+/gu) ?? ["figure"];
+  const input = data.input?.replace(/\.\w+$/, "");
+  const words = `${data.model ?? ""} ${input ?? ""} ${name}`.match(/[\p{L}\p{N}]+/gu) ?? ["figure"];
   Object.assign(document.createElement("a"), { href: url, download: `${words.join("-")}.${format}` }).click();
 }
 
@@ -41,9 +43,14 @@ function toCsv(table) {
     return (hasInterval(cell) ? [name, `${name} low`, `${name} high`] : [name]).map(quoted);
   }
 
-  // A cell with a name in bold and an explanation gives only the name.
+  // A cell with a name in bold and an explanation gives only the name. A marked token gets brackets.
+  function textOf(cell) {
+    const parts = [...(cell.querySelector("b") ?? cell).childNodes];
+    return parts.map((part) => (part.nodeName === "MARK" ? `[${part.textContent}]` : part.textContent)).join("");
+  }
+
   function valueFields(cell) {
-    const value = cell.dataset.value ?? quoted((cell.querySelector("b") ?? cell).textContent);
+    const value = cell.dataset.value ?? quoted(textOf(cell));
     return hasInterval(cell) ? [value, cell.dataset.low, cell.dataset.high] : [value];
   }
 

@@ -1,10 +1,11 @@
 "use strict";
-// The graph of a circuit. Choosing a node fades all edges but its own, and lists those. Pointing at an edge gives its
+// The graph of a circuit. Choosing a node fades all edges but its own and its backups, and lists those.
+// Pointing at an edge gives its
 // score. Each edge and node is a trace, whose coordinates are pixels of the figure at its own size (edge_diagram.py).
 const graph = document.getElementById("graph");
 const nodeMenu = document.getElementById("node");
 const edgeTable = document.getElementById("edges");
-const edgeTip = Object.assign(document.createElement("p"), { className: "tip", hidden: true });
+const edgeTip = Object.assign(document.createElement("p"), { className: "tip on-screen", hidden: true });
 graph.after(edgeTip);
 const MOUSE_REACH = 5; // Pixels of the screen.
 const FINGER_REACH = 14;
@@ -37,12 +38,12 @@ function nearest(event, traces, distanceTo, reach) {
   return least <= reach ? traces[distances.indexOf(least)] : undefined;
 }
 
-function isOfChosenNode(sender, receiver) {
-  const node = nodeMenu.value; // It is empty for "all nodes".
-  return node === "" || node === sender || node === receiver;
+// An edge's `nodes` are its sender, its receiver, and any that it replaces as a backup.
+function isOfChosenNode(nodes) {
+  return nodeMenu.value === "" || nodes.includes(nodeMenu.value); // It is empty for "all nodes".
 }
 
-const unfadedEdges = () => tracesWith("edge").filter(({ meta }) => isOfChosenNode(meta.edge.sender, meta.edge.receiver));
+const unfadedEdges = () => tracesWith("edge").filter(({ meta }) => isOfChosenNode(meta.edge));
 
 // Shows an edge's score above the pointer. Without an edge, it hides the last one's.
 function showScore(edge, event) {
@@ -53,14 +54,14 @@ function showScore(edge, event) {
   edgeTip.textContent = edge.hovertext;
   const frame = graph.getBoundingClientRect();
   const left = event.clientX - frame.left - edgeTip.offsetWidth / 2;
-  edgeTip.style.left = `${Math.max(0, Math.min(left, frame.width - edgeTip.offsetWidth))}px`;
+  edgeTip.style.left = `${left + shiftInto(left, left + edgeTip.offsetWidth, 0, frame.width)}px`;
   edgeTip.style.top = `${event.clientY - frame.top - edgeTip.offsetHeight - FINGER_REACH}px`;
 }
 
 function showChosenNode() {
   const node = nodeMenu.value;
   const edges = unfadedEdges();
-  const joined = new Set(edges.flatMap(({ meta }) => [meta.edge.sender, meta.edge.receiver]));
+  const joined = new Set(edges.flatMap(({ meta }) => meta.edge.slice(0, 2)));
   for (const trace of tracesWith("edge")) elementOf(trace).classList.toggle("faded", !edges.includes(trace));
   for (const trace of tracesWith("node")) {
     elementOf(trace).classList.toggle("faded", !joined.has(trace.meta.node));
@@ -69,7 +70,7 @@ function showChosenNode() {
   showScore(undefined);
 
   const rows = [...edgeTable.tBodies[0].rows];
-  for (const row of rows) row.hidden = !isOfChosenNode(row.cells[0].textContent, row.cells[1].textContent);
+  for (const row of rows) row.hidden = !isOfChosenNode(row.dataset.nodes.split(" "));
   const listed = rows.filter((row) => !row.hidden);
   const nBackups = listed.filter((row) => row.classList.contains("backup")).length;
   const count = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
@@ -77,6 +78,7 @@ function showChosenNode() {
   if (nBackups) heading += ` and ${count(nBackups, "backup")}`;
   if (edges.length < listed.length) heading += `, of which ${edges.length} drawn`;
   document.getElementById("edges-listed").textContent = heading;
+  edgeTable.closest(".beside").classList.toggle("of-one-node", node !== "");
   edgeTable.dataset.name = `edges ${node}`;
 }
 
