@@ -39,7 +39,8 @@ def test_it_opens_with_the_text_the_heads_the_finding_and_the_best_passage(visit
         assert caption.locator("mark").all_text_contents() == [" </script>"] * 2
         assert page.locator("#passage").bounding_box()["y"] < 900
         assert "Misleading. The token before it has come earlier" in page.inner_text("#text")
-        assert page.locator("#kinds th").all_text_contents()[-1] == "effect"  # The model has no other heads to draw.
+        # The model has no other heads to draw.
+        assert page.locator("#kinds th").all_text_contents() == ["kind", "effect", "loss", "share of tokens"]
 
 
 def test_the_keyboard_reaches_the_menu_of_passages_and_the_download_follows_it(visit, pages, report):

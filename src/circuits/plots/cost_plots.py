@@ -32,7 +32,7 @@ def _cost_figures(result: Cost) -> Figures:
 def _draw_cost_by_length(result: Cost) -> go.Figure:
     """Draw, against context length, the share of the FLOPs in attention's core (QKᵀ and pattern @ V), and memory."""
     lengths = [row["length"] for row in result.lengths]
-    figure = make_subplots(rows=1, cols=2, horizontal_spacing=0.12)
+    figure = make_subplots(rows=1, cols=2, horizontal_spacing=0.2)
 
     core_shares = [row["core_share"] for row in result.lengths]
     figure.add_scatter(x=lengths, y=core_shares, name="attention's core", row=1, col=1)
@@ -56,7 +56,7 @@ def _draw_cost_by_length(result: Cost) -> go.Figure:
 
     figure.update_xaxes(theme.length_axis(lengths, "tokens"))
     figure.update_yaxes(title="share of the FLOPs", range=[0, 1], tickformat=".0%", col=1)
-    figure.update_yaxes(title="GiB", type="log", exponentformat="power", col=2)
+    figure.update_yaxes(title="GiB", title_standoff=0, type="log", exponentformat="power", col=2)
     return theme.styled(figure, f"The cost of attention in {result.model}")
 
 
