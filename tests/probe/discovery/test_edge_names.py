@@ -87,8 +87,9 @@ def test_what_is_no_circuit_of_this_model_is_refused(given, message):
 @pytest.mark.parametrize("name, content", [("a.csv", "sender,receiver,into\n"), ("a.txt", "\n"), ("a.json", "[]")])
 def test_an_empty_file_is_not_judged_as_the_empty_circuit(name, content, tmp_path):
     (tmp_path / name).write_text(content)
-    with pytest.raises(CircuitsError, match="is empty"):
-        edges(tmp_path / name)
+    for path in (tmp_path / name, str(tmp_path / name)):
+        with pytest.raises(CircuitsError, match="is empty"):
+            edges(path)
     assert edges([]) == set()
 
 

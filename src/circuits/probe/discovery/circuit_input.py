@@ -65,7 +65,8 @@ def _as_items(given: Any, max_mb: int) -> list[Any]:
     name = sources.name_of(given)
     for record in all_records:
         require(not record.problem, f"row {record.number} of {name}: {record.problem}")
-    require(all_records or not sources.is_file(given), f"{name} is empty: it names no edge and no node")
+    is_file = isinstance(given, str) or sources.is_file(given)
+    require(all_records or not is_file, f"{name} is empty: it names no edge and no node")
     return [record.value for record in all_records]
 
 

@@ -65,7 +65,7 @@ def edges_and_scores(items: Sequence[Any]) -> tuple[list[Any], Float[np.ndarray,
         )
         edges.append(edge)
         if score_column:
-            scores.append(_as_score(columns[score_column]))
+            scores.append(_as_score(columns[score_column], edge))
     return edges, np.array(scores) if score_column else None
 
 
@@ -127,16 +127,16 @@ def _is_number(cell: Any) -> bool:
     return isinstance(cell, str | Real) and not math.isnan(_as_float(cell))
 
 
-def _as_score(cell: Any) -> float:
+def _as_score(cell: Any, edge: Any) -> float:
     score = _as_float(cell)
     if math.isnan(score):
-        raise CircuitsError(f"an edge's score must be a number, not {str(cell)[:20]!r}")
+        raise CircuitsError(f"the score of {str(edge)[:60]} must be a number, not {str(cell)[:20]!r}")
     return score
 
 
 def _as_float(cell: Any) -> float:
     """NaN for what is no number. Text may have a decimal comma, as a spreadsheet writes it in many languages."""
     try:
-        return float(cell.replace(",", ".") if isinstance(cell, str) else cell)
+        return float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-") if isinstance(cell, str) else cell)
     except (TypeError, ValueError, OverflowError):
         return math.nan
