@@ -88,14 +88,14 @@ def test_a_search_keeps_to_its_budget_of_exact_runs(llama, few_runs, monkeypatch
     monkeypatch.setattr(CircuitRunner, "run", counting)
     circuit = circuits.discover(llama, own_task(llama, 8))
     assert 64 < sum(counts) == circuit.provenance["exact_runs"] <= 128 + 64
-    assert circuits.discover(llama, own_task(llama, 8), edges=250).provenance["exact_runs"] <= 51 + 25
+    assert circuits.discover(llama, own_task(llama, 8), edges=250).provenance["exact_runs"] <= 36 + 18
 
 
 def test_the_best_edges_of_a_large_circuit_are_cut_and_a_note_says_how_many(llama, few_runs):
     task = own_task(llama, 8)
     circuit = circuits.discover(llama, task, edges=200)
     n_exact = int(re.search(r"scores, (\d+) are from exact runs", repr(circuit))[1])
-    assert 16 <= n_exact < circuit.size and not circuit.provenance["exact_scores"]
+    assert 11 <= n_exact < circuit.size and not circuit.provenance["exact_scores"]
     for edge in circuit.at(circuit.size)[:n_exact:5]:
         without = circuits.faithfulness(llama, task, set(circuit.edges) - {edge}).faithfulness
         assert circuit.scores[edge] == pytest.approx(circuit.faithfulness - without, abs=1e-4)

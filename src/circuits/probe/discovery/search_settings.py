@@ -39,7 +39,7 @@ class Settings:
 SETTINGS = Settings()
 _WEIGHTS_FOR_A_RUN = 200_000_000
 _MOST_RUNS = 1000
-_SMALL_CIRCUIT = 100  # Edges.
+_HALVING_SIZE = 100  # A search for so many edges gets half of the runs.
 RUNS_FOR_A_KNOCK_OUT = 8  # The model, the circuit, and three proposals, each with the node and without it.
 _FEWEST_RUNS = 3 + RUNS_FOR_A_KNOCK_OUT  # Three settle the circuit.
 
@@ -47,8 +47,8 @@ _FEWEST_RUNS = 3 + RUNS_FOR_A_KNOCK_OUT  # Three settle the circuit.
 def exact_run_budget(n_weights: int, max_edges: int | None, settings: Settings) -> int:
     """How many exact runs may decide on a circuit and its backups. It never depends on the clock, so a search repeats.
 
-    A model of under two million weights gets more, since they cost next to nothing. A search for a large circuit gets
-    fewer: its runs cost more, and could try only a few of its parts.
+    A model of under two million weights gets more, since they cost next to nothing. A search that is given its size
+    gets fewer, the larger that is: its runs cost more, and could try only a few of the circuit's parts.
     """
     runs = max(settings.exact_runs, min(_MOST_RUNS, _WEIGHTS_FOR_A_RUN // n_weights))
-    return max(_FEWEST_RUNS, runs * _SMALL_CIRCUIT // max(_SMALL_CIRCUIT, max_edges or 0))
+    return max(_FEWEST_RUNS, runs * _HALVING_SIZE // (_HALVING_SIZE + (max_edges or 0)))
