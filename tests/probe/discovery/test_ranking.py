@@ -134,6 +134,9 @@ def read(given, size):
     [
         *(TABLE.rename(columns={"score": name}) for name in ("scores", "Importance", "eap_score", "attr")),
         TABLE.assign(score_low=1.0),
+        TABLE.rename(columns={"score": "effect"}).assign(effect_low=1.0),
+        TABLE.rename(columns={"score": "attrs"}).assign(attr_method="EAP", is_mlp=False),
+        [(sender, receiver, None if into == "in" else into) for sender, receiver, into, _ in rows_with_scores()[1:]],
         TABLE.reset_index().iloc[1:].drop(columns="score"),
         pd.DataFrame(TOY_SCORES.items(), columns=["Edge", "effect"]),
         pd.Series(TOY_SCORES),
@@ -151,7 +154,9 @@ def test_scores_are_read_however_they_are_held(given):
 
 def test_a_mask_is_read_as_one_and_a_tie_is_told():
     assert read([(*row[:3], int(row[:3] in TOP_FOUR)) for row in rows_with_scores()], None)[0] == TOP_FOUR
-    assert len(read(TABLE.assign(score=[0, 1] * 3), None)[0]) == 6
+    assert read([(*row[:3], 1, row[:3] in TOP_FOUR) for row in rows_with_scores()], None)[0] == TOP_FOUR
+    for scored in (TABLE.assign(score=[0, 1] * 3), [(*row[:3], 0.0) for row in rows_with_scores()]):
+        assert len(read(scored, None)[0]) == 6
     assert "6 edges tie" in read(TABLE.assign(score=1.0), 4)[1] and "tie" not in read(TABLE, 4)[1]
 
 
@@ -164,10 +169,11 @@ def test_a_mask_is_read_as_one_and_a_tie_is_told():
         ({"input->logits": float("nan")}, {"edges": 2}, "must be a number"),
         (TOY_SCORES | {"input->a1.h0<q>": 0, "input->a1.h0<k>": 0}, {"edges": 7}, "fewer than 7 of these"),
         (TABLE.rename(columns={"score": "rank"}), {"edges": 2}, "whether to rank these edges by rank"),
-        (TABLE.rename(columns={"score": "kl_score"}).assign(effect=1), {"edges": 2}, "by klscore or effect"),
+        (TABLE.rename(columns={"score": "kl_score"}).assign(scores=1), {"edges": 2}, "by klscore or scores"),
         (TABLE.assign(score=np.nan), {"edges": 2}, "must be a number"),
         (TABLE.drop(columns="score").assign(in_graph=True), {"edges": 2}, "have no score"),
         (["input->logits", ("a1.h0->logits", 0.5)], {"edges": 1}, "have no score"),
+        ([{"edge": "input->logits"}, {"edge": "a1.h0->logits", "effect": 1}], {"edges": 1}, "have no score"),
         (set(TOY_SCORES), {"edges": 2}, "a set has no order"),
         (TOY_SCORES, {}, "say how many of its top edges"),
         (TOY_SCORES, {"edges": -1}, "edges must be"),

@@ -99,9 +99,10 @@ class Circuit(Faithfulness):
             `answer` and any `wrong_answer` that are scored, and the model's top tokens there, as `predicted`.
         edges: As (sender, receiver, into), the strongest first. `into` is a head's "q", "k" or "v", or else "in".
         backups: Edges outside the circuit that take over when a node of it is knocked out: resample-ablated.
-        replaces: For each backup, the nodes that were knocked out when it took over.
+        replaces: For each backup, the nodes that were knocked out when it took over. If it starts at one of them, only
+            that node's outgoing edges in the circuit were.
         scores: For an edge, the faithfulness that is lost when it alone is cut. For a backup, that loss while the nodes
-            that it replaces are knocked out. Where exact runs would cost too much, these are first-order estimates.
+            that it replaces are knocked out. In a large circuit only the best-ranked are exact, as a note then says.
         curve: Rows of `edges`, `faithfulness` and `kl`, for this circuit and for `at` each of MIB's ten sizes.
         cmd: MIB's area between that curve and 1. Lower is better.
         cpr: MIB's area under it.
@@ -217,7 +218,10 @@ class Circuit(Faithfulness):
             count = "1 backup edge takes" if len(edges) == 1 else f"{len(edges)} backup edges take"
             new_nodes = [node for node in self._nodes_of(edges) if node not in self.nodes]
             through = f", through {', '.join(new_nodes)}" if new_nodes else ""
-            sentences.append(f"Without {' and '.join(replaced) or 'a part of it'}, {count} over{through}.")
+            missing = " and ".join(replaced) or "a part of it"
+            if any(edge.sender in replaced for edge in edges):
+                missing = f"the circuit's edges from {missing}"
+            sentences.append(f"Without {missing}, {count} over{through}.")
         return sentences
 
     def _listed(self, edges: tuple[Edge, ...]) -> list[dict[str, Any]]:

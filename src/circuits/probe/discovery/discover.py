@@ -160,20 +160,27 @@ def _search(known: _Progress) -> None:
     if not known.has_behaviour:
         return
     search.find_circuit()
-    with memory.optional("The search for backups") as notes:
+    with memory.optional("The measure of the edges") as notes_on_edges:
         known.scores.measure_circuit()
+    with memory.optional("The search for backups") as notes_on_backups:
         if search.is_found:
             search.find_backups()
-            known.scores.measure_backups()
-            notes += _note_on_untried_nodes(search)
-    known.notes += notes
+            notes_on_backups += _limits_of_backups(search)
+    with memory.optional("The measure of the backups") as notes_on_their_edges:
+        known.scores.measure_backups()
+    known.notes += notes_on_edges + notes_on_backups + notes_on_their_edges
 
 
-def _note_on_untried_nodes(search: Search) -> list[str]:
+def _limits_of_backups(search: Search) -> list[str]:
+    """Notes on what the search for backups had no runs left for."""
     nodes = set(search.graph.heads_and_mlps(search.circuit))
-    if nodes <= search.knocked_out:
-        return []
-    return [f"The search had runs to look for backups of {len(nodes & search.knocked_out)} of the {len(nodes)} nodes."]
+    notes = []
+    if not nodes <= search.knocked_out:
+        n_tried = len(nodes & search.knocked_out)
+        notes.append(f"The search had runs to look for backups of {n_tried} of the {len(nodes)} nodes.")
+    if search.backups and not search.exact_on_edges.left:
+        notes.append("The runs ended while the backups' edges were tried, so some of those may do nothing.")
+    return notes
 
 
 def _after_the_search(

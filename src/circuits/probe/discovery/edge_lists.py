@@ -20,14 +20,14 @@ from jaxtyping import Float
 from circuits.errors import CircuitsError, require
 from circuits.probe.discovery.graph_files import NO_EDGE_IS_MARKED
 from circuits.probe.nodes import Edge
-from circuits.probe.tasks.files.cells import key
+from circuits.probe.tasks.files.cells import is_empty, key
 
 Columns = dict[str, Any]  # What an item says of its edge, under names in lower case and without separators.
 
 _IN_GRAPH = key("in_graph")
 _TRUE_WORDS = ("true", "yes", "1", "1.0")
 _FALSE_WORDS = ("false", "no", "0", "0.0")
-_SCORE_COLUMN = re.compile("score|effect|weight|attr|importance")  # A part of its name.
+_SCORE_NAMES = ("score", "effect", "weight", "attribution", "importance", "attr")  # Or a part of a column's name.
 _INDEX_COLUMN = re.compile(r"|index|unnamed:\d+")  # As pandas writes and reads a table's row numbers.
 
 
@@ -45,9 +45,9 @@ def edges_in_circuit(items: Sequence[Any]) -> list[Any]:
     """The edges of these items, less those that are marked as not in the circuit."""
     rows = [_split(item) for item in items]
     marks = [columns.get(_IN_GRAPH, True) for _, columns in rows]
-    numbers = [columns.get("score") for _, columns in rows]
-    if not any(isinstance(item, Mapping) for item in items) and all(number in (0, 1) for number in numbers):
-        marks = numbers  # They are a mask. In a table, a column's name says which it is.
+    # In a table, only the column in_graph holds flags. In a list, so do integers that are all 0 or 1.
+    if not any(isinstance(item, Mapping) for item in items) and all(_is_zero_or_one(columns) for _, columns in rows):
+        marks = [columns["score"] for _, columns in rows]
     edges = [edge for (edge, _), mark in zip(rows, marks, strict=True) if _is_true(mark)]
     require(edges or not items, NO_EDGE_IS_MARKED)
     return edges
@@ -59,8 +59,9 @@ def edges_and_scores(items: Sequence[Any]) -> tuple[list[Any], Float[np.ndarray,
     score_column = _score_column(first_columns)
     edges, scores = [], []
     for edge, columns in map(_split, items):
+        is_bare = _IN_GRAPH not in columns and columns.keys() <= first_columns.keys()
         require(
-            score_column in columns or not (score_column or columns.keys() & {"score", _IN_GRAPH}),
+            score_column in columns if score_column else is_bare,
             "`edges` takes the top edges by score, and some of these have no score",
         )
         edges.append(edge)
@@ -80,7 +81,10 @@ def _split(item: Any) -> tuple[Any, Columns]:
     if not isinstance(item, list | tuple):
         return item, {}
     parts, columns = list(item), {}
-    while len(parts) > 1 and (last := _as_columns(parts[-1])) and not last.keys() & columns.keys():
+    while len(parts) > 1:
+        last = _as_columns(parts[-1])
+        if parts[-1] is not None and (not last or last.keys() & columns.keys()):
+            break
         columns |= last
         parts.pop()
     return parts[0] if len(parts) == 1 else tuple(parts), columns
@@ -92,29 +96,31 @@ def _as_columns(value: Any) -> Columns:
         return {key(name): cell for name, cell in value.items()}
     if getattr(value, "ndim", None) == 0:  # A number of torch's or NumPy's.
         value = value.item()
-    if is_flag(value) or value in ("True", "False"):
+    if is_flag(value) or (isinstance(value, str) and value in ("True", "False")):
         return {_IN_GRAPH: getattr(value, "present", value)}
-    return {"score": value} if value is None or isinstance(value, Real) or _is_number(value) else {}
+    return {"score": value} if isinstance(value, Real) or _is_number(value) else {}
 
 
 def _score_column(columns: Columns) -> str:
     """The name of the column of scores, or nothing. Numbers that could be the scores are never passed over."""
-    if "score" in columns:
-        return "score"
-    named = [name for name in columns if _SCORE_COLUMN.search(name)]
+    if exact_name := next((name for name in _SCORE_NAMES if name in columns), ""):
+        return exact_name
+    numbers = [name for name, cell in columns.items() if _is_number(cell) and name != _IN_GRAPH]
+    empty = [name for name, cell in columns.items() if is_empty(cell)]
+    named = [name for name in numbers + empty if re.search("|".join(_SCORE_NAMES), name)]
     if len(named) == 1:
         return named[0]
-    in_doubt = named or [
-        name
-        for name, cell in columns.items()
-        if _is_number(cell) and name != _IN_GRAPH and not _INDEX_COLUMN.fullmatch(name)
-    ]
+    in_doubt = named or [name for name in numbers if not _INDEX_COLUMN.fullmatch(name)]
     require(
         not in_doubt,
         f"it is unclear whether to rank these edges by {' or '.join(in_doubt[:3])[:80]}: call the column of scores "
         "`score`, or give only the edges, the best first",
     )
     return ""
+
+
+def _is_zero_or_one(columns: Columns) -> bool:
+    return columns.keys() == {"score"} and type(columns["score"]) is int and columns["score"] in (0, 1)
 
 
 def _is_true(mark: Any) -> bool:
@@ -124,7 +130,7 @@ def _is_true(mark: Any) -> bool:
 
 
 def _is_number(cell: Any) -> bool:
-    return isinstance(cell, str | Real) and not math.isnan(_as_float(cell))
+    return isinstance(cell, str | Real) and not is_flag(cell) and not math.isnan(_as_float(cell))
 
 
 def _as_score(cell: Any, edge: Any) -> float:

@@ -45,7 +45,7 @@ class EdgeScores:
         if self.are_exact or not edges.any():
             return []
         if not self._is_measured[edges].all():
-            whose = "backups'" if self._is_measured.any() else "edges'"
+            whose = "backups'" if self._is_measured[self._search.circuit].all() else "edges'"
             return [f"The {whose} effects were not measured, so their scores only rank them."]
         note = (
             f"Of {edges.sum():,} scores, {self._is_exact.sum():,} are from exact runs, the best-ranked edges' first. "

@@ -61,7 +61,7 @@ def faithfulness(
         circuit: A result of `discover`; edges as `(sender, receiver, into)` or as rows; a file of those, or the graph
             file of EAP-IG; or the heads to keep. With heads, all MLPs are kept too, unless some are named.
         edges: Read `circuit` as a ranking, and take so many of its top edges, less those that dangle, as MIB does.
-            Edges with scores are ranked by the size of those, and a list without scores as it stands.
+            Edges with scores are ranked by the size of those, and a bare list of edges as it stands.
         method: What an edge outside the circuit carries. "resample" is what its sender gave on the corrupt prompt.
             "position_mean" is the mean of that over the corrupt prompts of the same length, "mean" its mean over all
             their tokens, and "zero" nothing.
