@@ -89,4 +89,4 @@ def test_a_study_without_heads_says_so(visit, worded, tmp_path):
     text_page.save(tmp_path / "t.html", circuits.study_text(worded, "A B C A B C"), "")
     with visit(tmp_path / "t.html") as page:
         assert "no head of" in page.inner_text("h1") and "shows no induction" in page.inner_text("#text")
-        assert page.locator("#kinds th").all_text_contents() == ["kind", "share of tokens", "loss"]
+        assert page.locator("#kinds th").all_text_contents() == ["kind", "loss", "share of tokens"]
