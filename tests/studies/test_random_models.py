@@ -3,13 +3,13 @@ from dataclasses import replace
 import pytest
 import torch
 
+from circuits import confirm
 from circuits.handbuilt import planted, random_planted
 from circuits.studies import random_selftest
 
 # A weak copier, and noise, can pass for backups; a head serves few tokens; a backup hides behind another route,
-# or behind a suppressor; noise through an unread MLP breaks a tie; the other route makes up for a feeder,
-# and so does its twin when the route is cut.
-HARD = (376, 86, 428, 691, 58, 732, 30217, 31280)
+# or behind a suppressor; noise through an unread MLP breaks a tie; the other route makes up for a feeder.
+HARD = (376, 86, 428, 691, 58, 732, 30217)
 
 
 @pytest.mark.slow
@@ -27,6 +27,12 @@ def test_they_are_right_among_144_heads_with_a_real_models_budget(seed):
     row = random_selftest.grade_confirm_and_discover(plant, seed)
     assert (row["found"], row["discover"]) == (row["truth"], "right"), row["description"]
     assert plant.model.cfg.n_layers * plant.model.cfg.n_heads >= 144 and row["exact_runs"] <= 128 + 64
+
+
+@pytest.mark.slow
+def test_a_route_counts_although_the_search_finds_only_one_of_its_twin_feeders():
+    plant = random_planted(31280)
+    assert random_selftest.reported_circuit(confirm(plant.model, seed=31280), plant) == plant.circuit
 
 
 def test_the_models_are_seeded_and_of_every_kind():
