@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 
 from circuits.plots import theme
 from circuits.plots.label_text import with_spaces
-from circuits.probe.attention.head_kinds import KINDS, kinds_by_rank
+from circuits.probe.attention.head_kinds import KINDS, Kind, kinds_by_rank
 from circuits.reporting.frame import PageFigure, figure_for_page, render
 from circuits.reporting.terms import terms_in
 from circuits.store import disk, outputs
@@ -23,7 +23,9 @@ def save(path: disk.PathLike, figures: Sequence[go.Figure], overwrite: bool = Fa
     Without `overwrite`, only an earlier page of this package is replaced.
     """
     outputs.check_output_path(path, outputs.PAGE, overwrite)
-    page_figures, new_terms, labels = {}, {}, {}
+    page_figures: dict[str, PageFigure] = {}
+    new_terms: dict[str, list[str]] = {}
+    labels: dict[str, list[Kind]] = {}
     explained: set[str] = set()
     for number, figure in enumerate(figures, start=1):
         name, title = f"figure_{number}", html.unescape(figure.layout.title.text or "figure")

@@ -12,6 +12,7 @@ Last, only the edges by which each node sends are knocked out, since its signal 
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -51,7 +52,7 @@ class _Damage:
 
     @property
     def lost(self) -> float:
-        return self.kept(self.working) - self._kept_by_the_rest()
+        return self.kept(self.working) - self._kept_by_the_rest
 
     def kept(self, circuit: Mask) -> float:
         return min(1.0, self.exact.score(circuit).faithfulness)
@@ -61,8 +62,9 @@ class _Damage:
 
     def restored(self, circuit: Mask) -> float:
         anyway = max(0.0, self.added_anyway(circuit)) if self.some_act_anyway else 0.0
-        return self.kept(circuit) - self._kept_by_the_rest() - anyway
+        return self.kept(circuit) - self._kept_by_the_rest - anyway
 
+    @cached_property
     def _kept_by_the_rest(self) -> float:
         return self.kept(self.exact.graph.connected(self.working & self.model))
 
@@ -99,7 +101,8 @@ class BackupSearch:
 
     def _mended(self, knock_out: _KnockOut, known: Mask) -> Mask:
         """The circuit that does the task again after a knock-out. It is empty if there is none."""
-        graph, settings, working = self.graph, self.settings, knock_out.working
+        graph, settings = self.graph, self.settings
+        working = knock_out.working
         model = graph.connected(~(knock_out.edges | graph.touching(self._nodes_beyond(known, working))))
         damage = _Damage(self.exact, working, model)
         if damage.kept(model) < settings.backup_share or damage.lost < settings.tolerance:
@@ -124,7 +127,8 @@ class BackupSearch:
         if damage.restored(mended) < least:
             return graph.nothing()
         least = max(least, damage.restored(mended) - settings.tolerance)
-        damage, new_edges = replace(damage, exact=self.exact_on_edges), mended & ~known
+        damage = replace(damage, exact=self.exact_on_edges)
+        new_edges = mended & ~known
         parts = [new_edges, new_edges & ~likely, *damage.exact.edges_as_parts(new_edges, ranking)]
         return damage.exact.trimmed(mended, parts, lambda _, smaller: damage.restored(smaller) > least, keep=0)
 
@@ -133,7 +137,8 @@ class BackupSearch:
 
     def _proposal(self, damage: _Damage, likely: Mask, ranking: Ranking) -> Mask:
         """What is left of the working circuit, with the best other edges among its nodes and those of `likely`."""
-        graph, working, model = self.graph, damage.working, damage.model
+        graph = self.graph
+        working, model = damage.working, damage.model
         # Gradients choose the nodes. Among those, an edge through a sharp softmax may be needed and show hardly any.
         choices = model & ~working & graph.among(graph.heads_and_mlps(working | likely))
         chosen = graph.mask(ranking[choices[ranking]][: self.settings.backup_edges])

@@ -151,7 +151,7 @@ def discover(
 
 
 def _search(known: _Progress) -> None:
-    """Steps 2 and 3. If memory runs out once the circuit is final, the rest of the search is left out."""
+    """Steps 2 and 3. Once the circuit is final, a part for which memory runs out is left out."""
     search = known.search
     with progress.step("Running the task"):
         search.runner.run({})
@@ -229,11 +229,12 @@ def _as_result(runner: CircuitRunner, known: _Progress, settings: dict[str, Any]
     curve = evaluation.curve | ({size: evaluation.conditions["circuit"]} if evaluation.conditions else {})
     cmd, cpr = mib_areas.cmd_and_cpr({edges: row["faithfulness"] for edges, row in curve.items()}, len(graph))
 
-    scores = _strongest_first(graph, search.circuit, known.scores.values)
+    all_scores = known.scores.values
+    scores = _strongest_first(graph, search.circuit, all_scores)
     backup_scores: dict[Edge, float] = {}
     replaces: dict[Edge, tuple[str, ...]] = {}
     for backup in search.backups:
-        of_backup = _strongest_first(graph, backup.edges, known.scores.values)
+        of_backup = _strongest_first(graph, backup.edges, all_scores)
         backup_scores |= of_backup
         replaces |= dict.fromkeys(of_backup, names(backup.replaces))
 

@@ -109,8 +109,9 @@ class ExactRuns:
         # A needless node in the circuit is worse than a missing backup, so this may take half of the reserve.
         circuit = self.trimmed(circuit, nodes(), moves_little, keep=self.reserve // 2)
         tried_every_node = self.left > self.reserve // 2
-        own = ranking[circuit[ranking]]
-        circuit = self.graph.top_circuit(own, self.fewest(own, is_enough, len(own) // 2, len(own), precision=1 / 8))
+        remaining = ranking[circuit[ranking]]
+        n_needed = self.fewest(remaining, is_enough, len(remaining) // 2, len(remaining), precision=1 / 8)
+        circuit = self.graph.top_circuit(remaining, n_needed)
         circuit = self.trimmed(circuit, nodes(), stays_enough, keep=self.reserve)
         circuit = self.trimmed(circuit, self.edges_as_parts(circuit, ranking), stays_enough, keep=self.reserve)
         return circuit, tried_every_node

@@ -55,7 +55,12 @@ class Search:
         settings: Settings = SETTINGS,
     ) -> None:
         self.runner, self.graph = runner, runner.graph
-        self._rng, self._max_edges, self._settings = rng, max_edges, settings
+        self._rng = rng
+        self._settings = settings
+        self._size_is_given = max_edges is not None
+        # The goal. If the size is given, fewer edges do only if they are as good as the whole model.
+        self._tolerance = settings.negligible if self._size_is_given else settings.tolerance
+        self._max_kl = settings.negligible if self._size_is_given else settings.max_kl
         self._at_most = min(len(self.graph), max_edges or len(self.graph))
         self.ranking: Ranking = np.arange(0)
         self.circuit: Mask = self.graph.nothing()
@@ -98,11 +103,8 @@ class Search:
                     self.backups.append(backup)
 
     def _is_enough(self, circuit: Mask) -> bool:
-        """Whether a circuit meets the goal. If the size is given, that is to be as good as the whole model."""
-        settings, score = self._settings, self.exact.score(circuit)
-        if self._max_edges is None:
-            return abs(score.faithfulness - 1) <= settings.tolerance and score.kl < settings.max_kl
-        return abs(score.faithfulness - 1) <= settings.negligible and score.kl < settings.negligible
+        score = self.exact.score(circuit)
+        return abs(score.faithfulness - 1) <= self._tolerance and score.kl < self._max_kl
 
     def _fewest(self, ranking: Ranking, last_size: int, precision: float = 1.0) -> int:
         start = last_size // 4 if last_size < self._at_most else 1
@@ -125,14 +127,15 @@ class Search:
 
     def _trim(self, ranking: Ranking, size: int) -> None:
         """Step 4."""
-        graph, settings = self.graph, self._settings
+        graph = self.graph
         size = self._fewest(ranking, size, precision=1 / 4)
-        little = (settings.tolerance if self._max_edges is None else settings.negligible) / 6
+        little = self._tolerance / 6
         circuit, self.is_minimal = self.exact.smallest_circuit(ranking, self._is_enough, size, self._at_most, little)
-        is_found = self._max_edges is not None or not circuit.all()
+        is_found = self._size_is_given or not circuit.all()
         if not is_found:  # Only the whole graph is enough.
             circuit = graph.top_circuit(ranking, len(graph) // 2)
         if not circuit.any():  # No path of the top edges fits, so the only path of one edge is taken.
             circuit = graph.mask([graph.find(EMBED, LOGITS, "in")])
-        ranking = np.concatenate([ranking[circuit[ranking]], ranking[~circuit[ranking]]])
-        self.ranking, self.circuit, self.is_found = ranking, circuit, is_found
+        self.ranking = np.concatenate([ranking[circuit[ranking]], ranking[~circuit[ranking]]])
+        self.circuit = circuit
+        self.is_found = is_found

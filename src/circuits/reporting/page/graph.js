@@ -1,7 +1,7 @@
 "use strict";
 // The graph of a circuit. Choosing a node fades all edges but its own and its backups, and lists those.
-// Pointing at an edge gives its
-// score. Each edge and node is a trace, whose coordinates are pixels of the figure at its own size (edge_diagram.py).
+// Pointing at an edge gives its score. Each edge and node is a trace, whose coordinates are pixels of the figure at its
+// own size (edge_diagram.py).
 const graph = document.getElementById("graph");
 const nodeMenu = document.getElementById("node");
 const edgeTable = document.getElementById("edges");
