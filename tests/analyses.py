@@ -1,6 +1,9 @@
 """One call of every analysis, for the tests that must hold of all of them."""
 
+from unittest.mock import patch
+
 import circuits
+from circuits.probe.discovery.circuit_runner import CircuitRunner
 
 TEXT = "A" + " B C" * 20
 ON_A_TASK = {
@@ -26,3 +29,47 @@ ANALYSES = ON_A_TASK | {
     "profile_heads": lambda model, task: circuits.profile_heads(model, "L1H0", n_sequences=4),
     "reach": lambda model, task: circuits.reach(model, [16], n_sequences=1),
 }
+SEVERAL_TOKENS = [
+    {"clean": "Mary gave A to", "corrupt": "John gave A to", "answer": ["Mary", "the A"], "wrong_answer": "John said"},
+    {"clean": "A B C A", "corrupt": "C B C A", "answer": "B C", "wrong_answer": ["A", "C"]},
+]
+
+
+def several_tokens(model):
+    return circuits.Task.from_prompts(model, SEVERAL_TOKENS)
+
+
+def with_ablated(model, task):
+    with circuits.ablated(model, "L0H0", method="zero"):
+        return circuits.patch_heads(model, task)
+
+
+def discover_keeping_z(model, task):
+    with patch.object(CircuitRunner, "_logits", lambda _, batch, gates: batch.logits(gates, sliced=True, keep_z=True)):
+        return circuits.discover(model, task, edges=4, metric="kl")
+
+
+ON_EDGES = {
+    "discover": lambda model, task: circuits.discover(model, task, edges=8, metric="kl"),
+    "discover, keeping z": discover_keeping_z,
+    "discover, several tokens": lambda model, task: circuits.discover(model, several_tokens(model), 4, metric="kl"),
+} | {
+    f"faithfulness, {method}": lambda model, task, method=method: circuits.faithfulness(
+        model, task, ["L0H1", "L1H2"], method=method
+    )
+    for method in ("resample", "position_mean", "mean", "zero")
+}
+EVERY_ANALYSIS = (
+    ANALYSES
+    | ON_EDGES
+    | {
+        "patch_heads, several tokens": lambda model, task: circuits.patch_heads(model, several_tokens(model), top=2),
+        "a sweep by position": lambda model, task: circuits.patch_heads(model, task, site="resid"),
+        "ablated": with_ablated,
+        "compare": lambda model, task: circuits.compare(model, model, task),
+    }
+)
+
+
+def numbers(result):
+    return result.to_frame().select_dtypes("number").to_numpy(float)

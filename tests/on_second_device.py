@@ -8,22 +8,17 @@ from unittest.mock import patch
 import pytest
 import torch
 from accelerate import dispatch_model
-from analyses import ANALYSES
+from analyses import EVERY_ANALYSIS, ON_EDGES, numbers
 from comparisons import own_task
 from families import reading, tiny, word_tokenizer
 from numpy.testing import assert_allclose
 from second_device import CARD, SecondDevice
 
 import circuits
-from circuits.probe.discovery.circuit_runner import CircuitRunner
 from circuits.probe.discovery.search import Search
 from circuits.probe.discovery.search_settings import SETTINGS
 
 pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
-SEVERAL_TOKENS = [
-    {"clean": "Mary gave A to", "corrupt": "John gave A to", "answer": ["Mary", "the A"], "wrong_answer": "John said"},
-    {"clean": "A B C A", "corrupt": "C B C A", "answer": "B C", "wrong_answer": ["A", "C"]},
-]
 
 
 @pytest.fixture(autouse=True)
@@ -33,46 +28,6 @@ def short_search(monkeypatch):
     monkeypatch.setattr("circuits.probe.discovery.discover.Search", partial(Search, settings=settings))
     monkeypatch.setattr("circuits.probe.discovery.discover._head_labels", lambda *_: {})  # That is `score_heads`.
     monkeypatch.setattr("circuits.probe.discovery.search_settings._WEIGHTS_FOR_A_RUN", 1)
-
-
-def several_tokens(model):
-    return circuits.Task.from_prompts(model, SEVERAL_TOKENS)
-
-
-def with_ablated(model, task):
-    with circuits.ablated(model, "L0H0", method="zero"):
-        return circuits.patch_heads(model, task)
-
-
-def discover_keeping_z(model, task):
-    with patch.object(CircuitRunner, "_logits", lambda _, batch, gates: batch.logits(gates, sliced=True, keep_z=True)):
-        return circuits.discover(model, task, edges=4, metric="kl")
-
-
-ON_EDGES = {
-    "discover": lambda model, task: circuits.discover(model, task, edges=8, metric="kl"),
-    "discover, keeping z": discover_keeping_z,
-    "discover, several tokens": lambda model, task: circuits.discover(model, several_tokens(model), 4, metric="kl"),
-} | {
-    f"faithfulness, {method}": lambda model, task, method=method: circuits.faithfulness(
-        model, task, ["L0H1", "L1H2"], method=method
-    )
-    for method in ("resample", "position_mean", "mean", "zero")
-}
-EVERY_ANALYSIS = (
-    ANALYSES
-    | ON_EDGES
-    | {
-        "patch_heads, several tokens": lambda model, task: circuits.patch_heads(model, several_tokens(model), top=2),
-        "a sweep by position": lambda model, task: circuits.patch_heads(model, task, site="resid"),
-        "ablated": with_ablated,
-        "compare": lambda model, task: circuits.compare(model, model, task),
-    }
-)
-
-
-def numbers(result):
-    return result.to_frame().select_dtypes("number").to_numpy(float)
 
 
 def same_numbers(analysis, model, place, task):
