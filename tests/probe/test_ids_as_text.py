@@ -117,7 +117,7 @@ def test_prompts_of_ids_make_the_task_of_their_text(model, tmp_path):
         (tmp_path / "a.json").write_text(json.dumps([row | changes]))
         for pairs in ([row | changes], tmp_path / "a.json"):
             task = circuits.Task.from_prompts(model, pairs)
-            assert (task.provenance, task.named_positions) == (expected.provenance, expected.named_positions)
+            assert (task.provenance, task.named_spans) == (expected.provenance, expected.named_spans)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from typer import Argument
 import circuits
 from circuits.cli.command_io import OutputFiles, load_model, path_if_file, print_and_write, running
 from circuits.cli.options import Csv, Device, DeviceMap, Dtype, Json, Overwrite, Plot, Search, Seed, Sequences
-from circuits.cli.task_options import Columns, Metric, SkipBad, Verbatim, parse_columns, read_pairs
+from circuits.cli.task_options import Answer, Clean, Columns, Corrupt, Metric, SkipBad, TaskFile, Verbatim, WrongAnswer
 from circuits.cli.terminal_tables import Blocks, format_cell, format_first, format_interval, make_table
 from circuits.store.manifest import split_revision
 from circuits.store.saved_results import as_result
@@ -34,6 +34,10 @@ def compare(
     ] = None,
     metric: Metric = None,
     columns: Columns = None,
+    clean: Clean = None,
+    answer: Answer = None,
+    corrupt: Corrupt = None,
+    wrong_answer: WrongAnswer = None,
     skip_bad: SkipBad = False,
     verbatim: Verbatim = False,
     sequences: Sequences = 16,
@@ -49,9 +53,9 @@ def compare(
 ) -> None:
     """Show what changed between two models, checkpoints or saved results."""
     files = OutputFiles(overwrite, csv, plot)
+    task_file = TaskFile(pairs, columns, clean, answer, corrupt, wrong_answer, skip_bad, verbatim, seed)
     with running(files, inputs=(pairs, path_if_file(a), path_if_file(b))):
-        column_names = parse_columns(columns)
-        task = read_pairs(pairs, column_names) if pairs else None
+        task = task_file.read()
         # Saved results are read first, so that a damaged one is refused before a model loads. A side is None
         # here if its argument names a model, as MODEL or MODEL@REVISION.
         side_a = as_result(a)

@@ -13,7 +13,7 @@ from typer import Argument, Exit, Option
 import circuits
 from circuits.cli.command_io import EXIT_INTERRUPTED, OutputFiles, load_model, print_and_write, running
 from circuits.cli.options import Csv, Device, DeviceMap, Dtype, Json, Model, Overwrite, Plot, Revision, Seed
-from circuits.cli.task_options import Columns, Metric, SkipBad, Verbatim, parse_columns, read_pairs
+from circuits.cli.task_options import Answer, Clean, Columns, Corrupt, Metric, SkipBad, TaskFile, Verbatim, WrongAnswer
 from circuits.cli.terminal_tables import Blocks, make_table
 from circuits.reporting.shell_command import command_line
 
@@ -40,6 +40,10 @@ def discover(
     ] = None,
     metric: Metric = None,
     columns: Columns = None,
+    clean: Clean = None,
+    answer: Answer = None,
+    corrupt: Corrupt = None,
+    wrong_answer: WrongAnswer = None,
     skip_bad: SkipBad = False,
     verbatim: Verbatim = False,
     memory_mb: Annotated[
@@ -58,13 +62,11 @@ def discover(
 ) -> None:
     """Find the circuit of edges that does a task. Ctrl-C keeps the best one so far."""
     files = OutputFiles(overwrite, csv, plot, page=output, export=export)
+    task_file = TaskFile(pairs, columns, clean, answer, corrupt, wrong_answer, skip_bad, verbatim, seed)
     with running(files, inputs=(pairs,)):
-        column_names = parse_columns(columns)
-        table = read_pairs(pairs, column_names) if pairs else None
+        table = task_file.read()
         bridge = load_model(model, revision, device, device_map, dtype)
-        task = None  # The search then takes induction as its task.
-        if table is not None:
-            task = circuits.Task.from_prompts(bridge, table, verbatim=verbatim, skip_bad=skip_bad)
+        task = task_file.encode(bridge, table)  # Without one, the search takes induction as its task.
         circuit = circuits.discover(bridge, task, edges, seed, metric=metric, memory_mb=memory_mb)
 
     def save_page(path: Path, overwrite: bool) -> None:
@@ -74,14 +76,10 @@ def discover(
         arguments = ["discover", model]
         if pairs:
             arguments.append(str(pairs))
-        # An option that is None is left out of the command. False would give `--no-skip-bad` or
-        # `--no-verbatim`, which do not exist.
         options = {
             "edges": edges,
             "metric": metric,
-            "column": columns,
-            "skip-bad": True if skip_bad else None,
-            "verbatim": True if verbatim else None,
+            **task_file.typed_options(),
             "memory-mb": memory_mb,
             "revision": revision,
             "dtype": dtype,

@@ -15,7 +15,18 @@ from typer import Argument, Option
 import circuits
 from circuits.cli.command_io import OutputFiles, load_model, print_and_write, running
 from circuits.cli.options import Csv, Device, DeviceMap, Dtype, Json, Model, Overwrite, Plot, Revision, split_names
-from circuits.cli.task_options import Columns, Metric, Pairs, SkipBad, Verbatim, parse_columns, read_pairs
+from circuits.cli.task_options import (
+    Answer,
+    Clean,
+    Columns,
+    Corrupt,
+    Metric,
+    Pairs,
+    SkipBad,
+    TaskFile,
+    Verbatim,
+    WrongAnswer,
+)
 from circuits.cli.terminal_tables import Blocks, format_cell, format_first, format_interval, make_table
 
 if TYPE_CHECKING:
@@ -30,7 +41,7 @@ Method = Annotated[
     Option(help="What replaces an activation. Means are the other run's."),
 ]
 Positions = Annotated[
-    str | None, Option(help="Only here: numbers, such as -1 for the last token, or the file's names.", metavar="P,P")
+    str | None, Option(help="Only here: numbers, such as -1 for the last token, or names of spans.", metavar="P,P")
 ]
 Memory = Annotated[
     int | None,
@@ -40,7 +51,7 @@ Memory = Annotated[
         show_default="256 on a CPU, half of what is free on a GPU",
     ),
 ]
-NoSeed = Annotated[int, Option(min=0, help="Taken as by every command; patching draws nothing at random.")]
+PairingSeed = Annotated[int, Option(min=0, help="Pairs a template's rows. Patching itself draws nothing at random.")]
 
 
 def patch(
@@ -58,6 +69,10 @@ def patch(
     positions: Positions = None,
     metric: Metric = None,
     columns: Columns = None,
+    clean: Clean = None,
+    answer: Answer = None,
+    corrupt: Corrupt = None,
+    wrong_answer: WrongAnswer = None,
     skip_bad: SkipBad = False,
     verbatim: Verbatim = False,
     memory_mb: Memory = None,
@@ -68,15 +83,16 @@ def patch(
     device: Device = None,
     device_map: DeviceMap = None,
     dtype: Dtype = None,
-    seed: NoSeed = 0,
+    seed: PairingSeed = 0,
     as_json: Json = False,
 ) -> None:
     """Patch every head on your own pairs of prompts."""
     files = OutputFiles(overwrite, csv, plot)
+    task_file = TaskFile(pairs, columns, clean, answer, corrupt, wrong_answer, skip_bad, verbatim, seed)
     with running(files, inputs=(pairs,)):
-        table = read_pairs(pairs, parse_columns(columns))
+        table = task_file.read()
         bridge = load_model(model, revision, device, device_map, dtype)
-        task = circuits.Task.from_prompts(bridge, table, verbatim=verbatim, skip_bad=skip_bad)
+        task = task_file.encode(bridge, table)
         sweep = circuits.patch_heads(
             bridge,
             task,
@@ -100,6 +116,10 @@ def ablate(
     positions: Positions = None,
     metric: Metric = None,
     columns: Columns = None,
+    clean: Clean = None,
+    answer: Answer = None,
+    corrupt: Corrupt = None,
+    wrong_answer: WrongAnswer = None,
     skip_bad: SkipBad = False,
     verbatim: Verbatim = False,
     memory_mb: Memory = None,
@@ -110,15 +130,16 @@ def ablate(
     device: Device = None,
     device_map: DeviceMap = None,
     dtype: Dtype = None,
-    seed: NoSeed = 0,
+    seed: PairingSeed = 0,
     as_json: Json = False,
 ) -> None:
     """Ablate some heads or MLPs together, on your own pairs of prompts."""
     files = OutputFiles(overwrite, csv, plot)
+    task_file = TaskFile(pairs, columns, clean, answer, corrupt, wrong_answer, skip_bad, verbatim, seed)
     with running(files, inputs=(pairs,)):
-        table = read_pairs(pairs, parse_columns(columns))
+        table = task_file.read()
         bridge = load_model(model, revision, device, device_map, dtype)
-        task = circuits.Task.from_prompts(bridge, table, verbatim=verbatim, skip_bad=skip_bad)
+        task = task_file.encode(bridge, table)
         effect = circuits.ablate(
             bridge,
             task,
@@ -147,6 +168,10 @@ def path(
     positions: Positions = None,
     metric: Metric = None,
     columns: Columns = None,
+    clean: Clean = None,
+    answer: Answer = None,
+    corrupt: Corrupt = None,
+    wrong_answer: WrongAnswer = None,
     skip_bad: SkipBad = False,
     verbatim: Verbatim = False,
     memory_mb: Memory = None,
@@ -157,15 +182,16 @@ def path(
     device: Device = None,
     device_map: DeviceMap = None,
     dtype: Dtype = None,
-    seed: NoSeed = 0,
+    seed: PairingSeed = 0,
     as_json: Json = False,
 ) -> None:
     """Patch the paths into some heads, MLPs or the logits, on your own pairs of prompts."""
     files = OutputFiles(overwrite, csv, plot)
+    task_file = TaskFile(pairs, columns, clean, answer, corrupt, wrong_answer, skip_bad, verbatim, seed)
     with running(files, inputs=(pairs,)):
-        table = read_pairs(pairs, parse_columns(columns))
+        table = task_file.read()
         bridge = load_model(model, revision, device, device_map, dtype)
-        task = circuits.Task.from_prompts(bridge, table, verbatim=verbatim, skip_bad=skip_bad)
+        task = task_file.encode(bridge, table)
         options: dict[str, Any] = {
             "receivers": split_names(receivers),
             "into": into,
@@ -187,7 +213,7 @@ def path(
 
 
 def _parse_positions(positions: str | None) -> list[Any] | None:
-    """Split `--positions` into numbers, and the names that the file of prompts gives to positions."""
+    """Split `--positions` into numbers, and the names of spans."""
     if positions is None:
         return None
     return [int(word) if re.fullmatch(r"-?[0-9]{1,9}", word) else word for word in split_names([positions])]

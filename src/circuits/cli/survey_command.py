@@ -12,7 +12,7 @@ from typer import Argument, Option
 import circuits
 from circuits.cli.command_io import OutputFiles, print_and_write, running
 from circuits.cli.options import Device, DeviceMap, Dtype, Json, Overwrite, ProbeContext, ProbeTokens, Seed, Sequences
-from circuits.cli.task_options import Columns, SkipBad, Verbatim, parse_columns, read_pairs
+from circuits.cli.task_options import Answer, Clean, Columns, Corrupt, SkipBad, TaskFile, Verbatim, WrongAnswer
 from circuits.cli.terminal_tables import Blocks, format_status, make_table
 from circuits.errors import CircuitsError, one_line, require
 from circuits.store import disk, manifest
@@ -45,6 +45,10 @@ def survey(
         Option(help="What to measure on the task.", show_default="logit_diff with wrong answers, else logprob"),
     ] = None,
     columns: Columns = None,
+    clean: Clean = None,
+    answer: Answer = None,
+    corrupt: Corrupt = None,
+    wrong_answer: WrongAnswer = None,
     skip_bad: SkipBad = False,
     verbatim: Verbatim = False,
     scheduler: Annotated[str | None, Option(help="Run on the Dask cluster at this address.", metavar="ADDRESS")] = None,
@@ -67,8 +71,10 @@ def survey(
     if output:
         folder = disk.make_folder(output)
         files = OutputFiles(overwrite, csv=folder / "survey.csv", plot=folder / "survey.html")
+    task_file = TaskFile(task, columns, clean, answer, corrupt, wrong_answer, skip_bad, verbatim, seed)
     with running(files, inputs=(task,)), _dask_executor(scheduler) as executor:
-        pairs = TextPairs(read_pairs(task, parse_columns(columns)), verbatim, skip_bad) if task else None
+        table = task_file.read()
+        pairs = None if table is None else TextPairs(table, verbatim, skip_bad)
         result = circuits.run_survey(
             models,
             output,

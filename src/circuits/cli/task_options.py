@@ -1,16 +1,23 @@
-"""The options of the commands that take a task: the user's file of clean and corrupt prompts, with their answers."""
+"""The options of the commands that take a task: a file of clean and corrupt prompts, or of a template's rows."""
 
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from circuits.errors import require
+import circuits
+from circuits.errors import CircuitsError, require
+from circuits.probe.tasks.files import templates
 from circuits.probe.tasks.files.prompt_pairs import PairTable, read, refuse_or_skip_bad_rows
 
 Pairs = Annotated[
     Path,
-    Argument(help="A table, JSON or Parquet: clean, corrupt, answer and optionally wrong_answer.", metavar="PAIRS"),
+    Argument(
+        help="A table, JSON or Parquet: clean, corrupt, answer and optionally wrong_answer; or the rows of --clean.",
+        metavar="PAIRS",
+    ),
 ]
 Columns = Annotated[
     list[str] | None,
@@ -18,6 +25,16 @@ Columns = Annotated[
         "--column", help="The file's name for a standard column, such as answer_id=country_idx.", metavar="OURS=THEIRS"
     ),
 ]
+_template_option = partial(Option, metavar="TEMPLATE", rich_help_panel="A template, if the file holds its rows")
+Clean = Annotated[
+    list[str] | None,
+    _template_option(help="The prompt, such as 'The capital of {country} is'. Rows take several in turn."),
+]
+Answer = Annotated[str | None, _template_option(help="The answer, such as '{capital}'.")]
+Corrupt = Annotated[
+    list[str] | None, _template_option(help="The corrupt prompt.", show_default="the clean prompt of another row")
+]
+WrongAnswer = Annotated[str | None, _template_option(help="A wrong answer, for a logit difference.")]
 SkipBad = Annotated[bool, Option("--skip-bad", help="Drop unusable rows, and say how many and why.")]
 Verbatim = Annotated[bool, Option("--verbatim", help="Take cells exactly as typed: add and drop no spaces.")]
 Metric = Annotated[
@@ -26,23 +43,65 @@ Metric = Annotated[
 ]
 
 
-def parse_columns(values: list[str] | None) -> dict[str, str]:
-    """Turn values of `--column`, such as "answer=capital", into a map from standard column names to the file's."""
-    column_names = {}
-    for value in values or ():
-        standard_name, equals_sign, name_in_file = value.partition("=")
-        require(equals_sign, "--column takes OURS=THEIRS, such as answer=capital")
-        column_names[standard_name] = name_in_file
-    return column_names
+@dataclass(frozen=True)
+class TaskFile:
+    """What the command line says of a task: its file, and how to read that. Each field is the option of its name."""
 
+    path: Path | None
+    columns: list[str] | None
+    clean: list[str] | None
+    answer: str | None
+    corrupt: list[str] | None
+    wrong_answer: str | None
+    skip_bad: bool
+    verbatim: bool
+    seed: int
 
-def read_pairs(path: Path, column_names: dict[str, str]) -> PairTable:
-    """Read a file of prompt pairs, and refuse it if no row is usable.
+    def read(self) -> PairTable | None:
+        """Read the file, if there is one, and refuse it if no row is usable.
 
-    This needs no model, so commands call it before they spend time on loading one.
-    """
-    table = read(path, column_names)
-    if not table.rows:
-        # This raises the error that says what is wrong with the rows.
-        refuse_or_skip_bad_rows(table.bad_rows, n_rows=len(table.bad_rows), skip=False)
-    return table
+        This needs no model, so commands call it before they spend time on loading one.
+        """
+        column_names = self._column_names()
+        has_template = any(option is not None for option in (self.clean, self.answer, self.corrupt, self.wrong_answer))
+        if self.path is None:
+            require(not has_template, "a template needs a file of rows to fill it")
+            return None
+        if has_template:
+            if self.clean is None or self.answer is None:
+                raise CircuitsError("a template needs both --clean and --answer")
+            require(not column_names, "--column is for a file of pairs: a template's slots name their columns")
+            table = templates.read(self.path, self.clean, self.answer, self.corrupt, self.wrong_answer, self.seed)
+        else:
+            table = read(self.path, column_names)
+        if not table.rows:
+            # This raises the error that says what is wrong with the rows.
+            refuse_or_skip_bad_rows(table.bad_rows, n_rows=len(table.bad_rows), skip=False)
+        return table
+
+    def encode(self, model: Any, table: PairTable | None) -> Any:
+        """Return the `Task` that this model's tokenizer makes of what `read` gave, or None if there was no file."""
+        if table is None:
+            return None
+        return circuits.Task.from_prompts(model, table, verbatim=self.verbatim, skip_bad=self.skip_bad)
+
+    def typed_options(self) -> dict[str, Any]:
+        """Return these options for a command line that repeats this one. One that is None is left out of that."""
+        return {
+            "column": self.columns,
+            "clean": self.clean,
+            "answer": self.answer,
+            "corrupt": self.corrupt,
+            "wrong-answer": self.wrong_answer,
+            "skip-bad": True if self.skip_bad else None,
+            "verbatim": True if self.verbatim else None,
+        }
+
+    def _column_names(self) -> dict[str, str]:
+        """Turn values of `--column`, such as "answer=capital", into a map from standard column names to the file's."""
+        column_names = {}
+        for value in self.columns or ():
+            standard_name, equals_sign, name_in_file = value.partition("=")
+            require(equals_sign, "--column takes OURS=THEIRS, such as answer=capital")
+            column_names[standard_name] = name_in_file
+        return column_names

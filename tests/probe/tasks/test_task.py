@@ -34,7 +34,7 @@ def test_a_subset_is_the_task_that_those_rows_would_make(model, indices):
     whole = task_of(model, range(3))
     subset, expected = whole.subset(indices), task_of(model, indices)
     assert subset.rows == tuple(whole.rows[index] for index in indices)
-    assert [named["subject"] for named in subset.named_positions] == [SUBJECTS[index] + 1 for index in indices]
+    assert [named["subject"] for named in subset.named_spans] == [(SUBJECTS[index] + 1,) for index in indices]
     assert (subset.token_texts, subset.full_answers) == (expected.token_texts, expected.full_answers)
     assert subset.provenance == expected.provenance
     assert torch.equal(subset.clean[:, : expected.width], expected.clean)

@@ -9,7 +9,7 @@ search, which comes back to the same examples many times, the records are kept a
 """
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import pairwise
 from typing import TypeVar
 
@@ -89,21 +89,30 @@ class CircuitRunner:
         self, circuits: Mapping[Name, Mask], advance: Callable[[float], object] | None = None
     ) -> dict[Name, Measured]:
         """Runs each circuit exactly. `advance` moves a progress bar by the examples that are done under each."""
-        gates = {name: self._gates_for(mask) for name, mask in circuits.items() if mask.any() and not mask.all()}
+        to_run = {name: mask for name, mask in circuits.items() if mask.any() and not mask.all()}
+        gates = {name: cache(partial(self._gates_for, mask)) for name, mask in to_run.items()}
+        values = self.run_gates(gates, advance)
+        for name in circuits.keys() - gates.keys():
+            values[name] = (self.clean if circuits[name].any() else self.empty)[:, :2]
+        return values
+
+    def run_gates(
+        self, gates: Mapping[Name, Callable[[], EdgeGates]], advance: Callable[[float], object] | None = None
+    ) -> dict[Name, Measured]:
+        """Like `run`, for gates that are made when they are needed. Their `spans` are in the order of the task."""
         values = {name: np.full((len(self.task), 2), np.nan) for name in gates}
 
         def run_batch(examples: range) -> None:
             batch = self._batch(examples)
-            for name in gates:
-                measured = batch.scores(self._logits(batch, gates[name]), self.metrics[:2])
+            in_task = torch.from_numpy(self.order[examples])
+            for name, make_gates in gates.items():
+                measured = batch.scores(self._logits(batch, make_gates().for_examples(in_task)), self.metrics[:2])
                 values[name][self.order[examples]] = self._on_host(measured, examples)
                 if advance is not None:
                     advance(len(examples))
 
         for examples in self.batches if gates or np.isnan(self.clean).any() else ():
             self._driver.with_fallback(partial(self._using, partial(run_batch, examples)))
-        for name in circuits.keys() - gates.keys():
-            values[name] = (self.clean if circuits[name].any() else self.empty)[:, :2]
         return values
 
     def differentiate(

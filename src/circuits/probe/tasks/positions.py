@@ -1,8 +1,8 @@
 """The `positions=` argument of patching: at which tokens of each example an intervention acts.
 
 A user gives positions as [n] or [example, n] numbers, where n is how many are given for each example, or by the names
-in the task's file, such as "S2". A negative number counts from the example's own end, which is the last position that
-the task reads.
+of spans (`spans.py`), such as "S2". A negative number counts from the example's own end, which is the last position
+that the task reads.
 """
 
 from collections.abc import Iterable
@@ -16,9 +16,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from circuits.errors import as_list, require
+from circuits.probe.tasks.spans import spans_of
 from circuits.probe.tasks.task import Task, as_token_ids
 
 Positions = int | str | Iterable[Any] | None
+# The positions of one number or span in each example. A shorter span repeats its first position.
+Places = Int[Tensor, "example token"]
 NO_COLUMN = -1
 
 
@@ -48,23 +51,22 @@ def select_positions(task: Task, positions: Positions) -> SelectedPositions | No
     """The given positions in each example, or None if there is no restriction."""
     if positions is None:
         return None
-    return SelectedPositions(_as_mask(task, _resolve(task, positions)))
+    return SelectedPositions(_as_mask(task, torch.cat(_resolve(task, positions), dim=1)))
 
 
 def select_columns(task: Task, positions: Positions) -> SelectedPositions:
-    """The given positions, each as one column of a sweep. A column is numbered by its place in the longest example."""
-    resolved = _resolve(task, positions)
+    """Each given position or span as one column of a sweep, which is numbered by its place in the longest example."""
     lengths = task.lengths[:, None]
-    is_ever_read = (resolved < lengths).any(0)
-    places = resolved[:, is_ever_read].unique(dim=1)  # [example, column]. A position given twice counts once.
-    require(places.numel(), "all of these positions come after the last one that the task reads")
-    _require_inside_prompts(task, places < lengths)
-    has_duplicates = (places.sort(1).values.diff(dim=1) == 0).any(1)
-    require(not has_duplicates.any(), f"two of these positions are the same in row {_first_row(task, has_duplicates)}")
-
-    column_numbers = places[int(task.lengths.argmax())].expand_as(places)
-    columns = torch.full_like(task.clean, NO_COLUMN).scatter(1, places, column_numbers)
-    return SelectedPositions(_as_mask(task, resolved), columns)
+    # A position that is given twice counts once.
+    ever_read = {places.numpy().tobytes(): places for places in _resolve(task, positions) if (places < lengths).any()}
+    require(ever_read, "all of these positions come after the last one that the task reads")
+    columns = torch.full_like(task.clean, NO_COLUMN)
+    for places in ever_read.values():
+        _require_inside_prompts(task, places < lengths)
+        is_taken = (columns.gather(1, places) != NO_COLUMN).any(1)
+        require(not is_taken.any(), f"two of these positions are the same in row {_first_row(task, is_taken)}")
+        columns.scatter_(1, places, int(places[task.lengths.argmax(), 0]))
+    return SelectedPositions(columns != NO_COLUMN, columns)
 
 
 def examples_of_commonest_length(lengths: Int[np.ndarray, "example"]) -> Int[np.ndarray, "index"]:
@@ -74,13 +76,25 @@ def examples_of_commonest_length(lengths: Int[np.ndarray, "example"]) -> Int[np.
     return np.flatnonzero(lengths == commonest)
 
 
-def _resolve(task: Task, positions: Positions) -> Int[Tensor, "example n"]:
-    """A user's positions as indices from the start of each example."""
+def _resolve(task: Task, positions: Positions) -> list[Places]:
+    """Each of a user's positions or spans, as indices from the start of each example."""
     given = as_list(positions)
     if any(isinstance(position, str) for position in given):
-        places = torch.stack([_in_every_example(task, position) for position in given], dim=1)
+        resolved = [
+            _places_of_span(task, position) if isinstance(position, str) else _places_of_numbers(task, [position])
+            for position in given
+        ]
     else:
-        places = as_token_ids("positions", [as_list(row) if isinstance(row, Iterable) else row for row in given])
+        resolved = list(_places_of_numbers(task, given).split(1, dim=1))
+    # Token ids that came without a mask may have text after the last position that is read.
+    prompt_ends = task.width if task.padding == "unknown" else task.lengths[:, None]
+    places = torch.cat(resolved, dim=1)
+    _require_inside_prompts(task, (places >= 0) & (places < prompt_ends))
+    return resolved
+
+
+def _places_of_numbers(task: Task, given: list[Any]) -> Int[Tensor, "example n"]:
+    places = as_token_ids("positions", [as_list(row) if isinstance(row, Iterable) else row for row in given])
     require(
         places.ndim == 1 or places.shape[:-1] == (len(task),),
         f"positions must have shape [n] or [{len(task)}, n], not {list(places.shape)}",
@@ -89,23 +103,24 @@ def _resolve(task: Task, positions: Positions) -> Int[Tensor, "example n"]:
         task.padding != "moved_right" or (places < 0).all(),
         "this task's batch was padded on the left, so a position may count its padding or not: count from the end",
     )
-    lengths = task.lengths[:, None]
     places = places.expand(len(task), -1)
-    places = places.where(places >= 0, places + lengths)
-    # Token ids that came without a mask may have text after the last position that is read.
-    prompt_ends = task.width if task.padding == "unknown" else lengths
-    _require_inside_prompts(task, (places >= 0) & (places < prompt_ends))
-    return places
+    return places.where(places >= 0, places + task.lengths[:, None])
 
 
-def _in_every_example(task: Task, position: int | str) -> Int[Tensor, "example"]:
-    """One position, given by its number or its name, for each example."""
-    if not isinstance(position, str):
-        return as_token_ids("positions", [position] * len(task))
-    names = set.intersection(*map(set, task.named_positions)) if task.named_positions else set()
-    listed = ", ".join(sorted(names)) or "none"
-    require(position in names, f"the task has no position named {position!r}; its word_idxs name {listed}")
-    return torch.tensor([named[position] for named in task.named_positions])
+def _places_of_span(task: Task, name: str) -> Places:
+    """A span of the user's has all its positions, also one that `END` takes from it when a prompt is divided."""
+    if any(name in named for named in task.named_spans):
+        by_example = [list(named.get(name, ())) for named in task.named_spans]
+    else:
+        spans = spans_of(task)
+        names = dict.fromkeys([*(name for named in task.named_spans for name in named), *spans.names])
+        require(name in names, f"the task has no position named {name!r}; its spans are {', '.join(names)}")
+        is_in_span = (spans.at == spans.names.index(name)) & task.unpadded
+        by_example = [row.nonzero()[:, 0].tolist() for row in is_in_span]
+    is_missing = torch.tensor([not places for places in by_example])
+    require(not is_missing.any(), f"row {_first_row(task, is_missing)} has no position named {name!r}")
+    longest = max(map(len, by_example))
+    return torch.tensor([places + places[:1] * (longest - len(places)) for places in by_example])
 
 
 def _as_mask(task: Task, places: Int[Tensor, "example n"]) -> Bool[Tensor, "example pos"]:

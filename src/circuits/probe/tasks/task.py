@@ -24,9 +24,10 @@ from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.loading.any_model import ModelLike
 from circuits.probe.model.running.open_model import open_model
 from circuits.probe.tasks.answers import Answers, Tokens
-from circuits.probe.tasks.files import prompt_pairs
+from circuits.probe.tasks.files import prompt_pairs, templates
 from circuits.probe.tasks.padding import move_padding_to_the_right
 from circuits.probe.tasks.text import encode_pairs
+from circuits.probe.tasks.text.example import Example
 from circuits.provenance import sha256
 
 Prompts = Literal["clean", "corrupt"]
@@ -52,7 +53,7 @@ class TextEncoding:
 class Task:
     """Pairs of prompts, as token ids, that differ in what matters for a behaviour.
 
-    Ids may be tensors, arrays or lists. To start from text, use `Task.from_prompts`.
+    Ids may be tensors, arrays or lists. To start from text, use `Task.from_prompts` or `Task.from_template`.
 
     Args:
         clean: The prompts on which the model shows the behaviour, [example, pos].
@@ -92,8 +93,8 @@ class Task:
     padding: Padding = field(default="unknown", init=False)
     # Only a task that was made from text has the remaining fields.
     token_texts: tuple[dict[str, list[str]], ...] = field(default=(), init=False)  # Each example's, from `_decoded`.
-    # Token positions by name, such as {"S2": 10}, from the entry `word_idxs` of the task's file.
-    named_positions: tuple[dict[str, int], ...] = field(default=(), init=False)
+    # Token positions by name, such as {"S2": (10,)}: a template's slots, or the entry `word_idxs` of the task's file.
+    named_spans: tuple[dict[str, tuple[int, ...]], ...] = field(default=(), init=False)
     # All tokens of all right and wrong answers. Empty if `answers` and `wrong_answers` already hold them all.
     full_answers: tuple[Answers, ...] = field(default=(), init=False)
     notes: tuple[str, ...] = field(default=(), init=False)  # What was decided while reading the text.
@@ -197,22 +198,74 @@ class Task:
             answers=_first_tokens([answer.right for answer in answers]),
             wrong_answers=_first_tokens([answer.wrong for answer in answers]) if answers[0].wrong else None,
         )
-        options = {
+        options: dict[str, Any] = {
             "verbatim": bool(verbatim),
             "columns": dict(table.columns) if table.columns else table.columns,
             "skip_bad": bool(skip_bad),
         }
+        if table.templates is not None:
+            options |= {"templates": table.templates, "pairing_seed": table.pairing_seed}
         return task.copy_with(
             rows=tuple(example.number for example in examples),
             padding="right",
             token_texts=tuple(_decoded(vocabulary, example, answer) for example, answer in encoded),
-            named_positions=tuple(example.named_positions for example in examples),
+            named_spans=tuple(example.named_spans for example in examples),
             full_answers=() if all(answer.are_single_tokens for answer in answers) else answers,
             notes=tuple(notes),
             encoding=TextEncoding(
                 vocabulary.token_texts([vocabulary.first_token])[0], options, vocabulary.tokenizer is not None
             ),
         )
+
+    @classmethod
+    def from_template(
+        cls,
+        model: ModelLike,
+        rows: prompt_pairs.PairsLike,
+        clean: templates.Templates,
+        answer: str,
+        corrupt: templates.Templates | None = None,
+        wrong_answer: str | None = None,
+        *,
+        seed: int = 0,
+        skip_bad: bool = False,
+        verbatim: bool = False,
+    ) -> Task:
+        """Make a task by filling rows into a template, whose slots become the task's spans.
+
+        Args:
+            model: A name, a folder, or a loaded model. Without a tokenizer, templates and cells are token ids as text.
+            rows: A file (a table, JSON or Parquet), a DataFrame or a list of dicts.
+            clean: The prompt, with names of columns in braces: "The capital of {country} is". The rows take the
+                templates of a list in turn.
+            answer: The template of the answer, such as "{capital}".
+            corrupt: The template of the corrupt prompt, or one for each of `clean`. By default, each row is paired with
+                another that has another answer and as many tokens in each slot, whose values make its corrupt prompt.
+            wrong_answer: The template of a wrong answer, if the metric is to be a logit difference.
+            seed: Draws those partners.
+            skip_bad: Drop the rows that cannot be used or paired, with a warning. By default they are an error.
+            verbatim: As in `from_prompts`.
+
+        Returns:
+            A task that is read at the last token of each prompt. `positions=` takes the names of the slots of `clean`,
+            and `explain` tells the mechanism by them.
+
+        Caveats:
+            A slot is a plain name: `{a.b}`, `{a[0]}` and `{a:>5}` are refused. A slot that stands twice is one span, so
+            give two places two columns if they do different jobs. A token that overlaps a slot counts as in it.
+
+        Example:
+            The toy model has no tokenizer, so its text is ids.
+
+            >>> import circuits
+            >>> model = circuits.load("toy")
+            >>> rows = [{"A": 5, "B": 7}, {"A": 8, "B": 3}]
+            >>> task = circuits.Task.from_template(model, rows, clean="0 {A} {B} 9 {A}", answer="{B}")
+            >>> task.clean.tolist(), task.corrupt[0].tolist(), task.accuracy(model)
+            ([[0, 5, 7, 9, 5], [0, 8, 3, 9, 8]], [0, 8, 3, 9, 8], 1.0)
+        """
+        table = templates.read(rows, clean, answer, corrupt, wrong_answer, seed)
+        return cls.from_prompts(model, table, verbatim=verbatim, skip_bad=skip_bad)
 
     def accuracy(self, model: ModelLike) -> float:
         """Measure how often the model's top token is the answer, on the clean prompts.
@@ -358,7 +411,7 @@ def _first_tokens(answer_sets: Sequence[Sequence[Tokens]]) -> Int[Tensor, "examp
     return torch.tensor([[answers[0][0]] for answers in answer_sets])
 
 
-def _decoded(vocabulary: Vocabulary, example: encode_pairs.Example, answers: Answers) -> dict[str, list[str]]:
+def _decoded(vocabulary: Vocabulary, example: Example, answers: Answers) -> dict[str, list[str]]:
     """An example's prompts and answers as text.
 
     "clean", "corrupt", "answer" and any "wrong_answer" are listed token by token. A set of several answers is listed

@@ -18,7 +18,7 @@ class TextPairs:
     @property
     def provenance(self) -> dict[str, Any]:
         """A hash of the pairs, whatever file they came from, and the options."""
-        return {
-            "pairs_sha256": sha256([asdict(row) for row in self.table.rows]),
-            "task_options": {"verbatim": self.verbatim, "skip_bad": self.skip_bad},
-        }
+        options: dict[str, Any] = {"verbatim": self.verbatim, "skip_bad": self.skip_bad}
+        if self.table.pairing_seed is not None:
+            options["pairing_seed"] = self.table.pairing_seed
+        return {"pairs_sha256": sha256([asdict(row) for row in self.table.rows]), "task_options": options}

@@ -1,5 +1,6 @@
 """A model's tokens: text to ids and back, the token at position 0, and the tokens that random sequences may use."""
 
+import re
 from collections.abc import Iterable, Sequence
 from functools import cache, cached_property, partial
 from typing import Any
@@ -87,6 +88,15 @@ class Vocabulary:
             max(ids, default=0) < self.adapter.d_vocab, f"the text has a token that {self.adapter.name} cannot embed"
         )
         return ids
+
+    def token_offsets(self, text: str) -> list[tuple[int, int]]:
+        """Return where each token of `tokenize(text)` starts and stops. Without a tokenizer, the text is ids."""
+        if self.tokenizer is None:
+            return [number.span() for number in re.finditer("[0-9]+", text)]
+        require(self.tokenizer.is_fast, f"the tokenizer of {self.adapter.name} does not say where its tokens stand")
+        return self.tokenizer(text, add_special_tokens=False, verbose=False, return_offsets_mapping=True)[
+            "offset_mapping"
+        ]
 
     def encode(self, text: str) -> list[int]:
         """Return the ids of a text after a BOS token, unless the model takes none or the text starts with one."""

@@ -77,10 +77,10 @@ def has_required_roles(names: Iterable[str], columns: Columns) -> bool:
 def resolve(cells_by_column: CellsByColumn, columns: Columns, file_name: str) -> dict[str, str]:
     """Return the `key` of the column for each role that the file has, or raise an error that says what to pass."""
     names_by_key = {key(name): name for name in cells_by_column if key(name)}
-    all_names = _quote_names(names_by_key.values())
+    all_names = quote_names(names_by_key.values())
     for name in columns.values():
         if name:
-            require(key(name) in names_by_key, f"{file_name} has no column {_quote_names([name])}; it has {all_names}")
+            require(key(name) in names_by_key, f"{file_name} has no column {quote_names([name])}; it has {all_names}")
     assigned = _assign_roles(names_by_key, columns)
 
     # EAP-IG's files have token ids in `correct_idx` and `incorrect_idx`. But its file for the greater-than task has no
@@ -97,10 +97,13 @@ def resolve(cells_by_column: CellsByColumn, columns: Columns, file_name: str) ->
         unused = {name: cells_by_column[name] for name in names_by_key.values() if key(name) not in assigned.values()}
         guesses = column_guesses.suggest_columns(missing_roles, unused)
         suggestion = {role: guesses[role] for role in ROLES if role in guesses}
-        raise CircuitsError(
+        message = (
             f"{file_name} has no header row with {' and '.join(missing_roles)}. Its columns are {all_names}. "
             f"Name the ones to use, as in {_format_option(suggestion)}"
         )
+        if "corrupt" in missing_roles:
+            message += ". Rows without a corrupt prompt need a template: Task.from_template, or --clean and --answer"
+        raise CircuitsError(message)
 
     # A column of wrong answers that is empty in every row counts as absent.
     for role in _WRONG_ANSWER_ROLES:
@@ -128,7 +131,7 @@ def warn_of_unused_answers(cells_by_column: CellsByColumn, assigned: Mapping[str
             overlooked.append(name)
     if not overlooked:
         return []
-    note = f"not used, though the name suggests an answer: {_quote_names(overlooked)}"
+    note = f"not used, though the name suggests an answer: {quote_names(overlooked)}"
     warn(note)
     return [note]
 
@@ -180,7 +183,7 @@ def _require_no_unused_wrong_answers(cells_by_column: CellsByColumn, assigned: M
         else:
             advice = f"use {_format_option({role: name})}"
         raise CircuitsError(
-            f"the column {_quote_names([name])} may hold wrong answers. If so, {advice}. "
+            f"the column {quote_names([name])} may hold wrong answers. If so, {advice}. "
             f"If not, use {_format_option({'wrong_answer': None})}"
         )
 
@@ -206,7 +209,7 @@ def _format_option(columns: Columns) -> str:
     return f"columns={dict(columns)} or {shlex.join(flags)}"
 
 
-def _quote_names(names: Iterable[object]) -> str:
+def quote_names(names: Iterable[object]) -> str:
     """List column names for a message, shortened if they are long or many."""
     quoted = [repr(str(name)[:40]) for name in names]
     if not quoted:

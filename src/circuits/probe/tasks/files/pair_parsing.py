@@ -67,8 +67,8 @@ def parse_row(number: int, row: NamedCells, column_keys: Mapping[str, str]) -> P
 
     # Next to prompts that are lists of ids, a number is an id also in the column `answer`.
     numbers_are_ids = token_ids.is_sequence(cells_by_role["clean"])
-    right = _parse_answers("answer", cells_by_role, numbers_are_ids=numbers_are_ids)
-    wrong = _parse_answers("wrong_answer", cells_by_role, numbers_are_ids=numbers_are_ids)
+    right = parse_answers("answer", cells_by_role, numbers_are_ids=numbers_are_ids)
+    wrong = parse_answers("wrong_answer", cells_by_role, numbers_are_ids=numbers_are_ids)
     named_positions = _parse_named_positions(cells_by_key.get(POSITIONS_KEY))
     attention_mask = cells_by_key.get(key(token_ids.MASK_COLUMN))
     clean = _parse_prompt("clean", cells_by_role["clean"], attention_mask)
@@ -115,13 +115,12 @@ def _parse_prompt(role: str, cell: Any, attention_mask: Any) -> Prompt:
     messages = cells.parse_literal(cell)
     if isinstance(messages, list | tuple) and all(isinstance(item, Mapping) and "role" in item for item in messages):
         return [
-            {**message, "content": _require_text(f"a message of {role}", message.get("content"))}
-            for message in messages
+            {**message, "content": require_text(f"a message of {role}", message.get("content"))} for message in messages
         ]
-    return _require_text(role, cell)
+    return require_text(role, cell)
 
 
-def _parse_answers(role: str, cells_by_role: Mapping[str, Any], *, numbers_are_ids: bool) -> tuple[Answer, ...]:
+def parse_answers(role: str, cells_by_role: Mapping[str, Any], *, numbers_are_ids: bool) -> tuple[Answer, ...]:
     """Return a row's right or wrong answers, as token ids or as text. A cell holds one answer or a list of them.
 
     `role` is "answer" or "wrong_answer". The result is empty if the file has no column for it.
@@ -138,7 +137,7 @@ def _parse_answers(role: str, cells_by_role: Mapping[str, Any], *, numbers_are_i
     for answer in _as_items(cells.parse_literal(cell)):
         if type(answer) is int:
             raise BadRow(f"{role} must be text (token ids go under {id_role})")
-        answers.append(_require_text(role, answer))
+        answers.append(require_text(role, answer))
     return tuple(answers)
 
 
@@ -173,7 +172,7 @@ def _as_items(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple | set) else [value]
 
 
-def _require_text(what: str, cell: Any) -> str:
+def require_text(what: str, cell: Any) -> str:
     """Return the cell if it is a string that a tokenizer can take."""
     if not isinstance(cell, str):
         raise BadRow(f"{what} must be text")

@@ -25,7 +25,7 @@ MAX_MB = 20  # Of the file, which is held in memory as a whole.
 MAX_ROWS = 100_000  # Each row is tokenised on its own, and then run in every experiment.
 _BAD_ROWS_SHOWN = 5  # In a message, each with its number and reason.
 _REASONS_SHOWN = 8  # In a message, each with its count of rows.
-_COLUMN_NAME = r"[^\W\d][\w.]*"  # One word that does not start with a digit.
+COLUMN_NAME = r"[^\W\d][\w.]*"  # One word that does not start with a digit.
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,8 @@ class PairTable:
     bad_rows: dict[int, BadRow]  # What is wrong with each other row, by its number.
     notes: list[str] = field(default_factory=list)  # The warnings that reading it gave.
     columns: Columns | None = None  # The user's choice of a column for each role, as it was passed.
+    templates: dict[str, Any] | None = None  # If the rows were filled into templates: those, as they were passed.
+    pairing_seed: int | None = None  # If the rows have no corrupt prompts yet: the seed that pairs them.
 
 
 PairsLike = disk.PathLike | IO[Any] | Iterable[Mapping[str, Any]] | Mapping[str, Any] | PairTable
@@ -80,13 +82,9 @@ def _read_rows(pairs: Any, columns: Columns) -> tuple[dict[int, NamedCells], dic
         max_mb=MAX_MB,
         numbers_as_text=True,
     )
-    all_records = list(islice(records.read(pairs, layout), MAX_ROWS + 1))
-    require(all_records, f"{sources.name_of(pairs)} is empty: it has no header row, or no pairs of prompts")
-    require(len(all_records) <= MAX_ROWS, f"there are more pairs than the limit of {MAX_ROWS:,}")
-
     rows = {}
     bad_rows = {}
-    for record in all_records:
+    for record in read_records(pairs, layout, expected="pairs"):
         if record.problem:
             bad_rows[record.number] = BadRow(record.problem)
         elif not isinstance(record.value, Mapping):
@@ -97,6 +95,14 @@ def _read_rows(pairs: Any, columns: Columns) -> tuple[dict[int, NamedCells], dic
             shared = {name: value for name, value in record.metadata.items() if key(name) == pair_parsing.POSITIONS_KEY}
             rows[record.number] = list(cells.flatten({**shared, **record.value}))
     return rows, bad_rows
+
+
+def read_records(data: Any, layout: records.Layout, expected: str) -> list[records.Record]:
+    """Return all records of a task's file. One with none or too many is refused, and `expected` says what they are."""
+    all_records = list(islice(records.read(data, layout), MAX_ROWS + 1))
+    require(all_records, f"{sources.name_of(data)} is empty: it has no header row, or no {expected}")
+    require(len(all_records) <= MAX_ROWS, f"there are more {expected} than the limit of {MAX_ROWS:,}")
+    return all_records
 
 
 def _group_by_column(rows: Iterable[NamedCells]) -> dict[str, list[Any]]:
@@ -121,7 +127,7 @@ def _find_header(columns: Columns, table: tables.Table, file_name: str) -> table
     def likeness_to_header(candidate: tables.Header) -> tuple[int, bool, bool]:
         return (
             pair_columns.count_standard_names(candidate.names),
-            tables.are_column_names(candidate.names, _COLUMN_NAME),
+            tables.are_column_names(candidate.names, COLUMN_NAME),
             len(candidate.names) > 1,
         )
 

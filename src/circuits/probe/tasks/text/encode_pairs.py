@@ -6,6 +6,8 @@
 3. After a digit or punctuation, the text does not show whether a new word starts. Both forms are then tokenised, and
    all rows with that ending get the form that the model finds likelier.
 
+The slots of a template become spans of tokens. Its rows are paired with each other if they have no corrupt prompt.
+
 With `verbatim`, no space is added or dropped. Prompts that are token ids get a BOS where text would. For a model
 without a tokenizer, prompts and answers are all ids, perhaps written out. A `Vocabulary` holds the tokenizer, and the
 model too, as its `adapter`.
@@ -15,7 +17,6 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
@@ -26,38 +27,14 @@ from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.tasks.answers import Answers, Tokens
 from circuits.probe.tasks.files import pair_parsing, prompt_pairs, token_ids
 from circuits.probe.tasks.files.pair_parsing import Answer, BadRow, Prompt, PromptPair
-from circuits.probe.tasks.text import encode_documents, leading_space
+from circuits.probe.tasks.files.templates import FilledPair
+from circuits.probe.tasks.text import encode_documents, leading_space, pairing
+from circuits.probe.tasks.text.example import Example
 
 _SPACES = " \t\xa0\u200b\ufeff"  # Including the invisible ones that pasting leaves.
 _INVISIBLE = re.compile("[\xa0\u200b\ufeff\x00\x1b]")  # Inside a prompt these are kept, with a warning.
 _CONTEXT_CHARACTERS = 40  # So much of a prompt's end is tokenised together with an answer, to see where tokens merge.
 _MAX_SCORED_ROWS = 256  # For each ambiguous ending, so many rows are enough to see which form is likelier.
-
-
-@dataclass(frozen=True)
-class Example:
-    """A tokenised pair of prompts, with its answers in both possible forms.
-
-    Attributes:
-        number: Its row in the file.
-        clean: The clean prompt's token ids, with BOS if the model takes one.
-        corrupt: The corrupt prompt's, equally many.
-        named_positions: The token positions that the file names, such as {"S2": 10}, as indices into `clean`.
-        ambiguous_ending: How the prompt ends, such as "a digit", if the two forms of the answers differ. Else None.
-        as_new_word: The answers if they start a new word after that ending.
-        as_continuation: The answers if they continue the prompt without a space.
-    """
-
-    number: int
-    clean: list[int]
-    corrupt: list[int]
-    named_positions: dict[str, int]
-    ambiguous_ending: str | None
-    as_new_word: Answers
-    as_continuation: Answers
-
-    def answers(self, *, new_word: bool) -> Answers:
-        return self.as_new_word if new_word else self.as_continuation
 
 
 def encode(
@@ -80,6 +57,10 @@ def encode(
             examples.append(encoder.encode_pair(pair))
         except BadRow as error:
             bad_rows[pair.number] = error.with_traceback(None)  # A traceback would keep its frames in memory.
+    if table.pairing_seed is not None:
+        filled_rows = {row.number: row for row in table.rows if isinstance(row, FilledPair)}
+        examples, unpaired_rows = pairing.with_partners(examples, filled_rows, encoder.encode_text, table.pairing_seed)
+        bad_rows |= unpaired_rows
     skipped_notes = prompt_pairs.refuse_or_skip_bad_rows(bad_rows, len(table.rows) + len(table.bad_rows), skip=skip_bad)
     notes = [*table.notes, *skipped_notes]
 
@@ -180,6 +161,10 @@ class _PairEncoder:
         self.verbatim = verbatim
         self.tokenize_after = cache(vocabulary.tokenize_after)  # Many rows share an ending and an answer.
 
+    def encode_text(self, pair: PromptPair) -> Example:
+        """Like `encode_pair`, for a pair that is still text, though the model may take only ids."""
+        return self.encode_pair(pair_parsing.with_text_as_ids(pair) if self.vocabulary.tokenizer is None else pair)
+
     def encode_pair(self, pair: PromptPair) -> Example:
         """Tokenise a pair, or raise `BadRow`."""
         try:
@@ -205,7 +190,11 @@ class _PairEncoder:
             number=pair.number,
             clean=clean,
             corrupt=corrupt,
-            named_positions=self._token_positions(pair, len(clean)),
+            named_spans=(
+                self._slot_spans(pair, clean_text, len(clean))
+                if isinstance(pair, FilledPair)
+                else self._file_spans(pair, len(clean))
+            ),
             ambiguous_ending=None if as_new_word == as_continuation else ending,
             as_new_word=as_new_word,
             as_continuation=as_continuation,
@@ -312,7 +301,22 @@ class _PairEncoder:
                 kind="too long for the context",
             )
 
-    def _token_positions(self, pair: PromptPair, prompt_length: int) -> dict[str, int]:
+    def _slot_spans(self, pair: FilledPair, clean_text: str, prompt_length: int) -> dict[str, tuple[int, ...]]:
+        """Return the positions of the tokens that overlap each slot. `clean_text` is the prompt as it was trimmed."""
+        filled, places = pair.template.fill(pair.values)
+        text = filled if self.vocabulary.tokenizer is None else clean_text
+        n_trimmed = filled.index(text)
+        offsets = self.vocabulary.token_offsets(text)
+        spans: dict[str, tuple[int, ...]] = {}
+        for slot, characters in places:
+            spans[slot] = spans.get(slot, ()) + tuple(
+                position
+                for position, (start, stop) in enumerate(offsets, start=prompt_length - len(offsets))
+                if start + n_trimmed < characters.stop and stop + n_trimmed > characters.start
+            )
+        return spans
+
+    def _file_spans(self, pair: PromptPair, prompt_length: int) -> dict[str, tuple[int, ...]]:
         """Convert the positions that the file names to indices into the tokens.
 
         The file counts without a BOS that is added here. Negative positions count from the end.
@@ -323,7 +327,7 @@ class _PairEncoder:
             bos_was_added = self.vocabulary.has_bos and isinstance(pair.clean, str)
         offset = 1 if bos_was_added else 0
         return {
-            name: position + offset if position >= 0 else position + prompt_length
+            name: (position + offset if position >= 0 else position + prompt_length,)
             for name, position in pair.named_positions.items()
         }
 

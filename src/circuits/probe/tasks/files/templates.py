@@ -1,0 +1,198 @@
+"""Reads the rows of a template, and fills them into it to give prompts and answers.
+
+A template is a text such as "The capital of {country} is". Each *slot* in braces names a column, and `{{` is a brace.
+No model is needed, so a bad template or file can be refused before one is loaded.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from string import Formatter
+from typing import Any
+
+from circuits.errors import CircuitsError, require, require_seed
+from circuits.probe.tasks.files import cells, pair_columns, pair_parsing, prompt_pairs, records, sources, tables
+from circuits.probe.tasks.files.cells import key
+from circuits.probe.tasks.files.pair_parsing import BadRow, PromptPair
+from circuits.probe.tasks.files.prompt_pairs import PairTable
+
+Templates = str | Sequence[str]
+
+
+@dataclass(frozen=True)
+class Template:
+    """A text with slots. `texts` stand before, between and after them, so there is one more of those."""
+
+    texts: tuple[str, ...]
+    slots: tuple[str, ...]
+
+    @classmethod
+    def parse(cls, role: str, template: object) -> "Template":
+        """Split a template at its slots. `role`, such as "clean", is what an error calls it."""
+        require(isinstance(template, str) and template, f"{role} must be a template: a text with slots, as in {{name}}")
+        try:
+            parts = list(Formatter().parse(str(template)))
+        except ValueError as error:
+            raise CircuitsError(f"{role} has a brace without its partner: write a plain brace twice") from error
+        texts = [""]
+        slots = []
+        for text, slot, format_spec, conversion in parts:
+            texts[-1] += text
+            if slot is None:
+                continue
+            is_plain = slot.strip() and not (format_spec or conversion or "." in slot or "[" in slot)
+            typed = slot + (f"!{conversion}" if conversion else "") + (f":{format_spec}" if format_spec else "")
+            require(is_plain, f"{role} has the slot {{{typed}}}, and a slot is a plain column name, as in {{name}}")
+            slots.append(slot.strip())
+            texts.append("")
+        return cls(tuple(texts), tuple(slots))
+
+    def fill(self, values: Mapping[str, str]) -> tuple[str, list[tuple[str, range]]]:
+        """Return the text with these values in its slots, and each slot with the characters that it takes."""
+        filled = self.texts[0]
+        places = []
+        for slot, following in zip(self.slots, self.texts[1:], strict=True):
+            # A cell's spaces are padding, unless a leading one is all that parts it from the text before.
+            needs_space = values[slot].startswith(" ") and filled[-1:].isalnum()
+            value = values[slot].strip(" \t\xa0")
+            if needs_space:
+                filled += " "
+            places.append((slot, range(len(filled), len(filled) + len(value))))
+            filled += value + following
+        return filled, places
+
+
+@dataclass(frozen=True, kw_only=True)
+class FilledPair(PromptPair):
+    """A pair of prompts whose `clean` is this template with these values in its slots."""
+
+    template: Template
+    values: dict[str, str]
+
+
+def read(
+    rows: Any, clean: Templates, answer: str, corrupt: Templates | None, wrong_answer: str | None, seed: int
+) -> PairTable:
+    """Fill each row into the templates. Rows take the templates of a list in turn.
+
+    Without `corrupt`, each row's corrupt prompt is for now its clean one, and the table has a `pairing_seed`.
+    """
+    seed = require_seed(seed)
+    clean_templates = _parse_each("clean", clean)
+    corrupt_templates = clean_templates if corrupt is None else _parse_each("corrupt", corrupt)
+    counts = len(clean_templates), len(corrupt_templates)
+    require(
+        min(counts) == 1 or counts[0] == counts[1],
+        f"clean has {counts[0]} templates and corrupt {counts[1]}: give as many of each, or one",
+    )
+    answer_templates = {"answer": Template.parse("answer", answer)}
+    if wrong_answer is not None:
+        answer_templates["wrong_answer"] = Template.parse("wrong_answer", wrong_answer)
+    all_templates = [*clean_templates, *corrupt_templates, *answer_templates.values()]
+    slots = list(dict.fromkeys(slot for template in all_templates for slot in template.slots))
+    require(slots, "the templates have no slot: put a column's name in braces, as in {name}")
+
+    layout = records.Layout(
+        find_header=partial(_find_header, slots),
+        is_record=lambda names: _count_slots(slots, names) == len(slots),
+        max_mb=prompt_pairs.MAX_MB,
+        numbers_as_text=True,
+    )
+    all_records = prompt_pairs.read_records(rows, layout, expected="rows")
+    cells_by_row = {}
+    bad_rows = {}
+    for record in all_records:
+        if record.problem or not isinstance(record.value, Mapping):
+            bad_rows[record.number] = BadRow(record.problem or f"expected an object with {', '.join(slots)}")
+        else:
+            cells_by_row[record.number] = record.value
+    if cells_by_row:
+        _require_columns(slots, cells_by_row.values(), sources.name_of(rows))
+
+    pairs: list[PromptPair] = []
+    for turn, (number, row) in enumerate(cells_by_row.items()):
+        prompts = clean_templates[turn % counts[0]], corrupt_templates[turn % counts[1]]
+        try:
+            pairs.append(_fill_row(number, row, *prompts, answer_templates))
+        except BadRow as error:
+            bad_rows[number] = error.with_traceback(None)  # A traceback would keep its frames in memory.
+    typed = {"clean": clean, "answer": answer, "corrupt": corrupt, "wrong_answer": wrong_answer}
+    return PairTable(pairs, bad_rows, templates=typed, pairing_seed=seed if corrupt is None else None)
+
+
+def _parse_each(role: str, templates: object) -> list[Template]:
+    if isinstance(templates, Sequence) and not isinstance(templates, str) and templates:
+        return [Template.parse(role, template) for template in templates]
+    return [Template.parse(role, templates)]
+
+
+def _count_slots(slots: Iterable[str], names: Iterable[object]) -> int:
+    """Count the slots that name one of these columns."""
+    keys = {key(name) for name in names}
+    return sum(key(slot) in keys for slot in slots)
+
+
+def _find_header(slots: Sequence[str], table: tables.Table, file_name: str) -> tables.Header:
+    """Return the first line that names the most slots, or if none names any, the first that looks like a header."""
+    candidates = [*table.possible_headers(tables.NO_SEPARATOR), *table.possible_headers()]
+    require(candidates, f"{file_name} has no header row")
+
+    def likeness_to_header(header: tables.Header) -> tuple[int, bool]:
+        return _count_slots(slots, header.names), tables.are_column_names(header.names, prompt_pairs.COLUMN_NAME)
+
+    header = max(candidates, key=likeness_to_header)
+    require(tables.non_blank(header.names), f"{file_name} has no header row")
+    return header
+
+
+def _require_columns(slots: Iterable[str], rows: Collection[Mapping[Any, Any]], file_name: str) -> None:
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    for slot in slots:
+        require(
+            _count_slots([slot], names),
+            f"the slot {{{slot}}} names no column of {file_name}, which has {pair_columns.quote_names(names)}",
+        )
+
+
+def _fill_row(
+    number: int, row: Mapping[Any, Any], clean: Template, corrupt: Template, answers: Mapping[str, Template]
+) -> FilledPair:
+    values = {slot: _text_of(slot, _cell_of(slot, row)) for slot in (*clean.slots, *corrupt.slots)}
+    answer_cells: dict[str, str | list[str]] = {}
+    for role, template in answers.items():
+        cell = _cell_of(template.slots[0], row) if template.texts == ("", "") else None
+        if isinstance(cell, list | tuple):  # A set of answers.
+            answer_cells[role] = [_text_of(template.slots[0], item) for item in cell]
+        else:
+            answer_cells[role], _ = template.fill(
+                {slot: _text_of(slot, _cell_of(slot, row)) for slot in template.slots}
+            )
+    return FilledPair(
+        number,
+        clean=pair_parsing.require_text("clean", clean.fill(values)[0]),
+        corrupt=pair_parsing.require_text("corrupt", corrupt.fill(values)[0]),
+        right=pair_parsing.parse_answers("answer", answer_cells, numbers_are_ids=False),
+        wrong=pair_parsing.parse_answers("wrong_answer", answer_cells, numbers_are_ids=False),
+        named_positions={},
+        template=clean,
+        values={slot: values[slot] for slot in clean.slots},
+    )
+
+
+def _cell_of(slot: str, row: Mapping[Any, Any]) -> Any:
+    """Return a slot's cell: that of its very name, or else that of a name which differs only in case or spacing."""
+    names = [name for name in row if str(name).strip() == slot] or [name for name in row if key(name) == key(slot)]
+    if len(names) > 1:
+        raise BadRow(f"{slot} names two columns")
+    cell = row[names[0]] if names else None
+    if cells.is_empty(cell) or (isinstance(cell, str) and not cell.strip()):
+        raise BadRow(f"{slot} is empty")
+    return cell
+
+
+def _text_of(slot: str, cell: Any) -> str:
+    """Return a cell that holds text or a number as text."""
+    value = cell.item() if getattr(cell, "ndim", None) == 0 else cell  # One of NumPy's numbers, or a tensor.
+    if isinstance(value, float) and value.is_integer():  # As a file or a DataFrame gives it.
+        value = int(value)
+    return pair_parsing.require_text(slot, str(value) if isinstance(value, int | float) else value)
