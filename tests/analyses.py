@@ -49,7 +49,14 @@ def discover_keeping_z(model, task):
         return circuits.discover(model, task, edges=4, metric="kl")
 
 
+def explain(model, task):
+    explanation = circuits.explain(model, task, ["L0H1", "L1H2", "L2H0"], metric="kl")
+    assert explanation.groups
+    return explanation
+
+
 ON_EDGES = {
+    "explain": explain,
     "discover": lambda model, task: circuits.discover(model, task, edges=8, metric="kl"),
     "discover, keeping z": discover_keeping_z,
     "discover, several tokens": lambda model, task: circuits.discover(model, several_tokens(model), 4, metric="kl"),

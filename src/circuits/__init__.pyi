@@ -10,6 +10,7 @@ from .probe.attention.patterns import attention as attention
 from .probe.discovery.circuit import Circuit as Circuit
 from .probe.discovery.discover import discover as discover
 from .probe.discovery.faithfulness import faithfulness as faithfulness
+from .probe.explanation.explain import explain as explain
 from .probe.induction.confirm import confirm as confirm
 from .probe.induction.in_context import in_context_score as in_context_score
 from .probe.induction.profiles import profile_heads as profile_heads

@@ -15,7 +15,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 _KEYS_WITH_PATHS = ("model", "adapters", "names", "document", "folder", "run")  # Fields or dict keys of a result.
-_OPTIONS_WITHOUT_PATHS = ("--column", "--revision")  # Command-line values such as "refs/pr/1" are no paths.
+# Command-line values such as "refs/pr/1" or "{a}/{b} =" are no paths.
+_OPTIONS_WITHOUT_PATHS = ("--column", "--revision", "--clean", "--answer", "--corrupt", "--wrong-answer")
 # The folders of an absolute path within a sentence, such as "/home/ann/", "~/runs/" or "C:\runs\".
 _ABSOLUTE_FOLDERS = re.compile(r"(?<!\S)(?:~|[A-Za-z]:)?[/\\](?:[^/\\\n:,]+[/\\])+")
 # What may follow a path: a revision ("model@step100"), a side of a comparison ("model (a)") or a row ("text.csv:12").

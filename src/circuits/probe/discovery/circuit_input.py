@@ -1,5 +1,6 @@
 """Reads a circuit in any of the forms in which a user may have it.
 
+- A result of `discover`.
 - A list of nodes to keep, such as ["L4H11", "L5H5"]. The circuit is then every edge among them.
 - A list or a table of edges, in this package's names or another tool's. It may give their scores, and say which of
   them are in the circuit (`edge_lists.py`).
@@ -15,6 +16,7 @@ import numpy as np
 
 from circuits.errors import CircuitsError, require
 from circuits.probe.discovery import edge_lists, edge_names, graph_files
+from circuits.probe.discovery.circuit import Circuit
 from circuits.probe.discovery.graph import Graph, Mask
 from circuits.probe.nodes import EMBED, AnyNode, Edge, OtherNode, as_node_list, parse_node
 from circuits.probe.tasks.files import records, sources, tables
@@ -32,6 +34,9 @@ def read_circuit(graph: Graph, given: Any, size: int | None = None) -> tuple[Mas
 
     With a `size`, the circuit is so many of the top edges, less those that dangle.
     """
+    if isinstance(given, Circuit):
+        require(given._shape == graph.shape, f"this circuit is of another model: {given.provenance['model']}")
+        return read_circuit(graph, given.edges if size is None else given.at(size))
     require(
         size is None or not isinstance(given, Set) or isinstance(given, MappingView),
         "a set has no order to take the top `edges` of",

@@ -190,7 +190,7 @@ def _after_the_search(
     _evaluate_if_it_fits(runner, held_out, memory_mb, known, seed)
     if known.has_behaviour:
         with memory.optional("The labelling of heads") as notes:
-            known.labels = _head_labels(runner.adapter, seed)
+            known.labels = head_labels(runner.adapter, seed)
         known.notes += notes
 
 
@@ -289,7 +289,7 @@ def _strongest_first(graph: Graph, edges: Mask, scores: Scores) -> dict[Edge, fl
     return {graph.edge(edge): float(scores[edge]) for edge in strongest_first}
 
 
-def _head_labels(adapter: Adapter, seed: int) -> dict[str, str]:
+def head_labels(adapter: Adapter, seed: int) -> dict[str, str]:
     """Each head's attention pattern, such as "induction", as seen on repeated random tokens."""
     with suppress(TooSmallToProbe):  # A model that is too small for such sequences can still do a task.
         return {row["head"]: row["label"] for row in score_on_repeats(probe_vocabulary(adapter), seed)._rows()}

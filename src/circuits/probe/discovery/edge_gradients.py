@@ -75,20 +75,20 @@ class EdgeGradients:
     ) -> Gradient:
         """Runs each example of a sample under gates of its own, and returns the gradient of each one's loss."""
         spans = torch.arange(len(sample), device=gates.device)[:, None]
-        return self._on(sample, EdgeGates(subgraph, gates, spans), loss)
+        return self.on_sample(sample, EdgeGates(subgraph, gates, spans), loss)
 
     def importance(self, advance: Callable[[float], object]) -> Scores:
         """How much each edge may matter: the size of its integrated gradient, in the metric and the KL by turns."""
         graph = self.runner.graph
         total = torch.zeros(len(graph), device=self.runner.adapter.device)
-        for gradient, share in self._integrated(graph.everything(), self._scoring_steps, (_distance, _kl)):
+        for gradient, share in self._integrated(graph.everything(), self._scoring_steps, (metric_loss, _kl_loss)):
             total += gradient.abs() / gradient.abs().sum().clamp(min=torch.finfo(gradient.dtype).tiny)
             advance(share)
         return to_host(total)
 
     def attributions(self, circuit: Mask) -> Scores:
         """The faithfulness that each edge of a circuit gives it, by its integrated gradient."""
-        steps = self._integrated(circuit, self._scoring_steps // 2, (_distance,))
+        steps = self._integrated(circuit, self._scoring_steps // 2, (metric_loss,))
         return circuit * self._by_edge(reduce(torch.add, (share * gradient for gradient, share in steps)), circuit)
 
     def effects(self, circuit: Mask) -> Scores:
@@ -98,7 +98,7 @@ class EdgeGradients:
         """
         gates = model_graph.gates_for(self.runner.adapter, circuit)
         samples = list(islice(self._scoring_samples, self._scoring_steps // 2))
-        total = reduce(torch.add, (self._on(sample, gates, _distance).of_gates for sample in samples))
+        total = reduce(torch.add, (self.on_sample(sample, gates, metric_loss).of_gates for sample in samples))
         return self._by_edge(total / sum(map(len, samples)), circuit)
 
     def on_device(self, array: np.ndarray) -> Tensor:
@@ -119,7 +119,10 @@ class EdgeGradients:
         phase = self.rng.random()
         for step, (sample, loss) in enumerate(zip(samples, cycle(losses))):
             scale = self.on_device((self.rng.permutation(len(sample)) + (step + phase) / len(samples)) / len(sample))
-            yield self._on(sample, replace(gates, embed_scale=scale), loss).of_gates / len(sample), 1 / len(samples)
+            yield (
+                self.on_sample(sample, replace(gates, embed_scale=scale), loss).of_gates / len(sample),
+                1 / len(samples),
+            )
 
     def _by_edge(self, values: Float[Tensor, "edge"], circuit: Mask) -> Scores:
         """From a value for each edge of the circuit's subgraph to one for each edge of the model."""
@@ -128,7 +131,8 @@ class EdgeGradients:
         scores[graph.among(graph.heads_and_mlps(circuit))] = to_host(values)
         return scores
 
-    def _on(self, sample: range, gates: EdgeGates, loss: Loss) -> Gradient:
+    def on_sample(self, sample: range, gates: EdgeGates, loss: Loss) -> Gradient:
+        """Runs a sample under these gates, and returns the gradient of the sum of its examples' losses."""
         values = gates.values.detach().requires_grad_()
         gradient, distances, kls = torch.zeros_like(values), [], []
         for part, measured in self.runner.differentiate(sample, replace(gates, values=values), (self._column, KL)):
@@ -136,9 +140,8 @@ class EdgeGradients:
                 distance = (measured[:, 0] - self._clean[part.start : part.stop]) / self._gap
                 kl = measured[:, 1] / self._empty_kl
                 losses = loss(distance, kl)
-                if (
-                    gates.embed_scale is not None
-                ):  # A sender's change shrinks with the embedding's, and its gradient too.
+                # A sender's change shrinks with the embedding's, and its gradient too.
+                if gates.embed_scale is not None:
                     scale = gates.embed_scale[part.start - sample.start : part.stop - sample.start]
                     losses = losses / (scale + _WEAKEST_SCALE)
                 gradient += torch.autograd.grad(losses.sum(), values)[0]
@@ -164,9 +167,9 @@ def to_host(values: Float[Tensor, "edge"]) -> Scores:
     return array
 
 
-def _distance(distance: PerExample, _kl: PerExample) -> PerExample:
+def metric_loss(distance: PerExample, _kl: PerExample) -> PerExample:
     return distance
 
 
-def _kl(_distance: PerExample, kl: PerExample) -> PerExample:
+def _kl_loss(_distance: PerExample, kl: PerExample) -> PerExample:
     return kl

@@ -15,9 +15,9 @@ import numpy as np
 from jaxtyping import Float
 
 from circuits import memory, progress
-from circuits.errors import require, require_choice, require_count, require_seed, warn
+from circuits.errors import require_choice, require_count, require_seed, warn
 from circuits.probe.discovery import circuit_input, model_graph
-from circuits.probe.discovery.circuit import Circuit, Faithfulness, Figures
+from circuits.probe.discovery.circuit import Faithfulness, Figures
 from circuits.probe.discovery.circuit_runner import KL, METRIC, CircuitRunner, Measured
 from circuits.probe.discovery.graph import Mask
 from circuits.probe.engine import rounding
@@ -94,12 +94,7 @@ def faithfulness(
         edges = require_count("edges", edges, low=0)
     with open_model(model) as adapter:
         chosen_metric = checked_metric(adapter, task, metric)
-        graph = model_graph.graph_of(adapter)
-        if isinstance(circuit, Circuit):
-            require(circuit._shape == graph.shape, f"this circuit is of another model: {circuit.provenance['model']}")
-            circuit = circuit.edges if edges is None else circuit.at(edges)
-            edges = None
-        mask, notes = circuit_input.read_circuit(graph, circuit, edges)
+        mask, notes = circuit_input.read_circuit(model_graph.graph_of(adapter), circuit, edges)
         if method != "resample":
             notes += (f"An edge outside the circuit carries {_CARRIED[method]}.",)
 
@@ -155,8 +150,8 @@ def evaluate(
 
     conditions = {}
     for condition, circuits in circuits_by_condition.items():
-        conditions[condition] = _figures(runner, [values[condition, draw] for draw in range(len(circuits))])
-    curve = {size: _figures(runner, [values[size]]) for size in other_sizes}
+        conditions[condition] = figures_of(runner, [values[condition, draw] for draw in range(len(circuits))])
+    curve = {size: figures_of(runner, [values[size]]) for size in other_sizes}
     return Evaluation(conditions, curve, _per_example(runner, values["circuit", 0]))
 
 
@@ -193,7 +188,7 @@ def _per_example(runner: CircuitRunner, values: Measured) -> dict[str, Float[np.
     return {"faithfulness": shares, "kl": values[:, KL].copy()}
 
 
-def _figures(runner: CircuitRunner, draws: Sequence[Measured]) -> Figures:
+def figures_of(runner: CircuitRunner, draws: Sequence[Measured]) -> Figures:
     """The faithfulness and the KL of one circuit, or their means over several random ones, with intervals."""
     by_draw = [_per_example(runner, values) for values in draws]
     shares = _mean_with_interval(np.array([draw["faithfulness"] for draw in by_draw]))

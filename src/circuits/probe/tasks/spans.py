@@ -39,6 +39,11 @@ class Spans:
     names: tuple[str, ...]
     at: Int[Tensor, "example pos"]
 
+    def named_as(self, names: tuple[str, ...]) -> "Spans":
+        """These spans with the indices of another task's. One that the other task lacks becomes `other`."""
+        indices = torch.tensor([names.index(name if name in names else OTHER) for name in self.names])
+        return Spans(names, indices[self.at])
+
 
 def spans_of(task: Task) -> Spans:
     """Divide each of a task's examples into spans. A row that is read at several positions has no span of answers."""

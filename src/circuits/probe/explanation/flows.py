@@ -1,0 +1,89 @@
+"""How much of a task's effect passes through each edge of a circuit at each span, estimated by gradients.
+
+Each example gets a gate of its own on every edge at every span. The size of the gradient of its faithfulness in such a
+gate is that edge's *flow* there. It is the mean of two sizes:
+
+- That on the clean prompt.
+- That on the way there, with the embedding between the corrupt prompt's and the clean one's, as in EAP-IG (Hanna et al.
+  2024). So an edge that acts through a saturated softmax has a flow too.
+
+Sizes are taken in each example, before the mean over examples. A head that moves every name it attends to helps with
+one name and hurts with the other, so its mean gradient can be zero though the mechanism rests on it.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from circuits import progress
+from circuits.probe.discovery.circuit_runner import CircuitRunner
+from circuits.probe.discovery.edge_gradients import EdgeGradients, metric_loss, to_host
+from circuits.probe.discovery.search_settings import SETTINGS
+from circuits.probe.engine.edge_gates import EdgeGates
+from circuits.probe.explanation.span_circuit import SpanCircuit
+from circuits.probe.tasks.spans import Spans
+
+_POINTS_ON_THE_WAY = 2  # From the corrupt embedding to the clean one, for each example.
+_MOST_EXAMPLES = 32  # In one sample.
+_MOST_GATES = 10**7  # In one sample, whose examples each have all gates at all spans.
+
+
+@dataclass(frozen=True)
+class Flows:
+    """Means over examples, as shares of the task's effect. `node` counts all nodes of the model's graph.
+
+    Attributes:
+        of_edges: The flow through each edge at each span.
+        of_nodes: The flow through all edges out of a node at a span.
+        node_gradients: To first order, the faithfulness that is lost when those edges are cut on the clean prompt. On
+            the way there, a sign can mislead: attending to the right token hurts while its value is still corrupt.
+        node_gradient_sizes: The mean of that gradient's size.
+    """
+
+    of_edges: Float[np.ndarray, "span edge"]
+    of_nodes: Float[np.ndarray, "span node"]
+    node_gradients: Float[np.ndarray, "span node"]
+    node_gradient_sizes: Float[np.ndarray, "span node"]
+
+
+def measure_flows(circuit: SpanCircuit, runner: CircuitRunner, spans: Spans, rng: np.random.Generator) -> Flows:
+    """Estimate the flows on the runner's task, whose spans these are."""
+    device = circuit.adapter.device
+    gradients = EdgeGradients(runner, SETTINGS, rng)
+    n_examples = len(runner.task)
+    n_spans = len(circuit.span_names)
+    open_gates = circuit.gate_values(circuit.everywhere())
+    spans_in_order = spans.at[runner.order].to(device)
+    gate_of_edge = circuit.gate_of_edge.to(device)
+    senders = torch.from_numpy(circuit.sender).to(device)
+    # The points of all examples together lie evenly along the way.
+    offsets = (rng.permutation(n_examples) + rng.random()) / n_examples
+    scales = [gradients.on_device((point + offsets) / _POINTS_ON_THE_WAY) for point in range(_POINTS_ON_THE_WAY)]
+
+    def gradients_of(sample: range, embed_scale: Float[Tensor, "example"] | None) -> Float[Tensor, "example span edge"]:
+        examples = slice(sample.start, sample.stop)
+        rows_of_gates = spans_in_order[examples] + n_spans * torch.arange(len(sample), device=device)[:, None]
+        scale = None if embed_scale is None else embed_scale[examples]
+        gates = EdgeGates(circuit.subgraph, open_gates.repeat(len(sample), 1), rows_of_gates, scale)
+        return gradients.on_sample(sample, gates, metric_loss).of_gates[:, gate_of_edge].unflatten(0, (-1, n_spans))
+
+    def by_sender(of_edges: Float[Tensor, "example span edge"]) -> Float[Tensor, "example span node"]:
+        return of_edges.new_zeros(*of_edges.shape[:2], len(circuit.graph.nodes)).index_add_(2, senders, of_edges)
+
+    edge_sums = torch.zeros(n_spans, len(circuit.edges), device=device)
+    node_sums = torch.zeros(3, n_spans, len(circuit.graph.nodes), device=device)
+    sample_size = int(np.clip(_MOST_GATES // open_gates.numel(), 1, _MOST_EXAMPLES))
+    with progress.step("Placing the edges", n_examples) as advance:
+        for start in range(0, n_examples, sample_size):
+            sample = range(start, min(start + sample_size, n_examples))
+            on_clean = gradients_of(sample, embed_scale=None)
+            on_the_way = torch.stack([gradients_of(sample, scale) for scale in scales]).mean(0)
+            edge_sums += (on_clean.abs() + on_the_way.abs()).sum(0) / 2
+            nodes_on_clean = by_sender(on_clean)
+            node_flows = (nodes_on_clean.abs() + by_sender(on_the_way).abs()) / 2
+            node_sums += torch.stack([node_flows, nodes_on_clean, nodes_on_clean.abs()]).sum(1)
+            advance(len(sample))
+    return Flows(to_host(edge_sums / n_examples), *to_host(node_sums / n_examples))

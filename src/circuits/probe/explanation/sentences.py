@@ -1,0 +1,52 @@
+"""Says in a plain sentence what a group does. Every part of the sentence is a measurement in the group's row."""
+
+from collections.abc import Sequence
+
+from circuits.probe.explanation.explanation import Row
+
+_INPUTS = {"q": "queries", "k": "keys", "v": "values"}
+_NEARLY_AS_STRONG = 0.5  # Of the strongest link's flow. A second link with that much is named too.
+
+
+def describe_group(group: Row, relation: str | None, links: Sequence[Row]) -> str:
+    """Return a sentence such as "At END, attends to IO (0.71) and raises that token."
+
+    `relation` says what the attended token is to the query, such as "the token before". `links` come strongest first.
+    """
+    sources = _strongest([link for link in links if link["receiver"] == group["group"]])
+    if group["kind"] == "heads":
+        aside = "" if relation is None else f", {relation}"
+        reads = f"attends to {group['reads']} ({group['attention']:.2f}{aside})"
+    else:
+        senders = ["the embedding" if link["sender"] == "embed" else link["sender"] for link in sources]
+        reads = f"reads {' and '.join(senders) or 'weak nodes'}"
+
+    targets = _strongest([link for link in links if link["sender"] == group["group"]])
+    to_groups = [link for link in targets if link["receiver"] != "logits"]
+    actions = [_on_logits(group)] if len(to_groups) < len(targets) else []
+    if to_groups or not actions:
+        against = ", against the answer" if group["sign"] < 0 and not actions else ""
+        actions.append(f"feeds {' and '.join(map(_input_of, to_groups)) or 'weak nodes'}{against}")
+    *earlier, last = reads, *actions
+    needs_comma = len(earlier) > 1 or " and " in reads or " and " in last
+    return f"At {group['writes']}, {', '.join(earlier)}{',' if needs_comma else ''} and {last}."
+
+
+def _strongest(links: Sequence[Row]) -> list[Row]:
+    return [link for link in links[:2] if link["flow"] >= _NEARLY_AS_STRONG * links[0]["flow"]]
+
+
+def _on_logits(group: Row) -> str:
+    """What a group that feeds the logits does to them. What it does to the token that it attends to comes first."""
+    changes = [("raises", group["promotes"]), ("lowers", group["suppresses"])]
+    for verb, span in changes:
+        if span == group["reads"] and group["kind"] == "heads":
+            return f"{verb} that token"
+    for verb, span in changes:
+        if span is not None:
+            return f"{verb} the token at {span}"
+    return "adds to the logits for the answer" if group["sign"] > 0 else "adds to the logits against the answer"
+
+
+def _input_of(link: Row) -> str:
+    return link["receiver"] if link["into"] == "in" else f"the {_INPUTS[link['into']]} of {link['receiver']}"
