@@ -15,7 +15,7 @@ HARD = (376, 86, 428, 691, 58, 732, 30217)
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [*HARD, *range(2000, 2024)])
 def test_the_verdict_and_the_search_are_right(seed):
-    row = random_selftest.grade_confirm_and_discover(random_planted(seed), seed)
+    row = random_selftest.grade_methods(random_planted(seed), seed)
     assert (row["found"], row["discover"]) == (row["truth"], "right"), row["description"]
 
 
@@ -24,7 +24,7 @@ def test_the_verdict_and_the_search_are_right(seed):
 @pytest.mark.parametrize("seed", [0, 3, 9084, 27045])
 def test_they_are_right_among_144_heads_with_a_real_models_budget(seed):
     plant = random_planted(seed, wide=True)
-    row = random_selftest.grade_confirm_and_discover(plant, seed)
+    row = random_selftest.grade_methods(plant, seed)
     assert (row["found"], row["discover"]) == (row["truth"], "right"), row["description"]
     assert plant.model.cfg.n_layers * plant.model.cfg.n_heads >= 144 and row["exact_runs"] <= 128 + 64
 
@@ -48,7 +48,7 @@ def test_each_mark_can_be_given(monkeypatch):
     plant = planted("toy")
 
     def marks(**truth):
-        row = random_selftest.grade_confirm_and_discover(replace(plant, circuit=plant.circuit | truth), 0)
+        row = random_selftest.grade_methods(replace(plant, circuit=plant.circuit | truth), 0)
         return row["verdict"], row["discover"]
 
     assert [marks(), marks(relays=["MLP0"]), marks(previous_token_heads=[])] == [

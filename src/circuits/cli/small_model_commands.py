@@ -27,7 +27,8 @@ _HISTORY_ROWS = 13  # Roughly how many rows of a training history are printed. T
 
 def selftest(
     random: Annotated[
-        int, Option(min=0, help="Also mark the verdict and `discover` on so many random models.", metavar="N")
+        int,
+        Option(min=0, help="Also mark the verdict, `discover` and `explain` on so many random models.", metavar="N"),
     ] = 0,
     seed: Seed = 0,
     as_json: Json = False,
@@ -84,7 +85,8 @@ def _format_selftest(result: SelfTest) -> Blocks:
     )
     yield repr(result)
     for row in result.random:
-        mistakes = [f"{method} {row[method]}" for method in ("verdict", "discover") if row[method] != "right"]
+        methods = [method for method in ("verdict", "discover", "explain") if method in row]
+        mistakes = [f"{method} {row[method]}" for method in methods if row[method] != "right"]
         if mistakes:
             yield f"  {row['model']}, {' and '.join(mistakes)}: {row['description']}"
 

@@ -3,6 +3,7 @@ from .components import Copy as Copy
 from .components import Head as Head
 from .components import Match as Match
 from .components import Mlp as Mlp
+from .ioi_model import planted_ioi as planted_ioi
 from .nonzero_weights import weights as weights
 from .planted_models import PLANTED as PLANTED
 from .planted_models import planted as planted

@@ -7,6 +7,7 @@ Heads are written as rules over *blocks*: named ranges of the residual stream, e
 `Copy(source, target)` says which block a head adds to which.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -57,7 +58,7 @@ class PlantedNode:
 
     component: Head | Mlp
     label: str | None  # The kind of its attention pattern. None for an MLP, or a pattern too weak for a sure label.
-    role: str | None = None  # One of `ROLES`, or None if it is outside the circuit.
+    role: str | None = None  # Such as one of `ROLES`, or None if it is outside the circuit.
 
 
 @dataclass(frozen=True)
@@ -188,6 +189,19 @@ def planted(name: str, *, disguise: int | None = None) -> Planted:
 
 def build_planted(name: str, design: Design, disguise_rng: np.random.Generator | None) -> Planted:
     """Build a design's model and its ground truth. With a generator, the model is disguised as in `planted`."""
+    model, layers = build_design(name, design, disguise_rng)
+    labels = {node_name: node.label for node_name, node in _named_nodes(layers) if node.label is not None}
+    nodes = names_by_role(layers)
+    circuit = {"verdict": "absent" if design.route is None else "confirmed", "route": design.route}
+    return Planted(
+        name, design.description, labels, {**circuit, **{role: nodes.get(role, []) for role in ROLES}}, model
+    )
+
+
+def build_design(
+    name: str, design: Design, disguise_rng: np.random.Generator | None
+) -> tuple[TransformerBridge, list[list[PlantedNode]]]:
+    """Return a design's model, and its layers in the order in which their heads now stand."""
     layers = _pad_and_shuffle_heads(design.layers, disguise_rng)
     blocks = {TOKEN: VOCAB_SIZE, POSITION: N_CTX} | design.blocks
     weights = model_weights(blocks, [[node.component for node in layer] for layer in layers])
@@ -196,8 +210,7 @@ def build_planted(name: str, design: Design, disguise_rng: np.random.Generator |
     if disguise_rng is not None:
         weights = weights.rotated(disguise_rng).noisy(disguise_rng, design.noise)
         blocks = {}  # In the rotated basis, no range of dimensions holds one thing.
-    labels, circuit = _ground_truth(layers, design.route)
-    return Planted(name, design.description, labels, circuit, to_model(weights, name, blocks))
+    return to_model(weights, name, blocks), layers
 
 
 def _pad_and_shuffle_heads(layers: list[list[PlantedNode]], rng: np.random.Generator | None) -> list[list[PlantedNode]]:
@@ -215,19 +228,17 @@ def _pad_and_shuffle_heads(layers: list[list[PlantedNode]], rng: np.random.Gener
     return arranged
 
 
-def _ground_truth(
-    layers: list[list[PlantedNode]], route: str | None
-) -> tuple[dict[str, str], dict[str, str | list[str] | None]]:
-    """Return the `labels` and the `circuit` of a `Planted`. In each layer, the heads must come before the MLPs."""
-    labels = {}
-    names_by_role: dict[str, list[str]] = {role: [] for role in ROLES}
+def names_by_role(layers: list[list[PlantedNode]]) -> dict[str, list[str]]:
+    """Return the names of the nodes of each role that some node has."""
+    names: dict[str, list[str]] = {}
+    for name, node in _named_nodes(layers):
+        if node.role is not None and name not in names.setdefault(node.role, []):
+            names[node.role].append(name)
+    return names
+
+
+def _named_nodes(layers: list[list[PlantedNode]]) -> Iterator[tuple[str, PlantedNode]]:
+    """Yield each node with its name. A layer's heads must come before its `Mlp`s, which are one MLP with one name."""
     for layer, nodes in enumerate(layers):
         for index, node in enumerate(nodes):
-            # All `Mlp`s of a layer are one MLP, so they share a name, which is listed once.
-            name = f"L{layer}H{index}" if isinstance(node.component, Head) else f"MLP{layer}"
-            if node.label is not None:
-                labels[name] = node.label
-            if node.role is not None and name not in names_by_role[node.role]:
-                names_by_role[node.role].append(name)
-    verdict = "absent" if route is None else "confirmed"
-    return labels, {"verdict": verdict, "route": route, **names_by_role}
+            yield f"L{layer}H{index}" if isinstance(node.component, Head) else f"MLP{layer}", node

@@ -81,7 +81,7 @@ def _upgrade_result(result: Document) -> Document:
             unmeasured: Document = {"accuracy": None, "example": {}, "cmd": None, "cpr": None, "ranking": []}
             return unmeasured | result | {"backups": backups}
         case "SelfTest":
-            return result | {"random": [{"wide": False} | row for row in result["random"]]}
+            return {"mechanisms": []} | result | {"random": [{"wide": False} | row for row in result["random"]]}
         case "Report":
             return {"tables": []} | result
         case _:

@@ -6,7 +6,8 @@
    node's *role* (induction head, previous-token head and so on, or none if it is outside the circuit).
 3. For comparison, each head also gets the usual induction score, from one repeat at a fixed period, and the scores of
    TransformerLens's head detector. Several models hold decoy heads that fool these.
-4. If asked, `confirm` and the edge search `discover` are also graded on randomly drawn models.
+4. `explain` is graded on a model that does another task, indirect object identification, as built and disguised.
+5. If asked, `confirm`, the edge search `discover` and `explain` are also graded on randomly drawn models.
 """
 
 from collections.abc import Sequence
@@ -26,9 +27,10 @@ from circuits.probe.model.running.open_model import open_model
 from circuits.probe.nodes import parse_head
 from circuits.provenance import records_options
 from circuits.results import Result, versions
-from circuits.studies import random_selftest
+from circuits.studies import explanation_selftest, random_selftest
+from circuits.studies.grades import GRADES, RIGHT, WRONG
 
-_GRADED_METHODS = ("verdict", "discover")  # The keys of a random model's row that hold a grade.
+_GRADED_METHODS = ("verdict", "discover", "explain")  # The keys of a random model's row that may hold a grade.
 _WIDE_EVERY = 3  # A random model whose seed is a multiple of this is as wide as GPT-2.
 # For each kind of head, the function that gives its ideal attention pattern on some tokens.
 _DETECTION_PATTERNS = {
@@ -48,13 +50,16 @@ class SelfTest(Result):
             is `correct`, and a row for each of its `heads`.
         random: A row for each random model, with the grade of `confirm` under `verdict` and that of the edge search
             under `discover`. A grade is "right", "missed" (the circuit was not confirmed, or not found whole) or
-            "wrong". `wide` says whether the model has 144 heads or more.
+            "wrong". `wide` says whether the model has 144 heads or more. A model that has a circuit also has the grade
+            of `explain`, and its `groups`.
+        mechanisms: A row for the hand-built IOI model, as built and disguised, with that grade and those groups.
     """
 
     passed: bool
     models: tuple[dict[str, Any], ...]
     provenance: dict[str, Any]
     random: tuple[dict[str, Any], ...] = ()
+    mechanisms: tuple[dict[str, Any], ...] = ()
 
     def _rows(self) -> list[dict[str, Any]]:
         return [
@@ -72,11 +77,14 @@ class SelfTest(Result):
         summary = f"The probe is right on {n_right} of {len(self.models)} planted models."
         if wrong_models:
             summary += f" It is wrong on {', '.join(wrong_models)}."
+        if self.mechanisms:
+            n_right = sum(row["explain"] == RIGHT for row in self.mechanisms)
+            summary += f"\nThe explanation is right on {n_right} of {len(self.mechanisms)} hand-built IOI models."
         for kind, wide in (("narrow", False), ("wide", True)):
             rows = [row for row in self.random if row["wide"] == wide]
             for method, counts in _grade_counts(rows).items():
                 listed = ", ".join(f"{count:,} {grade}" for grade, count in counts.items())
-                summary += f"\nOn {len(rows):,} {kind} random ones, {method}: {listed}"
+                summary += f"\nOn {sum(counts.values()):,} {kind} random ones, {method}: {listed}"
         return summary
 
     def _json_fields(self) -> dict[str, Any]:
@@ -84,13 +92,11 @@ class SelfTest(Result):
 
 
 def _grade_counts(rows: Sequence[dict[str, Any]]) -> dict[str, dict[str, int]]:
-    """Count, for each method, the random models that got each grade. It is empty without any."""
-    if not rows:
-        return {}
+    """Count, for each method that was graded on some of these random models, those that got each grade."""
     counts = {}
     for method in _GRADED_METHODS:
-        grades = [row[method] for row in rows]
-        counts[method] = {grade: grades.count(grade) for grade in random_selftest.GRADES}
+        if grades := [row[method] for row in rows if method in row]:
+            counts[method] = {grade: grades.count(grade) for grade in GRADES}
     return counts
 
 
@@ -99,10 +105,11 @@ def selftest(*, seed: int = 0, random: int = 0) -> SelfTest:
     """Run `confirm` on hand-built models whose circuit is known, and compare its answers with the truth.
 
     Each model of `circuits.handbuilt.PLANTED` is tested as built, and disguised by shuffling, rotation and noise.
+    So is `explain`, on `circuits.handbuilt.planted_ioi`.
 
     Args:
         seed: The seed of the disguises and of the test sequences.
-        random: The number of random models on which `confirm` and `discover` are graded too. They are those of
+        random: The number of random models on which `confirm`, `discover` and `explain` are graded. They are those of
             `circuits.handbuilt.random_planted`, from `seed` on. Those whose seed is a multiple of 3 are `wide`.
 
     Returns:
@@ -118,6 +125,7 @@ def selftest(*, seed: int = 0, random: int = 0) -> SelfTest:
         >>> import circuits
         >>> circuits.selftest()
         The probe is right on 18 of 18 planted models.
+        The explanation is right on 2 of 2 hand-built IOI models.
     """
     seed = require_seed(seed)
     n_random = require_count("the number of random models", random, 0, 100_000)
@@ -130,20 +138,25 @@ def selftest(*, seed: int = 0, random: int = 0) -> SelfTest:
                 named_rows.append({"model": name, "disguised": disguise is not None, **graded})
                 advance(1)
 
+    with progress.step("Explaining the IOI model"), progress.hidden():
+        mechanisms = [explanation_selftest.grade_ioi(seed, disguise) for disguise in (None, seed)]
+
     random_rows = []
     with progress.step("Probing random models", n_random) as advance, progress.hidden():
         for model_seed in range(seed, seed + n_random):
             wide = model_seed % _WIDE_EVERY == 0
             model = random_planted(model_seed, wide=wide)
-            random_rows.append({**random_selftest.grade_confirm_and_discover(model, model_seed), "wide": wide})
+            random_rows.append({**random_selftest.grade_methods(model, model_seed), "wide": wide})
             advance(1)
 
-    random_grades = [row[method] for row in random_rows for method in _GRADED_METHODS]
+    named_are_right = all(row["correct"] for row in named_rows) and all(row["explain"] == RIGHT for row in mechanisms)
+    random_grades = [row.get(method) for row in random_rows for method in _GRADED_METHODS]
     return SelfTest(
-        passed=all(row["correct"] for row in named_rows) and random_selftest.WRONG not in random_grades,
+        passed=named_are_right and WRONG not in random_grades,
         models=tuple(named_rows),
         provenance={"seed": seed, "versions": versions()},
         random=tuple(random_rows),
+        mechanisms=tuple(mechanisms),
     )
 
 

@@ -1,7 +1,8 @@
-"""Grades `confirm` and `discover` on a hand-built model whose induction circuit was planted, and so is known.
+"""Grades `confirm`, `discover` and `explain` on a hand-built model whose induction circuit is known.
 
 `confirm` tests for an induction circuit, and returns a `Verdict` that lists its heads and MLPs by role. `discover`
-searches for the edges that a task needs. The self-test grades both on randomly drawn models.
+searches for the edges that a task needs. `explain` sorts the nodes of that circuit into groups. The self-test
+grades all three on randomly drawn models.
 
 The truth, `planted_model.circuit`, is a dict of what `confirm` should say. It has the "verdict" ("confirmed" or
 "absent"), the "route" (whether earlier heads feed the induction heads' keys, their queries or both), and a list of
@@ -17,11 +18,8 @@ from circuits.probe.discovery.discover import discover
 from circuits.probe.induction.confirm import confirm
 from circuits.probe.induction.verdict import Verdict
 from circuits.probe.nodes import execution_order, parse_node
-
-RIGHT = "right"  # The method found the planted circuit.
-MISSED = "missed"  # `confirm` said "unconfirmed", or `discover` found only a part of the circuit's nodes.
-WRONG = "wrong"  # `confirm` gave any other answer, even one that only omits a head, or `discover` kept an outside node.
-GRADES = (RIGHT, MISSED, WRONG)
+from circuits.studies.explanation_selftest import grade_induction
+from circuits.studies.grades import MISSED, RIGHT, WRONG
 
 
 def reported_circuit(verdict: Verdict, planted_model: Planted) -> dict[str, Any]:
@@ -32,10 +30,11 @@ def reported_circuit(verdict: Verdict, planted_model: Planted) -> dict[str, Any]
     return reported
 
 
-def grade_confirm_and_discover(planted_model: Planted, seed: int) -> dict[str, Any]:
-    """Run both methods on the model, and return a row with their grades, their answers and the truth.
+def grade_methods(planted_model: Planted, seed: int) -> dict[str, Any]:
+    """Run the methods on the model, and return a row with their grades, their answers and the truth.
 
     "verdict" and "discover" hold the grades of `confirm` and `discover`. "found" and "discovered" hold their answers.
+    A model that has a circuit also gets the grade of `explain`, and its "groups".
     """
     reported = reported_circuit(confirm(planted_model.model, seed=seed), planted_model)
     # `discover` warns when it finds no circuit. Here the grade says so, and some models have none to find.
@@ -43,7 +42,7 @@ def grade_confirm_and_discover(planted_model: Planted, seed: int) -> dict[str, A
         circuit = discover(planted_model.model, seed=seed)
     # Backups are edges outside the circuit that can take over when a part of it is ablated.
     discovered_nodes = circuit._nodes_of(circuit.edges + circuit.backups)
-    return {
+    row = {
         "model": planted_model.name,
         "description": planted_model.description,
         "verdict": _grade_verdict(reported, planted_model.circuit),
@@ -53,10 +52,13 @@ def grade_confirm_and_discover(planted_model: Planted, seed: int) -> dict[str, A
         "discovered": discovered_nodes,
         "exact_runs": circuit.provenance["exact_runs"],
     }
+    if planted_model.circuit["route"] is None:
+        return row
+    return row | grade_induction(planted_model.model, planted_model.circuit, circuit, seed)
 
 
 def _grade_verdict(reported: dict[str, Any], truth: dict[str, Any]) -> str:
-    """Grade a verdict: right only if its route and every list of nodes are, and missed if it is "unconfirmed".
+    """Grade a verdict: missed if it is "unconfirmed", and else right only if its route and every list of nodes are.
 
     "unconfirmed" means that the model predicts repeats but a causal check failed, so no circuit is claimed.
     """

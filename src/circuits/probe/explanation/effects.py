@@ -4,7 +4,7 @@ An *effect* is the faithfulness that the circuit loses when some of its edges ar
 their senders gave on the corrupt prompt. An effect of 1 is the task's whole effect. Each is paired by example.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,12 +12,12 @@ import numpy as np
 from circuits import progress
 from circuits.probe.discovery import faithfulness
 from circuits.probe.discovery.circuit import Figures
-from circuits.probe.discovery.circuit_runner import METRIC, CircuitRunner, Measured
+from circuits.probe.discovery.circuit_runner import METRIC
 from circuits.probe.explanation.grouping import Group
 from circuits.probe.explanation.links import Link
-from circuits.probe.explanation.span_circuit import Place, Placement, SpanCircuit
+from circuits.probe.explanation.span_circuit import Place, Placement
+from circuits.probe.explanation.span_runner import SpanRunner
 from circuits.probe.stats import Estimate, estimate
-from circuits.probe.tasks.spans import Spans
 
 
 @dataclass(frozen=True)
@@ -43,39 +43,29 @@ class Effects:
 
 
 def measure_effects(
-    circuit: SpanCircuit,
-    placement: Placement,
-    groups: Sequence[Group],
-    links: Sequence[Link],
-    runner: CircuitRunner,
-    spans: Spans,
+    placement: Placement, groups: Sequence[Group], links: Sequence[Link], span_runner: SpanRunner
 ) -> Effects:
-    """Make all runs on the runner's task, whose spans these are."""
+    """Make all runs on the runner's task."""
+    circuit, runner = span_runner.circuit, span_runner.runner
     places = [place for group in groups for place in group.places]
     ungrouped = list(set(circuit.nodes) - {node for node, _ in places})
-    to_run: dict[Hashable, Placement] = {
-        "circuit": circuit.everywhere(),
-        "placed": placement,
-        "grouped": circuit.everywhere() & ~np.isin(circuit.sender, ungrouped),
-    }
-    # A run is named by the places that it cuts, so a group of one node shares its run with that node.
-    for cut in [*(tuple(group.places) for group in groups), *((place,) for place in places)]:
-        to_run[cut] = ~circuit.leaving(cut)
-    to_run |= {link: ~link.edges for link in links}
+    simplified = {"placed": placement, "grouped": circuit.everywhere() & ~np.isin(circuit.sender, ungrouped)}
+    # A group of one node shares its run with that node.
+    ablated = list(dict.fromkeys([*(group.places for group in groups), *((place,) for place in places)]))
 
-    with progress.step("Testing groups and links", (len(to_run) + len(groups)) * len(runner.task)) as advance:
-        runs = circuit.run(runner, spans, to_run, advance)
-        model_runs = circuit.run_model_without(runner, spans, {group: group.places for group in groups}, advance)
+    n_runs = len(simplified) + len(ablated) + len(links) + len(groups)
+    with progress.step("Testing groups and links", n_runs * len(runner.task)) as advance:
+        runs = {"circuit": span_runner.whole_circuit, **span_runner.run(simplified, advance)}
+        effects = span_runner.effects([*map(circuit.leaving, ablated), *(link.edges for link in links)], advance)
+        effects_in_model = span_runner.effects_in_model([group.places for group in groups], advance)
 
-    def loss(measured: Measured, reference: Measured = runs["circuit"], whole: Measured = runner.clean) -> Estimate:
-        """What a run loses against the reference, as a share of what `whole` gains over the empty circuit."""
-        return estimate(reference[:, METRIC] - measured[:, METRIC], whole[:, METRIC] - runner.empty[:, METRIC])
-
+    of_ablated = dict(zip(ablated, effects, strict=False))
+    metric = {name: measured[:, METRIC] for name, measured in runs.items()}
     return Effects(
-        conditions={name: faithfulness.figures_of(runner, [runs[name]]) for name in ("circuit", "placed", "grouped")},
-        remainder=loss(runs["grouped"], whole=runs["circuit"]),
-        of_groups=[loss(runs[tuple(group.places)]) for group in groups],
-        of_groups_in_model=[loss(model_runs[group], reference=runner.clean) for group in groups],
-        of_links=[loss(runs[link]) for link in links],
-        of_jobs={place: loss(runs[place,]) for place in places},
+        conditions={name: faithfulness.figures_of(runner, [measured]) for name, measured in runs.items()},
+        remainder=estimate(metric["circuit"] - metric["grouped"], metric["circuit"] - runner.empty[:, METRIC]),
+        of_groups=[of_ablated[group.places] for group in groups],
+        of_groups_in_model=effects_in_model,
+        of_links=effects[len(ablated) :],
+        of_jobs={place: of_ablated[place,] for place in places},
     )

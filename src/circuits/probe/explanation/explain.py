@@ -37,8 +37,10 @@ from circuits.probe.explanation.logit_writes import measure_logit_writes
 from circuits.probe.explanation.placement import place_edges
 from circuits.probe.explanation.read_positions import affordable_draws, at_one_position
 from circuits.probe.explanation.rows import Mechanism
+from circuits.probe.explanation.signs import measure_signs
 from circuits.probe.explanation.span_attention import measure_attention
 from circuits.probe.explanation.span_circuit import SpanCircuit
+from circuits.probe.explanation.span_runner import SpanRunner
 from circuits.probe.model.loading.any_model import ModelLike
 from circuits.probe.model.running.open_model import open_model
 from circuits.probe.nodes import Head
@@ -124,7 +126,7 @@ def explain(
         spans = spans_of(placing_task)
         shown = _typical_example(placing_task, spans)
         runner = CircuitRunner(adapter, placing_task, chosen_metric, memory_mb, search_rng=rng)
-        test_runner = CircuitRunner(adapter, test_task, chosen_metric, memory_mb)
+        test_runner = CircuitRunner(adapter, test_task, chosen_metric, memory_mb, search_rng=rng)  # It keeps records.
         with progress.step("Running the task"):
             runner.run({})
         rounding_noise = faithfulness.rounding_noise(runner)
@@ -134,7 +136,9 @@ def explain(
             nothing_to_explain = f"clean and corrupt hardly differ on {chosen_metric.name}"
         elif mask.any():
             circuit_by_span = SpanCircuit(adapter, mask, spans.names)
-            mechanism = _find_mechanism(circuit_by_span, runner, test_runner, spans, shown, seed, memory_mb)
+            placing = SpanRunner(circuit_by_span, runner, spans)
+            testing = SpanRunner(circuit_by_span, test_runner, spans_of(test_task).named_as(spans.names))
+            mechanism = _find_mechanism(placing, testing, shown, seed, memory_mb)
             notes = [_split_note(task, seen, held_out), *notes, *notes_on_circuit]
         test_runner.run({})
 
@@ -186,37 +190,28 @@ def _discovered(
 
 
 def _find_mechanism(
-    circuit: SpanCircuit,
-    runner: CircuitRunner,
-    test_runner: CircuitRunner,
-    spans: Spans,
-    shown_example: int,
-    seed: int,
-    memory_mb: int | None,
+    placing: SpanRunner, testing: SpanRunner, shown_example: int, seed: int, memory_mb: int | None
 ) -> Mechanism:
-    """Steps 2 to 5. `spans` and `shown_example` are of the runner's task."""
-    adapter, task = runner.adapter, runner.task
-    flows = measure_flows(circuit, runner, spans, random_generator(seed, "explain", 1))
-    with progress.step("Checking the places"):
-        placement = place_edges(circuit, flows.of_edges, runner, spans)
-    runner.free_records()
-
-    driver = Driver(adapter, memory_mb, shortcuts_allowed(adapter))
+    """Steps 2 to 5. `placing` runs the examples on which all is chosen, and `testing` the held-out ones."""
+    circuit, task, spans = placing.circuit, placing.runner.task, placing.spans
+    flows = measure_flows(placing, random_generator(seed, "explain", 1))
+    # The runner's records may hold the other half of the budget.
+    driver = Driver(circuit.adapter, memory_mb, shortcuts_allowed(circuit.adapter), budget_share=0.5)
     nodes = [circuit.graph.nodes[node] for node in circuit.nodes]
     heads = [node for node in nodes if isinstance(node, Head)]
     with progress.step("Measuring the nodes"):
-        measured = Measurements(
-            flows,
-            attention=measure_attention(driver, task, "clean", spans, heads, shown_example),
-            corrupt_attention=measure_attention(driver, task, "corrupt", spans, heads, shown_example),
-            logit_writes=measure_logit_writes(driver, task, spans, nodes, shown_example),
-        )
-        labels = head_labels(adapter, seed)
-    groups = find_groups(circuit, measured)
-    links = find_links(circuit, groups, measured)
-    test_spans = spans_of(test_runner.task).named_as(spans.names)
-    effects = measure_effects(circuit, placement, groups, links, test_runner, test_spans)
-    return Mechanism(circuit, placement, measured, groups, links, effects, labels)
+        attention = measure_attention(driver, task, "clean", spans, heads, shown_example)
+        corrupt_attention = measure_attention(driver, task, "corrupt", spans, heads, shown_example)
+        logit_writes = measure_logit_writes(driver, task, spans, nodes, shown_example)
+    with progress.step("Making the groups"):
+        placement = place_edges(flows.of_edges, placing)
+        signs = measure_signs(flows, logit_writes, placing)
+        measured = Measurements(flows, attention, corrupt_attention, logit_writes, signs)
+        groups = find_groups(measured, placing)
+        links = find_links(circuit, groups, measured)
+    placing.runner.free_records()
+    effects = measure_effects(placement, groups, links, testing)
+    return Mechanism(circuit, placement, measured, groups, links, effects, head_labels(circuit.adapter, seed))
 
 
 def _mechanism_fields(mechanism: Mechanism | None) -> dict[str, Any]:

@@ -3,11 +3,9 @@
 1. A node has a *job* at each span from which enough flow leaves it. That is where it *writes*.
 2. A head *reads* the span that it attends to from there and through which most flow enters it. An MLP reads where it
    writes.
-3. A job has a sign. For one that works on the logits, that is the sign of its direct effect in the whole model: inside
-   a circuit, a head that suppresses the answer can seem to help. For any other, it is the sign of its gradient.
-4. Jobs of one kind, heads or MLPs, with the same spans and sign are a group. Those that mainly feed the others of
-   their group are split off.
-5. Weak groups are dropped.
+3. Jobs of one kind, heads or MLPs, with the same spans and sign (`signs.py`) are a group. Those that mainly feed the
+   others of their group are split off.
+4. Weak groups are dropped. Where the flow leaves doubt, an exact run decides.
 """
 
 from collections import defaultdict
@@ -15,13 +13,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+from jaxtyping import Int
 
 from circuits.probe.explanation import settings
 from circuits.probe.explanation.flows import Flows
 from circuits.probe.explanation.logit_writes import LogitWrite
+from circuits.probe.explanation.signs import with_strong_direct_effect
 from circuits.probe.explanation.span_attention import SpanAttention
 from circuits.probe.explanation.span_circuit import Place, SpanCircuit
-from circuits.probe.nodes import LOGITS, AnyNode, Head, depth
+from circuits.probe.explanation.span_runner import SpanRunner
+from circuits.probe.nodes import AnyNode, Head, depth
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Measurements:
     attention: Mapping[Head, SpanAttention]  # On the clean prompts.
     corrupt_attention: Mapping[Head, SpanAttention]
     logit_writes: Mapping[AnyNode, LogitWrite]
+    signs: Int[np.ndarray, "span node"]
 
 
 @dataclass(frozen=True)
@@ -73,12 +75,13 @@ class Group:
         return sum(job.flow for job in self.jobs)
 
     @property
-    def places(self) -> list[Place]:
-        return [job.place for job in self.jobs]
+    def places(self) -> tuple[Place, ...]:
+        return tuple(job.place for job in self.jobs)
 
 
-def find_groups(circuit: SpanCircuit, measured: Measurements) -> list[Group]:
+def find_groups(measured: Measurements, span_runner: SpanRunner) -> list[Group]:
     """Return the groups, from the earliest layers to the last."""
+    circuit = span_runner.circuit
     alike = defaultdict(list)
     for job in _jobs(circuit, measured):
         alike[isinstance(circuit.graph.nodes[job.node], Head), job.reads, job.writes, job.sign].append(job)
@@ -88,9 +91,8 @@ def find_groups(circuit: SpanCircuit, measured: Measurements) -> list[Group]:
         for stage in _in_stages(circuit, measured.flows, jobs)
     ]
     groups: list[Group] = []
-    for group in sorted(candidates, key=lambda group: -group.flow):
-        n_of_its_kind = sum(kept.of_heads == group.of_heads for kept in groups)
-        if group.flow >= settings.WEAKEST_GROUP and n_of_its_kind < settings.MOST_GROUPS:
+    for group in sorted(_without_weak(candidates, measured, span_runner), key=lambda group: -group.flow):
+        if sum(kept.of_heads == group.of_heads for kept in groups) < settings.MOST_GROUPS:
             groups.append(group)
 
     def mean_depth(group: Group) -> float:
@@ -104,7 +106,24 @@ def find_groups(circuit: SpanCircuit, measured: Measurements) -> list[Group]:
 def job_at(circuit: SpanCircuit, measured: Measurements, node: int, span: int) -> Job:
     """Return what a node does at a span, however weak that is."""
     reads = _span_that_is_read(circuit, measured, node, span)
-    return Job(node, reads, span, _sign(circuit, measured, node, span), float(measured.flows.of_nodes[span, node]))
+    return Job(node, reads, span, int(measured.signs[span, node]), float(measured.flows.of_nodes[span, node]))
+
+
+def _without_weak(groups: list[Group], measured: Measurements, span_runner: SpanRunner) -> list[Group]:
+    """Keep the groups with a large flow or a strong direct effect. Exact runs decide on those with a small flow."""
+    circuit = span_runner.circuit
+    strong_nodes = {circuit.graph.index[node] for node in with_strong_direct_effect(measured.logit_writes)}
+
+    def is_sure(group: Group) -> bool:
+        works_on_logits = group.writes == circuit.end and any(job.node in strong_nodes for job in group.jobs)
+        return works_on_logits or group.flow >= settings.SURE_GROUP
+
+    doubtful = [group for group in groups if not is_sure(group) and group.flow >= settings.WEAKEST_GROUP]
+    effects = span_runner.effects([circuit.leaving(group.places) for group in doubtful])
+    confirmed = [
+        group for group, effect in zip(doubtful, effects, strict=True) if abs(effect.value) >= settings.WEAKEST_GROUP
+    ]
+    return [*filter(is_sure, groups), *confirmed]
 
 
 def _jobs(circuit: SpanCircuit, measured: Measurements) -> Iterator[Job]:
@@ -117,34 +136,18 @@ def _span_that_is_read(circuit: SpanCircuit, measured: Measurements, node: int, 
     """The span with the largest product of the head's attention and the flow that enters the head through it.
 
     Flow into its keys and values enters at their span. Flow into its queries acts by moving the attention, so it counts
-    for the spans that get more attention on the clean prompts than on the corrupt ones.
+    for the spans that get more attention on the clean prompts than on the corrupt ones. A span counts with the
+    attention to its most attended token, or else a long one would win by its length.
     """
     head = circuit.graph.nodes[node]
     if not isinstance(head, Head):
         return writes
-    attention = measured.attention[head].to_span[writes]
-    gained = (attention - measured.corrupt_attention[head].to_span[writes]).clip(0)
+    attention = measured.attention[head].to_top_key[writes]
+    gained = (attention - measured.corrupt_attention[head].to_top_key[writes]).clip(0)
     into_head = measured.flows.of_edges * (circuit.receiver == node)
     is_query = circuit.into == "q"
     entering = into_head[:, ~is_query].sum(1) + gained * into_head[writes, is_query].sum()
     return int((attention * entering if entering.any() else attention).argmax())
-
-
-def _sign(circuit: SpanCircuit, measured: Measurements, node: int, writes: int) -> int:
-    flows = measured.flows
-    direct_effect = measured.logit_writes[circuit.graph.nodes[node]].on_answer
-    if writes == circuit.end and direct_effect != 0:
-        leaving = flows.of_edges[writes] * (circuit.sender == node)
-        mainly_feeds_logits = (
-            leaving[circuit.receiver == circuit.graph.index[LOGITS]].sum() > settings.MAINLY * leaving.sum()
-        )
-        largest_effect = max(abs(write.on_answer) for write in measured.logit_writes.values())
-        if mainly_feeds_logits or abs(direct_effect) >= settings.STRONG_DIRECT_EFFECT * largest_effect:
-            return 1 if direct_effect > 0 else -1
-    # A gradient that is tiny, or whose sign changes from one example to the next, has none to tell the job by.
-    least = max(settings.WEAKEST_JOB, settings.MAINLY * flows.node_gradient_sizes[writes, node])
-    is_mostly_negative = flows.node_gradients[writes, node] < -least
-    return -1 if is_mostly_negative else 1
 
 
 def _in_stages(circuit: SpanCircuit, flows: Flows, jobs: list[Job]) -> list[tuple[Job, ...]]:

@@ -7,33 +7,32 @@ shows that the placed circuit does what the whole circuit does, or until edges h
 import numpy as np
 from jaxtyping import Float
 
-from circuits.probe.discovery.circuit_runner import KL, METRIC, CircuitRunner
+from circuits.probe.discovery.circuit_runner import KL, METRIC
 from circuits.probe.explanation import settings
-from circuits.probe.explanation.span_circuit import Placement, SpanCircuit
-from circuits.probe.tasks.spans import Spans
+from circuits.probe.explanation.span_circuit import Placement
+from circuits.probe.explanation.span_runner import SpanRunner
 
 
-def place_edges(
-    circuit: SpanCircuit, flow_sizes: Float[np.ndarray, "span edge"], runner: CircuitRunner, spans: Spans
-) -> Placement:
+def place_edges(flows: Float[np.ndarray, "span edge"], span_runner: SpanRunner) -> Placement:
     """Return the placement, which is chosen on the runner's task."""
-    *sparse, fullest = (_largest_flows(flow_sizes, average) for average in settings.SPANS_PER_EDGE)
-    whole, *placed = circuit.run(runner, spans, dict(enumerate([circuit.everywhere(), *sparse]))).values()
+    runner = span_runner.runner
     gap = abs((runner.clean - runner.empty)[:, METRIC].mean())
     empty_kl = runner.empty[:, KL].mean()
-    for placement, measured in zip(sparse, placed, strict=True):
-        keeps_metric = abs(measured - whole)[:, METRIC].mean() <= settings.PLACEMENT_TOLERANCE * gap
-        keeps_kl = (measured - whole)[:, KL].mean() <= settings.PLACEMENT_TOLERANCE * empty_kl
+    *sparse, fullest = (_largest_flows(flows, average) for average in settings.SPANS_PER_EDGE)
+    for placement in sparse:
+        change = span_runner.run({"placed": placement})["placed"] - span_runner.whole_circuit
+        keeps_metric = abs(change[:, METRIC]).mean() <= settings.PLACEMENT_TOLERANCE * gap
+        keeps_kl = change[:, KL].mean() <= settings.PLACEMENT_TOLERANCE * empty_kl
         if keeps_metric and keeps_kl:
             return placement
     return fullest
 
 
-def _largest_flows(flow_sizes: Float[np.ndarray, "span edge"], spans_per_edge: float) -> Placement:
+def _largest_flows(flows: Float[np.ndarray, "span edge"], spans_per_edge: float) -> Placement:
     """Each edge's best span, and the best of the other places. An edge is never placed where it has no flow."""
-    n_edges = flow_sizes.shape[1]
-    priority = flow_sizes.copy()
-    priority[flow_sizes.argmax(0), np.arange(n_edges)] = np.inf
-    placement = np.zeros(flow_sizes.shape, bool)
+    n_edges = flows.shape[1]
+    priority = flows.copy()
+    priority[flows.argmax(0), np.arange(n_edges)] = np.inf
+    placement = np.zeros(flows.shape, bool)
     placement.flat[np.argsort(-priority, axis=None, kind="stable")[: int(spans_per_edge * n_edges)]] = True
-    return placement & (flow_sizes > 0)
+    return placement & (flows > 0)

@@ -25,8 +25,8 @@ def describe_group(group: Row, relation: str | None, links: Sequence[Row]) -> st
     to_groups = [link for link in targets if link["receiver"] != "logits"]
     actions = [_on_logits(group)] if len(to_groups) < len(targets) else []
     if to_groups or not actions:
-        against = ", against the answer" if group["sign"] < 0 and not actions else ""
-        actions.append(f"feeds {' and '.join(map(_input_of, to_groups)) or 'weak nodes'}{against}")
+        against = ", against the answer" if group["sign"] < 0 and group["effect"] < 0 and not actions else ""
+        actions.append(f"feeds {_inputs_of(to_groups) or 'weak nodes'}{against}")
     *earlier, last = reads, *actions
     needs_comma = len(earlier) > 1 or " and " in reads or " and " in last
     return f"At {group['writes']}, {', '.join(earlier)}{',' if needs_comma else ''} and {last}."
@@ -48,5 +48,12 @@ def _on_logits(group: Row) -> str:
     return "adds to the logits for the answer" if group["sign"] > 0 else "adds to the logits against the answer"
 
 
-def _input_of(link: Row) -> str:
-    return link["receiver"] if link["into"] == "in" else f"the {_INPUTS[link['into']]} of {link['receiver']}"
+def _inputs_of(links: Sequence[Row]) -> str:
+    """Such as "G3 and the keys and values of G5". MLPs come first, so that none reads as a second owner of the keys."""
+    inputs: dict[str, list[str]] = {}
+    for link in sorted(links, key=lambda link: link["into"] != "in"):
+        inputs.setdefault(link["receiver"], []).append(link["into"])
+    return " and ".join(
+        receiver if intos == ["in"] else f"the {' and '.join(_INPUTS[into] for into in intos)} of {receiver}"
+        for receiver, intos in inputs.items()
+    )

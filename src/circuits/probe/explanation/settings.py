@@ -9,7 +9,8 @@ PLACEMENT_TOLERANCE = 0.02  # Of the faithfulness in a typical example, and of t
 
 # Groups
 WEAKEST_JOB = 0.01  # The flow out of a node at a span, below which the node has no job there.
-WEAKEST_GROUP = 0.05  # The same for a group's nodes together.
+WEAKEST_GROUP = 0.05  # A group needs this much flow out of its nodes together, and as large an exact effect,
+SURE_GROUP = 0.25  # unless its flow is this large. One of two routes that stand in for each other has no effect alone.
 MOST_GROUPS = 12  # Of heads, and as many of MLPs. A figure with more does not fit a page.
 MAINLY = 0.5  # A node "mainly" feeds those that get more than this share of its flow.
 STRONG_DIRECT_EFFECT = 0.2  # Of the largest among the nodes. A node with such an effect works on the logits.

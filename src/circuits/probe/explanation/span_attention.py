@@ -13,11 +13,11 @@ from torch.nn.functional import one_hot
 from circuits.probe.engine.driver import Driver
 from circuits.probe.model.running import memory_estimates
 from circuits.probe.nodes import Head
-from circuits.probe.tasks.spans import Spans
+from circuits.probe.tasks.spans import OTHER, Spans
 from circuits.probe.tasks.task import Prompts, Task
 
-# Keys that are told by where they stand from the query, whatever their span.
-RELATIONS = ("its own position", "the token before", "an earlier copy of the token")
+# Keys that are told by where they stand, whatever their span.
+RELATIONS = ("its own position", "the token before", "an earlier copy of the token", "the first token")
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,14 @@ class SpanAttention:
     Attributes:
         to_span: From the queries of a span, to all keys of a span.
         to_relation: The part of that which goes to the keys of each of `RELATIONS`.
+        to_top_key: From the queries of a span, to the one key of a span that gets most. The first token is left out if
+            it is in `other`, since idle heads rest there.
         in_example: From the queries of a span, to each position, in one example.
     """
 
     to_span: Float[np.ndarray, "query_span key_span"]
     to_relation: Float[np.ndarray, "query_span key_span relation"]
+    to_top_key: Float[np.ndarray, "query_span key_span"]
     in_example: Float[np.ndarray, "query_span pos"]
 
 
@@ -45,7 +48,7 @@ def measure_attention(
     for head in heads:
         heads_by_layer.setdefault(head.layer, []).append(head.head)
     totals = {
-        layer: torch.zeros(len(indices), n_spans, n_spans, 1 + len(RELATIONS), device=adapter.device)
+        layer: torch.zeros(len(indices), n_spans, n_spans, 2 + len(RELATIONS), device=adapter.device)
         for layer, indices in heads_by_layer.items()
     }
     in_example: dict[int, Float[Tensor, "head query_span pos"]] = {}
@@ -58,6 +61,12 @@ def measure_attention(
             totals[layer][..., index] += (mean_of_span.mT[:, None] @ (pattern * keys[:, None]) @ in_span[:, None]).sum(
                 0
             )
+        span_of_key = spans.at[indices, : batch.width].to(adapter.device)
+        pattern_off_start = pattern.clone()
+        pattern_off_start[..., 0] *= (span_of_key[:, 0] != spans.names.index(OTHER))[:, None, None]
+        to_top_key = pattern.new_zeros(*pattern.shape[:-1], n_spans)
+        to_top_key.scatter_reduce_(-1, span_of_key[:, None, None].expand_as(pattern), pattern_off_start, "amax")
+        totals[layer][..., -1] += (mean_of_span.mT[:, None] @ to_top_key).sum(0)
         for row in np.flatnonzero(indices == shown_example):
             in_example[layer] = mean_of_span[row].T @ pattern[row, :, :, : int(task.lengths[shown_example])]
 
@@ -71,13 +80,13 @@ def measure_attention(
     for layer, indices_in_layer in heads_by_layer.items():
         means = totals[layer].cpu().numpy() / n_examples[:, None, None]
         for index, mean, shown in zip(indices_in_layer, means, in_example[layer].cpu().numpy(), strict=True):
-            measured[Head(layer, index)] = SpanAttention(mean[..., 0], mean[..., 1:], shown)
+            measured[Head(layer, index)] = SpanAttention(mean[..., 0], mean[..., 1:-1], mean[..., -1], shown)
     return measured
 
 
-def _keys_of_relations(tokens: Int[Tensor, "example pos"]) -> list[Bool[Tensor, "example query key"]]:
+def _keys_of_relations(tokens: Int[Tensor, "example pos"]) -> list[Bool[Tensor, "#example #query key"]]:
     """All keys, and then those of each of `RELATIONS`."""
     positions = torch.arange(tokens.shape[1], device=tokens.device)
     steps_back = (positions[:, None] - positions)[None]
     is_copy = tokens[:, :, None] == tokens[:, None, :]
-    return [steps_back >= 0, steps_back == 0, steps_back == 1, is_copy & (steps_back > 0)]
+    return [steps_back >= 0, steps_back == 0, steps_back == 1, is_copy & (steps_back > 0), positions[None, None] == 0]

@@ -1,13 +1,11 @@
-"""A circuit whose edges can be opened at some spans and closed at others, and its exact runs on a task.
+"""A circuit whose edges can be opened at some spans and closed at others.
 
 An edge is at the span where its receiver reads it. So an edge into a head's queries is at the span where that head
 writes, and an edge into its keys or values is at the span that it attends to. In shapes, `edge` counts only the
 circuit's own edges.
 """
 
-from collections.abc import Callable, Collection, Hashable, Mapping
-from functools import cached_property, partial
-from typing import TypeVar
+from collections.abc import Collection
 
 import numpy as np
 import torch
@@ -15,16 +13,12 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from circuits.probe.discovery import model_graph
-from circuits.probe.discovery.circuit_runner import CircuitRunner, Measured
 from circuits.probe.discovery.graph import Mask
-from circuits.probe.engine.edge_gates import EdgeGates, Subgraph
 from circuits.probe.model.bridge.adapter import Adapter
-from circuits.probe.tasks.spans import END, Spans
+from circuits.probe.tasks.spans import END
 
-Name = TypeVar("Name", bound=Hashable)
 Placement = Bool[np.ndarray, "span edge"]  # Where each edge is open.
 Place = tuple[int, int]  # A node's index in the model's graph, and a span's.
-Advance = Callable[[float], object]
 
 
 class SpanCircuit:
@@ -64,7 +58,7 @@ class SpanCircuit:
 
     def leaving(self, places: Collection[Place]) -> Placement:
         """The edges out of these nodes, each at its span."""
-        return self._from_places(places)[:, self.sender]
+        return self.at_places(places)[:, self.sender]
 
     def gate_values(self, placement: Placement) -> Float[Tensor, "span gate"]:
         """Gates on all edges of the circuit's subgraph, on the model's device."""
@@ -72,37 +66,8 @@ class SpanCircuit:
         values[:, self.gate_of_edge] = torch.from_numpy(placement).float()
         return values.to(self.adapter.device)
 
-    def run(
-        self, runner: CircuitRunner, spans: Spans, placements: Mapping[Name, Placement], advance: Advance | None = None
-    ) -> dict[Name, Measured]:
-        """Run the runner's task, whose spans these are, under each placement."""
-        at = spans.at.to(self.adapter.device)
-
-        def gates_of(placement: Placement) -> EdgeGates:
-            return EdgeGates(self.subgraph, self.gate_values(placement), at)
-
-        return runner.run_gates({name: partial(gates_of, placement) for name, placement in placements.items()}, advance)
-
-    def run_model_without(
-        self, runner: CircuitRunner, spans: Spans, ablated: Mapping[Name, Collection[Place]], advance: Advance
-    ) -> dict[Name, Measured]:
-        """Run the whole model, except that some nodes write at some spans what they wrote on the corrupt prompt."""
-        at = spans.at.to(self.adapter.device)
-
-        def gates_of(places: Collection[Place]) -> EdgeGates:
-            is_open = torch.from_numpy(~self._from_places(places)).float().to(self.adapter.device)
-            subgraph, senders = self._whole_graph
-            return EdgeGates(subgraph, is_open[:, senders], at)
-
-        return runner.run_gates({name: partial(gates_of, places) for name, places in ablated.items()}, advance)
-
-    @cached_property
-    def _whole_graph(self) -> tuple[Subgraph, Int[Tensor, "edge_of_model"]]:
-        """The subgraph of all nodes, and the sender of each of its edges."""
-        senders = torch.from_numpy(self.graph.sender).to(self.adapter.device)
-        return Subgraph(self.adapter, self.graph.nodes[1:-1]), senders
-
-    def _from_places(self, places: Collection[Place]) -> Bool[np.ndarray, "span node"]:
+    def at_places(self, places: Collection[Place]) -> Bool[np.ndarray, "span node"]:
+        """Marks these places among all nodes of the model."""
         is_given = np.zeros((len(self.span_names), len(self.graph.nodes)), bool)
         for node, span in places:
             is_given[span, node] = True
