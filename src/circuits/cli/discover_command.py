@@ -8,12 +8,35 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from rich.text import Text
-from typer import Argument, Exit, Option
+from typer import Exit, Option
 
 import circuits
 from circuits.cli.command_io import EXIT_INTERRUPTED, OutputFiles, load_model, print_and_write, running
-from circuits.cli.options import Csv, Device, DeviceMap, Dtype, Json, Model, Overwrite, Plot, Revision, Seed
-from circuits.cli.task_options import Answer, Clean, Columns, Corrupt, Metric, SkipBad, TaskFile, Verbatim, WrongAnswer
+from circuits.cli.options import (
+    CircuitMemory,
+    Csv,
+    Device,
+    DeviceMap,
+    Dtype,
+    Json,
+    Model,
+    Overwrite,
+    Plot,
+    Revision,
+    Seed,
+)
+from circuits.cli.task_options import (
+    Answer,
+    Clean,
+    Columns,
+    Corrupt,
+    Metric,
+    OptionalPairs,
+    SkipBad,
+    TaskFile,
+    Verbatim,
+    WrongAnswer,
+)
 from circuits.cli.terminal_tables import Blocks, make_table
 from circuits.reporting.shell_command import command_line
 
@@ -25,9 +48,7 @@ _MAX_EDGES = 15  # Edges printed. The CSV and the page have them all.
 
 def discover(
     model: Model,
-    pairs: Annotated[
-        Path | None, Argument(help="Your task, as for `circuits patch`.", metavar="[PAIRS]", show_default="induction")
-    ] = None,
+    pairs: OptionalPairs = None,
     edges: Annotated[
         int | None, Option(min=1, help="At most so many edges.", show_default="the fewest that are faithful")
     ] = None,
@@ -46,10 +67,7 @@ def discover(
     wrong_answer: WrongAnswer = None,
     skip_bad: SkipBad = False,
     verbatim: Verbatim = False,
-    memory_mb: Annotated[
-        int | None,
-        Option(min=1, help="The budget for activations.", show_default="1800 on a CPU, half of what is free on a GPU"),
-    ] = None,
+    memory_mb: CircuitMemory = None,
     csv: Csv = None,
     plot: Plot = None,
     overwrite: Overwrite = False,

@@ -12,6 +12,7 @@ import typer
 from circuits.cli import (
     compare_command,
     discover_command,
+    explain_command,
     induction_commands,
     long_context_commands,
     patching_commands,
@@ -35,6 +36,7 @@ for command in (
     report_command.report,
     induction_commands.confirm,
     discover_command.discover,
+    explain_command.explain,
     text_commands.text,
     text_commands.profile,
     induction_commands.heads,

@@ -37,6 +37,10 @@ ProbeContext = Annotated[
     int | None, Option(min=7, help="The greatest length of a random sequence.", show_default="what the model handles")
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead.")]
+CircuitMemory = Annotated[
+    int | None,
+    Option(min=1, help="The budget for activations.", show_default="1800 on a CPU, half of what is free on a GPU"),
+]
 Csv = Annotated[Path | None, Option(help="Also write the table to this file.", metavar="FILE")]
 Plot = Annotated[
     Path | None, Option(help="Also write the figure: .html, or with Kaleido .pdf, .svg or .png.", metavar="FILE")

@@ -12,6 +12,7 @@ from typer import Argument, Option
 import circuits
 from circuits.cli.command_io import OutputFiles, load_model, path_if_file, print_and_write, running
 from circuits.cli.discover_command import format_circuit
+from circuits.cli.explain_command import format_explanation
 from circuits.cli.induction_commands import can_be_read_twice, format_verdict
 from circuits.cli.options import (
     Column,
@@ -44,7 +45,8 @@ def report(
     model: Annotated[
         str,
         Argument(
-            help="A model, as for `confirm`; or the JSON of `report`, `confirm`, `discover` or `text`.", metavar="MODEL"
+            help="A model, as for `confirm`; or the JSON of `report`, `confirm`, `discover`, `explain` or `text`.",
+            metavar="MODEL",
         ),
     ],
     output: Annotated[Path, Option("--output", "-o", help="The HTML file to write.", metavar="FILE")],
@@ -69,15 +71,16 @@ def report(
     with running(files, inputs=(text, path_if_file(model))):
         # These import Plotly, which `--help` must not wait for.
         from circuits.probe.discovery.circuit import Circuit
+        from circuits.probe.explanation.explanation import Explanation
         from circuits.probe.induction.text_result import TextStudy
-        from circuits.reporting import circuit_page, text_page
+        from circuits.reporting import circuit_page, explanation_page, text_page
 
         if can_be_read_twice(text):
             texts.read_short(text, column)  # An unreadable text is refused before the model loads.
         ids = None if tokens is None else parse_ranges(tokens)
         saved = as_result(model)  # The result that the argument's file holds, or None if the argument names a model.
-        result: Circuit | TextStudy | Report
-        if isinstance(saved, Circuit | TextStudy):
+        result: Circuit | Explanation | TextStudy | Report
+        if isinstance(saved, Circuit | Explanation | TextStudy):
             require(text is None, "a text needs the model itself, and not a saved result")
             require(ids is None and context is None, "--tokens and --context need a model, and not a saved result")
             result = saved
@@ -115,6 +118,10 @@ def report(
         command = command_line(["report", model], {}, "circuit.html")
         save_page = partial(circuit_page.save, circuit=result, command=command)
         print_and_write(result, format_circuit, files, as_json=as_json, save_page=save_page)
+    elif isinstance(result, Explanation):
+        command = command_line(["report", model], {}, "mechanism.html")
+        save_page = partial(explanation_page.save, explanation=result, command=command)
+        print_and_write(result, format_explanation, files, as_json=as_json, save_page=save_page)
     elif isinstance(result, TextStudy):
         save_page = partial(text_page.save, study=result, command=command_line(["report", model], {}, "text.html"))
         print_and_write(result, format_text_study, files, as_json=as_json, save_page=save_page)

@@ -19,6 +19,9 @@ Pairs = Annotated[
         metavar="PAIRS",
     ),
 ]
+OptionalPairs = Annotated[
+    Path | None, Argument(help="Your task, as for `circuits patch`.", metavar="[PAIRS]", show_default="induction")
+]
 Columns = Annotated[
     list[str] | None,
     Option(

@@ -33,19 +33,12 @@ def _circuit_figures(result: Circuit) -> Figures:
     }
     if not result.edges:
         why = "The model does not do this task." if result.status == "no_behaviour" else "There is no circuit."
-        return dict.fromkeys(draw_functions, partial(_draw_text, result, why))
+        return dict.fromkeys(draw_functions, partial(theme.only_text, result.provenance["model"], why))
     if not result.conditions:
         return draw_functions | dict.fromkeys(
-            ("curve", "evidence"), partial(_draw_text, result, "It was not measured.")
+            ("curve", "evidence"), partial(theme.only_text, result.provenance["model"], "It was not measured.")
         )
     return draw_functions
-
-
-def _draw_text(result: Circuit, text: str) -> go.Figure:
-    """Draw an empty figure that says why there is nothing to show."""
-    figure = go.Figure().add_annotation(text=text, showarrow=False)
-    figure.update_xaxes(visible=False).update_yaxes(visible=False)
-    return theme.styled(figure, result.provenance["model"], height=160)
 
 
 def _draw_conditions(result: Faithfulness) -> go.Figure:

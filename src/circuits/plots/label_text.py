@@ -56,10 +56,15 @@ def token_axis(tokens: Sequence[str]) -> dict[str, Any]:
 
 def token_label(token: str) -> str:
     """Return a token as a short label, with its spaces as dots."""
+    return escape(shown_token(token, _MAX_TOKEN_WIDTH))
+
+
+def shown_token(token: str, max_width: int) -> str:
+    """Return `token_label` before it is escaped, for a caller that measures it. Widths are in terminal cells."""
     text = _printable(token.replace(" ", "·")) if token else ELLIPSIS
-    if cell_len(text) > _MAX_TOKEN_WIDTH:
-        text = set_cell_size(text, _MAX_TOKEN_WIDTH - 1).rstrip() + ELLIPSIS
-    return escape(text)
+    if cell_len(text) > max_width:
+        text = set_cell_size(text, max_width - 1).rstrip() + ELLIPSIS
+    return text
 
 
 def _printable(text: str) -> str:

@@ -28,6 +28,7 @@ _PLOT_MODULES = (
     "trend_plots",
     "survey_plots",
     "faithfulness_plots",
+    "explanation_plots",
     "text_study_plots",
     "profile_plots",
     "comparison_plots",

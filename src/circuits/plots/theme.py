@@ -77,6 +77,13 @@ def styled(figure: go.Figure, title: str, height: int = 420, subtitle: str = "",
     return figure
 
 
+def only_text(title: str, text: str) -> go.Figure:
+    """Return an empty figure that says why there is nothing to show."""
+    figure = go.Figure().add_annotation(text=text, showarrow=False)
+    figure.update_xaxes(visible=False).update_yaxes(visible=False)
+    return styled(figure, title, height=160)
+
+
 def legible(colour: str, instead: str = GREY) -> str:
     """Return the colour, or `instead` if it is too pale for text or a scale, as those of some head labels are."""
     return instead if _lightness(colour) > _PALE_LIGHTNESS else colour

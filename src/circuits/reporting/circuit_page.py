@@ -3,14 +3,12 @@
 from typing import Any
 
 from circuits.base_names import base_name, command_with_base_names, with_base_names
-from circuits.plots.edge_diagram import MAX_EDGES, describe_backup, draw_circuit_graph
-from circuits.probe.attention.head_kinds import KINDS, kinds_by_rank
+from circuits.plots.edge_diagram import describe_backup, draw_circuit_graph
 from circuits.probe.discovery.circuit import Circuit
 from circuits.probe.stats import estimate_from_row
+from circuits.reporting.edge_graphs import edge_graphs, label_kinds
 from circuits.reporting.frame import figure_for_page, render
 from circuits.store import disk, outputs
-
-_SMALLER_GRAPHS = (250, 100, 50, 25)  # The most edges of the other graphs that the reader can choose.
 
 
 def save(
@@ -35,24 +33,17 @@ def save(
 
 def _render_circuit(circuit: Circuit, command: str, task_name: str | None) -> str:
     """Return the page's HTML, with those figures that the circuit has data for."""
-    figures = {}
-    graph_menu = {}
-    for max_edges in _graph_sizes(circuit):
-        is_whole = max_edges >= circuit.size
-        name = "circuit" if is_whole else f"circuit up to {max_edges} edges"
-        figures[f"graph_{max_edges}"] = figure_for_page(draw_circuit_graph(circuit, max_edges), name, shows_title=True)
-        graph_menu[f"graph_{max_edges}"] = f"all {circuit.size:,}" if is_whole else f"up to {max_edges}"
+    figures, graph_menu = edge_graphs(circuit.size, lambda max_edges: draw_circuit_graph(circuit, max_edges))
     if circuit.conditions:  # It is empty if the circuit and its controls were not measured.
         figures |= {kind: figure_for_page(circuit.plot(kind), f"circuit {kind}") for kind in ("evidence", "curve")}
     nodes = ("embed", *circuit._nodes_of(circuit.edges + circuit.backups), "logits")
-    labels = {circuit.labels.get(node) for node in nodes}
     return render(
         "circuit.html",
         circuit=circuit,
         task_name=task_name,
         graph_menu=graph_menu,
         node_menu={"": "all nodes"} | {node: node for node in nodes},
-        labels=[KINDS[label] for label in kinds_by_rank() if label in labels],
+        labels=label_kinds(map(circuit.labels.get, nodes)),
         edge_rows=_edge_rows(circuit),
         faithfulness={name: estimate_from_row(row, "faithfulness") for name, row in circuit.conditions.items()},
         provenance=circuit.provenance,
@@ -61,16 +52,9 @@ def _render_circuit(circuit: Circuit, command: str, task_name: str | None) -> st
     )
 
 
-def _graph_sizes(circuit: Circuit) -> list[int]:
-    """Return the most edges of each graph that is drawn, the largest first."""
-    if not circuit.edges:
-        return []
-    return [MAX_EDGES, *(size for size in _SMALLER_GRAPHS if size < circuit.size)]
-
-
 def _edge_rows(circuit: Circuit) -> list[dict[str, Any]]:
     """Return the circuit's edges and then its backups, each with its score and the `part` that it plays."""
     rows = [row | {"part": "circuit", "replaces": ()} for row in circuit._listed(circuit.edges)]
     for edge, row in zip(circuit.backups, circuit._listed(circuit.backups), strict=True):
-        rows.append(row | {"part": describe_backup(circuit, edge), "replaces": circuit.replaces[edge]})
+        rows.append(row | {"part": describe_backup(circuit.replaces[edge]), "replaces": circuit.replaces[edge]})
     return rows

@@ -31,6 +31,17 @@ TERMS = {
     ),
     "QK": Term("QK", "(query and key) weights decide where a head attends, here from token to token.", r"\bQK\b"),
     "OV": Term("OV", "(output and value) weights decide which token it then raises.", r"\bOV\b"),
+    # A mechanism
+    "span": Term(
+        "A span",
+        "is a named place in each prompt. END is the token after which the model predicts, “changed” those that differ "
+        "in the corrupt prompt, “answer” where the answer stands, NAME+1 the token after a span, and “other” the rest.",
+    ),
+    "group": Term("A group", "is the heads, or the MLPs, that read from one span and write at one span."),
+    "effect": Term(
+        "An effect",
+        "is the faithfulness that the circuit loses when a part carries what it did on the corrupt prompt. 1 is all.",
+    ),
     # Induction
     "induction": Term(
         "Induction", "predicts what followed a token's earlier occurrence: [A][B] … [A] → [B].", "induction"

@@ -73,19 +73,22 @@ class Explanation(Result):
     @property
     def summary(self) -> str:
         """The result in two sentences."""
+        if not self.conditions:
+            return self._headline()
+        return (
+            f"{self._headline()} Placed at their spans, its edges keep {self.faithfulness:z.0%} of the task's effect, "
+            f"against {self.conditions['circuit']['faithfulness']:z.0%} at all positions."
+        )
+
+    def _headline(self) -> str:
         model = self.provenance["model"]
         if not self.conditions:
-            return f"There is no circuit to explain on {model}: {self.provenance['nothing_to_explain']}."
-        counts = [sum(group["kind"] == kind for group in self.groups) for kind in ("heads", "MLPs")]
-        groups = f"{counts[0]} group{'' if counts[0] == 1 else 's'} of heads"
-        if counts[1]:
-            groups += f" and {counts[1]} of MLPs"
-        edges = f"{len(self.edges):,} edge{'' if len(self.edges) == 1 else 's'}"
-        return (
-            f"A circuit of {edges} in {model} has {groups}. Placed at their spans, its edges keep "
-            f"{self.faithfulness:z.0%} of the task's effect, against {self.conditions['circuit']['faithfulness']:z.0%} "
-            "at all positions."
-        )
+            return f"There is no circuit to explain in {model}: {self.provenance['nothing_to_explain']}."
+        n_of_heads, n_of_mlps = (sum(group["kind"] == kind for group in self.groups) for kind in ("heads", "MLPs"))
+        groups = f"{n_of_heads} group{'' if n_of_heads == 1 else 's'} of heads"
+        if n_of_mlps:
+            groups += f" and {n_of_mlps} of MLPs"
+        return f"A circuit of {len(self.edges):,} edge{'' if len(self.edges) == 1 else 's'} in {model} has {groups}."
 
     def _remainder_sentence(self) -> str:
         n_weak = sum(row["group"] is None for row in self.nodes)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from circuits.probe.explanation.explanation import Row
+from circuits.probe.tasks.spans import END, OTHER
 
 _INPUTS = {"q": "queries", "k": "keys", "v": "values"}
 _NEARLY_AS_STRONG = 0.5  # Of the strongest link's flow. A second link with that much is named too.
@@ -43,7 +44,7 @@ def _on_logits(group: Row) -> str:
         if span == group["reads"] and group["kind"] == "heads":
             return f"{verb} that token"
     for verb, span in changes:
-        if span is not None:
+        if span not in (None, END, OTHER):  # Those two say nothing of the answer.
             return f"{verb} the token at {span}"
     return "adds to the logits for the answer" if group["sign"] > 0 else "adds to the logits against the answer"
 

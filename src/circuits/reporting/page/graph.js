@@ -1,22 +1,11 @@
 "use strict";
 // The graph of a circuit. Choosing a node fades all edges but its own and its backups, and lists those.
-// Pointing at an edge gives its score. Each edge and node is a trace, whose coordinates are pixels of the figure at its
-// own size (edge_diagram.py).
+// Pointing at an edge gives its score. Each edge and node is a trace, which edge_diagram.py makes.
 const graph = document.getElementById("graph");
 const nodeMenu = document.getElementById("node");
 const edgeTable = document.getElementById("edges");
 const edgeTip = Object.assign(document.createElement("p"), { className: "tip on-screen", hidden: true });
 graph.after(edgeTip);
-const MOUSE_REACH = 5; // Pixels of the screen.
-const FINGER_REACH = 14;
-
-const tracesWith = (key) => drawnFigures.get(graph).data.filter((trace) => trace.meta?.[key]);
-const elementOf = (trace) => graph.querySelector(".scatterlayer").children[drawnFigures.get(graph).data.indexOf(trace)];
-
-function distanceToBox({ x, y }, { meta }) {
-  const [left, top, right, bottom] = meta.box;
-  return Math.hypot(Math.max(left - x, 0, x - right), Math.max(top - y, 0, y - bottom));
-}
 
 function distanceToLine({ x, y }, line) {
   let least = Infinity;
@@ -29,28 +18,19 @@ function distanceToLine({ x, y }, line) {
   return least;
 }
 
-// Returns the trace that is nearest to the pointer, or undefined if none is within so many pixels of the screen.
-function nearest(event, traces, distanceTo, reach) {
-  const toScreen = graph.querySelector(".scatterlayer").getScreenCTM();
-  const point = new DOMPoint(event.clientX, event.clientY).matrixTransform(toScreen.inverse());
-  const distances = traces.map((trace) => distanceTo(point, trace) * toScreen.a);
-  const least = Math.min(...distances);
-  return least <= reach ? traces[distances.indexOf(least)] : undefined;
-}
-
 // An edge's `nodes` are its sender, its receiver, and any that it replaces as a backup.
 function isOfChosenNode(nodes) {
   return nodeMenu.value === "" || nodes.includes(nodeMenu.value); // It is empty for "all nodes".
 }
 
-const unfadedEdges = () => tracesWith("edge").filter(({ meta }) => isOfChosenNode(meta.edge));
+const unfadedEdges = () => tracesWith(graph, "edge").filter(({ meta }) => isOfChosenNode(meta.edge));
 
 // Shows an edge's score above the pointer. Without an edge, it hides the last one's.
 function showScore(edge, event) {
   graph.querySelector(".pointed")?.classList.remove("pointed");
   edgeTip.hidden = !edge;
   if (!edge) return;
-  elementOf(edge).classList.add("pointed");
+  elementOf(graph, edge).classList.add("pointed");
   edgeTip.textContent = edge.hovertext;
   const frame = graph.getBoundingClientRect();
   const left = event.clientX - frame.left - edgeTip.offsetWidth / 2;
@@ -62,10 +42,10 @@ function showChosenNode() {
   const node = nodeMenu.value;
   const edges = unfadedEdges();
   const joined = new Set(edges.flatMap(({ meta }) => meta.edge.slice(0, 2)));
-  for (const trace of tracesWith("edge")) elementOf(trace).classList.toggle("faded", !edges.includes(trace));
-  for (const trace of tracesWith("node")) {
-    elementOf(trace).classList.toggle("faded", !joined.has(trace.meta.node));
-    elementOf(trace).classList.toggle("chosen", trace.meta.node === node);
+  for (const trace of tracesWith(graph, "edge")) elementOf(graph, trace).classList.toggle("faded", !edges.includes(trace));
+  for (const trace of tracesWith(graph, "node")) {
+    elementOf(graph, trace).classList.toggle("faded", !joined.has(trace.meta.node));
+    elementOf(graph, trace).classList.toggle("chosen", trace.meta.node === node);
   }
   showScore(undefined);
 
@@ -84,7 +64,7 @@ function showChosenNode() {
 
 graph.addEventListener("pointermove", (event) => {
   if (event.pointerType === "touch") return;
-  const node = nearest(event, tracesWith("node"), distanceToBox, 0);
+  const node = boxAt(event, "node");
   graph.style.cursor = node ? "pointer" : "";
   showScore(node ? undefined : nearest(event, unfadedEdges(), distanceToLine, MOUSE_REACH), event);
 });
@@ -94,7 +74,7 @@ graph.addEventListener("mouseleave", () => showScore(undefined));
 graph.addEventListener("pointerup", (event) => {
   if (event.button !== 0) return;
   const isTouch = event.pointerType === "touch";
-  const node = nearest(event, tracesWith("node"), distanceToBox, isTouch ? FINGER_REACH / 2 : 0);
+  const node = boxAt(event, "node");
   const edge = nearest(event, unfadedEdges(), distanceToLine, isTouch ? FINGER_REACH : MOUSE_REACH);
   if (node) choose(nodeMenu, node.meta.node);
   else if (edge) showScore(edge, event);
