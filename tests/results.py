@@ -1,6 +1,6 @@
 """A small result of every kind."""
 
-from analyses import ANALYSES, TEXT
+from analyses import ANALYSES, TEXT, explain
 from comparisons import own_task
 
 import circuits
@@ -13,6 +13,7 @@ RESULTS = ANALYSES | {
     "prompts": lambda m, t: circuits.attention(m, ["L0H0", "L1H1", "L2H2"], ["A B", "A B C"]),
     "circuit": lambda m, t: circuits.discover(circuits.load("toy")),
     "faithfulness": lambda m, t: circuits.faithfulness(m, own_task(m, 4), ["L0H0", "L1H1"]),
+    "explanation": explain,
     "toy": lambda m, t: run_toy(length=4, order=2, vocab_size=8),
     "weights": lambda m, t: weights(planted("zoo").model),
     "cost": lambda m, t: circuits.cost.estimate("llama3-8b"),

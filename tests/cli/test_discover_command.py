@@ -53,7 +53,9 @@ def test_the_selftest_on_random_models(cli, monkeypatch):
     found = cli.json("selftest", "--random", 2, "--seed", 5)
     assert [row["model"] for row in found["random"]] == ["random-5", "random-6"] and found["passed"]
     assert [row["wide"] for row in found["random"]] == [False, True]
-    assert found["marks"] == {method: {"right": 2, "missed": 0, "wrong": 0} for method in ("verdict", "discover")}
+    methods = ("verdict", "discover", "explain")
+    assert found["marks"] == {method: {"right": 2, "missed": 0, "wrong": 0} for method in methods}
+    assert [row["explain"] for row in found["mechanisms"]] == ["right", "right"]
     monkeypatch.setattr(
         "circuits.studies.random_selftest.reported_circuit", lambda _, plant: plant.circuit | {"relays": ["MLP9"]}
     )

@@ -11,7 +11,7 @@ from families import HOSTILE, reading, tiny, tokenizer_of
 from reader import TEXT, WORDS
 
 import circuits
-from circuits.reporting import circuit_page, figures_page, text_page
+from circuits.reporting import circuit_page, explanation_page, figures_page, text_page
 
 NAMES = {"chromium": ("chromium", "chromium-browser", "google-chrome"), "firefox": ("firefox", "firefox-esr")}
 
@@ -80,8 +80,20 @@ def circuit(llama):
 
 
 @pytest.fixture(scope="session")
-def pages(report, circuit, tmp_path_factory):
-    paths = {name: tmp_path_factory.mktemp("pages") / "page.html" for name in ("report", "circuit", "text", "figures")}
+def explanation():
+    """Of the hand-built IOI model with its decoys, in which one span's name is markup."""
+    ioi = circuits.handbuilt.planted_ioi()
+    names = {"IO": HOSTILE[4], "S1": "S1", "S2": "S2"}
+    pairs = [pair | {"word_idxs": {names[name]: at for name, at in pair["word_idxs"].items()}} for pair in ioi.pairs]
+    heads = [f"L{layer}H{head}" for layer in range(3) for head in range(2)]
+    return circuits.explain(ioi.model, circuits.Task.from_prompts(ioi.model, pairs), heads)
+
+
+@pytest.fixture(scope="session")
+def pages(report, circuit, explanation, tmp_path_factory):
+    names = ("report", "circuit", "explanation", "text", "figures")
+    paths = {name: tmp_path_factory.mktemp("pages") / "page.html" for name in names}
+    explanation_page.save(paths["explanation"], explanation, "")
     report.save(paths["report"])
     circuit_page.save(paths["circuit"], circuit, "</script>")
     text_page.save(paths["text"], report.text, "")

@@ -11,6 +11,7 @@ from circuits.store.upgrades import upgrade
 STORED = Path(__file__).parent.parent / "stored"
 OLD = [STORED / "model-v1/circuits.json", STORED / "model-v2/circuits.json", *sorted(STORED.glob("result-v0/*.json"))]
 OLD += [STORED / f"result-v1/{name}.json" for name in ("Circuit", "Composition", "OVCopying", "Report", "Survey")]
+OLD.append(STORED / "result-v1/SelfTest.json")
 OLD += STORED.glob("survey-v1/results/*.json")
 
 

@@ -14,9 +14,10 @@ HARD = (376, 86, 428, 691, 58, 732, 30217)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [*HARD, *range(2000, 2024)])
-def test_the_verdict_and_the_search_are_right(seed):
+def test_the_verdict_the_search_and_the_explanation_are_right(seed):
     row = random_selftest.grade_methods(random_planted(seed), seed)
     assert (row["found"], row["discover"]) == (row["truth"], "right"), row["description"]
+    assert row["truth"]["route"] is None or row["explain"] == "right", row["groups"]
 
 
 @pytest.mark.slow
@@ -26,6 +27,7 @@ def test_they_are_right_among_144_heads_with_a_real_models_budget(seed):
     plant = random_planted(seed, wide=True)
     row = random_selftest.grade_methods(plant, seed)
     assert (row["found"], row["discover"]) == (row["truth"], "right"), row["description"]
+    assert row["truth"]["route"] is None or row["explain"] == "right", row["groups"]
     assert plant.model.cfg.n_layers * plant.model.cfg.n_heads >= 144 and row["exact_runs"] <= 128 + 64
 
 

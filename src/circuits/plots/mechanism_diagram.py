@@ -42,7 +42,7 @@ _BOX_KEY = {"heads": "heads", "MLPs": "MLPs", "against": "suppressing"}
 _RIM = {"color": theme.INK, "width": 0.7}
 _ATTENTION = {"color": theme.INK, "width": 1.2}
 _KEY_COLUMNS = 5
-_KEY_SYMBOL_WIDTH = 42
+_KEY_SYMBOL_WIDTH = 47
 _CAPTION = (
     "A group stands where it writes, with its effect: the faithfulness lost without it. An arrow leads from what it "
     f"reads, with its attention. Wider links have larger effects, and most under {WEAKEST_DRAWN} are left out."
@@ -172,7 +172,7 @@ def _lines_of(tokens: Sequence[str], n_characters: int) -> list[str]:
         text = shown_token(token.strip(" ") or token, n_characters + 2)
         # A model without a tokenizer has ids for tokens, which need a space to tell them apart.
         joint = " " if token.startswith(" ") or token.isdigit() else ""
-        if lines and cell_len(lines[-1] + joint + text) <= n_characters:
+        if lines and cell_len(lines[-1] + joint + text) <= n_characters + (0 if joint else 2):
             lines[-1] += joint + text
         else:
             lines.append(text)
@@ -340,7 +340,7 @@ def _key(explanation: Explanation, links_by_route: dict[Route, list[Row]]) -> li
     lines = {"attention": _ATTENTION}
     for into, (name, colour) in INPUTS.items():
         if any(link["into"] == into for link in drawn):
-            lines["MLP or logits" if into == "in" else f"{into}: {name.removeprefix('into ')}"] = {
+            lines["MLP, logits" if into == "in" else f"{into}: {name.removeprefix('into ')}"] = {
                 "color": colour,
                 "width": 2,
             }

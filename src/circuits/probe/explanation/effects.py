@@ -50,22 +50,21 @@ def measure_effects(
     places = [place for group in groups for place in group.places]
     ungrouped = list(set(circuit.nodes) - {node for node, _ in places})
     simplified = {"placed": placement, "grouped": circuit.everywhere() & ~np.isin(circuit.sender, ungrouped)}
-    # A group of one node shares its run with that node.
-    ablated = list(dict.fromkeys([*(group.places for group in groups), *((place,) for place in places)]))
+    cuts = [circuit.leaving(group.places) for group in groups]
+    cuts += [circuit.leaving([place]) for place in places] + [link.edges for link in links]
 
-    n_runs = len(simplified) + len(ablated) + len(links) + len(groups)
+    n_runs = len(simplified) + len(cuts) + len(groups)
     with progress.step("Testing groups and links", n_runs * len(runner.task)) as advance:
         runs = {"circuit": span_runner.whole_circuit, **span_runner.run(simplified, advance)}
-        effects = span_runner.effects([*map(circuit.leaving, ablated), *(link.edges for link in links)], advance)
+        effects = iter(span_runner.effects(cuts, advance))
         effects_in_model = span_runner.effects_in_model([group.places for group in groups], advance)
 
-    of_ablated = dict(zip(ablated, effects, strict=False))
     metric = {name: measured[:, METRIC] for name, measured in runs.items()}
     return Effects(
         conditions={name: faithfulness.figures_of(runner, [measured]) for name, measured in runs.items()},
         remainder=estimate(metric["circuit"] - metric["grouped"], metric["circuit"] - runner.empty[:, METRIC]),
-        of_groups=[of_ablated[group.places] for group in groups],
+        of_groups=[next(effects) for _ in groups],
+        of_jobs={place: next(effects) for place in places},
+        of_links=list(effects),
         of_groups_in_model=effects_in_model,
-        of_links=effects[len(ablated) :],
-        of_jobs={place: of_ablated[place,] for place in places},
     )

@@ -5,12 +5,14 @@
    writes.
 3. Jobs of one kind, heads or MLPs, with the same spans and sign (`signs.py`) are a group. Those that mainly feed the
    others of their group are split off.
-4. Weak groups are dropped. Where the flow leaves doubt, an exact run decides.
+4. Weak members and weak groups are dropped. Where a group's flow leaves doubt, an exact run decides.
+5. Flows are estimates. So if the circuit loses much without the nodes in no group, the strongest of those are cut
+   exactly, and the groups are made again with any that matter.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from jaxtyping import Int
@@ -82,18 +84,11 @@ class Group:
 def find_groups(measured: Measurements, span_runner: SpanRunner) -> list[Group]:
     """Return the groups, from the earliest layers to the last."""
     circuit = span_runner.circuit
-    alike = defaultdict(list)
-    for job in _jobs(circuit, measured):
-        alike[isinstance(circuit.graph.nodes[job.node], Head), job.reads, job.writes, job.sign].append(job)
-    candidates = [
-        Group(stage, of_heads)
-        for (of_heads, *_), jobs in alike.items()
-        for stage in _in_stages(circuit, measured.flows, jobs)
-    ]
-    groups: list[Group] = []
-    for group in sorted(_without_weak(candidates, measured, span_runner), key=lambda group: -group.flow):
-        if sum(kept.of_heads == group.of_heads for kept in groups) < settings.MOST_GROUPS:
-            groups.append(group)
+    jobs = list(_jobs(circuit, measured))
+    groups = _groups_of(jobs, measured, span_runner)
+    if overlooked := _overlooked_jobs(groups, measured, span_runner):
+        jobs_by_place = {job.place: job for job in (*jobs, *overlooked)}
+        groups = _groups_of([jobs_by_place[place] for place in sorted(jobs_by_place)], measured, span_runner)
 
     def mean_depth(group: Group) -> float:
         depths = [depth(circuit.graph.nodes[job.node]) for job in group.jobs]
@@ -107,6 +102,40 @@ def job_at(circuit: SpanCircuit, measured: Measurements, node: int, span: int) -
     """Return what a node does at a span, however weak that is."""
     reads = _span_that_is_read(circuit, measured, node, span)
     return Job(node, reads, span, int(measured.signs[span, node]), float(measured.flows.of_nodes[span, node]))
+
+
+def _groups_of(jobs: list[Job], measured: Measurements, span_runner: SpanRunner) -> list[Group]:
+    """Steps 3 and 4."""
+    circuit = span_runner.circuit
+    alike = defaultdict(list)
+    for job in jobs:
+        alike[isinstance(circuit.graph.nodes[job.node], Head), job.reads, job.writes, job.sign].append(job)
+    candidates = []
+    for (of_heads, *_), members in alike.items():
+        least = min(settings.WEAKEST_MEMBER * max(job.flow for job in members), settings.SURE_MEMBER)
+        members = [job for job in members if job.flow >= least]
+        candidates += [Group(stage, of_heads) for stage in _in_stages(circuit, measured.flows, members)]
+    groups: list[Group] = []
+    for group in sorted(_without_weak(candidates, measured, span_runner), key=lambda group: -group.flow):
+        if sum(kept.of_heads == group.of_heads for kept in groups) < settings.MOST_GROUPS:
+            groups.append(group)
+    return groups
+
+
+def _overlooked_jobs(groups: list[Group], measured: Measurements, span_runner: SpanRunner) -> list[Job]:
+    """Step 5. Each job that is returned has the size of its exact effect as its flow."""
+    circuit = span_runner.circuit
+    flows = measured.flows.of_nodes
+    ungrouped = sorted(set(circuit.nodes) - {job.node for group in groups for job in group.jobs})
+    if not ungrouped:
+        return []
+    (lost,) = span_runner.effects([circuit.everywhere() & np.isin(circuit.sender, ungrouped)])
+    if abs(lost.value) < settings.WEAKEST_GROUP:
+        return []
+    strongest = sorted(ungrouped, key=lambda node: -flows[:, node].max())[: settings.MOST_RETRIED]
+    jobs = [job_at(circuit, measured, node, int(flows[:, node].argmax())) for node in strongest]
+    sizes = [abs(effect.value) for effect in span_runner.effects([circuit.leaving([job.place]) for job in jobs])]
+    return [replace(job, flow=size) for job, size in zip(jobs, sizes, strict=True) if size >= settings.SURE_MEMBER]
 
 
 def _without_weak(groups: list[Group], measured: Measurements, span_runner: SpanRunner) -> list[Group]:

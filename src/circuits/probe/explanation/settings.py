@@ -9,9 +9,12 @@ PLACEMENT_TOLERANCE = 0.02  # Of the faithfulness in a typical example, and of t
 
 # Groups
 WEAKEST_JOB = 0.01  # The flow out of a node at a span, below which the node has no job there.
+WEAKEST_MEMBER = 0.1  # A job needs this share of the largest flow in its group. Noise that a sharp softmax magnifies
+SURE_MEMBER = 0.04  # can give it less. With this much flow it needs no such share.
 WEAKEST_GROUP = 0.05  # A group needs this much flow out of its nodes together, and as large an exact effect,
-SURE_GROUP = 0.25  # unless its flow is this large. One of two routes that stand in for each other has no effect alone.
+SURE_GROUP = 0.5  # unless its flow is this large. One of two routes that stand in for each other has no effect alone.
 MOST_GROUPS = 12  # Of heads, and as many of MLPs. A figure with more does not fit a page.
+MOST_RETRIED = 8  # Nodes in no group that get an exact run, if those nodes together have the effect of a group.
 MAINLY = 0.5  # A node "mainly" feeds those that get more than this share of its flow.
 STRONG_DIRECT_EFFECT = 0.2  # Of the largest among the nodes. A node with such an effect works on the logits.
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TypeVar
 
+import numpy as np
 import torch
 from jaxtyping import Int
 from torch import Tensor
@@ -26,6 +27,7 @@ class SpanRunner:
         self.runner = runner
         self.spans = spans
         self._span_at = spans.at.to(circuit.adapter.device)
+        self._effects: dict[bytes, Estimate] = {}
 
     @cached_property
     def whole_circuit(self) -> Measured:
@@ -42,9 +44,14 @@ class SpanRunner:
         return self.runner.run_gates(gates, advance)
 
     def effects(self, cuts: Sequence[Placement], advance: Advance | None = None) -> list[Estimate]:
-        """The faithfulness that the circuit loses without each of these sets of edges."""
-        runs = self.run({index: ~cut for index, cut in enumerate(cuts)}, advance)
-        return [self.loss(self.whole_circuit, measured) for measured in runs.values()]
+        """The faithfulness that the circuit loses without each of these sets of edges. No set is run twice."""
+        keys = [np.packbits(cut).tobytes() for cut in cuts]
+        new_cuts = {key: ~cut for key, cut in zip(keys, cuts, strict=True) if key not in self._effects}
+        for key, measured in self.run(new_cuts, advance).items():
+            self._effects[key] = self.loss(self.whole_circuit, measured)
+        if advance is not None:
+            advance((len(cuts) - len(new_cuts)) * len(self.runner.task))
+        return [self._effects[key] for key in keys]
 
     def effects_in_model(self, ablated: Sequence[Collection[Place]], advance: Advance) -> list[Estimate]:
         """What the whole model loses if some nodes write at some spans what they wrote on the corrupt prompt."""

@@ -37,8 +37,7 @@ def with_partners(
             except BadRow:
                 continue
             lines_up = len(corrupt.clean) == len(example.clean) and corrupt.named_spans == example.named_spans
-            shares_an_answer = set(partner.as_new_word.right) & set(example.as_new_word.right)
-            if lines_up and corrupt.clean != example.clean and not shares_an_answer:
+            if lines_up and corrupt.clean != example.clean:
                 paired.append(replace(example, corrupt=corrupt.clean))
                 break
         else:
