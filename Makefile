@@ -30,6 +30,7 @@ bench: .venv/bench.installed
 	$(BIN)/python benchmarks/fused_kernels.py
 	$(BIN)/python benchmarks/screen.py
 	$(BIN)/python benchmarks/discovery.py
+	$(BIN)/python benchmarks/explanation.py
 	$(BIN)/python benchmarks/operations.py
 	$(BIN)/python benchmarks/large_models.py
 	$(BIN)/python benchmarks/text.py

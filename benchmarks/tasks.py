@@ -19,6 +19,11 @@ TEMPLATES = (
     "Then, {} and {} had a long day at the {place}. {} gave a {thing} to",
     "After {} and {} got a {thing} at the {place}, {} decided to give it to",
 )
+IOI_CLEAN = (
+    "When {IO} and {S1} went to the {place}, {S2} gave a {thing} to",
+    "When {S1} and {IO} went to the {place}, {S2} gave a {thing} to",
+)
+IOI_CORRUPT = "When {A} and {B} went to the {place}, {C} gave a {thing} to"
 
 
 def ioi(model, count: int = 96, seed: int = 0) -> circuits.Task:
@@ -30,6 +35,28 @@ def ioi(model, count: int = 96, seed: int = 0) -> circuits.Task:
         clean, corrupt = (TEMPLATES[index % 3].format(*pair, name, **words) for name in (giver, third))
         rows.append({"clean": clean, "corrupt": corrupt, "answer": taker, "wrong_answer": giver})
     return circuits.Task.from_prompts(model, rows)
+
+
+def ioi_by_template(model, count: int = 96, seed: int = 0) -> circuits.Task:
+    """Both orders of the first two names. In the corrupt prompt, all three names are replaced."""
+    return circuits.Task.from_template(model, _ioi_rows(count, seed), IOI_CLEAN, "{IO}", IOI_CORRUPT, "{S1}")
+
+
+def ioi_as_pairs(model, count: int = 96, seed: int = 0) -> circuits.Task:
+    """The same prompts, with no names for their spans."""
+    pairs = []
+    for index, row in enumerate(_ioi_rows(count, seed)):
+        prompts = {"clean": IOI_CLEAN[index % 2].format(**row), "corrupt": IOI_CORRUPT.format(**row)}
+        pairs.append(prompts | {"answer": row["IO"], "wrong_answer": row["S1"]})
+    return circuits.Task.from_prompts(model, pairs)
+
+
+def _ioi_rows(count: int, seed: int) -> list[dict[str, str]]:
+    rng, rows = random.Random(seed), []
+    for _ in range(count):
+        names = dict(zip(("IO", "S1", "A", "B", "C"), rng.sample(NAMES.split(), 5), strict=True))
+        rows.append(names | {"S2": names["S1"], "place": rng.choice(PLACES), "thing": rng.choice(THINGS)})
+    return rows
 
 
 def repeats(model, count: int = 32, seed: int = 0) -> circuits.Task:
