@@ -14,16 +14,24 @@ import circuits
 from circuits.cli import main
 
 ROOT = Path(__file__).parent.parent
+IOI_TEMPLATE = [
+    *("--clean", "When {IO} and {S1} went to the {place}, {S2} gave a {thing} to"),
+    *("--clean", "When {S1} and {IO} went to the {place}, {S2} gave a {thing} to"),
+    *("--corrupt", "When {A} and {B} went to the {place}, {C} gave a {thing} to"),
+    *("--answer", "{IO}", "--wrong-answer", "{S1}"),
+]
 COMMANDS = {
     "report": ["report", "gpt2", "-o"],
-    "circuit": ["discover", "gpt2", ROOT / "examples/ioi.csv", "--edges", "100", "-o"],
+    "explanation": ["explain", "gpt2", ROOT / "examples/ioi.csv", "--edges", "100", "-o"],
+    "mechanism": ["explain", "gpt2", ROOT / "examples/ioi-names.csv", *IOI_TEMPLATE, "--edges", "500", "-o"],
     "text": ["text", "gpt2", ROOT / "docs/method.md", "--context", "512", "-o"],
     "tables": ["toy", "--beside", "gpt2", "--plot"],
 }
 # The width of each page, and the part of it that is shown.
 PARTS = {
     "report": (560, "[data-figure=circuit]"),
-    "circuit": (560, "#graph"),
+    "explanation": (560, "#mechanism"),
+    "mechanism": (730, "#mechanism"),
     "text": (480, "#passage"),
     "toy": (1000, ".js-plotly-plot"),
     "tables": (760, ".js-plotly-plot >> nth=0"),

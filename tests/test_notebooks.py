@@ -17,8 +17,12 @@ assert verdict.provenance["probe_tokens"] == "1-63"
     "2-gpt2": """assert leads["L4H11"] > 3 * leads["L4H3"] and suppressor.bottom10 > 0.8""",
     "9-find-a-circuit": """
 found = heads.groupby("class")["found"].agg(set)
-assert found["name movers"] == found["S-inhibition"] == {"in the circuit"} and found["previous token"] == {"no"}
+assert found["name movers"] == {"in the circuit"} and "in the circuit" in found["previous token"]
 assert (heads["found"][heads["class"] == "backup name movers"] != "no").sum() >= 4
+jobs = {(node, group["reads"], group["writes"], group["sign"]) for group in explanation.groups for node in group["nodes"]}
+assert {("L4H11", "S1", "S1+1", 1), ("L5H5", "S1+1", "S2", 1), ("L8H6", "S2", "END", 1)} <= jobs
+assert {("L9H9", "IO", "END", 1), ("L9H6", "IO", "END", 1), ("L10H7", "IO", "END", -1)} <= jobs
+assert abs(explanation.remainder) < 0.2
 """,
     "10-running-text": """
 repeated = {name: row["repeated 4-grams"] for name, row in generated.items()}
