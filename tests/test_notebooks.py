@@ -19,7 +19,7 @@ assert verdict.provenance["probe_tokens"] == "1-63"
 found = heads.groupby("class")["found"].agg(set)
 assert found["name movers"] == {"in the circuit"} and "in the circuit" in found["previous token"]
 assert (heads["found"][heads["class"] == "backup name movers"] != "no").sum() >= 4
-jobs = {(node, group["reads"], group["writes"], group["sign"]) for group in explanation.groups for node in group["nodes"]}
+jobs = {(node, row["reads"], row["writes"], row["sign"]) for row in explanation.groups for node in row["nodes"]}
 assert {("L4H11", "S1", "S1+1", 1), ("L5H5", "S1+1", "S2", 1), ("L8H6", "S2", "END", 1)} <= jobs
 assert {("L9H9", "IO", "END", 1), ("L9H6", "IO", "END", 1), ("L10H7", "IO", "END", -1)} <= jobs
 assert abs(explanation.remainder) < 0.2

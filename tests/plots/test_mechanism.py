@@ -26,7 +26,7 @@ def random_explanation(seed):
         reads, writes = rng.choice(spans, 2).tolist()
         names = [f"L{index}H{head}" for head in range(rng.integers(1, 16))]
         row = {"group": f"G{index}", "nodes": names, "reads": reads, "writes": writes, "sign": rng.choice([-1, 1])}
-        groups.append(STORED.groups[0] | row)
+        groups.append(STORED.groups[0] | row | {"position_in_example": None})
         attention = {"attention": dict.fromkeys(spans, 0.1), "attention_in_example": rng.random(len(at)).tolist()}
         nodes.append(STORED.nodes[0] | row | attention)
     links = []
@@ -82,7 +82,7 @@ def test_groups_stand_by_token_and_by_depth():
 def test_a_span_in_several_runs_stands_where_it_is_read():
     spans = ["other", "changed", "answer", "changed", "changed", "END"]
     node = STORED.nodes[0] | {"reads": "changed", "attention_in_example": [0.5, 0.1, 0, 0.4, 0, 0]}
-    explanation = replace(STORED, nodes=(node,), example={"clean": list("abcdef"), "spans": spans})
+    explanation = replace(STORED, groups=(), nodes=(node,), example={"clean": list("abcdef"), "spans": spans})
     columns = token_columns(explanation, {"changed", "END"})
     assert [(column.span, "".join(column.tokens)) for column in columns] == [
         (None, "abc"),

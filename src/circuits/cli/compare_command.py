@@ -88,7 +88,7 @@ def _format_comparison(comparison: Comparison) -> Blocks:
         title = f"{section} ({unit.replace('_', ' ')})"
         if n_rows > len(rows):
             title += f": the largest {len(rows)} of {n_rows:,}"
-        is_count = unit in ("heads", "edges")
+        is_count = unit in ("heads", "nodes", "edges")
         yield _table_of_changes(title, rows, spec="z.0f" if is_count else "z.3f")
 
     for set_name, members in comparison.members.items():

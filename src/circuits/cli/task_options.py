@@ -1,5 +1,6 @@
 """The options of the commands that take a task: a file of clean and corrupt prompts, or of a template's rows."""
 
+import re
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -31,9 +32,9 @@ Columns = Annotated[
 _template_option = partial(Option, metavar="TEMPLATE", rich_help_panel="A template, if the file holds its rows")
 Clean = Annotated[
     list[str] | None,
-    _template_option(help="The prompt, such as 'The capital of {country} is'. Rows take several in turn."),
+    _template_option(help=r"The prompt, such as 'Q: {input}\nA:'. Rows take several in turn."),
 ]
-Answer = Annotated[str | None, _template_option(help="The answer, such as '{capital}'.")]
+Answer = Annotated[str | None, _template_option(help="The answer, such as '{output}'.")]
 Corrupt = Annotated[
     list[str] | None, _template_option(help="The corrupt prompt.", show_default="the clean prompt of another row")
 ]
@@ -74,7 +75,15 @@ class TaskFile:
             if self.clean is None or self.answer is None:
                 raise CircuitsError("a template needs both --clean and --answer")
             require(not column_names, "--column is for a file of pairs: a template's slots name their columns")
-            table = templates.read(self.path, self.clean, self.answer, self.corrupt, self.wrong_answer, self.seed)
+            table = templates.read(
+                self.path,
+                clean=[_with_newlines(template) for template in self.clean],
+                answer=_with_newlines(self.answer),
+                corrupt=[_with_newlines(template) for template in self.corrupt] if self.corrupt else None,
+                wrong_answer=None if self.wrong_answer is None else _with_newlines(self.wrong_answer),
+                seed=self.seed,
+                verbatim=self.verbatim,
+            )
         else:
             table = read(self.path, column_names)
         if not table.rows:
@@ -108,3 +117,8 @@ class TaskFile:
             require(equals_sign, "--column takes OURS=THEIRS, such as answer=capital")
             column_names[standard_name] = name_in_file
         return column_names
+
+
+def _with_newlines(template: str) -> str:
+    r"""Read `\n` and `\t` as a newline and a tab, which a shell leaves as they are. `\\` is a backslash."""
+    return re.sub(r"\\([nt\\])", lambda escape: {"n": "\n", "t": "\t"}.get(escape[1], "\\"), template)

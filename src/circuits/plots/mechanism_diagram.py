@@ -92,7 +92,7 @@ def draw_mechanism(explanation: Explanation) -> go.Figure:
 
     labels = {Spot(group["group"], group["writes"]): _group_label(group) for group in groups}
     labels |= {Spot("embed", column.span): _token_label(column) for column in columns if column.span is not None}
-    labels[Spot("logits", END)] = Label("logits", _lines_of(explanation.example["answer"][:1], _TOKEN_CHARACTERS))
+    labels[Spot("logits", END)] = Label("logits", _lines_of(explanation.example["predicted"], _TOKEN_CHARACTERS))
     sizes = {spot: label.size for spot, label in labels.items()}
     borders = _column_borders(columns, sizes)
     middles = (borders[:-1] + borders[1:]) / 2
@@ -170,8 +170,7 @@ def _lines_of(tokens: Sequence[str], n_characters: int) -> list[str]:
     lines: list[str] = []
     for token in tokens:
         text = shown_token(token.strip(" ") or token, n_characters + 2)
-        # A model without a tokenizer has ids for tokens, which need a space to tell them apart.
-        joint = " " if token.startswith(" ") or token.isdigit() else ""
+        joint = " " if token.startswith(" ") else ""
         if lines and cell_len(lines[-1] + joint + text) <= n_characters + (0 if joint else 2):
             lines[-1] += joint + text
         else:
@@ -352,14 +351,12 @@ def _key(explanation: Explanation, links_by_route: dict[Route, list[Row]]) -> li
 
 def _framed(figure: go.Figure, explanation: Explanation, width: int, height: int, key: list[Trace]) -> go.Figure:
     """Give the drawing of this size its title and its legend."""
-    faithfulness = estimate_from_row(explanation.conditions["placed"], "faithfulness")
-    title = f"The mechanism in {explanation.provenance['model']}"
-    size = f"{len(explanation.edges):,} edges, with a faithfulness of {faithfulness:z.0%}"
+    title = f"<b>The mechanism in {escape(explanation.provenance['model'])}</b>"
     heading = (
-        f"<b>{escape(title)}.</b> {size}" if len(title + size) < width / 7 else f"<b>{escape(title)}.</b><br>{size}"
+        f"{title}<br><span style='font-size:{_FONT_SIZE}px'>{wrap(_subtitle(explanation), round(width / 4.5))}</span>"
     )
     key_title = wrap(_CAPTION, round(width / 4.5))
-    top = 12 + 16 * (1 + heading.count("<br>"))
+    top = 22 + 17 * heading.count("<br>")
     bottom = key_height(key, _KEY_COLUMNS) + 13 * key_title.count("<br>")
     figure = theme.styled(
         figure,
@@ -370,6 +367,14 @@ def _framed(figure: go.Figure, explanation: Explanation, width: int, height: int
         hovermode="closest",
         legend=key_layout(key_title, y=0) | {"entrywidth": width // _KEY_COLUMNS - _KEY_SYMBOL_WIDTH},
     )
-    return figure.update_layout(
-        title={"text": heading, "font_size": 13, "y": 1, "pad_t": 18 if "<br>" in heading else 6}
-    )
+    return figure.update_layout(title={"text": heading, "font_size": 13, "y": 1, "pad_t": 16})
+
+
+def _subtitle(explanation: Explanation) -> str:
+    """Say how faithful the circuit is, and how much of that the drawn groups leave out."""
+    faithfulness = estimate_from_row(explanation.conditions["placed"], "faithfulness")
+    examples = "" if explanation.provenance["held_out"] else ", with no pairs held out"
+    subtitle = f"{len(explanation.edges):,} edges, with a faithfulness of {faithfulness:z.0%}{examples}."
+    if explanation.remainder != 0 and not np.isnan(explanation.remainder):
+        subtitle += f" Nodes that are not drawn hold {explanation.remainder:z.0%} of it."
+    return subtitle

@@ -105,13 +105,13 @@ def test_the_remainder(monkeypatch):
 
 def test_attention_by_span(case):
     patterns = case.reference.patterns(case.seen.clean)
-    for row in case.explanation.nodes:
-        if row["attention"]:
-            layer, head = parse_head(row["node"])
-            queries = case.at([row["writes"]], case.seen) * case.seen.unpadded[..., None]
-            for span, share in row["attention"].items():
-                to_span = queries.mT @ patterns[layer][:, head] @ case.at([span], case.seen)
-                assert share == close(float((to_span.flatten() / queries.sum((1, 2))).nanmean()))
+    at_one_token = [row for row in case.explanation.nodes if row["attention"] and row["writes"] == "END"]
+    assert at_one_token
+    for row in at_one_token:
+        layer, head = parse_head(row["node"])
+        from_end = plain.at_positions(patterns[layer][:, head], case.seen)
+        for span, share in row["attention"].items():
+            assert share == close(float((from_end @ case.at([span], case.seen)).mean()))
 
 
 def test_the_direct_effect_of_a_head(case):

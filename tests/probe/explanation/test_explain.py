@@ -6,12 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from families import tokenizer_of
 
 import circuits
 from circuits import CircuitsError, CircuitsWarning, Task
 from circuits.handbuilt import planted, planted_ioi, random_planted
 from circuits.probe.explanation import settings
-from circuits.probe.explanation.read_positions import at_one_position
+from circuits.probe.explanation.one_prediction import at_one_position
 from circuits.studies.explanation_selftest import grade_explanation, induction_mechanism
 
 TOY_CIRCUIT = ["L0H0", "L1H0"]
@@ -20,7 +21,7 @@ TOY_CIRCUIT = ["L0H0", "L1H0"]
 @pytest.fixture(autouse=True)
 def few_examples(monkeypatch):
     monkeypatch.setattr("circuits.probe.explanation.explain.SEQUENCES", 16)
-    monkeypatch.setattr("circuits.probe.explanation.read_positions._MOST_EXAMPLES", 24)
+    monkeypatch.setattr("circuits.probe.explanation.one_prediction._MOST_EXAMPLES", 24)
 
 
 @pytest.fixture(scope="module")
@@ -105,9 +106,69 @@ def test_heads_that_mainly_feed_the_others_are_split_off():
     assert groups[-2:] == [([relay], "END", "END", 1) for relay in plant.circuit["relays"]]
 
 
-def test_an_exact_run_finds_a_node_that_the_gradients_overlook(toy, monkeypatch):
-    monkeypatch.setattr(settings, "WEAKEST_JOB", 100)
-    assert [nodes for nodes, *_ in jobs(circuits.explain(toy, circuit=TOY_CIRCUIT))] == [["L0H0"], ["L1H0"]]
+def test_exact_runs_find_nodes_that_are_saturated_on_the_whole_way(toy, ioi):
+    """A row's partner repeats a token in the same places, so attention is the same in both prompts."""
+    rows = [{"A": 2 * row + 1, "B": 2 * row + 2} for row in range(16)]
+    explanation = circuits.explain(toy, Task.from_template(toy, rows, "0 {A} {B} 63 {A}", "{B}"), TOY_CIRCUIT)
+    assert jobs(explanation) == [(["L0H0"], "A", "B", 1), (["L1H0"], "B", "END", 1)]
+    assert explanation.faithfulness > 0.99 and "feeds the keys of G2" in explanation.groups[0]["summary"]
+
+    names = np.random.default_rng(0).permuted(np.tile(np.arange(8, 32), (24, 1)), axis=1)
+    rows = [{"IO": first, "S1": second, "S2": second} for first, second, *_ in names]
+    task = Task.from_template(ioi.model, rows, "0 1 {IO} 2 {S1} 3 4 {S2} 5 6", "{IO}", wrong_answer="{S1}")
+    explanation = circuits.explain(ioi.model, task, [role["nodes"][0] for role in ioi.mechanism.values()])
+    assert grade_explanation(explanation, ioi.mechanism) == "right" and explanation.faithfulness > 0.95
+
+
+def test_a_long_answer_is_explained_where_it_parts_from_the_wrong_one():
+    model = circuits.load("toy")
+    vars(model)["_tokenizer"] = tokenizer_of(["<s>", "<unk>", *(f" w{index}" for index in range(2, 64))])
+    rows = [{name: f"w{4 * row + 2 + index}" for index, name in enumerate("ABCD")} for row in range(12)]
+    task = Task.from_template(model, rows, " {A} {B} {C} w63 {A}", " {B} {C}", " {A} {B} {D} w63 {A}", " {B} {D}")
+    explanation = circuits.explain(model, task, TOY_CIRCUIT)
+    assert explanation.groups[-1]["summary"] == "At END, attends to C (1.00) and raises that token."
+    assert explanation.example["clean"][-1] == explanation.example["clean"][2]
+    assert next(row["direct_effect"] for row in explanation.nodes if row["node"] == "L1H0") > 10
+    assert any("answer of several tokens" in note for note in explanation.notes)
+
+
+def test_a_long_span_dilutes_neither_attention_nor_what_is_raised(toy, ioi):
+    pairs = [{name: pair[name] for name in ("clean", "corrupt", "answer")} for pair in ioi.pairs]
+    duplicate = circuits.explain(ioi.model, Task.from_prompts(ioi.model, pairs)).groups[0]
+    assert (duplicate["reads"], duplicate["writes"]) == ("changed", "changed") and duplicate["attention"] > 0.95
+
+    rows = [{"A": row + 1, "B": row + 20, "rest": f"{row + 20} 60 61 62"} for row in range(16)]
+    task = Task.from_template(toy, rows, "0 {A} {rest} {A}", "{B}")
+    assert circuits.explain(toy, task, TOY_CIRCUIT).nodes[-1]["promotes"] == "rest"
+
+
+def test_a_span_that_few_examples_have_is_not_what_is_raised(toy):
+    clean = torch.tensor([[0, row + 1, row + 20, row + 1, row + 20, 63, row + 1] for row in range(16)])
+    clean[2:, 3:5] = torch.tensor([61, 62])
+    explanation = circuits.explain(toy, Task(clean, clean.roll(1, 0), [-1], clean[:, 2:3]), TOY_CIRCUIT)
+    assert "answer2" in explanation.spans and explanation.nodes[-1]["promotes"] == "answer"
+
+
+def test_groups_are_compared_by_their_jobs(ioi, ioi_task, explained):
+    with pytest.warns(CircuitsWarning):
+        mover_alone = circuits.explain(ioi.model, ioi_task, ioi.mechanism["mover"]["nodes"])
+    changes = {(row["name"], row["measure"]): row for row in circuits.compare(explained, mover_alone).changes}
+    assert changes["heads from S1 to S2", "count"]["change"] == -1
+    assert changes["heads from IO to END", "effect"]["a"] == explained.groups[2]["effect"]
+    assert changes["the placed circuit", "faithfulness"]["b"] == mover_alone.faithfulness
+
+
+def test_it_warns_if_the_model_prefers_the_wrong_answer(ioi, ioi_task):
+    swapped = Task(ioi_task.clean, ioi_task.corrupt, ioi_task.positions, ioi_task.wrong_answers, ioi_task.answers)
+    with pytest.warns(CircuitsWarning, match="does not clearly do this task"):
+        explanation = circuits.explain(ioi.model, swapped, [role["nodes"][0] for role in ioi.mechanism.values()])
+    assert "the answer 0% of the time" in repr(explanation)
+
+
+def test_a_node_without_flow_has_no_spans():
+    edges = [("embed", "L0H0", "v"), ("L0H0", "L1H0", "k"), ("embed", "L1H0", "v"), ("L1H0", "logits", "in")]
+    dangling = circuits.explain(planted("unread").model, circuit=[*edges, ("embed", "L0H1", "v")]).nodes[-1]
+    assert (dangling["node"], dangling["group"], dangling["reads"], dangling["writes"]) == ("L0H1", None, None, None)
 
 
 def test_each_grade_can_be_given(ioi, explained):
@@ -190,6 +251,7 @@ def test_nothing_to_explain_is_a_result(name, circuit, reason):
     assert "no circuit" in explanation.plot().layout.annotations[0].text
 
 
+@pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
 def test_a_circuit_without_heads_has_no_groups(toy):
     task = Task([[0, 5]] * 2, [[0, 6]] * 2, [-1], [[5]] * 2, [[6]] * 2)
     explanation = circuits.explain(toy, task, [("embed", "logits", "in")])

@@ -109,6 +109,8 @@ def test_a_row_without_a_partner_is_refused_or_skipped(model):
         (dict(clean="{} gave"), "plain column name"),
         (dict(clean="{who gave"), "brace"),
         (dict(clean="A gave", answer="B"), "no slot"),
+        (dict(answer="whom"), "answer has no slot"),
+        (dict(clean="{{who}} gave"), "clean has no slot"),
         (dict(clean=[]), "clean must be a template"),
         (dict(answer=None), "answer must be a template"),
         (dict(clean=["{who}"] * 2, corrupt=["{who}"] * 3), "2 templates and corrupt 3"),
@@ -127,6 +129,10 @@ def test_a_bad_template_is_refused(model, changes, message):
         ("rows.csv", "Gifts\n\n" + pd.DataFrame(ROWS).rename(columns=str.upper).to_csv(sep=";", index=False) + ";;\n"),
         ("rows.tsv", pd.DataFrame(ROWS).map(" {} ".format).to_csv(sep="\t", index=False)),
         ("rows.json", json.dumps({"name": "gifts", "prompt_templates": ["{} gave"], "samples": ROWS})),
+        (
+            "rows.txt",
+            "| who | what | whom |\n|---|:---:|---|\n" + "".join(f"| {' | '.join(row.values())} |\n" for row in ROWS),
+        ),
         ("rows.jsonl", "\n".join(map(json.dumps, ROWS))),
     ],
 )
@@ -142,15 +148,57 @@ def test_a_file_of_one_column_keeps_its_commas(model, tmp_path):
     assert texts(Task.from_template(model, tmp_path / "rows.csv", "{word} the", "{word}"), "clean")[0] == "A to, the"
 
 
+def test_a_wrong_slot_gets_the_files_real_columns(model, tmp_path):
+    (tmp_path / "rows.csv").write_text("Capitals,,\nCountry Name,Capital City,Pop (m)\nFrance,Paris,2\n")
+    with pytest.raises(CircuitsError, match="which has 'Country Name', 'Capital City', 'Pop \\(m\\)'"):
+        Task.from_template(model, tmp_path / "rows.csv", "{country} to", "{capital}")
+
+
+@pytest.fixture(scope="module")
+def by_bytes():
+    return reading(tiny("gpt2", vocab_size=300), byte_tokenizer())
+
+
+@pytest.mark.parametrize(
+    "verbatim, clean, answer, expected",
+    [
+        (False, "x {a}y", "{b}", ("x ay", " 1")),
+        (False, "x,{a}y", "[{b}, {b}]", ("x, ay", "[1, 1]")),
+        (True, "x {a}y", "{b}", ("x  a\ny", " 1")),
+    ],
+)
+def test_spaces_and_brackets(by_bytes, verbatim, clean, answer, expected):
+    rows = [{"a": " a\n", "b": " 1"}, {"a": " b\n", "b": " 2"}, {"a": "", "b": " "}]
+    task = Task.from_template(by_bytes, rows, clean, answer, verbatim=verbatim)
+    assert (texts(task, "clean")[0], texts(task, "answer")[0]) == expected
+
+
+def test_a_partner_from_another_template_is_judged_in_the_rows_own(model):
+    rows = [{"who": "Mary", "what": "A", "whom": "B"}, {"who": "John", "what": "B", "whom": "C"}]
+    task = Task.from_template(model, rows, ["{who} gave {what} to", "the {Who} said"], "{whom}")
+    assert texts(task, "corrupt") == ["John gave B to", "the Mary said"]
+
+
+def test_a_partner_shares_no_answer_if_it_can(toy):
+    rows = [{"a": 1, "b": [7, 8]}, {"a": 2, "b": [8, 7]}, {"a": 3, "b": [7]}, {"a": 4, "b": [9]}]
+    assert Task.from_template(toy, rows, "0 {a}", "{b}").corrupt[:3, 1].tolist() == [4, 4, 4]
+    with pytest.raises(CircuitsError, match="all rows have the same answer"):
+        Task.from_template(toy, rows[:2], "0 {a}", "{b}")
+
+
+def test_an_answer_without_its_braces_gets_a_warning(model):
+    with pytest.warns(CircuitsWarning, match="write {whom}"):
+        Task.from_template(model, ROWS, GAVE["clean"], "whom", corrupt="{who} said {what} to")
+
+
 def test_an_empty_cell_is_a_bad_row(model):
     with pytest.raises(CircuitsError, match="row 2: what is empty"):
         Task.from_template(model, pd.DataFrame([ROWS[0], ROWS[1] | {"what": None}, ROWS[2]]), **GAVE)
 
 
-def test_cells_stay_text_and_a_list_is_a_set_of_answers():
-    model = reading(tiny("gpt2", vocab_size=300), byte_tokenizer())
+def test_cells_stay_text_and_a_list_is_a_set_of_answers(by_bytes):
     rows = [{"A": "{a}", "a": np.int64(12), "b": ["x", "y"]}, {"A": "{é", "a": 34.0, "b": ["z"]}]
-    task = Task.from_template(model, rows, "{{{A}}}{a} the", "{b}")
+    task = Task.from_template(by_bytes, rows, "{{{A}}}{a} the", "{b}")
     assert texts(task, "clean") == ["{{a}}12 the", "{{é}34 the"]
     assert task.named_spans[1] == {"A": (2, 3, 4), "a": (6, 7)} and task.token_texts[0]["answers"] == [" x", " y"]
 
@@ -164,7 +212,7 @@ def test_every_task_has_spans_from_its_tokens(model):
 
 def test_end_goes_first_then_the_users_names_then_ours(model):
     pair = dict(clean="A B C B", corrupt="C C A B", answer="B", word_idxs={"last": -1, "first": 0, "END": 2})
-    assert named(Task.from_prompts(model, [pair])) == ["other", "first", "answer", "changed", "END"]
+    assert named(Task.from_prompts(model, [pair])) == ["other", "first", "answer", "{END}", "END"]
 
 
 def test_an_id_is_not_found_inside_a_longer_one():
@@ -183,6 +231,7 @@ def test_positions_take_spans_of_several_tokens(model):
 def test_a_span_is_one_column_of_a_sweep(model):
     task = Task.from_template(model, ROWS, **GAVE)
     sweep = circuits.patch_heads(model, task, site="mlp", direction="noise", positions=["who", "what"])
+    assert "patched as a whole" in sweep.notes[0]
     for column, span in ((1, "who"), (3, "what")):
         assert_allclose(
             sweep.effects[0, column], circuits.ablate(model, task, "MLP0", positions=span).effect, atol=1e-5
@@ -204,6 +253,8 @@ def test_commands_take_a_template(cli, worded, tmp_path):
     model = circuits.load(worded)
     expected = circuits.ablate(model, Task.from_template(model, ROWS, **GAVE), "MLP0", positions="what")
     assert found["effect"] == pytest.approx(expected.effect)
+    newline = cli.json("ablate", worded, tmp_path / "rows.csv", "MLP0", "--clean", r"{who}\n{what}", *template[2:])
+    assert "\n" in newline["tokens"][0]["clean"]
     assert "--clean and --answer" in cli.error("patch", worded, tmp_path / "rows.csv")
     assert "both --clean and --answer" in cli.error("patch", worded, tmp_path / "rows.csv", *template[:2])
     assert "needs a file" in cli.error("discover", worded, *template)

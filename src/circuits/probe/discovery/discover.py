@@ -156,7 +156,7 @@ def _search(known: _Progress) -> None:
     with progress.step("Running the task"):
         search.runner.run({})
     known.rounding_noise = faithfulness.rounding_noise(search.runner)
-    known.has_behaviour = _does_the_task(search.runner)
+    known.has_behaviour = does_the_task(search.runner)
     if not known.has_behaviour:
         return
     search.find_circuit()
@@ -267,7 +267,7 @@ def _as_result(runner: CircuitRunner, known: _Progress, settings: dict[str, Any]
     )
 
 
-def _does_the_task(runner: CircuitRunner) -> bool:
+def does_the_task(runner: CircuitRunner) -> bool:
     """Whether the clean prompts do clearly better than the corrupt ones, and than a wrong answer or a guess."""
     clean, corrupt = runner.clean[:, METRIC], runner.empty[:, METRIC]
     if prompts_hardly_differ(clean, corrupt):

@@ -50,21 +50,21 @@ def measure_effects(
     places = [place for group in groups for place in group.places]
     ungrouped = list(set(circuit.nodes) - {node for node, _ in places})
     simplified = {"placed": placement, "grouped": circuit.everywhere() & ~np.isin(circuit.sender, ungrouped)}
-    cuts = [circuit.leaving(group.places) for group in groups]
-    cuts += [circuit.leaving([place]) for place in places] + [link.edges for link in links]
 
-    n_runs = len(simplified) + len(cuts) + len(groups)
+    n_runs = len(simplified) + 2 * len(groups) + len(links) + len(places)
     with progress.step("Testing groups and links", n_runs * len(runner.task)) as advance:
         runs = {"circuit": span_runner.whole_circuit, **span_runner.run(simplified, advance)}
-        effects = iter(span_runner.effects(cuts, advance))
-        effects_in_model = span_runner.effects_in_model([group.places for group in groups], advance)
+        of_groups = span_runner.effects([circuit.leaving(group.places) for group in groups], advance)
+        of_groups_in_model = span_runner.effects_in_model([group.places for group in groups], advance)
+        of_links = span_runner.effects([link.edges for link in links], advance)
+        of_jobs = span_runner.effects([circuit.leaving([place]) for place in places], advance)
 
     metric = {name: measured[:, METRIC] for name, measured in runs.items()}
     return Effects(
         conditions={name: faithfulness.figures_of(runner, [measured]) for name, measured in runs.items()},
         remainder=estimate(metric["circuit"] - metric["grouped"], metric["circuit"] - runner.empty[:, METRIC]),
-        of_groups=[next(effects) for _ in groups],
-        of_jobs={place: next(effects) for place in places},
-        of_links=list(effects),
-        of_groups_in_model=effects_in_model,
+        of_groups=of_groups,
+        of_groups_in_model=of_groups_in_model,
+        of_links=of_links,
+        of_jobs=dict(zip(places, of_jobs, strict=True)),
     )

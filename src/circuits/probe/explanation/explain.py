@@ -1,10 +1,10 @@
 """`circuits.explain`: from a circuit's list of edges to a mechanism that a person can read.
 
-1. Split the task's examples as `discover` does, and divide each into spans (`tasks/spans.py`).
-2. Estimate by gradients how much of the task's effect flows through each edge at each span (`flows.py`), and place each
-   edge at the spans where it matters (`placement.py`).
+1. Split the task's examples as `discover` does, and divide each into spans (`examples.py`).
+2. Estimate by gradients how much of the task's effect flows through each edge at each span (`flows.py`).
 3. Measure where each head attends (`span_attention.py`), and what each node writes to the logits (`logit_writes.py`).
-4. Sort the nodes into groups (`grouping.py`), and the edges between those into links (`links.py`).
+4. Sort the nodes into groups (`grouping.py`), and look for nodes that the gradients missed (`overlooked.py`). Sort the
+   edges between groups into links (`links.py`), and place each edge at the spans where it matters (`placement.py`).
 5. On the held-out examples, run the placed circuit, and cut each group, link and node (`effects.py`).
 
 Gradients only choose what to test. Edges by position follow Haklay et al. 2025, *Position-aware Automatic Circuit
@@ -12,42 +12,33 @@ Discovery*, and the groups are made as Wang et al. 2022 made those of indirect o
 """
 
 import warnings
-from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from circuits import memory, progress
+from circuits import memory
 from circuits.errors import CircuitsWarning, require_count, require_seed, warn
 from circuits.probe.discovery import circuit_input, faithfulness, model_graph
-from circuits.probe.discovery.circuit_runner import ACCURACY, METRIC, CircuitRunner
-from circuits.probe.discovery.discover import discover, head_labels
-from circuits.probe.discovery.holdout import split_examples
-from circuits.probe.discovery.task_example import first_example
+from circuits.probe.discovery.circuit_runner import METRIC
+from circuits.probe.discovery.discover import discover, does_the_task, head_labels
+from circuits.probe.discovery.graph import Mask
 from circuits.probe.engine.driver import Driver
 from circuits.probe.engine.known_tokens import probe_vocabulary
 from circuits.probe.engine.shortcut_check import shortcuts_allowed
-from circuits.probe.explanation.effects import measure_effects
+from circuits.probe.explanation.examples import Examples
 from circuits.probe.explanation.explanation import Explanation
-from circuits.probe.explanation.flows import measure_flows
-from circuits.probe.explanation.grouping import Measurements, find_groups
-from circuits.probe.explanation.links import find_links
-from circuits.probe.explanation.logit_writes import measure_logit_writes
-from circuits.probe.explanation.placement import place_edges
-from circuits.probe.explanation.read_positions import affordable_draws, at_one_position
-from circuits.probe.explanation.rows import Mechanism
-from circuits.probe.explanation.signs import measure_signs
-from circuits.probe.explanation.span_attention import measure_attention
+from circuits.probe.explanation.mechanism import find_mechanism
+from circuits.probe.explanation.rows import Tables
 from circuits.probe.explanation.span_circuit import SpanCircuit
 from circuits.probe.explanation.span_runner import SpanRunner
+from circuits.probe.model.bridge.adapter import Adapter
 from circuits.probe.model.loading.any_model import ModelLike
 from circuits.probe.model.running.open_model import open_model
-from circuits.probe.nodes import Head
-from circuits.probe.stats import as_columns
+from circuits.probe.stats import Estimate, as_columns
 from circuits.probe.tasks.generated.repeated_sequences import draw_repeated, random_generator
-from circuits.probe.tasks.metrics import MetricLike, prompts_hardly_differ
-from circuits.probe.tasks.spans import OTHER, Spans, spans_of
+from circuits.probe.tasks.metrics import NO_GAP, MetricLike
+from circuits.probe.tasks.spans import spans_of
 from circuits.probe.tasks.task import Task
 from circuits.provenance import records_options
 
@@ -91,7 +82,8 @@ def explain(
     Caveats:
         Whatever is the same in the clean and the corrupt prompts needs no edge, and so is in no group. Effects are
         measured inside the circuit, and do not add up: nodes in series each have the whole effect, and nodes that stand
-        in for each other have none alone. With under 12 different pairs none is held out.
+        in for each other have none alone. With under 12 different pairs none is held out. An answer of several tokens
+        is explained at the first that says which answer it is.
 
     Example:
         >>> import circuits
@@ -106,158 +98,98 @@ def explain(
         edges = require_count("edges", edges)
     with open_model(model) as adapter:
         rng = random_generator(seed, "explain")
-        given_task = task
-        if task is None:
-            probes = draw_repeated(probe_vocabulary(adapter), rng, SEQUENCES)
-            task = probes.task(corrupt=probes.unrepeated)
-        chosen_metric = faithfulness.checked_metric(adapter, task, metric)
-        notes: list[str] = []
-        nothing_to_explain = "the circuit has no edges"
+        explained_task = _repeated_tokens(adapter, rng) if task is None else task
+        chosen_metric = faithfulness.checked_metric(adapter, explained_task, metric)
         if circuit is None:
-            circuit = _discovered(adapter.bridge, given_task, edges, seed, metric, memory_mb, notes)
-            edges = None
-            if circuit.status == "no_behaviour":
-                nothing_to_explain = "it does not do this task"
-        mask, notes_on_circuit = circuit_input.read_circuit(model_graph.graph_of(adapter), circuit, edges)
+            given = _discovered(adapter, task, edges, seed, metric, memory_mb)
+        else:
+            given = _GivenCircuit(*circuit_input.read_circuit(model_graph.graph_of(adapter), circuit, edges))
+        examples = Examples(adapter, explained_task, chosen_metric, memory_mb, rng)
 
-        seen, held_out, _ = split_examples(task)
-        placing_task = at_one_position(seen, rng, affordable_draws(seen, adapter.n_weights))
-        test_task = at_one_position(held_out or seen, rng)
-        spans = spans_of(placing_task)
-        shown = _typical_example(placing_task, spans)
-        runner = CircuitRunner(adapter, placing_task, chosen_metric, memory_mb, search_rng=rng)
-        test_runner = CircuitRunner(adapter, test_task, chosen_metric, memory_mb, search_rng=rng)  # It keeps records.
-        with progress.step("Running the task"):
-            runner.run({})
-        rounding_noise = faithfulness.rounding_noise(runner)
-
-        mechanism = None
-        if mask.any() and prompts_hardly_differ(runner.clean[:, METRIC], runner.empty[:, METRIC]):
-            nothing_to_explain = f"clean and corrupt hardly differ on {chosen_metric.name}"
-        elif mask.any():
-            circuit_by_span = SpanCircuit(adapter, mask, spans.names)
-            placing = SpanRunner(circuit_by_span, runner, spans)
-            testing = SpanRunner(circuit_by_span, test_runner, spans_of(test_task).named_as(spans.names))
-            mechanism = _find_mechanism(placing, testing, shown, seed, memory_mb)
-            notes = [_split_note(task, seen, held_out), *notes, *notes_on_circuit]
-        test_runner.run({})
-
-        hits = runner.clean[:, ACCURACY].mean() * len(seen) + test_runner.clean[:, ACCURACY].sum()
-        example = first_example(adapter, placing_task.subset([shown]))
-        example["spans"] = [spans.names[span] for span in spans.at[shown, : len(example["clean"])]]
-        settings = {
-            "seed": seed,
-            "default_task": given_task is None,
-            "searched": len(seen),
-            "held_out": 0 if held_out is None else len(held_out),
-            "held_out_rows": [] if held_out is None else list(held_out.rows),
-            "rounding_noise": rounding_noise,
-            "nothing_to_explain": nothing_to_explain if mechanism is None else None,
-            **task.provenance,
-        }
-        explanation = Explanation(
-            spans=spans.names,
-            unchanged=_unchanged_spans(placing_task, spans),
-            example=example,
-            accuracy=float(hits / (len(seen) + len(test_task))),
-            **_mechanism_fields(mechanism),
-            **faithfulness.task_fields(test_runner, tuple(notes), **settings),
-        )
-    cautions = _cautions(explanation)
-    for message in cautions if mechanism is not None else [explanation.summary]:
+        nothing_to_explain = _why_nothing_to_explain(given, examples)
+        if nothing_to_explain is None:
+            fields = _mechanism_fields(given.edges, examples, seed, memory_mb)
+            notes = (*examples.notes(), *given.notes)
+        else:
+            fields = _without_mechanism()
+            notes = ()
+        settings = {"seed": seed, "default_task": task is None, "nothing_to_explain": nothing_to_explain}
+        explanation = Explanation(**fields, **examples.fields(notes, settings))
+    cautions = _cautions(explanation, does_the_task(examples.choosing))
+    for message in cautions if nothing_to_explain is None else [explanation.summary]:
         warn(message)
     return replace(explanation, notes=(*cautions, *explanation.notes))
 
 
+def _repeated_tokens(adapter: Adapter, rng: np.random.Generator) -> Task:
+    probes = draw_repeated(probe_vocabulary(adapter), rng, SEQUENCES)
+    return probes.task(corrupt=probes.unrepeated)
+
+
+@dataclass(frozen=True)
+class _GivenCircuit:
+    """The circuit to explain, with what its reader must know of how it was found or read."""
+
+    edges: Mask
+    notes: tuple[str, ...]
+    search_saw_no_behaviour: bool = False
+
+
 def _discovered(
-    model: ModelLike,
-    task: Task | None,
-    edges: int | None,
-    seed: int,
-    metric: MetricLike,
-    memory_mb: int | None,
-    notes: list[str],
-) -> Any:
-    """Search for a circuit, and add to `notes` what the explanation's reader must know of the search."""
+    adapter: Adapter, task: Task | None, edges: int | None, seed: int, metric: MetricLike, memory_mb: int | None
+) -> _GivenCircuit:
     with warnings.catch_warnings(action="ignore", category=CircuitsWarning):  # The explanation gives its own.
-        circuit = discover(model, task, edges, seed, metric=metric, memory_mb=memory_mb)
+        circuit = discover(adapter.bridge, task, edges, seed, metric=metric, memory_mb=memory_mb)
     if circuit.interrupted:
         raise KeyboardInterrupt
+    notes = circuit._backup_sentences()
     if circuit.status == "not_found":
-        notes.append("The search found no faithful circuit. This is its nearest miss.")
-    notes += circuit._backup_sentences()
-    return circuit
+        notes.insert(0, "The search found no faithful circuit. This is its nearest miss.")
+    mask, _ = circuit_input.read_circuit(model_graph.graph_of(adapter), circuit)
+    return _GivenCircuit(mask, tuple(notes), search_saw_no_behaviour=circuit.status == "no_behaviour")
 
 
-def _find_mechanism(
-    placing: SpanRunner, testing: SpanRunner, shown_example: int, seed: int, memory_mb: int | None
-) -> Mechanism:
-    """Steps 2 to 5. `placing` runs the examples on which all is chosen, and `testing` the held-out ones."""
-    circuit, task, spans = placing.circuit, placing.runner.task, placing.spans
-    flows = measure_flows(placing, random_generator(seed, "explain", 1))
-    # The runner's records may hold the other half of the budget.
-    driver = Driver(circuit.adapter, memory_mb, shortcuts_allowed(circuit.adapter), budget_share=0.5)
-    nodes = [circuit.graph.nodes[node] for node in circuit.nodes]
-    heads = [node for node in nodes if isinstance(node, Head)]
-    with progress.step("Measuring the nodes"):
-        attention = measure_attention(driver, task, "clean", spans, heads, shown_example)
-        corrupt_attention = measure_attention(driver, task, "corrupt", spans, heads, shown_example)
-        logit_writes = measure_logit_writes(driver, task, spans, nodes, shown_example)
-    with progress.step("Making the groups"):
-        placement = place_edges(flows.of_edges, placing)
-        signs = measure_signs(flows, logit_writes, placing)
-        measured = Measurements(flows, attention, corrupt_attention, logit_writes, signs)
-        groups = find_groups(measured, placing)
-        links = find_links(circuit, groups, measured)
-    placing.runner.free_records()
-    effects = measure_effects(placement, groups, links, testing)
-    return Mechanism(circuit, placement, measured, groups, links, effects, head_labels(circuit.adapter, seed))
+def _why_nothing_to_explain(given: _GivenCircuit, examples: Examples) -> str | None:
+    runner = examples.choosing
+    if given.search_saw_no_behaviour:
+        return "it does not do this task"
+    if not given.edges.any():
+        return "the circuit has no edges"
+    if abs((runner.clean - runner.empty)[:, METRIC].mean()) <= NO_GAP:
+        return f"clean and corrupt score the same on {runner.metric.name}"
+    return None
 
 
-def _mechanism_fields(mechanism: Mechanism | None) -> dict[str, Any]:
-    if mechanism is None:
-        no_rows = dict.fromkeys(("groups", "links", "nodes", "edges"), ())
-        return no_rows | {"conditions": {}} | dict.fromkeys(("remainder", "remainder_low", "remainder_high"), np.nan)
+def _mechanism_fields(edges: Mask, examples: Examples, seed: int, memory_mb: int | None) -> dict[str, Any]:
+    adapter = examples.choosing.adapter
+    circuit = SpanCircuit(adapter, edges, examples.spans.names)
+    choosing = SpanRunner(circuit, examples.choosing, examples.spans)
+    testing = SpanRunner(circuit, examples.testing, spans_of(examples.testing.task).named_as(circuit.span_names))
+    # A runner's records may hold the other half of the budget.
+    driver = Driver(adapter, memory_mb, shortcuts_allowed(adapter), budget_share=0.5)
+    mechanism = find_mechanism(choosing, testing, driver, examples.shown, random_generator(seed, "explain", 1))
+    tables = Tables(mechanism, head_labels(adapter, seed), examples.shown, examples.shown_spans)
     return {
-        "groups": tuple(mechanism.group_rows()),
-        "links": tuple(mechanism.link_rows()),
-        "nodes": tuple(mechanism.node_rows()),
-        "edges": tuple(mechanism.edge_rows()),
+        "groups": tuple(tables.group_rows()),
+        "links": tuple(tables.link_rows()),
+        "nodes": tuple(tables.node_rows()),
+        "edges": tuple(tables.edge_rows()),
         "conditions": mechanism.effects.conditions,
         **as_columns("remainder", mechanism.effects.remainder),
     }
 
 
-def _typical_example(task: Task, spans: Spans) -> int:
-    """The first example that has the commonest set of spans."""
-    present = [frozenset(spans.at[example, :length].tolist()) for example, length in enumerate(task.lengths)]
-    ((commonest, _),) = Counter(present).most_common(1)
-    return present.index(commonest)
+def _without_mechanism() -> dict[str, Any]:
+    no_rows = dict.fromkeys(("groups", "links", "nodes", "edges"), ())
+    return {**no_rows, "conditions": {}, **as_columns("remainder", Estimate(np.nan, np.nan, np.nan))}
 
 
-def _unchanged_spans(task: Task, spans: Spans) -> tuple[str, ...]:
-    changed = set(spans.at[(task.clean != task.corrupt) & task.unpadded].tolist())
-    present = set(spans.at[task.unpadded].tolist())
-    names = [name for index, name in enumerate(spans.names) if index in present - changed]
-    return tuple(sorted(names, key=lambda name: name == OTHER))
-
-
-def _split_note(task: Task, seen: Task, held_out: Task | None) -> str:
-    if held_out is None:
-        note = (
-            "There are too few different pairs to hold any out, so these figures are from those that made the groups."
-        )
-    else:
-        note = f"The groups were made on {len(seen)} pairs. The figures are from {len(held_out)} others."
-    if task.answers.shape[1] > 1:
-        note += " Each is explained at one of its positions, which the seed drew."
-    return note
-
-
-def _cautions(explanation: Explanation) -> list[str]:
+def _cautions(explanation: Explanation, model_does_the_task: bool) -> list[str]:
     """Sentences on where the explanation falls short of the circuit, or the circuit of the model."""
     if not explanation.conditions:
         return []
+    if not model_does_the_task:
+        return ["The model does not clearly do this task, so these shares of the task's effect mean little."]
     of_circuit = explanation.conditions["circuit"]["faithfulness"]
     if not of_circuit >= _LOW_FAITHFULNESS:
         return ["The circuit keeps less than half of the task's effect, so its groups are not the whole mechanism."]

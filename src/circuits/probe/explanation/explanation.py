@@ -10,7 +10,7 @@ from circuits.probe.stats import Estimate, estimate_from_row
 from circuits.results import Result, null_to_nan
 
 Row = dict[str, Any]
-_TEXTS_THAT_MAY_BE_NULL = ("group", "reads", "writes", "promotes", "suppresses", "label_on_random_tokens")
+_MAY_BE_NULL = ("group", "reads", "writes", "promotes", "suppresses", "label_on_random_tokens", "position_in_example")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -23,8 +23,9 @@ class Explanation(Result):
     Attributes:
         spans: The names of the task's spans.
         groups: Rows of `group` (its name, such as "G3"), `nodes`, `kind` ("heads" or "MLPs"), the spans that it `reads`
-            and `writes` at, its `sign`, its `attention` to what it reads, the span whose token it `promotes` or
-            `suppresses`, its `effect`, the same in the whole model as `model_effect`, and a `summary`.
+            and `writes` at, its `position_in_example`, its `sign`, its `attention` to what it reads, the span
+            whose token it `promotes` or `suppresses`, its `effect`, the same in the whole model as `model_effect`, and
+            a `summary`.
         links: Rows of `sender` and `receiver` (groups, "embed" or "logits"), `into`, the `span` at which most of it
             passes, its `flow` as estimated by gradients, and its `effect`.
         nodes: A row for each node in each of its groups, and one with no `group` for each other node. docs/explain.md
@@ -95,6 +96,8 @@ class Explanation(Result):
         if not n_weak:
             return "Every node is in a group."
         weak = "1 weak node is" if n_weak == 1 else f"{n_weak} weak nodes are"
+        if np.isnan(self.remainder):  # The circuit has no faithfulness to share out.
+            return f"{weak} in no group."
         remainder = Estimate(self.remainder, self.remainder_low, self.remainder_high)
         return f"{weak} in no group. This remainder holds {remainder:z.0%} of the circuit's faithfulness."
 
@@ -118,6 +121,7 @@ class Explanation(Result):
             lines.append(f"    {group['summary']} Effect {estimate_from_row(group, 'effect'):+z.2f}.")
         if self.conditions:
             lines += [self._remainder_sentence(), self._blind_spot()]
+        lines.append(f"The model's top token is the answer {self.accuracy:.0%} of the time.")
         return "\n".join([*lines, *self.notes])
 
     def _json_fields(self) -> dict[str, Any]:
@@ -126,4 +130,4 @@ class Explanation(Result):
     @classmethod
     def _fields_from_json(cls, content: dict[str, Any]) -> dict[str, Any]:
         tables = ("groups", "links", "nodes", "edges")
-        return {name: null_to_nan(content[name], nullable=_TEXTS_THAT_MAY_BE_NULL) for name in tables}
+        return {name: null_to_nan(content[name], nullable=_MAY_BE_NULL) for name in tables}

@@ -6,13 +6,11 @@
 3. Jobs of one kind, heads or MLPs, with the same spans and sign (`signs.py`) are a group. Those that mainly feed the
    others of their group are split off.
 4. Weak members and weak groups are dropped. Where a group's flow leaves doubt, an exact run decides.
-5. Flows are estimates. So if the circuit loses much without the nodes in no group, the strongest of those are cut
-   exactly, and the groups are made again with any that matter.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Int
@@ -84,11 +82,20 @@ class Group:
 def find_groups(measured: Measurements, span_runner: SpanRunner) -> list[Group]:
     """Return the groups, from the earliest layers to the last."""
     circuit = span_runner.circuit
-    jobs = list(_jobs(circuit, measured))
-    groups = _groups_of(jobs, measured, span_runner)
-    if overlooked := _overlooked_jobs(groups, measured, span_runner):
-        jobs_by_place = {job.place: job for job in (*jobs, *overlooked)}
-        groups = _groups_of([jobs_by_place[place] for place in sorted(jobs_by_place)], measured, span_runner)
+    alike = defaultdict(list)
+    for job in _jobs(circuit, measured):
+        alike[isinstance(circuit.graph.nodes[job.node], Head), job.reads, job.writes, job.sign].append(job)
+    candidates = []
+    for (of_heads, *_), jobs in alike.items():
+        least = min(settings.WEAKEST_MEMBER * max(job.flow for job in jobs), settings.SURE_MEMBER)
+        members = [job for job in jobs if job.flow >= least]
+        candidates += [Group(stage, of_heads) for stage in _in_stages(circuit, measured.flows, members)]
+
+    groups: list[Group] = []
+    for group in sorted(candidates, key=lambda group: -group.flow):
+        has_room = sum(kept.of_heads == group.of_heads for kept in groups) < settings.MOST_GROUPS
+        if has_room and _matters(group, settings.weakest_effect(len(groups)), measured, span_runner):
+            groups.append(group)
 
     def mean_depth(group: Group) -> float:
         depths = [depth(circuit.graph.nodes[job.node]) for job in group.jobs]
@@ -104,55 +111,14 @@ def job_at(circuit: SpanCircuit, measured: Measurements, node: int, span: int) -
     return Job(node, reads, span, int(measured.signs[span, node]), float(measured.flows.of_nodes[span, node]))
 
 
-def _groups_of(jobs: list[Job], measured: Measurements, span_runner: SpanRunner) -> list[Group]:
-    """Steps 3 and 4."""
+def _matters(group: Group, least: float, measured: Measurements, span_runner: SpanRunner) -> bool:
+    """A group matters if it has a large flow or a strong direct effect. With a small flow, an exact run decides."""
     circuit = span_runner.circuit
-    alike = defaultdict(list)
-    for job in jobs:
-        alike[isinstance(circuit.graph.nodes[job.node], Head), job.reads, job.writes, job.sign].append(job)
-    candidates = []
-    for (of_heads, *_), members in alike.items():
-        least = min(settings.WEAKEST_MEMBER * max(job.flow for job in members), settings.SURE_MEMBER)
-        members = [job for job in members if job.flow >= least]
-        candidates += [Group(stage, of_heads) for stage in _in_stages(circuit, measured.flows, members)]
-    groups: list[Group] = []
-    for group in sorted(_without_weak(candidates, measured, span_runner), key=lambda group: -group.flow):
-        if sum(kept.of_heads == group.of_heads for kept in groups) < settings.MOST_GROUPS:
-            groups.append(group)
-    return groups
-
-
-def _overlooked_jobs(groups: list[Group], measured: Measurements, span_runner: SpanRunner) -> list[Job]:
-    """Step 5. Each job that is returned has the size of its exact effect as its flow."""
-    circuit = span_runner.circuit
-    flows = measured.flows.of_nodes
-    ungrouped = sorted(set(circuit.nodes) - {job.node for group in groups for job in group.jobs})
-    if not ungrouped:
-        return []
-    (lost,) = span_runner.effects([circuit.everywhere() & np.isin(circuit.sender, ungrouped)])
-    if abs(lost.value) < settings.WEAKEST_GROUP:
-        return []
-    strongest = sorted(ungrouped, key=lambda node: -flows[:, node].max())[: settings.MOST_RETRIED]
-    jobs = [job_at(circuit, measured, node, int(flows[:, node].argmax())) for node in strongest]
-    sizes = [abs(effect.value) for effect in span_runner.effects([circuit.leaving([job.place]) for job in jobs])]
-    return [replace(job, flow=size) for job, size in zip(jobs, sizes, strict=True) if size >= settings.SURE_MEMBER]
-
-
-def _without_weak(groups: list[Group], measured: Measurements, span_runner: SpanRunner) -> list[Group]:
-    """Keep the groups with a large flow or a strong direct effect. Exact runs decide on those with a small flow."""
-    circuit = span_runner.circuit
-    strong_nodes = {circuit.graph.index[node] for node in with_strong_direct_effect(measured.logit_writes)}
-
-    def is_sure(group: Group) -> bool:
-        works_on_logits = group.writes == circuit.end and any(job.node in strong_nodes for job in group.jobs)
-        return works_on_logits or group.flow >= settings.SURE_GROUP
-
-    doubtful = [group for group in groups if not is_sure(group) and group.flow >= settings.WEAKEST_GROUP]
-    effects = span_runner.effects([circuit.leaving(group.places) for group in doubtful])
-    confirmed = [
-        group for group, effect in zip(doubtful, effects, strict=True) if abs(effect.value) >= settings.WEAKEST_GROUP
-    ]
-    return [*filter(is_sure, groups), *confirmed]
+    nodes = {circuit.graph.nodes[job.node] for job in group.jobs}
+    works_on_logits = group.writes == circuit.end and nodes & with_strong_direct_effect(measured.logit_writes)
+    if works_on_logits or group.flow >= settings.SURE_GROUP:
+        return True
+    return group.flow >= least and abs(span_runner.effects([circuit.leaving(group.places)])[0].value) >= least
 
 
 def _jobs(circuit: SpanCircuit, measured: Measurements) -> Iterator[Job]:

@@ -4,82 +4,81 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool
 
 from circuits.probe.explanation import settings
-from circuits.probe.explanation.grouping import Group, Measurements
+from circuits.probe.explanation.grouping import Group, Job, Measurements
 from circuits.probe.explanation.span_circuit import Placement, SpanCircuit
 from circuits.probe.nodes import EMBED, LOGITS, Head
-
-# Groups are given by their index. These stand for the ends of the graph, and for a node that is in no group.
-EMBEDDING = -1
-OUTPUT = -2
-NO_GROUP = -3
 
 
 @dataclass(frozen=True, eq=False)
 class Link:
-    """Edges that join two groups. `span` is where most of their flow is, and `flow` is its size."""
+    """Edges that join two groups, or "embed" or "logits". `span` is where most of their `flow` is."""
 
-    sender: int
-    receiver: int
+    sender: str
+    receiver: str
     into: str
     span: int
     flow: float
     edges: Placement
 
 
+def group_names(groups: Sequence[Group]) -> list[str]:
+    return [f"G{number}" for number in range(1, len(groups) + 1)]
+
+
 def find_links(circuit: SpanCircuit, groups: Sequence[Group], measured: Measurements) -> list[Link]:
     """Return the strong links, and the strongest into and out of each group. Edges inside a group are no link."""
-    sizes = measured.flows.of_edges
-    senders = _writing_groups(circuit, groups)[:, circuit.sender]
-    receivers = receiving_groups(circuit, groups, measured)
-    joins_groups = (senders != NO_GROUP) & (receivers != NO_GROUP) & (senders != receivers) & (sizes > 0)
+    jobs = [job for group in groups for job in group.jobs]
+    leaving = {str(EMBED): circuit.everywhere() & (circuit.sender == circuit.graph.index[EMBED])}
+    entering = {str(LOGITS): circuit.everywhere() & (circuit.receiver == circuit.graph.index[LOGITS])}
+    for name, group in zip(group_names(groups), groups, strict=True):
+        leaving[name] = circuit.leaving(group.places)
+        entering[name] = np.any([edges_into(circuit, job, jobs, measured) for job in group.jobs], axis=0)
 
-    flows: dict[tuple[int, int, str], Float[np.ndarray, "span"]] = {}
-    for span, edge in np.argwhere(joins_groups):
-        ends = int(senders[span, edge]), int(receivers[span, edge]), str(circuit.into[edge])
-        flows.setdefault(ends, np.zeros(len(sizes)))[span] += sizes[span, edge]
+    candidates = []
+    for into in ("q", "k", "v", "in"):
+        for receiver, of_receiver in entering.items():
+            into_input = of_receiver & (circuit.into == into)
+            for sender, of_sender in leaving.items():
+                edges = of_sender & into_input
+                by_span = (measured.flows.of_edges * edges).sum(1)
+                if sender != receiver and by_span.any():
+                    candidates.append(Link(sender, receiver, into, int(by_span.argmax()), float(by_span.sum()), edges))
 
     links: list[Link] = []
-    for rank, (ends, by_span) in enumerate(sorted(flows.items(), key=lambda item: -item[1].sum())):
-        sender, receiver, into = ends
-        is_strong = by_span.sum() >= settings.WEAKEST_LINK and rank < settings.MOST_LINKS
-        is_first_out = sender >= 0 and all(link.sender != sender for link in links)
-        is_first_in = receiver >= 0 and all(link.receiver != receiver for link in links)
-        if is_strong or is_first_out or is_first_in:
-            edges = (senders == sender) & (receivers == receiver) & (circuit.into == into)
-            links.append(Link(sender, receiver, into, int(by_span.argmax()), float(by_span.sum()), edges))
+    senders, receivers = {str(EMBED)}, {str(LOGITS)}
+    for rank, link in enumerate(sorted(candidates, key=lambda link: -link.flow)):
+        is_strong = link.flow >= settings.WEAKEST_LINK and rank < settings.MOST_LINKS
+        if is_strong or link.sender not in senders or link.receiver not in receivers:
+            links.append(link)
+            senders.add(link.sender)
+            receivers.add(link.receiver)
     return links
 
 
-def receiving_groups(
-    circuit: SpanCircuit, groups: Sequence[Group], measured: Measurements
-) -> Int[np.ndarray, "span edge"]:
-    """For each edge at each span, the group that it feeds.
-
-    An edge into a query or an MLP feeds the job at that span. One into keys or values feeds the head's job that attends
-    most to that span, if the head has several.
-    """
-    writing = _writing_groups(circuit, groups)
-    attending = np.full_like(writing, NO_GROUP)
-    best_weight = np.zeros(writing.shape)
-    for index, group in enumerate(groups):
-        for job in group.jobs:
-            head = circuit.graph.nodes[job.node]
-            if isinstance(head, Head):
-                weight = job.flow * measured.attention[head].to_span[job.writes]
-                attending[weight >= best_weight[:, job.node], job.node] = index
-                best_weight[:, job.node] = np.maximum(best_weight[:, job.node], weight)
-    return np.where(np.isin(circuit.into, ("k", "v")), attending[:, circuit.receiver], writing[:, circuit.receiver])
+def edges_into(circuit: SpanCircuit, job: Job, all_jobs: Sequence[Job], measured: Measurements) -> Placement:
+    """Return the edges that feed a job: those into its query or its MLP where it writes, and those that it reads."""
+    at_its_span = np.arange(len(circuit.span_names)) == job.writes
+    is_read = _spans_that_feed(circuit, job, all_jobs, measured)
+    return (circuit.receiver == job.node) & np.where(circuit.into == "q", at_its_span[:, None], is_read[:, None])
 
 
-def _writing_groups(circuit: SpanCircuit, groups: Sequence[Group]) -> Int[np.ndarray, "span node"]:
-    """For each node of the model at each span, the group of its job there."""
-    writing = np.full((len(circuit.span_names), len(circuit.graph.nodes)), NO_GROUP)
-    writing[:, circuit.graph.index[EMBED]] = EMBEDDING
-    writing[:, circuit.graph.index[LOGITS]] = OUTPUT
-    for index, group in enumerate(groups):
-        for node, span in group.places:
-            writing[span, node] = index
-    return writing
+def _spans_that_feed(
+    circuit: SpanCircuit, job: Job, all_jobs: Sequence[Job], measured: Measurements
+) -> Bool[np.ndarray, "span"]:
+    """A head's jobs share its keys and values. Each has the span that it reads, and those that it attends to most."""
+    node = circuit.graph.nodes[job.node]
+    is_read = np.arange(len(circuit.span_names)) == job.reads
+    if not isinstance(
+        node, Head
+    ):  # In a layer with a convolution or a recurrence, "the MLP" reads other positions too.
+        return is_read | circuit.adapter.layers[node.layer].mixes_positions
+
+    def weights(of_job: Job) -> np.ndarray:
+        return of_job.flow * measured.attention[node].to_span[of_job.writes]
+
+    return is_read | (
+        weights(job) >= np.max([weights(other) for other in (job, *all_jobs) if other.node == job.node], axis=0)
+    )

@@ -33,15 +33,18 @@ class LogitWrite:
     """One node's direct effect, in logits above those of the average token. All but the tokens are means over examples.
 
     Attributes:
-        on_answer: On the answer's logit minus the wrong answer's, if there is one. An answer counts by its first token.
-        on_span: On the logits of each span's tokens.
+        on_answer: On the answer's logit minus the wrong answer's, if there is one.
+        raising: For each span, by how much it raises the token there that it raises most. An example that lacks the
+            span counts as 0.
+        lowering: The same for the token that it lowers most.
         spread: The standard deviation of its effect over the vocabulary.
         raised: The tokens that it raises most in one example, the first most of all.
         lowered: Those that it lowers most.
     """
 
     on_answer: float
-    on_span: Float[np.ndarray, "span"]
+    raising: Float[np.ndarray, "span"]
+    lowering: Float[np.ndarray, "span"]
     spread: float
     raised: list[int]
     lowered: list[int]
@@ -67,30 +70,39 @@ def measure_logit_writes(
         for index, node in enumerate(nodes):
             mean_writes[index] += _write(adapter, node, activations).sum(0) / len(task)
 
-    totals = torch.zeros(len(nodes), 2 + n_spans, device=adapter.device)
-    top_tokens = torch.zeros(len(nodes), 2, min(TOP_TOKENS, adapter.d_vocab), dtype=torch.long, device=adapter.device)
+    on_answer, spread = torch.zeros(2, len(nodes), device=adapter.device)
+    raising, lowering = torch.zeros(2, len(nodes), n_spans, device=adapter.device)
+    n_top = min(TOP_TOKENS, adapter.d_vocab)
+    raised, lowered = torch.zeros(2, len(nodes), n_top, dtype=torch.long, device=adapter.device)
     for indices, batch in driver.task_batches(task, bytes_for):
         activations = _at_read_position(driver, batch, "clean", sites)
         stream = activations[final_site]
         logits = _logits_of(driver, batch, stream)
         is_possible = logits.isfinite()  # A token that the model bans has no logit to change.
         answer_weights = _answer_weights(batch, logits)
-        in_span = one_hot(spans.at[indices, : batch.width], n_spans).to(logits) * batch.unpadded[..., None]
-        mean_of_span = in_span / in_span.sum(1, keepdim=True).clamp(min=1)
+        in_span = one_hot(spans.at[indices, : batch.width], n_spans).to(adapter.device) * batch.unpadded[..., None]
         for index, node in enumerate(nodes):
             without = stream - (_write(adapter, node, activations) - mean_writes[index])
             change = (logits - _logits_of(driver, batch, without.to(stream))).where(is_possible, 0)
             change -= change.mean(-1, keepdim=True)
-            on_spans = (change.gather(1, batch.clean)[..., None] * mean_of_span).sum((0, 1))
-            totals[index] += torch.cat([(change * answer_weights).sum()[None], change.std(-1).sum()[None], on_spans])
+            on_answer[index] += (change * answer_weights).sum() / len(task)
+            spread[index] += change.std(-1).sum() / len(task)
+            on_prompt = change.gather(1, batch.clean)[..., None] * in_span
+            raising[index] += on_prompt.amax(1).sum(0) / len(task)
+            lowering[index] -= on_prompt.amin(1).sum(0) / len(task)
             for row in np.flatnonzero(indices == shown_example):
-                top_tokens[index] = torch.stack([change[row], -change[row]]).topk(top_tokens.shape[-1]).indices
+                raised[index] = change[row].topk(n_top).indices
+                lowered[index] = change[row].topk(n_top, largest=False).indices
 
-    n_examples = (one_hot(spans.at, n_spans) * task.unpadded[..., None]).any(1).sum(0).clamp(min=1).numpy()
-    return {
-        node: LogitWrite(float(sums[0]) / len(task), sums[2:] / n_examples, float(sums[1]) / len(task), *tokens)
-        for node, sums, tokens in zip(nodes, totals.cpu().numpy(), top_tokens.tolist(), strict=True)
-    }
+    by_field = (
+        on_answer.tolist(),
+        raising.cpu().numpy(),
+        lowering.cpu().numpy(),
+        spread.tolist(),
+        raised.tolist(),
+        lowered.tolist(),
+    )
+    return {node: LogitWrite(*fields) for node, *fields in zip(nodes, *by_field, strict=True)}
 
 
 def _at_read_position(driver: Driver, batch: Task, prompts: Prompts, sites: Sequence[Site]) -> Activations:

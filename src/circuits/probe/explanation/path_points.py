@@ -1,44 +1,37 @@
-"""Draws points on the way from each example's corrupt embedding to its clean one, at which to take gradients.
+"""Draws, for each example, points on a way from 0 to 1 at which to take gradients, so that their mean is the integral.
 
-The mean gradient over that way is the integral of EAP-IG. Two sharp softmaxes in a row can put all of it on a hundredth
-of the way, which evenly spread points would miss. So each example's stretch is halved for as long as the metric changes
-mostly in one half, and a half is drawn by its share of the change. A weight makes up for the uneven chances.
+Two sharp softmaxes in a row can put all of the integral on a hundredth of the way, which evenly spread points would
+miss. So each example's stretch is halved for as long as the metric changes mostly in one half, and a half is drawn by
+its share of the change. A weight makes up for the uneven chances.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
-import torch
 from jaxtyping import Float
-
-from circuits.probe.discovery.circuit_runner import METRIC, CircuitRunner
-from circuits.probe.engine.edge_gates import EdgeGates
 
 PerExample = Float[np.ndarray, "example"]
 _STRETCHES = 2  # Of equal length. Each example has a point in each.
 _MOST_HALVINGS = 8
-_UNEVEN_SHARE = 0.6  # Of the change. Halving goes on while the steeper halves have more than this,
-_NEGLIGIBLE_CHANGE = 0.01  # and while the change is more than this share of the task's effect.
+_UNEVEN_SHARE = 0.6  # Of the change. Halving stops once the steeper halves have no more than this.
+_NEGLIGIBLE_CHANGE = 0.01  # Of the task's effect. A stretch on which the metric changes less is not halved.
 _LEAST_CHANCE = 0.05  # Of the flatter half, where edges may still have a gradient.
 
 
 @dataclass(frozen=True)
 class Points:
-    """For each example, how far its embedding has come, from 0 to 1, and the weight of its gradient there."""
+    """For each example, how far it is along the way, from 0 to 1, and the weight of its gradient there."""
 
     scale: PerExample
     weight: PerExample
 
 
-def draw_points(runner: CircuitRunner, gates: EdgeGates, rng: np.random.Generator) -> list[Points]:
-    """Return points for the circuit that these gates open. The weighted sum of their gradients estimates the mean."""
-    n_examples = len(runner.task)
-    gap = abs((runner.clean - runner.empty)[:, METRIC].mean())
-
-    def metric_at(scale: PerExample) -> PerExample:
-        scaled = replace(gates, embed_scale=torch.tensor(scale, dtype=torch.float32).to(gates.values.device))
-        return runner.run_gates({"scaled": lambda: scaled})["scaled"][:, METRIC]
+def draw_points(
+    metric_at: Callable[[PerExample], PerExample], n_examples: int, gap: float, rng: np.random.Generator
+) -> list[Points]:
+    """Return the points. `metric_at` runs each example at a point of its own, and `gap` is the task's effect."""
 
     def point_between(start: PerExample, at_start: PerExample, at_end: PerExample) -> Points:
         length = 1 / _STRETCHES
@@ -62,5 +55,5 @@ def draw_points(runner: CircuitRunner, gates: EdgeGates, rng: np.random.Generato
         return Points(start + length * evenly_spread, weight)
 
     ends = [np.full(n_examples, index / _STRETCHES) for index in range(_STRETCHES + 1)]
-    metrics = [runner.empty[:, METRIC], *map(metric_at, ends[1:])]
+    metrics = list(map(metric_at, ends))
     return [point_between(start, *at_ends) for start, at_ends in zip(ends, pairwise(metrics), strict=False)]

@@ -1,125 +1,131 @@
 """Writes what was measured of a mechanism as the tables of an `Explanation`: its groups, links, nodes and edges."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
 
-from circuits.probe.explanation import links as linking
 from circuits.probe.explanation import sentences, settings
-from circuits.probe.explanation.effects import Effects
 from circuits.probe.explanation.explanation import Row
-from circuits.probe.explanation.grouping import Group, Job, Measurements, job_at
-from circuits.probe.explanation.links import Link
-from circuits.probe.explanation.span_attention import RELATIONS
-from circuits.probe.explanation.span_circuit import Placement, SpanCircuit
+from circuits.probe.explanation.grouping import Group, Job, job_at
+from circuits.probe.explanation.links import edges_into, group_names
+from circuits.probe.explanation.mechanism import Mechanism
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.nodes import Head
 from circuits.probe.stats import Estimate, as_columns
 
 _LISTED_FEEDERS = 4  # Of each input of a node.
-_WEAKEST_FEEDER = 0.1  # Of the flow from the node's strongest feeder.
+_WEAKEST_FEEDER = 0.05  # Of the flow from the node's strongest feeder.
 _SAME_TOKEN = 0.99  # Two spans that hold one token are raised alike, but for the examples that lack one of them.
 
 
-@dataclass(frozen=True)
-class Mechanism:
-    """All that `explain` found. `labels` has each head's attention pattern on repeated random tokens."""
+class Tables:
+    """The rows for a mechanism.
 
-    circuit: SpanCircuit
-    placement: Placement
-    measured: Measurements
-    groups: Sequence[Group]
-    links: Sequence[Link]
-    effects: Effects
-    labels: Mapping[str, str]
+    `labels` has each head's attention pattern on repeated random tokens. `shown_spans` are those of the example, which
+    has the index `shown_example` among the examples on which the groups were made.
+    """
+
+    def __init__(
+        self, mechanism: Mechanism, labels: Mapping[str, str], shown_example: int, shown_spans: Sequence[str]
+    ) -> None:
+        self._mechanism = mechanism
+        self._circuit = mechanism.circuit
+        self._measured = mechanism.measured
+        self._groups = dict(zip(group_names(mechanism.groups), mechanism.groups, strict=True))
+        self._jobs = [job for group in mechanism.groups for job in group.jobs]
+        self._labels = labels
+        self._shown_example = shown_example
+        self._shown_spans = np.array(shown_spans)
 
     def link_rows(self) -> list[Row]:
         return [
             {
-                "sender": _name_of_group(link.sender),
-                "receiver": _name_of_group(link.receiver),
+                "sender": link.sender,
+                "receiver": link.receiver,
                 "into": link.into,
-                "span": self.circuit.span_names[link.span],
+                "span": self._circuit.span_names[link.span],
                 "flow": link.flow,
                 **as_columns("effect", effect),
             }
-            for link, effect in zip(self.links, self.effects.of_links, strict=True)
+            for link, effect in zip(self._mechanism.links, self._mechanism.effects.of_links, strict=True)
         ]
 
     def group_rows(self) -> list[Row]:
+        effects = self._mechanism.effects
         link_rows = self.link_rows()
         rows = []
-        for index, group in enumerate(self.groups):
+        for index, (name, group) in enumerate(self._groups.items()):
             attention, relation = self._attention_of(group)
             row = {
-                "group": _name_of_group(index),
-                "nodes": [self.circuit.name_of(job.node) for job in group.jobs],
+                "group": name,
+                "nodes": [self._circuit.name_of(job.node) for job in group.jobs],
                 "kind": "heads" if group.of_heads else "MLPs",
                 **self._job_columns(group.jobs),
+                "position_in_example": self._position_in_example(group),
                 "sign": group.sign,
                 "attention": attention,
-                **as_columns("effect", self.effects.of_groups[index]),
-                **as_columns("model_effect", self.effects.of_groups_in_model[index]),
+                **as_columns("effect", effects.of_groups[index]),
+                **as_columns("model_effect", effects.of_groups_in_model[index]),
             }
             rows.append(row | {"summary": sentences.describe_group(row, relation, link_rows)})
         return rows
 
     def node_rows(self) -> list[Row]:
         """The grouped nodes by their groups, and then the others, each at the span where its flow is largest."""
-        flows = self.measured.flows
+        flows = self._measured.flows
         rows = [
-            self._node_row(job, index, self.effects.of_jobs[job.place])
-            for index, group in enumerate(self.groups)
+            self._node_row(job.node, name, self._mechanism.effects.of_jobs[job.place]) | self._evidence(job)
+            for name, group in self._groups.items()
             for job in group.jobs
         ]
-        grouped = {job.node for group in self.groups for job in group.jobs}
-        for node in self.circuit.nodes:
-            if node not in grouped:
-                job = job_at(self.circuit, self.measured, node, int(flows.of_nodes[:, node].argmax()))
-                estimate = Estimate(float(flows.node_gradients[:, node].sum()), np.nan, np.nan)
-                rows.append(self._node_row(job, linking.NO_GROUP, estimate))
+        for node in sorted(set(self._circuit.nodes) - {job.node for job in self._jobs}):
+            row = self._node_row(node, None, Estimate(float(flows.node_gradients[:, node].sum()), np.nan, np.nan))
+            job = job_at(self._circuit, self._measured, node, int(flows.of_nodes[:, node].argmax()))
+            rows.append(row | self._evidence(job) if job.flow >= settings.NEGLIGIBLE_FLOW else row)
         return rows
 
     def edge_rows(self) -> list[Row]:
         """The circuit's edges, the largest flow first."""
-        circuit = self.circuit
-        flows = self.measured.flows.of_edges.sum(0)
+        circuit = self._circuit
+        flows = self._measured.flows.of_edges.sum(0)
         return [
             circuit.graph.edge(circuit.edges[edge])._asdict()
             | {
-                "spans": [circuit.span_names[span] for span in np.flatnonzero(self.placement[:, edge])],
+                "spans": [circuit.span_names[span] for span in np.flatnonzero(self._mechanism.placement[:, edge])],
                 "flow": float(flows[edge]),
             }
             for edge in np.argsort(-flows, kind="stable")
         ]
 
-    def _node_row(self, job: Job, group: int, effect: Estimate) -> Row:
-        circuit = self.circuit
-        node = circuit.graph.nodes[job.node]
-        write = self.measured.logit_writes[node]
-        texts = Vocabulary(circuit.adapter).token_texts
-        row: dict[str, Any] = {
-            "node": str(node),
-            "group": None if group == linking.NO_GROUP else _name_of_group(group),
-            **self._job_columns([job]),
+    def _node_row(self, node: int, group: str | None, effect: Estimate) -> Row:
+        """The row of a node that has no job anywhere."""
+        name = self._circuit.name_of(node)
+        return {
+            "node": name,
+            "group": group,
+            **dict.fromkeys(("reads", "writes", "promotes", "suppresses")),
             **as_columns("effect", effect),
             "attention": {},
             "attention_in_example": [],
             "direct_effect": np.nan,
             "top_tokens": [],
             "bottom_tokens": [],
-            "feeders": self._feeders(job, group),
-            "label_on_random_tokens": self.labels.get(str(node)),
+            "feeders": [],
+            "label_on_random_tokens": self._labels.get(name),
         }
+
+    def _evidence(self, job: Job) -> Row:
+        """What a job adds to its node's row."""
+        circuit = self._circuit
+        node = circuit.graph.nodes[job.node]
+        row = self._job_columns([job]) | {"feeders": self._feeders(job)}
         if isinstance(node, Head):
-            attention = self.measured.attention[node]
+            attention = self._measured.attention[node]
             row["attention"] = dict(zip(circuit.span_names, attention.to_span[job.writes].tolist(), strict=True))
             row["attention_in_example"] = [round(share, 3) for share in attention.in_example[job.writes].tolist()]
         if job.writes == circuit.end:  # From any other span, no output reaches the logits that are read.
+            write = self._measured.logit_writes[node]
+            texts = Vocabulary(circuit.adapter).token_texts
             row["direct_effect"] = write.on_answer
             row["top_tokens"] = [texts([token])[0] for token in write.raised]
             row["bottom_tokens"] = [texts([token])[0] for token in write.lowered]
@@ -127,54 +133,56 @@ class Mechanism:
 
     def _job_columns(self, jobs: Sequence[Job]) -> Row:
         """Where these jobs read and write, and the spans whose tokens they raise and lower together."""
-        names = self.circuit.span_names
+        names = self._circuit.span_names
         reads, writes = jobs[0].reads, jobs[0].writes
         columns = {"reads": names[reads], "writes": names[writes], "promotes": None, "suppresses": None}
-        if writes != self.circuit.end:
+        if writes != self._circuit.end:
             return columns
-        logit_writes = [self.measured.logit_writes[self.circuit.graph.nodes[job.node]] for job in jobs]
-        on_span = np.sum([write.on_span for write in logit_writes], axis=0)
-        spread = np.linalg.norm([write.spread for write in logit_writes])
-        least = max(settings.CLEAR_LOGIT_CHANGE * spread, settings.NOTABLE_LOGIT_CHANGE * self._largest_logit_change)
-        for column, change in (("promotes", on_span), ("suppresses", -on_span)):
+        all_writes = self._measured.logit_writes
+        of_jobs = [all_writes[self._circuit.graph.nodes[job.node]] for job in jobs]
+        largest_change = max(max(write.raising.max(), write.lowering.max()) for write in all_writes.values())
+        spread = np.linalg.norm([write.spread for write in of_jobs])
+        least = max(settings.CLEAR_LOGIT_CHANGE * spread, settings.NOTABLE_LOGIT_CHANGE * largest_change)
+        raising = np.sum([write.raising for write in of_jobs], axis=0)
+        lowering = np.sum([write.lowering for write in of_jobs], axis=0)
+        for column, change, opposite in (("promotes", raising, lowering), ("suppresses", lowering, raising)):
+            change = np.where(change > opposite, change, 0)
             if change.max() > least:
                 columns[column] = names[reads if change[reads] >= _SAME_TOKEN * change.max() else change.argmax()]
         return columns
 
-    @cached_property
-    def _largest_logit_change(self) -> float:
-        return max(abs(write.on_span).max() for write in self.measured.logit_writes.values())
+    def _position_in_example(self, group: Group) -> int | None:
+        """The token of its span at which the most flow leaves a group, or None if the example lacks that span."""
+        (positions,) = np.nonzero(self._shown_spans == self._circuit.span_names[group.writes])
+        flows = np.sum([self._measured.flows.at_positions[job.node][self._shown_example] for job in group.jobs], axis=0)
+        return int(positions[flows[positions].argmax()]) if len(positions) else None
 
     def _attention_of(self, group: Group) -> tuple[float, str | None]:
         """The heads' mean attention to the span that a group reads, and any relation that holds for most of it."""
-        heads = [self.circuit.graph.nodes[job.node] for job in group.jobs]
-        attention = [self.measured.attention[head] for head in heads if isinstance(head, Head)]
+        nodes = [self._circuit.graph.nodes[job.node] for job in group.jobs]
+        attention = [self._measured.attention[node] for node in nodes if isinstance(node, Head)]
         if not attention:
             return np.nan, None
-        to_span = float(np.mean([of_head.to_span[group.writes, group.reads] for of_head in attention]))
-        to_relation = np.mean([of_head.to_relation[group.writes, group.reads] for of_head in attention], axis=0)
-        return to_span, RELATIONS[to_relation.argmax()] if to_relation.max() > settings.MAINLY * to_span else None
+        spans = group.writes, group.reads
+        to_span = float(np.mean([of_head.to_span[spans] for of_head in attention]))
+        to_relation = {
+            relation: np.mean([of_head.to_relation[relation][spans] for of_head in attention])
+            for relation in attention[0].to_relation
+        }
+        relation = max(to_relation, key=to_relation.__getitem__)
+        return to_span, relation if to_relation[relation] > settings.MAINLY * to_span else None
 
-    def _feeders(self, job: Job, group: int) -> list[Row]:
+    def _feeders(self, job: Job) -> list[Row]:
         """The senders with the largest flows into each input of a node, each with the span where it sends."""
-        circuit = self.circuit
-        sizes: Float[np.ndarray, "span edge"] = self.measured.flows.of_edges * (circuit.receiver == job.node)
-        sizes = sizes * (self._receiving_groups == group)
+        circuit = self._circuit
+        flows = self._measured.flows.of_edges * edges_into(circuit, job, self._jobs, self._measured)
         feeders = []
         for into in ("q", "k", "v", "in"):
-            into_input = sizes * (circuit.into == into)
-            for place in np.argsort(-into_input, axis=None, kind="stable")[:_LISTED_FEEDERS]:
-                span, edge = np.unravel_index(place, sizes.shape)
-                if into_input[span, edge] > _WEAKEST_FEEDER * sizes.max():
-                    sender = circuit.name_of(circuit.sender[edge])
-                    flow = float(sizes[span, edge])
+            (edges,) = np.nonzero((circuit.receiver == job.node) & (circuit.into == into))
+            for place in np.argsort(-flows[:, edges], axis=None, kind="stable")[:_LISTED_FEEDERS]:
+                span, index = divmod(int(place), len(edges))
+                flow = float(flows[span, edges[index]])
+                if flow > _WEAKEST_FEEDER * flows.max():
+                    sender = circuit.name_of(circuit.sender[edges[index]])
                     feeders.append({"into": into, "sender": sender, "span": circuit.span_names[span], "flow": flow})
         return feeders
-
-    @cached_property
-    def _receiving_groups(self) -> Int[np.ndarray, "span edge"]:
-        return linking.receiving_groups(self.circuit, self.groups, self.measured)
-
-
-def _name_of_group(index: int) -> str:
-    return {linking.EMBEDDING: "embed", linking.OUTPUT: "logits"}.get(index, f"G{index + 1}")

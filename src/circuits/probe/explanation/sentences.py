@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 
+from circuits.probe.explanation import settings
 from circuits.probe.explanation.explanation import Row
 from circuits.probe.tasks.spans import END, OTHER
 
 _INPUTS = {"q": "queries", "k": "keys", "v": "values"}
-_NEARLY_AS_STRONG = 0.5  # Of the strongest link's flow. A second link with that much is named too.
+_NEARLY_AS_STRONG = 0.5  # Of the strongest link. A second one with that much is named too.
 
 
 def describe_group(group: Row, relation: str | None, links: Sequence[Row]) -> str:
     """Return a sentence such as "At END, attends to IO (0.71) and raises that token."
 
-    `relation` says what the attended token is to the query, such as "the token before". `links` come strongest first.
+    `relation` says what the attended token is to the query, such as "the token before".
     """
     sources = _strongest([link for link in links if link["receiver"] == group["group"]])
     if group["kind"] == "heads":
@@ -24,7 +25,8 @@ def describe_group(group: Row, relation: str | None, links: Sequence[Row]) -> st
 
     targets = _strongest([link for link in links if link["sender"] == group["group"]])
     to_groups = [link for link in targets if link["receiver"] != "logits"]
-    actions = [_on_logits(group)] if len(to_groups) < len(targets) else []
+    moves_what_it_reads = group["kind"] == "heads" and group["reads"] in (group["promotes"], group["suppresses"])
+    actions = [_on_logits(group)] if moves_what_it_reads or len(to_groups) < len(targets) else []
     if to_groups or not actions:
         against = ", against the answer" if group["sign"] < 0 and group["effect"] < 0 and not actions else ""
         actions.append(f"feeds {_inputs_of(to_groups) or 'weak nodes'}{against}")
@@ -34,7 +36,10 @@ def describe_group(group: Row, relation: str | None, links: Sequence[Row]) -> st
 
 
 def _strongest(links: Sequence[Row]) -> list[Row]:
-    return [link for link in links[:2] if link["flow"] >= _NEARLY_AS_STRONG * links[0]["flow"]]
+    """The one or two links with the largest effects. If they stand in for each other and have none, flows decide."""
+    measure = "effect" if any(abs(link["effect"]) >= settings.WEAKEST_EFFECT for link in links) else "flow"
+    ranked = sorted(links, key=lambda link: -abs(link[measure]))
+    return [link for link in ranked[:2] if abs(link[measure]) >= _NEARLY_AS_STRONG * abs(ranked[0][measure])]
 
 
 def _on_logits(group: Row) -> str:

@@ -60,10 +60,10 @@ class SpanCircuit:
         """The edges out of these nodes, each at its span."""
         return self.at_places(places)[:, self.sender]
 
-    def gate_values(self, placement: Placement) -> Float[Tensor, "span gate"]:
+    def gate_values(self, is_open: Bool[np.ndarray, "row edge"]) -> Float[Tensor, "row gate"]:
         """Gates on all edges of the circuit's subgraph, on the model's device."""
-        values = torch.zeros(len(self.span_names), self.n_gates)
-        values[:, self.gate_of_edge] = torch.from_numpy(placement).float()
+        values = torch.zeros(len(is_open), self.n_gates)
+        values[:, self.gate_of_edge] = torch.from_numpy(is_open).float()
         return values.to(self.adapter.device)
 
     def at_places(self, places: Collection[Place]) -> Bool[np.ndarray, "span node"]:

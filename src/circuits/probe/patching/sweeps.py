@@ -66,6 +66,9 @@ def sweep_positions(experiment: Experiment, site: str, method: Method, positions
     outcome = experiment.run(patches)
     sweep = sweep_result(experiment, outcome, task.width, positions, site=site, axis="position", method=method)
 
+    if experiment.selected is not None and (experiment.selected.mask.sum(1) > len(columns)).any():
+        note = "A span of several tokens is patched as a whole, and stands in the column of its first token."
+        sweep = replace(sweep, notes=(*sweep.notes, note))
     # What a column means needs saying if the prompts differ in length.
     lengths = task.lengths.numpy()
     if len(set(lengths)) == 1:

@@ -8,6 +8,8 @@ Each position of an example belongs to one span. Where several would fit, the fi
     changed                 the other tokens that differ between the two prompts
     NAME+1                  the token after one of those spans
     other                   the rest
+
+A name of the user's that is `END`, `changed` or `other` is written in braces, to tell it from the span above.
 """
 
 import re
@@ -67,7 +69,7 @@ def _span_of_each_position(task: Task, example: int) -> list[str]:
     length = max(read) + 1
     claims: list[tuple[str, Sequence[int]]] = [(END, read)]
     user_spans = task.named_spans[example] if task.named_spans else {}
-    claims += [(name, positions) for name, positions in user_spans.items() if name not in (END, OTHER)]
+    claims += [(f"{{{name}}}" if name in (END, CHANGED, OTHER) else name, at) for name, at in user_spans.items()]
     if len(read) == 1:
         claims += [claim for claim in _places_of_answers(task, example, length) if claim[0] not in user_spans]
     differs = task.clean[example, :length] != task.corrupt[example, :length]

@@ -244,7 +244,7 @@ class Task:
             wrong_answer: The template of a wrong answer, if the metric is to be a logit difference.
             seed: Draws those partners.
             skip_bad: Drop the rows that cannot be used or paired, with a warning. By default they are an error.
-            verbatim: As in `from_prompts`.
+            verbatim: Take templates and cells exactly as they are. By default, spaces around a cell are dropped too.
 
         Returns:
             A task that is read at the last token of each prompt. `positions=` takes the names of the slots of `clean`,
@@ -264,7 +264,7 @@ class Task:
             >>> task.clean.tolist(), task.corrupt[0].tolist(), task.accuracy(model)
             ([[0, 5, 7, 9, 5], [0, 8, 3, 9, 8]], [0, 8, 3, 9, 8], 1.0)
         """
-        table = templates.read(rows, clean, answer, corrupt, wrong_answer, seed)
+        table = templates.read(rows, clean, answer, corrupt, wrong_answer, seed=seed, verbatim=verbatim)
         return cls.from_prompts(model, table, verbatim=verbatim, skip_bad=skip_bad)
 
     def accuracy(self, model: ModelLike) -> float:

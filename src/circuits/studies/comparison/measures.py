@@ -3,7 +3,7 @@
 `measures(result)` yields (key, measure) pairs, by the result's type. Two results are compared by matching their keys.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import singledispatch
@@ -15,6 +15,7 @@ from jaxtyping import Float
 from circuits.probe.attention.head_kinds import scored_kinds
 from circuits.probe.attention.head_scores import HeadScores
 from circuits.probe.discovery.circuit import Circuit, Faithfulness
+from circuits.probe.explanation.explanation import Explanation
 from circuits.probe.induction.in_context import InContext
 from circuits.probe.induction.profiles import LOOSE_COLUMNS, Profiles
 from circuits.probe.induction.text_result import TextStudy
@@ -242,6 +243,27 @@ def _circuit_measures(result: Circuit) -> Measures:
         yield Key(ROLES, name, "count", "edges"), _without_interval(count)
     for edge in result.edges:
         yield Key(EDGES, _edge_name(edge), "score", "faithfulness"), _without_interval(result.scores[edge])
+
+
+@measures.register
+def _explanation_measures(result: Explanation) -> Measures:
+    """A group's name is only its place in one result, so groups are matched by their jobs."""
+    if not result.conditions:
+        return
+    for name, unit in (("faithfulness", "share"), ("kl", "nats")):
+        yield (
+            Key(OVERALL, "the placed circuit", name, unit),
+            Measure(estimate_from_row(result.conditions["placed"], name)),
+        )
+    yield Key(OVERALL, "weak nodes", "remainder", "share"), Measure(estimate_from_row(vars(result), "remainder"))
+    groups_by_job = defaultdict(list)
+    for group in result.groups:
+        against = ", against the answer" if group["sign"] < 0 else ""
+        groups_by_job[f"{group['kind']} from {group['reads']} to {group['writes']}{against}"].append(group)
+    for job, groups in groups_by_job.items():
+        yield Key(ROLES, job, "count", "nodes"), _without_interval(sum(len(group["nodes"]) for group in groups))
+        if len(groups) == 1:  # The stages of a group that was split have no joint effect.
+            yield Key(ROLES, job, "effect", "faithfulness"), Measure(estimate_from_row(groups[0], "effect"))
 
 
 def _edge_name(edge: Edge) -> str:

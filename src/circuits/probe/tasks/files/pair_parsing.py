@@ -67,8 +67,8 @@ def parse_row(number: int, row: NamedCells, column_keys: Mapping[str, str]) -> P
 
     # Next to prompts that are lists of ids, a number is an id also in the column `answer`.
     numbers_are_ids = token_ids.is_sequence(cells_by_role["clean"])
-    right = parse_answers("answer", cells_by_role, numbers_are_ids=numbers_are_ids)
-    wrong = parse_answers("wrong_answer", cells_by_role, numbers_are_ids=numbers_are_ids)
+    right = _parse_answers("answer", cells_by_role, numbers_are_ids=numbers_are_ids)
+    wrong = _parse_answers("wrong_answer", cells_by_role, numbers_are_ids=numbers_are_ids)
     named_positions = _parse_named_positions(cells_by_key.get(POSITIONS_KEY))
     attention_mask = cells_by_key.get(key(token_ids.MASK_COLUMN))
     clean = _parse_prompt("clean", cells_by_role["clean"], attention_mask)
@@ -120,7 +120,7 @@ def _parse_prompt(role: str, cell: Any, attention_mask: Any) -> Prompt:
     return require_text(role, cell)
 
 
-def parse_answers(role: str, cells_by_role: Mapping[str, Any], *, numbers_are_ids: bool) -> tuple[Answer, ...]:
+def _parse_answers(role: str, cells_by_role: Mapping[str, Any], *, numbers_are_ids: bool) -> tuple[Answer, ...]:
     """Return a row's right or wrong answers, as token ids or as text. A cell holds one answer or a list of them.
 
     `role` is "answer" or "wrong_answer". The result is empty if the file has no column for it.

@@ -25,7 +25,7 @@ MAX_MB = 20  # Of the file, which is held in memory as a whole.
 MAX_ROWS = 100_000  # Each row is tokenised on its own, and then run in every experiment.
 _BAD_ROWS_SHOWN = 5  # In a message, each with its number and reason.
 _REASONS_SHOWN = 8  # In a message, each with its count of rows.
-COLUMN_NAME = r"[^\W\d][\w.]*"  # One word that does not start with a digit.
+_COLUMN_NAME = r"[^\W\d][\w.]*"  # One word that does not start with a digit.
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ def _find_header(columns: Columns, table: tables.Table, file_name: str) -> table
     def likeness_to_header(candidate: tables.Header) -> tuple[int, bool, bool]:
         return (
             pair_columns.count_standard_names(candidate.names),
-            tables.are_column_names(candidate.names, COLUMN_NAME),
+            tables.are_column_names(candidate.names, _COLUMN_NAME),
             len(candidate.names) > 1,
         )
 

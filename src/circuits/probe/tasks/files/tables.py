@@ -88,7 +88,7 @@ class Table:
                 yield Row(number, [], "a stray quotation mark")
             elif "".join(cells[width:]).strip():
                 yield Row(number, [], f"more cells than the header (quote a cell that holds {header.separator!r})")
-            elif "".join(cells).strip() and _normalised(cells[:width]) != header_cells:
+            elif not _is_blank_or_a_rule(cells) and _normalised(cells[:width]) != header_cells:
                 missing_cells = [""] * (width - len(cells))
                 yield Row(number, cells[:width] + missing_cells)
 
@@ -153,6 +153,11 @@ def _split_rows(lines: Iterator[str], header: Header, *, quotes_are_text: bool) 
             lines_to_reread.extendleft(reversed(lines_of_row[1:]))
             lines_of_row.clear()
             yield None
+
+
+def _is_blank_or_a_rule(cells: list[str]) -> bool:
+    """Tell whether a row is empty, or is the line of dashes below the header of a Markdown table."""
+    return all(re.fullmatch(":?-{3,}:?", cell) for cell in non_blank(cells))
 
 
 def _normalised(cells: list[str]) -> list[str]:

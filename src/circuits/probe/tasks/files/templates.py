@@ -4,19 +4,21 @@ A template is a text such as "The capital of {country} is". Each *slot* in brace
 No model is needed, so a bad template or file can be refused before one is loaded.
 """
 
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from string import Formatter
 from typing import Any
 
-from circuits.errors import CircuitsError, require, require_seed
+from circuits.errors import CircuitsError, require, require_seed, warn
 from circuits.probe.tasks.files import cells, pair_columns, pair_parsing, prompt_pairs, records, sources, tables
 from circuits.probe.tasks.files.cells import key
 from circuits.probe.tasks.files.pair_parsing import BadRow, PromptPair
 from circuits.probe.tasks.files.prompt_pairs import PairTable
 
 Templates = str | Sequence[str]
+_ENDS_IN_A_WORD = re.compile(r"[\w,.:;!?]\Z")
 
 
 @dataclass(frozen=True)
@@ -25,9 +27,10 @@ class Template:
 
     texts: tuple[str, ...]
     slots: tuple[str, ...]
+    verbatim: bool  # Whether values keep the spaces around them.
 
     @classmethod
-    def parse(cls, role: str, template: object) -> "Template":
+    def parse(cls, role: str, template: object, verbatim: bool) -> "Template":
         """Split a template at its slots. `role`, such as "clean", is what an error calls it."""
         require(isinstance(template, str) and template, f"{role} must be a template: a text with slots, as in {{name}}")
         try:
@@ -45,18 +48,19 @@ class Template:
             require(is_plain, f"{role} has the slot {{{typed}}}, and a slot is a plain column name, as in {{name}}")
             slots.append(slot.strip())
             texts.append("")
-        return cls(tuple(texts), tuple(slots))
+        return cls(tuple(texts), tuple(slots), verbatim)
 
     def fill(self, values: Mapping[str, str]) -> tuple[str, list[tuple[str, range]]]:
         """Return the text with these values in its slots, and each slot with the characters that it takes."""
         filled = self.texts[0]
         places = []
-        for slot, following in zip(self.slots, self.texts[1:], strict=True):
-            # A cell's spaces are padding, unless a leading one is all that parts it from the text before.
-            needs_space = values[slot].startswith(" ") and filled[-1:].isalnum()
-            value = values[slot].strip(" \t\xa0")
-            if needs_space:
-                filled += " "
+        for slot, preceding, following in zip(self.slots, self.texts, self.texts[1:], strict=False):
+            value = values[slot]
+            if not self.verbatim:
+                # A cell's spaces are padding, unless a leading one is all that parts it from the word before.
+                if value.startswith(" ") and _ENDS_IN_A_WORD.search(preceding):
+                    filled += " "
+                value = value.strip()
             places.append((slot, range(len(filled), len(filled) + len(value))))
             filled += value + following
         return filled, places
@@ -64,33 +68,44 @@ class Template:
 
 @dataclass(frozen=True, kw_only=True)
 class FilledPair(PromptPair):
-    """A pair of prompts whose `clean` is this template with these values in its slots."""
+    """A pair of prompts whose `clean` is this template with these values in its slots. They may fill others too."""
 
     template: Template
     values: dict[str, str]
 
 
 def read(
-    rows: Any, clean: Templates, answer: str, corrupt: Templates | None, wrong_answer: str | None, seed: int
+    rows: Any,
+    clean: Templates,
+    answer: str,
+    corrupt: Templates | None,
+    wrong_answer: str | None,
+    *,
+    seed: int,
+    verbatim: bool,
 ) -> PairTable:
     """Fill each row into the templates. Rows take the templates of a list in turn.
 
     Without `corrupt`, each row's corrupt prompt is for now its clean one, and the table has a `pairing_seed`.
     """
     seed = require_seed(seed)
-    clean_templates = _parse_each("clean", clean)
-    corrupt_templates = clean_templates if corrupt is None else _parse_each("corrupt", corrupt)
+    clean_templates = _parse_each("clean", clean, verbatim)
+    corrupt_templates = clean_templates if corrupt is None else _parse_each("corrupt", corrupt, verbatim)
     counts = len(clean_templates), len(corrupt_templates)
     require(
         min(counts) == 1 or counts[0] == counts[1],
         f"clean has {counts[0]} templates and corrupt {counts[1]}: give as many of each, or one",
     )
-    answer_templates = {"answer": Template.parse("answer", answer)}
+    answer_templates = {"answer": Template.parse("answer", answer, verbatim)}
     if wrong_answer is not None:
-        answer_templates["wrong_answer"] = Template.parse("wrong_answer", wrong_answer)
+        answer_templates["wrong_answer"] = Template.parse("wrong_answer", wrong_answer, verbatim)
     all_templates = [*clean_templates, *corrupt_templates, *answer_templates.values()]
     slots = list(dict.fromkeys(slot for template in all_templates for slot in template.slots))
-    require(slots, "the templates have no slot: put a column's name in braces, as in {name}")
+    in_braces = "put a column's name in braces, as in {name}"
+    require(slots, f"the templates have no slot: {in_braces}")
+    if corrupt is None:  # Rows can be paired only if their prompts and their answers differ.
+        require(all(template.slots for template in clean_templates), f"clean has no slot: {in_braces}")
+        require(answer_templates["answer"].slots, f"answer has no slot: {in_braces}")
 
     layout = records.Layout(
         find_header=partial(_find_header, slots),
@@ -104,26 +119,31 @@ def read(
     for record in all_records:
         if record.problem or not isinstance(record.value, Mapping):
             bad_rows[record.number] = BadRow(record.problem or f"expected an object with {', '.join(slots)}")
-        else:
+        elif not all(map(_is_blank, record.value.values())):
             cells_by_row[record.number] = record.value
     if cells_by_row:
         _require_columns(slots, cells_by_row.values(), sources.name_of(rows))
+        for role, template in answer_templates.items():
+            name = template.texts[0].strip()
+            if not template.slots and name in next(iter(cells_by_row.values())):
+                warn(f"{role} is the word {name!r} in every row. For the column of that name, write {{{name}}}")
+    require(cells_by_row or bad_rows, f"{sources.name_of(rows)} has only empty rows")
 
     pairs: list[PromptPair] = []
     for turn, (number, row) in enumerate(cells_by_row.items()):
         prompts = clean_templates[turn % counts[0]], corrupt_templates[turn % counts[1]]
         try:
-            pairs.append(_fill_row(number, row, *prompts, answer_templates))
+            pairs.append(_fill_row(number, row, slots, *prompts, answer_templates))
         except BadRow as error:
             bad_rows[number] = error.with_traceback(None)  # A traceback would keep its frames in memory.
     typed = {"clean": clean, "answer": answer, "corrupt": corrupt, "wrong_answer": wrong_answer}
     return PairTable(pairs, bad_rows, templates=typed, pairing_seed=seed if corrupt is None else None)
 
 
-def _parse_each(role: str, templates: object) -> list[Template]:
+def _parse_each(role: str, templates: object, verbatim: bool) -> list[Template]:
     if isinstance(templates, Sequence) and not isinstance(templates, str) and templates:
-        return [Template.parse(role, template) for template in templates]
-    return [Template.parse(role, templates)]
+        return [Template.parse(role, template, verbatim) for template in templates]
+    return [Template.parse(role, templates, verbatim)]
 
 
 def _count_slots(slots: Iterable[str], names: Iterable[object]) -> int:
@@ -133,14 +153,13 @@ def _count_slots(slots: Iterable[str], names: Iterable[object]) -> int:
 
 
 def _find_header(slots: Sequence[str], table: tables.Table, file_name: str) -> tables.Header:
-    """Return the first line that names the most slots, or if none names any, the first that looks like a header."""
+    """Return the first line that names the most slots, or if none names any, the first with the most cells."""
     candidates = [*table.possible_headers(tables.NO_SEPARATOR), *table.possible_headers()]
     require(candidates, f"{file_name} has no header row")
 
-    def likeness_to_header(header: tables.Header) -> tuple[int, bool]:
-        return _count_slots(slots, header.names), tables.are_column_names(header.names, prompt_pairs.COLUMN_NAME)
-
-    header = max(candidates, key=likeness_to_header)
+    header = max(candidates, key=lambda header: _count_slots(slots, header.names))
+    if not _count_slots(slots, header.names):
+        header = max(candidates, key=lambda header: len(tables.non_blank(header.names)))
     require(tables.non_blank(header.names), f"{file_name} has no header row")
     return header
 
@@ -155,28 +174,51 @@ def _require_columns(slots: Iterable[str], rows: Collection[Mapping[Any, Any]], 
 
 
 def _fill_row(
-    number: int, row: Mapping[Any, Any], clean: Template, corrupt: Template, answers: Mapping[str, Template]
+    number: int,
+    row: Mapping[Any, Any],
+    all_slots: Iterable[str],
+    clean: Template,
+    corrupt: Template,
+    answers: Mapping[str, Template],
 ) -> FilledPair:
-    values = {slot: _text_of(slot, _cell_of(slot, row)) for slot in (*clean.slots, *corrupt.slots)}
-    answer_cells: dict[str, str | list[str]] = {}
-    for role, template in answers.items():
-        cell = _cell_of(template.slots[0], row) if template.texts == ("", "") else None
-        if isinstance(cell, list | tuple):  # A set of answers.
-            answer_cells[role] = [_text_of(template.slots[0], item) for item in cell]
-        else:
-            answer_cells[role], _ = template.fill(
-                {slot: _text_of(slot, _cell_of(slot, row)) for slot in template.slots}
-            )
+    values = {}
+    for slot in all_slots:  # As a partner, the row may be filled into other templates than its own.
+        try:
+            values[slot] = _text_of(slot, _cell_of(slot, row))
+        except BadRow:
+            if slot in clean.slots or slot in corrupt.slots:
+                raise
     return FilledPair(
         number,
         clean=pair_parsing.require_text("clean", clean.fill(values)[0]),
         corrupt=pair_parsing.require_text("corrupt", corrupt.fill(values)[0]),
-        right=pair_parsing.parse_answers("answer", answer_cells, numbers_are_ids=False),
-        wrong=pair_parsing.parse_answers("wrong_answer", answer_cells, numbers_are_ids=False),
+        right=_fill_answers(answers["answer"], row),
+        wrong=_fill_answers(answers["wrong_answer"], row) if "wrong_answer" in answers else (),
         named_positions={},
         template=clean,
-        values={slot: values[slot] for slot in clean.slots},
+        values=values,
     )
+
+
+def _fill_answers(template: Template, row: Mapping[Any, Any]) -> tuple[str, ...]:
+    """Return a row's answers. A template with one slot gives a set of them if its cell is a list."""
+    choices = [{slot: _cell_of(slot, row) for slot in template.slots}]
+    if len(template.slots) == 1:
+        ((slot, cell),) = choices[0].items()
+        if isinstance(items := cells.parse_literal(cell), list | tuple):
+            choices = [{slot: item} for item in items]
+    answers = []
+    for choice in choices:
+        values = {slot: _text_of(slot, cell) for slot, cell in choice.items()}
+        text, _ = template.fill(values)
+        # As in a file of pairs, a space that was typed before an answer says that it starts a word.
+        starts_with_space = not template.texts[0] and values[template.slots[0]].startswith(" ")
+        answers.append(f" {text}" if starts_with_space and not template.verbatim else text)
+    return tuple(answers)
+
+
+def _is_blank(cell: Any) -> bool:
+    return cells.is_empty(cell) or (isinstance(cell, str) and not cell.strip())
 
 
 def _cell_of(slot: str, row: Mapping[Any, Any]) -> Any:
@@ -185,7 +227,7 @@ def _cell_of(slot: str, row: Mapping[Any, Any]) -> Any:
     if len(names) > 1:
         raise BadRow(f"{slot} names two columns")
     cell = row[names[0]] if names else None
-    if cells.is_empty(cell) or (isinstance(cell, str) and not cell.strip()):
+    if _is_blank(cell):
         raise BadRow(f"{slot} is empty")
     return cell
 
