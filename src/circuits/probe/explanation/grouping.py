@@ -94,7 +94,7 @@ def find_groups(measured: Measurements, span_runner: SpanRunner) -> list[Group]:
     groups: list[Group] = []
     for group in sorted(candidates, key=lambda group: -group.flow):
         has_room = sum(kept.of_heads == group.of_heads for kept in groups) < settings.MOST_GROUPS
-        if has_room and _matters(group, settings.weakest_effect(len(groups)), measured, span_runner):
+        if has_room and _matters(group, len(groups), measured, span_runner):
             groups.append(group)
 
     def mean_depth(group: Group) -> float:
@@ -111,13 +111,14 @@ def job_at(circuit: SpanCircuit, measured: Measurements, node: int, span: int) -
     return Job(node, reads, span, int(measured.signs[span, node]), float(measured.flows.of_nodes[span, node]))
 
 
-def _matters(group: Group, least: float, measured: Measurements, span_runner: SpanRunner) -> bool:
-    """A group matters if it has a large flow or a strong direct effect. With a small flow, an exact run decides."""
+def _matters(group: Group, n_stronger: int, measured: Measurements, span_runner: SpanRunner) -> bool:
+    """A strong direct effect is enough, and for the first few groups a clear flow. Otherwise an exact run decides."""
     circuit = span_runner.circuit
     nodes = {circuit.graph.nodes[job.node] for job in group.jobs}
     works_on_logits = group.writes == circuit.end and nodes & with_strong_direct_effect(measured.logit_writes)
-    if works_on_logits or group.flow >= settings.SURE_GROUP:
+    if works_on_logits or (n_stronger < settings.FEW_GROUPS and group.flow >= settings.SURE_FLOW):
         return True
+    least = settings.weakest_effect(n_stronger)
     return group.flow >= least and abs(span_runner.effects([circuit.leaving(group.places)])[0].value) >= least
 
 

@@ -15,13 +15,11 @@ SURE_MEMBER = 0.04  # A job with this much flow stays in its group, however larg
 STRONG_DIRECT_EFFECT = 0.2  # Of the largest among the nodes. A node with such an effect works on the logits.
 MAINLY = 0.5  # "Mainly" is more than this share: of a node's flow, of a gradient's size, or of a head's attention.
 
-# Groups
-WEAKEST_EFFECT = 0.02  # Of a group, or of nodes that the gradients overlooked, while there are few groups.
+# Groups. Each further one makes the figure harder to read, so the first few need less.
 FEW_GROUPS = 8
-WEAKEST_AMONG_MANY = 0.05  # The same from then on, since each further group makes the figure harder to read.
-SURE_GROUP = (
-    0.5  # A group with this much flow needs no effect: one of two routes that stand in for each other has none.
-)
+SURE_FLOW = 0.05  # Among the first few, it is enough: one of two routes that stand in for each other has no effect.
+WEAKEST_EFFECT = 0.02  # What a group with less flow needs, or nodes that the gradients overlooked.
+WEAKEST_AMONG_MANY = 0.05  # The effect that all later groups need.
 MOST_GROUPS = 12  # Of heads, and as many of MLPs. A figure with more does not fit a page.
 MOST_SET_TESTS = 24  # Exact runs in the search for overlooked nodes.
 
