@@ -16,7 +16,7 @@ from timing import alternating
 
 import circuits
 
-SEED = 11
+SEED = 12
 MOST_PASSES, MOST_GB, PASSES = 40, 3, 3
 MOST_GROUPS, LARGEST_REMAINDER, PLACED_SHARE = 12, 0.2, 0.9
 # For each class of Wang et al.: where it reads, where it writes, its sign, and its heads. A group must hold those of
@@ -67,7 +67,8 @@ def timed_explanation(model: str, name: str, edges: tuple):
     one_pass = (before.seconds + once(passing, model, name).seconds) / 2 / PASSES
     passes = run.seconds / one_pass
     print(f"\n{name} on {model}: {run.seconds:.0f} s, {passes:.0f} passes of {one_pass:.2f} s, {run.peak_gb:.2f} GB")
-    print(run.result, flush=True)
+    print(run.result)
+    print("In no group:", *(row["node"] for row in run.result.nodes if row["group"] is None), flush=True)
     return run.result, passes <= MOST_PASSES and run.peak_gb <= MOST_GB
 
 

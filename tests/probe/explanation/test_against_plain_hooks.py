@@ -55,7 +55,7 @@ class Case:
         return self.faithfulness(lambda *edge: (edge in self.edges) * (1 - self.at(cut(*edge))))
 
 
-@pytest.fixture(scope="module", params=["gpt2", "gemma2", "neox"])
+@pytest.fixture(scope="module", params=["gpt2", "gemma2", "neox", "olmo2"])
 def case(request):
     return Case(request.param)
 
@@ -81,8 +81,9 @@ def test_the_effects_of_a_group_a_node_and_a_link(case):
     assert group["effect"] == close(whole - case.circuit_without(leaving(group["nodes"])))
     in_model = case.faithfulness(lambda *edge: 1 - case.at(leaving(group["nodes"])(*edge)))
     assert group["model_effect"] == close(1 - in_model) and abs(group["model_effect"]) > 0.01
-    node = next(row for row in explanation.nodes if row["group"] == group["group"])
-    assert node["effect"] == close(whole - case.circuit_without(leaving([node["node"]])))
+    node = next(row for row in explanation.nodes if row["is_exact"])
+    without_node = case.circuit_without(lambda sender, *_: [node["writes"]] * (sender == node["node"]))
+    assert node["effect"] == close(whole - without_node)
 
     groups = {group["group"]: group for group in explanation.groups}
     link = next(link for link in explanation.links if link["into"] == "in" and link["sender"] in groups)
@@ -92,6 +93,14 @@ def test_the_effects_of_a_group_a_node_and_a_link(case):
         lambda sender, receiver, _: [link["span"]] * (sender in senders and receiver in receivers)
     )
     assert link["effect"] == close(whole - without)
+
+
+def test_every_groups_effect_whatever_its_span(case):
+    """A run starts at the first span that it cuts, and takes the earlier keys and values from another."""
+    whole = case.explanation.conditions["circuit"]["faithfulness"]
+    for group in {group["writes"]: group for group in case.explanation.groups}.values():
+        without = case.circuit_without(lambda sender, *_, group=group: [group["writes"]] * (sender in group["nodes"]))
+        assert group["effect"] == close(whole - without)
 
 
 def test_the_remainder(monkeypatch):

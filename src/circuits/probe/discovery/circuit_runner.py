@@ -97,16 +97,29 @@ class CircuitRunner:
         return values
 
     def run_gates(
-        self, gates: Mapping[Name, Callable[[], EdgeGates]], advance: Callable[[float], object] | None = None
+        self,
+        gates: Mapping[Name, Callable[[], EdgeGates]],
+        advance: Callable[[float], object] | None = None,
+        reference: EdgeGates | None = None,
     ) -> dict[Name, Measured]:
-        """Like `run`, for gates that are made when they are needed. Their `spans` are in the order of the task."""
+        """Like `run`, for gates that are made when they are needed. Their `spans` are in the order of the task.
+
+        If they differ from a `reference` only at some spans, that is run once, and the others start where they differ.
+        """
         values = {name: np.full((len(self.task), 2), np.nan) for name in gates}
 
         def run_batch(examples: range) -> None:
             batch = self._batch(examples)
             in_task = torch.from_numpy(self.order[examples])
+            keys_and_values = None
+            if reference is not None and len(gates) > 2 and gated_batch.can_resume(self._driver, sliced=self._sliced):
+                keys_and_values = batch.keys_and_values(reference.for_examples(in_task), keep_z=self._keep_z)
             for name, make_gates in gates.items():
-                measured = batch.scores(self._logits(batch, make_gates().for_examples(in_task)), self.metrics[:2])
+                of_batch = make_gates().for_examples(in_task)
+                to_run = batch
+                if reference is not None and keys_and_values is not None:
+                    to_run = batch.resumed(reference, keys_and_values, of_batch)
+                measured = batch.scores(self._logits(to_run, of_batch), self.metrics[:2])
                 values[name][self.order[examples]] = self._on_host(measured, examples)
                 if advance is not None:
                     advance(len(examples))

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from circuits.probe.engine.edge_gates import EdgeGates
 from circuits.probe.engine.gated_batch import GatedBatch, Logits
+from circuits.probe.model.bridge.adapter import Activations
 from circuits.probe.model.running.readout import Readout, select_logits
 from circuits.probe.tasks.answers import AnswerRows
 from circuits.probe.tasks.metrics import Metric
@@ -35,12 +36,23 @@ class ScoredBatch:
         return cls(sequences, replace(unfolding, rows=rows))
 
     def logits(self, gates: EdgeGates, *, sliced: bool, keep_z: bool) -> Logits:
-        if self.unfolding is not None:
-            gates = gates.for_examples(self.unfolding.rows.example)
-        return self.sequences.logits(gates, sliced=sliced, keep_z=keep_z)
+        return self.sequences.logits(self._by_sequence(gates), sliced=sliced, keep_z=keep_z)
+
+    def keys_and_values(self, gates: EdgeGates, *, keep_z: bool) -> Activations:
+        """Those of each head, in a sliced run under these gates."""
+        recorded: Activations = {}
+        self.sequences.logits(self._by_sequence(gates), sliced=True, keep_z=keep_z, keys_and_values=recorded)
+        return recorded
+
+    def resumed(self, earlier: EdgeGates, keys_and_values: Activations, gates: EdgeGates) -> "ScoredBatch":
+        """See `GatedBatch.resumed`."""
+        return replace(self, sequences=self.sequences.resumed(earlier, keys_and_values, self._by_sequence(gates)))
 
     def scores(self, logits: Logits, metrics: Sequence[Metric]) -> Float[Tensor, "example metric"]:
         return torch.stack([self._score(logits, metric).to(logits) for metric in metrics], dim=-1)
+
+    def _by_sequence(self, gates: EdgeGates) -> EdgeGates:
+        return gates if self.unfolding is None else gates.for_examples(self.unfolding.rows.example)
 
     def _score(self, logits: Logits, metric: Metric) -> Float[Tensor, "example"]:
         unfolding = None if self.unfolding is None else self.unfolding.for_metric(metric)

@@ -5,9 +5,10 @@ position of one example. After the first run under gates, later ones do not make
 """
 
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
@@ -17,10 +18,12 @@ from circuits.probe.engine.edge_gates import EdgeGates
 from circuits.probe.engine.gated_run import GatedRun
 from circuits.probe.engine.interventions import RunContext
 from circuits.probe.engine.paired_runs import context_for_batch, read_positions
+from circuits.probe.model.anatomy import per_head
+from circuits.probe.model.bridge import capabilities
 from circuits.probe.model.bridge.adapter import Activations, Adapter
 from circuits.probe.model.running import memory_estimates
 from circuits.probe.model.running.readout import LogitRequest
-from circuits.probe.model.running.shortcuts import Plan, Rows
+from circuits.probe.model.running.shortcuts import Plan, Rows, can_skip_rows
 from circuits.probe.tasks.task import Task
 
 Logits = Float[Tensor, "example n vocab"]
@@ -75,12 +78,34 @@ class GatedBatch:
             self.changing[examples],
         )
 
-    def logits(self, gates: EdgeGates, *, sliced: bool, keep_z: bool = False) -> Logits:
-        """Runs the batch under gates. `sliced` and `keep_z` are as in `GatedRun`, and change only the cost."""
+    def resumed(self, earlier: EdgeGates, keys_and_values: Activations, gates: EdgeGates) -> "GatedBatch":
+        """The batch for a run under gates that differ from an earlier run's at some spans.
+
+        Positions before the first such span are not computed again: later ones read that run's keys and values.
+        """
+        assert gates.spans is not None
+        differs = (gates.values != earlier.values).any(-1)[gates.spans]
+        positions = torch.arange(self.task.width, device=differs.device).clamp(max=differs.shape[1] - 1)
+        changing = (self.changing & (differs.cumsum(1)[:, positions] > 0)) | read_positions(self.task)
+        return replace(self, baseline=self.baseline | keys_and_values, changing=changing)
+
+    def logits(
+        self, gates: EdgeGates, *, sliced: bool, keep_z: bool = False, keys_and_values: Activations | None = None
+    ) -> Logits:
+        """Runs the batch under gates. The options are as in `GatedRun`, and change only the cost."""
         adapter = self.driver.adapter
         changing, read = self._rows
         rows = changing.selected // self.task.width, changing.selected % self.task.width
-        run = GatedRun(adapter, gates, self.baseline, self.clean_embedding, rows, sliced=sliced, keep_z=keep_z)
+        run = GatedRun(
+            adapter,
+            gates,
+            self.baseline,
+            self.clean_embedding,
+            rows,
+            sliced=sliced,
+            keep_z=keep_z,
+            keys_and_values=keys_and_values,
+        )
         supplied = {edit.site for edit in run.edits() if edit.overwrites and edit.stage == "run"}
         with ExitStack() as stack:
             for layer in run.sliced_layers:
@@ -98,6 +123,13 @@ class GatedBatch:
     @cached_property
     def _rows(self) -> tuple[Rows, Rows]:
         return Rows(self.changing), Rows(read_positions(self.task))
+
+
+def can_resume(driver: Driver, *, sliced: bool) -> bool:
+    """Whether a position reaches later ones only by keys and values that a gated run supplies."""
+    adapter = driver.adapter
+    is_sliced = sliced and all(per_head.is_sliceable(adapter, layer) for _, layer in adapter.sites("z"))
+    return is_sliced and driver.shortcuts and can_skip_rows(adapter) and capabilities.is_causal(adapter)
 
 
 def pass_bytes(adapter: Adapter, length: int, n_changing: int, *, sliced: bool, keep_z: bool, backward: bool) -> int:

@@ -52,8 +52,13 @@ class GatedRun(Intervention):
         *,
         sliced: bool,
         keep_z: bool,
+        keys_and_values: Activations | None = None,
     ) -> None:
-        """`rows` are their examples and positions. `keep_z` saves memory, by computing heads' writes again."""
+        """`rows` are their examples and positions. `keep_z` saves memory, by computing heads' writes again.
+
+        A sliced run leaves each head's keys and values in `keys_and_values`, if that is given.
+        """
+        self.keys_and_values = keys_and_values
         self.adapter = adapter
         self.subgraph = gates.subgraph
         self.baseline = baseline
@@ -140,7 +145,10 @@ class GatedRun(Intervention):
             projection = projection.repeat_interleave(group_size, dim=2)
         if not nodes.heads:
             return projection
-        return projection.index_put(self._cells(layer), self.head_inputs[into])
+        projection = projection.index_put(self._cells(layer), self.head_inputs[into])
+        if self.keys_and_values is not None and into != "q":
+            self.keys_and_values[into, layer] = projection.clone()  # Some models go on to write to it in place.
+        return projection
 
     # The unsliced way
 

@@ -31,7 +31,7 @@ class Effects:
         of_groups: The effect of each group's output, at the span where it writes.
         of_groups_in_model: The same, with the whole model in the circuit's place.
         of_links: The effect of each link.
-        of_jobs: The effect of each grouped node's output at its group's span.
+        of_jobs: The effect of a grouped node's output at its group's span: of each head, and of an MLP that is alone.
     """
 
     conditions: dict[str, Figures]
@@ -47,8 +47,9 @@ def measure_effects(
 ) -> Effects:
     """Make all runs on the runner's task."""
     circuit, runner = span_runner.circuit, span_runner.runner
-    places = [place for group in groups for place in group.places]
-    ungrouped = list(set(circuit.nodes) - {node for node, _ in places})
+    ungrouped = list(set(circuit.nodes) - {job.node for group in groups for job in group.jobs})
+    # Most MLPs have a job at each span, and a run for each of those would cost as much as all groups and links do.
+    places = [place for group in groups if group.of_heads or len(group.jobs) == 1 for place in group.places]
     simplified = {"placed": placement, "grouped": circuit.everywhere() & ~np.isin(circuit.sender, ungrouped)}
 
     n_runs = len(simplified) + 2 * len(groups) + len(links) + len(places)

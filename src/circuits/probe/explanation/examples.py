@@ -33,14 +33,16 @@ class Examples:
         self, adapter: Adapter, task: Task, metric: Metric, memory_mb: int | None, rng: np.random.Generator
     ) -> None:
         self._task = task
-        self._seen, self._held_out, _ = split_examples(task)
+        seen, self._held_out, _ = split_examples(task)
+        n_rows, draws = one_prediction.rows_and_draws(len(seen), adapter.n_weights)
+        self._seen = seen.subset(np.sort(rng.permutation(len(seen))[:n_rows]))
 
         def runner_of(rows: Task, draws: int) -> CircuitRunner:
             examples = one_prediction.at_one_position(rows, rng, draws)
             examples = one_prediction.at_deciding_token(examples, task, Vocabulary(adapter))
             return CircuitRunner(adapter, examples, metric, memory_mb, search_rng=rng)  # So it keeps its records.
 
-        self.choosing = runner_of(self._seen, one_prediction.affordable_draws(self._seen, adapter.n_weights))
+        self.choosing = runner_of(self._seen, draws)
         self.testing = runner_of(self._held_out or self._seen, draws=1)
         with progress.step("Running the task"):
             self.choosing.run({})
@@ -71,7 +73,12 @@ class Examples:
         held_out_rows = [] if self._held_out is None else list(self._held_out.rows)
         accuracies = [runner.clean[:, ACCURACY].mean() for runner in (self.choosing, self.testing)]
         example = first_example(self.choosing.adapter, self.choosing.task.subset([self.shown]))
-        of_split = {"searched": len(self._seen), "held_out": len(held_out_rows), "held_out_rows": held_out_rows}
+        of_split = {
+            "examples": len(self._task),
+            "searched": len(self._seen),
+            "held_out": len(held_out_rows),
+            "held_out_rows": held_out_rows,
+        }
         settings = settings | of_split | self._task.provenance
         return {
             "spans": self.spans.names,

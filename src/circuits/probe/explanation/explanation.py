@@ -29,7 +29,7 @@ class Explanation(Result):
         links: Rows of `sender` and `receiver` (groups, "embed" or "logits"), `into`, the `span` at which most of it
             passes, its `flow` as estimated by gradients, and its `effect`.
         nodes: A row for each node in each of its groups, and one with no `group` for each other node. docs/explain.md
-            lists their keys. Outside a group, `effect` is an estimate from gradients, with no interval.
+            lists their keys. Unless it `is_exact`, its `effect` is an estimate from gradients, with no interval.
         edges: Rows of `sender`, `receiver`, `into`, the `spans` at which the edge is placed, and its `flow`.
         conditions: The `faithfulness` and `kl`, with intervals, of the "circuit" as it was given, of the "placed" one,
             and of the circuit with only the nodes that are "grouped". It is empty if there was nothing to explain.

@@ -105,6 +105,7 @@ class _Way:
     """A circuit whose edges out of some sources are open only so far, by a *scale* from 0 to 1 for each example."""
 
     def __init__(self, span_runner: SpanRunner, sources: Collection[int], rng: np.random.Generator) -> None:
+        self._span_runner = span_runner
         self._circuit = span_runner.circuit
         self._runner = span_runner.runner
         self._sources = sources
@@ -136,6 +137,8 @@ class _Way:
         return self._fixed_gates + self._gradients.on_device(scale)[:, None] * self._moving_gates
 
     def _metric_at(self, scale: PerExample) -> PerExample:
+        if (scale == 1).all():
+            return self._span_runner.whole_circuit[:, METRIC]
         values = self._gates_at(scale)
         gates = EdgeGates(self._circuit.subgraph, values, torch.arange(len(scale), device=values.device)[:, None])
         return self._runner.run_gates({"scaled": lambda: gates})["scaled"][:, METRIC]

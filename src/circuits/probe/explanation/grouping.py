@@ -32,7 +32,7 @@ class Measurements:
     flows: Flows
     attention: Mapping[Head, SpanAttention]  # On the clean prompts.
     corrupt_attention: Mapping[Head, SpanAttention]
-    logit_writes: Mapping[AnyNode, LogitWrite]
+    logit_writes: Mapping[AnyNode, LogitWrite]  # Of the nodes that write at END.
     signs: Int[np.ndarray, "span node"]
 
 
@@ -92,9 +92,8 @@ def find_groups(measured: Measurements, span_runner: SpanRunner) -> list[Group]:
         candidates += [Group(stage, of_heads) for stage in _in_stages(circuit, measured.flows, members)]
 
     groups: list[Group] = []
-    for group in sorted(candidates, key=lambda group: -group.flow):
-        has_room = sum(kept.of_heads == group.of_heads for kept in groups) < settings.MOST_GROUPS
-        if has_room and _matters(group, len(groups), measured, span_runner):
+    for group in _those_that_matter(sorted(candidates, key=lambda group: -group.flow), measured, span_runner):
+        if sum(kept.of_heads == group.of_heads for kept in groups) < settings.MOST_GROUPS:
             groups.append(group)
 
     def mean_depth(group: Group) -> float:
@@ -111,15 +110,21 @@ def job_at(circuit: SpanCircuit, measured: Measurements, node: int, span: int) -
     return Job(node, reads, span, int(measured.signs[span, node]), float(measured.flows.of_nodes[span, node]))
 
 
-def _matters(group: Group, n_stronger: int, measured: Measurements, span_runner: SpanRunner) -> bool:
+def _those_that_matter(by_flow: list[Group], measured: Measurements, span_runner: SpanRunner) -> list[Group]:
     """A strong direct effect is enough, and for the first few groups a clear flow. Otherwise an exact run decides."""
     circuit = span_runner.circuit
-    nodes = {circuit.graph.nodes[job.node] for job in group.jobs}
-    works_on_logits = group.writes == circuit.end and nodes & with_strong_direct_effect(measured.logit_writes)
-    if works_on_logits or (n_stronger < settings.FEW_GROUPS and group.flow >= settings.SURE_FLOW):
-        return True
-    least = settings.weakest_effect(n_stronger)
-    return group.flow >= least and abs(span_runner.effects([circuit.leaving(group.places)])[0].value) >= least
+    strong_nodes = {circuit.graph.index[node] for node in with_strong_direct_effect(measured.logit_writes)}
+    kept = set()
+    doubtful = {}
+    for rank, group in enumerate(by_flow):
+        works_on_logits = group.writes == circuit.end and any(job.node in strong_nodes for job in group.jobs)
+        if works_on_logits or (rank < settings.FEW_GROUPS and group.flow >= settings.SURE_FLOW):
+            kept.add(group)
+        elif group.flow >= settings.weakest_effect(rank):
+            doubtful[group] = settings.weakest_effect(rank)
+    effects = span_runner.effects([circuit.leaving(group.places) for group in doubtful])
+    kept |= {group for group, effect in zip(doubtful, effects, strict=True) if abs(effect.value) >= doubtful[group]}
+    return [group for group in by_flow if group in kept]
 
 
 def _jobs(circuit: SpanCircuit, measured: Measurements) -> Iterator[Job]:

@@ -6,7 +6,6 @@ and for each token of a long answer.
 
 from collections.abc import Collection
 from itertools import takewhile
-from math import ceil
 
 import numpy as np
 import torch
@@ -16,8 +15,9 @@ from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.tasks.answers import Answers, Tokens
 from circuits.probe.tasks.task import Task
 
-# A head that serves one token in twelve must show in the examples on which the edges are placed. So where a model is
-# small enough for that to cost little, each row gives several.
+# The examples on which the groups are made. A head that serves one token in twelve must show in them, so a small model
+# gets many, from several positions of each row if need be. On a large one, more would cost time and change little.
+_FEWEST_ROWS = 48
 _MOST_EXAMPLES = 256
 _WEIGHTS_TIMES_EXAMPLES = 3e9
 
@@ -37,9 +37,10 @@ def at_one_position(task: Task, rng: np.random.Generator, draws: int = 1) -> Tas
     )
 
 
-def affordable_draws(task: Task, n_weights: int) -> int:
-    """Return at how many of its positions each row is read while the edges are placed."""
-    return ceil(min(_MOST_EXAMPLES, _WEIGHTS_TIMES_EXAMPLES / n_weights) / len(task))
+def rows_and_draws(n_rows: int, n_weights: int) -> tuple[int, int]:
+    """Return on how many of a task's rows the groups are made, and at how many of its positions each is read."""
+    affordable = int(min(_WEIGHTS_TIMES_EXAMPLES / n_weights, _MOST_EXAMPLES))
+    return min(n_rows, max(affordable, _FEWEST_ROWS)), max(1, affordable // n_rows)
 
 
 def at_deciding_token(task: Task, whole_task: Task, vocabulary: Vocabulary) -> Task:

@@ -73,11 +73,13 @@ class Tables:
     def node_rows(self) -> list[Row]:
         """The grouped nodes by their groups, and then the others, each at the span where its flow is largest."""
         flows = self._measured.flows
-        rows = [
-            self._node_row(job.node, name, self._mechanism.effects.of_jobs[job.place]) | self._evidence(job)
-            for name, group in self._groups.items()
-            for job in group.jobs
-        ]
+        rows = []
+        for name, group in self._groups.items():
+            for job in group.jobs:
+                by_gradient = Estimate(float(flows.node_gradients[job.writes, job.node]), np.nan, np.nan)
+                effect = self._mechanism.effects.of_jobs.get(job.place, by_gradient)
+                is_exact = effect is not by_gradient
+                rows.append(self._node_row(job.node, name, effect) | {"is_exact": is_exact} | self._evidence(job))
         for node in sorted(set(self._circuit.nodes) - {job.node for job in self._jobs}):
             row = self._node_row(node, None, Estimate(float(flows.node_gradients[:, node].sum()), np.nan, np.nan))
             job = job_at(self._circuit, self._measured, node, int(flows.of_nodes[:, node].argmax()))
@@ -105,6 +107,7 @@ class Tables:
             "group": group,
             **dict.fromkeys(("reads", "writes", "promotes", "suppresses")),
             **as_columns("effect", effect),
+            "is_exact": False,
             "attention": {},
             "attention_in_example": [],
             "direct_effect": np.nan,

@@ -25,7 +25,7 @@ MOST_SET_TESTS = 24  # Exact runs in the search for overlooked nodes.
 
 # Links
 WEAKEST_LINK = 0.05  # A weaker flow is a link only if it is the strongest into a group, or out of one.
-MOST_LINKS = 48  # Apart from those. Each costs an exact run.
+MOST_LINKS = 32  # Apart from those. Each costs an exact run.
 
 # What a node writes to the logits. A token counts as raised or lowered if it passes both of these.
 CLEAR_LOGIT_CHANGE = 2.5  # Standard deviations of the node's change to all tokens' logits.

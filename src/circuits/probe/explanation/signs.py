@@ -27,13 +27,13 @@ def measure_signs(
     # A gradient that is tiny, or whose sign changes from one example to the next, says nothing.
     is_suspect = flows.node_gradients < -np.maximum(settings.WEAKEST_JOB, settings.MAINLY * flows.node_gradient_sizes)
     strong_nodes = with_strong_direct_effect(logit_writes)
-    for index in circuit.nodes:
-        node = circuit.graph.nodes[index]
-        direct_effect = logit_writes[node].on_answer
+    for node, write in logit_writes.items():
+        index, direct_effect = circuit.graph.index[node], write.on_answer
         if direct_effect != 0 and (node in strong_nodes or _mainly_feeds_logits(circuit, flows, index)):
             signs[circuit.end, index] = np.sign(direct_effect)
             is_suspect[circuit.end, index] = False
 
+    is_suspect &= flows.of_nodes >= settings.WEAKEST_JOB
     suspects = [(index, int(span)) for index in circuit.nodes for span in np.flatnonzero(is_suspect[:, index])]
     effects = span_runner.effects([circuit.leaving([place]) for place in suspects])
     for (index, span), effect in zip(suspects, effects, strict=True):

@@ -41,7 +41,7 @@ class SpanRunner:
             return EdgeGates(self.circuit.subgraph, self.circuit.gate_values(placement), self._span_at)
 
         gates = {name: partial(gates_of, placement) for name, placement in placements.items()}
-        return self.runner.run_gates(gates, advance)
+        return self.runner.run_gates(gates, advance, reference=gates_of(self.circuit.everywhere()))
 
     def effects(self, cuts: Sequence[Placement], advance: Advance | None = None) -> list[Estimate]:
         """The faithfulness that the circuit loses without each of these sets of edges. No set is run twice."""
@@ -62,7 +62,8 @@ class SpanRunner:
             return EdgeGates(subgraph, is_open[:, senders], self._span_at)
 
         gates = {index: partial(gates_of, places) for index, places in enumerate(ablated)}
-        return [self.loss(self.runner.clean, measured) for measured in self.runner.run_gates(gates, advance).values()]
+        runs = self.runner.run_gates(gates, advance, reference=gates_of(()))
+        return [self.loss(self.runner.clean, measured) for measured in runs.values()]
 
     def loss(self, before: Measured, after: Measured) -> Estimate:
         """The drop in the metric from one run to another, as a share of the task's effect. It is paired by example."""
