@@ -24,16 +24,11 @@ test-slow: .venv/dev.installed
 test-notebooks: .venv/dev.installed
 	$(PYTEST) -m notebook
 
+# Each runs even if an earlier one missed a target.
 bench: .venv/bench.installed
-	$(BIN)/python benchmarks/verdict.py
-	$(BIN)/python benchmarks/sweep.py
-	$(BIN)/python benchmarks/fused_kernels.py
-	$(BIN)/python benchmarks/screen.py
-	$(BIN)/python benchmarks/discovery.py
-	$(BIN)/python benchmarks/explanation.py
-	$(BIN)/python benchmarks/operations.py
-	$(BIN)/python benchmarks/large_models.py
-	$(BIN)/python benchmarks/text.py
+	status=0; for name in verdict sweep fused_kernels screen discovery explanation operations large_models text; do \
+		$(BIN)/python benchmarks/$$name.py || status=1; \
+	done; exit $$status
 
 families: .venv/dev.installed
 	$(BIN)/python tests/sweep_families.py
