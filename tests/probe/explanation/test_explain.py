@@ -12,7 +12,7 @@ import circuits
 from circuits import CircuitsError, CircuitsWarning, Task
 from circuits.handbuilt import planted, planted_ioi, random_planted
 from circuits.probe.explanation import settings
-from circuits.probe.explanation.one_prediction import at_one_position
+from circuits.probe.explanation.read_positions import at_one_position
 from circuits.studies.explanation_selftest import grade_explanation, induction_mechanism
 
 TOY_CIRCUIT = ["L0H0", "L1H0"]
@@ -21,7 +21,7 @@ TOY_CIRCUIT = ["L0H0", "L1H0"]
 @pytest.fixture(autouse=True)
 def few_examples(monkeypatch):
     monkeypatch.setattr("circuits.probe.explanation.explain.SEQUENCES", 16)
-    monkeypatch.setattr("circuits.probe.explanation.one_prediction._MOST_EXAMPLES", 24)
+    monkeypatch.setattr("circuits.probe.explanation.read_positions._MOST_EXAMPLES", 24)
 
 
 @pytest.fixture(scope="module")
@@ -120,12 +120,42 @@ def test_exact_runs_find_nodes_that_are_saturated_on_the_whole_way(toy, ioi):
     assert grade_explanation(explanation, ioi.mechanism) == "right" and explanation.faithfulness > 0.95
 
 
-def test_a_long_answer_is_explained_where_it_parts_from_the_wrong_one():
+@pytest.fixture(scope="module")
+def worded_toy():
     model = circuits.load("toy")
     vars(model)["_tokenizer"] = tokenizer_of(["<s>", "<unk>", *(f" w{index}" for index in range(2, 64))])
+    return model
+
+
+def second_token_task(model, answer, wrong_answer):
+    """The corruption changes the token after B. `answer` and `wrong_answer` make a row's cells from its tokens."""
     rows = [{name: f"w{4 * row + 2 + index}" for index, name in enumerate("ABCD")} for row in range(12)]
-    task = Task.from_template(model, rows, " {A} {B} {C} w63 {A}", " {B} {C}", " {A} {B} {D} w63 {A}", " {B} {D}")
-    explanation = circuits.explain(model, task, TOY_CIRCUIT)
+    rows = [row | {"right": answer(**row), "wrong": wrong_answer and wrong_answer(**row)} for row in rows]
+    prompts = " {A} {B} {C} w63 {A}", " {right}", " {A} {B} {D} w63 {A}"
+    return Task.from_template(model, rows, *prompts, " {wrong}" if wrong_answer else None)
+
+
+def test_a_pair_that_no_token_decides_is_left_out(worded_toy):
+    def starts_with_the_answer(A, B, C, D):
+        return f"{B} {C} {D}" if A in ("w2", "w6") else f"{B} {D}"
+
+    task = second_token_task(worded_toy, "{B} {C}".format, starts_with_the_answer)
+    explanation = circuits.explain(worded_toy, task, TOY_CIRCUIT)
+    assert "in 2 pairs, which were left out" in explanation.notes[-1] and explanation.clean > 19
+    with pytest.raises(CircuitsError, match="no token tells"):
+        circuits.explain(worded_toy, second_token_task(worded_toy, "{B}".format, "{B} {C}".format), TOY_CIRCUIT)
+
+
+@pytest.mark.parametrize(
+    "answer, wrong_answer",
+    [
+        ("{B} {C}".format, "{B} {D}".format),
+        ("{B} {C} w62".format, None),
+        (lambda A, B, C, D: [f"{B} {C}", "w60"], lambda A, B, C, D: [f"{B} {D}", "w61"]),
+    ],
+)
+def test_a_long_answer_is_explained_at_the_token_that_decides_it(worded_toy, answer, wrong_answer):
+    explanation = circuits.explain(worded_toy, second_token_task(worded_toy, answer, wrong_answer), TOY_CIRCUIT)
     assert explanation.groups[-1]["summary"] == "At END, attends to C (1.00) and raises that token."
     assert explanation.example["clean"][-1] == explanation.example["clean"][2]
     assert next(row["direct_effect"] for row in explanation.nodes if row["node"] == "L1H0") > 10

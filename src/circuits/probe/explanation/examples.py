@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from circuits import progress
+from circuits.errors import CircuitsError
 from circuits.probe.discovery import faithfulness
 from circuits.probe.discovery.circuit_runner import ACCURACY, CircuitRunner
 from circuits.probe.discovery.holdout import split_examples
 from circuits.probe.discovery.task_example import first_example
-from circuits.probe.explanation import one_prediction
-from circuits.probe.model.anatomy.vocabulary import Vocabulary
+from circuits.probe.explanation import read_positions
+from circuits.probe.explanation.deciding_token import at_deciding_token, has_long_answers
 from circuits.probe.model.bridge.adapter import Adapter
 from circuits.probe.tasks.metrics import Metric
 from circuits.probe.tasks.spans import OTHER, spans_of
@@ -33,13 +34,18 @@ class Examples:
         self, adapter: Adapter, task: Task, metric: Metric, memory_mb: int | None, rng: np.random.Generator
     ) -> None:
         self._task = task
-        seen, self._held_out, _ = split_examples(task)
-        n_rows, draws = one_prediction.rows_and_draws(len(seen), adapter.n_weights)
-        self._seen = seen.subset(np.sort(rng.permutation(len(seen))[:n_rows]))
+        seen, held_out, _ = split_examples(task)
+        n_rows, draws = read_positions.rows_and_draws(len(seen), adapter.n_weights)
+        seen = seen.subset(np.sort(rng.permutation(len(seen))[:n_rows]))
+        decided = at_deciding_token(adapter, seen, memory_mb)
+        if decided is None:
+            raise CircuitsError("no token tells an answer from its wrong answer, as when one is the start of the other")
+        self._seen = decided
+        self._held_out = None if held_out is None else at_deciding_token(adapter, held_out, memory_mb)
+        self._n_undecided = len(seen) + len(held_out or ()) - len(self._seen) - len(self._held_out or ())
 
         def runner_of(rows: Task, draws: int) -> CircuitRunner:
-            examples = one_prediction.at_one_position(rows, rng, draws)
-            examples = one_prediction.at_deciding_token(examples, task, Vocabulary(adapter))
+            examples = read_positions.at_one_position(rows, rng, draws)
             return CircuitRunner(adapter, examples, metric, memory_mb, search_rng=rng)  # So it keeps its records.
 
         self.choosing = runner_of(self._seen, draws)
@@ -51,25 +57,29 @@ class Examples:
         length = self.choosing.task.lengths[self.shown]
         self.shown_spans = [self.spans.names[span] for span in self.spans.at[self.shown, :length]]
 
-    def notes(self) -> list[str]:
-        """Sentences on which examples, and which of their predictions, the figures are of."""
+    def split_note(self) -> str:
         if self._held_out is None:
-            notes = ["There are too few different pairs to hold any out, so the figures flatter the groups."]
-        else:
-            notes = [
-                f"The groups were made on {len(self._seen)} pairs. The figures are from {len(self._held_out)} others."
-            ]
+            return "There are too few different pairs to hold any out, so the figures flatter the groups."
+        return f"The groups were made on {len(self._seen)} pairs. The figures are from {len(self._held_out)} others."
+
+    def _notes_on_predictions(self) -> list[str]:
+        notes = []
         if self._task.answers.shape[1] > 1:
-            notes.append("Each pair is explained at one of its positions, which the seed drew.")
-        if one_prediction.has_long_answers(self._task):
+            notes.append("The figures are for one position of each pair, which the seed drew.")
+        if has_long_answers(self._task):
             notes.append(
-                "An answer of several tokens is explained and scored at the first that says which answer it is."
+                "For an answer of several tokens, the figures and the accuracy are for the token that decides it."
+            )
+        if self._n_undecided:
+            notes.append(
+                f"No token tells the answer from the wrong one in {self._n_undecided} pairs, which were left out."
             )
         return notes
 
     def fields(self, notes: tuple[str, ...], settings: dict[str, Any]) -> dict[str, Any]:
         """The fields of an `Explanation` that describe its task. `settings` go into the provenance."""
         self.testing.run({})
+        notes += tuple(self._notes_on_predictions())
         held_out_rows = [] if self._held_out is None else list(self._held_out.rows)
         accuracies = [runner.clean[:, ACCURACY].mean() for runner in (self.choosing, self.testing)]
         example = first_example(self.choosing.adapter, self.choosing.task.subset([self.shown]))

@@ -83,7 +83,7 @@ def explain(
         Whatever is the same in the clean and the corrupt prompts needs no edge, and so is in no group. Effects are
         measured inside the circuit, and do not add up: nodes in series each have the whole effect, and nodes that stand
         in for each other have none alone. With under 12 different pairs none is held out. An answer of several tokens
-        is explained at the first that says which answer it is.
+        is explained at the token that decides it.
 
     Example:
         >>> import circuits
@@ -109,7 +109,7 @@ def explain(
         nothing_to_explain = _why_nothing_to_explain(given, examples)
         if nothing_to_explain is None:
             fields = _mechanism_fields(given.edges, examples, seed, memory_mb)
-            notes = (*examples.notes(), *given.notes)
+            notes = (examples.split_note(), *given.notes)
         else:
             fields = _without_mechanism()
             notes = ()

@@ -36,7 +36,7 @@ class Explanation(Result):
         remainder: The share of the circuit's faithfulness that is lost with the nodes in no group.
         unchanged: The spans whose tokens are the same in the clean and the corrupt prompt of every example.
         example: As in a `Circuit`, with the name of each token's span under `spans`.
-        accuracy: The share of the examples in which the whole model's top token is the answer.
+        accuracy: The share of the examples in which the whole model's top token is the answer, or its deciding token.
         clean: The whole model's mean `metric` on the held-out examples.
         corrupt: The empty circuit's.
     """
@@ -76,6 +76,8 @@ class Explanation(Result):
         """The result in two sentences."""
         if not self.conditions:
             return self._headline()
+        if np.isnan(self.faithfulness):
+            return f"{self._headline()} It has no faithfulness: clean and corrupt score the same on the held-out pairs."
         return (
             f"{self._headline()} Placed at their spans, its edges keep {self.faithfulness:z.0%} of the task's effect, "
             f"against {self.conditions['circuit']['faithfulness']:z.0%} at all positions."
