@@ -5,7 +5,7 @@
 3. Measure where each head attends (`span_attention.py`), and what each node writes to the logits (`logit_writes.py`).
 4. Sort the nodes into groups (`grouping.py`), and look for nodes that the gradients missed (`overlooked.py`). Sort the
    edges between groups into links (`links.py`), and place each edge at the spans where it matters (`placement.py`).
-5. On the held-out examples, run the placed circuit, and cut each group, link and node (`effects.py`).
+5. On the held-out examples, run the placed circuit, and cut each group, link and node (`cut_effects.py`).
 
 Gradients only choose what to test. Edges by position follow Haklay et al. 2025, *Position-aware Automatic Circuit
 Discovery*, and the groups are made as Wang et al. 2022 made those of indirect object identification by hand.

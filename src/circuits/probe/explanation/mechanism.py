@@ -8,7 +8,7 @@ import numpy as np
 from circuits import progress
 from circuits.probe.engine.driver import Driver
 from circuits.probe.explanation import settings
-from circuits.probe.explanation.effects import Effects, measure_effects
+from circuits.probe.explanation.cut_effects import Effects, measure_effects
 from circuits.probe.explanation.flows import Flows, measure_flows
 from circuits.probe.explanation.grouping import Group, Measurements, find_groups
 from circuits.probe.explanation.links import Link, find_links
