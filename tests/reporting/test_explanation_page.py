@@ -1,6 +1,6 @@
 """What a reader does with the page of an explanation."""
 
-from reader import PHONE, centre, downloaded_svg, tab_to
+from reader import BOXES, PHONE, centre, downloaded_svg, tab_to
 
 
 def shown(page):
@@ -35,6 +35,12 @@ def test_a_mouse_chooses_a_group_or_a_head_in_it(visit, pages):
         assert "On repeated random tokens, which are not this task" in shown(page)
         _, svg = downloaded_svg(page, "mechanism")
         assert svg.get("width") == "528" and "faded" not in str([part.get("class") for part in svg.iter()])
+        outline = page.locator("#mechanism .chosen .js-fill").last
+        centre(outline)
+        (box,) = outline.evaluate_all(BOXES)
+        for x, chosen in ((box["right"] + 4, ""), (box["right"] - 2, "G2"), (box["left"] - 4, "")):
+            page.mouse.click(x, box["top"] + 3)
+            assert page.input_value("#chosen-part") == chosen
         page.mouse.click(*text_in_figure(page, "logits"))
         assert not page.locator("#mechanism .faded").count() and shown(page).startswith("G1")
 

@@ -15,6 +15,7 @@ function distanceToBox({ x, y }, [left, top, right, bottom]) {
 function nearest(event, items, distanceTo, reach) {
   const toScreen = event.currentTarget.querySelector(".scatterlayer").getScreenCTM();
   const point = new DOMPoint(event.clientX, event.clientY).matrixTransform(toScreen.inverse());
+  point.x += drawnFigures.get(event.currentTarget).layout.xaxis.range[0]; // An axis may start left of zero.
   const distances = items.map((item) => distanceTo(point, item) * toScreen.a);
   const least = Math.min(...distances);
   return least <= reach ? items[distances.indexOf(least)] : undefined;
