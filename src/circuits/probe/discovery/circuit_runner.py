@@ -85,6 +85,11 @@ class CircuitRunner:
         self._kept: dict[range, ScoredBatch] = {}
         self._make_batches(search_rng)
 
+    @property
+    def gaps(self) -> Float[np.ndarray, "example"]:
+        """The metric in the whole model less that in the empty circuit. Their mean is the task's effect."""
+        return (self.clean - self.empty)[:, METRIC]
+
     def run(
         self, circuits: Mapping[Name, Mask], advance: Callable[[float], object] | None = None
     ) -> dict[Name, Measured]:

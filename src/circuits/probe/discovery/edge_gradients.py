@@ -134,7 +134,9 @@ class EdgeGradients:
     def on_sample(self, sample: range, gates: EdgeGates, loss: Loss) -> Gradient:
         """Runs a sample under these gates, and returns the gradient of the sum of its examples' losses."""
         values = gates.values.detach().requires_grad_()
-        gradient, distances, kls = torch.zeros_like(values), [], []
+        gradient = torch.zeros_like(values)
+        distances = []
+        kls = []
         for part, measured in self.runner.differentiate(sample, replace(gates, values=values), (self._column, KL)):
             with torch.enable_grad():
                 distance = (measured[:, 0] - self._clean[part.start : part.stop]) / self._gap

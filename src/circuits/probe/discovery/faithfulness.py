@@ -175,13 +175,13 @@ def task_fields(runner: CircuitRunner, notes: tuple[str, ...], **settings: Any) 
 def rounding_noise(runner: CircuitRunner) -> float | None:
     """In 16 bits or TF32, the metric's rounding error, and otherwise None. It warns unless the gap is well above it."""
     experiment = Experiment(runner.adapter, runner.task, runner.metric, direction="denoise")
-    gap = (runner.clean - runner.empty)[:, METRIC].mean()
+    gap = runner.gaps.mean()
     return rounding.measure_noise(experiment, outcome=None, effect=gap)
 
 
 def _per_example(runner: CircuitRunner, values: Measured) -> dict[str, Float[np.ndarray, "example"]]:
     """Numbers for each example whose means are the circuit's faithfulness and KL. The first is NaN without a gap."""
-    gaps = (runner.clean - runner.empty)[:, METRIC]
+    gaps = runner.gaps
     kept = values[:, METRIC] - runner.empty[:, METRIC]
     # The delta method: mean(kept) / mean(gaps) is linearised into one number for each example, to get its interval.
     shares = contributions(kept, denominators=gaps if abs(gaps.mean()) > NO_GAP else 0.0)

@@ -13,7 +13,7 @@ from circuits import progress
 from circuits.probe.discovery import faithfulness
 from circuits.probe.discovery.circuit import Figures
 from circuits.probe.discovery.circuit_runner import METRIC
-from circuits.probe.explanation.grouping import Group
+from circuits.probe.explanation.grouping import Group, ungrouped_nodes
 from circuits.probe.explanation.links import Link
 from circuits.probe.explanation.span_circuit import Place, Placement
 from circuits.probe.explanation.span_runner import SpanRunner
@@ -47,7 +47,7 @@ def measure_effects(
 ) -> Effects:
     """Make all runs on the runner's task."""
     circuit, runner = span_runner.circuit, span_runner.runner
-    ungrouped = list(set(circuit.nodes) - {job.node for group in groups for job in group.jobs})
+    ungrouped = ungrouped_nodes(circuit, groups)
     # Most MLPs have a job at each span, and a run for each of those would cost as much as all groups and links do.
     places = [place for group in groups if group.of_heads or len(group.jobs) == 1 for place in group.places]
     simplified = {"placed": placement, "grouped": circuit.everywhere() & ~np.isin(circuit.sender, ungrouped)}

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from circuits.probe.discovery.circuit_runner import METRIC, CircuitRunner
+from circuits.probe.discovery.circuit_runner import CircuitRunner
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.bridge.adapter import Adapter
 from circuits.probe.tasks.answers import Answers, Tokens
@@ -69,7 +69,7 @@ def _starts_before_the_gap(adapter: Adapter, task: Task, memory_mb: int | None) 
     ]
     runner = CircuitRunner(adapter, _after_starts(adapter, task, candidates), METRICS["logprob"], memory_mb)
     runner.run({})
-    gaps = abs(runner.clean - runner.empty)[:, METRIC]
+    gaps = abs(runner.gaps)
     examples = np.array([example for example, _ in candidates])
     chosen = []
     for example in range(len(task)):

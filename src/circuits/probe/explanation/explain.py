@@ -20,7 +20,6 @@ import numpy as np
 from circuits import memory
 from circuits.errors import CircuitsWarning, require_count, require_seed, warn
 from circuits.probe.discovery import circuit_input, faithfulness, model_graph
-from circuits.probe.discovery.circuit_runner import METRIC
 from circuits.probe.discovery.discover import discover, does_the_task, head_labels
 from circuits.probe.discovery.graph import Mask
 from circuits.probe.engine.driver import Driver
@@ -155,7 +154,7 @@ def _why_nothing_to_explain(given: _GivenCircuit, examples: Examples) -> str | N
         return "it does not do this task"
     if not given.edges.any():
         return "the circuit has no edges"
-    if abs((runner.clean - runner.empty)[:, METRIC].mean()) <= NO_GAP:
+    if abs(runner.gaps.mean()) <= NO_GAP:
         return f"clean and corrupt score the same on {runner.metric.name}"
     return None
 

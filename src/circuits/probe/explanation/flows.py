@@ -26,7 +26,9 @@ from circuits.probe.discovery.circuit_runner import METRIC
 from circuits.probe.discovery.edge_gradients import EdgeGradients, metric_loss, to_host
 from circuits.probe.discovery.search_settings import SETTINGS
 from circuits.probe.engine.edge_gates import EdgeGates
+from circuits.probe.explanation import settings
 from circuits.probe.explanation.path_points import PerExample, draw_points
+from circuits.probe.explanation.span_circuit import Place, SpanCircuit
 from circuits.probe.explanation.span_runner import SpanRunner
 
 Gradients = Float[Tensor, "example pos edge"]
@@ -62,6 +64,13 @@ class Flows:
             of_nodes=np.maximum(self.of_nodes, other.of_nodes),
             at_positions={node: np.maximum(flow, other.at_positions[node]) for node, flow in self.at_positions.items()},
         )
+
+
+def mainly_feeds(circuit: SpanCircuit, flows: Flows, place: Place, receivers: Collection[int]) -> bool:
+    """Whether most of the flow that leaves a node at a span goes into these nodes."""
+    node, span = place
+    leaving = flows.of_edges[span] * (circuit.sender == node)
+    return bool(leaving[np.isin(circuit.receiver, list(receivers))].sum() > settings.MAINLY * leaving.sum())
 
 
 def measure_flows(span_runner: SpanRunner, sources: Collection[int], rng: np.random.Generator) -> Flows:
@@ -118,7 +127,7 @@ class _Way:
         """Yield some examples' indices in the task, with their gradients on the clean prompt and on the way."""
         runner = self._runner
         n_examples, width = runner.task.clean.shape
-        gap = abs((runner.clean - runner.empty)[:, METRIC].mean())
+        gap = abs(runner.gaps.mean())
         sample_size = int(np.clip(_MOST_GATES // (width * self._circuit.n_gates), 1, _MOST_EXAMPLES))
         with progress.step("Following the effect through the edges", n_examples) as advance:
             points = draw_points(self._metric_at, n_examples, gap, self._rng)

@@ -9,14 +9,14 @@
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Int
 
 from circuits.probe.explanation import settings
-from circuits.probe.explanation.flows import Flows
+from circuits.probe.explanation.flows import Flows, mainly_feeds
 from circuits.probe.explanation.logit_writes import LogitWrite
 from circuits.probe.explanation.signs import with_strong_direct_effect
 from circuits.probe.explanation.span_attention import SpanAttention
@@ -104,6 +104,11 @@ def find_groups(measured: Measurements, span_runner: SpanRunner) -> list[Group]:
     return sorted(groups, key=lambda group: (round(mean_depth(group), 6), group.writes))
 
 
+def ungrouped_nodes(circuit: SpanCircuit, groups: Sequence[Group]) -> list[int]:
+    """Return the circuit's heads and MLPs that are in no group, in the order in which the model runs them."""
+    return sorted(set(circuit.nodes) - {job.node for group in groups for job in group.jobs})
+
+
 def job_at(circuit: SpanCircuit, measured: Measurements, node: int, span: int) -> Job:
     """Return what a node does at a span, however weak that is."""
     reads = _span_that_is_read(circuit, measured, node, span)
@@ -153,12 +158,7 @@ def _span_that_is_read(circuit: SpanCircuit, measured: Measurements, node: int, 
 
 def _in_stages(circuit: SpanCircuit, flows: Flows, jobs: list[Job]) -> list[tuple[Job, ...]]:
     """Split jobs into those that mainly feed the others and those others, and the former again."""
-    into_members = np.isin(circuit.receiver, [job.node for job in jobs])
-
-    def mainly_feeds_members(job: Job) -> bool:
-        leaving = flows.of_edges[job.writes] * (circuit.sender == job.node)
-        return bool(leaving[into_members].sum() > settings.MAINLY * leaving.sum())
-
-    feeders = [job for job in jobs if mainly_feeds_members(job)]
+    members = [job.node for job in jobs]
+    feeders = [job for job in jobs if mainly_feeds(circuit, flows, job.place, members)]
     last_stage = tuple(job for job in jobs if job not in feeders)  # The last node can feed none, so it is in here.
     return [*_in_stages(circuit, flows, feeders), last_stage] if feeders else [last_stage]

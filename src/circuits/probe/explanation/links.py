@@ -71,9 +71,8 @@ def _spans_that_feed(
     """A head's jobs share its keys and values. Each has the span that it reads, and those that it attends to most."""
     node = circuit.graph.nodes[job.node]
     is_read = np.arange(len(circuit.span_names)) == job.reads
-    if not isinstance(
-        node, Head
-    ):  # In a layer with a convolution or a recurrence, "the MLP" reads other positions too.
+    if not isinstance(node, Head):
+        # In a layer with a convolution or a recurrence, "the MLP" reads other positions too.
         return is_read | circuit.adapter.layers[node.layer].mixes_positions
 
     def weights(of_job: Job) -> np.ndarray:

@@ -54,7 +54,9 @@ def find_mechanism(
 
 
 def _measurements(flows: Flows, choosing: SpanRunner, driver: Driver, shown_example: int) -> Measurements:
-    circuit, task, spans = choosing.circuit, choosing.runner.task, choosing.spans
+    circuit = choosing.circuit
+    task = choosing.runner.task
+    spans = choosing.spans
     by_node = {circuit.graph.nodes[index]: flow for index, flow in flows.at_positions.items()}
     of_heads = {node: flow for node, flow in by_node.items() if isinstance(node, Head)}
     # The nodes whose rows may be at END: those with a job there, and those whose largest flow is there.

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from circuits.probe.explanation import settings
-from circuits.probe.explanation.grouping import Group
+from circuits.probe.explanation.grouping import Group, ungrouped_nodes
 from circuits.probe.explanation.span_runner import SpanRunner
 
 
@@ -22,7 +22,7 @@ def overlooked_nodes(groups: Sequence[Group], span_runner: SpanRunner) -> list[i
         (effect,) = span_runner.effects([circuit.everywhere() & np.isin(circuit.sender, nodes)])
         return abs(effect.value)
 
-    ungrouped = sorted(set(circuit.nodes) - {job.node for group in groups for job in group.jobs})
+    ungrouped = ungrouped_nodes(circuit, groups)
     to_halve = [ungrouped] if ungrouped and effect_of(ungrouped) >= least else []
     overlooked: list[int] = []
     n_tests = 0

@@ -18,7 +18,7 @@ from circuits.probe.explanation.span_runner import SpanRunner
 def place_edges(flows: Float[np.ndarray, "span edge"], span_runner: SpanRunner) -> Placement:
     """Return the placement, which is chosen on the runner's task."""
     runner = span_runner.runner
-    gap = abs((runner.clean - runner.empty)[:, METRIC].mean())
+    gap = abs(runner.gaps.mean())
     empty_kl = max(runner.empty[:, KL].mean(), SMALLEST_KL)
     with_flow = np.where(flows >= settings.NEGLIGIBLE_FLOW, flows, 0)
     candidates = [_largest_flows(with_flow, average) for average in settings.SPANS_PER_EDGE]

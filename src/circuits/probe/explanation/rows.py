@@ -6,7 +6,7 @@ import numpy as np
 
 from circuits.probe.explanation import sentences, settings
 from circuits.probe.explanation.explanation import Row
-from circuits.probe.explanation.grouping import Group, Job, job_at
+from circuits.probe.explanation.grouping import Group, Job, job_at, ungrouped_nodes
 from circuits.probe.explanation.links import edges_into, group_names
 from circuits.probe.explanation.mechanism import Mechanism
 from circuits.probe.model.anatomy.vocabulary import Vocabulary
@@ -80,7 +80,7 @@ class Tables:
                 effect = self._mechanism.effects.of_jobs.get(job.place, by_gradient)
                 is_exact = effect is not by_gradient
                 rows.append(self._node_row(job.node, name, effect) | {"is_exact": is_exact} | self._evidence(job))
-        for node in sorted(set(self._circuit.nodes) - {job.node for job in self._jobs}):
+        for node in ungrouped_nodes(self._circuit, self._mechanism.groups):
             row = self._node_row(node, None, Estimate(float(flows.node_gradients[:, node].sum()), np.nan, np.nan))
             job = job_at(self._circuit, self._measured, node, int(flows.of_nodes[:, node].argmax()))
             rows.append(row | self._evidence(job) if job.flow >= settings.NEGLIGIBLE_FLOW else row)

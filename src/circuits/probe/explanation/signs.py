@@ -11,9 +11,8 @@ import numpy as np
 from jaxtyping import Int
 
 from circuits.probe.explanation import settings
-from circuits.probe.explanation.flows import Flows
+from circuits.probe.explanation.flows import Flows, mainly_feeds
 from circuits.probe.explanation.logit_writes import LogitWrite
-from circuits.probe.explanation.span_circuit import SpanCircuit
 from circuits.probe.explanation.span_runner import SpanRunner
 from circuits.probe.nodes import LOGITS, AnyNode
 
@@ -29,7 +28,8 @@ def measure_signs(
     strong_nodes = with_strong_direct_effect(logit_writes)
     for node, write in logit_writes.items():
         index, direct_effect = circuit.graph.index[node], write.on_answer
-        if direct_effect != 0 and (node in strong_nodes or _mainly_feeds_logits(circuit, flows, index)):
+        feeds_logits = mainly_feeds(circuit, flows, (index, circuit.end), [circuit.graph.index[LOGITS]])
+        if direct_effect != 0 and (node in strong_nodes or feeds_logits):
             signs[circuit.end, index] = np.sign(direct_effect)
             is_suspect[circuit.end, index] = False
 
@@ -47,8 +47,3 @@ def with_strong_direct_effect(logit_writes: Mapping[AnyNode, LogitWrite]) -> set
     sizes = {node: abs(write.on_answer) for node, write in logit_writes.items()}
     least = settings.STRONG_DIRECT_EFFECT * max(sizes.values(), default=0)
     return {node for node, size in sizes.items() if size > least}
-
-
-def _mainly_feeds_logits(circuit: SpanCircuit, flows: Flows, node: int) -> bool:
-    leaving = flows.of_edges[circuit.end] * (circuit.sender == node)
-    return bool(leaving[circuit.receiver == circuit.graph.index[LOGITS]].sum() > settings.MAINLY * leaving.sum())

@@ -67,7 +67,7 @@ class SpanRunner:
 
     def loss(self, before: Measured, after: Measured) -> Estimate:
         """The drop in the metric from one run to another, as a share of the task's effect. It is paired by example."""
-        return estimate(before[:, METRIC] - after[:, METRIC], (self.runner.clean - self.runner.empty)[:, METRIC])
+        return estimate(before[:, METRIC] - after[:, METRIC], self.runner.gaps)
 
     @cached_property
     def _whole_graph(self) -> tuple[Subgraph, Int[Tensor, "edge_of_model"]]:
