@@ -4,10 +4,12 @@ from functools import cache
 from unittest.mock import patch
 
 import pytest
+import shortened
 from analyses import ANALYSES
 from comparisons import example_task
 from families import CONFIGS, tiny, word_tokenizer
 from hypothesis import settings
+from reference import Reference
 
 import circuits
 from circuits import memory
@@ -32,18 +34,31 @@ def pytest_collection_finish():
     """Python's collector would go through all that torch and transformers have imported, again and again."""
     gc.collect()
     gc.freeze()
+    gc.set_threshold(20_000)
 
 
-@pytest.fixture(scope="session", params=CONFIGS)
+@pytest.fixture(params=CONFIGS)
 def family_name(request):
     return request.param
 
 
-@pytest.fixture(scope="session")
-def family(family_name):
-    """A transformers model, and the bridge made from it."""
+@cache
+def built(family_name):
     model = tiny(family_name)
-    return model, circuits.load(model)
+    return circuits.load(model), Reference(model)
+
+
+@pytest.fixture
+def bridge_and_reference(family_name):
+    """Both are shared by all tests, which must leave them as they are."""
+    return built(family_name)
+
+
+@pytest.fixture
+def family(bridge_and_reference):
+    """A transformers model, and the bridge made from it."""
+    bridge, reference = bridge_and_reference
+    return reference.model, bridge
 
 
 @pytest.fixture(scope="session")
@@ -57,6 +72,16 @@ def toy():
 
 
 @pytest.fixture(scope="session")
+def toy_circuit(toy):
+    return circuits.discover(toy)
+
+
+@pytest.fixture(scope="session")
+def toy_verdict(toy):
+    return circuits.confirm(toy)
+
+
+@pytest.fixture(scope="session")
 def worded(tmp_path_factory):
     """A folder with a small model that has a tokenizer."""
     folder = tmp_path_factory.mktemp("any name")
@@ -66,10 +91,14 @@ def worded(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def usual_result(worded):
+def worded_model(worded):
+    return circuits.load(worded)
+
+
+@pytest.fixture(scope="session")
+def usual_result(worded_model):
     """What one of the `ANALYSES` gives on that model and on `task`, for tests that change how it is run."""
-    model = circuits.load(worded)
-    return cache(lambda name: ANALYSES[name](model, example_task()))
+    return cache(lambda name: ANALYSES[name](worded_model, example_task()))
 
 
 @pytest.fixture(scope="session")
@@ -78,9 +107,21 @@ def trained(tmp_path_factory):
 
 
 @pytest.fixture
-def no_trials(monkeypatch):
-    """Leaves out the trials of which ids a model knows. They are slow on random weights, where they change nothing."""
-    monkeypatch.setattr("circuits.probe.engine.known_tokens._choose", lambda _vocabulary, start, **_: start)
+def no_trials():
+    with shortened.no_trials():
+        yield
+
+
+@pytest.fixture
+def few_runs():
+    with shortened.few_runs():
+        yield
+
+
+@pytest.fixture
+def short_search():
+    with shortened.short_search():
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

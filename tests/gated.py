@@ -1,17 +1,17 @@
 """Gates on a transformers model in plain torch, one receiver at a time. It uses neither our code nor a bridge.
 
-A receiver's input is a whole run's stream with that receiver's gated sum in it. Every head's `q`, `k` and `v` cost a
-run each, so this is for tiny models.
+A receiver's input is a whole run's stream with that receiver's gated sum in it. Each head of a layer gets a copy of the
+batch, so this is for tiny models.
 """
 
 import torch
-from reference import after, before, first
+from reference import after, before, first, remembered
 
 
 class Gated:
     def __init__(self, reference, clean, corrupt, method="resample"):
         """Other methods are for prompts of one length, and for models that do not scale their stream."""
-        self.reference, self.corrupt = reference, corrupt
+        self.reference, self.corrupt, self.measured = reference, corrupt, {}
         self.held = reference.frozen(corrupt)
         self.streams = [self.entering(corrupt, layer) for layer in range(len(reference.blocks))]
         self.embed = self.entering(clean, 0) - self.entering(corrupt, 0)
@@ -42,49 +42,48 @@ class Gated:
     def leaving(self, layer, hooks=()):
         return self.reference.seen(self.corrupt, after, self.reference.blocks[layer], hooks)
 
+    @remembered
+    def passed_on(self, layer, place, module):
+        """The factor by which a change there reaches the layer's output, with every node held."""
+        return self.leaving(layer, [*self.held, place(module, lambda value: value + 1)]) - self.leaving(layer)
+
+    def reading(self, layer, streams):
+        """The hook that gives a layer these streams, one for each copy of the batch."""
+        return before(self.reference.blocks[layer], lambda _: torch.cat(streams))
+
+    def z_from(self, layer, streams):
+        """`streams[into][head]` is what a head reads."""
+        reference, n_heads = self.reference, self.reference.heads[layer]
+        copies, fed = self.corrupt.repeat(n_heads, 1), [self.reading(layer, streams["q"])]
+        for into in "kv":
+            for module, mask in reference.columns(layer)[into].items():
+                if mask.any():
+                    made = reference.seen(copies, after, module, [self.reading(layer, streams[into])])
+                    fed.append(after(module, lambda value, made=made, mask=mask: made.where(mask, value)))
+        by_copy = reference.z(copies, layer, fed).chunk(n_heads)
+        return torch.stack([z[:, :, head] for head, z in enumerate(by_copy)], dim=2)
+
     def logits(self, gate):
         """`gate(sender, receiver, into)` is a number or [example, pos, 1], and nodes are named as in the library."""
         reference, tokens, last = self.reference, self.corrupt, len(self.reference.blocks) - 1
         changes = {"embed": self.embed}  # Each as it stands at the input of the current layer.
 
-        def reading(layer, receiver, into):
-            stream = self.streams[layer] + self.carried(gate, changes, receiver, into)
-            return before(reference.blocks[layer], lambda _: stream.clone())
+        def stream(layer, receiver, into):
+            return self.streams[layer] + self.carried(gate, changes, receiver, into)
 
         for layer, block in enumerate(reference.blocks):
-            z, heads, unchanged = None, {}, self.leaving(layer)
-            fixed = []
+            heads, mlp = {}, [self.reading(layer, [stream(layer, f"MLP{layer}", "in")])]
             if layer in reference.heads:
-                z = reference.z(tokens, layer)
-                now, columns = z.clone(), reference.columns(layer)
-                for head in range(z.shape[2]):
-                    fed = [reading(layer, f"L{layer}H{head}", "q")]
-                    for into in "kv":
-                        for module, mask in columns[into].items():
-                            if mask.any():
-                                made = reference.seen(tokens, after, module, [reading(layer, f"L{layer}H{head}", into)])
-                                fed.append(after(module, lambda own, made=made, mask=mask: made.where(mask, own)))
-                    now[:, :, head] = reference.z(tokens, layer, fed)[:, :, head]
-                writer, each = self.writes(layer, now)
-                written = {
-                    f"L{layer}H{h}": new - old
-                    for h, (new, old) in enumerate(zip(each, self.writes(layer, z)[1], strict=True))
-                }
-                base = reference.seen(tokens, after, writer)
-
-                def writing(change, writer=writer, base=base):
-                    return after(writer, lambda _: base + change)
-
-                heads = {
-                    name: self.leaving(layer, [*self.held, writing(one)]) - unchanged for name, one in written.items()
-                }
-                fixed = [writing(self.carried(gate, written, f"MLP{layer}", "in"))]
-            mlp = [reading(layer, f"MLP{layer}", "in"), *fixed]
-            own = self.leaving(layer, mlp) - self.leaving(layer, [*self.held, *mlp])
-            stream = self.streams[layer]
-            shifted = {name: before(block, lambda _, one=stream + one: one.clone()) for name, one in changes.items()}
-            changes = {name: self.leaving(layer, [*self.held, hook]) - unchanged for name, hook in shifted.items()}
-            changes |= heads | {f"MLP{layer}": own}
+                names = [f"L{layer}H{head}" for head in range(reference.heads[layer])]
+                z = self.z_from(layer, {into: [stream(layer, name, into) for name in names] for into in "qkv"})
+                (writer, now), (_, were) = self.writes(layer, z), self.writes(layer, reference.z(tokens, layer))
+                written = {name: new - old for name, new, old in zip(names, now, were, strict=True)}
+                heads = {name: self.passed_on(layer, after, writer) * change for name, change in written.items()}
+                to_mlp = reference.seen(tokens, after, writer) + self.carried(gate, written, f"MLP{layer}", "in")
+                mlp.append(after(writer, lambda _, to_mlp=to_mlp: to_mlp.clone()))
+            of_mlp = self.leaving(layer, mlp) - self.leaving(layer, [*self.held, *mlp])
+            changes = {name: self.passed_on(layer, before, block) * change for name, change in changes.items()}
+            changes |= heads | {f"MLP{layer}": of_mlp}
         final = self.leaving(last) + self.carried(gate, changes, "logits", "in")
         ending = after(reference.blocks[last], lambda own: (final, *own[1:]) if isinstance(own, tuple) else final)
         return reference.logits(tokens, [ending])

@@ -22,12 +22,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
 
 
 @pytest.fixture(autouse=True)
-def short_search(monkeypatch):
+def less_work(monkeypatch, few_runs):
     """The stand-in is slow, and a few steps of each kind show as much as many."""
     settings = replace(SETTINGS, scoring_steps=2, learning_steps=4)
     monkeypatch.setattr("circuits.probe.discovery.discover.Search", partial(Search, settings=settings))
     monkeypatch.setattr("circuits.probe.discovery.discover.head_labels", lambda *_: {})  # That is `score_heads`.
-    monkeypatch.setattr("circuits.probe.discovery.search_settings._WEIGHTS_FOR_A_RUN", 1)
 
 
 def same_numbers(analysis, model, place, task):

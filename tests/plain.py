@@ -45,6 +45,15 @@ def setter(index, source, shape=None):
     return hook
 
 
+def side_by_side(hooks):
+    """A hook for a batch that holds one copy of the prompts for each of these hooks."""
+
+    def on_each_copy(value, hook):
+        return torch.cat([change(copy, hook) for change, copy in zip(hooks, value.chunk(len(hooks)), strict=True)])
+
+    return on_each_copy
+
+
 def column(index):
     return slice(None), slice(None), index
 
@@ -70,7 +79,7 @@ def sweep(model, task, site="z", direction="denoise"):
             hooks = [setter((slice(None), p), source, (*base.shape, -1)) for p in range(base.shape[1])]
         else:
             hooks = [setter(column(head), source, source.shape) for head in range(source.shape[2])]
-        runs = (model.run_with_hooks(base, fwd_hooks=[(at, hook)]) for hook in hooks)
+        runs = model.run_with_hooks(base.repeat(len(hooks), 1), fwd_hooks=[(at, side_by_side(hooks))]).chunk(len(hooks))
         layers.append([(metric(logits, task) - unpatched).numpy() for logits in runs])
     return np.array(layers)
 

@@ -3,6 +3,7 @@
 import itertools
 import re
 from contextlib import ExitStack, contextmanager, suppress
+from functools import wraps
 
 import plain
 import torch
@@ -39,9 +40,25 @@ class _Seen(Exception):
     pass
 
 
+def remembered(method):
+    """For what a reference measures of its model as it is. Tokens count by their values."""
+
+    @wraps(method)
+    def measured_once(self, *arguments):
+        key = method, *(str(given.tolist()) if torch.is_tensor(given) else given for given in arguments)
+        if key not in self.measured:
+            self.measured[key] = method(self, *arguments)
+        return self.measured[key]
+
+    return measured_once
+
+
 class Reference:
+    """The model must not be changed while this is in use."""
+
     def __init__(self, model):
         self.model, count = model, model.config.get_text_config().num_hidden_layers
+        self.measured = {}
         lists = [one for one in model.modules() if isinstance(one, nn.ModuleList) and len(one) == count]
         ran = set()
         self.logits(torch.arange(4)[None], [after(one[0], lambda _, one=one: ran.add(one)) for one in lists])
@@ -60,7 +77,14 @@ class Reference:
             return self.model(tokens, use_cache=False, output_attentions=True).logits
 
     def seen(self, tokens, place, module, hooks=()):
-        """A module's input or output. The pass ends there."""
+        """A module's input or output."""
+        return self._run_to(tokens, place, module, hooks) if hooks else self._unhooked(tokens, place, module).clone()
+
+    @remembered
+    def _unhooked(self, tokens, place, module):
+        return self._run_to(tokens, place, module, ())
+
+    def _run_to(self, tokens, place, module, hooks):
         kept = []
 
         def keep(value):
@@ -98,8 +122,13 @@ class Reference:
         return [self.setting(at, [head for layer, head in heads if layer == at], self.z(source, at)) for at in layers]
 
     def effect(self, task, base, hooks):
-        return (plain.metric(self.logits(base, hooks), task) - plain.metric(self.logits(base), task)).numpy()
+        return (plain.metric(self.logits(base, hooks), task) - plain.metric(self._unhooked_logits(base), task)).numpy()
 
+    @remembered
+    def _unhooked_logits(self, tokens):
+        return self.logits(tokens)
+
+    @remembered
     def frozen(self, tokens):
         """Hooks that hold every head, MLP, router and mixer at what it gives on these tokens."""
         inside = {module for attention in self.attention.values() for module in attention.modules()}
@@ -121,6 +150,7 @@ class Reference:
         heads = [(layer, head) for layer, count in self.heads.items() for head in range(count)]
         return [*map(replaying, calls), *self.resampling(tokens, heads)]
 
+    @remembered
     def columns(self, layer):
         """For each module of an attention, which of its output columns are queries, keys or values, by what they move:
         a key moves later queries' attention, a query only its own, and a value only later outputs."""
@@ -183,6 +213,7 @@ class Reference:
         """The hook that adds a vector to a layer's input, at the positions [example, pos] that are true."""
         return before(self.blocks[layer], lambda stream: stream + where[..., None] * vector.to(stream))
 
+    @remembered
     def _norms(self, tokens):
         """In the order in which they run."""
         order, norms = [], [one for one in self.model.modules() if "Norm" in type(one).__name__]
@@ -191,7 +222,7 @@ class Reference:
 
     def _held(self, tokens, layer):
         """The hooks of `frozen`, and one that holds the scale of any norm on this layer's attention output."""
-        held, written = self.frozen(tokens), self.seen(tokens, after, self.output[layer])
+        held, written = [*self.frozen(tokens)], self.seen(tokens, after, self.output[layer])
         for norm in set(self._norms(tokens)) & set(self.blocks[layer].modules()):
             given = self.seen(tokens, before, norm)
             if given.shape == written.shape and torch.equal(given, written):
@@ -213,6 +244,7 @@ class Reference:
 
         return lambda: norm.register_forward_hook(hook)
 
+    @remembered
     def maps(self, layer, head):
         """A head's matrices [d_model, width] as the model applies them at position 0, with each norm's division left
         out: the slope of its query, key and value in the stream, and of the stream in its output."""

@@ -68,6 +68,8 @@ def settings(config_class, **changes):
             values[key] = own | ({"model_type": part.model_type} if part.model_type in tf.CONFIG_MAPPING else {})
     changes = {} if "text_config" in values else changes
     values |= PARTICULAR.get(config_class.model_type, {}) | changes
+    if values.get("layer_types"):
+        values["layer_types"] = values["layer_types"][: values.get("num_hidden_layers")]
     return {key: value for key, value in values.items() if value is not None or key in changes}
 
 

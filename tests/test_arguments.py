@@ -13,7 +13,7 @@ from families import tiny
 import circuits
 from circuits import CircuitsError, cost, handbuilt, limits
 
-pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning"), pytest.mark.usefixtures("short_search")]
 # Each takes a model, a task, and the type of its whole numbers.
 WITH_NUMBERS = {
     "score_heads": lambda m, t, n: circuits.score_heads(m, seed=n(3), n_sequences=n(100)),
@@ -52,23 +52,24 @@ WITH_NUMBERS = {
 MODES = {"inference": torch.inference_mode, "autocast": lambda: torch.autocast("cpu", torch.bfloat16)}
 
 
-@pytest.fixture(scope="module")
-def model(worded):
-    return circuits.load(worded)
-
-
 @pytest.mark.parametrize("name", WITH_NUMBERS)
-def test_numpy_integers_are_integers(name, model, task, tmp_path, monkeypatch, no_trials):
+def test_numpy_integers_are_integers(name, worded_model, task, tmp_path, monkeypatch, no_trials):
     monkeypatch.chdir(tmp_path)
-    own, small = (WITH_NUMBERS[name](model, task, kind) for kind in (int, np.int8))
+    own, small = (WITH_NUMBERS[name](worded_model, task, kind) for kind in (int, np.int8))
     assert json.dumps(small.to_dict()) == json.dumps(own.to_dict())
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.fixture(scope="module", params=MODES)
+def mode_and_model(request, worded):
+    with MODES[request.param]():
+        return MODES[request.param], circuits.load(worded)
+
+
 @pytest.mark.parametrize("name", ANALYSES)
-def test_torchs_modes_change_no_result(name, mode, usual_result, worded, task):
-    with MODES[mode]():
-        found = ANALYSES[name](circuits.load(worded), task)
+def test_torchs_modes_change_no_result(name, mode_and_model, usual_result, task):
+    mode, model = mode_and_model
+    with mode():
+        found = ANALYSES[name](model, task)
     assert found.to_dict() == usual_result(name).to_dict()
 
 

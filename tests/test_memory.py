@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 from analyses import ANALYSES, ON_A_TASK
-from families import tiny
+from families import reading, tiny
 from peak_memory import Peak
 
 import circuits
@@ -79,25 +79,29 @@ def test_a_gpu_is_asked_by_its_number_and_torchs_cache_is_free(monkeypatch, toy)
         memory.require_room(2000 * MB, "it", torch.device("cuda:0"))
 
 
+@pytest.fixture(scope="module")
+def long_llama():
+    return circuits.load(tiny("llama", max_position_embeddings=500_000))
+
+
 @pytest.mark.parametrize("name", ON_A_TASK)
 @pytest.mark.parametrize("length", [20_000, 500_000])
-def test_a_task_that_cannot_fit_is_refused_before_memory_is_taken(name, length, monkeypatch):
-    model, task = circuits.load(tiny("llama", max_position_embeddings=length)), long_task(length)
+def test_a_task_that_cannot_fit_is_refused_before_memory_is_taken(name, length, long_llama, monkeypatch):
+    task = long_task(length)
     monkeypatch.setattr(memory, "free_bytes", lambda device: 8000 * MB)
     with (
         Peak() as peak,
         pytest.raises(CircuitsError, match=rf"{length:,} tokens .* about [\d,]+ GB, and 8.00 GB is free"),
     ):
-        ON_A_TASK[name](model, task)
+        ON_A_TASK[name](long_llama, task)
     assert peak.most < 20 * MB
 
 
 @pytest.mark.parametrize("name", ANALYSES)
-def test_every_analysis_asks_the_guard(name, worded, task, monkeypatch):
-    model = circuits.load(worded)
+def test_every_analysis_asks_the_guard(name, worded_model, task, monkeypatch):
     monkeypatch.setattr(memory, "free_bytes", lambda device: 1000)
     with pytest.raises(CircuitsError, match="GB is free"):
-        ANALYSES[name](model, task)
+        ANALYSES[name](worded_model, task)
 
 
 def test_a_toy_too_large_is_refused(cli, monkeypatch):
@@ -124,9 +128,8 @@ def test_the_estimate_of_a_long_run_holds_and_is_not_far_above(family_name, monk
 
 
 @pytest.mark.parametrize("name", ["top", "patch_path", "logit_attribution", "text", "reach"])
-def test_the_other_estimates_hold(name, worded, monkeypatch):
-    model = circuits.load(tiny("llama", max_position_embeddings=1100))
-    model.tokenizer = circuits.load(worded).tokenizer
+def test_the_other_estimates_hold(name, monkeypatch, no_trials):
+    model = reading(tiny("llama", max_position_embeddings=1100))
     calls = ON_A_TASK | {
         "text": lambda model, task: circuits.score_heads(model, text="A" + " B C" * 540),
         "reach": lambda model, task: circuits.reach(model, 1100, n_sequences=1),

@@ -13,7 +13,7 @@ from circuits.probe.induction import role_tracing, running_text
 from circuits.probe.model.bridge.adapter import Adapter
 from circuits.probe.model.loading import build_bridge
 
-pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning"), pytest.mark.usefixtures("short_search")]
 ERRORS = [torch.OutOfMemoryError("CUDA out of memory"), MemoryError(), RuntimeError("can't allocate memory: 9 bytes")]
 
 
@@ -53,13 +53,17 @@ def test_a_circuit_is_judged_in_smaller_batches(llama, task, monkeypatch):
     assert failed
 
 
+@pytest.fixture(scope="module")
+def never_run(worded):
+    return circuits.load(worded)
+
+
 @pytest.mark.parametrize("name", ANALYSES)
-def test_when_nothing_fits_the_message_blames_memory(name, worded, task, monkeypatch):
-    model = circuits.load(worded)
+def test_when_nothing_fits_the_message_blames_memory(name, never_run, task, monkeypatch):
     for error in ERRORS:
         limit_tokens(monkeypatch, 0, error)
         with pytest.raises(CircuitsError, match="^memory ran out"):
-            ANALYSES[name](model, task)
+            ANALYSES[name](never_run, task)
 
 
 def test_a_lack_of_memory_in_loading_is_no_fault_of_the_model(worded, monkeypatch):

@@ -13,7 +13,11 @@ from circuits import cli
 from circuits.handbuilt import planted
 from circuits.plots import check_plots
 
-pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")  # The tiny model has random weights.
+# The tiny model has random weights.
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning"),
+    pytest.mark.usefixtures("no_trials", "short_search"),
+]
 
 SECTIONS = [
     section

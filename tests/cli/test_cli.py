@@ -10,6 +10,8 @@ import pytest
 
 import circuits
 
+pytestmark = pytest.mark.usefixtures("short_search")
+
 
 def python(code, **environment):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=os.environ | environment)

@@ -17,6 +17,8 @@ from circuits import CircuitsError, CircuitsWarning
 from circuits.plots import image_export
 from circuits.store import disk
 
+pytestmark = pytest.mark.usefixtures("short_search")
+
 
 @pytest.fixture
 def run(toy, tmp_path):
@@ -134,7 +136,7 @@ def test_a_folder_whose_name_is_not_utf8(cli, run, tmp_path):
     assert "caf\\udce9" in (folder / "s/survey.csv").read_text() and (folder / "r.html").exists()
 
 
-def test_our_own_outputs_in_a_folder_are_not_read_as_text(cli, worded, tmp_path):
+def test_our_own_outputs_in_a_folder_are_not_read_as_text(cli, worded, toy_circuit, tmp_path):
     (tmp_path / "a.txt").write_text(" A B A B")
     arguments = (
         "text",
@@ -149,7 +151,7 @@ def test_our_own_outputs_in_a_folder_are_not_read_as_text(cli, worded, tmp_path)
     )
     first = cli.json(*arguments)
     (tmp_path / "printed.json").write_text(json.dumps(first))
-    circuits.discover(circuits.load("toy")).export(tmp_path / "graph.json")
+    toy_circuit.export(tmp_path / "graph.json")
     assert cli.json(*arguments) == first and first["provenance"]["documents"] == 1
 
 

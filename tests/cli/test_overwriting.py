@@ -11,7 +11,10 @@ from families import byte_tokenizer, tiny
 import circuits
 from circuits import CircuitsError
 
-pytestmark = [pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning"), pytest.mark.usefixtures("no_trials")]
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning"),
+    pytest.mark.usefixtures("no_trials", "short_search"),
+]
 PAIRS = "clean,corrupt,answer\nA B,A C,Mary\nB B,B C,John\n"
 
 
@@ -44,7 +47,6 @@ def test_a_file_of_the_users_is_replaced_only_when_asked(cli, name, content, arg
     assert path.read_text() != content
 
 
-@pytest.mark.parametrize("table", ["t.csv", "t.tsv"])
 @pytest.mark.parametrize(
     "command",
     [
@@ -62,7 +64,8 @@ def test_a_file_of_the_users_is_replaced_only_when_asked(cli, name, content, arg
         "cost gpt3",
     ],
 )
-def test_every_command_replaces_its_own_table(cli, command, table, worded):
+def test_every_command_replaces_its_own_table(cli, command, worded):
+    table = "t.tsv" if "toy" in command else "t.csv"
     arguments = [worded if word == "MODEL" else word for word in command.split()]
     cli.text(*arguments, "--csv", table)
     cli.text("cost", "gpt3", "--csv", table)

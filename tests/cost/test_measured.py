@@ -111,7 +111,7 @@ def test_a_full_size_mixture_is_read_without_its_weights():
 
 
 def test_a_saved_config_with_an_infinity(tmp_path):
-    tf.BambaConfig(attn_layer_indices=[9, 18]).save_pretrained(tmp_path)
+    tf.BambaConfig(num_hidden_layers=4, attn_layer_indices=[1, 3]).save_pretrained(tmp_path)
     assert cost.estimate(tmp_path, 8192).kv_cache_bytes == 2 * 32 * MIB
 
 

@@ -16,8 +16,8 @@ def test_equal_tokens_keep_their_own_cells(toy):
     assert [re.sub("<.*?>", "", figure.layout.xaxis.labelalias[x]) for x in figure.data[0].x] == ["1", "2", "1", "2"]
 
 
-def test_a_kind_of_head_has_one_colour(toy, trained):
-    verdict = circuits.confirm(toy)
+def test_a_kind_of_head_has_one_colour(toy_verdict, trained):
+    verdict = toy_verdict
     boxes = {note.text: note.bgcolor for note in verdict.plot().layout.annotations}
     legend = {trace.name: trace.marker.color for trace in verdict.scores.plot().data[1:]}
     curves = {trace.name: trace.line.color for trace in trained.plot().data}

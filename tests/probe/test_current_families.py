@@ -1,5 +1,7 @@
 """Hybrids, experts, latent keys, multipliers and vision-language models, against plain hooks on transformers' own."""
 
+from functools import cache
+
 import comparisons
 import numpy as np
 import pytest
@@ -15,13 +17,14 @@ from circuits.probe.engine.shortcut_check import shortcuts_allowed
 from circuits.probe.model.running.open_model import open_model
 
 pytestmark = [pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning"), pytest.mark.usefixtures("no_trials")]
+THREE_LAYERS = {"num_hidden_layers": 3}  # Enough, unless kinds of layer take turns.
 MODELS = {
-    "granite": ("GraniteForCausalLM", {}),
-    "cohere": ("CohereForCausalLM", {"use_qk_norm": True}),
+    "granite": ("GraniteForCausalLM", THREE_LAYERS),
+    "cohere": ("CohereForCausalLM", THREE_LAYERS | {"use_qk_norm": True}),
     "qwen3_next": ("Qwen3NextForCausalLM", {}),
     "qwen3_5": ("Qwen3_5ForCausalLM", {}),
     "lfm2": ("Lfm2ForCausalLM", {}),
-    "deepseek_v3": ("DeepseekV3ForCausalLM", {}),
+    "deepseek_v3": ("DeepseekV3ForCausalLM", THREE_LAYERS),
     "llama4": ("Llama4ForCausalLM", {}),
     "gemma4": ("Gemma4ForCausalLM", {}),
     "gemma4, keys as values": (
@@ -30,9 +33,9 @@ MODELS = {
     ),
     "gemma4, shared keys": ("Gemma4ForCausalLM", {"num_kv_shared_layers": 2}),
     "gemma3 with vision": ("Gemma3ForConditionalGeneration", {}),
-    "mistral3": ("Mistral3ForConditionalGeneration", {}),
-    "falcon_h1": ("FalconH1ForCausalLM", {}),
-    "stablelm, a norm for each head": ("StableLmForCausalLM", {"qk_layernorm": True}),
+    "mistral3": ("Mistral3ForConditionalGeneration", THREE_LAYERS),
+    "falcon_h1": ("FalconH1ForCausalLM", THREE_LAYERS),
+    "stablelm, a norm for each head": ("StableLmForCausalLM", THREE_LAYERS | {"qk_layernorm": True}),
 }
 PARTS = ["sweeps", "scores", "paths", "attribution", "weights", "gates", "text"]
 PARTS += ["writes", "steering", "generation", "function_vector"]
@@ -45,10 +48,16 @@ REFUSED = {
 }
 
 
-@pytest.fixture(scope="module", params=MODELS)
+@cache
+def built(name):
+    architecture, changes = MODELS[name]
+    model = shrunk(architecture, **changes)
+    return circuits.load(model), Reference(model)
+
+
+@pytest.fixture(params=MODELS)
 def current(request):
-    model = shrunk(MODELS[request.param][0], **MODELS[request.param][1])
-    return request.param, circuits.load(model), Reference(model)
+    return request.param, *built(request.param)
 
 
 @pytest.mark.parametrize("part", PARTS)
@@ -76,11 +85,11 @@ def test_it_loads_from_its_folder(current, task, tmp_path):
     assert_allclose(circuits.load(tmp_path)(task.clean).detach(), current[2].logits(task.clean), atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "gemma4", "granite"])
+@pytest.mark.parametrize("current", ["qwen3_5", "gemma4", "granite"], indirect=True)
 @pytest.mark.parametrize("site", ["q", "k", "v", "mlp"])
-def test_other_sites_are_transformers_own_activations(name, site, task):
-    reference = Reference(shrunk(MODELS[name][0]))
-    block, found = reference.blocks[1], circuits.patch_heads(reference.model, task, site=site).per_example[1, 1]
+def test_other_sites_are_transformers_own_activations(current, site, task):
+    name, bridge, reference = current
+    block, found = reference.blocks[1], circuits.patch_heads(bridge, task, site=site).per_example[1, 1]
     module = block.mlp if site == "mlp" else getattr(block.self_attn, f"{site}_proj")
     source, width = reference.seen(task.clean, after, module), block.self_attn.head_dim
     mask = torch.zeros_like(source, dtype=torch.bool)

@@ -1,6 +1,7 @@
 """Every family, against transformers' own outputs and a plain hook loop."""
 
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import plain
@@ -93,10 +94,15 @@ def test_paths_equal_whole_runs(family, task, into):
     assert np.abs(swept[:2]).max() > 1e-4 and np.isnan(swept[2]).all()
 
 
+@cache
+def in_float64(family_name):
+    return circuits.load(tiny(family_name), dtype="float64")
+
+
 @pytest.mark.parametrize("direction", ["denoise", "noise"])
-def test_gradient_estimates_are_the_slope_of_a_small_patch(family, task, direction):
+def test_gradient_estimates_are_the_slope_of_a_small_patch(family_name, task, direction):
     base, other = (task.corrupt, task.clean) if direction == "denoise" else (task.clean, task.corrupt)
-    bridge = circuits.load(family[0], dtype="float64")
+    bridge = in_float64(family_name)
     source = plain.activation(bridge, other, plain.name("z", 1))
 
     def nudge(value, hook):

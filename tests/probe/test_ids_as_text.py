@@ -11,7 +11,7 @@ import circuits
 from circuits import CircuitsError
 from circuits.plots.label_text import last_characters
 
-pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning"), pytest.mark.usefixtures("short_search")]
 TEXT = "A" + " B C Mary John gave" * 9
 
 

@@ -9,6 +9,8 @@ import pytest
 import circuits
 from circuits.base_names import base_name
 
+pytestmark = pytest.mark.usefixtures("no_trials", "short_search")
+
 STORED = sorted((Path(__file__).parent.parent / "stored/result-v1").glob("*.json"))
 
 

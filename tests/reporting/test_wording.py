@@ -5,12 +5,15 @@ import re
 from dataclasses import replace
 
 import numpy as np
+import pytest
 from families import byte_tokenizer, reading, tiny
 
 import circuits
 from circuits.handbuilt import Copy, build, planted, rules
 from circuits.probe.checks import Bar
 from circuits.probe.induction import five_checks
+
+pytestmark = pytest.mark.usefixtures("short_search")
 
 
 def words(report, folder):

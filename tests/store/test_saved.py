@@ -14,7 +14,10 @@ from circuits import CircuitsError
 from circuits.results import Result
 from circuits.store import saved_results
 
-pytestmark = [pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning"), pytest.mark.usefixtures("no_trials")]
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning"),
+    pytest.mark.usefixtures("no_trials", "short_search"),
+]
 STORED = Path(__file__).parent.parent / "stored"
 
 

@@ -14,7 +14,7 @@ import circuits
 from circuits import CircuitsError
 from circuits.handbuilt import Copy, Mlp, build, induction_model, planted, rules
 
-pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning"), pytest.mark.usefixtures("short_search")]
 
 
 @pytest.fixture(scope="module")
@@ -184,7 +184,7 @@ def test_a_task_is_refused_if_one_of_its_ids_is_another_token_in_the_second_mode
 
 
 def test_the_figure_shows_what_changed_and_not_rounding():
-    before, after = (circuits.profile_heads(planted(name).model) for name in ("order_2", "backup"))
+    before, after = (circuits.profile_heads(planted(name).model, n_sequences=8) for name in ("order_2", "backup"))
     axes = circuits.compare(before, after).plot().select_xaxes()
     assert [axis.title.text for axis in axes] == ["change in heads"]
 

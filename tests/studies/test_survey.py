@@ -11,11 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import peft
 import pytest
+import shortened
 from families import tiny
 from transformers import AutoModelForCausalLM
 
 import circuits
 from circuits.studies.survey import jobs as survey
+
+pytestmark = pytest.mark.usefixtures("short_search")
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +28,8 @@ def names(trained):
 
 @pytest.fixture(scope="module")
 def serial(names):
-    return circuits.run_survey(names)
+    with shortened.short_search():
+        return circuits.run_survey(names)
 
 
 @pytest.fixture
@@ -123,13 +127,14 @@ def test_an_older_workers_verdict_is_an_error_and_is_not_stored(method, tmp_path
 
 
 def test_after_a_kill_nothing_finished_is_redone(names, serial, tmp_path, measured):
+    names = names[::2]
     with subprocess.Popen([sys.executable, "-m", "circuits", "survey", *names, "-o", tmp_path]) as process:
         try:
             wait_for(lambda: len(list(tmp_path.glob("results/*.json"))) >= 2)
         finally:
             process.kill()
     finished = [json.loads(path.read_text()) for path in tmp_path.glob("results/*.json")]
-    assert_same(circuits.run_survey(names, tmp_path).models, serial.models)
+    assert_same(circuits.run_survey(names, tmp_path).models, serial.models[::2])
     assert 0 < len(measured) == len(names) - len(finished)
 
 

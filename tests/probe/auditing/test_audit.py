@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import plain
 import pytest
+import shortened
 import torch
 from comparisons import own_task
 from families import tiny
@@ -25,7 +26,15 @@ from circuits.probe.discovery.graph import Graph, ModelShape
 from circuits.probe.discovery.search import Search
 from circuits.probe.nodes import Head
 
+pytestmark = pytest.mark.usefixtures("short_search")
+
 NODES = ["L0H1", "L0H3", "MLP0", "L1H2", "MLP1"]
+
+
+@pytest.fixture(autouse=True)
+def few_random_circuits(monkeypatch):
+    """`test_planted_circuits.py` has the usual number."""
+    monkeypatch.setattr(specific, "RANDOM_CIRCUITS", 4)
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +45,8 @@ def ioi():
 
 @pytest.fixture(scope="module")
 def found(ioi):
-    return circuits.discover(*ioi)
+    with shortened.short_search():
+        return circuits.discover(*ioi)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt2"])
@@ -46,8 +56,10 @@ def test_every_figure_is_that_of_plain_hooks(family):
     audit = circuits.audit(model, task, NODES, seeds=0)
     checks = {check.name: check for check in audit.checks}
 
+    oracles = {method: Gated(reference, task.clean, task.corrupt, method) for method in ("resample", "mean", "zero")}
+
     def metric(gate, method="resample"):
-        logits = plain.at_positions(Gated(reference, task.clean, task.corrupt, method).logits(gate), task)
+        logits = plain.at_positions(oracles[method].logits(gate), task)
         return (logits.gather(-1, task.answers[..., None]) - logits.gather(-1, task.wrong_answers[..., None])).flatten()
 
     def among(nodes):
@@ -182,8 +194,8 @@ def test_means_by_position_are_not_judged_if_each_prompt_has_its_own_length(toy)
     assert robust.status == "not_applicable" and np.isfinite(robust.measurements["zero"].value)
 
 
-def test_means_by_position_are_no_kinder_where_few_prompts_share_a_length(toy):
-    task, edges = circuits.induction_task(toy, n_sequences=32), circuits.discover(toy).edges
+def test_means_by_position_are_no_kinder_where_few_prompts_share_a_length(toy, toy_circuit):
+    task, edges = circuits.induction_task(toy, n_sequences=32), toy_circuit.edges
     assert circuits.faithfulness(toy, task, edges, method="position_mean").faithfulness > 0.3
     assert circuits.audit(toy, task, edges, seeds=0).checks[5].high < 0.2
 
@@ -195,7 +207,7 @@ def test_repeated_rows_add_no_evidence(llama):
 
 
 def test_a_circuit_of_another_task_is_not_audited_on_induction_in_silence(toy):
-    circuit = circuits.discover(toy, circuits.induction_task(toy))
+    circuit = circuits.discover(toy, circuits.induction_task(toy, n_sequences=4))
     with pytest.warns(CircuitsWarning, match="found on a task of your own"):
         circuits.audit(toy, circuit=circuit, seeds=0)
 
@@ -260,12 +272,12 @@ def test_two_audits_are_compared_by_their_checks_and_nodes(ioi, found):
     assert comparison.members["nodes"]["lost"] == [found.nodes[0]]
 
 
-def test_the_command(cli, tmp_path):
+def test_the_command(cli, toy_verdict, tmp_path):
     (tmp_path / "heads.txt").write_text('["L0H0", "L1H0"]')
     arguments = ["audit", "toy", "--circuit", tmp_path / "heads.txt", "--seeds", 0]
     printed = cli.json(*arguments, "-o", tmp_path / "audit.html", "--csv", tmp_path / "checks.csv")
     assert "passes 5 of 5 checks" in printed["summary"]
-    assert set(printed["checks"][0]) == set(circuits.confirm(circuits.load("toy")).to_dict()["checks"][0])
+    assert set(printed["checks"][0]) == set(toy_verdict.to_dict()["checks"][0])
     assert "circuits audit toy --circuit heads.txt --seeds 0" in (tmp_path / "audit.html").read_text()
     assert len((tmp_path / "checks.csv").read_text().splitlines()) == 8
     text = cli.text("audit", "toy", "--seeds", 1)

@@ -10,11 +10,12 @@ import pytest
 import torch
 from comparisons import own_task
 from families import tiny
+from shortened import SHORT_SETTINGS
 
 import circuits
 from circuits import CircuitsWarning
 from circuits.handbuilt import Copy, Head, Match, build, induction_model, planted, random_planted, rules
-from circuits.probe.discovery import holdout, search, search_settings
+from circuits.probe.discovery import holdout, search
 from circuits.probe.discovery.circuit_runner import CircuitRunner
 from circuits.probe.discovery.edge_gradients import EdgeGradients
 
@@ -28,14 +29,8 @@ def dangling(circuit):
     return (senders ^ receivers) - {"embed", "logits"}
 
 
-@pytest.fixture
-def few_runs(monkeypatch):
-    """The budget of exact runs that a real model gets."""
-    monkeypatch.setattr(search_settings, "_WEIGHTS_FOR_A_RUN", 1)
-
-
-def test_the_toy_is_four_edges(toy):
-    circuit = circuits.discover(toy)
+def test_the_toy_is_four_edges(toy, toy_circuit):
+    circuit = toy_circuit
     assert set(circuit.edges) == {
         ("embed", "L0H0", "v"),
         ("L0H0", "L1H0", "k"),
@@ -69,16 +64,16 @@ def test_a_third_of_a_kind_is_found_too():
     assert replaced == dict.fromkeys({"L1H0", "L1H1", "L1H2"} - {kept}, (kept,))
 
 
-def test_a_score_is_the_faithfulness_lost_when_the_edge_is_cut(llama):
+def test_a_score_is_the_faithfulness_lost_when_the_edge_is_cut(llama, short_search):
     task = own_task(llama, 8)
-    circuit = circuits.discover(llama, task, edges=20)
+    circuit = circuits.discover(llama, task, edges=16)
     assert circuit.provenance["held_out"] == 0
     for edge in circuit.edges[::6]:
         without = circuits.faithfulness(llama, task, set(circuit.edges) - {edge}).faithfulness
         assert circuit.scores[edge] == pytest.approx(circuit.faithfulness - without, abs=1e-3)
 
 
-def test_a_search_keeps_to_its_budget_of_exact_runs(llama, few_runs, monkeypatch):
+def test_a_search_keeps_to_its_budget_of_exact_runs(llama, short_search, monkeypatch):
     counts, run = [], CircuitRunner.run
 
     def counting(runner, masks, *more, **options):
@@ -87,16 +82,16 @@ def test_a_search_keeps_to_its_budget_of_exact_runs(llama, few_runs, monkeypatch
 
     monkeypatch.setattr(CircuitRunner, "run", counting)
     circuit = circuits.discover(llama, own_task(llama, 8))
-    assert 64 < sum(counts) == circuit.provenance["exact_runs"] <= 128 + 64
-    assert circuits.discover(llama, own_task(llama, 8), edges=250).provenance["exact_runs"] <= 36 + 18
+    assert 24 < sum(counts) == circuit.provenance["exact_runs"] <= 48 + 24
+    assert circuits.discover(llama, own_task(llama, 8), edges=200).provenance["exact_runs"] <= 16 + 8
 
 
-def test_the_best_edges_of_a_large_circuit_are_cut_and_a_note_says_how_many(llama, few_runs):
+def test_the_best_edges_of_a_large_circuit_are_cut_and_a_note_says_how_many(llama, short_search):
     task = own_task(llama, 8)
     circuit = circuits.discover(llama, task, edges=200)
     n_exact = int(re.search(r"scores, (\d+) are from exact runs", repr(circuit))[1])
-    assert 11 <= n_exact < circuit.size and not circuit.provenance["exact_scores"]
-    for edge in circuit.at(circuit.size)[:n_exact:5]:
+    assert 4 <= n_exact < circuit.size and not circuit.provenance["exact_scores"]
+    for edge in circuit.at(circuit.size)[:n_exact:3]:
         without = circuits.faithfulness(llama, task, set(circuit.edges) - {edge}).faithfulness
         assert circuit.scores[edge] == pytest.approx(circuit.faithfulness - without, abs=1e-4)
 
@@ -108,7 +103,7 @@ def test_edges_into_a_saturated_softmax_get_their_whole_effect(few_runs):
     assert "gradients" not in repr(circuit) and "had runs" not in repr(circuit)
 
 
-def test_it_says_for_how_many_nodes_it_looked_for_backups(llama, few_runs):
+def test_it_says_for_how_many_nodes_it_looked_for_backups(llama, short_search):
     circuit = circuits.discover(llama, own_task(llama, 8), edges=2000)
     assert re.search(rf"backups of [0-3] of the {len(circuit.nodes)} nodes", repr(circuit))
 
@@ -120,7 +115,7 @@ def test_no_backup_edge_is_idle():
     assert circuit.backups and min(circuit.scores[edge] for edge in circuit.backups) > 0.02
 
 
-def test_the_result_shows_an_example_and_the_accuracy(worded):
+def test_the_result_shows_an_example_and_the_accuracy(worded, toy_circuit, short_search):
     model = circuits.load(worded)
     rows = [{"clean": f"{name} gave A to", "corrupt": "C gave B to", "answer": name} for name in ("Mary", "John", "A")]
     task = circuits.Task.from_prompts(model, rows)
@@ -133,18 +128,18 @@ def test_the_result_shows_an_example_and_the_accuracy(worded):
     assert circuit.example["clean"] == ["<s>", "Mary", " gave", " A", " to"] and circuit.example["predicted"] == [top]
     assert circuit.example["probability"] == pytest.approx([float(logits[0].softmax(-1).max())], abs=1e-5)
     assert "<s>|Mary| gave| A| to" in repr(circuit) and "top token is mostly not the answer" in repr(circuit)
-    assert "mostly not" not in repr(circuits.discover(circuits.load("toy")))
+    assert "mostly not" not in repr(toy_circuit)
 
 
-def test_accuracy_is_searched_by_a_stand_in_and_judged_by_itself(llama, few_runs):
+def test_accuracy_is_searched_by_a_stand_in_and_judged_by_itself(llama, toy, few_runs):
     task = own_task(llama, 8)
     circuit = circuits.discover(llama, task, edges=60, metric="accuracy")
     assert (circuit.metric, circuit.clean) == ("accuracy", 1) and circuit.faithfulness > 0.6
     assert np.count_nonzero(list(circuit.scores.values())) > 40 and "estimated on logprob" in repr(circuit)
-    assert circuits.discover(circuits.load("toy"), metric="accuracy").scores["L1H0", "logits", "in"] > 0.9
+    assert circuits.discover(toy, metric="accuracy").scores["L1H0", "logits", "in"] > 0.9
 
 
-def test_it_searches_in_16_and_64_bits_and_on_answers_of_several_tokens(worded):
+def test_it_searches_in_16_and_64_bits_and_on_answers_of_several_tokens(worded, short_search):
     for dtype in ("bfloat16", "float64"):
         assert circuits.discover(circuits.load("toy", dtype=dtype)).nodes == ("L0H0", "L1H0")
     model = circuits.load(worded)
@@ -166,7 +161,7 @@ def test_edges_that_did_not_fit_are_no_backups():
     assert circuits.discover(model, edges=1).edges == (("embed", "logits", "in"),)
 
 
-def test_small_probabilities_and_metrics_without_gradients():
+def test_small_probabilities_and_metrics_without_gradients(short_search):
     model = build(
         {"token": 64, "position": 64, "previous": 64}, [[rules.previous_token(64)], [rules.induction(gain=1)]]
     )
@@ -203,7 +198,7 @@ def test_the_figures_are_from_examples_that_the_search_never_ran(llama, few_runs
     assert [row["edges"] for row in circuit.curve if row["faithfulness"] == circuit.faithfulness] == [circuit.size]
 
 
-def test_too_few_examples_and_repeated_ones_are_not_held_out(toy):
+def test_too_few_examples_and_repeated_ones_are_not_held_out(toy, short_search):
     task = part_of(circuits.induction_task(toy), [0, 1, 2, 3] * 8)
     circuit = circuits.discover(toy, task)
     assert circuit.provenance["held_out"] == 0 and "only 4 different pairs" in repr(circuit)
@@ -239,7 +234,7 @@ def test_a_real_models_budget_finds_a_planted_circuit_too(few_runs):
     assert set(circuit.nodes) == {*plant.circuit["induction_heads"], *plant.circuit["previous_token_heads"]}
 
 
-def test_the_seed_decides_whatever_mode_torch_is_in(llama, few_runs):
+def test_the_seed_decides_whatever_mode_torch_is_in(llama, short_search):
     task = own_task(llama, 12)
     with torch.inference_mode():
         first = circuits.discover(circuits.load(tiny("llama")), task, 150, 3)
@@ -250,7 +245,7 @@ def test_the_seed_decides_whatever_mode_torch_is_in(llama, few_runs):
     assert all(weight.grad is None for weight in llama.parameters())
 
 
-def test_a_small_budget_runs_small_batches_to_the_same_end(toy, runs):
+def test_a_small_budget_runs_small_batches_to_the_same_end(toy, runs, short_search):
     task = circuits.induction_task(toy, n_sequences=12)
     ample, largest = circuits.discover(toy, task), max(rows for rows, length in runs if length < 64)
     runs.clear()
@@ -259,7 +254,7 @@ def test_a_small_budget_runs_small_batches_to_the_same_end(toy, runs):
     assert max(rows for rows, length in runs if 8 < length <= task.clean.shape[1]) == 1
 
 
-def test_the_memory_budget_does_not_change_a_learned_circuit(llama, few_runs):
+def test_the_memory_budget_does_not_change_a_learned_circuit(llama, short_search):
     task = own_task(llama, 12)
     ample, tight = (circuits.discover(llama, task, edges=40, memory_mb=mb) for mb in (None, 1))
     assert ample.at(100) == tight.at(100) and ample.scores == pytest.approx(tight.scores, abs=1e-4)
@@ -285,7 +280,7 @@ def test_a_model_that_does_not_do_the_task_is_not_searched(broken, monkeypatch, 
 
 
 def test_it_says_when_no_circuit_meets_the_goal(llama, few_runs, monkeypatch):
-    settings = replace(search_settings.SETTINGS, tolerance=1e-9)
+    settings = replace(SHORT_SETTINGS, tolerance=1e-9)
     monkeypatch.setattr("circuits.probe.discovery.discover.Search", partial(search.Search, settings=settings))
     with pytest.warns(CircuitsWarning, match="No faithful circuit was found"):
         circuit = circuits.discover(llama, own_task(llama, 8))

@@ -20,7 +20,7 @@ quietly = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
 
 @pytest.fixture(scope="module")
 def repeats(toy):
-    return circuits.induction_task(toy)
+    return circuits.induction_task(toy, n_sequences=8)
 
 
 def graph_file(**changes):
@@ -55,8 +55,8 @@ def test_other_ways_to_write_it(given, toy, repeats):
     assert (found.size, found.faithfulness) == (4, pytest.approx(1, abs=1e-4))
 
 
-def test_files(toy, repeats, tmp_path):
-    circuit = circuits.discover(toy)
+def test_files(toy, toy_circuit, repeats, tmp_path):
+    circuit = toy_circuit
     circuit.export(tmp_path / "theirs.json")
     (tmp_path / "ours.json").write_text(json.dumps(circuit.to_dict(), indent=2), encoding="utf-8-sig")
     written = json.loads((tmp_path / "theirs.json").read_text())
@@ -94,9 +94,8 @@ def test_what_is_no_circuit_of_this_model_is_refused(given, message, toy, repeat
         circuits.faithfulness(toy, repeats, given)
 
 
-def test_a_circuit_of_another_shape_of_model_is_refused(toy, repeats, tmp_path):
-    circuit = circuits.discover(toy)
-    for given in (circuit, circuits.save_result(circuit, tmp_path / "toy.json")):
+def test_a_circuit_of_another_shape_of_model_is_refused(toy_circuit, repeats, tmp_path):
+    for given in (toy_circuit, circuits.save_result(toy_circuit, tmp_path / "toy.json")):
         with pytest.raises(CircuitsError, match="another model"):
             circuits.faithfulness(planted("zoo").model, repeats, given)
 

@@ -25,8 +25,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
 LOGIT_DIFF = METRICS["logit_diff"]
 
 
-def test_gates_equal_plain_torch(family):
-    comparisons.gates(family[1], Reference(family[0]))
+def test_gates_equal_plain_torch(bridge_and_reference):
+    comparisons.gates(*bridge_and_reference)
 
 
 def test_an_mlp_whose_output_has_no_hook_is_a_node_too():
@@ -56,28 +56,27 @@ def test_no_edges_give_the_corrupt_run_and_all_the_clean_one(family, task):
             comparisons.close(found[:, 0], plain.metric(family[0](tokens).logits, task).numpy())
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", "olmo2"])
+@pytest.mark.parametrize("family_name", ["gpt2", "llama", "olmo2"], indirect=True)
 @pytest.mark.parametrize("keep_z", [False, True])
-def test_gates_that_differ_by_position_equal_plain_torch(name, keep_z, task):
-    model, generator = tiny(name), torch.Generator().manual_seed(0)
+def test_gates_that_differ_by_position_equal_plain_torch(bridge_and_reference, keep_z, task):
+    (bridge, reference), generator = bridge_and_reference, torch.Generator().manual_seed(0)
     spans = torch.randint(3, task.clean.shape, generator=generator)
-    with open_model(circuits.load(model)) as adapter:
+    with open_model(bridge) as adapter:
         runner = CircuitRunner(adapter, task, LOGIT_DIFF, search_rng=np.random.default_rng(0))
         runner._keep_z = keep_z
         values = torch.rand(3, len(runner.graph), generator=generator) ** 0.3
         found = comparisons.under_gates(runner, whole_graph_gates(adapter, values, spans))
     by_edge = {runner.graph.edge(edge): values[spans, edge, None] for edge in range(len(runner.graph))}
-    reference = Reference(model)
     logits = Gated(reference, task.clean, task.corrupt).logits(lambda *edge: by_edge[edge])
     comparisons.same_metric_and_kl(found, logits, reference, task)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "neox", "gemma2", "olmo2"])
+@pytest.mark.parametrize("family_name", ["gpt2", "neox", "gemma2", "olmo2"], indirect=True)
 @pytest.mark.parametrize("method", ["position_mean", "mean", "zero"])
-def test_what_a_closed_edge_carries_is_that_of_plain_torch(name, method):
-    model = tiny(name)
-    task, reference = comparisons.own_task(circuits.load(model), 3), Reference(model)
-    graph = Graph(ModelShape([4] * 3, [True] * 3, [name == "neox"] * 3, 32))
+def test_what_a_closed_edge_carries_is_that_of_plain_torch(family_name, bridge_and_reference, method):
+    model, reference = bridge_and_reference
+    task = comparisons.own_task(model, 3)
+    graph = Graph(ModelShape([4] * 3, [True] * 3, [family_name == "neox"] * 3, 32))
     edges = {graph.edge(edge) for edge in np.flatnonzero(np.random.default_rng(0).random(len(graph)) < 0.7)}
     oracle = Gated(reference, task.clean, task.corrupt, method)
     logits = (

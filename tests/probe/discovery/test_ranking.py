@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import shortened
 import torch
 from comparisons import own_task
 
@@ -29,7 +30,8 @@ TOY_SCORES = {
 @pytest.fixture(scope="module")
 def searched(llama):
     task = own_task(llama, 8)
-    return task, circuits.discover(llama, task, edges=30)
+    with shortened.short_search():
+        return task, circuits.discover(llama, task, edges=30)
 
 
 def mib_circuit(scores, size):

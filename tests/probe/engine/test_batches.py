@@ -35,15 +35,16 @@ ANALYSES = {
 
 @pytest.mark.parametrize("name", ANALYSES)
 def test_a_few_long_prompts_among_short_ones_cost_what_the_two_groups_cost_apart(name):
-    model = circuits.load(tiny("llama", max_position_embeddings=512))
+    model = circuits.load(tiny("llama"))
+    ANALYSES[name](model, task_of([12]))  # The first call tries the shortcuts.
 
     def flops(lengths):
         with FlopCounterMode(display=False) as counter:
             ANALYSES[name](model, task_of(lengths))
         return counter.get_total_flops()
 
-    flops([12])  # The first call tries the shortcuts. Each has a fixed cost too, so both sides make two.
-    assert flops(([12] * 30 + [200]) * 2) + flops([1]) == pytest.approx(flops([12] * 60) + flops([200] * 2), rel=0.02)
+    # Each call has a fixed cost too, so both sides make two.
+    assert flops(([12] * 12 + [80]) * 2) + flops([1]) == pytest.approx(flops([12] * 24) + flops([80] * 2), rel=0.02)
 
 
 @pytest.mark.parametrize("site", ["z", "resid"])

@@ -7,6 +7,7 @@ import torch
 from families import tiny
 from gated import Gated
 from reference import Reference, after, first
+from shortened import no_trials
 
 import circuits
 from circuits.probe.nodes import parse_head
@@ -19,6 +20,7 @@ NODES = ["L0H1", "L0H3", "L1H0", "L1H2", "MLP0", "MLP1"]
 class Case:
     """A random model's own predictions, on prompts of two lengths in which two tokens are changed."""
 
+    @no_trials()
     def __init__(self, family):
         model = tiny(family, num_hidden_layers=2)
         self.reference = Reference(model)
@@ -28,16 +30,17 @@ class Case:
         positions = 5 + torch.arange(16)[:, None] % 2
         top = [self.reference.logits(ids).argmax(-1).gather(1, positions) for ids in (clean, corrupt)]
         task = circuits.Task(clean, corrupt, positions, top[0], (top[0] + 1) % 96)
-        self.explanation = circuits.explain(circuits.load(tiny(family, num_hidden_layers=2)), task, NODES, metric="kl")
+        self.explanation = circuits.explain(circuits.load(model), task, NODES, metric="kl")
         held_out = self.explanation.provenance["held_out_rows"]
         self.seen = task.subset([row for row in task.rows if row not in held_out])
         self.task = task.subset(held_out)
+        self.spans = spans_of(self.task)
         self.oracle = Gated(self.reference, self.task.clean, self.task.corrupt)
         self.edges = {(row["sender"], row["receiver"], row["into"]): row["spans"] for row in self.explanation.edges}
 
     def at(self, names, task=None):
         """[example, pos, 1]: 1 in these spans."""
-        spans = spans_of(task or self.task)
+        spans = spans_of(task) if task else self.spans
         return torch.tensor([name in names for name in spans.names])[spans.at][..., None].float()
 
     def kl(self, gate):

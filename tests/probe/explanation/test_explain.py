@@ -289,9 +289,9 @@ def test_a_circuit_without_heads_has_no_groups(toy):
     assert "0 groups" in repr(explanation) and explanation.plot("graph").data
 
 
-def test_a_circuit_of_another_model_is_refused(toy, ioi, ioi_task):
+def test_a_circuit_of_another_model_is_refused(toy_circuit, ioi, ioi_task):
     with pytest.raises(CircuitsError, match="of another model"):
-        circuits.explain(ioi.model, ioi_task, circuits.discover(toy))
+        circuits.explain(ioi.model, ioi_task, toy_circuit)
 
 
 def test_the_command(cli, tmp_path):

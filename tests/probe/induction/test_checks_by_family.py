@@ -1,8 +1,7 @@
 """All five checks on every family, against plain hooks on the transformers model."""
 
 import comparisons
-from reference import Reference
 
 
-def test_the_five_checks_equal_plain_hooks(family, no_trials):
-    assert comparisons.verdict(family[1], Reference(family[0])) == []
+def test_the_five_checks_equal_plain_hooks(bridge_and_reference, no_trials):
+    assert comparisons.verdict(*bridge_and_reference) == []

@@ -43,14 +43,14 @@ def blind_to(*forms):
     return reading(with_head(head, size=len(WORDS)), tokenizer_of(WORDS))
 
 
-def profile(model, **options):
-    return circuits.profile_heads(model, "L1H0", **options).to_dict()["heads"][0]
+def profile(model, n_sequences=8, **options):
+    return circuits.profile_heads(model, "L1H0", n_sequences=n_sequences, **options).to_dict()["heads"][0]
 
 
 @pytest.mark.parametrize("name, length", [("toy", 1), ("query_route", 1), ("order_2", 2)])
-def test_the_planted_circuits_match_lengths(name, length):
+def test_the_planted_circuits_match_lengths(name, length, short_search):
     plant = planted(name, disguise=1)
-    (row,) = circuits.profile_heads(plant.model).to_dict()["heads"]
+    (row,) = circuits.profile_heads(plant.model, n_sequences=8).to_dict()["heads"]
     assert ([row["head"]], row["match_length"]) == (plant.circuit["induction_heads"], length)
     assert (row["loose"], row["loose_space"], row["loose_pairs"]) == (None, None, None)
 
@@ -109,7 +109,7 @@ def test_a_head_that_splits_its_attention_between_two_prefers_none():
 
 
 def test_other_heads_and_models_get_no_profile():
-    found = circuits.profile_heads(planted("zoo").model, [f"L0H{head}" for head in range(6)])
+    found = circuits.profile_heads(planted("zoo").model, [f"L0H{head}" for head in range(6)], n_sequences=8)
     assert {(row["match_length"], row["prefers"]) for row in found.heads} == {(None, None)}
     assert "No induction pattern" in repr(found) and "nan" not in repr(found).lower()
     nothing = circuits.profile_heads(planted("shortcut").model)

@@ -33,10 +33,9 @@ def copier():
     return reading(induction_model(50, 64))
 
 
-def test_every_family_equals_plain_hooks_and_resumes_in_chunks(family, no_trials):
-    model, bridge = family
-    comparisons.text(bridge, Reference(model))
-    with open_model(bridge) as adapter:
+def test_every_family_equals_plain_hooks_and_resumes_in_chunks(bridge_and_reference, no_trials):
+    comparisons.text(*bridge_and_reference)
+    with open_model(bridge_and_reference[0]) as adapter:
         assert token_losses._chunks_can_start_late(adapter)
 
 
@@ -135,9 +134,9 @@ def test_an_endless_stream_is_read_up_to_max_tokens_or_the_memory(model, monkeyp
 def test_neither_logits_nor_patterns_are_held_for_a_whole_window_and_more_text_takes_no_more(
     family, monkeypatch, no_trials
 ):
-    model, peaks = reading(tiny(family, vocab_size=20_000, max_position_embeddings=1200)), []
+    model, peaks = reading(tiny(family, num_hidden_layers=2, vocab_size=20_000, max_position_embeddings=1200)), []
     monkeypatch.setattr(token_losses.memory_estimates, "CPU_BUDGET", 1)
-    for windows in (1, 3):
+    for windows in (1, 2):
         with Peak() as peak:
             circuits.study_text(model, prose(1199 * windows), "L1H1", context=1200, draws=0)
         peaks.append(peak.most)

@@ -1,5 +1,7 @@
 """Circuits that the direct argument cannot confirm, built by hand with the logits in the token's own block."""
 
+from functools import cache
+
 import numpy as np
 import plain
 import pytest
@@ -96,13 +98,17 @@ def grow(name, disguise=None):
     return build_planted(name, design, None if disguise is None else np.random.default_rng(disguise))
 
 
+@cache
+def confirmed(name, disguise):
+    return circuits.confirm(grow(name, disguise).model)
+
+
 @pytest.mark.parametrize(
     ("name", "disguise"),
     [*((name, None) for name in list(SHAPES)[:8]), *(pytest.param(name, 0, marks=pytest.mark.slow) for name in SHAPES)],
 )
 def test_it_is_confirmed_with_exactly_its_nodes(name, disguise):
-    plant = grow(name, disguise)
-    verdict = circuits.confirm(plant.model)
+    plant, verdict = grow(name, disguise), confirmed(name, disguise)
     assert reported_circuit(verdict, plant) == plant.circuit
     assert [check.status for check in verdict.checks] == ["pass"] * 5
     assert all(node in verdict.summary for node in verdict.relays) and verdict.plot().data
@@ -119,7 +125,7 @@ def test_it_is_confirmed_with_exactly_its_nodes(name, disguise):
     ],
 )
 def test_a_feeder_has_an_edge_to_the_queries_only_if_they_read_it(name, queries):
-    verdict = circuits.confirm(grow(name).model)
+    verdict = confirmed(name, None)
     assert [(edge.sender, edge.through) for edge in verdict.edges if edge.into == "query"] == queries
     (line,) = (trace.hovertext for trace in verdict.plot().data if trace.hovertext.startswith("L0H0 to"))
     assert float(line.split("<br>")[1].split()[0]) == pytest.approx(1, abs=0.02)
@@ -149,7 +155,7 @@ def test_the_paths_through_relays_are_those_of_plain_hooks():
         )
     task = probes.task(probes.donor)
     expected = plain.effect(model, task, task.clean, plain.resampling(model, task.corrupt, [(0, 0)])).mean()
-    verdict = circuits.confirm(model)
+    verdict = confirmed("a head before the keys", None)
     assert verdict.checks[3].measurements["nats_lost_into_keys"].value == pytest.approx(-expected, rel=1e-3)
     assert [(edge.sender, edge.receiver, edge.through) for edge in verdict.edges] == [
         ("L0H0", "L2H0", ("L1H0",)),
@@ -189,7 +195,7 @@ def test_composition_fails_through_a_node_that_is_no_relay():
 
 def test_a_large_model_is_searched_only_after_a_failure(toy, monkeypatch):
     monkeypatch.setattr(confirm, "_ALWAYS_SEARCHED_WEIGHTS", 1)
-    plant = grow("an MLP before the keys")
-    assert reported_circuit(circuits.confirm(plant.model), plant) == plant.circuit
     monkeypatch.setattr(role_tracing, "find_roles", lambda *_: pytest.fail("it searched"))
+    with pytest.raises(pytest.fail.Exception, match="it searched"):
+        circuits.confirm(grow("an MLP before the keys").model)
     assert circuits.confirm(toy).verdict == "confirmed"

@@ -137,7 +137,7 @@ def test_what_cannot_be_measured_is_not_applicable():
     assert statuses(verdict)["composition"] == "not_applicable" and "not a plain sum" in verdict.checks[3].summary
 
 
-def test_the_same_seed_gives_the_same_numbers(trained):
+def test_the_same_seed_gives_the_same_numbers(trained, short_search):
     first, again, other = (circuits.confirm(trained.folder, seed=seed).to_dict() for seed in (3, 3, 4))
     assert first == again and first["checks"] != other["checks"]
 

@@ -8,7 +8,6 @@ import pytest
 import torch
 from families import tiny
 from numpy.testing import assert_allclose
-from reference import Reference
 
 import circuits
 from circuits import CircuitsError, Task
@@ -23,8 +22,8 @@ def logits(model, tokens):
 
 
 @pytest.mark.parametrize("bridged", [False, True])
-def test_generating_with_a_cache_equals_whole_passes_under_plain_hooks(family, bridged, task):
-    model, reference, tokens = family[bridged], Reference(family[0]), task.clean[:1, :6]
+def test_generating_with_a_cache_equals_whole_passes_under_plain_hooks(family, bridge_and_reference, bridged, task):
+    model, reference, tokens = family[bridged], bridge_and_reference[1], task.clean[:1, :6]
     for _ in range(5):
         zeros = torch.zeros_like(reference.z(tokens, 1))
         last = reference.logits(tokens, [reference.setting(at, [0, 2], zeros) for at in (0, 1)])[:, -1:]

@@ -1,6 +1,6 @@
 """MLPs, the embedding and the logits in interventions; positions; means by position; paths through MLPs."""
 
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import plain
@@ -92,9 +92,14 @@ class Nodes(Reference):
         return self.effect(task, task.clean, [before(module, lambda _: read)])
 
 
-@pytest.fixture(scope="module", params=MODELS)
+@cache
+def nodes_of(name):
+    return Nodes(*MODELS[name])
+
+
+@pytest.fixture(params=MODELS)
 def nodes(request):
-    return Nodes(*MODELS[request.param])
+    return nodes_of(request.param)
 
 
 def mask_of(*positions):
@@ -149,7 +154,7 @@ def test_a_path_takes_a_method(nodes, task, method, receiver, through):
 
 @pytest.mark.parametrize("method", ["zero", "mean", "position_mean"])
 def test_a_sweep_of_senders_takes_a_method(task, method):
-    nodes = Nodes(*MODELS["both norms"])
+    nodes = nodes_of("both norms")
     swapped = Task(task.corrupt, task.clean, task.positions, task.answers, task.wrong_answers)
     found = circuits.patch_senders(nodes.bridge, swapped, "L2H1", into="v", method=method, direction="denoise")
     effects = found.to_frame().set_index("head")["effect"]
@@ -188,7 +193,7 @@ def test_the_tables_hold_the_mlps_and_the_embedding(llama, task):
 
 @pytest.mark.parametrize("through", [False, True])
 def test_a_later_receiver_sees_an_earlier_ones_change(task, through):
-    nodes = Nodes(*MODELS["gpt2"])
+    nodes = nodes_of("gpt2")
     changed = [*nodes.changed(task, ["L0H3"], through), nodes.giving("MLP1", task.clean)]
     streams = [[nodes.seen(task.clean, before, nodes.readers[at], hooks) for hooks in (changed, [])] for at in (1, 2)]
     live = [
@@ -228,7 +233,7 @@ def test_attribution_to_all_nodes_adds_up_to_the_logits(task):
         close(
             found.logits.sum() + sum(found.others.values()), plain.metric(model(task.clean).logits, task).mean().item()
         )
-    nodes = Nodes(*MODELS["multipliers"])
+    nodes = nodes_of("multipliers")
     held = [*nodes.frozen(task.clean), nodes._at_its_scale(nodes.final, task.clean)]
     without = nodes.effect(task, task.clean, [*held, after(nodes.writers[1], lambda own: 0 * own)])
     close(circuits.logit_attribution(nodes.bridge, task).others["MLP1"], -without.mean())

@@ -14,19 +14,14 @@ import circuits
 pytestmark = [pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning"), pytest.mark.usefixtures("no_trials")]
 
 
-@pytest.fixture(scope="module")
-def models(family):
-    return family[1], Reference(family[0])
-
-
 @pytest.mark.parametrize("part", ["writes", "steering", "function_vector"])
-def test_it_equals_plain_hooks(models, part):
-    getattr(comparisons, part)(*models)
+def test_it_equals_plain_hooks(bridge_and_reference, part):
+    getattr(comparisons, part)(*bridge_and_reference)
 
 
-def test_both_kinds_of_model_generate_what_plain_hooks_give(models):
-    bridge, _ = models
-    expected = comparisons.generation(*models)
+def test_both_kinds_of_model_generate_what_plain_hooks_give(bridge_and_reference):
+    bridge, _ = bridge_and_reference
+    expected = comparisons.generation(*bridge_and_reference)
     with circuits.steered(bridge, torch.randn(32, generator=torch.manual_seed(0)), layer=1, strength=2):
         for use_cache in (True, False):
             options = dict(do_sample=False, verbose=False, stop_at_eos=False, use_past_kv_cache=use_cache)

@@ -116,7 +116,7 @@ def test_bad_requests(model, rows, shots, message):
         Task.from_template(model, rows, **ARROW, shots=shots)
 
 
-def test_the_other_analyses_find_the_planted_mechanism():
+def test_the_other_analyses_find_the_planted_mechanism(short_search):
     model = adding_model()
     task = adding_task(model)
     assert (task.accuracy(model), task.zero_shot.accuracy(model)) == (1, 0)

@@ -20,6 +20,8 @@ All this is done only on *rows*: the (example, position) pairs that can differ f
 at a *site*, such as ("z", layer). It acts in the real pass of a layer's attention, or in a "preview": an extra pass.
 """
 
+from __future__ import annotations  # Or each pass would evaluate the shapes of the functions that it defines.
+
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial

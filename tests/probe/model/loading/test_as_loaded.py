@@ -5,6 +5,7 @@ import gc
 import json
 import warnings
 import weakref
+from functools import cache
 
 import accelerate
 import numpy as np
@@ -15,6 +16,7 @@ import safetensors.torch
 import torch
 import transformers as tf
 from analyses import ANALYSES
+from comparisons import example_task
 from families import tiny, word_tokenizer
 from numpy.testing import assert_allclose
 from reference import Reference
@@ -25,7 +27,10 @@ import circuits
 from circuits import CircuitsError, CircuitsWarning, memory
 from circuits.probe.model.loading import build_bridge
 
-pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning", "ignore:fan_in_fan_out")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning", "ignore:fan_in_fan_out"),
+    pytest.mark.usefixtures("no_trials"),
+]
 TARGETS = {"gpt2": ["c_attn", "c_proj"], "neox": ["query_key_value", "dense"], "llama": ["q_proj", "v_proj", "o_proj"]}
 ON_DISK = {"model.embed_tokens": "cpu", "model.rotary_emb": "cpu", "model.layers.0": "cpu", "model.layers.1": "disk",
            "model.layers.2": "disk", "model.norm": "disk", "lm_head": "disk"}  # fmt: skip
@@ -66,6 +71,11 @@ def numbers(model, task):
     return np.concatenate([np.ravel(one) for one in (*(result.effects for result in results), *weights, *direct)])
 
 
+@cache
+def numbers_of_plain(family):
+    return numbers(tiny(family), example_task())
+
+
 HANDED = {
     "plain": lambda folder: tiny("gpt2").train(),
     "bfloat16": lambda folder: tiny("neox").bfloat16(),
@@ -84,7 +94,7 @@ HANDED = {
 
 
 @pytest.mark.parametrize("way", HANDED)
-def test_the_callers_model_is_never_changed_nor_copied_twice(way, task, tmp_path, monkeypatch, no_trials):
+def test_the_callers_model_is_never_changed_nor_copied_twice(way, task, tmp_path, monkeypatch):
     model = HANDED[way](tmp_path)
 
     def state():
@@ -159,24 +169,24 @@ def test_a_float32_copy_is_announced_once_and_must_fit(task, monkeypatch):
 
 @pytest.mark.parametrize("family", TARGETS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_an_adapter_gives_the_merged_models_results(family, dtype, task, no_trials):
+def test_an_adapter_gives_the_merged_models_results(family, dtype, task):
     model = adapted(family).to(dtype)
     merged = numbers(copy.deepcopy(model).float().merge_and_unload(), task)
     assert_allclose(numbers(model, task), merged, atol=1e-4)
-    assert np.nanmax(np.abs(numbers(tiny(family), task) - merged)) > 0.1
+    assert np.nanmax(np.abs(numbers_of_plain(family) - merged)) > 0.1
     assert circuits.composition(model).provenance["adapters"] == ["default"]
 
 
 @pytest.mark.parametrize("more", [{"use_dora": True}, {"modules_to_save": ["lm_head"]}, {"use_rslora": True}])
-def test_relatives_of_lora(more, task, no_trials):
+def test_relatives_of_lora(more, task):
     model = adapted(**more)
     for weight in (weight for weight in model.parameters() if weight.requires_grad):
         weight.detach().mul_(1.3)
     assert_allclose(numbers(model, task), numbers(copy.deepcopy(model).merge_and_unload(), task), atol=1e-4)
 
 
-def test_only_the_active_adapter_counts(task, no_trials):
-    model, base = with_adapter_added(), numbers(tiny("llama"), task)
+def test_only_the_active_adapter_counts(task):
+    model, base = with_adapter_added(), numbers_of_plain("llama")
     first = numbers(model, task)
     model.add_adapter(lora(lora_alpha=3), "other")
     assert np.nanmax(np.abs(numbers(model, task) - first)) > 0.1
@@ -188,7 +198,7 @@ def test_only_the_active_adapter_counts(task, no_trials):
 
 
 @pytest.mark.parametrize("device_map", [None, ON_DISK])
-def test_an_adapters_folder(device_map, task, tmp_path, no_trials):
+def test_an_adapters_folder(device_map, task, tmp_path):
     base = saved(tiny("llama"), tmp_path / "base")
     word_tokenizer().save_pretrained(base)
     model = peft.get_peft_model(tf.AutoModelForCausalLM.from_pretrained(base), lora())
@@ -217,8 +227,7 @@ def test_an_adapter_that_is_not_whole_or_has_lost_its_base_is_refused(tmp_path):
 
 @pytest.mark.parametrize("way", ["folder", "object", "dispatched"])
 def test_disk_offload_gives_the_same_and_keeps_the_weights_on_disk(way, task, tmp_path):
-    model = tiny("llama")
-    expected = numbers(model, task)
+    model, expected = tiny("llama"), numbers_of_plain("llama")
     if way == "dispatched":
         found = circuits.load(accelerate.dispatch_model(model, ON_DISK, offload_dir=tmp_path))
     else:
@@ -228,9 +237,14 @@ def test_disk_offload_gives_the_same_and_keeps_the_weights_on_disk(way, task, tm
     assert circuits.composition(found).provenance["device_map"]["lm_head"] == "disk"
 
 
+@pytest.fixture(scope="module")
+def on_disk(worded):
+    return circuits.load(worded, device_map="disk")
+
+
 @pytest.mark.parametrize("name", ANALYSES)
-def test_every_analysis_runs_from_disk_alone(name, usual_result, worded, task, no_trials):
-    found = ANALYSES[name](circuits.load(worded, device_map="disk"), task).to_frame()
+def test_every_analysis_runs_from_disk_alone(name, usual_result, on_disk, task):
+    found = ANALYSES[name](on_disk, task).to_frame()
     expected = usual_result(name).to_frame()
     assert_allclose(found.select_dtypes("number"), expected.select_dtypes("number"), atol=1e-4)
 
@@ -378,7 +392,7 @@ def test_the_callers_hooks_keep_their_state(task):
 @pytest.mark.parametrize("name", ["Qwen3_5ForCausalLM", "Lfm2ForCausalLM", "MixtralForCausalLM", "GPT2LMHeadModel"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
 def test_other_families_and_precisions_from_disk(name, dtype, task, tmp_path):
-    model = shrunk(name)
+    model = shrunk(name, num_hidden_layers=2)
     expected = circuits.patch_heads(circuits.load(model, dtype=dtype), task).effects
     for given in (model, saved(model, tmp_path)):
         found = circuits.load(given, dtype=dtype, device_map="disk")

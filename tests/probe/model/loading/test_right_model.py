@@ -11,6 +11,7 @@ import peft
 import plain
 import pytest
 import safetensors.torch
+import shortened
 import torch
 import transformers as tf
 from analyses import ANALYSES
@@ -181,12 +182,19 @@ def test_copies_made_in_an_ablation_are_ablated_until_it_ends(family, given, tas
         assert (about["ablated"], about["hooks"], about["slow_paths"]) == ([], [], [])
 
 
-@pytest.mark.parametrize("name", ANALYSES)
-def test_every_analysis_sees_an_ablation_and_names_it(name, worded, task, no_trials):
+@pytest.fixture(scope="module")
+def cut_and_whole(worded):
+    """A model without L0H1's weights, and the whole one: transformers' own, and a bridge."""
     cut = from_folder(worded)
     cut.transformer.h[0].attn.c_proj.weight.detach()[8:16] = 0
+    return circuits.load(cut), (from_folder(worded), circuits.load(worded))
+
+
+@pytest.mark.parametrize("name", ANALYSES)
+def test_every_analysis_sees_an_ablation_and_names_it(name, cut_and_whole, task, no_trials):
+    cut, whole = cut_and_whole
     expected = ANALYSES[name](cut, task).to_frame().select_dtypes("number")
-    for model in (from_folder(worded), circuits.load(worded)):
+    for model in whole:
         with circuits.ablated(model, "L0H1"):
             found = ANALYSES[name](model, task)
         assert found.provenance["ablated"] == [{"nodes": ["L0H1"], "method": "zero"}]
@@ -392,16 +400,22 @@ def test_tf32_refuses_nothing_and_its_rounding_is_measured(family, task):
     assert_allclose(found.effects, exact.effects, atol=0.05)
 
 
-def test_the_default_dtype_changes_no_number(worded, task, tmp_path):
+def test_the_default_dtype_changes_no_number(worded, task, tmp_path, short_search):
     def numbers():
         model, toy = circuits.load(worded), circuits.load("toy")
-        results = [analysis(model, task) for analysis in ANALYSES.values()]
+        results = [circuits.score_heads(model, n_sequences=2)]  # The trials are the same in every analysis.
+        with shortened.no_trials():
+            results += [analysis(model, task) for analysis in ANALYSES.values()]
         results += [
             circuits.discover(toy),
             circuits.handbuilt.run_toy(),
             circuits.train(tmp_path, steps=2, overwrite=True),
         ]
-        results += [circuits.limits.dilution(), circuits.limits.rank_collapse(), circuits.limits.linear_attention()]
+        results += [
+            circuits.limits.dilution([8, 100]),
+            circuits.limits.rank_collapse(),
+            circuits.limits.linear_attention(),
+        ]
         results += [
             circuits.limits.sensitivity(),
             circuits.score_heads(circuits.handbuilt.planted("zoo", disguise=1).model),

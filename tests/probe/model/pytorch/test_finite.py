@@ -54,7 +54,7 @@ def test_a_logit_that_is_not_a_number_is_refused(worded, task, name):
 
 @pytest.mark.parametrize("value", [-torch.inf, -1e9, torch.finfo().min])
 @pytest.mark.parametrize("by_hook", [False, True])
-def test_banned_tokens_leave_the_toy_confirmed(value, by_hook):
+def test_banned_tokens_leave_the_toy_confirmed(value, by_hook, short_search):
     model, banned = circuits.load("toy"), torch.tensor([5, 9])
     if by_hook:
         model.add_hook("unembed.hook_out", lambda logits, hook: logits.index_fill(-1, banned, value))
