@@ -10,7 +10,7 @@ import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import fields, is_dataclass
-from functools import singledispatch
+from functools import cache, singledispatch
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any, ClassVar
 from weakref import WeakKeyDictionary
@@ -32,7 +32,13 @@ _LOADED_FROM: WeakKeyDictionary[Result, str] = WeakKeyDictionary()
 
 def versions(packages: Iterable[str] = ("torch", "transformer-lens", "transformers")) -> dict[str, str]:
     """Return the installed version of this package and of each of `packages`, for a result's provenance."""
-    return {package: version(package) for package in ("induction-circuits", *packages)}
+    return {package: _version(package) for package in ("induction-circuits", *packages)}
+
+
+@cache
+def _version(package: str) -> str:
+    """Read a version from the disk once: a package that is upgraded later is still not the one that is running."""
+    return version(package)
 
 
 class Result:

@@ -140,18 +140,18 @@ def unmerged_layers(modules: Iterable[nn.Module]) -> list[nn.Module]:
     return [layer for layer in layers if not layer.disable_adapters and not getattr(layer, "merged", False)]
 
 
-def _peft_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _peft_layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
     """Yield the outermost modules that peft has put into this one, each with its dotted name."""
     if "peft" not in sys.modules:  # Then there can be none.
         return
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils.other import AuxiliaryTrainingWrapper
 
-    for name, child in module.named_children():
-        if isinstance(child, BaseTunerLayer | AuxiliaryTrainingWrapper):
-            yield prefix + name, child
-        else:
-            yield from _peft_layers(child, f"{prefix}{name}.")
+    outer_prefixes: tuple[str, ...] = ()
+    for name, module in model.named_modules(remove_duplicate=False):  # A module comes before those inside it.
+        if isinstance(module, (BaseTunerLayer, AuxiliaryTrainingWrapper)) and not name.startswith(outer_prefixes):
+            outer_prefixes = (f"{name}.",)
+            yield name, module
 
 
 # Merging

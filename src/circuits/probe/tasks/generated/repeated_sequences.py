@@ -161,7 +161,7 @@ def draw_repeated(
         # The donor must differ at every position, and in where its first copy is. Otherwise its activations would
         # still give the right token, or point to the right position, and resampling would remove nothing.
         possible_starts = np.arange(1, second_start - segment_length + 1)
-        donor_start = rng.choice(np.setdiff1d(possible_starts, [first_start]))
+        donor_start = rng.choice(possible_starts[possible_starts != first_start])
         # The row starts out filled with BOS, so it is drawn at least once.
         while (donor[row, 1:end] == bos).any() or (donor[row, 1:end] == tokens[row, 1:end]).any():
             donor[row, 1:end] = rng.choice(pool, end - 1, replace=False)
