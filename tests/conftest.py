@@ -1,5 +1,6 @@
 import gc
 import json
+from dataclasses import replace
 from functools import cache
 from unittest.mock import patch
 
@@ -14,24 +15,31 @@ from reference import Reference
 import circuits
 from circuits import memory
 from circuits.cli import main
+from circuits.handbuilt import planted
 from circuits.probe.model.bridge.adapter import Adapter
 
 settings.register_profile("quick", max_examples=20, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+SLOW_FIXTURES = {"trained", "gpt2", "browser", "bridge_and_reference", "usual_result"}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """In parallel runs, tests that share a slow fixture stay in one process. Downloads and browsers are `slow`."""
+    """Downloads and browsers are `slow`. In parallel runs, a group of tests stays in one process, so that what they
+    share is made once: a group is those with the same slow fixture, or else the quick tests of one file."""
     for item in items:
         if item.get_closest_marker("pretrained") or "browser" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
-        for name in {"trained", "gpt2", "selftest", "browser"} & set(item.fixturenames):
+        groups = SLOW_FIXTURES & set(item.fixturenames)
+        if not (groups or item.get_closest_marker("slow") or item.get_closest_marker("notebook")):
+            groups = {item.path.stem}
+        for name in groups:
             item.add_marker(pytest.mark.xdist_group(name))
 
 
-def pytest_collection_finish():
-    """Python's collector would go through all that torch and transformers have imported, again and again."""
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """Python's collector would go through all imported modules and shared models, again and again."""
     gc.collect()
     gc.freeze()
     gc.set_threshold(20_000)
@@ -95,6 +103,17 @@ def worded_model(worded):
     return circuits.load(worded)
 
 
+@pytest.fixture
+def loaded_once(toy, worded, worded_model, monkeypatch):
+    """Commands get the shared `toy` and `worded_model`, unless they are told how to load them."""
+    shared, load = {"toy": toy, str(worded): worded_model}, circuits.load
+
+    def shared_or_loaded(model, **options):
+        return shared[model] if model in shared and not any(options.values()) else load(model, **options)
+
+    monkeypatch.setattr(circuits, "load", shared_or_loaded)
+
+
 @pytest.fixture(scope="session")
 def usual_result(worded_model):
     """What one of the `ANALYSES` gives on that model and on `task`, for tests that change how it is run."""
@@ -113,6 +132,19 @@ def no_trials():
 
 
 @pytest.fixture
+def trials_once(name, request):
+    """For a test of each of the `ANALYSES` by its `name`. The trials are the same in all, so only one makes them."""
+    if name != "score_heads":
+        request.getfixturevalue("no_trials")
+
+
+@pytest.fixture
+def few_examples():
+    with shortened.few_examples():
+        yield
+
+
+@pytest.fixture
 def few_runs():
     with shortened.few_runs():
         yield
@@ -121,6 +153,24 @@ def few_runs():
 @pytest.fixture
 def short_search():
     with shortened.short_search():
+        yield
+
+
+@pytest.fixture
+def short_selftest(monkeypatch):
+    """The toy stands in for all planted and random models, and `explain` is taken to be right on the IOI model."""
+
+    def toy_by_another_name(seed, wide):
+        return replace(planted("toy"), name=f"random-{seed}")
+
+    monkeypatch.setattr("circuits.studies.planted_selftest.PLANTED", ("toy",))
+    monkeypatch.setattr("circuits.studies.planted_selftest.random_planted", toy_by_another_name)
+    monkeypatch.setattr("circuits.studies.explanation_selftest.grade_ioi", lambda *_: {"explain": "right"})
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_hook_scan():
+    with shortened.quick_hook_scan():
         yield
 
 

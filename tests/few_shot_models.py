@@ -5,12 +5,12 @@ import numpy as np
 import circuits
 from circuits.handbuilt import Copy, Head, Match, Mlp, build, rules
 
-N_TOKENS, N_CTX, N_INPUTS, ARROW = 64, 64, 24, 63
+N_TOKENS, N_CTX, N_INPUTS, ARROW = 56, 32, 24, 55
 FUNCTION_HEAD, INDUCTION_HEAD = "L1H0", "L1H1"
 
 
 def adding_model():
-    """Shown lines "0 x 63 y" with y = x + 24, it answers x + 24. Without such a line it does not.
+    """Shown lines "0 x 55 y" with y = x + 24, it answers x + 24. Without such a line it does not.
 
     Layer 0 marks each answer that is right. L1H0 attends to those marks, and writes "the task is on". Only then does
     L2H0 attend to the input, and write its answer. L1H1 is a weak induction head, and the other heads write nothing.

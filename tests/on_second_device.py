@@ -1,8 +1,6 @@
 """Every analysis on the stand-in for a GPU, beside the CPU. `test_second_device.py` runs this in its own process."""
 
 import copy
-from dataclasses import replace
-from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -15,17 +13,13 @@ from numpy.testing import assert_allclose
 from second_device import CARD, SecondDevice
 
 import circuits
-from circuits.probe.discovery.search import Search
-from circuits.probe.discovery.search_settings import SETTINGS
 
 pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
 
 
 @pytest.fixture(autouse=True)
-def less_work(monkeypatch, few_runs):
+def less_work(monkeypatch, short_search):
     """The stand-in is slow, and a few steps of each kind show as much as many."""
-    settings = replace(SETTINGS, scoring_steps=2, learning_steps=4)
-    monkeypatch.setattr("circuits.probe.discovery.discover.Search", partial(Search, settings=settings))
     monkeypatch.setattr("circuits.probe.discovery.discover.head_labels", lambda *_: {})  # That is `score_heads`.
 
 

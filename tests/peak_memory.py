@@ -2,7 +2,13 @@ import weakref
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+
+def storages(values):
+    """Of the tensors among an operation's arguments or results, which are nested only in lists and tuples."""
+    if isinstance(values, torch.Tensor):
+        return [values.untyped_storage()]
+    return [storage for value in values for storage in storages(value)] if isinstance(values, list | tuple) else []
 
 
 class Peak(TorchDispatchMode):
@@ -13,9 +19,9 @@ class Peak(TorchDispatchMode):
         self.held, self.most = {}, 0
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
-        given = {id(one.untyped_storage()) for one in tree_leaves(arguments) if isinstance(one, torch.Tensor)}
+        given = {id(storage) for storage in storages(arguments)}
         result = function(*arguments, **options or {})
-        for storage in (one.untyped_storage() for one in tree_leaves(result) if isinstance(one, torch.Tensor)):
+        for storage in storages(result):
             if id(storage) not in given and id(storage) not in self.held:
                 self.held[id(storage)] = storage.nbytes()
                 weakref.finalize(storage, self.held.pop, id(storage))

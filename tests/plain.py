@@ -1,6 +1,7 @@
 """The slow and obvious way to do each intervention, with the library's own hooks. It shares no code with ours."""
 
 import warnings
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -12,6 +13,10 @@ HOOKS |= {
     "mlp": "hook_mlp_out",
     "pattern": "attn.hook_pattern",
 }
+
+
+class Seen(Exception):
+    """Ends a run once it has shown what it was for."""
 
 
 def at_positions(logits, task):
@@ -32,7 +37,13 @@ def name(site, layer):
 @torch.no_grad()
 def activation(model, tokens, hook_name, hooks=()):
     seen = []
-    model.run_with_hooks(tokens, fwd_hooks=[*hooks, (hook_name, lambda value, hook: seen.append(value.clone()))])
+
+    def keep_and_stop(value, hook):
+        seen.append(value.clone())
+        raise Seen
+
+    with suppress(Seen):
+        model.run_with_hooks(tokens, fwd_hooks=[*hooks, (hook_name, keep_and_stop)])
     return seen[0]
 
 

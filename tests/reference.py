@@ -36,10 +36,6 @@ def hooked(hooks):
         yield
 
 
-class _Seen(Exception):
-    pass
-
-
 def remembered(method):
     """For what a reference measures of its model as it is. Tokens count by their values."""
 
@@ -89,9 +85,9 @@ class Reference:
 
         def keep(value):
             kept.append(first(value).clone())
-            raise _Seen
+            raise plain.Seen
 
-        with suppress(_Seen):
+        with suppress(plain.Seen):
             self.logits(tokens, [*hooks, place(module, keep)])
         return kept[0]
 
@@ -220,6 +216,7 @@ class Reference:
         self.logits(tokens, [after(one, lambda _, one=one: order.append(one)) for one in norms])
         return order
 
+    @remembered
     def _held(self, tokens, layer):
         """The hooks of `frozen`, and one that holds the scale of any norm on this layer's attention output."""
         held, written = [*self.frozen(tokens)], self.seen(tokens, after, self.output[layer])

@@ -1,6 +1,7 @@
 """Arguments as notebooks make them, and calls under torch's modes."""
 
 import json
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -49,7 +50,40 @@ WITH_NUMBERS = {
     "rank_collapse": lambda m, t, n: limits.rank_collapse(n(127), tokens=n(4), width=n(100), seed=n(1)),
     "linear_attention": lambda m, t, n: limits.linear_attention([n(127)], width=n(100), seed=n(1)),
 }
-MODES = {"inference": torch.inference_mode, "autocast": lambda: torch.autocast("cpu", torch.bfloat16)}
+
+
+@contextmanager
+def torch_set_to(mode, default_dtype):
+    torch.set_default_dtype(default_dtype)
+    try:
+        with mode():
+            yield
+        assert torch.get_default_dtype() == default_dtype
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+MODES = {
+    "inference, float64": partial(torch_set_to, torch.inference_mode, torch.float64),
+    "autocast, bfloat16": partial(torch_set_to, partial(torch.autocast, "cpu", torch.bfloat16), torch.bfloat16),
+}
+
+
+def patched_under_a_mean(folder, task):
+    model = circuits.load(folder)
+    with circuits.ablated(model, "L1H1", "mean", reference="A B C"):
+        return circuits.patch_heads(model, task)
+
+
+# Each takes a model's folder and a task, and builds or loads whatever it studies.
+BUILDERS = {
+    name: partial(WITH_NUMBERS[name], n=int)
+    for name in ("train", "run_toy", "planted", "dilution", "sensitivity", "rank_collapse", "linear_attention")
+} | {
+    "discover": lambda *_: circuits.discover(circuits.load("toy")),
+    "disguised": lambda *_: circuits.score_heads(handbuilt.planted("zoo", disguise=1).model),
+    "ablated": patched_under_a_mean,
+}
 
 
 @pytest.mark.parametrize("name", WITH_NUMBERS)
@@ -66,20 +100,21 @@ def mode_and_model(request, worded):
 
 
 @pytest.mark.parametrize("name", ANALYSES)
-def test_torchs_modes_change_no_result(name, mode_and_model, usual_result, task):
+def test_torchs_modes_change_no_result(name, mode_and_model, usual_result, task, trials_once):
     mode, model = mode_and_model
     with mode():
         found = ANALYSES[name](model, task)
     assert found.to_dict() == usual_result(name).to_dict()
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("name", ["train", "run_toy", "planted", "dilution"])
-def test_torchs_modes_change_nothing_that_is_built(name, mode, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", BUILDERS)
+def test_torchs_modes_change_nothing_that_is_built(name, worded, task, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with MODES[mode]():
-        found = WITH_NUMBERS[name](None, None, int)
-    assert found.to_dict() == WITH_NUMBERS[name](None, None, int).to_dict()
+    expected = BUILDERS[name](worded, task).to_dict()
+    for mode in MODES:
+        with MODES[mode]():
+            found = BUILDERS[name](worded, task)
+        assert found.to_dict() == expected, mode
 
 
 @pytest.mark.parametrize("bridged", [False, True])

@@ -123,6 +123,7 @@ def measured_against_estimate(monkeypatch, call):
 def test_the_estimate_of_a_long_run_holds_and_is_not_far_above(family_name, monkeypatch):
     sizes = {} if family_name == "bloom" else {"max_position_embeddings": 600}
     model = circuits.load(tiny(family_name, **sizes))
+    circuits.ablate(model, long_task(8), "L0H0")  # The first call tries the shortcuts, which is slow to watch.
     share = measured_against_estimate(monkeypatch, lambda: circuits.ablate(model, long_task(600), "L0H0"))
     assert 0.4 < share <= 1
 

@@ -36,9 +36,7 @@ def refuse(*_, **__):
 
 
 @pytest.mark.parametrize("name", ["patch_heads", "top", "logit_attribution", "score_heads", "confirm", "study_text"])
-def test_smaller_batches_give_the_same_numbers(name, usual_result, worded, task, monkeypatch, request):
-    if name != "score_heads":  # The trials are the same in each.
-        request.getfixturevalue("no_trials")
+def test_smaller_batches_give_the_same_numbers(name, usual_result, worded, task, monkeypatch, trials_once):
     model = circuits.load(worded)
     expected = usual_result(name).to_frame().select_dtypes("number")
     failed = limit_tokens(monkeypatch, 32)

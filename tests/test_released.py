@@ -10,7 +10,7 @@ import surface
 
 import circuits
 from circuits import cli
-from circuits.handbuilt import planted
+from circuits.limits import timing
 from circuits.plots import check_plots
 
 # The tiny model has random weights.
@@ -52,10 +52,8 @@ def what_is_lost(section, inputs):
 
 
 @pytest.mark.parametrize("section", SECTIONS, ids=lambda section: section.heading)
-def test_what_was_released_still_holds(section, inputs, monkeypatch):
-    # The smallest model shows all of the self-test's keys.
-    monkeypatch.setattr("circuits.studies.planted_selftest.PLANTED", ("toy",))
-    monkeypatch.setattr("circuits.studies.planted_selftest.random_planted", lambda seed, wide: planted("toy"))
+def test_what_was_released_still_holds(section, inputs, short_selftest, monkeypatch):
+    monkeypatch.setattr(timing.time_attention, "__defaults__", ((16, 32),))
     assert surface.find_losses(section, inputs) == []
 
 

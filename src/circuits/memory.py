@@ -219,9 +219,9 @@ def _free_under_ulimits() -> Iterator[int]:
     """Yield the bytes left under `ulimit -v` and `ulimit -d`, where they are set. They are read only on Linux."""
     if not psutil.LINUX:
         return
-    process = psutil.Process()
-    usage = process.memory_info()
-    for resource, used in ((psutil.RLIMIT_AS, usage.vms), (psutil.RLIMIT_DATA, usage.data)):
-        soft_limit, _hard_limit = process.rlimit(resource)
-        if soft_limit != psutil.RLIM_INFINITY:
-            yield soft_limit - used
+    import resource  # Windows has no such module.
+
+    for limit, usage_field in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):
+        soft_limit, _hard_limit = resource.getrlimit(limit)
+        if soft_limit != resource.RLIM_INFINITY:
+            yield soft_limit - getattr(psutil.Process().memory_info(), usage_field)

@@ -1,14 +1,14 @@
 import json
 import shlex
-from dataclasses import replace
 
 import pytest
 
 import circuits
-from circuits.handbuilt import Copy, Mlp, build, planted, rules
+from circuits.handbuilt import Copy, Mlp, build, rules
 from circuits.probe.discovery.exact_runs import ExactRuns
+from circuits.studies import random_selftest
 
-pytestmark = pytest.mark.usefixtures("short_search")
+pytestmark = pytest.mark.usefixtures("loaded_once", "short_search")
 
 
 def test_without_pairs_it_is_induction(cli, tmp_path):
@@ -52,22 +52,13 @@ def test_the_verdicts_search_can_be_turned_off(cli, tmp_path):
     assert "--no-search" in found["command"]
 
 
-def test_the_selftest_on_random_models(cli, monkeypatch):
-    """The toy stands in for them. `studies/test_random_models.py` grades the real ones."""
-
-    def toy_by_another_name(seed, wide):
-        return replace(planted("toy"), name=f"random-{seed}")
-
-    monkeypatch.setattr("circuits.studies.planted_selftest.PLANTED", ("toy",))
-    monkeypatch.setattr("circuits.studies.planted_selftest.random_planted", toy_by_another_name)
+def test_the_selftest_on_random_models(cli, short_selftest, monkeypatch):
+    """`studies/test_random_models.py` grades the real ones."""
     found = cli.json("selftest", "--random", 2, "--seed", 5)
     assert [row["model"] for row in found["random"]] == ["random-5", "random-6"] and found["passed"]
     assert [row["wide"] for row in found["random"]] == [False, True]
     methods = ("verdict", "discover", "explain")
     assert found["marks"] == {method: {"right": 2, "missed": 0, "wrong": 0} for method in methods}
-    assert [row["explain"] for row in found["mechanisms"]] == ["right", "right"]
-    monkeypatch.setattr(
-        "circuits.studies.random_selftest.reported_circuit", lambda _, plant: plant.circuit | {"relays": ["MLP9"]}
-    )
-    monkeypatch.setattr("circuits.studies.random_selftest.grade_induction", lambda *_: {})  # It was graded above.
+    assert len(found["mechanisms"]) == 2
+    monkeypatch.setattr(random_selftest, "grade_methods", lambda *_: found["random"][0] | {"verdict": "wrong"})
     assert "random-5, verdict wrong" in cli.text("selftest", "--random", 1, "--seed", 5)

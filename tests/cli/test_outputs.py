@@ -17,7 +17,7 @@ from circuits import CircuitsError, CircuitsWarning
 from circuits.plots import image_export
 from circuits.store import disk
 
-pytestmark = pytest.mark.usefixtures("short_search")
+pytestmark = pytest.mark.usefixtures("no_trials", "short_search")
 
 
 @pytest.fixture
@@ -136,7 +136,7 @@ def test_a_folder_whose_name_is_not_utf8(cli, run, tmp_path):
     assert "caf\\udce9" in (folder / "s/survey.csv").read_text() and (folder / "r.html").exists()
 
 
-def test_our_own_outputs_in_a_folder_are_not_read_as_text(cli, worded, toy_circuit, tmp_path):
+def test_our_own_outputs_in_a_folder_are_not_read_as_text(cli, worded, toy_circuit, tmp_path, loaded_once):
     (tmp_path / "a.txt").write_text(" A B A B")
     arguments = (
         "text",
@@ -186,18 +186,18 @@ def test_absurd_sizes_are_refused_at_once(cli, run, worded, tmp_path):
 
 
 @pytest.mark.parametrize("corrupt", ["A C", "A B"])
-def test_one_example_prints_no_interval_and_no_nan(cli, worded, corrupt, tmp_path):
+def test_one_example_prints_no_interval_and_no_nan(cli, worded, worded_model, corrupt, tmp_path, loaded_once):
     (pairs := tmp_path / "one.csv").write_text(f"clean,corrupt,answer\nA B,{corrupt},to")
     for command, *more in (("ablate", "L0H0"), ("patch",), ("path", "--to", "L1H0"), ("discover",)):
         shown = cli.text(command, worded, pairs, *more)
         assert "nan" not in shown and "- to -" not in shown
     assert "nan" not in cli.text("compare", worded, worded, pairs)
     with pytest.warns(CircuitsWarning):
-        task = circuits.Task.from_prompts(worded, [dict(clean="A B", corrupt="A B", answer="to")])
+        task = circuits.Task.from_prompts(worded_model, [dict(clean="A B", corrupt="A B", answer="to")])
         results = (
-            circuits.patch_heads(worded, task),
-            circuits.faithfulness(worded, task, ["L0H0"]),
-            circuits.score_heads(worded, text="A B C B"),
+            circuits.patch_heads(worded_model, task),
+            circuits.faithfulness(worded_model, task, ["L0H0"]),
+            circuits.score_heads(worded_model, text="A B C B"),
         )
     assert not any("nan" in repr(one) + str(one.plot().data[0].hovertext) for one in results)
 

@@ -13,7 +13,7 @@ from circuits import CircuitsError
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning"),
-    pytest.mark.usefixtures("no_trials", "short_search"),
+    pytest.mark.usefixtures("loaded_once", "no_trials", "short_search"),
 ]
 PAIRS = "clean,corrupt,answer\nA B,A C,Mary\nB B,B C,John\n"
 
@@ -84,12 +84,12 @@ def test_a_command_can_be_run_twice(cli, command):
     assert cli.text(*command.split()) == cli.text(*command.split())
 
 
-def test_the_library_keeps_the_same_rule(toy, tmp_path):
-    report, circuit = circuits.report(toy, search=False), circuits.discover(toy)
+def test_the_library_keeps_the_same_rule(toy, toy_circuit, tmp_path):
+    report = circuits.report(toy, search=False)
     for name, save in (
         ("a.json", lambda path, **options: circuits.save_result(report, path, **options)),
         ("a.html", report.save),
-        ("b.json", circuit.export),
+        ("b.json", toy_circuit.export),
     ):
         (path := tmp_path / name).write_text('[{"clean": "A"}]')
         with pytest.raises(CircuitsError, match="overwrite=True"):

@@ -3,15 +3,17 @@ import pytest
 
 import circuits
 
+pytestmark = pytest.mark.usefixtures("loaded_once", "no_trials")
+
 TEXT = "A" + " B C the" * 20
 
 
-def test_text(cli, worded, tmp_path):
+def test_text(cli, worded, worded_model, tmp_path):
     (book := tmp_path / "book.txt").write_text(TEXT)
     (rows := tmp_path / "rows.csv").write_text(f"id;review\n1;{TEXT}")
     options = ("--heads", "L1H0, L1H1", "--heads", "2.0", "--context", 32, "--column", "review")
     found = cli.json("text", worded, book, rows, *options, "--csv", tmp_path / "t.csv", "--plot", tmp_path / "t.html")
-    expected = circuits.study_text(worded, [TEXT] * 2, ["L1H0", "L1H1", "L2H0"], context=32)
+    expected = circuits.study_text(worded_model, [TEXT] * 2, ["L1H0", "L1H1", "L2H0"], context=32)
     assert found["kinds"] == expected.to_dict()["kinds"] and found["passages"][0]["document"] == str(book)
     assert list(pd.read_csv(tmp_path / "t.csv")["effect"]) == pytest.approx(
         list(expected.to_frame()["effect"]), abs=1e-6
@@ -21,11 +23,11 @@ def test_text(cli, worded, tmp_path):
     assert "nan" not in shown and "nan" not in cli.text("text", worded, book)
 
 
-def test_the_report_takes_a_column(cli, worded, tmp_path):
+def test_the_report_takes_a_column(cli, worded, worded_model, tmp_path):
     (rows := tmp_path / "rows.csv").write_text(f"id;my review\n1;{TEXT}")
     arguments = ("report", worded, "-o", tmp_path / "r.html", "--sequences", 4, "--column")
     found = cli.json(*arguments, "My review", "--text", rows)
-    assert found["text"] == circuits.report(worded, text=TEXT, n_sequences=4).to_dict()["text"]
+    assert found["text"] == circuits.report(worded_model, text=TEXT, n_sequences=4).to_dict()["text"]
     assert "--column 'My review'" in found["command"]
     assert "no single column 'body'" in cli.error(*arguments, "body", "--text", rows)
     assert "no text was given" in cli.error(*arguments, "body")

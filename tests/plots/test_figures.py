@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import circuits
+from circuits.handbuilt import Copy, Head, Match, build, rules
 from circuits.plots import check_plots
 from circuits.probe.attention.head_kinds import KINDS
 
@@ -32,7 +33,12 @@ def test_edge_widths_follow_the_effects():
 
 
 def test_the_copying_figure_has_the_rules_total_and_all_heads_or_says_its_cut(monkeypatch):
-    verdict = circuits.confirm(circuits.handbuilt.random_planted(386).model, seed=386)
+    """Each of ten heads serves a tenth of the tokens."""
+    tables = (20.0 * np.diag(np.arange(32) % 10 == share) for share in range(10))
+    heads = [Head([Match("token", "previous", table)], Copy("token", "token", 20)) for table in tables]
+    verdict = circuits.confirm(
+        build({"token": 32, "position": 32, "previous": 32}, [[rules.previous_token(32)], heads])
+    )
     (bars,) = verdict.plot("copying").data
     assert (bars.x[0], len(bars.x)) == (verdict.checks[-1].value, 11) and bars.y[0].startswith("total of 10")
     monkeypatch.setattr(check_plots, "_MAX_HEADS", 4)

@@ -24,12 +24,17 @@ from circuits.probe.tasks.generated.repeated_sequences import draw_far_apart
 pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
 
 
-def test_loading_keeps_the_function_and_leaves_the_callers_model_alone(family, task, tmp_path):
+def hook_names(bridge):
+    return {alias: hook_point.name for alias, hook_point in bridge.hook_dict.items()}
+
+
+def test_loading_keeps_the_function_and_leaves_the_callers_model_alone(family, task, tmp_path, monkeypatch):
     model, bridge = family
     assert_allclose(bridge(task.clean).detach(), model(task.clean).logits.detach(), atol=1e-4)
     model.save_pretrained(tmp_path)
+    monkeypatch.delattr("transformer_lens.model_bridge.transformer_bridge.dir")  # Without `quick_hook_scan`.
     again = circuits.load(tmp_path)
-    assert again.tokenizer is None
+    assert again.tokenizer is None and hook_names(again) == hook_names(bridge)
     assert torch.equal(again(task.clean), bridge(task.clean))
 
 
@@ -42,7 +47,7 @@ def test_the_shortcuts_are_in_use(family, task, runs):
     assert [batch for batch, _ in runs] == [3, 3, 12, 12, 12]  # No run had to be done again without them.
 
 
-def test_scores_are_transformers_own_attention(family):
+def test_scores_are_transformers_own_attention(family, no_trials):
     model, bridge = family
     scores = circuits.score_heads(bridge)
     with open_model(bridge) as adapter:

@@ -11,7 +11,10 @@ import circuits
 from circuits import CircuitsError
 from circuits.plots.label_text import last_characters
 
-pytestmark = [pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning"), pytest.mark.usefixtures("short_search")]
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning"),
+    pytest.mark.usefixtures("no_trials", "short_search"),
+]
 TEXT = "A" + " B C Mary John gave" * 9
 
 

@@ -13,7 +13,7 @@ from circuits.handbuilt import Copy, build, planted, rules
 from circuits.probe.checks import Bar
 from circuits.probe.induction import five_checks
 
-pytestmark = pytest.mark.usefixtures("short_search")
+pytestmark = pytest.mark.usefixtures("no_trials", "short_search")
 
 
 def words(report, folder):

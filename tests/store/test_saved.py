@@ -21,11 +21,6 @@ pytestmark = [
 STORED = Path(__file__).parent.parent / "stored"
 
 
-@pytest.fixture(scope="module")
-def model(worded):
-    return circuits.load(worded)
-
-
 def figures(result):
     with pytest.raises(CircuitsError) as caught:
         result.plot("?")
@@ -51,8 +46,8 @@ def assert_round_trip(result, folder):
 
 
 @pytest.mark.parametrize("name", RESULTS)
-def test_every_result_is_strict_json_a_table_and_figures_and_loads_again(name, model, toy, task, tmp_path):
-    result = RESULTS[name](model, task)
+def test_every_result_is_strict_json_a_table_and_figures_and_loads_again(name, worded_model, toy, task, tmp_path):
+    result = RESULTS[name](worded_model, task)
     loaded = assert_round_trip(result, tmp_path)
     if name == "prompts":
         np.testing.assert_array_equal(loaded.per_example["L1H1"][0], result.per_example["L1H1"][0])
@@ -94,8 +89,10 @@ def test_stored_results_open_whole(path, tmp_path):
     assert holds(again, content) and result.plot().data
 
 
-def test_provenance_has_every_option_and_tells_tasks_apart(model, task):
-    about = circuits.patch_path(model, task, iter(["L0H0"]), (1, 0), into="v", positions=np.array([-1])).provenance
+def test_provenance_has_every_option_and_tells_tasks_apart(worded_model, task):
+    about = circuits.patch_path(
+        worded_model, task, iter(["L0H0"]), (1, 0), into="v", positions=np.array([-1])
+    ).provenance
     assert about["options"] == dict(
         senders=["L0H0"],
         receivers=[1, 0],
@@ -110,7 +107,7 @@ def test_provenance_has_every_option_and_tells_tasks_apart(model, task):
     padded, changed = task.clean.clone(), task.clean.clone()
     padded[0, -1], changed[0, 1] = 0, 0
     others = (replace(task, clean=padded), replace(task, clean=changed), replace(task, answers=task.wrong_answers))
-    hashes = [circuits.logit_attribution(model, one).provenance["task_sha256"] for one in others]
+    hashes = [circuits.logit_attribution(worded_model, one).provenance["task_sha256"] for one in others]
     assert [one == about["task_sha256"] for one in hashes] == [True, False, False]
 
 

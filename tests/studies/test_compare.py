@@ -14,7 +14,10 @@ import circuits
 from circuits import CircuitsError
 from circuits.handbuilt import Copy, Mlp, build, induction_model, planted, rules
 
-pytestmark = [pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning"), pytest.mark.usefixtures("short_search")]
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning"),
+    pytest.mark.usefixtures("no_trials", "short_search"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -184,13 +187,16 @@ def test_a_task_is_refused_if_one_of_its_ids_is_another_token_in_the_second_mode
 
 
 def test_the_figure_shows_what_changed_and_not_rounding():
-    before, after = (circuits.profile_heads(planted(name).model, n_sequences=8) for name in ("order_2", "backup"))
+    plants = planted("order_2"), planted("backup")
+    before, after = (
+        circuits.profile_heads(each.model, each.circuit["induction_heads"], n_sequences=8) for each in plants
+    )
     axes = circuits.compare(before, after).plot().select_xaxes()
     assert [axis.title.text for axis in axes] == ["change in heads"]
 
 
-def test_what_differs_beside_the_model_is_said(pair, task, worded):
-    model, reader = pair[0], circuits.load(worded)
+def test_what_differs_beside_the_model_is_said(pair, task, worded_model):
+    model, reader = pair[0], worded_model
     rows = [{"clean": "A B", "corrupt": "C B", "answer": " C"}] * 2
     texts = [circuits.study_text(reader, text, head, draws=0) for text, head in ((TEXT, "L2H0"), (TEXT[2:], "L2H1"))]
     for results, note in (
@@ -213,8 +219,8 @@ def test_what_differs_beside_the_model_is_said(pair, task, worded):
         circuits.compare(*pair, metric="logprob")
 
 
-def test_a_model_that_does_not_do_the_task_has_not_lost_its_edges(toy):
-    found = circuits.compare(circuits.discover(toy), circuits.discover(induction_model(sharpness=1e-3)))
+def test_a_model_that_does_not_do_the_task_has_not_lost_its_edges(toy_circuit):
+    found = circuits.compare(toy_circuit, circuits.discover(induction_model(sharpness=1e-3)))
     assert "from found to no_behaviour" in found.summary and "B does not do the task" in repr(found)
     assert [row["name"] for row in found.changes] == ["clean prompts", "corrupt prompts"] and not found.members
 
@@ -235,8 +241,8 @@ def test_the_in_context_scores_paired_differences_are_compared(pair):
     assert row["change"] == b.difference.value - a.difference.value
 
 
-def test_what_was_measured_by_different_methods_has_no_difference(worded, task):
-    model, text = circuits.load(worded), "A" + " B C" * 20
+def test_what_was_measured_by_different_methods_has_no_difference(worded_model, task):
+    model, text = worded_model, "A" + " B C" * 20
 
     def compared(analysis, *options):
         found = circuits.compare(*(analysis(**given) for given in options))
@@ -264,16 +270,16 @@ def test_what_was_measured_by_different_methods_has_no_difference(worded, task):
             compared(analysis, {}, other)
 
 
-def test_losses_under_different_tokenizers_are_not_compared(worded):
-    models = circuits.load(worded), reading(tiny("gpt2", vocab_size=300), byte_tokenizer())
+def test_losses_under_different_tokenizers_are_not_compared(worded_model):
+    models = worded_model, reading(tiny("gpt2", vocab_size=300), byte_tokenizer())
     with pytest.raises(CircuitsError, match="different methods: tokenizer"):
         circuits.compare(*(circuits.study_text(model, " A B A B", "L1H0", draws=0) for model in models))
 
 
-def test_checks_along_relays_are_not_set_against_direct_ones(toy):
+def test_checks_along_relays_are_not_set_against_direct_ones(toy_verdict):
     blocks = {"token": 32, "position": 32, "previous": 32, "staging": 32}
     layers = [[rules.previous_token(32, "staging"), Mlp(Copy("staging", "previous"))], [rules.induction()]]
-    found = circuits.compare(circuits.confirm(toy), circuits.confirm(build(blocks, layers)))
+    found = circuits.compare(toy_verdict, circuits.confirm(build(blocks, layers)))
     checks = {row["name"] for row in found.changes if row["section"] == "overall"}
     assert checks == {"behaviour", "necessity", "sufficiency", "copying"} and "composition" in " ".join(found.notes)
 

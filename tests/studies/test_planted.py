@@ -10,7 +10,8 @@ from circuits.studies.planted_selftest import grade_confirm
 
 @pytest.fixture(scope="module")
 def selftest():
-    return circuits.selftest()
+    """The example in its docstring has the default seed."""
+    return circuits.selftest(seed=7)
 
 
 def test_the_probe_is_right_on_every_model_plain_and_disguised(selftest):
@@ -18,11 +19,7 @@ def test_the_probe_is_right_on_every_model_plain_and_disguised(selftest):
     frame = selftest.to_frame()
     assert (frame.label == frame.true_label).all() and selftest.passed and len(selftest.models) == 2 * len(PLANTED)
     assert {model["model"]: model["found"]["route"] for model in selftest.models}["query_route"] == "query"
-
-
-@pytest.mark.parametrize("name", PLANTED)
-def test_another_disguise(name):
-    assert grade_confirm(planted(name, disguise=7), seed=7)["correct"]
+    assert [(row["disguised"], row["explain"]) for row in selftest.mechanisms] == [(False, "right"), (True, "right")]
 
 
 def test_the_usual_test_is_fooled_by_the_decoys(selftest):

@@ -1,10 +1,9 @@
 import csv
 import json
+import multiprocessing
 import os
 import shutil
 import signal
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,10 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 import peft
 import pytest
 import shortened
+import torch
 from families import tiny
 from transformers import AutoModelForCausalLM
 
 import circuits
+from circuits.cli import main
 from circuits.studies.survey import jobs as survey
 
 pytestmark = pytest.mark.usefixtures("short_search")
@@ -126,13 +127,20 @@ def test_an_older_workers_verdict_is_an_error_and_is_not_stored(method, tmp_path
     assert "another version" in row["error"] and not list(tmp_path.glob("results/*.json"))
 
 
+def run_command(*arguments):
+    torch.set_num_threads(1)  # A forked process has none of its parent's other threads.
+    main(list(arguments))
+
+
 def test_after_a_kill_nothing_finished_is_redone(names, serial, tmp_path, measured):
     names = names[::2]
-    with subprocess.Popen([sys.executable, "-m", "circuits", "survey", *names, "-o", tmp_path]) as process:
-        try:
-            wait_for(lambda: len(list(tmp_path.glob("results/*.json"))) >= 2)
-        finally:
-            process.kill()
+    process = multiprocessing.Process(target=run_command, args=("survey", *names, "-o", str(tmp_path)))
+    process.start()
+    try:
+        wait_for(lambda: len(list(tmp_path.glob("results/*.json"))) >= 2)
+    finally:
+        process.kill()
+        process.join()
     finished = [json.loads(path.read_text()) for path in tmp_path.glob("results/*.json")]
     assert_same(circuits.run_survey(names, tmp_path).models, serial.models[::2])
     assert 0 < len(measured) == len(names) - len(finished)

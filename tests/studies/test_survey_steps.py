@@ -22,6 +22,8 @@ from circuits.studies.survey import jobs
 from circuits.studies.survey.find_checkpoints import find_models
 from circuits.studies.survey.survey_table import leading_heads, warn_of_different_probes
 
+pytestmark = pytest.mark.usefixtures("short_search")
+
 STORED = Path(__file__).parent.parent / "stored"
 PAIRS = (
     "clean,corrupt,answer,wrong_answer\nMary gave to,John gave to,Mary,John\nA said the,B said the,A,B\nC to,A to,C,A\n"

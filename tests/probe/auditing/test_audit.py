@@ -26,7 +26,7 @@ from circuits.probe.discovery.graph import Graph, ModelShape
 from circuits.probe.discovery.search import Search
 from circuits.probe.nodes import Head
 
-pytestmark = pytest.mark.usefixtures("short_search")
+pytestmark = pytest.mark.usefixtures("no_trials", "short_search")
 
 NODES = ["L0H1", "L0H3", "MLP0", "L1H2", "MLP1"]
 

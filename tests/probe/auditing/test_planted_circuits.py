@@ -21,12 +21,12 @@ def test_the_hand_built_ioi_circuit_passes_every_check():
 
 
 @pytest.mark.parametrize("check", FAULTS)
-def test_each_check_catches_its_faulty_circuit(check):
+def test_each_check_catches_its_faulty_circuit(check, few_examples):
     seed = {"consistent": SHARING, "complete": TWO_ROUTES}.get(check)
     assert FAULTS[check](ioi_subject(1) if seed is None else random_subject(seed))
 
 
-def test_of_two_routes_each_node_is_needed_once_the_other_route_is_out():
+def test_of_two_routes_each_node_is_needed_once_the_other_route_is_out(few_examples):
     subject = random_subject(TWO_ROUTES)
     audit = subject.audit(subject.nodes + subject.decoys())
     for row in audit.nodes:
@@ -40,7 +40,7 @@ def model_with(*second_layer):
     return build(dict.fromkeys(("token", "position", "previous"), 32), layers)
 
 
-def test_three_equal_heads_are_all_needed_and_two_of_them_are_not_complete():
+def test_three_equal_heads_are_all_needed_and_two_of_them_are_not_complete(few_examples):
     model = model_with(*[rules.induction()] * 3)
     whole = circuits.audit(model, circuit=["L0H0", "L1H0", "L1H1", "L1H2"], seeds=0)
     assert [row["without"] for row in whole.nodes] == [(), ("L1H1", "L1H2"), ("L1H0", "L1H2"), ("L1H0", "L1H1")]
@@ -83,14 +83,14 @@ def test_a_search_that_rests_on_a_few_examples_is_not_stable():
     assert 0 < min(row["frequency"] for row in audit.nodes) < 1
 
 
-def test_a_circuit_that_others_of_its_shape_equal_is_not_specific():
+def test_a_circuit_that_others_of_its_shape_equal_is_not_specific(few_examples):
     layers = [[rules.previous_token(32)] * 2, [rules.induction()] * 2]
     model = build(dict.fromkeys(("token", "position", "previous"), 32), layers)
     specific = circuits.audit(model, circuit=["L0H0", "L1H0"], seeds=0).checks[4]
     assert specific.status == "fail" and specific.measurements["random"].value > 0.9
 
 
-def test_without_other_heads_specific_is_not_judged(toy):
+def test_without_other_heads_specific_is_not_judged(toy, few_examples):
     audit = circuits.audit(toy, circuits.induction_task(toy, n_sequences=32), ["L0H0", "L1H0"], seeds=0)
     assert statuses(audit) == dict.fromkeys(FAULTS, "pass") | dict.fromkeys(("specific", "stable"), "not_applicable")
     subject = random_subject(TWO_ROUTES)  # Here a random circuit has half of the circuit's heads, and often a route.

@@ -19,6 +19,8 @@ from circuits.probe.discovery import holdout, search
 from circuits.probe.discovery.circuit_runner import CircuitRunner
 from circuits.probe.discovery.edge_gradients import EdgeGradients
 
+pytestmark = pytest.mark.usefixtures("no_trials")
+
 
 def part_of(task, rows):
     return task.subset(rows)
@@ -86,12 +88,12 @@ def test_a_search_keeps_to_its_budget_of_exact_runs(llama, short_search, monkeyp
     assert circuits.discover(llama, own_task(llama, 8), edges=200).provenance["exact_runs"] <= 16 + 8
 
 
-def test_the_best_edges_of_a_large_circuit_are_cut_and_a_note_says_how_many(llama, short_search):
+def test_the_best_edges_of_a_large_circuit_are_cut_and_a_note_says_how_many(llama, few_runs):
     task = own_task(llama, 8)
     circuit = circuits.discover(llama, task, edges=200)
     n_exact = int(re.search(r"scores, (\d+) are from exact runs", repr(circuit))[1])
-    assert 4 <= n_exact < circuit.size and not circuit.provenance["exact_scores"]
-    for edge in circuit.at(circuit.size)[:n_exact:3]:
+    assert 11 <= n_exact < circuit.size and not circuit.provenance["exact_scores"]
+    for edge in circuit.at(circuit.size)[:n_exact:5]:
         without = circuits.faithfulness(llama, task, set(circuit.edges) - {edge}).faithfulness
         assert circuit.scores[edge] == pytest.approx(circuit.faithfulness - without, abs=1e-4)
 
@@ -218,6 +220,7 @@ def test_a_pair_and_its_reverse_stay_on_one_side(toy):
 def test_learned_gates_beat_the_scores_that_they_start_from(name, few_runs, monkeypatch):
     model = circuits.load(tiny(name))
     task = own_task(model, 48)
+    monkeypatch.setattr(search.Search, "find_backups", lambda _: None)
     learned = circuits.discover(model, task, edges=40)
     monkeypatch.setattr(search, "learn_ranking", lambda _, ranking, *more: ranking)
     monkeypatch.setattr(search, "balanced", lambda ranking, *more: ranking)

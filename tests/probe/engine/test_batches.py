@@ -4,11 +4,9 @@ import numpy as np
 import plain
 import pytest
 import torch
-from families import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
-from torch.utils.flop_counter import FlopCounterMode
 
 import circuits
 from circuits import Task
@@ -34,17 +32,17 @@ ANALYSES = {
 
 
 @pytest.mark.parametrize("name", ANALYSES)
-def test_a_few_long_prompts_among_short_ones_cost_what_the_two_groups_cost_apart(name):
-    model = circuits.load(tiny("llama"))
-    ANALYSES[name](model, task_of([12]))  # The first call tries the shortcuts.
+def test_a_few_long_prompts_among_short_ones_cost_what_the_two_groups_cost_apart(name, llama, runs):
+    ANALYSES[name](llama, task_of([12]))  # The first call tries the shortcuts.
 
-    def flops(lengths):
-        with FlopCounterMode(display=False) as counter:
-            ANALYSES[name](model, task_of(lengths))
-        return counter.get_total_flops()
+    def tokens_run(lengths):
+        runs.clear()
+        ANALYSES[name](llama, task_of(lengths))
+        return sum(rows * length for rows, length in runs)
 
     # Each call has a fixed cost too, so both sides make two.
-    assert flops(([12] * 12 + [80]) * 2) + flops([1]) == pytest.approx(flops([12] * 24) + flops([80] * 2), rel=0.02)
+    together = tokens_run(([12] * 12 + [80]) * 2) + tokens_run([1])
+    assert together == pytest.approx(tokens_run([12] * 24) + tokens_run([80] * 2), rel=0.02)
 
 
 @pytest.mark.parametrize("site", ["z", "resid"])

@@ -15,13 +15,8 @@ from circuits.probe.explanation import settings
 from circuits.probe.explanation.read_positions import at_one_position
 from circuits.studies.explanation_selftest import grade_explanation, induction_mechanism
 
+pytestmark = pytest.mark.usefixtures("few_examples")
 TOY_CIRCUIT = ["L0H0", "L1H0"]
-
-
-@pytest.fixture(autouse=True)
-def few_examples(monkeypatch):
-    monkeypatch.setattr("circuits.probe.explanation.explain.SEQUENCES", 16)
-    monkeypatch.setattr("circuits.probe.explanation.read_positions._MOST_EXAMPLES", 24)
 
 
 @pytest.fixture(scope="module")

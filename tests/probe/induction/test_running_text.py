@@ -7,9 +7,9 @@ import torch
 from families import byte_tokenizer, reading, tiny, word_tokenizer
 from hypothesis import given
 from hypothesis import strategies as st
+from peak_memory import Peak
 from reference import Reference
 from scipy import stats
-from test_memory import Peak
 
 import circuits
 from circuits import CircuitsError, CircuitsWarning, memory
@@ -17,6 +17,8 @@ from circuits.handbuilt import induction_model, planted
 from circuits.probe.engine import token_losses
 from circuits.probe.induction.token_repeats import TOKEN_KINDS, find_repeats
 from circuits.probe.model.running.open_model import open_model
+
+pytestmark = pytest.mark.usefixtures("no_trials")
 
 
 def prose(count, seed=0):
@@ -33,7 +35,7 @@ def copier():
     return reading(induction_model(50, 64))
 
 
-def test_every_family_equals_plain_hooks_and_resumes_in_chunks(bridge_and_reference, no_trials):
+def test_every_family_equals_plain_hooks_and_resumes_in_chunks(bridge_and_reference):
     comparisons.text(*bridge_and_reference)
     with open_model(bridge_and_reference[0]) as adapter:
         assert token_losses._chunks_can_start_late(adapter)
@@ -131,12 +133,10 @@ def test_an_endless_stream_is_read_up_to_max_tokens_or_the_memory(model, monkeyp
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_neither_logits_nor_patterns_are_held_for_a_whole_window_and_more_text_takes_no_more(
-    family, monkeypatch, no_trials
-):
-    model, peaks = reading(tiny(family, num_hidden_layers=2, vocab_size=20_000, max_position_embeddings=1200)), []
+def test_neither_logits_nor_patterns_are_held_for_a_whole_window_and_more_text_takes_no_more(family, monkeypatch):
+    model, peaks = reading(tiny(family, vocab_size=20_000, max_position_embeddings=1200)), []
     monkeypatch.setattr(token_losses.memory_estimates, "CPU_BUDGET", 1)
-    for windows in (1, 2):
+    for windows in (1, 3):
         with Peak() as peak:
             circuits.study_text(model, prose(1199 * windows), "L1H1", context=1200, draws=0)
         peaks.append(peak.most)

@@ -193,9 +193,9 @@ def test_composition_fails_through_a_node_that_is_no_relay():
     assert [check.status for check in found] == ["pass", "fail"]
 
 
-def test_a_large_model_is_searched_only_after_a_failure(toy, monkeypatch):
+def test_a_large_model_is_searched_only_after_a_failure(toy, monkeypatch, short_search):
     monkeypatch.setattr(confirm, "_ALWAYS_SEARCHED_WEIGHTS", 1)
+    plant = grow("an MLP before the keys")
+    assert reported_circuit(circuits.confirm(plant.model), plant) == plant.circuit
     monkeypatch.setattr(role_tracing, "find_roles", lambda *_: pytest.fail("it searched"))
-    with pytest.raises(pytest.fail.Exception, match="it searched"):
-        circuits.confirm(grow("an MLP before the keys").model)
     assert circuits.confirm(toy).verdict == "confirmed"

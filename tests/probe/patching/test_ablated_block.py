@@ -22,8 +22,9 @@ def logits(model, tokens):
 
 
 @pytest.mark.parametrize("bridged", [False, True])
-def test_generating_with_a_cache_equals_whole_passes_under_plain_hooks(family, bridge_and_reference, bridged, task):
-    model, reference, tokens = family[bridged], bridge_and_reference[1], task.clean[:1, :6]
+def test_generating_with_a_cache_equals_whole_passes_under_plain_hooks(bridge_and_reference, bridged, task):
+    bridge, reference = bridge_and_reference
+    model, tokens = bridge if bridged else reference.model, task.clean[:1, :6]
     for _ in range(5):
         zeros = torch.zeros_like(reference.z(tokens, 1))
         last = reference.logits(tokens, [reference.setting(at, [0, 2], zeros) for at in (0, 1)])[:, -1:]
@@ -39,13 +40,13 @@ def test_generating_with_a_cache_equals_whole_passes_under_plain_hooks(family, b
     assert_allclose(logits(model, tokens), reference.logits(tokens), atol=1e-4)
 
 
-@pytest.mark.parametrize("bridged", [False, True])
 @pytest.mark.parametrize("nodes", [["L1H2", "MLP0"], ["embed"]])
-def test_means_are_those_of_ablate(family, bridged, task, nodes):
-    model, expected = family[bridged], circuits.ablate(family[1], task, nodes, method="mean")
-    with circuits.ablated(model, nodes, "mean", reference=task), ThreadPoolExecutor(1) as pool:
-        found = plain.metric(pool.submit(logits, model, task.clean).result(), task)
-    assert_allclose(found, expected.clean + expected.per_example, atol=1e-4)
+def test_means_are_those_of_ablate(family, task, nodes):
+    expected = circuits.ablate(family[1], task, nodes, method="mean")
+    for model in family:
+        with circuits.ablated(model, nodes, "mean", reference=task), ThreadPoolExecutor(1) as pool:
+            found = plain.metric(pool.submit(logits, model, task.clean).result(), task)
+        assert_allclose(found, expected.clean + expected.per_example, atol=1e-4)
 
 
 def test_a_text_as_reference_and_analyses_inside_the_block(worded, task):

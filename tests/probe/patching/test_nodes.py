@@ -267,25 +267,28 @@ def test_an_mlp_is_named_as_one(llama, task):
     )
 
 
-def test_the_commands(cli, worded, tmp_path):
+def test_the_commands(cli, worded, worded_model, tmp_path, loaded_once):
     pairs = tmp_path / "pairs"
     pairs.write_text("clean,corrupt,answer,wrong_answer\nA B to,A C to,\"['Mary', 'A']\",John said\n")
-    task, shared = Task.from_prompts(worded, pairs), dict(positions=[2, -1], metric="prob_diff")
+    task, shared = Task.from_prompts(worded_model, pairs), dict(positions=[2, -1], metric="prob_diff")
     for arguments, expected in (
         (
             ["ablate", "MLP0", "L1H0,L1H1", "--method", "zero"],
-            circuits.ablate(worded, task, ["MLP0", "L1H0", "L1H1"], method="zero", **shared),
+            circuits.ablate(worded_model, task, ["MLP0", "L1H0", "L1H1"], method="zero", **shared),
         ),
         (
             ["path", "--to", "L2H0", "--into", "v", "--through-mlps"],
-            circuits.patch_senders(worded, task, "L2H0", into="v", through_mlps=True, **shared),
+            circuits.patch_senders(worded_model, task, "L2H0", into="v", through_mlps=True, **shared),
         ),
-        (["path", "--from", "embed", "--to", "logits"], circuits.patch_path(worded, task, "embed", "logits", **shared)),
+        (
+            ["path", "--from", "embed", "--to", "logits"],
+            circuits.patch_path(worded_model, task, "embed", "logits", **shared),
+        ),
         (
             ["path", "--from", "L0H0", "--to", "MLP1", "--method", "zero"],
-            circuits.patch_path(worded, task, "L0H0", "MLP1", method="zero", **shared),
+            circuits.patch_path(worded_model, task, "L0H0", "MLP1", method="zero", **shared),
         ),
-        (["patch", "--method", "mean"], circuits.patch_heads(worded, task, method="mean", **shared)),
+        (["patch", "--method", "mean"], circuits.patch_heads(worded_model, task, method="mean", **shared)),
     ):
         command = [arguments[0], worded, pairs, *arguments[1:], "--positions", "2,-1", "--metric", "prob_diff"]
         assert cli.json(*command) == expected.to_dict()

@@ -187,7 +187,7 @@ def test_a_metric_function_is_averaged_over_a_set(model):
 @pytest.mark.parametrize("name", ["Olmo2", "Olmo3", "Olmoe", "MiniMaxM2", "FlexOlmo", "Qwen3", "Cohere"])
 @pytest.mark.parametrize("site", "qk")
 def test_a_head_that_writes_nothing_has_no_effect(name, site, task):
-    model = shrunk(f"{name}ForCausalLM")
+    model = shrunk(f"{name}ForCausalLM", num_hidden_layers=3)
     attention = model.model.layers[1].self_attn
     group = attention.num_key_value_groups if site == "k" else 1
     attention.o_proj.weight.detach()[:, : group * attention.head_dim] = 0

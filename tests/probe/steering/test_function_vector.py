@@ -11,7 +11,7 @@ from circuits import CircuitsError
 from circuits.probe.stats import paired_difference
 from circuits.probe.steering.kinds_of_head import Ablations
 
-pytestmark = pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::circuits.CircuitsWarning"), pytest.mark.usefixtures("no_trials")]
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,10 @@ from hypothesis import strategies as st
 import circuits
 from circuits import CircuitsError, CircuitsWarning, Task
 
-pytestmark = pytest.mark.filterwarnings("ignore:clean and corrupt hardly differ")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:clean and corrupt hardly differ"),
+    pytest.mark.usefixtures("no_trials"),
+]
 LETTERS = [{"small": letter, "large": letter.upper()} for letter in "abcdefghijklmnop"]
 ARROW = dict(clean="{small}>", answer="{large}", verbatim=True)
 

@@ -18,6 +18,8 @@ from circuits.probe.model.anatomy.vocabulary import Vocabulary
 from circuits.probe.model.running.open_model import open_model
 from circuits.probe.weights.token_circuits import rank_own_token
 
+pytestmark = pytest.mark.usefixtures("no_trials")
+
 TOKENS = [40, 3, 77, 12, 95]
 
 
@@ -30,7 +32,7 @@ def close(found, expected):
     assert_allclose(found.table, expected, atol=2e-3 * np.abs(expected).max())
 
 
-def test_every_familys_tables_are_those_of_its_own_modules(family, no_trials):
+def test_every_familys_tables_are_those_of_its_own_modules(family):
     model, bridge = family
     plain = plain_tables(model, bridge)
     close(circuits.ov_table(bridge, "L2H3", TOKENS), plain.ov(2, 3, TOKENS))
@@ -40,7 +42,8 @@ def test_every_familys_tables_are_those_of_its_own_modules(family, no_trials):
 @pytest.mark.parametrize("through", [None, (1, 2)])
 def test_rotary_positions_change_the_table_with_the_distance(through):
     model = tiny("neox")
-    bridge, plain = circuits.load(model), plain_tables(model, circuits.load(model))
+    bridge = circuits.load(model)
+    plain = plain_tables(model, bridge)
     near, default = (circuits.qk_table(bridge, "L2H0", through, TOKENS, distance=each) for each in (2, None))
     close(near, plain.qk(2, 0, through, TOKENS, 2))
     close(default, plain.qk(2, 0, through, TOKENS, 20))
@@ -187,9 +190,9 @@ def test_the_default_distance_is_within_a_sliding_window():
         (dict(embedding="mlp"), "one of effective, raw"),
     ],
 )
-def test_bad_input_gets_a_true_message(worded, options, message):
+def test_bad_input_gets_a_true_message(worded_model, options, message):
     with pytest.raises(CircuitsError, match=message):
-        circuits.qk_table(worded, "L1H0", **options)
+        circuits.qk_table(worded_model, "L1H0", **options)
 
 
 def test_the_report_shows_its_main_pair(tmp_path):

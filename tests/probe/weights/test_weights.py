@@ -10,6 +10,8 @@ from numpy.testing import assert_allclose
 import circuits
 from circuits.handbuilt import Head, Match, build, planted, rules
 
+pytestmark = pytest.mark.usefixtures("no_trials")
+
 
 @pytest.mark.parametrize("into", "qkv")
 def test_composition_is_the_formula_on_whole_folded_matrices(into):
@@ -142,14 +144,13 @@ def circuit_ends(model, layer, head):
     return found | {"o": through(model, layer, ("z", f"blocks.{layer}.hook_attn_out"), z)}
 
 
-@pytest.mark.parametrize("into", "qkv")
-def test_every_familys_composition_is_that_of_its_measured_maps(family, into):
+def test_every_familys_composition_is_that_of_its_measured_maps(family):
     sender, receiver = circuit_ends(family[1], 0, 1), circuit_ends(family[1], 2, 3)
     ov, qk = sender["v"] @ sender["o"], receiver["q"] @ receiver["k"].T
-    other = {"q": qk, "k": qk.T, "v": receiver["v"] @ receiver["o"]}[into]
-    scores = circuits.composition(family[1], into).scores
-    assert scores[0, 1, 2, 3] == pytest.approx(((ov @ other).norm() / ov.norm() / other.norm()).item(), rel=1e-3)
-    assert np.isnan(scores[1, :, :2]).all()
+    for into, other in {"q": qk, "k": qk.T, "v": receiver["v"] @ receiver["o"]}.items():
+        scores = circuits.composition(family[1], into).scores
+        assert scores[0, 1, 2, 3] == pytest.approx(((ov @ other).norm() / ov.norm() / other.norm()).item(), rel=1e-3)
+        assert np.isnan(scores[1, :, :2]).all()
 
 
 def test_every_familys_copying_is_that_of_its_measured_maps(family):

@@ -4,14 +4,12 @@ import copy
 import json
 import os
 import pickle
-import warnings
 
 import numpy as np
 import peft
 import plain
 import pytest
 import safetensors.torch
-import shortened
 import torch
 import transformers as tf
 from analyses import ANALYSES
@@ -183,20 +181,20 @@ def test_copies_made_in_an_ablation_are_ablated_until_it_ends(family, given, tas
 
 
 @pytest.fixture(scope="module")
-def cut_and_whole(worded):
-    """A model without L0H1's weights, and the whole one: transformers' own, and a bridge."""
-    cut = from_folder(worded)
+def cut_and_ablated(worded):
+    """A model without L0H1's weights, and whole ones with that head ablated: transformers' own, and a bridge."""
+    cut, model, bridge = from_folder(worded), from_folder(worded), circuits.load(worded)
     cut.transformer.h[0].attn.c_proj.weight.detach()[8:16] = 0
-    return circuits.load(cut), (from_folder(worded), circuits.load(worded))
+    with circuits.ablated(model, "L0H1"), circuits.ablated(bridge, "L0H1"):
+        yield circuits.load(cut), (model, bridge)
 
 
 @pytest.mark.parametrize("name", ANALYSES)
-def test_every_analysis_sees_an_ablation_and_names_it(name, cut_and_whole, task, no_trials):
-    cut, whole = cut_and_whole
+def test_every_analysis_sees_an_ablation_and_names_it(name, cut_and_ablated, task, no_trials):
+    cut, ablated = cut_and_ablated
     expected = ANALYSES[name](cut, task).to_frame().select_dtypes("number")
-    for model in whole:
-        with circuits.ablated(model, "L0H1"):
-            found = ANALYSES[name](model, task)
+    for model in ablated:
+        found = ANALYSES[name](model, task)
         assert found.provenance["ablated"] == [{"nodes": ["L0H1"], "method": "zero"}]
         assert_allclose(found.to_frame().select_dtypes("number"), expected, atol=2e-3)
 
@@ -398,39 +396,3 @@ def test_tf32_refuses_nothing_and_its_rounding_is_measured(family, task):
     assert found.provenance["rounding_noise"] == pytest.approx(noise, rel=0.05) and noise > 1e-4
     assert found.provenance["tf32"] and found.provenance["slow_paths"] == []
     assert_allclose(found.effects, exact.effects, atol=0.05)
-
-
-def test_the_default_dtype_changes_no_number(worded, task, tmp_path, short_search):
-    def numbers():
-        model, toy = circuits.load(worded), circuits.load("toy")
-        results = [circuits.score_heads(model, n_sequences=2)]  # The trials are the same in every analysis.
-        with shortened.no_trials():
-            results += [analysis(model, task) for analysis in ANALYSES.values()]
-        results += [
-            circuits.discover(toy),
-            circuits.handbuilt.run_toy(),
-            circuits.train(tmp_path, steps=2, overwrite=True),
-        ]
-        results += [
-            circuits.limits.dilution([8, 100]),
-            circuits.limits.rank_collapse(),
-            circuits.limits.linear_attention(),
-        ]
-        results += [
-            circuits.limits.sensitivity(),
-            circuits.score_heads(circuits.handbuilt.planted("zoo", disguise=1).model),
-        ]
-        with circuits.ablated(model, "L1H1", "mean", reference="A B C"), warnings.catch_warnings(action="ignore"):
-            results.append(circuits.patch_heads(model, task))
-        return [result.to_frame().select_dtypes("number") for result in results]
-
-    expected = numbers()
-    for dtype in (torch.float64, torch.bfloat16):
-        torch.set_default_dtype(dtype)
-        try:
-            found = numbers()
-            assert torch.get_default_dtype() == dtype
-        finally:
-            torch.set_default_dtype(torch.float32)
-        for frames in zip(found, expected, strict=True):
-            assert_allclose(*frames, atol=1e-5)

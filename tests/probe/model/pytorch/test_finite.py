@@ -1,6 +1,7 @@
 """NaN is refused wherever it is, and a banned token is no damage."""
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -21,25 +22,24 @@ PLACES = {
 }
 
 
-@pytest.mark.parametrize("name", ANALYSES)
-def test_damaged_weights_are_refused(worded, task, name):
+@pytest.mark.parametrize("place", PLACES)
+def test_damaged_weights_are_refused(worded, task, place):
     model = circuits.load(worded)
-    for place, weights in PLACES.items():
-        for value in (torch.nan, torch.inf):
-            array = weights(model).detach().numpy()  # Torch does not see a write through NumPy.
-            kept, array[0] = array[0], value
-            with pytest.raises(CircuitsError, match=f"^{place} is not finite: the weights"):
-                ANALYSES[name](model, task)
-            array[0] = kept
+    array = PLACES[place](model).detach().numpy()  # Torch does not see a write through NumPy.
+    circuits.attention(model, "L0H0")  # That the weights were whole before must not be relied on.
+    for value, analysis in product((torch.nan, torch.inf), ANALYSES.values()):
+        array[0] = value
+        with pytest.raises(CircuitsError, match=f"^{place} is not finite: the weights"):
+            analysis(model, task)
 
 
-@pytest.mark.parametrize("name", sorted(set(ANALYSES) - {"text"}))
-def test_overflow_in_a_run_names_its_layer(worded, task, name):
+def test_overflow_in_a_run_names_its_layer(worded, task):
     model = circuits.load(worded)
     model.blocks[1].attn.W_Q.detach().mul_(1e30)
     model.blocks[1].attn.W_K.detach().mul_(1e30)
-    with pytest.raises(CircuitsError, match="attention of layer 1 is not finite: the numbers overflow"):
-        ANALYSES[name](model, task)
+    for name in sorted(set(ANALYSES) - {"text"}):
+        with pytest.raises(CircuitsError, match="attention of layer 1 is not finite: the numbers overflow"):
+            ANALYSES[name](model, task)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_a_logit_that_is_not_a_number_is_refused(worded, task, name):
 @pytest.mark.parametrize("value", [-torch.inf, -1e9, torch.finfo().min])
 @pytest.mark.parametrize("by_hook", [False, True])
 def test_banned_tokens_leave_the_toy_confirmed(value, by_hook, short_search):
-    model, banned = circuits.load("toy"), torch.tensor([5, 9])
+    model, banned = circuits.handbuilt.induction_model(32, 32), torch.tensor([5, 9])
     if by_hook:
         model.add_hook("unembed.hook_out", lambda logits, hook: logits.index_fill(-1, banned, value))
     else:

@@ -17,6 +17,8 @@ from circuits.probe.model.bridge.adapter import Adapter
 from circuits.probe.tasks.files import texts
 from circuits.probe.tasks.text import windows
 
+pytestmark = pytest.mark.usefixtures("no_trials")
+
 ONE, TWO = '"Hi," she said; so\nthey left.', "Zoë, NA"
 QUOTED = '"""Hi,"" she said; so\nthey left."'
 FILES = {

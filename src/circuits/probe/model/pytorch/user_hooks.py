@@ -148,6 +148,8 @@ def _user_written_entries(module: nn.Module) -> Iterator[tuple[dict[int, Any], i
 
 def _user_hook_ids(module: nn.Module, table: str) -> list[int]:
     """Return the ids of the user's hooks in one of the module's `HOOK_TABLES`."""
+    if not vars(module)[table]:  # As in nearly all modules.
+        return []
     # TransformerLens's `add_hook` registers a wrapper of its own, and lists the wrapped function in `fwd_hooks`.
     wrapped = {handle.hook.id: handle.user_hook for handle in vars(module).get("fwd_hooks", ())}
     return [hook_id for hook_id, hook in vars(module)[table].items() if _is_user_hook(wrapped.get(hook_id, hook))]
