@@ -77,7 +77,7 @@ def test_the_five_checks(current):
 
 def test_the_shortcuts_are_in_use_unless_layers_share_keys(current):
     with open_model(current[1]) as adapter:
-        assert shortcuts_allowed(adapter) == ("shared" not in current[0])
+        assert shortcuts_allowed(adapter) == ("shared" not in current[0]) and not adapter.has_user_forwards
 
 
 def test_it_loads_from_its_folder(current, task, tmp_path):

@@ -1,6 +1,7 @@
 """The shortcuts are used where they are exact, and nowhere else."""
 
 from dataclasses import replace
+from functools import partial
 
 import plain
 import pytest
@@ -39,6 +40,25 @@ def test_a_module_that_mixes_positions_gets_whole_runs(task, layer, mixer, part)
     module = getattr(model.blocks[layer], part).original_component
     own = module.forward
     module.forward = lambda x: MIXERS[mixer](own(x))
+    assert_allclose(circuits.patch_heads(model, task).per_example, plain.sweep(model, task), atol=1e-4)
+
+
+@pytest.mark.parametrize("where", ["module", "class", "decorated"])
+def test_a_forward_of_the_users_is_checked_again_though_it_looks_the_same(task, where, monkeypatch):
+    """A function can read a setting, and a new one can get the address of one that is gone."""
+    model, mixers = circuits.load(tiny("llama")), []
+    activation = model.blocks[1].mlp.original_component.act_fn
+    original = type(activation).forward
+
+    def forward(self, x):
+        return original(self, mixers[0](x) if mixers else x)
+
+    if where == "module":
+        activation.forward = partial(forward, activation)
+    else:
+        monkeypatch.setattr(type(activation), "forward", torch.no_grad()(forward) if where == "decorated" else forward)
+    assert allowed(model)
+    mixers.append(MIXERS["ahead"])
     assert_allclose(circuits.patch_heads(model, task).per_example, plain.sweep(model, task), atol=1e-4)
 
 

@@ -5,7 +5,7 @@ import gc
 import json
 import warnings
 import weakref
-from functools import cache
+from functools import cache, partial
 
 import accelerate
 import numpy as np
@@ -146,6 +146,25 @@ def test_a_change_to_the_callers_model_is_seen(change, task):
     after = circuits.patch_heads(model, task).effects
     assert np.abs(after - before).max() > 1e-3
     assert_allclose(after, circuits.patch_heads(circuits.load(model), task).effects, atol=1e-6)
+
+
+@pytest.mark.parametrize("replaced", ["forward", "module"])
+def test_a_replacement_is_seen_though_it_has_the_address_of_the_last_one(replaced, task):
+    model = tiny("llama")
+    mlp = model.model.layers[1].mlp
+
+    def replace_activation(kind):
+        if replaced == "module":
+            mlp.act_fn = None  # Python is likely to give the next one its address.
+            mlp.act_fn = kind()
+        else:
+            mlp.act_fn.forward = None
+            mlp.act_fn.forward = partial(kind.forward, mlp.act_fn)
+
+    for kind in (torch.nn.Tanh, torch.nn.Sigmoid, torch.nn.Softsign):
+        replace_activation(kind)
+        expected = plain.metric(model(task.clean).logits, task).detach()
+        assert_allclose(circuits.ablate(model, task, "L0H0").clean, expected, atol=1e-4)
 
 
 def test_the_kept_twin_goes_with_the_model(task):

@@ -45,6 +45,7 @@ from circuits.probe.model.bridge.origin import origin_of
 from circuits.probe.model.pytorch import lora, user_hooks, weight_storage
 from circuits.probe.model.pytorch.finite import FiniteCheck
 from circuits.probe.model.pytorch.temporary_hooks import Hook, original_forward, output_hook, wrap_forward
+from circuits.probe.model.pytorch.user_forwards import has_user_forward
 from circuits.probe.nodes import (
     EMBED,
     AnyNode,
@@ -116,6 +117,7 @@ class Adapter:
         has_user_hooks: Whether the user has hooked the model in any way, `circuits.ablated` included.
         has_unknown_hooks: Whether there are hooks that could do anything: any but those of `circuits.ablated`.
             Both this and `has_user_hooks` count a flag such as `use_attn_result` as a hook.
+        has_user_forwards: Whether the `forward` of some module is the user's code.
         longrope_switch_length: The length past which LongRoPE changes its frequencies. It is None in other models.
         cache: What has been measured of the model in this call, such as the results of capability checks: short runs
             that test whether the model has a property on which an analysis relies.
@@ -164,6 +166,7 @@ class Adapter:
             or any(user_hooks.hooks_on(module) for module in self.modules)
             or user_hooks.has_global_hooks()
         )
+        self.has_user_forwards = any(has_user_forward(module) for module in self.modules)
 
         self.cache: dict[object, Any] = {}
         self.check_length = 8

@@ -66,14 +66,15 @@ def once_per_call(check: Callable[[Adapter], T]) -> Callable[[Adapter], T]:
 def once_per_model(check: Callable[[Adapter], T]) -> Callable[[Adapter], T]:
     """Decorate a check as `once_per_call` does, and also reuse its result until the model's structure changes.
 
-    A result of False is not reused, nor is any result while the model has the user's hooks. A 16-bit model that fails
-    is checked again in float32, in case rounding was the cause.
+    A result of False is not reused, nor is any result while the model runs a hook or a `forward` of the user's, which
+    can change without a trace. A 16-bit model that fails is checked again in float32, in case rounding was the cause.
     """
 
     @once_per_call
     @wraps(check)
     def cached_check(adapter: Adapter) -> T:
-        results = {} if adapter.has_user_hooks else _results_by_bridge.setdefault(adapter.bridge, {})
+        runs_user_code = adapter.has_user_hooks or adapter.has_user_forwards
+        results = {} if runs_user_code else _results_by_bridge.setdefault(adapter.bridge, {})
         key = (check, adapter.structure)
         if key not in results or results[key] is False:
             results[key] = check(adapter)

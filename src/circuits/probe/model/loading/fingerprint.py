@@ -1,20 +1,27 @@
 """Hash a transformers model, to notice that the user has changed it between two analyses."""
 
+import itertools
+import weakref
+
 import torch
 from torch import Tensor, nn
 
 _CHUNK_SIZE = 2**20  # Numbers of a weight that are cast to float32 at once, so that the copy stays at 4 MB.
+_serial_numbers = itertools.count()
+_serial_by_id: dict[int, int] = {}  # Of living objects.
 
 
 def model_fingerprint(model: nn.Module) -> int:
     """Return a hash of all that a forward pass could depend on: config, modules, their hooks and settings, weights.
 
-    It includes object ids and memory addresses, so it can be compared only with an earlier hash of the same object.
+    It includes identities and memory addresses, so it can be compared only with an earlier hash of the same object.
     """
     state: list[object] = [repr(model.config.to_dict())]  # type: ignore[union-attr, operator]
     for module in model.modules():
         attributes = vars(module)
-        state += [id(module), id(attributes.get("forward")), *module._forward_hooks, *module._forward_pre_hooks]
+        state += [_identity(module), *module._forward_hooks, *module._forward_pre_hooks]
+        if "forward" in attributes:
+            state.append(_identity(attributes["forward"]))
         for name, value in attributes.items():
             if name != "training" and _is_setting(value):  # Analyses always run in eval mode.
                 state.append((name, repr(value)))
@@ -24,6 +31,17 @@ def model_fingerprint(model: nn.Module) -> int:
         if is_plain_tensor and not tensor.is_meta and tensor.numel() > 0:
             state += [tensor.data_ptr(), _checksum(tensor)]
     return hash(tuple(state))
+
+
+def _identity(thing: object) -> int:
+    """Return a number that no other object gets. An `id` is given again once its object is gone."""
+    if id(thing) not in _serial_by_id:
+        try:
+            weakref.finalize(thing, _serial_by_id.pop, id(thing))
+        except TypeError:  # Its end cannot be noticed, so it counts as new each time.
+            return next(_serial_numbers)
+        _serial_by_id[id(thing)] = next(_serial_numbers)
+    return _serial_by_id[id(thing)]
 
 
 def _is_setting(value: object) -> bool:
