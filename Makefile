@@ -4,18 +4,24 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 # Two processes of one thread each: most tests are too small to keep two threads busy.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: demo test test-slow test-notebooks bench families notebooks pictures docs
+.PHONY: demo test lint test-quick test-slow test-notebooks bench families notebooks pictures docs
 
 demo: .venv/core.installed
 	$(BIN)/circuits toy
 	$(BIN)/circuits confirm toy
 	$(BIN)/circuits report gpt2 -o gpt2.html
 
+# The linters work on one core, and so run beside the tests.
 test: .venv/dev.installed
+	$(MAKE) --no-print-directory --jobs 2 lint test-quick
+
+lint: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
+
+test-quick: .venv/dev.installed
 	$(PYTEST) -m "not slow and not notebook"
 
 test-slow: .venv/dev.installed

@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import cache, partial
 from unittest.mock import patch
 
+from accelerate.utils import has_offloaded_params
+
 from circuits.probe.discovery.search import Search
 from circuits.probe.discovery.search_settings import SETTINGS
 from circuits.probe.induction import role_tracing
@@ -14,9 +16,10 @@ SHORT_SETTINGS = replace(SETTINGS, scoring_steps=2, learning_steps=8, exact_runs
 
 
 @contextmanager
-def quick_hook_scan():
+def quick_bridges():
     """TransformerLens looks for hook points among all attributes of all modules, which is half of the time that a tiny
-    model takes to load. Here it passes over their methods."""
+    model takes to load, and asks at each call of a module whether it is offloaded. Here it gets the same answers
+    sooner."""
 
     @cache
     def other_than_methods(module_class):
@@ -26,7 +29,14 @@ def quick_hook_scan():
         submodules = (name for name in module._modules if not name[0].isdigit())  # As in torch's `Module.__dir__`.
         return sorted({*other_than_methods(type(module)), *vars(module), *submodules})
 
-    with patch("transformer_lens.model_bridge.transformer_bridge.dir", attributes, create=True):
+    def is_offloaded(module):
+        may_have_hook = "_hf_hook" in vars(module) or "_original_component" in module._modules
+        return may_have_hook and has_offloaded_params(module)
+
+    with (
+        patch("transformer_lens.model_bridge.transformer_bridge.dir", attributes, create=True),
+        patch("transformer_lens.model_bridge.generalized_components.base.has_offloaded_params", is_offloaded),
+    ):
         yield
 
 

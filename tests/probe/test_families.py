@@ -32,7 +32,7 @@ def test_loading_keeps_the_function_and_leaves_the_callers_model_alone(family, t
     model, bridge = family
     assert_allclose(bridge(task.clean).detach(), model(task.clean).logits.detach(), atol=1e-4)
     model.save_pretrained(tmp_path)
-    monkeypatch.delattr("transformer_lens.model_bridge.transformer_bridge.dir")  # Without `quick_hook_scan`.
+    monkeypatch.delattr("transformer_lens.model_bridge.transformer_bridge.dir")  # Without `quick_bridges`.
     again = circuits.load(tmp_path)
     assert again.tokenizer is None and hook_names(again) == hook_names(bridge)
     assert torch.equal(again(task.clean), bridge(task.clean))
@@ -41,6 +41,7 @@ def test_loading_keeps_the_function_and_leaves_the_callers_model_alone(family, t
 def test_the_shortcuts_are_in_use(family, task, runs):
     with open_model(family[1]) as adapter:
         assert residual_sum.measure_multipliers(adapter) and shortcuts_allowed(adapter)
+        assert not adapter.has_user_forwards  # Or the checks would be made in every call.
     circuits.patch_senders(family[1], task, "L2H0", metric="logprob")
     runs.clear()
     circuits.patch_heads(family[1], task)
